@@ -1,0 +1,1 @@
+"""Private: launches, dispatches to and supervises workers, in NumPy alone."""

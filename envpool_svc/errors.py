@@ -1,0 +1,88 @@
+"""Every error that the library raises for a fault in an env, a worker, or the use of a pool."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any
+
+__all__ = [
+    "EnvError",
+    "EnvPoolError",
+    "PoolStateError",
+    "PoolTimeoutError",
+    "Problem",
+    "SchemaKeyError",
+    "SpecError",
+    "WorkerDiedError",
+    "WorkerTimeoutError",
+]
+
+
+@dataclass(frozen=True)
+class Problem:
+    """One way in which data or specs disagree with what was declared.
+
+    Attributes:
+        key: the path of the value, such as `observation/camera`.
+        expected: what was declared.
+        found: what was there.
+        phase: when it was seen, such as `reset`, `step`, `spec` or `input`.
+        step: the number of the step, counted from 1, where there is one.
+    """
+
+    key: str
+    expected: str
+    found: str
+    phase: str = ""
+    step: int | None = None
+
+
+class EnvPoolError(Exception):
+    """The base of this library's errors. `env_indices` lists the envs concerned, in order."""
+
+    def __init__(self, message: str = "", env_indices: Iterable[int] = ()) -> None:
+        super().__init__(message)
+        self.env_indices = sorted(int(index) for index in env_indices)
+
+
+class SchemaKeyError(EnvPoolError, KeyError):
+    """An input has a missing or unknown key. `schema` holds the keys that exist."""
+
+    def __init__(self, message: str = "", schema: Any = None) -> None:
+        super().__init__(message)
+        self.schema = schema
+
+    def __str__(self) -> str:
+        # KeyError would show the repr, with the line breaks escaped.
+        return str(self.args[0])
+
+
+class SpecError(EnvPoolError, ValueError):
+    """Data or specs disagree. `problems` lists each disagreement."""
+
+    def __init__(
+        self, message: str = "", problems: Iterable[Problem] = (), env_indices: Iterable[int] = ()
+    ) -> None:
+        super().__init__(message, env_indices)
+        self.problems = list(problems)
+
+
+class EnvError(EnvPoolError):
+    """An env or its factory raised. `__cause__` is the original, where it survives pickling."""
+
+
+class WorkerDiedError(EnvPoolError):
+    """A worker process ended."""
+
+
+class WorkerTimeoutError(WorkerDiedError):
+    """A worker outlasted `start_timeout` or `step_timeout`, and was killed."""
+
+
+class PoolTimeoutError(EnvPoolError, TimeoutError):
+    """`recv(timeout=...)` ran out. Nothing is lost: call it again."""
+
+
+class PoolStateError(EnvPoolError, RuntimeError):
+    """The call is not possible in the pool's current state."""

@@ -1,0 +1,1 @@
+"""Private: what the parent and its workers share."""

@@ -1,0 +1,1 @@
+"""Private: the code that runs inside the worker processes of envpool-svc."""
