@@ -1,0 +1,94 @@
+"""The count, total, mean and percentiles of a stream of numbers, in bounded memory."""
+
+from __future__ import annotations
+
+import math
+from collections import Counter
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+_MOST_PENDING = 512
+# A bucket is a float64's sign, exponent and top 6 mantissa bits, so its middle is within 0.8% of its values.
+_DROPPED_BITS = 46
+
+
+class Histogram:
+    """Accumulates numbers of either sign. Not thread-safe.
+
+    `count`, `total`, `mean` and `max` are exact, and percentiles are within 1%. While it is empty,
+    all of them are 0.
+    """
+
+    __slots__ = ("_buckets", "_count", "_max", "_min", "_pending", "_total")
+
+    def __init__(self) -> None:
+        self._pending: list[float] = []
+        self._buckets: Counter[int] = Counter()
+        self._count = 0
+        self._total = 0.0
+        self._min = math.inf
+        self._max = -math.inf
+
+    def add(self, value: float) -> None:
+        """Record one number. It costs a list append: the arithmetic is done later, in bulk."""
+        pending = self._pending
+        pending.append(value)
+        if len(pending) >= _MOST_PENDING:
+            self._flush()
+
+    def extend(self, values: ArrayLike) -> None:
+        """Record every number of an array."""
+        array = np.asarray(values, dtype=np.float64).ravel()
+        if not array.size:
+            return
+        buckets, counts = np.unique(array.view(np.int64) >> _DROPPED_BITS, return_counts=True)
+        self._buckets.update(dict(zip(buckets.tolist(), counts.tolist(), strict=True)))
+        self._count += array.size
+        self._total += float(array.sum())
+        self._min = min(self._min, float(array.min()))
+        self._max = max(self._max, float(array.max()))
+
+    @property
+    def count(self) -> int:
+        return self._count + len(self._pending)
+
+    @property
+    def total(self) -> float:
+        self._flush()
+        return self._total
+
+    @property
+    def mean(self) -> float:
+        return self.total / max(self.count, 1)
+
+    @property
+    def max(self) -> float:
+        return self.percentile(100)
+
+    def percentile(self, percent: float) -> float:
+        """Return the least recorded value that `percent` of them (0 to 100) do not exceed."""
+        self._flush()
+        rank = math.ceil(self._count * percent / 100)
+        if not self._count:
+            return 0.0
+        if rank >= self._count:
+            return self._max
+        if rank <= 1:
+            return self._min
+        starts = np.array(list(self._buckets), dtype=np.int64) << _DROPPED_BITS
+        middles = (starts | 1 << (_DROPPED_BITS - 1)).view(np.float64)
+        middles[starts << 1 == 0] = 0.0
+        order = np.argsort(middles)
+        reached = np.cumsum(np.array(list(self._buckets.values()))[order])
+        return float(np.clip(middles[order[np.searchsorted(reached, rank)]], self._min, self._max))
+
+    def to_dict(self) -> dict[str, float]:
+        """Return `count`, `total`, `mean`, `p50`, `p95`, `p99` and `max` as plain numbers."""
+        percentiles = {f"p{percent}": self.percentile(percent) for percent in (50, 95, 99)}
+        return {"count": self.count, "total": self.total, "mean": self.mean, **percentiles, "max": self.max}
+
+    def _flush(self) -> None:
+        if self._pending:
+            pending, self._pending = self._pending, []
+            self.extend(pending)

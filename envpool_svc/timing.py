@@ -1,0 +1,241 @@
+"""Named timers that can charge queued GPU work to the code that launched it.
+
+This module never imports torch: a process that has not imported it has no device to wait for.
+"""
+
+from __future__ import annotations
+
+import collections as _collections
+import functools as _functools
+import inspect as _inspect
+import os as _os
+import sys as _sys
+import threading as _threading
+import time as _time
+import typing as _typing
+
+from envpool_svc import _histogram, _text
+
+if _typing.TYPE_CHECKING:
+    from collections.abc import Callable
+    from typing import Any, Literal
+
+    import torch
+
+__all__ = ["timeit"]
+
+_Function = _typing.TypeVar("_Function", bound="Callable[..., Any]")
+_MOST_UNRESOLVED = 4096
+
+
+def _started_backend(device: torch.device | str | int | None) -> Any:
+    """Return torch's module for `device` (None is CUDA) if work can be queued on it, else None."""
+    torch = _sys.modules.get("torch")
+    if torch is None:
+        return None
+    kind = "cuda" if device is None or isinstance(device, int) else torch.device(device).type
+    if kind in ("cpu", "meta"):
+        return None
+    backend = torch.get_device_module(kind)
+    # `is_available` would load the driver, so it is asked only of MPS, which has no lazy start.
+    return backend if (backend.is_available() if kind == "mps" else backend.is_initialized()) else None
+
+
+def _wait_for(device: torch.device | str | int | None) -> None:
+    """Wait for the work queued on `device`; None is the current CUDA device.
+
+    It returns at once for the CPU and for a backend that has not started, and never starts one.
+    """
+    backend = _started_backend(device)
+    if backend is None:
+        return
+    if backend.__name__ == "torch.mps":
+        backend.synchronize()
+    else:
+        backend.synchronize(device)
+
+
+class _Records:
+    """Every name's durations, and the pairs of events that the GPU has yet to reach."""
+
+    def __init__(self) -> None:
+        self.erase()
+        self.renew_lock()
+
+    def erase(self) -> None:
+        self.durations: dict[str, _histogram.Histogram] = _collections.defaultdict(_histogram.Histogram)
+        self.unresolved: _collections.deque[tuple[str, Any, Any]] = _collections.deque()
+
+    def renew_lock(self) -> None:
+        # Re-entrant, since a signal handler or a finaliser may time something too.
+        self.lock = _threading.RLock()
+
+    def after_fork(self) -> None:
+        # Another thread may have held the lock, and the parent's events are unusable here.
+        self.renew_lock()
+        self.unresolved.clear()
+
+    def resolve(self, *, leave: int) -> None:
+        """Record the pairs that have finished, and wait until at most `leave` have not."""
+        while self.unresolved and (len(self.unresolved) > leave or self.unresolved[0][2].query()):
+            name, first, last = self.unresolved.popleft()
+            self.durations[name].add(_between(first, last))
+
+
+_records = _Records()
+if hasattr(_os, "register_at_fork"):
+    _os.register_at_fork(after_in_child=_records.after_fork)
+
+
+def _between(first: Any, last: Any) -> float:
+    """Return the seconds between two clock readings, or two events."""
+    if isinstance(first, float):
+        return last - first
+    last.synchronize()
+    return first.elapsed_time(last) / 1000
+
+
+class _Span:
+    """One measurement: two readings of the host's clock, or two events on one CUDA stream."""
+
+    __slots__ = ("device", "first", "last", "stream", "sync")
+
+    def __init__(self, sync: bool | str, device: torch.device | str | int | None) -> None:
+        self.sync, self.device = sync, device
+        self.stream = None
+        backend = _started_backend(device) if sync == "events" else None
+        if backend is not None and backend.__name__ == "torch.cuda":
+            self.stream = backend.current_stream(device)
+        self.last: Any = None
+        self.first = self.read()
+
+    def read(self) -> Any:
+        if self.stream is not None:
+            return self.stream.record_event(_sys.modules["torch"].cuda.Event(enable_timing=True))
+        if self.sync:
+            _wait_for(self.device)
+        return _time.perf_counter()
+
+    def record(self, name: str) -> None:
+        self.last = self.read()
+        with _records.lock:
+            if self.stream is None:
+                _records.durations[name].add(self.last - self.first)
+            else:
+                _records.unresolved.append((name, self.first, self.last))
+                _records.resolve(leave=_MOST_UNRESOLVED)
+
+
+class _ThreadSpans(_threading.local):
+    def __init__(self) -> None:
+        self.open: list[_Span] = []
+        self.latest: _Span | None = None
+
+
+class timeit:
+    """Time a `with` block or a decorated function, and record the duration under `name`.
+
+    Timers nest, and one timer may be entered again by recursion or from several threads. A block
+    that raises is recorded too. The records belong to the process, and take bounded memory.
+
+    Args:
+        name: timers with the same name share one record.
+        sync: `False` reads the host's clock, and so misses GPU work that is still queued. `True`
+            waits for the device at both ends. `"events"` puts two CUDA events on the current stream
+            and reads them later, without stalling it. Where CUDA is absent or not started, both
+            time the host, and neither starts CUDA.
+        device: the device to wait for; by default the current CUDA device.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        sync: bool | Literal["events"] = False,
+        device: torch.device | str | int | None = None,
+    ) -> None:
+        if not isinstance(name, str):
+            raise TypeError(f'timeit needs a name, as in @timeit("train"), but got {name!r}.')
+        if sync not in (False, True, "events"):
+            raise ValueError(f'sync must be False, True or "events", but got {sync!r}.')
+        self.name = name
+        self.sync = sync
+        self.device = device
+        self._spans = _ThreadSpans()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # An env factory that closes over a timer is pickled for its worker.
+        return type(self), (self.name, self.sync, self.device)
+
+    def __enter__(self) -> timeit:
+        self._spans.open.append(_Span(self.sync, self.device))
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        span = self._spans.latest = self._spans.open.pop()
+        span.record(self.name)
+
+    def __call__(self, function: _Function) -> _Function:
+        """Return `function`, timed on each call. A coroutine function is timed until it returns."""
+
+        def timed(*args: Any, **kwargs: Any) -> Any:
+            with self:
+                return function(*args, **kwargs)
+
+        async def awaited(*args: Any, **kwargs: Any) -> Any:
+            # Tasks of one thread do not end in the order of a stack, so each has its own timer.
+            with type(self)(self.name, self.sync, self.device):
+                return await function(*args, **kwargs)
+
+        wrapper = awaited if _inspect.iscoroutinefunction(function) else timed
+        return _typing.cast("_Function", _functools.wraps(function)(wrapper))
+
+    def start(self) -> timeit:
+        """Start a stopwatch for `elapsed` in this thread, and return the timer. It records nothing."""
+        spans = self._spans
+        spans.latest = _Span(self.sync, self.device)
+        return self
+
+    def elapsed(self) -> float:
+        """Return the seconds since this thread entered the block or called `start`.
+
+        After a block, it is that block's duration. With `sync`, it waits for the device.
+        """
+        span = self._spans.open[-1] if self._spans.open else self._spans.latest
+        if span is None:
+            raise RuntimeError(
+                f"The timer {self.name!r} has not started in this thread. Call start(), or use `with`."
+            )
+        return _between(span.first, span.read() if span.last is None else span.last)
+
+    @classmethod
+    def summary(cls) -> dict[str, dict[str, float]]:
+        """Return each name's `count`, and its `total`, `mean`, `p50`, `p95`, `p99` and `max` in seconds.
+
+        Percentiles are within 1%. It waits for the events that are still on a stream.
+        """
+        with _records.lock:
+            _records.resolve(leave=0)
+            return {name: durations.to_dict() for name, durations in sorted(_records.durations.items())}
+
+    @classmethod
+    def todict(cls) -> dict[str, float]:
+        """Return each name's mean duration in seconds."""
+        return {name: record["mean"] for name, record in cls.summary().items()}
+
+    @classmethod
+    def print(cls) -> str:
+        """Print the summary as a table, and return that text."""
+        columns = ("mean", "p50", "p95", "p99")
+        rows = [["name", "count", "total s", *(f"{column} ms" for column in columns)]]
+        for name, record in cls.summary().items():
+            times = (f"{record[column] * 1000:.3f}" for column in columns)
+            rows.append([name, str(record["count"]), f"{record['total']:.3f}", *times])
+        text = _text.table(rows)
+        print(text)
+        return text
+
+    @classmethod
+    def erase(cls) -> None:
+        """Forget every record. A block that is still open is recorded when it ends."""
+        with _records.lock:
+            _records.erase()
