@@ -1,0 +1,68 @@
+"""The adapter for an object that acts as a Gymnasium env without being one."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from envpool_svc.envs._base import EnvBase
+from envpool_svc.errors import Problem, SpecError
+
+_DECLARATIONS = {
+    "observation_spec": "observation_space",
+    "action_spec": "action_space",
+    "reward_spec": "reward_space",
+    "info_spec": "info_spec",
+}
+
+
+class DuckEnv(EnvBase):
+    """Gives `inner`, which has `reset` and `step`, the rest of a Gymnasium env's methods."""
+
+    def __init__(self, inner: Any) -> None:
+        self.inner = inner
+        self.render_mode = getattr(inner, "render_mode", None)
+        self.metadata = getattr(inner, "metadata", None) or {"render_modes": []}
+        for name, space_name in _DECLARATIONS.items():
+            values = [getattr(inner, source, None) for source in (name, space_name)]
+            values = [value for value in values if value is not None]
+            # A method of that name is another library's, and counts only where there is nothing else.
+            value = min(values, key=callable, default=None)
+            try:
+                setattr(self, name, value)
+            except SpecError as error:
+                role = name.removesuffix("_spec")
+                raise SpecError(
+                    f"The {role} spec of {type(inner).__name__} cannot be used. {error} "
+                    "An env of another library needs a converter to Gymnasium, such as Shimmy.",
+                    [Problem(role, "a usable spec or Gymnasium space", str(error), "spec")],
+                ) from None
+
+    def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> Any:
+        # Only what was given, so that an env with no use for options need not take them.
+        given = {"seed": seed, "options": options}
+        return self.inner.reset(**{name: value for name, value in given.items() if value is not None})
+
+    def step(self, action: Any) -> Any:
+        return self.inner.step(action)
+
+    def render(self) -> Any:
+        return self.inner.render()
+
+    def close(self) -> None:
+        if hasattr(self.inner, "close"):
+            self.inner.close()
+
+    def has_wrapper_attr(self, name: str) -> bool:
+        return hasattr(self.inner, name) or hasattr(self, name)
+
+    def get_wrapper_attr(self, name: str) -> Any:
+        return getattr(self if hasattr(self, name) and not hasattr(self.inner, name) else self.inner, name)
+
+    def set_wrapper_attr(self, name: str, value: Any, *, force: bool = True) -> bool:
+        if force or hasattr(self.inner, name):
+            setattr(self.inner, name, value)
+            return True
+        return False
+
+    def __str__(self) -> str:
+        return f"<{type(self.inner).__name__} instance>"

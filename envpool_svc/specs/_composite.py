@@ -1,0 +1,227 @@
+"""The spec of nested values."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable, Iterator, Mapping, MutableMapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from envpool_svc._text import suggestion
+from envpool_svc.errors import SpecError
+from envpool_svc.specs._base import Shape, ShapeLike, Spec, as_shape
+
+
+def as_spec(value: Any) -> Spec:
+    """Return the spec that `value` stands for: a spec, a Gymnasium space, or a dict or tuple of them."""
+    if isinstance(value, Spec):
+        return value
+    if isinstance(value, dict | tuple | list):
+        return Composite(value)
+    from envpool_svc.specs._gymnasium import from_gymnasium
+
+    return from_gymnasium(value)
+
+
+def _path(key: Any) -> tuple[Hashable, ...]:
+    if not isinstance(key, tuple):
+        return (key,)
+    if not key:
+        raise KeyError("An empty tuple is not a key.")
+    return tuple(part for item in key for part in _path(item))
+
+
+class Composite(Spec, MutableMapping[Any, Any]):
+    """A mutable mapping of names to specs. A tuple is a nested key: `spec["arm", "angle"]`.
+
+    Args:
+        mapping: specs, Gymnasium spaces or dicts of them, by name. A tuple of them describes a tuple,
+            whose items are named "0", "1" and so on. A key that is not a string is named by its `str`,
+            and stays as it is in values.
+        batch_size: the dimensions with which the shape of every entry must begin.
+        **specs: more entries.
+    """
+
+    def __init__(
+        self,
+        mapping: Mapping[Any, Any] | Sequence[Any] | None = None,
+        batch_size: ShapeLike = (),
+        **specs: Any,
+    ) -> None:
+        self._shape, self._dtype = as_shape(batch_size), np.dtype(object)
+        self._specs: dict[str, Spec] = {}
+        self._keys: dict[str, Hashable] = {}
+        self._from_tuple = isinstance(mapping, tuple | list)
+        if isinstance(mapping, Composite):
+            self._from_tuple = mapping._from_tuple
+            for name, spec in mapping.copy()._specs.items():
+                self._put(mapping._keys[name], spec)
+        elif isinstance(mapping, tuple | list):
+            self.update((str(index), spec) for index, spec in enumerate(mapping))
+        elif isinstance(mapping, Mapping):
+            self.update(mapping)
+        elif mapping is not None:
+            raise SpecError(f"Composite takes a mapping or a tuple of specs, not {mapping!r}.")
+        self.update(specs)
+
+    @property
+    def batch_size(self) -> Shape:
+        """The dimensions with which every entry's shape begins. Setting it checks the entries."""
+        return self._shape
+
+    @batch_size.setter
+    def batch_size(self, batch_size: ShapeLike) -> None:
+        checked = Composite(self, batch_size)
+        self._shape, self._specs = checked._shape, checked._specs
+
+    def _put(self, key: Hashable, value: Any) -> None:
+        """Set one child. Here a tuple is a plain key, as it can be in a Gymnasium Dict."""
+        name = str(key)
+        try:
+            spec = as_spec(value)
+            if isinstance(spec, Composite) and spec.shape == self._shape[: len(spec.shape)] != self._shape:
+                spec = Composite(spec, self._shape)
+        except SpecError as error:
+            raise SpecError(f"In {name!r}: {error}") from None
+        if spec.shape[: len(self._shape)] != self._shape:
+            raise SpecError(
+                f"{name!r} has the shape {spec.shape}, which must begin with the batch_size {self._shape}."
+            )
+        self._specs[name] = spec
+        self._keys.setdefault(name, key)
+
+    def _holder(self, key: Any) -> tuple[Composite, str]:
+        """Return the Composite that holds `key`, and the name there."""
+        holder: Spec = self
+        parent, name = self, ""
+        for part in _path(key):
+            if not isinstance(holder, Composite):
+                raise KeyError(f"No key {key!r}: {name!r} is a leaf.")
+            parent, name = holder, str(part)
+            if name not in parent._specs:
+                raise KeyError(f"No key {key!r} among {list(parent)}.{suggestion(name, parent)}")
+            holder = parent._specs[name]
+        return parent, name
+
+    def __getitem__(self, key: Any) -> Any:
+        holder, name = self._holder(key)
+        return holder._specs[name]
+
+    def __setitem__(self, key: Any, value: Any) -> None:
+        first, *rest = _path(key)
+        child = self._specs.get(str(first))
+        if not rest:
+            self._put(first, value)
+        elif child is None:
+            self._put(first, Composite({tuple(rest): value}, self._shape))
+        elif isinstance(child, Composite):
+            child[tuple(rest)] = value
+        else:
+            raise SpecError(f"Cannot set {key!r}: {first!r} is a leaf, {child!r}. Delete it first.")
+
+    def __delitem__(self, key: Any) -> None:
+        holder, name = self._holder(key)
+        del holder._specs[name], holder._keys[name]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._specs)
+
+    def __len__(self) -> int:
+        return len(self._specs)
+
+    def keys(self, include_nested: bool = False, leaves_only: bool = False) -> Any:
+        """Return the names. `include_nested` adds the tuple keys below; `leaves_only` omits Composites."""
+        if not (include_nested or leaves_only):
+            return super().keys()
+        found: list[Any] = []
+        for name, spec in self._specs.items():
+            if not (leaves_only and isinstance(spec, Composite)):
+                found.append(name)
+            if include_nested and isinstance(spec, Composite):
+                found += [(name, *_path(key)) for key in spec.keys(True, leaves_only)]
+        return found
+
+    def items(self, include_nested: bool = False, leaves_only: bool = False) -> Any:
+        """Return the pairs of key and spec, for the keys that `keys` gives."""
+        return [(key, self[key]) for key in self.keys(include_nested, leaves_only)]
+
+    def values(self, include_nested: bool = False, leaves_only: bool = False) -> Any:
+        """Return the specs of the keys that `keys` gives."""
+        return [self[key] for key in self.keys(include_nested, leaves_only)]
+
+    def is_empty(self, recurse: bool = False) -> bool:
+        """Say whether there are no entries; with `recurse`, whether there are no leaves at any depth."""
+        return not (self.keys(True, True) if recurse else self._specs)
+
+    def copy(self) -> Composite:
+        """Return a copy that can be edited at any depth without changing this one."""
+        return self._expand(())
+
+    __copy__ = copy
+
+    def select(self, *keys: Any) -> Composite:
+        """Return a new Composite of only these keys. A missing key raises KeyError."""
+        for key in keys:
+            self._holder(key)
+        return self._select([tuple(map(str, _path(key))) for key in keys])
+
+    def _select(self, paths: list[tuple[str, ...]]) -> Composite:
+        selected = self.copy()
+        for name in self._specs:
+            below = [path[1:] for path in paths if path[0] == name]
+            if not below:
+                del selected[name]
+            elif () not in below:
+                selected[name] = self[name]._select(below)
+        return selected
+
+    def exclude(self, *keys: Any) -> Composite:
+        """Return a new Composite without these keys. A missing key is passed over."""
+        rest = self.copy()
+        for key in keys:
+            rest.pop(key, None)
+        return rest
+
+    def separates(self, *keys: Any) -> Composite:
+        """Move these keys into a new Composite, and return it. A missing key raises, and nothing moves."""
+        moved = self.select(*keys)
+        for key in keys:
+            self.pop(key, None)
+        return moved
+
+    def _is_tuple(self) -> bool:
+        # An edit can leave names that no tuple has.
+        return self._from_tuple and all(name == str(index) for index, name in enumerate(self._specs))
+
+    def _build(self, make: Callable[[Spec], Any]) -> Any:
+        """Return a value as the env has it, a dict or a tuple, from what `make` gives for each child."""
+        if self._is_tuple():
+            return tuple(map(make, self._specs.values()))
+        return {self._keys[name]: make(spec) for name, spec in self._specs.items()}
+
+    def _rand(self, lead: Shape, rng: np.random.Generator) -> Any:
+        return self._build(lambda spec: spec._rand(lead, rng))
+
+    def _zero(self, lead: Shape) -> Any:
+        return self._build(lambda spec: spec._zero(lead))
+
+    def _expand(self, lead: Shape) -> Composite:
+        expanded = Composite(batch_size=lead + self._shape)
+        expanded._from_tuple, expanded._keys = self._from_tuple, dict(self._keys)
+        for name, spec in self._specs.items():
+            expanded._specs[name] = spec._expand(lead) if lead or isinstance(spec, Composite) else spec
+        return expanded
+
+    def __eq__(self, other: object) -> bool:
+        return (
+            isinstance(other, Composite)
+            and (self._shape, self._keys, self._is_tuple()) == (other._shape, other._keys, other._is_tuple())
+            and self._specs == other._specs
+        )
+
+    def __repr__(self) -> str:
+        lines = [f"{name}: {spec!r}," for name, spec in self._specs.items()]
+        if self._shape:
+            lines.append(f"batch_size={self._shape},")
+        body = "".join(f"\n{line}" for line in lines).replace("\n", "\n    ")
+        return f"Composite({body}\n)" if lines else "Composite()"

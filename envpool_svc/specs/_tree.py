@@ -1,0 +1,38 @@
+"""Walks over nested specs."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable
+
+from envpool_svc.specs._base import Spec
+from envpool_svc.specs._composite import Composite
+
+
+def is_tuple(composite: Composite) -> bool:
+    """Say whether the env's own value is a tuple, and not a dict."""
+    return composite._is_tuple()
+
+
+def children(composite: Composite) -> list[tuple[str, Hashable, Spec]]:
+    """Return each child's name in a batch, its key or index in the env's own value, and its spec."""
+    keys = range(len(composite)) if composite._is_tuple() else composite._keys.values()
+    return [(name, key, spec) for (name, spec), key in zip(composite._specs.items(), keys, strict=True)]
+
+
+def leaves(spec: Spec) -> list[tuple[tuple[str, ...], Spec]]:
+    """Return the path and spec of every leaf, depth first. A leaf itself has the path `()`."""
+    if not isinstance(spec, Composite):
+        return [((), spec)]
+    return [((name, *path), leaf) for name, child in spec._specs.items() for path, leaf in leaves(child)]
+
+
+def map_leaves(
+    spec: Spec, change: Callable[[tuple[str, ...], Spec], Spec], path: tuple[str, ...] = ()
+) -> Spec:
+    """Return a copy of `spec` in which each leaf is `change(path, leaf)`."""
+    if not isinstance(spec, Composite):
+        return change(path, spec)
+    changed = spec.copy()
+    for name, child in spec._specs.items():
+        changed[name] = map_leaves(child, change, (*path, name))
+    return changed
