@@ -74,7 +74,7 @@ def _layers(env: Any) -> Iterator[Any]:
         yield env
 
 
-def _declared(layer: Any, name: str) -> Spec | None:
+def declared_spec(layer: Any, name: str) -> Spec | None:
     """Return the layer's attribute as a spec. Other libraries use the same names for other things."""
     value = getattr(layer, name, None)
     return as_spec(value) if isinstance(value, Spec | gymnasium.Space | dict | tuple) else None
@@ -84,7 +84,7 @@ def _required(env: Env, role: str) -> Spec:
     try:
         space = getattr(env, f"{role}_space", None)
         outer = None if space is None else from_gymnasium(space)
-        declared = (_declared(layer, f"{role}_spec") for layer in _layers(env))
+        declared = (declared_spec(layer, f"{role}_spec") for layer in _layers(env))
         inner = next((spec for spec in declared if spec is not None), None)
     except SpecError as error:
         problem = Problem(role, "a usable spec or Gymnasium space", str(error), "spec")
@@ -105,7 +105,7 @@ def _reward(env: Env) -> Spec:
     bounds_hold = True
     for layer in _layers(env):
         for name in ("reward_spec", "reward_space"):
-            if (spec := _declared(layer, name)) is not None:
+            if (spec := declared_spec(layer, name)) is not None:
                 return reward_spec(spec, bounds_hold)
         if type(layer).__name__ == "LinearReward":
             # MO-Gymnasium's wrapper makes the reward a scalar, and leaves `reward_space` as it was.
@@ -127,7 +127,7 @@ def reward_spec(spec: Spec, keep_bounds: bool = True) -> Spec:
 def _info(env: Env) -> Composite:
     info = Composite()
     for layer in reversed(list(_layers(env))):
-        declared = _declared(layer, "info_spec")
+        declared = declared_spec(layer, "info_spec")
         if isinstance(declared, Mapping):
             info.update(declared)
         elif declared is not None:

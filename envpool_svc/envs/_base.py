@@ -2,12 +2,16 @@
 
 from __future__ import annotations
 
-from typing import Any, TypeVar
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import gymnasium
 
 from envpool_svc.specs import Composite, from_gymnasium, to_gymnasium
 from envpool_svc.specs._composite import as_spec
+
+if TYPE_CHECKING:
+    from envpool_svc.envs._report import Report
 
 _Self = TypeVar("_Self", bound="EnvBase")
 
@@ -84,3 +88,28 @@ class EnvBase(gymnasium.Env[Any, Any]):
     action_space: Any = _Paired("action_spec")
     reward_spec: Any = _Declared()
     info_spec: Any = _Info()
+
+    def check_env_specs(
+        self, *, steps: int = 1000, seed: int = 0, policy: Callable[[Any], Any] | None = None
+    ) -> Report:
+        """Run `check_env_specs` on this env."""
+        from envpool_svc.envs._check import check_env_specs
+
+        return check_env_specs(self, steps=steps, seed=seed, policy=policy)
+
+    def auto_specs_(self: _Self, policy: Callable[[Any], Any] | None = None, *, steps: int = 32) -> _Self:
+        """Infer the specs that are missing from a run of `steps` steps, and return this env.
+
+        Declared specs stay. Numbers become Unbounded, since a run does not show bounds, and strings and
+        other objects NonTensor. Of the infos, numeric values of a fixed shape are declared.
+
+        Args:
+            policy: takes an observation and gives an action. Not needed where the action is declared.
+
+        Raises:
+            SpecError: a key's shape or kind varied, or there is neither a policy nor an action spec.
+        """
+        from envpool_svc.envs._infer import infer_specs
+
+        infer_specs(self, policy, steps)
+        return self

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
+from envpool_svc.errors import Problem, SpecError
 from envpool_svc.specs._conform import Mismatch, value_text
 
 _SHIM = "or wrap the env in Shimmy's GymV21CompatibilityV0."
@@ -39,3 +40,25 @@ def bad_step(result: Any) -> Mismatch:
         return Mismatch(expected, f"five values whose info is {value_text(result[4])}", hint=_NO_INFO)
     hint = OLD_STEP if count == 4 else _NO_RETURN if result is None else ""
     return Mismatch(expected, value_text(result), hint=hint)
+
+
+def is_reset(result: Any) -> bool:
+    """Say whether a result of `reset` follows the convention."""
+    return isinstance(result, tuple | list) and len(result) == 2 and isinstance(result[1], dict)
+
+
+def is_step(result: Any) -> bool:
+    """Say whether a result of `step` follows the convention."""
+    return isinstance(result, tuple | list) and len(result) == 5 and isinstance(result[4], dict)
+
+
+def spec_error(subject: str, key: str, mismatch: Mismatch, phase: str = "") -> SpecError:
+    """Return the error for one mismatch at `key`. `subject` begins the sentence: `CatFrames was given`."""
+    key = "/".join((key, *mismatch.path))
+    lines = [
+        f"{subject} a bad value for {key!r}",
+        f"  expected  {mismatch.expected}",
+        f"  found     {mismatch.found}",
+    ]
+    problem = Problem(key, mismatch.expected, mismatch.found, phase)
+    return SpecError("\n".join([*lines, mismatch.hint]).rstrip(), [problem])

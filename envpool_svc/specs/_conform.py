@@ -51,7 +51,7 @@ def value_text(value: Any) -> str:
     return f"{type(value).__name__} {plain(reprlib.repr(value))}"
 
 
-def _numbers(value: Any) -> np.ndarray | None:
+def as_numbers(value: Any) -> np.ndarray | None:
     """Return `value` as an array of real numbers, or None if it is not one."""
     try:
         array = np.asarray(value)
@@ -78,7 +78,7 @@ def conform(spec: Spec, value: Any) -> tuple[np.ndarray, bool]:
     """
     if isinstance(spec, NonTensor):
         return _objects(spec, value), False
-    array, dtype = _numbers(value), spec.dtype
+    array, dtype = as_numbers(value), spec.dtype
     if array is None or array.shape != spec.shape:
         raise _unfit(spec_text(spec), value, array)
     if array.dtype == dtype:
@@ -197,7 +197,7 @@ FINITE = "a finite value"
 
 def conform_reward(spec: Spec, value: Any) -> np.ndarray:
     """Return a reward as a float64 array of the spec's shape. A scalar serves for the shape `(1,)`."""
-    array, scalar = _numbers(value), spec.shape == (1,)
+    array, scalar = as_numbers(value), spec.shape == (1,)
     if array is not None and (array.shape == spec.shape or (scalar and array.size == 1)):
         return array.astype(np.float64).reshape(spec.shape)
     mismatch = _unfit("a number" if scalar else f"{spec.shape[0]} numbers", value, array)
@@ -208,7 +208,7 @@ def conform_reward(spec: Spec, value: Any) -> np.ndarray:
 
 def conform_flag(value: Any) -> bool:
     """Return `terminated` or `truncated` as a bool. The integers 0 and 1, and arrays of one, serve."""
-    array = _numbers(value)
+    array = as_numbers(value)
     if array is not None and array.size == 1 and array.dtype.kind != "f" and array.item() in (0, 1):
         return bool(array.item())
     raise Mismatch("a bool", value_text(value))

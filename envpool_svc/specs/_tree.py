@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable
+from collections.abc import Hashable
 
 from envpool_svc.specs._base import Spec
 from envpool_svc.specs._composite import Composite
@@ -24,15 +24,3 @@ def leaves(spec: Spec) -> list[tuple[tuple[str, ...], Spec]]:
     if not isinstance(spec, Composite):
         return [((), spec)]
     return [((name, *path), leaf) for name, child in spec._specs.items() for path, leaf in leaves(child)]
-
-
-def map_leaves(
-    spec: Spec, change: Callable[[tuple[str, ...], Spec], Spec], path: tuple[str, ...] = ()
-) -> Spec:
-    """Return a copy of `spec` in which each leaf is `change(path, leaf)`."""
-    if not isinstance(spec, Composite):
-        return change(path, spec)
-    changed = spec.copy()
-    for name, child in spec._specs.items():
-        changed[name] = map_leaves(child, change, (*path, name))
-    return changed

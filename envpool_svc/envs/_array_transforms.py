@@ -1,0 +1,250 @@
+"""Stock transforms of observations and actions.
+
+`in_keys` lists names and nested keys of a dict or tuple, such as `["speed", ("arm", "angle")]`.
+"""
+
+from __future__ import annotations
+
+import collections
+import operator
+from typing import Any, Literal
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from envpool_svc.envs._leaves import Keys, Leaves, Path, assemble, bounds, ranged
+from envpool_svc.envs._transform import Info, Transform
+from envpool_svc.specs import Bounded, Composite, Spec, Unbounded
+from envpool_svc.specs._arrays import Array
+from envpool_svc.specs._conform import spec_text
+
+
+def _is_box(leaf: Array) -> bool:
+    return isinstance(leaf, Bounded | Unbounded)
+
+
+def _fit(leaves: Leaves, path: Path, **settings: np.ndarray) -> None:
+    """Refuse a setting that does not broadcast to the leaf."""
+    shape = leaves.chosen[path].shape
+    for name, setting in settings.items():
+        try:
+            np.broadcast_to(setting, shape)
+        except ValueError:
+            need = f"a `{name}` that broadcasts to {shape}"
+            raise leaves.refusal(path, need, f"it has the shape {setting.shape}") from None
+
+
+class DoubleToFloat(Transform):
+    """Presents every float64 observation and action as float32. The env still gets float64 actions."""
+
+    def transform_observation_spec(self, spec: Any) -> Spec:
+        self._observations = Leaves(self, "observation", spec, None, self._is_double)
+        return self._observations.changed_spec(self._single)
+
+    def transform_action_spec(self, spec: Any) -> Spec:
+        self._actions = Leaves(self, "action", spec, None, self._is_double)
+        self._singles = {path: self._single(path, leaf) for path, leaf in self._actions.chosen.items()}
+        return self._actions.changed_spec(self._single)
+
+    @staticmethod
+    def _is_double(leaf: Array) -> bool:
+        return leaf.dtype == np.float64
+
+    @staticmethod
+    def _single(path: Path, leaf: Array) -> Array:
+        return ranged(*bounds(leaf), np.float32)
+
+    def transform_observation(self, observation: Any) -> Any:
+        return self._observations.change(observation, lambda _, array: array.astype(np.float32))
+
+    def inverse_action(self, action: Any) -> Any:
+        return self._actions.change(action, self._double) if self._singles else action
+
+    def _double(self, path: Path, array: np.ndarray) -> np.ndarray:
+        # A bound that was rounded outward goes back to the env's own.
+        double, single = self._actions.chosen[path], self._singles[path]
+        return np.where(
+            array == single._low, double._low, np.where(array == single._high, double._high, array)
+        )
+
+
+class ObservationNorm(Transform):
+    """Gives `(observation - loc) / scale`, as float32, or as float64 if the observation is.
+
+    `loc` and `scale` are fixed, and broadcast to each leaf. By default every Box leaf is changed.
+    """
+
+    def __init__(self, loc: ArrayLike = 0.0, scale: ArrayLike = 1.0, *, in_keys: Keys = None) -> None:
+        self.loc, self.scale = np.array(loc, np.float64), np.array(scale, np.float64)
+        self.in_keys = in_keys
+        if not (np.isfinite(self.loc).all() and np.isfinite(self.scale).all() and self.scale.all()):
+            raise ValueError(
+                f"`loc` and `scale` must be finite, and `scale` not 0, not {loc!r} and {scale!r}."
+            )
+
+    def transform_observation_spec(self, spec: Any) -> Spec:
+        self._leaves = Leaves(self, "observation", spec, self.in_keys, _is_box)
+        self._leaves.require_some("a Box")
+        return self._leaves.changed_spec(self._spec)
+
+    def _spec(self, path: Path, leaf: Array) -> Spec:
+        _fit(self._leaves, path, loc=self.loc, scale=self.scale)
+        low, high = bounds(leaf)
+        # The same arithmetic as for the data, so that rounding cannot put a value out of bounds.
+        with np.errstate(over="ignore"):
+            first = np.where(leaf._open_low, np.copysign(np.inf, -self.scale), self._normal(path, low))
+            last = np.where(leaf._open_high, np.copysign(np.inf, self.scale), self._normal(path, high))
+        return ranged(np.minimum(first, last), np.maximum(first, last), self._dtype(leaf.dtype))
+
+    @staticmethod
+    def _dtype(dtype: np.dtype[Any]) -> Any:
+        return np.float64 if dtype == np.float64 else np.float32
+
+    def _normal(self, path: Path, array: np.ndarray) -> np.ndarray:
+        return np.asarray((array.astype(np.float64) - self.loc) / self.scale, self._dtype(array.dtype))
+
+    def transform_observation(self, observation: Any) -> Any:
+        return self._leaves.change(observation, self._normal)
+
+
+class CatFrames(Transform):
+    """Joins the last `n` observations along `dim`, oldest first. A scalar counts as the shape `(1,)`.
+
+    Args:
+        padding: what stands for the time before an episode: its first observation, or zeros.
+        in_keys: by default, every numeric leaf.
+    """
+
+    def __init__(
+        self, n: int, dim: int = -1, *, padding: Literal["same", "zeros"] = "same", in_keys: Keys = None
+    ) -> None:
+        if operator.index(n) < 1:
+            raise ValueError(f"`n` must be 1 or more, not {n}.")
+        if padding not in ("same", "zeros"):
+            raise ValueError(f"`padding` must be 'same' or 'zeros', not {padding!r}.")
+        self.n, self.dim, self.padding, self.in_keys = n, dim, padding, in_keys
+        self._frames: dict[Path, collections.deque[np.ndarray]] = {}
+
+    def transform_observation_spec(self, spec: Any) -> Spec:
+        self._frames = {}
+        self._leaves = Leaves(self, "observation", spec, self.in_keys, lambda _: True)
+        self._leaves.require_some("numbers")
+        return self._leaves.changed_spec(self._spec)
+
+    def _spec(self, path: Path, leaf: Array) -> Spec:
+        low, high = np.atleast_1d(*bounds(leaf))
+        if not -low.ndim <= self.dim < low.ndim:
+            raise self._leaves.refusal(path, f"a dimension {self.dim}", f"it is {spec_text(leaf)}")
+        if self.padding == "zeros":
+            low, high = np.minimum(low, np.zeros_like(low)), np.maximum(high, np.zeros_like(high))
+        low, high = (np.concatenate([end] * self.n, self.dim) for end in (low, high))
+        return ranged(low, high, leaf.dtype)
+
+    def reset(self, observation: Any, info: Info) -> tuple[Any, Info]:
+        self._frames = {}
+        return super().reset(observation, info)
+
+    def transform_observation(self, observation: Any) -> Any:
+        return self._leaves.change(observation, self._push)
+
+    def _push(self, path: Path, array: np.ndarray) -> np.ndarray:
+        # A copy: some envs reuse one array for every observation.
+        frame = np.array(array, ndmin=1)
+        if path not in self._frames:
+            before = frame if self.padding == "same" else np.zeros_like(frame)
+            self._frames[path] = collections.deque([before] * self.n, self.n)
+        self._frames[path].append(frame)
+        return np.concatenate(self._frames[path], self.dim)
+
+
+class CatTensors(Transform):
+    """Joins leaves of the observation into one array, in the order of `in_keys`, and removes them.
+
+    The dtype is the widest float among them, and at least float32 if they differ; or else an integer
+    that holds them all.
+
+    Args:
+        in_keys: by default, every numeric leaf.
+        out_key: the array's name. By default the array is the whole observation if nothing else
+            remains, and is named "vector" otherwise.
+        dim: the dimension along which they are joined. By default each is flattened first.
+    """
+
+    def __init__(self, in_keys: Keys = None, out_key: str | None = None, *, dim: int | None = None) -> None:
+        self.in_keys, self.out_key, self.dim = in_keys, out_key, dim
+
+    def transform_observation_spec(self, spec: Any) -> Spec:
+        leaves = self._leaves = Leaves(self, "observation", spec, self.in_keys, lambda _: True)
+        leaves.require_some("numbers")
+        dtypes = {leaf.dtype for leaf in leaves.chosen.values()}
+        floats = [dtype for dtype in dtypes if dtype.kind == "f"]
+        self._dtype = (
+            np.result_type(np.float32, *floats) if floats and len(dtypes) > 1 else np.result_type(*dtypes)
+        )
+        try:
+            low, high = map(self._join, zip(*map(bounds, leaves.chosen.values()), strict=True))
+        except ValueError:
+            shapes = {"/".join(path): leaf.shape for path, leaf in leaves.chosen.items()}
+            raise leaves.refusal((), f"shapes that join along {self.dim}", f"they are {shapes}") from None
+        joined = ranged(low, high, self._dtype)
+        rest = self._rest(spec) if isinstance(spec, Composite) else Composite()
+        name = "vector" if self.out_key is None else self.out_key
+        self._outer: Spec = joined
+        self._path: Path = ()
+        if rest or self.out_key is not None:
+            if name in rest:
+                raise leaves.refusal((name,), "a free `out_key`", "that key is taken")
+            rest[name] = joined
+            self._outer, self._path = rest, (name,)
+        return self._outer
+
+    def _rest(self, spec: Composite) -> Composite:
+        rest = spec.exclude(*self._leaves.chosen)
+        for key in reversed(rest.keys(include_nested=True)):
+            if isinstance(rest[key], Composite) and rest[key].is_empty():
+                del rest[key]
+        return rest
+
+    def _join(self, arrays: Any) -> np.ndarray:
+        return np.concatenate(arrays, self.dim, dtype=self._dtype)
+
+    def transform_observation(self, observation: Any) -> Any:
+        found = self._leaves.take(observation)
+        found[self._path] = self._join([found[path] for path in self._leaves.chosen])
+        return assemble(self._outer, found)
+
+
+class RescaleAction(Transform):
+    """Presents actions in `[low, high]`, and maps them linearly onto the env's own bounds.
+
+    An action outside `[low, high]` is mapped by the same line, not clipped. By default every float leaf
+    is changed, and each needs finite bounds.
+    """
+
+    def __init__(self, low: ArrayLike = -1.0, high: ArrayLike = 1.0, *, in_keys: Keys = None) -> None:
+        self.low, self.high, self.in_keys = np.array(low, np.float64), np.array(high, np.float64), in_keys
+        if not (np.isfinite(self.high - self.low).all() and (self.low < self.high).all()):
+            raise ValueError(f"`low` must be below `high`, and both finite, not {low!r} and {high!r}.")
+
+    def transform_action_spec(self, spec: Any) -> Spec:
+        self._leaves = Leaves(self, "action", spec, self.in_keys, lambda leaf: leaf.dtype.kind == "f")
+        self._leaves.require_some("floats with finite bounds")
+        self._outer: dict[Path, Array] = {}
+        for path, leaf in self._leaves.chosen.items():
+            if leaf.dtype.kind != "f" or not leaf._closed:
+                raise self._leaves.refusal(path, "floats with finite bounds", f"its spec is {leaf!r}")
+            _fit(self._leaves, path, low=self.low, high=self.high)
+            self._outer[path] = Bounded(self.low, self.high, leaf.shape, leaf.dtype)
+        return self._leaves.changed_spec(lambda path, _: self._outer[path])
+
+    def inverse_action(self, action: Any) -> Any:
+        return self._leaves.change(action, self._map)
+
+    def _map(self, path: Path, array: np.ndarray) -> np.ndarray:
+        inner, outer = self._leaves.chosen[path], self._outer[path]
+        low = outer._low.astype(np.float64)
+        share = (array.astype(np.float64) - low) / (outer._high - low)
+        mapped = inner._low * (1 - share) + inner._high * share
+        # Rounding must not take an action that is in range out of the env's bounds.
+        inside = (share >= 0) & (share <= 1)
+        return np.where(inside, np.clip(mapped, inner._low, inner._high), mapped).astype(inner.dtype)

@@ -1,0 +1,144 @@
+"""Stock transforms of rewards and of an episode's course."""
+
+from __future__ import annotations
+
+import operator
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from envpool_svc.envs._convention import spec_error
+from envpool_svc.envs._leaves import bounds, ranged
+from envpool_svc.envs._transform import Info, Step, Transform
+from envpool_svc.errors import SpecError
+from envpool_svc.specs import Bounded, Composite, Spec, Unbounded
+from envpool_svc.specs._conform import Mismatch, conform_reward
+
+
+def _declare(owner: Transform, info: Composite, key: str, spec: Spec) -> Composite:
+    if key in info:
+        raise SpecError(
+            f"{type(owner).__name__} would overwrite the info key {key!r}. Give it another `info_key`."
+        )
+    info[key] = spec
+    return info
+
+
+class StepCounter(Transform):
+    """Counts an episode's steps in `info[info_key]`, and truncates it on step `max_steps`."""
+
+    def __init__(self, max_steps: int | None = None, *, info_key: str = "step_count") -> None:
+        if max_steps is not None and operator.index(max_steps) < 1:
+            raise ValueError(f"`max_steps` must be 1 or more, or None, not {max_steps}.")
+        self.max_steps, self.info_key = max_steps, info_key
+        self._count = 0
+
+    def transform_info_spec(self, spec: Composite) -> Composite:
+        # A second counter gives the same numbers, so it may share the key.
+        count = Bounded(0, np.inf, (), np.int64)
+        return spec if spec.get(self.info_key) == count else _declare(self, spec, self.info_key, count)
+
+    def reset(self, observation: Any, info: Info) -> tuple[Any, Info]:
+        self._count = 0
+        return observation, {**info, self.info_key: 0}
+
+    def step(self, observation: Any, reward: Any, terminated: bool, truncated: bool, info: Info) -> Step:
+        self._count += 1
+        if self.max_steps is not None and self._count >= self.max_steps:
+            truncated = True
+        return observation, reward, terminated, truncated, {**info, self.info_key: self._count}
+
+
+class _RewardTransform(Transform):
+    _inner: Any
+
+    def _read(self, reward: Any) -> np.ndarray:
+        try:
+            return conform_reward(self._inner, reward)
+        except Mismatch as mismatch:
+            raise spec_error(f"{type(self).__name__} was given", "reward", mismatch, "step") from None
+
+    def _plain(self, reward: np.ndarray) -> Any:
+        """Return a reward as Gymnasium has it: a float, or an array for a vector."""
+        return reward.item() if reward.size == 1 else reward
+
+    def _setting(self, name: str, value: ArrayLike) -> np.ndarray:
+        array = np.asarray(value, np.float64)
+        if array.shape not in ((), self._inner.shape):
+            raise SpecError(
+                f"{type(self).__name__}'s `{name}` has the shape {array.shape}, "
+                f"but the reward has {self._inner.shape}."
+            )
+        return array
+
+
+class RewardSum(_RewardTransform):
+    """Puts the sum of the episode's rewards so far in `info[info_key]`: a number, or `[k]` for a vector."""
+
+    def __init__(self, *, info_key: str = "episode_reward") -> None:
+        self.info_key = info_key
+
+    def transform_reward_spec(self, spec: Any) -> Spec:
+        self._inner, self._sum = spec, np.zeros(spec.shape)
+        return spec
+
+    def transform_info_spec(self, spec: Composite) -> Composite:
+        return _declare(self, spec, self.info_key, Unbounded(np.shape(self._plain(self._sum)), np.float32))
+
+    def _with_sum(self, info: Info) -> Info:
+        return {**info, self.info_key: self._plain(self._sum.astype(np.float32))}
+
+    def reset(self, observation: Any, info: Info) -> tuple[Any, Info]:
+        self._sum = np.zeros_like(self._sum)
+        return observation, self._with_sum(info)
+
+    def step(self, observation: Any, reward: Any, terminated: bool, truncated: bool, info: Info) -> Step:
+        self._sum += self._read(reward)
+        return observation, reward, terminated, truncated, self._with_sum(info)
+
+
+class RewardScaling(_RewardTransform):
+    """Gives `reward * scale + loc`. Each is a number, or one for each part of a vector reward."""
+
+    def __init__(self, *, loc: ArrayLike = 0.0, scale: ArrayLike = 1.0) -> None:
+        if not (np.isfinite(loc).all() and np.isfinite(scale).all()):
+            raise ValueError(f"`loc` and `scale` must be finite, not {loc!r} and {scale!r}.")
+        self.loc, self.scale = loc, scale
+
+    def transform_reward_spec(self, spec: Any) -> Spec:
+        self._inner = spec
+        self._loc, self._scale = self._setting("loc", self.loc), self._setting("scale", self.scale)
+        # Where the scale is 0, an infinite bound would give NaN.
+        ends = [np.where(self._scale == 0, 0, end) * self._scale + self._loc for end in bounds(spec)]
+        self._outer = ranged(np.minimum(*ends), np.maximum(*ends), np.float32)
+        return self._outer
+
+    def transform_reward(self, reward: Any) -> Any:
+        raw = self._read(reward)
+        scaled = raw * self._scale + self._loc
+        if isinstance(self._inner, Bounded):
+            # The bounds were rounded to float32 first, so a reward at one can land a hair outside.
+            stored = raw.astype(np.float32)
+            inside = (stored >= self._inner._low) & (stored <= self._inner._high)
+            clipped = scaled.astype(np.float32).clip(self._outer._low, self._outer._high)
+            scaled = np.where(inside & (clipped != scaled.astype(np.float32)), clipped, scaled)
+        return self._plain(scaled)
+
+
+class RewardClipping(_RewardTransform):
+    """Clips the reward to `[low, high]`. Each is a number, or one for each part of a vector reward."""
+
+    def __init__(self, low: ArrayLike = -1.0, high: ArrayLike = 1.0) -> None:
+        if not np.less_equal(low, high).all():
+            raise ValueError(f"`low` must not be above `high`, but they are {low!r} and {high!r}.")
+        self.low, self.high = low, high
+
+    def transform_reward_spec(self, spec: Any) -> Spec:
+        self._inner = spec
+        self._low, self._high = self._setting("low", self.low), self._setting("high", self.high)
+        low, high = (end.clip(self._low, self._high) for end in bounds(spec))
+        return ranged(low, high, np.float32)
+
+    def transform_reward(self, reward: Any) -> Any:
+        return self._plain(np.minimum(np.maximum(self._read(reward), self._low), self._high))

@@ -1,0 +1,73 @@
+import numpy as np
+import pytest
+from gymnasium import spaces
+
+from envpool_svc import EnvBase, SpecError
+from envpool_svc.specs import Bounded, Categorical, Composite, NonTensor, Unbounded
+
+
+def test_spaces_and_specs_follow_each_other():
+    env = EnvBase()
+    assert env.action_spec is env.action_space is None
+    env.action_space = spaces.Discrete(2)
+    assert env.action_spec == Categorical(2)
+    env.action_spec = {"a": Categorical(3)}
+    assert env.action_space is env.action_space
+    env.action_spec["b"] = Categorical(4)
+    assert env.action_space == spaces.Dict(a=spaces.Discrete(3), b=spaces.Discrete(4))
+
+
+class Bare(EnvBase):
+    def __init__(self, observe):
+        self.observe = observe
+
+    def reset(self, *, seed=None, options=None):
+        self.t = 0
+        return self.observe(0), {}
+
+    def step(self, action):
+        self.t += 1
+        info = {"t": self.t, "trail": [0] * self.t, "word": "x"}
+        return self.observe(self.t), [1.0, 2.0], self.t == 4, False, info
+
+
+def test_auto_specs_infers_nested_values_and_strings():
+    env = Bare(
+        lambda t: {"arm": {"angle": np.zeros(3, "float32")}, "say": "go" * t, "pair": (t / 2 or 0, True)}
+    )
+    assert env.auto_specs_(lambda observation: observation["arm"]["angle"][:2]) is env
+    assert env.observation_spec == Composite(
+        arm={"angle": Unbounded(3)}, say=NonTensor(), pair=(Unbounded((), "float64"), Unbounded((), bool))
+    )
+    assert (env.action_spec, env.reward_spec) == (Unbounded(2), Unbounded(2))
+    assert env.info_spec == Composite(t=Unbounded((), int))
+    assert env.check_env_specs(steps=10).problems == []
+
+
+def test_auto_specs_keeps_what_is_declared():
+    env = Bare(lambda t: np.zeros(t + 1))
+    env.observation_space, env.action_spec, env.info_spec = spaces.Text(3), Bounded(0, 1), {"x": Unbounded()}
+    env.auto_specs_()
+    assert (env.observation_space, env.action_spec) == (spaces.Text(3), Bounded(0, 1))
+    assert list(env.info_spec) == ["x"]
+
+
+@pytest.mark.parametrize(
+    ("observe", "problem"),
+    [
+        (lambda t: {"a": {"b": np.zeros(1 + t // 2)}}, ("observation/a/b", "float64 [1]", "float64 [2]", 2)),
+        (lambda t: {"a": 1} if t else {}, ("observation/a", "no such key", "int64 []", 1)),
+        (lambda t: t or "start", ("observation", "an object", "int64 []", 1)),
+    ],
+)
+def test_auto_specs_refuses_what_varies_and_sets_nothing(observe, problem):
+    env = Bare(observe)
+    with pytest.raises(SpecError, match=problem[0]) as caught:
+        env.auto_specs_(lambda _: 0)
+    assert [(p.key, p.expected, p.found, p.step) for p in caught.value.problems] == [problem]
+    assert env.observation_spec is env.action_spec is None
+
+
+def test_auto_specs_needs_a_policy_or_an_action_spec():
+    with pytest.raises(SpecError, match="needs a policy"):
+        Bare(float).auto_specs_()

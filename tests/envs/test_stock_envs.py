@@ -1,0 +1,33 @@
+"""The checker finds no fault in envs that are known to be sound."""
+
+import ale_py
+import gymnasium
+import minigrid
+import pytest
+
+from envpool_svc import check_env_specs
+
+gymnasium.register_envs(ale_py)
+gymnasium.register_envs(minigrid)
+
+
+def ids(package):
+    return [id for id, spec in gymnasium.registry.items() if str(spec.entry_point).startswith(package)]
+
+
+# MiniGrid's wheel lacks the images from which its WFC envs reset.
+GRIDS = [id for id in ids("minigrid") if "WFC" not in id]
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("id", ids("gymnasium.envs") + GRIDS[::6] + ids("ale_py")[::40])
+def test_no_false_failure(id, tmp_path, monkeypatch):
+    # MuJoCo writes a log into the working directory.
+    monkeypatch.chdir(tmp_path)
+    try:
+        env = gymnasium.make(id)
+    except (ImportError, gymnasium.error.DependencyNotInstalled) as error:
+        pytest.skip(str(error))
+    with env:
+        report = check_env_specs(env, steps=120)
+    assert [note for note in report.notes if not note.startswith("No episode ended")] == []
