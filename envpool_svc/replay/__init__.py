@@ -1,0 +1,5 @@
+"""A replay buffer that keeps envs and episodes apart, whatever the order in which steps arrive."""
+
+from envpool_svc.replay._buffer import ReplayBuffer
+
+__all__ = ["ReplayBuffer"]

@@ -1,0 +1,331 @@
+"""The replay buffer's public face: arguments, locking and sampling."""
+
+from __future__ import annotations
+
+import math
+import numbers
+import operator
+import os
+import threading
+import warnings
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import ArrayLike
+from tensordict import TensorDict, TensorDictBase
+
+from envpool_svc._text import suggestion
+from envpool_svc.errors import PoolStateError
+from envpool_svc.replay import _format, _sequences
+from envpool_svc.replay._contents import Contents
+from envpool_svc.replay._layout import check_batch
+from envpool_svc.replay._ring import Ring
+from envpool_svc.replay._space import Space
+
+_SAVED = ("capacity", "batch_size", "device", "n_step", "gamma", "prioritized", "alpha", "beta")
+
+
+class ReplayBuffer:
+    """Stores the newest `capacity` transitions of a pool, and samples steps, returns and slices.
+
+    No return or slice crosses envs, episodes, a gap or the write cursor, however the envs were
+    interleaved. Samples are the caller's to keep. Threads may share a buffer.
+
+    Args:
+        capacity: the number of transitions to keep.
+        batch_size: the default size of a sample.
+        device: where samples are put. The stored data stays on the host.
+        path: a directory for memory-mapped files that hold the tensors in place of memory. They are
+            deleted with the buffer: `save` makes a lasting copy.
+        seed: seeds the buffer's own random generator.
+        n_step: how many steps `next` lies ahead in a `sample`, where that many are stored.
+        gamma: the discount for one step.
+        prioritized: draw rows in proportion to `priority ** alpha`. New rows get the highest priority
+            seen so far.
+        alpha: 0 ignores the priorities.
+        beta: the exponent of the importance weights; 1 corrects the whole bias. It can be set later.
+    """
+
+    # A class attribute, so that a buffer pickled without it has it too.
+    _warned_of_batch_size = False
+
+    def __init__(
+        self,
+        capacity: int,
+        batch_size: int | None = None,
+        *,
+        device: torch.device | str | int = "cpu",
+        path: str | os.PathLike[str] | None = None,
+        seed: int | None = None,
+        n_step: int = 1,
+        gamma: float = 0.99,
+        prioritized: bool = False,
+        alpha: float = 0.6,
+        beta: float = 0.4,
+    ) -> None:
+        capacity = _count("capacity", capacity)
+        self._batch_size = None if batch_size is None else _count("batch_size", batch_size)
+        self._device = _usable(device)
+        self._n_step = _count("n_step", n_step)
+        self._gamma = _number("gamma", gamma, most=1)
+        self._alpha = _number("alpha", alpha)
+        self.beta = beta
+        self._generator = np.random.Generator(np.random.PCG64(seed))
+        self._contents = Contents(capacity, Space(path), self._alpha if prioritized else None)
+        self._lock = threading.RLock()
+
+    @property
+    def capacity(self) -> int:
+        return self._contents.capacity
+
+    @property
+    def batch_size(self) -> int | None:
+        return self._batch_size
+
+    @property
+    def device(self) -> torch.device:
+        return self._device
+
+    @property
+    def n_step(self) -> int:
+        return self._n_step
+
+    @property
+    def gamma(self) -> float:
+        return self._gamma
+
+    @property
+    def prioritized(self) -> bool:
+        return self._contents.priorities is not None
+
+    @property
+    def alpha(self) -> float:
+        return self._alpha
+
+    @property
+    def beta(self) -> float:
+        return self._beta
+
+    @beta.setter
+    def beta(self, beta: float) -> None:
+        self._beta = _number("beta", beta)
+
+    @property
+    def nbytes(self) -> int:
+        """The bytes allocated for rows and their links, without priorities and non-tensor objects."""
+        return self._contents.ring.nbytes if self._contents.ring else 0
+
+    def __len__(self) -> int:
+        return len(self._contents.stored)
+
+    def __repr__(self) -> str:
+        settings = ", ".join(f"{name}={value!r}" for name, value in self._settings().items())
+        return f"<ReplayBuffer of {len(self)} transitions: {settings}>"
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "_lock"}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, _lock=threading.RLock())
+
+    def extend(self, transitions: TensorDictBase, source: int | str = 0) -> None:
+        """Store copies of transitions `[n]` or `[N, T]`, except the steps lost to a restart.
+
+        Envs may be interleaved in any way, but each env's steps come in the order they were taken.
+        Envs of different `source`s are different envs. After an error, nothing has changed.
+
+        Raises:
+            SchemaKeyError: the keys are not those of the first write.
+            SpecError: a shape or dtype does not fit that of the first write.
+            MemoryError, OSError: the capacity does not fit in memory, or on the disk of `path`.
+        """
+        check_batch(transitions)
+        if not isinstance(source, int | str | np.integer):
+            raise TypeError(f"source must be an int or a str, but got {source!r}.")
+        if transitions.batch_size.numel():
+            with self._lock:
+                self._contents.extend(transitions, source if isinstance(source, str) else int(source))
+
+    def sample(self, batch_size: int | None = None) -> TensorDict:
+        """Return transitions `[batch_size]`, drawn with replacement.
+
+        They gain `index` (int64 `[batch]`), `weight` (float32 `[batch]`) and `discount` (float32
+        `[batch, 1]`: gamma to the steps taken, or 0 at termination). `next` is `n_step` steps on, or
+        as far as the sequence goes, and its reward is the discounted sum.
+
+        Raises:
+            PoolStateError: the buffer is empty.
+        """
+        count = self._size_of_sample(batch_size)
+        with self._lock:
+            ring = self._filled_ring()
+            slots = self._draw(count)
+            rows = _sequences.read_steps(ring, slots, self._n_step, self._gamma)
+            rows["index",] = self._contents.indices(slots)
+            rows["weight",] = self._weights(slots)
+        return ring.layout.build(rows, (count,), self._device)
+
+    def sample_slices(self, length: int, batch_size: int | None = None) -> TensorDict:
+        """Return `[batch_size, length]` consecutive single steps, each row from one episode of one env.
+
+        Every stored slice is equally likely. If the buffer is prioritized, a slice has the priority
+        and the `weight` of its first step. `n_step` does not apply.
+
+        Raises:
+            PoolStateError: no slice of that length is stored.
+        """
+        length, count = _count("length", length), self._size_of_sample(batch_size)
+        with self._lock:
+            ring = self._filled_ring()
+            slots = _sequences.draw_slices(
+                ring, length, count, self._contents.stored, self._draw, self._choose
+            )
+            rows = _sequences.read_steps(ring, slots.ravel(), 1, self._gamma)
+            rows["index",] = self._contents.indices(slots.ravel())
+            rows["weight",] = self._weights(slots[:, 0]).repeat(length)
+        return ring.layout.build(rows, (count, length), self._device)
+
+    def update_priority(self, index: torch.Tensor | ArrayLike, priority: torch.Tensor | ArrayLike) -> None:
+        """Set the priorities of sampled rows. Rows overwritten since they were sampled are ignored.
+
+        Args:
+            index: a sample's `index`, or part of it.
+            priority: finite numbers, at least 0: one an index, or one for all.
+        """
+        if not self.prioritized:
+            raise PoolStateError("This buffer has no priorities. Create it with prioritized=True.")
+        if isinstance(priority, torch.Tensor):
+            priority = priority.detach().cpu().double().numpy()
+        priorities = np.asarray(priority, np.float64).reshape(-1)
+        indices = np.asarray(index.cpu() if isinstance(index, torch.Tensor) else index).reshape(-1)
+        if len(priorities) == 1:
+            priorities = priorities.repeat(len(indices))
+        if len(priorities) != len(indices):
+            raise ValueError(
+                f"Got {len(priorities)} priorities for {len(indices)} indices. Give one an index."
+            )
+        if not len(indices):
+            return
+        if not (priorities.min() >= 0 and priorities.max() < math.inf):
+            bad = priorities[~((priorities >= 0) & (priorities < math.inf))][0]
+            raise ValueError(
+                f"A priority must be finite and at least 0, as an absolute error is, but got {bad}."
+            )
+        with self._lock:
+            stop = self._contents.stored.stop
+            if indices.dtype.kind not in "iu" or indices.min() < 0 or indices.max() >= stop:
+                raise ValueError(
+                    f"index must come from a sample of this buffer, which has given integers below {stop}, "
+                    f"but got {indices.dtype} values from {indices.min()} to {indices.max()}."
+                )
+            self._contents.set_priorities(indices.astype(np.int64, copy=False), priorities)
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write the buffer to the directory `path`. An earlier save there stays until this one is whole.
+
+        Raises:
+            TypeError: a non-tensor value cannot be saved without pickle. The message lists those that can.
+        """
+        with self._lock:
+            state = {"settings": self._settings(), "generator": self._generator.bit_generator.state}
+            self._contents.save(Path(path).expanduser(), state)
+
+    @classmethod
+    def load(
+        cls, path: str | os.PathLike[str], *, mmap_path: str | os.PathLike[str] | None = None, **settings: Any
+    ) -> ReplayBuffer:
+        """Return the buffer that `save` or `envpool-run --out` wrote. It runs no pickle, and changes no file.
+
+        Args:
+            mmap_path: the new buffer's `path`, for data that does not fit in memory.
+            settings: constructor arguments that replace the saved ones. Without any, the buffer samples
+                exactly as the saved one would have. A run has the defaults, and just room for its rows.
+
+        Raises:
+            FileNotFoundError: nothing is saved there.
+            ValueError: the files are truncated or damaged, or have a newer format.
+        """
+        for name in settings.keys() - {*_SAVED, "seed"}:
+            raise TypeError(
+                f"load() has no argument {name!r}.{suggestion(name, [*_SAVED, 'seed', 'mmap_path'])}"
+            )
+        path = Path(path).expanduser()
+        tables, lengths, state = _format.open_saved(path)
+        with _format.reading(path):
+            saved = {name: state["settings"][name] for name in _SAVED} if state else {}
+        buffer = cls(**{"capacity": max(lengths["previous"], 1), **saved, **settings}, path=mmap_path)
+        with _format.reading(path):
+            buffer._contents.load(tables, lengths, state)
+            if state and "seed" not in settings:
+                buffer._generator.bit_generator.state = state["generator"]
+        return buffer
+
+    def _settings(self) -> dict[str, Any]:
+        return {**{name: getattr(self, name) for name in _SAVED}, "device": str(self._device)}
+
+    def _size_of_sample(self, batch_size: int | None) -> int:
+        if batch_size is None:
+            if self._batch_size is None:
+                raise ValueError("No batch_size was given. Pass one to this call, or to ReplayBuffer().")
+            return self._batch_size
+        count = _count("batch_size", batch_size)
+        if self._batch_size not in (None, count) and not self._warned_of_batch_size:
+            self._warned_of_batch_size = True
+            warnings.warn(
+                f"This call's batch_size={count} is used in place of the buffer's batch_size="
+                f"{self._batch_size}. This buffer will not warn of that again.",
+                stacklevel=3,
+            )
+        return count
+
+    def _filled_ring(self) -> Ring:
+        if self._contents.ring is None or not len(self):
+            raise PoolStateError("The buffer is empty. Call extend() before sampling.")
+        return self._contents.ring
+
+    def _draw(self, count: int) -> np.ndarray:
+        contents = self._contents
+        if contents.priorities is not None:
+            return contents.priorities.draw(count, self._generator)
+        return (
+            self._generator.integers(contents.stored.start, contents.stored.stop, count) % contents.capacity
+        )
+
+    def _choose(self, slots: np.ndarray, count: int) -> np.ndarray:
+        if self._contents.priorities is None:
+            return self._generator.choice(slots, count)
+        masses = self._contents.priorities.masses[slots]
+        return self._generator.choice(slots, count, p=masses / masses.sum())
+
+    def _weights(self, slots: np.ndarray) -> np.ndarray:
+        if self._contents.priorities is None:
+            return np.ones(len(slots), np.float32)
+        return self._contents.priorities.weights(slots, self._beta)
+
+
+def _count(name: str, value: Any) -> int:
+    # A whole float is accepted, since a capacity is often written as 1e6.
+    if isinstance(value, bool) or not isinstance(value, numbers.Real) or value % 1 != 0 or value < 1:
+        raise ValueError(f"{name} must be a whole number, at least 1, but got {value!r}.")
+    return operator.index(math.floor(value))
+
+
+def _number(name: str, value: Any, most: float = math.inf) -> float:
+    if not isinstance(value, numbers.Real) or not math.isfinite(value) or not 0 <= float(value) <= most:
+        limits = "at least 0" if most == math.inf else f"from 0 to {most}"
+        raise ValueError(f"{name} must be a finite number, {limits}, but got {value!r}.")
+    return float(value)
+
+
+def _usable(device: torch.device | str | int) -> torch.device:
+    device = torch.device(device)
+    if device.type not in ("cpu", "meta"):
+        present = torch.get_device_module(device).device_count()
+        if (device.index or 0) >= present:
+            raise ValueError(
+                f"device={str(device)!r} is not available: torch finds {present} {device.type} devices. "
+                'Pass device="cpu".'
+            )
+    return device

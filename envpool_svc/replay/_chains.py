@@ -1,0 +1,70 @@
+"""Which stored row each new row follows: the one place that decides what a sequence is."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from envpool_svc.replay._layout import ENDINGS, ENV_INDEX, IS_INIT, RESTARTED, STEP_COUNT, Rows
+
+MOST_ENVS = 2**20
+NO_TAILS = np.empty((2, 0), np.int64)
+"""A column an env: the index of its last row (-1 if nothing can follow), and its next step_count."""
+
+
+def env_indices(rows: Rows) -> np.ndarray:
+    """Return the `env_index` of at least one row as int64 `[n]`, or raise if one is out of range."""
+    envs = rows[ENV_INDEX].reshape(-1).astype(np.int64, copy=False)
+    if envs.view(np.uint64).max() >= MOST_ENVS:
+        raise ValueError(
+            f"env_index must be from 0 to {MOST_ENVS - 1}, but runs from {envs.min()} to {envs.max()}. "
+            "Use `source` to keep the envs of several pools apart."
+        )
+    return envs
+
+
+def link(rows: Rows, start: int, tails: np.ndarray) -> tuple[Rows, np.ndarray, np.ndarray]:
+    """Number `rows` from `start`, leaving out the steps lost to a restart. No argument is changed.
+
+    A row follows the previous row of its env if that did not end an episode, and this one is not
+    `is_init` and has the next `step_count`.
+
+    Returns:
+        The rows to store, the index of the row that each follows or -1, and the new tails.
+    """
+    envs = env_indices(rows)
+    count = len(envs)
+    steps = rows[STEP_COUNT].reshape(-1)
+    lost = rows[RESTARTED].reshape(-1) if RESTARTED in rows else None
+    kept = np.logical_not(lost) if lost is not None and lost.any() else None
+
+    # What each row leaves for the next one of its env, placed after what the earlier writes left.
+    known = tails.shape[1]
+    width = max(known, int(envs.max()) + 1)
+    left = np.empty((2, width + count), np.int64)
+    left[:, :known] = tails
+    left[:, known:width] = -1
+    indices = left[0, width:]
+    if kept is None:
+        indices[:] = np.arange(start, start + count)
+    else:
+        indices[:] = np.where(kept, np.cumsum(kept) + (start - 1), -1)
+    for key in ENDINGS:
+        if key in rows:
+            indices[rows[key].reshape(-1).nonzero()] = -1
+    left[1, width:] = steps
+    left[1, width:] += 1
+
+    # Sorted by env, each env's old tail comes just before its new rows. NumPy radix-sorts 16-bit keys.
+    owners = np.concatenate((np.arange(width), envs))
+    order = (owners.astype(np.uint16) if width <= 2**16 else owners).argsort(kind="stable")
+    before = np.empty(width + count, np.int64)
+    before[order[1:]] = order[:-1]
+    previous, expected = left.take(before[width:], axis=1)
+    previous[expected != steps] = -1
+    if IS_INIT in rows:
+        previous[rows[IS_INIT].reshape(-1).nonzero()] = -1
+    tails = left.take(order[np.bincount(owners).cumsum() - 1], axis=1)
+
+    if kept is not None:
+        return {key: array[kept] for key, array in rows.items()}, previous[kept], tails
+    return rows, previous, tails

@@ -1,0 +1,278 @@
+"""The keys that the first write fixes, and the passage between TensorDicts and flat NumPy rows."""
+
+from __future__ import annotations
+
+import copy
+import math
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from tensordict import NonTensorData, NonTensorStack, TensorDict, TensorDictBase, is_tensor_collection
+
+from envpool_svc._text import plain, suggestion, table
+from envpool_svc.errors import Problem, SchemaKeyError, SpecError
+
+Key = tuple[str, ...]
+Rows = dict[Key, np.ndarray]
+"""An array `[n, ...]` a key. Non-tensor entries have the dtype `object`."""
+
+ENV_INDEX, STEP_COUNT = ("env_index",), ("step_count",)
+REWARD, TERMINATED = ("next", "reward"), ("next", "terminated")
+IS_INIT, RESTARTED = ("is_init",), ("next", "restarted")
+ENDINGS = (TERMINATED, ("next", "truncated"), ("next", "done"))
+
+_REQUIRED: tuple[Key, ...] = (ENV_INDEX, STEP_COUNT, REWARD, TERMINATED)
+_ADDED_BY_SAMPLING = ("index", "weight", "discount")
+_IMMUTABLE = frozenset({str, bytes, int, float, bool, type(None)})
+_BY_NAME = {str(dtype): dtype for dtype in vars(torch).values() if isinstance(dtype, torch.dtype)}
+_NUMPY_NAMES = (
+    "bool int8 int16 int32 int64 uint8 uint16 uint32 uint64 float16 float32 float64 complex64 complex128"
+)
+_IN_NUMPY = {getattr(torch, name): np.dtype(name) for name in _NUMPY_NAMES.split()}
+# Types that NumPy lacks, such as bfloat16, are held as integers with the same bits.
+_SAME_BITS = {1: torch.int8, 2: torch.int16, 4: torch.int32}
+
+
+class Leaf(NamedTuple):
+    """One row's shape and dtype for a key. The dtype of a non-tensor entry is None."""
+
+    shape: tuple[int, ...]
+    dtype: torch.dtype | None
+
+    @property
+    def stored(self) -> np.dtype:
+        if self.dtype is None:
+            return np.dtype(object)
+        return _IN_NUMPY[self.dtype if self.dtype in _IN_NUMPY else _SAME_BITS[self.dtype.itemsize]]
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.stored.itemsize
+
+    def __str__(self) -> str:
+        return f"{str(self.dtype or 'non-tensor').removeprefix('torch.')} {list(self.shape)}"
+
+
+def name(key: Key) -> str:
+    return plain("/".join(key))
+
+
+class Layout:
+    """The leaves of a transition, and the batch dimensions that each nested TensorDict adds.
+
+    `pairs` maps each root key that also stands under `next`, with the same shape and dtype, to that twin.
+    """
+
+    def __init__(self, leaves: dict[Key, Leaf], nodes: dict[Key, tuple[int, ...]]) -> None:
+        self.leaves = leaves
+        self.nodes = nodes
+        self.pairs = {
+            key: ("next", *key)
+            for key, leaf in leaves.items()
+            # A reference to a value of 4 bytes would be no smaller than the value.
+            if key[0] != "next" and leaves.get(("next", *key)) == leaf and leaf.nbytes > 4
+        }
+        paired = {*self.pairs, *self.pairs.values()}
+        self.singles = [key for key in leaves if key not in paired]
+        self._check()
+
+    @classmethod
+    def of(cls, transitions: TensorDictBase) -> Layout:
+        nodes: dict[Key, tuple[int, ...]] = {}
+        values = _entries(transitions, nodes)
+        rank = transitions.batch_dims
+        leaves = {key: _describe(value, rank) for key, value in values.items()}
+        return cls(leaves, {key: shape[rank:] for key, shape in nodes.items()})
+
+    @classmethod
+    def from_json(cls, saved: Mapping[str, Any]) -> Layout:
+        leaves = {
+            tuple(leaf["key"]): Leaf(tuple(leaf["shape"]), leaf["dtype"] and _BY_NAME[leaf["dtype"]])
+            for leaf in saved["leaves"]
+        }
+        return cls(leaves, {tuple(node["key"]): tuple(node["shape"]) for node in saved["nodes"]})
+
+    def to_json(self) -> dict[str, Any]:
+        return {
+            "leaves": [
+                {"key": key, "shape": leaf.shape, "dtype": leaf.dtype and str(leaf.dtype)}
+                for key, leaf in self.leaves.items()
+            ],
+            "nodes": [{"key": key, "shape": shape} for key, shape in self.nodes.items()],
+        }
+
+    def __str__(self) -> str:
+        return table([[f"  {name(key)}", str(leaf)] for key, leaf in self.leaves.items()])
+
+    def flatten(self, transitions: TensorDictBase) -> Rows:
+        """Return the rows of `[n]` or `[N, T]` transitions. They may share memory with the input."""
+        values = _entries(transitions, {})
+        if values.keys() != self.leaves.keys():
+            raise self._mismatch(values)
+        batch = transitions.batch_size
+        rank, count = len(batch), batch.numel()
+        rows = {}
+        for key, leaf in self.leaves.items():
+            value = values[key]
+            if not isinstance(value, torch.Tensor) or value.dtype != leaf.dtype:
+                array = _converted(key, value, leaf, rank)
+            else:
+                array = _to_numpy(value)
+            if array.shape[rank:] != leaf.shape and _squeezed(array.shape[rank:]) != _squeezed(leaf.shape):
+                raise _disagreement(key, leaf, _describe(value, rank))
+            rows[key] = array.reshape(count, *leaf.shape)
+        return rows
+
+    def build(self, rows: Rows, batch: tuple[int, ...], device: torch.device) -> TensorDict:
+        """Return `rows`, which it takes over, as a TensorDict. Keys outside the layout join the root."""
+        contents: dict[Key, dict[str, Any]] = {key: {} for key in self.nodes}
+        for key, array in rows.items():
+            if len(batch) > 1:
+                array = array.reshape(batch + array.shape[1:])
+            leaf = self.leaves.get(key)
+            if leaf is not None and leaf.dtype is None:
+                contents[key[:-1]][key[-1]] = _to_stack(array)
+                continue
+            tensor = torch.from_numpy(array)
+            if leaf is not None and leaf.dtype is not None and tensor.dtype != leaf.dtype:
+                tensor = tensor.view(leaf.dtype)
+            contents[key[:-1]][key[-1]] = tensor
+        for key in reversed(self.nodes):
+            node = TensorDict(contents[key], batch + self.nodes[key], device=device, non_blocking=False)
+            if key:
+                contents[key[:-1]][key[-1]] = node
+        return node
+
+    def _check(self) -> None:
+        for key in _REQUIRED:
+            if key not in self.leaves:
+                raise SchemaKeyError(
+                    f"The transitions have no {name(key)!r}. Their keys are:\n{self}\n"
+                    "Store transitions as the pool gives them: the first result of recv() or "
+                    "step_and_maybe_reset(), or a rollout.",
+                    self,
+                )
+        for key in (*self.leaves, *self.nodes):
+            if key and key[0] in _ADDED_BY_SAMPLING:
+                raise SchemaKeyError(
+                    f"The transitions have the key {key[0]!r}, which sampling would overwrite. "
+                    "Rename it, or leave it out with exclude().",
+                    self,
+                )
+        for key in (ENV_INDEX, STEP_COUNT, IS_INIT, RESTARTED, *ENDINGS):
+            leaf = self.leaves.get(key)
+            if leaf and (leaf.dtype not in _IN_NUMPY or _squeezed(leaf.shape)):
+                raise _disagreement(key, "one integer or flag a row", leaf)
+        if self.leaves[REWARD].dtype not in _IN_NUMPY:
+            raise _disagreement(REWARD, "a tensor with a NumPy dtype, such as float32", self.leaves[REWARD])
+
+    def _mismatch(self, values: Mapping[Key, Any]) -> SchemaKeyError:
+        missing = [name(key) for key in self.leaves if key not in values]
+        unknown = [name(key) for key in values if key not in self.leaves]
+        lines = [
+            "The transitions' keys differ from those of the first write, so nothing was stored.",
+            *(f"  Unknown key {key!r}.{suggestion(key, missing)}" for key in unknown),
+            *(f"  Missing key {key!r}." for key in missing),
+            f"The stored keys are:\n{self}",
+            "Give every write the same keys: drop extra ones with exclude(), and fill in missing ones.",
+        ]
+        return SchemaKeyError("\n".join(lines), self)
+
+
+def check_batch(transitions: Any) -> None:
+    if not is_tensor_collection(transitions):
+        raise TypeError(
+            f"Expected a TensorDict of transitions, but got a {type(transitions).__name__}. "
+            "Of the pair that recv() and step_and_maybe_reset() return, pass the first."
+        )
+    if transitions.batch_dims not in (1, 2):
+        raise ValueError(
+            f"Transitions must have the batch size [n] or [N, T], but have {list(transitions.batch_size)}. "
+            "For a single one, use unsqueeze(0)."
+        )
+
+
+def _entries(node: Any, nodes: dict[Key, tuple[int, ...]], prefix: Key = ()) -> dict[Key, Any]:
+    """Return the leaves under `node`, and add the batch size of each TensorDict to `nodes`, parents first."""
+    nodes[prefix] = tuple(node.batch_size)
+    values = {}
+    for part, value in node.items():
+        if isinstance(value, torch.Tensor | NonTensorData | NonTensorStack):
+            values[(*prefix, part)] = value
+        else:
+            values.update(_entries(value, nodes, (*prefix, part)))
+    return values
+
+
+def _describe(value: Any, rank: int) -> Leaf:
+    return Leaf(tuple(value.shape[rank:]), value.dtype if isinstance(value, torch.Tensor) else None)
+
+
+def _squeezed(shape: tuple[int, ...]) -> list[int]:
+    return [length for length in shape if length != 1]
+
+
+def _disagreement(key: Key, expected: Leaf | str, found: Leaf) -> SpecError:
+    return SpecError(
+        f"The transitions have a bad value for {name(key)!r}, so nothing was stored.\n"
+        f"  expected  {expected}\n  found     {found}\n"
+        "The first write fixes the shape and dtype of each key's rows.",
+        [Problem(name(key), str(expected), str(found), "input")],
+    )
+
+
+def _to_numpy(tensor: torch.Tensor) -> np.ndarray:
+    if tensor.dtype not in _IN_NUMPY:
+        tensor = tensor.view(_SAME_BITS[tensor.dtype.itemsize])
+    return tensor.numpy(force=True)
+
+
+def _converted(key: Key, value: Any, leaf: Leaf, rank: int) -> np.ndarray:
+    """Return non-tensor values as an array of copies, or a tensor in the leaf's dtype if it fits that."""
+    if isinstance(value, torch.Tensor) and leaf.dtype is not None:
+        cast = value.to(leaf.dtype)
+        if value.is_floating_point():
+            fits = cast.is_floating_point()
+        else:
+            fits = np.array_equal(_to_numpy(cast), _to_numpy(value))
+        if fits:
+            return _to_numpy(cast)
+    elif not isinstance(value, torch.Tensor) and leaf.dtype is None:
+        items = value.tolist()
+        for _ in value.shape[1:]:
+            items = [item for row in items for item in row]
+        return np.fromiter(map(_copied, items), object, len(items)).reshape(value.shape)
+    raise _disagreement(key, leaf, _describe(value, rank))
+
+
+def _copied(item: Any) -> Any:
+    return item if type(item) in _IMMUTABLE else copy.deepcopy(item)
+
+
+def _to_stack(array: np.ndarray) -> NonTensorStack:
+    if array.ndim > 1:
+        return NonTensorStack(*map(_to_stack, array))
+    return NonTensorStack(
+        *(item if type(item) in _IMMUTABLE else NonTensorData(data=copy.deepcopy(item)) for item in array)
+    )
+
+
+def same(first: np.ndarray, at: np.ndarray, second: np.ndarray, other_at: np.ndarray) -> np.ndarray:
+    """Return where `first[at]` has the bits of `second[other_at]`: NaN equals itself, and -0.0 is not 0.0."""
+    if first.dtype == object:
+        equal = np.frompyfunc(_same_object, 2, 1)(first[at], second[other_at]).astype(bool)
+        return equal.all(axis=tuple(range(1, equal.ndim)))
+    if first[:1].nbytes > 2048:
+        # Row by row, so that a rollout of frames is not copied whole.
+        pairs = zip(at.tolist(), other_at.tolist(), strict=True)
+        return np.array([first[i].tobytes() == second[j].tobytes() for i, j in pairs], bool)
+    left, right = first.take(at, axis=0), second.take(other_at, axis=0)
+    if left.tobytes() == right.tobytes():
+        return np.ones(len(at), bool)
+    return (left.reshape(len(at), -1).view(np.uint8) == right.reshape(len(at), -1).view(np.uint8)).all(axis=1)
+
+
+def _same_object(first: Any, second: Any) -> bool:
+    return type(first) is type(second) and type(first) in (str, bytes) and first == second

@@ -1,0 +1,104 @@
+"""Walks along the links between rows: n-step returns and slices."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+import numpy as np
+
+from envpool_svc.errors import PoolStateError
+from envpool_svc.replay._layout import REWARD, TERMINATED, Key, Layout, Rows
+from envpool_svc.replay._ring import Ring
+
+
+def read_steps(ring: Ring, slots: np.ndarray, n_step: int, gamma: float) -> Rows:
+    """Return the rows in `slots` and their `discount`, with `next` up to `n_step` steps on."""
+    if n_step == 1:
+        rows = ring.read(slots, slots)
+        discount = np.array(gamma, np.float32)
+    else:
+        path = _walk(ring.following, slots, n_step)
+        present = path >= 0
+        taken = present.sum(axis=0)
+        last = path[taken - 1, np.arange(len(slots))]
+        rows = ring.read(slots, last)
+        powers = gamma ** np.arange(len(path) + 1.0)
+        rewards, flags = _accumulated(ring.layout)
+        path = np.where(present, path, last)
+        for key in rewards:
+            values = ring.take(key, path.ravel()).reshape(*path.shape, -1)
+            total = (np.where(present[..., None], values, 0) * powers[:-1, None, None]).sum(axis=0)
+            rows[key] = total.reshape(rows[key].shape).astype(np.result_type(values.dtype, np.float32))
+        for key in flags:
+            rows[key] = ring.take(key, path.ravel()).reshape(len(path), *rows[key].shape).max(axis=0)
+        discount = powers[taken, None].astype(np.float32)
+    rows["discount",] = np.where(rows[TERMINATED].reshape(-1, 1), np.float32(0), discount)
+    return rows
+
+
+def _accumulated(layout: Layout) -> tuple[list[Key], list[Key]]:
+    """Return the keys of the rewards, and of the flags of agents, which may leave before the env ends."""
+    groups = [
+        node
+        for node in layout.nodes
+        if len(node) == 2
+        and node[0] == "next"
+        and node[1] not in ("info", "observation")
+        and all((*node, part) in layout.leaves for part in ("reward", "terminated"))
+    ]
+    flags = [(*group, flag) for group in groups for flag in ("terminated", "truncated", "done")]
+    return [REWARD, *((*group, "reward") for group in groups)], [key for key in flags if key in layout.leaves]
+
+
+def _walk(following: np.ndarray, starts: np.ndarray, length: int) -> np.ndarray:
+    """Return slots `[at most length, n]` from each start on, with -1 after the end of a sequence."""
+    path = [starts]
+    while len(path) < length and path[-1].max() >= 0:
+        path.append(following.take(path[-1]))
+    return np.array(path)
+
+
+def draw_slices(
+    ring: Ring,
+    length: int,
+    count: int,
+    stored: range,
+    draw: Callable[[int], np.ndarray],
+    choose: Callable[[np.ndarray, int], np.ndarray],
+) -> np.ndarray:
+    """Return the slots `[count, length]` of slices, each drawn from all that are stored.
+
+    Args:
+        stored: the indices of the stored rows.
+        draw: gives so many random slots.
+        choose: gives so many of the given slots, with the same relative chances as `draw`.
+    """
+    # Trying random starts costs nothing more in a larger buffer. Only where too few of them begin a
+    # whole slice is it cheaper to list those that do.
+    found = np.empty((0, length), np.int64) if length <= len(stored) else None
+    tries = 2 * count
+    while found is not None and tries * length < 4 * len(stored):
+        path = _walk(ring.following, draw(tries), length)
+        if len(path) == length:
+            found = np.concatenate((found, path.T[path[-1] >= 0]))
+        if len(found) >= count:
+            return found[:count]
+        tries *= 4
+    slots = np.arange(stored[0], stored[-1] + 1) % ring.capacity
+    lengths = _lengths(ring.following)[slots]
+    if lengths.max() < length:
+        raise PoolStateError(
+            f"No slice of {length} steps is stored: the longest unbroken run of one episode has "
+            f"{lengths.max()}. Ask for shorter slices, or store more steps."
+        )
+    return _walk(ring.following, choose(slots[lengths >= length], count), length).T
+
+
+def _lengths(following: np.ndarray) -> np.ndarray:
+    """Return the number of rows from each slot to the end of its sequence, by doubling the stride."""
+    lengths = np.ones(len(following), np.int64)
+    lengths[-1] = 0
+    while following.max() >= 0:
+        lengths += lengths.take(following)
+        following = following.take(following)
+    return lengths
