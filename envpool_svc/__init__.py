@@ -11,6 +11,7 @@ import typing as _typing
 from envpool_svc.errors import (
     EnvError,
     EnvPoolError,
+    LimitError,
     PoolStateError,
     PoolTimeoutError,
     SchemaKeyError,
@@ -30,6 +31,7 @@ __all__ = [
     "EnvBase",
     "EnvError",
     "EnvPoolError",
+    "LimitError",
     "PoolStateError",
     "PoolTimeoutError",
     "ReplayBuffer",

@@ -9,6 +9,7 @@ from typing import Any
 __all__ = [
     "EnvError",
     "EnvPoolError",
+    "LimitError",
     "PoolStateError",
     "PoolTimeoutError",
     "Problem",
@@ -86,3 +87,7 @@ class PoolTimeoutError(EnvPoolError, TimeoutError):
 
 class PoolStateError(EnvPoolError, RuntimeError):
     """The call is not possible in the pool's current state."""
+
+
+class LimitError(EnvPoolError, ValueError):
+    """A request exceeds a stated limit, or the machine's memory or descriptors."""

@@ -1,0 +1,148 @@
+"""Checks a batch of actions, before any of it reaches a worker."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any, NoReturn
+
+import numpy as np
+
+from envpool_svc._text import numbered
+from envpool_svc.errors import Problem, SpecError
+from envpool_svc.exchange._layout import Field, Key, Layout, name
+from envpool_svc.specs import Binary, Composite, Spec
+from envpool_svc.specs._arrays import Choices, limits
+from envpool_svc.specs._conform import Mismatch, check_values, conform, spec_text, value_text
+from envpool_svc.specs._description import Description
+from envpool_svc.specs._tree import children, is_tuple
+
+# Up to this many numbers, Python's own loops beat the fixed cost of NumPy's reductions.
+_FEW = 96
+
+
+class ActionCheck:
+    """Checks the values of one action key. Discrete choices must be in their own env's range."""
+
+    def __init__(self, field: Field, layout: Layout, descriptions: Sequence[Description], full: bool) -> None:
+        self.field = field
+        self._full = full
+        self._shape, self._dtype = field.spec.shape, field.spec.dtype
+        self._is_float = self._dtype.kind == "f"
+        path = field.key[len(layout.action_root) :]
+        self._specs: list[Any] = [own.action[path] if path else own.action for own in descriptions]  # type: ignore[index]
+        self._allowed: frozenset[int] = frozenset()
+        self._has_choices = isinstance(field.spec, Choices | Binary)
+        if self._has_choices:
+            self._low = np.stack([spec.low for spec in self._specs])
+            self._high = np.stack([spec.high for spec in self._specs])
+            if self._low.size:
+                low, high = int(self._low.max()), int(self._high.min())
+                self._allowed = frozenset(range(low, min(high + 1, low + 1024)))
+
+    def __call__(self, value: Any, envs: Sequence[int]) -> np.ndarray:
+        """Return `value` as an array of the spec's dtype, with one row for each of `envs`.
+
+        Raises:
+            SpecError: it has the wrong shape, or holds a value that the env cannot take.
+        """
+        if self._dtype.hasobject:
+            return self._objects(value, envs)
+        shape = (len(envs), *self._shape)
+        if type(value) is not np.ndarray or value.shape != shape or value.dtype != self._dtype:
+            value = self._convert(value, shape, envs)
+        if self._has_choices:
+            if value.size > _FEW or not self._allowed.issuperset(value.ravel().tolist()):
+                self._check_choices(value, envs)
+        elif self._is_float and (value.size > _FEW or math.isnan(sum(value.ravel().tolist()))):
+            self._refuse_where(np.isnan(value), value, envs, "a number")
+        return value
+
+    def _convert(self, value: Any, shape: tuple[int, ...], envs: Sequence[int]) -> np.ndarray:
+        expected = f"{self._dtype} {list(shape)}"
+        try:
+            array = np.asarray(value)
+        except (ValueError, TypeError):
+            self._refuse(expected, f"{value_text(value)} that is ragged or not numeric")
+        # A policy's [n, 1] for one choice, or its [n] for one number, can mean only one thing.
+        one_each = math.prod(self._shape) == 1 and array.shape in ((len(envs),), (len(envs), 1))
+        if array.dtype.kind not in "biuf" or not (array.shape == shape or one_each):
+            self._refuse(expected, value_text(array))
+        array = array.reshape(shape)
+        if self._is_float:
+            with np.errstate(over="ignore"):
+                return array.astype(self._dtype)
+        if not np.can_cast(array.dtype, self._dtype):
+            if array.dtype.kind == "f":
+                self._refuse_where(array != np.rint(array), array, envs, "a whole number")
+            if self._has_choices:
+                self._check_choices(array, envs)
+            least, most = limits(self._dtype)
+            wide = array.astype(object)
+            self._refuse_where(
+                (wide < least) | (wide > most), array, envs, f"a value that {self._dtype} holds"
+            )
+        return array.astype(self._dtype)
+
+    def _check_choices(self, array: np.ndarray, envs: Sequence[int]) -> None:
+        rows = slice(None) if isinstance(envs, range) else np.asarray(envs)
+        bad = (array < self._low[rows]) | (array > self._high[rows])
+        if np.count_nonzero(bad):
+            first = envs[int(np.argwhere(bad)[0][0])]
+            self._refuse_where(bad, array, envs, f"a value in {self._specs[first]._bounds_text()}")
+
+    def _objects(self, value: Any, envs: Sequence[int]) -> np.ndarray:
+        if not isinstance(value, list | tuple | np.ndarray) or len(value) != len(envs):
+            self._refuse(f"a list of {len(envs)}, each {spec_text(self.field.spec)}", value_text(value))
+        objects = np.fromiter(value, object, len(envs))
+        for env, item in zip(envs, objects, strict=True) if self._full else ():
+            try:
+                check_values(self._specs[env], conform(self._specs[env], item)[0])
+            except Mismatch as mismatch:
+                self._refuse(mismatch.expected, mismatch.found, [env])
+        return objects
+
+    def _refuse_where(self, bad: np.ndarray, array: np.ndarray, envs: Sequence[int], expected: str) -> None:
+        if np.count_nonzero(bad):
+            found = str(array[bad][0]).replace("nan", "NaN")
+            self._refuse(expected, found, sorted({envs[row] for row in np.nonzero(bad)[0].tolist()}))
+
+    def _refuse(self, expected: str, found: str, envs: Sequence[int] = ()) -> NoReturn:
+        raise bad_input(name(self.field.key), expected, found, envs)
+
+
+def bad_input(key: str, expected: str, found: str, envs: Sequence[int] = ()) -> SpecError:
+    """Return the error for an input that was refused whole."""
+    return SpecError(
+        f"the input has a bad value for {key!r}{', for ' + numbered('env', envs) if envs else ''}\n"
+        f"  expected  {expected}\n  found     {found}\nNothing was sent, and the pool is still usable.",
+        [Problem(key, expected, found, "input")],
+        envs,
+    )
+
+
+def split_actions(key: Key, spec: Spec, value: Any) -> dict[Key, Any]:
+    """Return bare actions by key.
+
+    Nested ones are a dict or tuple of batches, as in Gymnasium, or a list of one action an env. A
+    dict's keys are returned as they are, so that the caller can report unknown and missing ones.
+    """
+    if not isinstance(spec, Composite):
+        return {key: value}
+    parts = children(spec)
+    if isinstance(value, list):
+        try:
+            if any(len(action) != len(parts) for action in value):
+                raise IndexError
+            value = {child: [action[native] for action in value] for child, native, _ in parts}
+        except (LookupError, TypeError):
+            raise bad_input(name(key), f"{spec_text(spec)} for each env", value_text(value)) from None
+    elif isinstance(value, tuple) and is_tuple(spec):
+        value = dict(enumerate(value))
+    if not isinstance(value, Mapping):
+        raise bad_input(name(key), spec_text(spec), value_text(value))
+    found: dict[Key, Any] = {}
+    for child, part in value.items():
+        inner = (*key, str(child))
+        found |= split_actions(inner, spec[inner[-1]], part) if inner[-1] in spec else {inner: part}
+    return found

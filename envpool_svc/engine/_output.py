@@ -1,0 +1,143 @@
+"""Relays what workers print, showing once what they all print."""
+
+from __future__ import annotations
+
+import codecs
+import contextlib
+import io
+import os
+import re
+import selectors
+import sys
+import threading
+from collections import OrderedDict, deque
+
+_LINE = re.compile(r"[^\r\n]*(?:\r\n|\r|\n)")
+_MOST_REMEMBERED = 8192
+_LONGEST_LINE = 1 << 16
+_TAIL_LINES = 30
+_TAIL_WIDTH = 400
+_READS_TO_DRAIN = 32
+
+
+def pipe() -> tuple[io.FileIO, io.FileIO]:
+    """Return a pipe's ends as files, which close themselves if an interrupt loses them."""
+    read, write = os.pipe()
+    return io.FileIO(read, "r"), io.FileIO(write, "w")
+
+
+class Printer:
+    """The output of one process."""
+
+    def __init__(self) -> None:
+        self.tail: deque[str] = deque(maxlen=_TAIL_LINES)
+        self.streams: list[_Stream] = []
+
+
+class _Stream:
+    def __init__(self, printer: Printer, name: str, file: io.FileIO) -> None:
+        self.printer, self.name, self.file = printer, name, file
+        self.decoder = codecs.getincrementaldecoder("utf-8")("backslashreplace")
+        self.unfinished = ""
+
+
+class OutputRelay:
+    """A thread that empties the workers' pipes, whatever the caller is doing, so that none blocks."""
+
+    def __init__(self) -> None:
+        # For each recent line: how often it was shown (under None), and printed by each process.
+        self._counts: OrderedDict[int, dict[Printer | None, int]] = OrderedDict()
+        self._lock = threading.RLock()
+        self._selector = selectors.DefaultSelector()
+        self._stopped, self._stop = pipe()
+        self._selector.register(self._stopped, selectors.EVENT_READ)
+        self._thread = threading.Thread(target=self._run, name="envpool-output", daemon=True)
+        self._thread.start()
+
+    def open(self, printer: Printer) -> list[io.FileIO]:
+        """Return the files to be a process's standard output and error. The caller closes them."""
+        ends = []
+        for name in ("stdout", "stderr"):
+            read, write = pipe()
+            os.set_blocking(read.fileno(), False)
+            printer.streams.append(stream := _Stream(printer, name, read))
+            with self._lock:
+                self._selector.register(read, selectors.EVENT_READ, stream)
+            ends.append(write)
+        return ends
+
+    def tail(self, printer: Printer) -> str:
+        """Return the last lines that a process printed, up to this moment."""
+        with self._lock:
+            for stream in printer.streams:
+                self._drain(stream)
+            lines = [*printer.tail, *(stream.unfinished[-_TAIL_WIDTH:] for stream in printer.streams)]
+        return "\n".join(line for line in lines if line)
+
+    def close(self) -> None:
+        """Show what is left, and stop."""
+        self._stop.write(b"x")
+        # The garbage collector may close a pool from any thread, this one included.
+        if threading.current_thread() is not self._thread:
+            self._thread.join(2)
+
+    def _run(self) -> None:
+        while all(streams := [key.data for key, _ in self._selector.select()]):
+            with self._lock:
+                for stream in streams:
+                    self._read(stream)
+        with self._lock, self._selector, self._stopped, self._stop:
+            for stream in filter(None, [key.data for key in self._selector.get_map().values()]):
+                self._drain(stream)
+                self._end(stream)
+
+    def _drain(self, stream: _Stream) -> None:
+        for _ in range(_READS_TO_DRAIN):
+            if not self._read(stream):
+                break
+
+    def _read(self, stream: _Stream) -> bool:
+        data = None if stream.file.closed else stream.file.read(_LONGEST_LINE)
+        if data == b"":
+            self._end(stream)
+        if not data:
+            return False
+        text = stream.unfinished + stream.decoder.decode(data)
+        end = max(text.rfind("\n"), text.rfind("\r")) + 1
+        lines, stream.unfinished = _LINE.findall(text, 0, end), text[end:]
+        if len(stream.unfinished) > _LONGEST_LINE:
+            lines.append(stream.unfinished)
+            stream.unfinished = ""
+        self._show(stream, lines)
+        return True
+
+    def _end(self, stream: _Stream) -> None:
+        if stream.file.closed:
+            return
+        if rest := stream.unfinished + stream.decoder.decode(b"", final=True):
+            self._show(stream, [rest + "\n"])
+        stream.unfinished = ""
+        self._selector.unregister(stream.file)
+        stream.file.close()
+
+    def _show(self, stream: _Stream, lines: list[str]) -> None:
+        stream.printer.tail.extend(line[:_TAIL_WIDTH].rstrip() for line in lines[-_TAIL_LINES:])
+        if text := "".join(line for line in lines if self._is_new(stream, line)):
+            # The caller's stream may be closed or missing. The pipes must be emptied all the same.
+            with contextlib.suppress(Exception):
+                target = getattr(sys, stream.name)
+                encoding = getattr(target, "encoding", None) or "utf-8"
+                target.write(text.encode(encoding, "backslashreplace").decode(encoding))
+                target.flush()
+
+    def _is_new(self, stream: _Stream, line: str) -> bool:
+        key = hash((stream.name, line))
+        counts = self._counts.setdefault(key, {None: 0})
+        self._counts.move_to_end(key)
+        if len(self._counts) > _MOST_REMEMBERED:
+            self._counts.popitem(last=False)
+        counts[stream.printer] = printed = counts.get(stream.printer, 0) + 1
+        if printed <= counts[None]:
+            return False
+        counts[None] = printed
+        return True

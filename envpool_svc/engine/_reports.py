@@ -1,0 +1,120 @@
+"""Turns faults into errors that say which envs, where, why, and what to do. Like faults are told once."""
+
+from __future__ import annotations
+
+import contextlib
+import pickle
+import re
+import textwrap
+from collections.abc import Mapping, Sequence
+
+from envpool_svc._text import numbered, plain
+from envpool_svc.engine._transport import Death, Transport
+from envpool_svc.errors import EnvError, EnvPoolError, SpecError, WorkerDiedError, WorkerTimeoutError
+from envpool_svc.exchange._messages import Raised, Refused
+
+Fault = Raised | Refused
+
+_MOST_KINDS = 4
+_DOING = {
+    "idle": "while idle",
+    "import": "while importing",
+    "factory": "in the factory",
+    "call": "in a remote call",
+}
+
+
+def env_error(faults: Mapping[int, tuple[int, Fault]], transport: Transport, remedy: str) -> EnvPoolError:
+    """Return one error for `faults`, which maps each env to its worker and what it reported."""
+    kinds: dict[str, list[int]] = {}
+    for env, (_, fault) in sorted(faults.items()):
+        text = fault.doing + fault.traceback if isinstance(fault, Raised) else str(fault.problems)
+        kinds.setdefault(re.sub(r"0x\w+|\d+", "#", text), []).append(env)
+    parts = []
+    for envs in list(kinds.values())[:_MOST_KINDS]:
+        worker, fault = faults[envs[0]]
+        where = _where([faults[env][0] for env in envs], transport)
+        if isinstance(fault, Raised):
+            parts.append(f"{numbered('env', envs)} failed {_doing(fault.doing)} ({where}): {fault.summary}")
+            parts.append(_block(f"Traceback from env {envs[0]}", fault.traceback.partition("\n")[2]))
+        else:
+            parts.append(_refusal(envs, where, fault))
+        parts += [_block(f"Last output of worker {worker}", transport.last_output(worker)), fault.hint]
+    if len(kinds) > _MOST_KINDS:
+        others = [env for envs in list(kinds.values())[_MOST_KINDS:] for env in envs]
+        parts.append(f"{numbered('env', others)} failed in other ways.")
+
+    raised = [fault for _, (_, fault) in sorted(faults.items()) if isinstance(fault, Raised)]
+    if not raised:
+        problems = [
+            problem
+            for _, (_, f) in sorted(faults.items())
+            if isinstance(f, Refused)
+            for problem in f.problems
+        ]
+        parts += ["Run `envpool-run check` on this env to list every mismatch.", remedy]
+        return SpecError(_joined(parts), dict.fromkeys(problems), faults)
+    error = EnvError(_joined([*parts, remedy]), faults)
+    # An exception's class may be missing here, or want other arguments than it was pickled with.
+    with contextlib.suppress(Exception):
+        error.__cause__ = pickle.loads(raised[0].exception or b"")
+    return error
+
+
+def death_error(deaths: Mapping[int, Death], transport: Transport, remedy: str) -> WorkerDiedError:
+    """Return one error for `deaths`, which maps workers to their ends."""
+    kinds: dict[tuple[str, str], list[int]] = {}
+    for worker, death in deaths.items():
+        kinds.setdefault((death.cause, death.phase), []).append(worker)
+    parts = []
+    for workers in list(kinds.values())[:_MOST_KINDS]:
+        first = workers[0]
+        parts += [
+            death_line({worker: deaths[worker] for worker in workers}, transport),
+            _block(f"Stack of worker {first}", deaths[first].stack),
+            _block(f"Last output of worker {first}", transport.last_output(first)),
+            deaths[first].advice,
+        ]
+    kind = WorkerTimeoutError if next(iter(deaths.values())).timed_out else WorkerDiedError
+    return kind(_joined([*parts, remedy]), [env for worker in deaths for env in transport.shares[worker]])
+
+
+def death_line(deaths: Mapping[int, Death], transport: Transport) -> str:
+    """Return one line on workers that ended alike."""
+    first = next(iter(deaths.values()))
+    held = numbered("env", [env for worker in deaths for env in transport.shares[worker]])
+    busy = [death.env for death in deaths.values() if death.env is not None]
+    doing = _doing(first.phase) + (f" of {numbered('env', busy)}" if busy else "")
+    return f"{_where(list(deaths), transport)}, with {held}, {first.cause} {doing}."
+
+
+def _refusal(envs: Sequence[int], where: str, fault: Refused) -> str:
+    lines = []
+    for problem in fault.problems:
+        when = f"on step {problem.step}" if problem.step else _doing(problem.phase)
+        verb = "declared" if problem.phase == "spec" else "returned"
+        lines += [
+            f"{numbered('env', envs)} {verb} a bad value for {problem.key!r} {when} ({where})",
+            f"  expected  {problem.expected}",
+            f"  found     {problem.found}",
+        ]
+    return "\n".join(lines)
+
+
+def _where(workers: Sequence[int], transport: Transport) -> str:
+    first = min(workers)
+    if len(set(workers)) == 1:
+        return f"worker {first}, {transport.whereabouts(first)}"
+    return f"{numbered('worker', workers)}, the first {transport.whereabouts(first)}"
+
+
+def _doing(phase: str) -> str:
+    return _DOING.get(phase, f"in {phase}")
+
+
+def _block(title: str, text: str) -> str:
+    return f"{title}:\n{textwrap.indent(text.rstrip(), '  ')}" if text.strip() else ""
+
+
+def _joined(parts: Sequence[str]) -> str:
+    return plain("\n".join(part for part in parts if part))

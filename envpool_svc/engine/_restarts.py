@@ -1,0 +1,79 @@
+"""What a restart needs: the budget, the last good rows, and what the lost envs had been given."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Sequence
+
+import numpy as np
+
+from envpool_svc.exchange._layout import METERS, WHOLE_INFO, Columns, Layout
+from envpool_svc.exchange._messages import Revive
+
+
+class Restarts:
+    """Keeps nothing when `most` is 0."""
+
+    def __init__(self, most: int, num_workers: int) -> None:
+        self.most = most
+        self.counts = [0] * num_workers
+        self._columns: Columns = {}
+        self._last_good: Columns = {}
+        self._seeds: dict[int, int] = {}
+        self._entropy: dict[int, tuple[int, ...]] = {}
+        self._attributes: dict[int, dict[str, bytes]] = {}
+
+    def attach(self, layout: Layout, columns: Columns) -> None:
+        """Make room for the last good rows."""
+        self._columns = columns
+        if self.most:
+            keys = [field.key for field in layout.states + layout.counters + layout.flags]
+            self._last_good = {key: columns[key].copy() for key in (*keys, WHOLE_INFO)}
+
+    def spend(self, worker: int) -> bool:
+        """Count one restart of `worker`, if it has one left."""
+        allowed = self.counts[worker] < self.most
+        self.counts[worker] += allowed
+        return allowed
+
+    def keep_rows(self, envs: Sequence[int] | None) -> None:
+        """Remember the rows of envs that are about to step."""
+        rows = slice(None) if envs is None else np.asarray(envs)
+        for key, kept in self._last_good.items():
+            kept[rows] = self._columns[key][rows]
+
+    def keep_seeds(
+        self, worker: int, envs: Sequence[int], seeds: Sequence[int | None], entropy: tuple[int, ...] | None
+    ) -> None:
+        """Remember a reset's seeds, from which those after a restart follow."""
+        if self.most:
+            self._seeds.update((env, seed) for env, seed in zip(envs, seeds, strict=True) if seed is not None)
+            if entropy is not None:
+                self._entropy[worker] = entropy
+
+    def keep_attribute(self, env: int, name: str, arguments: bytes) -> None:
+        """Remember a `set_attr`, in the order of the last call for each name."""
+        if self.most:
+            attributes = self._attributes.setdefault(env, {})
+            attributes.pop(name, None)
+            attributes[name] = arguments
+
+    def next_entropy(self, worker: int) -> tuple[int, ...] | None:
+        """Return what seeds the global generators of the worker's replacement."""
+        if worker in self._entropy:
+            self._entropy[worker] += (1,)
+        return self._entropy.get(worker)
+
+    def revival(self, envs: Sequence[int], stepping: Collection[int], *, rebuild: bool) -> Revive:
+        """Put back the last good rows of those `stepping`, and return the order to revive `envs`."""
+        rows, torn = list(envs), list(stepping)
+        shared = {METERS: self._columns[METERS][rows]}
+        for key, kept in self._last_good.items():
+            self._columns[key][torn] = kept[torn]
+            if kept.dtype != object:
+                shared[key] = self._columns[key][rows]
+        for env in envs:
+            # Each seed follows from the one before, so a run with the same faults repeats.
+            entropy = (self._seeds[env], env) if env in self._seeds else None
+            self._seeds[env] = int(np.random.SeedSequence(entropy).generate_state(1)[0]) >> 1
+        attributes = [list(self._attributes.get(env, {}).values()) for env in envs]
+        return Revive(rows, rebuild, [self._seeds[env] for env in envs], attributes, shared)

@@ -1,0 +1,64 @@
+"""What the engine needs from the place where its workers run."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple, Protocol
+
+from envpool_svc.exchange._layout import Columns, Layout
+
+Event = tuple[int, Any]
+"""A worker, and what it sent: one of `_messages`, a Death, or None when it has finished a command."""
+
+
+class Death(NamedTuple):
+    """The end of a worker. It is the last event from that process."""
+
+    cause: str  # Such as "was killed by SIGSEGV".
+    advice: str
+    phase: str
+    env: int | None
+    stack: str = ""
+    timed_out: bool = False
+
+
+class Transport(Protocol):
+    """Runs workers, each with one share of the envs. Each carries out its commands in order."""
+
+    shares: Sequence[range]
+
+    def launch(self, worker: int) -> None:
+        """Start a worker, in place of any earlier one. Commands may be sent to it at once."""
+
+    def allocate(self, layout: Layout) -> Columns:
+        """Return the columns. A worker's rows are up to date whenever it has finished a command."""
+
+    def step(self, worker: int, mode: int, envs: Sequence[int]) -> None:
+        """Have a worker step some of its envs, with the actions that are in the columns."""
+
+    def step_all(self, mode: int) -> None:
+        """Have every worker step all its envs."""
+
+    def send(self, worker: int, message: Any) -> None:
+        """Send a command from `_messages`. This never blocks."""
+
+    def receive(self, timeout: float, owed: Sequence[Any]) -> list[Event]:
+        """Return the events so far, after waiting at most `timeout` seconds for the first.
+
+        It may return nothing early. Workers whose entry in `owed` is true are watched for timeouts.
+        """
+
+    def forget(self) -> None:
+        """Drop half-sent and half-read messages after an interrupt, and report the dead again."""
+
+    def pid(self, worker: int) -> int | None:
+        """Return a worker's process id, once it has one."""
+
+    def whereabouts(self, worker: int) -> str:
+        """Return how errors name the worker's process, such as `pid 4711`."""
+
+    def last_output(self, worker: int) -> str:
+        """Return the last lines that a worker printed."""
+
+    def close(self) -> list[Event]:
+        """End all workers, within a bounded time, and return their last events."""

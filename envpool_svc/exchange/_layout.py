@@ -1,0 +1,148 @@
+"""The columns that a pool's specs call for: one array a key, with one row an env."""
+
+from __future__ import annotations
+
+import math
+from collections import Counter
+from dataclasses import dataclass
+
+import numpy as np
+
+from envpool_svc.errors import Problem, SpecError
+from envpool_svc.exchange import _limits
+from envpool_svc.specs import Composite, NonTensor, Spec, Unbounded
+from envpool_svc.specs._description import Description
+from envpool_svc.specs._tree import leaves
+
+Key = tuple[str, ...]
+Columns = dict[Key, np.ndarray]
+
+ENV_INDEX: Key = ("env_index",)
+STEP_COUNT: Key = ("step_count",)
+IS_INIT: Key = ("is_init",)
+REWARD: Key = ("next", "reward")
+TERMINATED: Key = ("next", "terminated")
+TRUNCATED: Key = ("next", "truncated")
+DONE: Key = ("next", "done")
+RESTARTED: Key = ("next", "restarted")
+
+# Columns under "" are the pool's own, and appear in no batch.
+METERS: Key = ("", "meters")
+WHOLE_INFO: Key = ("", "info")
+
+# An env's running totals. They fill one cache line, which only its worker writes.
+STEPS, STEP_SECONDS, RESETS, RESET_SECONDS, EPISODES, RETURN_SUM, LENGTH_SUM, RETURN = range(8)
+
+_ALIGNMENT = 64
+_FLAG = Unbounded((1,), np.bool_)
+
+
+@dataclass(frozen=True)
+class Field:
+    """One column: its key in a batch, and the spec of one row."""
+
+    key: Key
+    spec: Spec
+
+    @property
+    def shared(self) -> bool:
+        """Whether it lies in the segment. Otherwise its values take the side channel."""
+        return not isinstance(self.spec, NonTensor)
+
+    @property
+    def row_bytes(self) -> int:
+        return math.prod(self.spec.shape) * np.dtype(self.spec.dtype).itemsize if self.shared else 0
+
+
+def final(key: Key) -> Key:
+    """Return the column that keeps the value of `key` from the last step of an episode."""
+    return ("next", *key)
+
+
+def presence(name: str) -> Key:
+    """Return the column that says whether the info key `name` was present."""
+    return ("info", f"_{name}")
+
+
+def name(key: Key) -> str:
+    """Return `key` as errors and dumps write it."""
+    return "/".join(key)
+
+
+class Layout:
+    """The fields of a pool, and where the shared ones lie in its segment.
+
+    A state field (observation or declared info) has two columns. The one under its own key always
+    holds the current value. The one under `final(key)` is written only when an episode ends, so an
+    ordinary step writes each observation once.
+    """
+
+    def __init__(self, description: Description, info: Composite, num_envs: int, restarts: bool) -> None:
+        self.description = description
+        self.info_spec = info
+        self.num_envs = num_envs
+        self.observation_root: Key = () if description.rooted else ("observation",)
+        self.action_root: Key = () if description.rooted else ("action",)
+        self.reward_root: Key = ("next",) if isinstance(description.reward, Composite) else REWARD
+
+        self.observations = _fields(self.observation_root, description.observation)
+        self.actions = _fields(self.action_root, description.action)
+        self.rewards = _fields(self.reward_root, description.reward)
+        self.infos = _fields(("info",), info)
+        self.infos += [Field(presence(key), Unbounded((), np.bool_)) for key in info]
+        self.states = self.observations + self.infos
+        self.finals = [Field(final(field.key), field.spec) for field in self.states]
+        self.counters = [Field(STEP_COUNT, Unbounded((1,), np.int64)), Field(IS_INIT, _FLAG)]
+        self.flags = [Field(key, _FLAG) for key in (TERMINATED, TRUNCATED, DONE, *[RESTARTED] * restarts)]
+
+        self.stored = [*self.actions, *self.states, *self.finals, *self.counters, *self.flags]
+        self.stored += [_widened(field) for field in self.rewards]
+        self.stored.append(Field(METERS, Unbounded((8,), np.float64)))
+        self.stored += [Field(key, NonTensor()) for key in (WHOLE_INFO, final(WHOLE_INFO))]
+        _require_distinct([ENV_INDEX, *(field.key for field in self.stored)])
+        _limits.require("keys in the schema", len(self.actions + self.states + self.rewards), _limits.KEYS)
+        _limits.require("bytes in the segment", self.nbytes(num_envs), _limits.SEGMENT_BYTES)
+
+    def nbytes(self, rows: int) -> int:
+        """Return the size of the shared columns for `rows` envs."""
+        return sum(_aligned(field.row_bytes * rows) for field in self.stored)
+
+    def columns(self, memory: memoryview, rows: int) -> Columns:
+        """Return every column: views of `memory`, and private object arrays for the side channel."""
+        columns = {}
+        offset = 0
+        for field in self.stored:
+            if field.shared:
+                columns[field.key] = np.ndarray((rows, *field.spec.shape), field.spec.dtype, memory, offset)
+                offset += _aligned(field.row_bytes * rows)
+            else:
+                columns[field.key] = np.empty(rows, object)
+        return columns
+
+
+def _fields(root: Key, spec: Spec) -> list[Field]:
+    found = leaves(spec)
+    depth = max((len(path) for path, _ in found), default=0)
+    _limits.require("levels of nesting in a spec", depth, _limits.SPEC_DEPTH)
+    return [Field((*root, *path), leaf) for path, leaf in found]
+
+
+def _widened(field: Field) -> Field:
+    # Batches round rewards to float32, but the Gymnasium face owes its caller the env's own float64.
+    if np.dtype(field.spec.dtype).kind != "f" and field.key != REWARD:
+        return field
+    return Field(field.key, Unbounded(field.spec.shape, np.float64))
+
+
+def _aligned(size: int) -> int:
+    return -(-size // _ALIGNMENT) * _ALIGNMENT
+
+
+def _require_distinct(keys: list[Key]) -> None:
+    branches = {key[:depth] for key in keys for depth in range(1, len(key))}
+    for key, count in Counter(keys).items():
+        if count > 1 or key in branches:
+            raise SpecError(
+                f"two values would share the key {name(key)!r} in a batch. Rename one of them.",
+                [Problem(name(key), "one value", "two values", "spec")],
+            )

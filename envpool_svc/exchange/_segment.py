@@ -1,0 +1,45 @@
+"""The shared segment: a status board for each worker, followed by the columns."""
+
+from __future__ import annotations
+
+import io
+import mmap
+import os
+import tempfile
+
+# A board is one cache line of float64, on which a worker shows what it is doing.
+PHASE, ENV, SINCE = range(3)
+IDLE, IMPORT, FACTORY, RESET, STEP, CALL, CLOSE = range(7)
+PHASE_NAMES = ("idle", "import", "factory", "reset", "step", "call", "close")
+BOARD_BYTES = 64
+
+
+def anonymous_file() -> io.FileIO:
+    """Return a file with no name, which goes away with the last process that holds it."""
+    if hasattr(os, "memfd_create"):
+        return io.FileIO(os.memfd_create("envpool-svc"), "r+")
+    return tempfile.TemporaryFile(buffering=0)
+
+
+def boards_size(workers: int) -> int:
+    """Return the bytes that the boards take, which is where the columns start."""
+    return -(-workers * BOARD_BYTES // mmap.ALLOCATIONGRANULARITY) * mmap.ALLOCATIONGRANULARITY
+
+
+def map_boards(fd: int, workers: int) -> list[memoryview[float]]:
+    """Map the boards of the first `workers` workers."""
+    memory = map_range(fd, 0, boards_size(workers))
+    return [memory[slot * BOARD_BYTES : (slot + 1) * BOARD_BYTES].cast("d") for slot in range(workers)]
+
+
+def map_range(fd: int, offset: int, size: int) -> memoryview:
+    """Map part of the segment. It is unmapped when the last view of it goes."""
+    return memoryview(mmap.mmap(fd, size, offset=offset))
+
+
+def grow(fd: int, size: int) -> None:
+    """Extend the segment to `size` bytes."""
+    os.ftruncate(fd, size)
+    if hasattr(os, "posix_fallocate"):
+        # Take the pages now: a shortage is an OSError here, but a SIGBUS at a later write.
+        os.posix_fallocate(fd, 0, size)

@@ -1,0 +1,302 @@
+"""AsyncEnvPool: the public front of the engine."""
+
+from __future__ import annotations
+
+import copy
+import sys
+import weakref
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, Literal
+
+from envpool_svc.errors import EnvPoolError
+
+if sys.platform == "win32":
+    raise EnvPoolError("envpool-svc needs POSIX processes, which Windows lacks. Run it under WSL.")
+
+from envpool_svc.engine import _calls, _options
+from envpool_svc.engine._start import start
+from envpool_svc.exchange._wire import AUTORESET, NO_AUTORESET
+from envpool_svc.pool._timeline import Timeline
+
+if TYPE_CHECKING:
+    import os
+    from contextlib import AbstractContextManager
+
+    import torch
+    from gymnasium.vector import AutoresetMode, VectorEnv
+    from stable_baselines3.common.vec_env import VecEnv
+    from tensordict import TensorDict
+    from torchrl.envs import EnvBase
+
+    from envpool_svc.engine._warnings import WarningRecord
+    from envpool_svc.exchange._schema import Schema
+    from envpool_svc.pool._actor import Policy
+    from envpool_svc.pool._batches import Batches
+    from envpool_svc.pool._stats import Stats
+    from envpool_svc.specs import Spec
+
+Indices = Any
+"""One env index, or a sequence, array or tensor of them. None is all envs."""
+
+
+class AsyncEnvPool:
+    """Steps many envs in parallel processes, and returns their data as TensorDicts.
+
+    docs/api.md describes every argument and the batch layout. What a call returns is the caller's to
+    keep, and its input is left unchanged. Calls from several threads take turns.
+
+    Raises:
+        EnvError: a factory raised.
+        SpecError: the envs' specs do not fit one schema.
+        WorkerDiedError: a worker ended, or did not start within `start_timeout`.
+        LimitError: the pool is past a limit, or past the machine's memory or descriptors.
+    """
+
+    def __init__(
+        self,
+        make_env: Callable[..., Any] | Iterable[Callable[..., Any]] | str,
+        num_workers: int | None = None,
+        *,
+        num_envs: int | None = None,
+        env_kwargs: Mapping[str, Any] | Sequence[Mapping[str, Any]] | None = None,
+        device: torch.device | str | int = "cpu",
+        info_keys: Iterable[str] | Mapping[str, Any] = (),
+        extra_keys: Literal["raise", "carry"] = "raise",
+        validate: Literal["shape", "full"] = "shape",
+        start_timeout: float | None = 120.0,
+        step_timeout: float | None = None,
+        max_restarts: int = 0,
+        start_method: Literal["forkserver", "spawn"] | None = None,
+        worker_init: Callable[[], object] | None = None,
+        threads_per_worker: int | None = None,
+        worker_output: Literal["once", "inherit"] = "once",
+        sync_timing: bool = False,
+        cluster: Literal["ray"] | None = None,
+        cluster_resources: Mapping[str, float] | None = None,
+    ) -> None:
+        _options.require_choice("extra_keys", extra_keys, ("raise", "carry"))
+        plan = _options.Plan(make_env, num_workers, num_envs, env_kwargs, worker_init)
+        options = _options.Options(
+            info=_options.info_spec(info_keys),
+            validate=validate,
+            start_timeout=start_timeout,
+            step_timeout=step_timeout,
+            max_restarts=max_restarts,
+            start_method=start_method or _options.default_start_method(),
+            threads_per_worker=threads_per_worker,
+            worker_output=worker_output,
+            cluster=cluster,
+            cluster_resources=cluster_resources,
+        )
+        if device != "cpu":
+            from envpool_svc.pool._device import resolve
+
+            device = resolve(device)
+        self._device = device
+        self._carry = extra_keys == "carry"
+        self._num_workers = plan.num_workers
+        self._made_batches: Batches | None = None
+        self._engine = start(plan, options)
+        self._lock = self._engine.lock
+        self._timeline = Timeline(self._engine, device, sync_timing)
+        self._finalizer = weakref.finalize(self, self._engine.close, deliver_warnings=False)
+
+    @property
+    def num_envs(self) -> int:
+        return self._engine.num_envs
+
+    @property
+    def num_workers(self) -> int:
+        return self._num_workers
+
+    @property
+    def worker_pids(self) -> list[int]:
+        """The workers' process ids, in order. A worker that is just being restarted has none."""
+        pids = map(self._engine.crew.transport.pid, range(self._num_workers))
+        return [pid for pid in pids if pid is not None]
+
+    @property
+    def observation_spec(self) -> Spec:
+        """The observation spec of env 0. Other envs may differ in bounds."""
+        return copy.deepcopy(self._engine.layout.description.observation)
+
+    @property
+    def action_spec(self) -> Spec:
+        """The action spec of env 0. Other envs may differ in bounds."""
+        return copy.deepcopy(self._engine.layout.description.action)
+
+    @property
+    def schema(self) -> Schema:
+        """Every key of the pool's batches: `str()` is a table, and `to_dict()` is plain JSON."""
+        return self._engine.schema
+
+    @property
+    def warnings(self) -> list[WarningRecord]:
+        """The workers' distinct warnings, shown or not, with `category`, `message`, `count` and `workers`."""
+        return self._engine.crew.warnings.records()
+
+    def reset(self, seed: Any = None, options: Any = None, *, env_indices: Indices = None) -> TensorDict:
+        """Reset envs, after waiting for and discarding their steps in flight, and return their input batch.
+
+        An int seeds env `i` with `seed + i`, and a list is one seed a row. `options` is a dict, or one a row.
+        """
+        with self._lock:
+            return self._batches.reset(self._engine.select(env_indices), seed, options)
+
+    def step_and_maybe_reset(self, td: Any) -> tuple[TensorDict, TensorDict]:
+        """Step the envs of `td`. Return their transition, and their next input with finished envs reset.
+
+        `td` is an input batch with `action` set, or bare actions for all envs.
+
+        Raises:
+            SchemaKeyError, SpecError: the input is wrong. Nothing was sent.
+            EnvError, SpecError: an env failed. `recv()` has the other envs' results.
+        """
+        with self._lock:
+            return (self._made_batches or self._batches).stepping.lockstep(td, AUTORESET)
+
+    def step(self, td: Any) -> TensorDict:
+        """Step the envs of `td`, and return their transition. A finished env must be reset by the caller."""
+        with self._lock:
+            return self._batches.stepping.lockstep(td, NO_AUTORESET)[0]
+
+    def observe(self, env_indices: Indices = None) -> TensorDict:
+        """Return the current input batch, without stepping."""
+        with self._lock:
+            return self._batches.observe(self._engine.select(env_indices))
+
+    def send(self, td: Any) -> None:
+        """Start what `step_and_maybe_reset` does, and return at once. `td` may be changed afterwards."""
+        with self._lock:
+            self._batches.stepping.send(td)
+
+    def recv(
+        self, min_get: int = 1, *, max_get: int | None = None, timeout: float | None = None
+    ) -> tuple[TensorDict, TensorDict]:
+        """Return the transitions of the first `min_get` or more envs to finish, and their next inputs.
+
+        Raises:
+            PoolTimeoutError: too few finished in time. Their results wait for the next call.
+            PoolStateError: fewer than `min_get` steps are in flight.
+        """
+        least = _options.require_count("min_get", min_get)
+        most = None if max_get is None else _options.require_count("max_get", max_get, least)
+        if timeout is not None and not timeout >= 0:
+            raise ValueError(f"timeout must be at least 0 seconds, or None, not {timeout!r}")
+        with self._lock:
+            return self._batches.stepping.recv(least, most, timeout)
+
+    def rand_action(self, td: TensorDict) -> TensorDict:
+        """Set a random action in `td`, and return it. Each env's stream follows from its reset seed."""
+        with self._lock:
+            return self._batches.rand_action(td)
+
+    def rollout(self, steps: int, policy: Policy | None = None, *, min_get: int | None = None) -> TensorDict:
+        """Return transitions `[num_envs, steps]`, continuing from the pool's current state.
+
+        Envs that cannot step are first reset, unseeded. `policy` takes an input batch and returns it
+        with `action` set, or returns bare actions; its other outputs are kept, detached. With `min_get`,
+        envs advance at their own pace, and the policy sees them in batches of at least that many.
+
+        Raises:
+            PoolStateError: steps are in flight.
+        """
+        steps = _options.require_count("steps", steps)
+        if min_get is not None:
+            min_get = _options.require_count("min_get", min_get)
+        with self._lock:
+            return self._batches.rollout(steps, policy, min_get)
+
+    def evaluate(self, policy: Policy | None, episodes: int, *, seed: Any = None) -> TensorDict:
+        """Return `episode_return`, `episode_length` and `env_index` for exactly `episodes` whole episodes.
+
+        Each env runs a fixed share of them, so short ones are not favoured. All envs are reset before
+        and after.
+        """
+        episodes = _options.require_count("episodes", episodes)
+        with self._lock:
+            return self._batches.evaluate(policy, episodes, seed)
+
+    def call(self, name: str, /, *args: Any, env_indices: Indices = None, **kwargs: Any) -> list[Any]:
+        """Call a method of each env, through any wrappers. Steps in flight finish first, and are kept."""
+        with self._lock:
+            return _calls.call(self._engine, self._engine.select(env_indices), name, args, kwargs)
+
+    def get_attr(self, name: str, env_indices: Indices = None) -> list[Any]:
+        """Return a copy of an attribute of each env, through any wrappers."""
+        with self._lock:
+            return _calls.get_attr(self._engine, self._engine.select(env_indices), name)
+
+    def set_attr(self, name: str, value: Any, env_indices: Indices = None) -> None:
+        """Give each env its own copy of `value`, on the outermost wrapper that has the attribute."""
+        with self._lock:
+            envs = self._engine.select(env_indices)
+            _calls.set_attr(
+                self._engine, envs, name, [value] * (self.num_envs if envs is None else len(envs))
+            )
+
+    def infos(self, env_indices: Indices = None, *, final: bool = False) -> list[dict[str, Any]]:
+        """Return the whole info dict of each env's current input or, with `final`, of its last episode's end.
+
+        The dict is empty where there has been no such reset, step or end.
+        """
+        with self._lock:
+            return self._engine.infos(self._engine.select(env_indices), final)
+
+    def render(self, env_indices: Indices = None) -> list[Any]:
+        """Return a frame from each env. Only those envs render."""
+        with self._lock:
+            return _calls.render(self._engine, self._engine.select(env_indices))
+
+    def stats(self, reset: bool = False) -> Stats:
+        """Return where the time has gone since the first step, or since the last call with `reset`."""
+        with self._lock:
+            return self._timeline.stats(reset)
+
+    def trace(self, path: str | os.PathLike[str]) -> AbstractContextManager[None]:
+        """Return a context manager that records the parent and each worker, and writes a Chrome trace."""
+        return self._timeline.trace(path)
+
+    def as_gymnasium(self, autoreset_mode: AutoresetMode | str = "NextStep") -> VectorEnv[Any, Any, Any]:
+        """Return this pool as a Gymnasium VectorEnv. Closing that closes the pool."""
+        from envpool_svc.interop._gymnasium import GymnasiumFace
+
+        return GymnasiumFace(self, self._engine, self._timeline, autoreset_mode)
+
+    def as_sb3(self) -> VecEnv:
+        """Return this pool as a Stable-Baselines3 VecEnv. Closing that closes the pool."""
+        from envpool_svc.interop._sb3 import SB3Face
+
+        return SB3Face(self, self._engine, self._timeline)
+
+    def as_torchrl(self) -> EnvBase:
+        """Return this pool as a TorchRL EnvBase. Closing that closes the pool."""
+        from envpool_svc.interop._torchrl import TorchRLFace
+
+        return TorchRLFace(self, self._engine, self._timeline, self._device)
+
+    def close(self) -> None:
+        """Close the envs and end every process of the pool, within a bounded time. It may be repeated."""
+        self._finalizer.detach()
+        self._engine.close()
+
+    def __enter__(self) -> AsyncEnvPool:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def __repr__(self) -> str:
+        return f"AsyncEnvPool(num_envs={self.num_envs}, num_workers={self.num_workers})"
+
+    def __reduce__(self) -> Any:
+        raise TypeError("An AsyncEnvPool cannot be pickled or copied. Make one in the process that uses it.")
+
+    @property
+    def _batches(self) -> Batches:
+        # Made on first use, since this is what imports torch.
+        if self._made_batches is None:
+            from envpool_svc.pool._batches import Batches
+
+            self._made_batches = Batches(self._engine, self._device, self._carry, self._timeline)
+        return self._made_batches

@@ -1,0 +1,60 @@
+"""Random actions, from one stream an env."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from envpool_svc.engine._engine import Engine
+from envpool_svc.specs._tree import leaves
+
+_BLOCK_BYTES = 4096
+_MOST_AHEAD = 256
+# Keeps an env's actions independent of its own generator, which has the same seed.
+_STREAM = (0xAC7,)
+
+
+class RandomActions:
+    """Draws each env's actions a block ahead, within its own bounds, so that a batch is one look-up."""
+
+    def __init__(self, engine: Engine) -> None:
+        self._descriptions = engine.descriptions
+        self._fields = fields = engine.layout.actions
+        self._paths = [path for path, _ in leaves(engine.layout.description.action)]
+        size = sum(field.row_bytes if field.shared else _BLOCK_BYTES for field in fields)
+        self._ahead = min(max(_BLOCK_BYTES // max(size, 1), 1), _MOST_AHEAD)
+        self._blocks: list[np.ndarray] = []
+        self._cursors = np.full(engine.num_envs, self._ahead)
+        self._seeds: dict[int, int] = {}
+        self._generators: dict[int, np.random.Generator] = {}
+
+    def seed(self, envs: Sequence[int], seeds: Sequence[int | None]) -> None:
+        """Restart the streams of those envs that have a seed."""
+        for env, seed in zip(envs, seeds, strict=True):
+            if seed is not None:
+                self._seeds[env] = seed
+                self._generators.pop(env, None)
+                self._cursors[env] = self._ahead
+
+    def draw(self, rows: np.ndarray) -> list[np.ndarray]:
+        """Return the next action of each of `rows`, as one array for each action key."""
+        if not self._blocks:
+            lead = (len(self._cursors), self._ahead)
+            self._blocks = [np.empty((*lead, *field.spec.shape), field.spec.dtype) for field in self._fields]
+        cursors = self._cursors.take(rows)
+        if len(spent := (cursors == self._ahead).nonzero()[0]):
+            for env in rows[spent].tolist():
+                self._refill(env)
+            cursors[spent] = 0
+        self._cursors[rows] = cursors + 1
+        return [block[rows, cursors] for block in self._blocks]
+
+    def _refill(self, env: int) -> None:
+        if env not in self._generators:
+            sequence = np.random.SeedSequence(self._seeds.get(env), spawn_key=_STREAM)
+            self._generators[env] = np.random.default_rng(sequence)
+        own: Any = self._descriptions[env].action
+        for path, block in zip(self._paths, self._blocks, strict=True):
+            block[env] = (own[path] if path else own).rand((self._ahead,), rng=self._generators[env])

@@ -1,0 +1,134 @@
+"""One step, from the caller's input to its transition: in lockstep, or as `send` and `recv`."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+from tensordict import TensorDict
+
+from envpool_svc.engine._engine import IN_FLIGHT, Engine
+from envpool_svc.errors import SpecError
+from envpool_svc.exchange._wire import AUTORESET
+from envpool_svc.pool._inputs import Inputs, Request
+from envpool_svc.pool._outputs import Outputs, Rows, rows_of
+from envpool_svc.pool._table import Held
+from envpool_svc.pool._tensordicts import Leaves, assemble, flat_key
+from envpool_svc.pool._timeline import Timeline
+
+
+class Stepping:
+    """Joins what the caller gave with what the envs returned.
+
+    Attributes:
+        unfinished: set during a lockstep call or a rollout. If that call fails, this gives the rows
+            and roots of its steps, so that `recv` can still return the healthy ones.
+    """
+
+    def __init__(self, engine: Engine, device: torch.device, carry: bool, timeline: Timeline) -> None:
+        self.engine = engine
+        self.inputs = Inputs(engine, device)
+        self.outputs = Outputs(engine, device, timeline)
+        self.timeline = timeline
+        self.all_rows = np.arange(engine.num_envs)
+        self.unfinished: Callable[[], tuple[Rows, Leaves]] | None = None
+        self._carry = carry
+        self._held = Held(engine.num_envs)
+
+    def lockstep(self, batch: Any, mode: int) -> tuple[TensorDict, Any]:
+        """Step the input's envs. Return the transition and, with autoreset, the next input."""
+        engine, outputs, now = self.engine, self.outputs, self.timeline.now
+        began = now()
+        request = self._admit(batch)
+        envs, actions, given, sorting = request
+        rows = None if envs is None else rows_of(envs)
+        keys, arrays = outputs.supplied(request, rows)
+        self.unfinished = lambda: (rows, self.root(request, keys, arrays))
+        engine.send(envs, actions, mode)
+        # The workers are already busy while these copies are made.
+        own = outputs.recycler.own
+        root = {key: own(given[key]) for key in sorting.given}
+        root.update(zip(keys, outputs.tensors(arrays), strict=True))
+        self.unfinished = lambda: (rows, root)
+        sent = now()
+        engine.wait(envs)
+        self.unfinished = None
+        arrived = now()
+        result = self._gather(rows, root, mode == AUTORESET, sorting.is_plain)
+        self.timeline.record(began, sent, arrived, now())
+        return result
+
+    def send(self, batch: Any) -> None:
+        """Start a step of the input's envs."""
+        began = self.timeline.now()
+        request = self._admit(batch)
+        rows = rows_of(request.envs)
+        self._hold(rows, self.root(request, *self.outputs.supplied(request, rows)))
+        self.engine.send(request.envs, request.actions)
+        self.timeline.record_send(began, self.timeline.now())
+
+    def recv(self, least: int, most: int | None, timeout: float | None) -> tuple[TensorDict, Any]:
+        """Return the transitions and next inputs of the first envs to finish."""
+        began = self.timeline.now()
+        self.hold_unfinished()
+        rows = rows_of(self.engine.take(least, most, timeout))
+        arrived = self.timeline.now()
+        result = self._gather(rows, self._held.get(self.all_rows if rows is None else rows), True, False)
+        self.timeline.record_recv(began, arrived, self.timeline.now(), len(result[0]))
+        return result
+
+    def root(self, request: Request, keys: list[Any], arrays: list[np.ndarray]) -> Leaves:
+        """Return a transition's root, for a Table to copy: the caller's values, and the supplied ones."""
+        root = {key: request.leaves[key] for key in request.sorting.given}
+        root.update(zip(keys, self.storable(arrays), strict=True))
+        return root
+
+    def storable(self, arrays: list[np.ndarray]) -> Any:
+        """Return arrays from `outputs` as a Table takes them: as they are, or on the GPU."""
+        return arrays if self.outputs.device.type == "cpu" else self.outputs.tensors(arrays)
+
+    def hold_unfinished(self) -> None:
+        """Keep the roots of a call that failed."""
+        if self.unfinished:
+            unfinished, self.unfinished = self.unfinished, None
+            self._hold(*unfinished())
+
+    def _admit(self, batch: Any) -> Request:
+        if self.unfinished:
+            self.hold_unfinished()
+        self.engine.require(())
+        request = self.inputs.read(batch, self._carry)
+        self.engine.require(request.envs)
+        return request
+
+    def _hold(self, rows: Rows, root: Leaves) -> None:
+        rows = self.all_rows if rows is None else rows
+        try:
+            self._held.put(rows, root)
+        except SpecError:
+            # A key may change its shape or dtype only while no other row depends on the old one.
+            if set(self.engine.envs_in(IN_FLIGHT)).difference(rows.tolist()):
+                raise
+            self._held.forget()
+            self._held.put(rows, root)
+
+    def _gather(self, rows: Rows, root: Leaves, with_input: bool, is_plain: bool) -> tuple[TensorDict, Any]:
+        outputs = self.outputs
+        arrays = outputs.next(rows)
+        if with_input:
+            arrays += outputs.inputs(rows)
+        # Each zip takes its own share of the one iterator.
+        tensors = iter(outputs.tensors(arrays))
+        after = dict(zip(outputs.next_keys, tensors, strict=False))
+        following = dict(zip(outputs.input_keys, tensors, strict=False))
+        if is_plain and outputs.is_flat:
+            size, device = outputs.size(rows), outputs.device
+            root["next"] = assemble(after, size, device)
+            return assemble(root, size, device), assemble(following, size, device) if with_input else None
+        for key in [key for key in root if type(key) is tuple and key[0] == "next"]:
+            after[flat_key(key[1:])] = value = root.pop(key)
+            following[flat_key(key[1:])] = outputs.recycler.own(value)
+        root["next"] = outputs.batch(after, rows)
+        return outputs.batch(root, rows), outputs.batch(following, rows) if with_input else None

@@ -1,0 +1,111 @@
+"""TensorDicts to and from flat dicts of leaves. The only use of tensordict's private attributes."""
+
+from __future__ import annotations
+
+import copy
+from typing import Any
+
+import numpy as np
+import torch
+from tensordict import (
+    NonTensorData,
+    NonTensorStack,
+    TensorDict,
+    TensorDictBase,
+    is_non_tensor,
+    is_tensor_collection,
+)
+
+from envpool_svc.exchange._layout import Key
+
+FlatKey = str | tuple[str, ...]
+"""A string at the root, and a tuple below it. Strings are what makes the common batch cheap to build."""
+
+Leaves = dict[FlatKey, Any]
+"""Tensors, and object arrays for what is not a tensor."""
+
+
+def flat_key(key: Key) -> FlatKey:
+    """Return the flat form of a key."""
+    return key[0] if len(key) == 1 else key
+
+
+def path(key: FlatKey) -> Key:
+    """Return a flat key as a tuple."""
+    return (key,) if isinstance(key, str) else key
+
+
+def assemble_directly(entries: dict[Any, Any], size: torch.Size, device: torch.device) -> TensorDict:
+    """Return a TensorDict that takes over `entries`, at a twentieth of the constructor's cost."""
+    made = _new(TensorDict)
+    made._tensordict, made._batch_size, made._device, made._td_dim_names = entries, size, device, None
+    return made
+
+
+def assemble_publicly(entries: dict[Any, Any], size: torch.Size, device: torch.device) -> TensorDict:
+    """The same through the constructor, for a tensordict release with other attributes."""
+    return TensorDict(entries, size, device=device)
+
+
+def _has_known_attributes() -> bool:
+    size, device = torch.Size([1]), torch.device("cpu")
+    state = vars(assemble_publicly({"a": torch.zeros(1)}, size, device))
+    same = state.keys() == vars(assemble_directly({}, size, device)).keys()
+    return same and type(state["_tensordict"]) is dict
+
+
+_new = object.__new__
+_IS_KNOWN = _has_known_attributes()
+assemble = assemble_directly if _IS_KNOWN else assemble_publicly
+
+
+def nest(leaves: Leaves, size: torch.Size, device: torch.device) -> TensorDict:
+    """Return the TensorDict of `leaves`, whose keys may be nested and whose values may be object arrays."""
+    entries: dict[Any, Any] = {}
+    branches: dict[str, Leaves] = {}
+    for key, value in leaves.items():
+        if type(key) is str:
+            entries[key] = non_tensor(value, len(size), device) if type(value) is np.ndarray else value
+        else:
+            branches.setdefault(key[0], {})[key[1] if len(key) == 2 else key[1:]] = value
+    for name, branch in branches.items():
+        entries[name] = nest(branch, size, device)
+    return assemble(entries, size, device)
+
+
+def flatten(batch: TensorDictBase) -> Leaves:
+    """Return the leaves of a batch with one dimension. Do not change the dict: it may be the batch's own."""
+    entries: Any = batch._tensordict if type(batch) is TensorDict and _IS_KNOWN else dict(batch.items())
+    for value in entries.values():
+        if type(value) is not torch.Tensor:
+            break
+    else:
+        return entries
+    leaves: Leaves = {}
+    for name, value in entries.items():
+        if is_non_tensor(value):
+            leaves[name] = _objects(value, len(batch))
+        elif is_tensor_collection(value):
+            leaves.update({(name, *path(key)): leaf for key, leaf in flatten(value).items()})
+        else:
+            leaves[name] = value
+    return leaves
+
+
+def own_objects(objects: np.ndarray) -> np.ndarray:
+    """Return a copy of an object array that shares nothing mutable with it."""
+    copies = (item if type(item) is str else copy.deepcopy(item) for item in objects.flat)
+    return np.fromiter(copies, object, objects.size).reshape(objects.shape)
+
+
+def _objects(entry: Any, rows: int) -> np.ndarray:
+    return np.fromiter(entry.tolist(), object, rows)
+
+
+def non_tensor(objects: np.ndarray, dims: int, device: torch.device) -> Any:
+    """Return an object array as an entry with `dims` batch dimensions, which holds one value a row."""
+    if dims > 1:
+        return NonTensorStack(*(non_tensor(row, dims - 1, device) for row in objects))
+    if not len(objects):
+        return NonTensorData(None, batch_size=[0], device=device)
+    return NonTensorStack(*(NonTensorData(item, batch_size=[], device=device) for item in objects))

@@ -1,0 +1,43 @@
+import gc
+import os
+import time
+
+import psutil
+import pytest
+from hypothesis import settings
+
+from envpool_svc import _once
+from tests.processes import MARK, pool_descriptors, pool_processes
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+
+# Every process that a test starts inherits this, so it can be found even after it has lost its parent.
+os.environ[MARK] = str(os.getpid())
+
+
+@pytest.fixture(autouse=True)
+def nothing_is_left(request):
+    """Fail a test that leaves a process, a descriptor or a segment behind.
+
+    A test with a fixture that outlives it and holds its own, such as a cluster, sets `keeps_descriptors`.
+    """
+    _once._shown.clear()
+    processes, descriptors = pool_processes(), pool_descriptors()
+    yield
+
+    def leftovers():
+        left = [process.pid for process in pool_processes() - processes]
+        extra = pool_descriptors() - descriptors
+        if request.node.get_closest_marker("keeps_descriptors"):
+            return left + [target for target in extra if "envpool" in target]
+        return left + list(extra)
+
+    deadline = time.monotonic() + 3
+    while leftovers() and time.monotonic() < deadline:
+        gc.collect()
+        time.sleep(0.05)
+    left = leftovers()
+    for pid in (item for item in left if isinstance(item, int)):
+        psutil.Process(pid).kill()
+    assert not left

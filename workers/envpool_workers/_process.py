@@ -1,0 +1,45 @@
+"""The set-up that the fork server and a spawned worker both need before they run user code."""
+
+from __future__ import annotations
+
+import faulthandler
+import io
+import mmap
+import os
+import pickle
+import sys
+
+from envpool_svc.exchange import _wire
+from envpool_svc.exchange._messages import Recipe
+from envpool_workers import _system
+from envpool_workers._entry import Inherited
+from envpool_workers._warnings import WarningRelay
+
+
+class Process:
+    """One process's line to the parent, its warning relay, and the recipe."""
+
+    def __init__(self, inherited: Inherited, sender: int) -> None:
+        self.inherited = inherited
+        self.sender = sender
+        for fd in inherited.descriptors:
+            os.set_inheritable(fd, False)
+        for stream in (sys.stdout, sys.stderr):
+            if isinstance(stream, io.TextIOWrapper):
+                stream.reconfigure(line_buffering=True, write_through=False)
+        faulthandler.enable(2)
+        # faulthandler writes from the signal handler itself, so it works while C code holds the GIL.
+        faulthandler.register(_system.DUMP_SIGNAL, inherited.stacks)
+        self.warnings = WarningRelay(self.send)
+        with mmap.mmap(inherited.recipe, 0, access=mmap.ACCESS_READ) as data:
+            self.recipe: Recipe = pickle.loads(data)
+
+    def become(self, sender: int) -> None:
+        """Take a worker's identity, after a fork."""
+        self.sender = sender
+        self.warnings.restart()
+
+    def send(self, message: object, sender: int | None = None) -> None:
+        """Send one of `_messages`. Only the main thread may: packets of two threads would mix."""
+        for packet in _wire.message_packets(self.sender if sender is None else sender, message):
+            os.write(self.inherited.replies, packet)

@@ -1,0 +1,101 @@
+"""The fork server: imports what the envs need once, starts workers on request, and reports exits."""
+
+from __future__ import annotations
+
+import contextlib
+import gc
+import os
+import select
+import signal
+import socket
+import threading
+
+from envpool_svc.exchange._messages import Exited, Started
+from envpool_workers import _system
+from envpool_workers._entry import LAUNCH, Inherited
+from envpool_workers._process import Process
+
+
+class Server:
+    """With `forks`, workers are copies of this process. Otherwise each is a fresh interpreter."""
+
+    def __init__(self, inherited: Inherited, sender: int, control: int, *, forks: bool) -> None:
+        self._process = Process(inherited, sender)
+        self._control = socket.socket(fileno=control)
+        self._control.set_inheritable(False)
+        self._forks = forks
+        self._workers: dict[int, tuple[int, int]] = {}  # pid: slot, sender
+
+    def serve(self) -> None:
+        """Serve until the parent closes the control socket."""
+        # The first `Started` gives the pid to ask for a stack. The second says that imports are over.
+        self._process.send(Started(os.getpid()))
+        if self._forks:
+            self._preload()
+        self._on_child = signal.getsignal(signal.SIGCHLD)
+        self._signals = _system.signal_pipe(signal.SIGCHLD)
+        self._process.send(Started(os.getpid()))
+
+        poller = select.poll()
+        poller.register(self._control, select.POLLIN)
+        poller.register(self._signals, select.POLLIN)
+        while True:
+            for fd, _ in poller.poll():
+                if fd == self._signals:
+                    os.read(fd, 4096)
+                    self._report_exits()
+                    continue
+                request, fds, _, _ = socket.recv_fds(self._control, LAUNCH.size, 3)
+                if not request:
+                    return
+                self._launch(*LAUNCH.unpack(request), fds=fds)
+
+    def _preload(self) -> None:
+        from envpool_workers import _preload, _worker
+
+        self._work = _worker.work
+        self._factories = _preload.preload(self._process.recipe)
+        self._process.warnings.flush()
+        # A thread that an import started would be missing in a fork, with its locks held for good.
+        self._forks = threading.active_count() == 1
+        # Keeps the collector from writing to the pages that the workers share.
+        gc.freeze()
+
+    def _launch(self, slot: int, sender: int, *, fds: list[int]) -> None:
+        for pid, (other, _) in self._workers.items():
+            if other == slot:
+                os.kill(pid, signal.SIGKILL)
+        self._workers[_system.fork(lambda: self._become_worker(slot, sender, *fds))] = (slot, sender)
+        for fd in fds:
+            os.close(fd)
+
+    def _become_worker(self, slot: int, sender: int, commands: int, *output: int) -> None:
+        # A group of its own, so that what its envs start can be ended with it.
+        os.setpgid(0, 0)
+        os.close(signal.set_wakeup_fd(-1))
+        signal.signal(signal.SIGCHLD, self._on_child or signal.SIG_DFL)
+        os.close(self._signals)
+        self._control.close()
+        for target, fd in enumerate(output, 1):
+            os.dup2(fd, target)
+            os.close(fd)
+        self._process.become(sender)
+        self._process.send(Started(os.getpid()))
+        if self._forks:
+            self._work(self._process, slot, commands, self._factories)
+            return
+        inherited = self._process.inherited
+        for fd in (commands, *inherited.descriptors):
+            os.set_inheritable(fd, True)
+        # A handler does not survive exec, and the signal's default is to kill.
+        signal.signal(_system.DUMP_SIGNAL, signal.SIG_IGN)
+        line = _system.command("worker", *inherited, slot, sender, commands)
+        os.execv(line[0], line)
+
+    def _report_exits(self) -> None:
+        for pid, status in _system.reap():
+            if pid in self._workers:
+                with contextlib.suppress(ProcessLookupError, PermissionError):
+                    os.killpg(pid, signal.SIGKILL)
+                # This follows all that the worker itself wrote to the same pipe.
+                self._process.send(Exited(status), sender=self._workers.pop(pid)[1])

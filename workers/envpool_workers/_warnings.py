@@ -1,0 +1,101 @@
+"""Collects a process's warnings for the parent, grouped and bounded."""
+
+from __future__ import annotations
+
+import os
+import re
+import sys
+import threading
+import warnings
+from collections.abc import Callable
+from typing import TextIO
+
+from envpool_svc._once import NOTICE_MARK
+from envpool_svc.exchange._messages import Warned
+
+_NUMBER = re.compile(r"0x[0-9a-f]+|[-+]?\d+(?:\.\d*)?(?:e[-+]?\d+)?")
+_NUMBER_LIST = re.compile(r"\s*#(?:[\s,]+#)*\s*")
+_MOST_TEXTS_A_LINE = 32
+_MOST_GROUPS = 1024
+_MOST_CHARACTERS = 10_000
+
+
+class WarningRelay:
+    """Takes over warning display. A new warning is sent at once, and repeats at the next `flush`."""
+
+    def __init__(self, send: Callable[[Warned], None]) -> None:
+        self._send = send
+        self._display = warnings.showwarning
+        self.pending: list[Warned] = []
+        self.restart()
+        # The parent's filters decide what is shown. Filters that env code adds here still come first.
+        warnings.filters[:] = [entry for entry in warnings.filters if _is_from_library(entry)]  # type: ignore[index]
+        warnings.simplefilter("always", append=True)
+        warnings.showwarning = self._collect
+
+    def restart(self) -> None:
+        """Start afresh in a forked worker."""
+        self._pid = os.getpid()
+        self._groups: dict[tuple[str, ...], Warned] = {}
+        self._texts: dict[tuple[str, ...], int] = {}
+        self._repeats: dict[tuple[str, ...], int] = {}
+        self.pending.clear()
+
+    def flush(self) -> None:
+        """Send what has been collected."""
+        while self.pending:
+            warned = self.pending.pop(0)
+            self._send(warned._replace(times=self._repeats.pop(warned.group, 1)))
+
+    def _collect(
+        self,
+        message: Warning | str,
+        category: type[Warning],
+        filename: str,
+        lineno: int,
+        file: TextIO | None = None,
+        line: str | None = None,
+    ) -> None:
+        if os.getpid() != self._pid:
+            # A process that an env forked has no line to the parent but its standard error.
+            self._display(message, category, filename, lineno, file, line)
+            return
+        text = str(message)[:_MOST_CHARACTERS]
+        is_notice = hasattr(message, NOTICE_MARK)
+        group = (text,) if is_notice else self._group((category.__qualname__, filename, str(lineno)), text)
+        is_new = group not in self._groups
+        if is_new:
+            bases = tuple((base.__module__, base.__qualname__) for base in category.__mro__)
+            module = _module_of(filename)
+            self._groups[group] = Warned(bases, text, filename, lineno, module, group, 1)
+        self._repeats[group] = self._repeats.get(group, 0) + 1
+        if self._repeats[group] == 1:
+            self.pending.append(self._groups[group])
+        # Sent now, in case the process dies before the call ends.
+        if is_new and threading.current_thread() is threading.main_thread():
+            self.flush()
+
+    def _group(self, site: tuple[str, ...], text: str) -> tuple[str, ...]:
+        group = (*site, _NUMBER_LIST.sub("#", _NUMBER.sub("#", text)))
+        if group in self._groups:
+            return group
+        if len(self._groups) >= _MOST_GROUPS:
+            return (site[0], "", "", "")
+        self._texts[site] = self._texts.get(site, 0) + 1
+        return group if self._texts[site] <= _MOST_TEXTS_A_LINE else (*site, "")
+
+
+def _is_from_library(entry: tuple[object, ...]) -> bool:
+    # NumPy silences some warnings by their text when it is imported. The interpreter's own filters,
+    # and those from PYTHONWARNINGS, are in force in the parent.
+    action, text = entry[:2]
+    return action == "ignore" and text is not None
+
+
+def _module_of(filename: str) -> str:
+    frame = sys._getframe()
+    while frame.f_code.co_filename != filename and frame.f_back:
+        frame = frame.f_back
+    if frame.f_code.co_filename == filename:
+        return str(frame.f_globals.get("__name__", filename))
+    return filename.removesuffix(".py")

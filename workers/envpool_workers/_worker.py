@@ -1,0 +1,61 @@
+"""The life of a worker process: wait for a command, carry it out, answer."""
+
+from __future__ import annotations
+
+import os
+import pickle
+
+from envpool_svc.exchange import _segment, _wire
+from envpool_svc.exchange._layout import Columns, Layout
+from envpool_svc.exchange._messages import Close
+from envpool_svc.exchange._waiting import Waiter
+from envpool_workers._factories import Factories
+from envpool_workers._generators import Generators
+from envpool_workers._process import Process
+from envpool_workers._runner import Runner
+
+
+def work(process: Process, slot: int, commands: int, factories: Factories | None = None) -> None:
+    """Serve the commands on the descriptor `commands`, until told to close or until it ends."""
+    inherited, recipe = process.inherited, process.recipe
+    os.set_inheritable(commands, False)
+
+    def map_columns(layout: Layout, envs: range) -> Columns:
+        held = recipe.envs
+        offset = _segment.boards_size(inherited.boards)
+        columns = layout.columns(
+            _segment.map_range(inherited.segment, offset, layout.nbytes(len(held))), len(held)
+        )
+        rows = slice(envs.start - held.start, envs.stop - held.start)
+        # Copying an object column lets go of the other workers' rows.
+        return {key: a[rows].copy() if a.dtype == object else a[rows] for key, a in columns.items()}
+
+    runner = Runner(
+        factories or Factories.from_recipe(recipe),
+        _segment.map_boards(inherited.segment, inherited.boards)[slot],
+        process.send,
+        map_columns,
+        lambda: recipe.worker_init and pickle.loads(recipe.worker_init)(),
+        Generators().seed,
+    )
+    reader, waiter, warnings = _wire.Reader(), Waiter(commands, inherited.boards), process.warnings
+    replies, done = inherited.replies, _wire.signal(process.sender, _wire.DONE)
+    step_all = {_wire.signal(0, mode): mode for mode in _wire.MODES}
+
+    while data := waiter.read():
+        if len(data) == len(done) and data in step_all:
+            runner.step(step_all[data], None)
+            if warnings.pending:
+                warnings.flush()
+            os.write(replies, done)
+            continue
+        for _, kind, payload in reader.feed(data):
+            message = None
+            if kind == _wire.MESSAGE:
+                runner.handle(message := pickle.loads(payload))
+            else:
+                runner.step(kind, _wire.stepped_envs(payload) if payload else None)
+            warnings.flush()
+            if isinstance(message, Close):
+                return
+            os.write(replies, done)
