@@ -7,7 +7,8 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from envpool_svc.engine._resources import require_memory
-from envpool_svc.engine._transport import Event
+from envpool_svc.engine._transport import Event, Usage
+from envpool_svc.engine._tree import usage
 from envpool_svc.exchange import _segment
 from envpool_svc.exchange._layout import Columns, Layout
 from envpool_svc.exchange._messages import Close
@@ -61,6 +62,9 @@ class InProcess:
 
     def last_output(self, worker: int) -> str:
         return ""
+
+    def usage(self) -> list[Usage | None]:
+        return [usage(os.getpid())]
 
     def close(self) -> list[Event]:
         self._runner.handle(Close())

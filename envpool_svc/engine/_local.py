@@ -18,7 +18,7 @@ from envpool_svc import _text
 from envpool_svc.engine import _causes, _resources, _tree
 from envpool_svc.engine._options import Options
 from envpool_svc.engine._output import OutputRelay, Printer, pipe
-from envpool_svc.engine._transport import Death, Event
+from envpool_svc.engine._transport import Death, Event, Usage
 from envpool_svc.engine._watchdog import Watchdog
 from envpool_svc.errors import LimitError
 from envpool_svc.exchange import _segment, _wire
@@ -175,6 +175,9 @@ class Local:
     def last_output(self, worker: int) -> str:
         process = self._processes[worker]
         return self._relay.tail(process.printer) if self._relay else ""
+
+    def usage(self) -> list[Usage | None]:
+        return [_tree.usage(p.pid) if p.pid and p.sender in self._alive else None for p in self._processes]
 
     def close(self) -> list[Event]:
         events: list[Event] = []

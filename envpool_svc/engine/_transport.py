@@ -11,6 +11,10 @@ Event = tuple[int, Any]
 """A worker, and what it sent: one of `_messages`, a Death, or None when it has finished a command."""
 
 
+Usage = tuple[str, float, int]
+"""A worker's node, the CPU seconds it has used, and its bytes of memory (PSS where the system has it)."""
+
+
 class Death(NamedTuple):
     """The end of a worker. It is the last event from that process."""
 
@@ -59,6 +63,9 @@ class Transport(Protocol):
 
     def last_output(self, worker: int) -> str:
         """Return the last lines that a worker printed."""
+
+    def usage(self) -> list[Usage | None]:
+        """Return what each worker uses, or None for one that is not running."""
 
     def close(self) -> list[Event]:
         """End all workers, within a bounded time, and return their last events."""

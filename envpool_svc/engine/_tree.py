@@ -14,6 +14,7 @@ from collections.abc import Mapping, Sequence
 import psutil
 
 from envpool_svc.engine._output import OutputRelay, Printer
+from envpool_svc.engine._transport import Usage
 from envpool_workers import _system
 from envpool_workers._entry import LAUNCH, Inherited
 
@@ -96,6 +97,16 @@ def is_running(pid: int) -> bool:
         return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
     except psutil.Error:
         return False
+
+
+def usage(pid: int) -> Usage | None:
+    """Return what a process on this machine uses, or None if it has ended."""
+    try:
+        process = psutil.Process(pid)
+        times, memory = process.cpu_times(), process.memory_full_info()
+    except psutil.Error:
+        return None
+    return socket.gethostname(), times.user + times.system, getattr(memory, "pss", memory.uss)
 
 
 def kill_group(pid: int) -> None:

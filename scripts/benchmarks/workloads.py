@@ -1,0 +1,52 @@
+"""The envs that are timed. This module does not import torch, since workers load it."""
+
+import functools
+import time
+
+import gymnasium
+import numpy as np
+
+_ACTION_BATCHES = 64
+
+
+class EmptyEnv(gymnasium.Env):
+    """Does nothing, so that only the pool is timed."""
+
+    def __init__(self):
+        self.observation_space = gymnasium.spaces.Box(-1, 1, (4,), np.float32)
+        self.action_space = gymnasium.spaces.Discrete(2)
+        self._observation = np.zeros(4, np.float32)
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        return self._observation, {}
+
+    def step(self, action):
+        return self._observation, 0.0, False, False, {}
+
+
+class SleepingEnv(EmptyEnv):
+    """A step sleeps `seconds`, or 50 ms with chance `long_chance`."""
+
+    def __init__(self, seconds=0.004, long_chance=0.02):
+        super().__init__()
+        self._seconds, self._long_chance = seconds, long_chance
+
+    def step(self, action):
+        time.sleep(0.05 if self.np_random.random() < self._long_chance else self._seconds)
+        return super().step(action)
+
+
+cartpole = functools.partial(gymnasium.make, "CartPole-v1")
+half_cheetah = functools.partial(gymnasium.make, "HalfCheetah-v5")
+pong = functools.partial(gymnasium.make, "ale_py:ALE/Pong-v5")
+
+
+@functools.cache
+def action_batches(make_env, num_envs):
+    """Return the random actions `[batches, num_envs, ...]` that every contender cycles through."""
+    with make_env() as env:
+        env.action_space.seed(0)
+        return np.array(
+            [[env.action_space.sample() for _ in range(num_envs)] for _ in range(_ACTION_BATCHES)]
+        )
