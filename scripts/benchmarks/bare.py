@@ -11,7 +11,7 @@ from benchmarks.workloads import action_batches
 @contextlib.contextmanager
 def bare(make_env, num_envs, num_workers):
     context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["benchmarks.workloads"])
+    context.set_forkserver_preload(["gymnasium"])
     actions, share = action_batches(make_env, num_envs), num_envs // num_workers
     lines, processes = [], []
     for first in range(0, num_envs, share):
