@@ -139,7 +139,7 @@ class ReplayBuffer:
         Raises:
             SchemaKeyError: the keys are not those of the first write.
             SpecError: a shape or dtype does not fit that of the first write.
-            MemoryError, OSError: the capacity does not fit in memory, or on the disk of `path`.
+            LimitError: the capacity does not fit in memory, or on the disk of `path`.
         """
         check_batch(transitions)
         if not isinstance(source, int | str | np.integer):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
+from envpool_svc.errors import LimitError
 from envpool_svc.replay._layout import ENDINGS, ENV_INDEX, IS_INIT, RESTARTED, STEP_COUNT, Rows
 
 MOST_ENVS = 2**20
@@ -15,7 +16,7 @@ def env_indices(rows: Rows) -> np.ndarray:
     """Return the `env_index` of at least one row as int64 `[n]`, or raise if one is out of range."""
     envs = rows[ENV_INDEX].reshape(-1).astype(np.int64, copy=False)
     if envs.view(np.uint64).max() >= MOST_ENVS:
-        raise ValueError(
+        raise LimitError(
             f"env_index must be from 0 to {MOST_ENVS - 1}, but runs from {envs.min()} to {envs.max()}. "
             "Use `source` to keep the envs of several pools apart."
         )

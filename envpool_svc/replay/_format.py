@@ -21,6 +21,7 @@ from typing import Any
 import numpy as np
 
 from envpool_svc._text import plain
+from envpool_svc.errors import LimitError
 from envpool_svc.replay import _values
 from envpool_svc.replay._layout import Key, Layout, Leaf, Rows, same
 
@@ -238,6 +239,8 @@ def reading(path: Path) -> Iterator[None]:
     """Report whatever goes wrong in interpreting the files under `path` as damage to them."""
     try:
         yield
+    except LimitError:
+        raise
     except (ValueError, LookupError, TypeError, OverflowError, RecursionError, FileNotFoundError) as error:
         raise ValueError(
             f"The replay buffer in {str(path)!r} is truncated or damaged "

@@ -25,6 +25,7 @@ ENDINGS = (TERMINATED, ("next", "truncated"), ("next", "done"))
 
 _REQUIRED: tuple[Key, ...] = (ENV_INDEX, STEP_COUNT, REWARD, TERMINATED)
 _ADDED_BY_SAMPLING = ("index", "weight", "discount")
+_LEAF_TYPES = (torch.Tensor, NonTensorData, NonTensorStack)
 _IMMUTABLE = frozenset({str, bytes, int, float, bool, type(None)})
 _BY_NAME = {str(dtype): dtype for dtype in vars(torch).values() if isinstance(dtype, torch.dtype)}
 _NUMPY_NAMES = (
@@ -199,7 +200,7 @@ def _entries(node: Any, nodes: dict[Key, tuple[int, ...]], prefix: Key = ()) -> 
     nodes[prefix] = tuple(node.batch_size)
     values = {}
     for part, value in node.items():
-        if isinstance(value, torch.Tensor | NonTensorData | NonTensorStack):
+        if isinstance(value, _LEAF_TYPES):
             values[(*prefix, part)] = value
         else:
             values.update(_entries(value, nodes, (*prefix, part)))

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import errno
 import math
 import os
 import shutil
@@ -12,15 +11,16 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import psutil
 
 from envpool_svc._text import size
+from envpool_svc.engine._resources import available_memory
+from envpool_svc.errors import LimitError
 
 
 def require_memory(needed: int, what: str) -> None:
-    available = psutil.virtual_memory().available
+    available = available_memory()
     if needed > available:
-        raise MemoryError(
+        raise LimitError(
             f"{what} needs {size(needed)} of memory, and {size(available)} is available. "
             "Lower the capacity, or keep the data on disk with `path=` (`mmap_path=` when loading)."
         )
@@ -29,10 +29,9 @@ def require_memory(needed: int, what: str) -> None:
 def require_disk(needed: int, what: str, directory: Path) -> None:
     free = shutil.disk_usage(directory).free
     if needed > free:
-        raise OSError(
-            errno.ENOSPC,
+        raise LimitError(
             f"{what} needs {size(needed)} of disk space in {str(directory)!r}, and {size(free)} is "
-            "available. Store fewer rows, or use another disk.",
+            "available. Store fewer rows, or use another disk."
         )
 
 

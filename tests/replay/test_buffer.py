@@ -12,6 +12,7 @@ import torch
 from tensordict import NonTensorData, NonTensorStack, TensorDict, lazy_stack
 
 from envpool_svc import PoolStateError, ReplayBuffer, SchemaKeyError, SpecError
+from envpool_svc.errors import LimitError
 from tests.replay.model import Envs, Model, batch, ctrl_c_at_line, plain
 
 
@@ -342,11 +343,11 @@ def test_calls_that_cannot_be_served_say_why():
 
 def test_a_capacity_beyond_memory_or_disk_is_refused_with_the_amounts(tmp_path):
     transitions = numbers(1).set("observation", torch.zeros(1, 2**24, dtype=torch.uint8))
-    with pytest.raises(MemoryError, match=r"needs 256.0 TiB of memory, and [\d.]+ .iB is available"):
+    with pytest.raises(LimitError, match=r"needs 256.0 TiB of memory, and [\d.]+ .iB is available"):
         ReplayBuffer(2**24).extend(transitions)
-    with pytest.raises(OSError, match=r"needs 256.0 TiB of disk space in .*, and [\d.]+ .iB is available"):
+    with pytest.raises(LimitError, match=r"needs 256.0 TiB of disk space in .*, and [\d.]+ .iB is available"):
         ReplayBuffer(2**24, path=tmp_path).extend(transitions)
-    with pytest.raises(MemoryError, match="TiB of memory"):
+    with pytest.raises(LimitError, match="TiB of memory"):
         ReplayBuffer(10**13)
 
 

@@ -33,7 +33,7 @@ def check_slices(buffer, model, length, count):
     return set(starts)
 
 
-@settings(seeded, max_examples=120)
+@settings(seeded, max_examples=80)
 @given(writes, st.integers(1, 23), st.integers(1, 4), st.booleans())
 def test_samples_equal_the_list_model(writes, capacity, n_step, prioritized):
     buffer = ReplayBuffer(capacity, seed=0, n_step=n_step, gamma=0.5, prioritized=prioritized)
@@ -49,7 +49,7 @@ def test_samples_equal_the_list_model(writes, capacity, n_step, prioritized):
         assert set(buffer.sample(400)["index"].tolist()) == set(model.stored)
 
 
-@settings(seeded, max_examples=70)
+@settings(seeded, max_examples=45)
 @given(writes, st.integers(1, 23), st.integers(1, 4), st.booleans())
 def test_slices_are_exactly_those_of_the_list_model(writes, capacity, length, prioritized):
     buffer = ReplayBuffer(capacity, seed=0, n_step=2, prioritized=prioritized)

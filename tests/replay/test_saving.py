@@ -15,6 +15,7 @@ from gymnasium.spaces import GraphInstance
 from tensordict import NonTensorData, NonTensorStack, TensorDict
 
 from envpool_svc import PoolStateError, ReplayBuffer, SchemaKeyError
+from envpool_svc.errors import LimitError
 from envpool_svc.replay._writer import RunWriter
 from tests.replay.model import Envs, Model, batch, ctrl_c_at_line, plain
 from tests.replay.test_buffer import by_index, filled, numbers
@@ -162,6 +163,13 @@ def test_load_takes_other_settings_and_changes_no_file(tmp_path):
     assert weights[-1] == pytest.approx((2 / 11) ** 2)
     with pytest.raises(TypeError, match="Did you mean 'n_step'"):
         ReplayBuffer.load(tmp_path, n_steps=3)
+
+
+def test_loading_more_than_fits_is_not_reported_as_damage(tmp_path):
+    with RunWriter(tmp_path) as run:
+        run.append(numbers(1).set("observation", torch.zeros(1, 2**20, dtype=torch.uint8)))
+    with pytest.raises(LimitError, match="^A buffer of .* needs 16.0 TiB of memory.*mmap_path"):
+        ReplayBuffer.load(tmp_path, capacity=2**24)
 
 
 def test_a_run_is_never_overwritten(tmp_path):
