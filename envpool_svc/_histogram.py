@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections import Counter
+from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -44,10 +45,11 @@ class Histogram:
             return
         buckets, counts = np.unique(array.view(np.int64) >> _DROPPED_BITS, return_counts=True)
         self._buckets.update(dict(zip(buckets.tolist(), counts.tolist(), strict=True)))
-        self._count += array.size
-        self._total += float(array.sum())
         self._min = min(self._min, float(array.min()))
         self._max = max(self._max, float(array.max()))
+        self._total += float(array.sum())
+        # Last, so that percentiles stay finite if an interrupt cuts this short.
+        self._count += array.size
 
     @property
     def count(self) -> int:
@@ -83,7 +85,7 @@ class Histogram:
         reached = np.cumsum(np.array(list(self._buckets.values()))[order])
         return float(np.clip(middles[order[np.searchsorted(reached, rank)]], self._min, self._max))
 
-    def to_dict(self) -> dict[str, float]:
+    def to_dict(self) -> dict[str, Any]:
         """Return `count`, `total`, `mean`, `p50`, `p95`, `p99` and `max` as plain numbers."""
         percentiles = {f"p{percent}": self.percentile(percent) for percent in (50, 95, 99)}
         return {"count": self.count, "total": self.total, "mean": self.mean, **percentiles, "max": self.max}
