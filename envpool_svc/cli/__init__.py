@@ -1,0 +1,1 @@
+"""The `envpool-run` command. Workers import parts of it, so importing this loads nothing."""

@@ -1,0 +1,157 @@
+"""The command line."""
+
+from __future__ import annotations
+
+import argparse
+import json
+import math
+from collections.abc import Callable, Sequence
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+COMMANDS = {
+    "schema": "show the fixed key schema",
+    "check": "list every way in which the env breaks its specs",
+    "tune": "find the fastest pool settings for this env on this machine",
+}
+
+
+def parse(argv: Sequence[str]) -> argparse.Namespace:
+    """Return the options, with `command` set. A wrong call, or `--help`, raises SystemExit."""
+    words = list(argv)
+    leading = next((word for word in words if word != "--json"), None)
+    command = words.pop(words.index(leading)) if leading in COMMANDS else "run"
+    others = "\n".join(f"  envpool-run {name + ' ENV':<12} {purpose}" for name, purpose in COMMANDS.items())
+    parser = argparse.ArgumentParser(
+        prog="envpool-run" if command == "run" else f"envpool-run {command}",
+        usage="%(prog)s ENV [options]",
+        description=COMMANDS.get(command, "step many envs in parallel, and sum up the run").capitalize()
+        + ".",
+        epilog=f"other commands, each with its own --help:\n{others}" if command == "run" else None,
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+        allow_abbrev=False,
+    )
+    parser.set_defaults(command=command)
+    add = parser.add_argument
+    add("env", metavar="ENV", help="a Gymnasium id, package.module:factory or file.py:factory")
+    add("--version", action="version", version=f"envpool-svc {version('envpool-svc')}")
+    add("--env-kwargs", type=_json_object, default={}, metavar="JSON", help="arguments for each env")
+    add("--json", action="store_true", help="print one JSON object, and nothing else, on standard output")
+    _seconds(parser, "--start-timeout", 120.0, "the longest that building an env may take")
+    {"run": _run, "schema": _schema, "check": _check, "tune": _tune}[command](parser)
+    return parser.parse_args(words)
+
+
+def _run(parser: argparse.ArgumentParser) -> None:
+    group = parser.add_argument_group("the pool")
+    _layout(group)
+    _count(group, "--min-get", None, "act on the first N envs to finish, instead of in lockstep")
+    _count(group, "--max-restarts", 0, "rebuild a failed worker or env up to N times", least=0)
+    _seconds(group, "--step-timeout", None, "the longest that one step or reset may take")
+    group.add_argument("--device", default="cpu", metavar="D", help="where batches go: cpu, cuda or cuda:N")
+    group.add_argument(
+        "--sync-timing", action="store_true", help="charge GPU work to the phase that queued it"
+    )
+    group.add_argument("--cluster", choices=["ray"], help="run the workers on the cluster at RAY_ADDRESS")
+
+    group = parser.add_argument_group("the run")
+    _count(group, "--steps", 100_000, "env steps over the whole pool")
+    _count(group, "--seed", None, "seed the envs, the random actions and the policy", least=0)
+    _policy(group, "takes an input batch and gives actions")
+
+    group = parser.add_argument_group("what to keep")
+    group.add_argument("--out", type=_path, metavar="DIR", help="the transitions, for ReplayBuffer.load")
+    group.add_argument("--trace", type=_path, metavar="FILE", help="a Chrome trace, for Perfetto")
+    group.add_argument("--video", type=_path, metavar="FILE", help="a recording, as .mp4 or .gif")
+    _count(group, "--video-envs", 1, "tile the first N envs in the recording")
+    _count(group, "--video-frames", 1000, "end the recording after N frames")
+
+
+def _schema(parser: argparse.ArgumentParser) -> None:
+    _layout(parser)
+    _count(parser, "--max-restarts", 0, "as for a run; above 0 it adds next/restarted", least=0)
+    _seconds(parser, "--step-timeout", 20.0, "the longest that one step or reset may take")
+
+
+def _check(parser: argparse.ArgumentParser) -> None:
+    _count(parser, "--steps", 1000, "steps to take")
+    _count(parser, "--seed", 0, "for the first reset and the random actions", least=0)
+    _policy(parser, "takes one observation and gives one action")
+    _seconds(parser, "--step-timeout", 20.0, "a step, reset or close that takes longer is a hang")
+
+
+def _tune(parser: argparse.ArgumentParser) -> None:
+    _seconds(parser, "--seconds", 30.0, "the time budget")
+    _count(parser, "--num-envs", None, "try only pools of exactly N envs")
+    _count(parser, "--max-envs", 256, "try no pool of more envs")
+    _count(parser, "--max-workers", None, "try no pool of more workers (default: 64, or one a CPU)", least=0)
+    _policy(parser, "takes an input batch and gives actions")
+    _seconds(parser, "--step-timeout", 60.0, "the longest that one step or reset may take")
+
+
+def _layout(group: Any) -> None:
+    _count(group, "--num-workers", None, "processes; 0 steps here (default: up to one a CPU)", least=0)
+    _count(group, "--num-envs", None, "envs in all (default: one a worker)")
+    group.add_argument(
+        "--info-keys", type=_names, default=[], metavar="A,B", help="numeric info keys to put in batches"
+    )
+
+
+def _policy(group: Any, contract: str) -> None:
+    group.add_argument("--policy", metavar="MODULE:NAME", help=f"{contract} (default: random actions)")
+
+
+def _count(group: Any, flag: str, default: int | None, purpose: str, least: int = 1) -> None:
+    shown = "" if default is None else f" (default: {default:,})"
+    group.add_argument(flag, type=_whole_number(least), default=default, metavar="N", help=purpose + shown)
+
+
+def _seconds(group: Any, flag: str, default: float | None, purpose: str) -> None:
+    shown = "" if default is None else f" (default: {default:g} s)"
+    group.add_argument(flag, type=_duration, default=default, metavar="S", help=purpose + shown)
+
+
+def _whole_number(least: int) -> Callable[[str], int]:
+    def convert(text: str) -> int:
+        # Through float, so that 1e6 works; digits alone are taken exactly.
+        number = _number(text)
+        if not number.is_integer() or number < least:
+            raise argparse.ArgumentTypeError(f"must be a whole number of at least {least}, not {text!r}")
+        return int(text) if text.isdecimal() else int(number)
+
+    return convert
+
+
+def _duration(text: str) -> float:
+    if not 0 < (seconds := _number(text)) <= 1e9:
+        raise argparse.ArgumentTypeError(f"must be a number of seconds, above 0 and up to 1e9, not {text!r}")
+    return seconds
+
+
+def _number(text: str) -> float:
+    try:
+        return float(text)
+    except ValueError:
+        return math.nan
+
+
+def _path(text: str) -> Path:
+    if not text:
+        raise argparse.ArgumentTypeError("the path is empty")
+    return Path(text).expanduser()
+
+
+def _names(text: str) -> list[str]:
+    return [name for part in text.split(",") if (name := part.strip())]
+
+
+def _json_object(text: str) -> dict[str, Any]:
+    example = """Write one object in JSON, such as '{"gravity": 9.8, "windy": true}'"""
+    try:
+        value = json.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise argparse.ArgumentTypeError(f"{error}. {example}") from None
+    if not isinstance(value, dict):
+        raise argparse.ArgumentTypeError(f"{text!r} is not an object. {example}")
+    return value

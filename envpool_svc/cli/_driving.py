@@ -1,0 +1,90 @@
+"""The step loop of `run` and `tune`."""
+
+from __future__ import annotations
+
+import inspect
+import random
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+import torch
+from tensordict import TensorDict, is_tensor_collection
+
+from envpool_svc.cli._outcome import Failure, WrongCall
+from envpool_svc.cli._sources import Source, user_traceback
+from envpool_svc.pool import AsyncEnvPool
+from envpool_svc.pool._tensordicts import non_tensor
+
+Policy = Callable[[TensorDict], Any]
+
+
+def load_policy(text: str | None, seed: int | None = None) -> Policy | None:
+    """Import the policy. The global generators are seeded first, since its weights may be random."""
+    if seed is not None:
+        random.seed(seed)
+        np.random.seed(seed % 2**32)
+        torch.manual_seed(seed % 2**64)
+    if text is None:
+        return None
+    try:
+        policy = Source.of_callable(text).load()
+    except WrongCall:
+        raise
+    except (Exception, SystemExit) as error:
+        raise Failure(f"The policy {text} cannot be imported.\n{user_traceback(error)}") from error
+    if inspect.isclass(policy):
+        raise WrongCall(f"The policy {text} is a class. Make an instance in that module, and name that.")
+    return policy
+
+
+def drive(
+    pool: AsyncEnvPool, batch: TensorDict, policy: Policy | None, steps: int, min_get: int | None
+) -> Iterator[TensorDict]:
+    """Yield the transitions of exactly `steps` env steps, starting from the input batch of all envs."""
+    act = pool.rand_action if policy is None else _Acting(pool, policy)
+    if min_get is None:
+        whole, rest = divmod(steps, pool.num_envs)
+        for _ in range(whole):
+            transition, batch = pool.step_and_maybe_reset(act(batch))
+            yield transition
+        if rest:
+            yield pool.step_and_maybe_reset(act(batch[:rest]))[0]
+        return
+    unsent, in_flight = steps, 0
+    while unsent or in_flight:
+        if rows := min(len(batch), unsent):
+            pool.send(act(batch if rows == len(batch) else batch[:rows]))
+            unsent, in_flight = unsent - rows, in_flight + rows
+        transition, batch = pool.recv(min(min_get, in_flight))
+        in_flight -= len(batch)
+        yield transition
+
+
+class _Acting:
+    """Calls a policy as `rollout` does, and returns an input batch whatever form its answer has."""
+
+    def __init__(self, pool: AsyncEnvPool, policy: Policy) -> None:
+        self._stepping = pool._batches.stepping
+        self._device = self._stepping.outputs.device
+        self._policy = policy.to(self._device) if isinstance(policy, torch.nn.Module) else policy
+
+    def __call__(self, batch: TensorDict) -> TensorDict:
+        try:
+            with torch.no_grad():
+                answer = self._policy(batch)
+        except (Exception, SystemExit) as error:
+            raise Failure(f"The policy failed.\n{user_traceback(error)}") from error
+        if answer is None or answer is batch:
+            return batch
+        if is_tensor_collection(answer) and answer.get("env_index", None) is not None:
+            return answer
+        # Bare actions do not say which envs they are for, so they join the batch that does.
+        request = self._stepping.inputs.read(answer, carry=True, default=batch["env_index"].tolist())
+        for key in request.sorting.given:
+            batch.set(key, request.leaves[key])
+        for key, array in zip(self._stepping.outputs.action_keys, request.actions, strict=True):
+            batch.set(
+                key, non_tensor(array, 1, self._device) if array.dtype.hasobject else torch.tensor(array)
+            )
+        return batch

@@ -1,0 +1,46 @@
+"""Opens the pool that the command line describes."""
+
+from __future__ import annotations
+
+import argparse
+from typing import Any
+
+from envpool_svc.cli._outcome import WrongCall
+from envpool_svc.cli._sources import Factory, Source, install_advice
+from envpool_svc.errors import EnvPoolError
+from envpool_svc.exchange import _limits
+from envpool_svc.pool import AsyncEnvPool
+
+_SETTINGS = (
+    *("num_workers", "num_envs", "env_kwargs", "info_keys", "device", "sync_timing"),
+    *("start_timeout", "step_timeout", "max_restarts", "cluster"),
+)
+
+
+def open_pool(options: argparse.Namespace, rendering: int = 0, **overrides: Any) -> AsyncEnvPool:
+    """Return a pool with each setting that `options` has, whose first `rendering` envs can render."""
+    settings = {name: getattr(options, name) for name in _SETTINGS if name in options} | overrides
+    source = Source.of_env(options.env)
+    num_envs = settings["num_envs"] or settings["num_workers"] or 1
+    _limits.require("envs", num_envs, _limits.ENVS)
+    factories = [Factory(source, renders=True)] * min(rendering, num_envs)
+    factories += [Factory(source)] * (num_envs - len(factories))
+    try:
+        return AsyncEnvPool(factories, **settings)
+    except ModuleNotFoundError as error:
+        raise WrongCall(install_advice(error) or str(error)) from None
+    except (ValueError, TypeError) as error:
+        if isinstance(error, EnvPoolError):
+            raise
+        raise WrongCall(str(error)) from None
+
+
+def describe(num_envs: int, num_workers: int) -> str:
+    """Return `64 envs on 2 workers`."""
+    place = f"on {counted(num_workers, 'worker')}" if num_workers else "in this process"
+    return f"{counted(num_envs, 'env')} {place}"
+
+
+def counted(number: int, noun: str) -> str:
+    """Return `1 env` or `1,000 envs`."""
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"

@@ -1,0 +1,130 @@
+"""`envpool-run ENV`."""
+
+from __future__ import annotations
+
+import argparse
+import contextlib
+import sys
+import time
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from envpool_svc.cli import _video
+from envpool_svc.cli._opening import counted, describe, open_pool
+from envpool_svc.cli._outcome import Outcome, WrongCall
+from envpool_svc.cli._progress import Update, progress
+from envpool_svc.cli._warnings import Warnings
+from envpool_svc.pool import AsyncEnvPool
+
+if TYPE_CHECKING:
+    from tensordict import TensorDict
+
+    from envpool_svc.replay._writer import RunWriter
+
+_SECONDS_BETWEEN_UPDATES = 0.1
+
+
+def run(options: argparse.Namespace, outcome: Outcome, warnings: Warnings) -> None:
+    """Step the pool, keep what was asked for, and report its stats, however the run ends."""
+    _require_possible(options)
+    with progress("Starting") as update, contextlib.ExitStack() as stack:
+        began = time.perf_counter()
+        rendering = options.video_envs if options.video else 0
+        pool = stack.enter_context(open_pool(options, rendering, extra_keys="carry"))
+        startup = time.perf_counter() - began
+        stack.callback(lambda: warnings.count(pool.warnings))
+
+        # torch takes seconds to import, so a misspelt ENV is reported before this.
+        update("Loading torch", None, "")
+        from envpool_svc.cli._driving import drive, load_policy
+
+        policy = load_policy(options.policy, options.seed)
+        batch = pool.reset(seed=options.seed)
+        kept: list[str] = []
+        stack.callback(_sum_up, options, pool, startup, kept, outcome)
+        transitions = drive(pool, batch, policy, options.steps, options.min_get)
+        if options.video:
+            recorder = stack.enter_context(_video.Recorder(pool, options, kept))
+            transitions = recorder.watching(transitions)
+        if options.trace:
+            stack.enter_context(pool.trace(options.trace))
+            kept.append(f"Trace in {options.trace}")
+        writer = stack.enter_context(_writing(options.out, kept)) if options.out else None
+        if sys.stderr.isatty():
+            transitions = _showing(transitions, options.steps, update, warnings)
+        for transition in transitions:
+            if writer:
+                writer.append(transition)
+
+
+def _require_possible(options: argparse.Namespace) -> None:
+    """Refuse now what would otherwise fail after the start-up, or after the whole run."""
+    num_envs = options.num_envs or options.num_workers or 1
+    for flag, count in (("--min-get", options.min_get or 1), ("--video-envs", options.video_envs)):
+        if count > num_envs:
+            raise WrongCall(
+                f"{flag} {count} needs at least that many envs. Raise --num-envs from {num_envs}."
+            )
+    if options.video:
+        _video.require_writable(options.video)
+    for flag, path in (("--video", options.video), ("--trace", options.trace)):
+        if path is None:
+            continue
+        if path.is_dir():
+            raise WrongCall(f"{flag} takes a file, but {str(path)!r} is a directory.")
+        with _refusing(flag):
+            path.parent.mkdir(parents=True, exist_ok=True)
+            is_new = not path.exists()
+            path.open("ab").close()
+            if is_new:
+                path.unlink()
+
+
+@contextlib.contextmanager
+def _refusing(flag: str) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise WrongCall(f"{flag}: {error}") from None
+
+
+@contextlib.contextmanager
+def _writing(path: Path, kept: list[str]) -> Iterator[RunWriter]:
+    from envpool_svc.replay._writer import RunWriter
+
+    with _refusing("--out"):
+        writer = RunWriter(path)
+    try:
+        with writer:
+            yield writer
+    finally:
+        kept.append(f"{counted(writer.rows, 'transition')} in {path}")
+
+
+def _showing(
+    transitions: Iterable[TensorDict], steps: int, update: Update, warnings: Warnings
+) -> Iterator[TensorDict]:
+    began = shown = time.perf_counter()
+    done = 0
+    update("Stepping", 0.0, "")
+    for transition in transitions:
+        yield transition
+        done += transition.batch_size[0]
+        if (now := time.perf_counter()) - shown > _SECONDS_BETWEEN_UPDATES:
+            shown = now
+            noted = f"  {counted(len(warnings), 'warning')}" if len(warnings) else ""
+            update("Stepping", done / steps, f"{done:,} steps  {done / (now - began):,.0f}/s{noted}")
+
+
+def _sum_up(
+    options: argparse.Namespace, pool: AsyncEnvPool, startup: float, kept: list[str], outcome: Outcome
+) -> None:
+    stats = pool.stats()
+    outcome.data = stats.to_dict() | {
+        "num_envs": pool.num_envs,
+        "num_workers": pool.num_workers,
+        "startup_seconds": startup,
+    }
+    title = f"{options.env}: {describe(pool.num_envs, pool.num_workers)}, started in {startup:.2f} s"
+    outcome.text = "\n\n".join(filter(None, [title, str(stats) if stats.steps else "", "\n".join(kept)]))

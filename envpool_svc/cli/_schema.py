@@ -1,0 +1,49 @@
+"""`envpool-run schema`."""
+
+from __future__ import annotations
+
+import argparse
+import time
+
+import numpy as np
+
+from envpool_svc.cli._opening import open_pool
+from envpool_svc.cli._outcome import Outcome
+from envpool_svc.cli._progress import progress
+from envpool_svc.cli._warnings import Warnings
+from envpool_svc.engine._engine import Engine
+from envpool_svc.errors import EnvPoolError
+from envpool_svc.exchange._layout import DONE
+from envpool_svc.pool._random import RandomActions
+
+_MOST_STEPS = 1000
+_MOST_SECONDS = 1.0
+
+
+def schema(options: argparse.Namespace, outcome: Outcome, warnings: Warnings) -> None:
+    """Report the schema, after a short run that shows which info keys there are."""
+    with progress("Starting"), open_pool(options) as pool:
+        # An env that cannot step still has a schema, and that is when its author needs to see it.
+        try:
+            _step_a_little(pool._engine)
+        except (EnvPoolError, NotImplementedError) as error:
+            outcome.data["note"] = (
+                f"A short run failed, so some info keys may be unseen: {str(error).partition(chr(10))[0]}\n"
+                "Run `envpool-run check` on this env to list every problem."
+            )
+        outcome.text = "\n".join(filter(None, [str(pool.schema), outcome.data.get("note")]))
+        outcome.data = pool.schema.to_dict() | outcome.data
+        warnings.count(pool.warnings)
+
+
+def _step_a_little(engine: Engine) -> None:
+    """Step to the end of an episode, if that is quick. The engine does it without importing torch."""
+    actions, rows = RandomActions(engine), np.arange(engine.num_envs)
+    actions.seed(engine.all_envs, engine.reset(None, 0))
+    engine.report(None)
+    deadline = time.monotonic() + _MOST_SECONDS
+    for _ in range(_MOST_STEPS):
+        engine.send(None, actions.draw(rows))
+        engine.wait(None)
+        if engine.columns[DONE].any() or time.monotonic() > deadline:
+            return

@@ -1,0 +1,219 @@
+"""Turns ENV and `--policy` into callables. An env's module is imported only where the env is built."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import importlib
+import importlib.machinery
+import importlib.util
+import inspect
+import os
+import re
+import sys
+import traceback
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from envpool_svc._text import suggestion
+from envpool_svc.cli._outcome import WrongCall
+
+_ATTRIBUTE = re.compile(r"[^\W\d]\w*(\.[^\W\d]\w*)*")
+# Ids that exist only once their package has been imported.
+_REGISTERED_BY = {"ALE/": "ale_py", "MiniGrid-": "minigrid", "BabyAI-": "minigrid"}
+_PROVIDED_BY = {
+    "ale_py": "envpool-svc[atari]",
+    "mujoco": "envpool-svc[mujoco]",
+    "pettingzoo": "envpool-svc[pettingzoo]",
+    "torchrl": "envpool-svc[torchrl]",
+    "pygame": "envpool-svc[video]",
+    "imageio": "envpool-svc[video]",
+    "imageio_ffmpeg": "envpool-svc[video]",
+    "ray": "envpool-svc[ray]",
+    "Box2D": "gymnasium[box2d]",
+    "minigrid": "minigrid",
+}
+
+
+@dataclass(frozen=True)
+class Source:
+    """A name in a module or a file, or a Gymnasium id.
+
+    Attributes:
+        module: the module or the file's absolute path. It is empty for an id.
+        folder: where that module's own imports are looked for first.
+    """
+
+    name: str
+    module: str = ""
+    folder: str = ""
+
+    @classmethod
+    def of_env(cls, text: str) -> Source:
+        """Parse ENV."""
+        module, _, name = text.rpartition(":")
+        if _is_file(text) or _is_file(module) or (module and _ATTRIBUTE.fullmatch(name)):
+            return cls.of_callable(text)
+        if module:
+            _look_in(os.getcwd())
+            return cls(text, folder=os.getcwd())
+        package = next((home for start, home in _REGISTERED_BY.items() if text.startswith(start)), None)
+        return cls(f"{package}:{text}" if package else text)
+
+    @classmethod
+    def of_callable(cls, text: str) -> Source:
+        """Parse `package.module:name` or `file.py:name`."""
+        module, _, name = text.rpartition(":")
+        if not module or not _ATTRIBUTE.fullmatch(name):
+            raise WrongCall(f"{text!r} names no function. Write it as `{module or text}:NAME`.")
+        folder = os.getcwd()
+        if _is_file(module) or os.sep in module:
+            path = Path(module).expanduser().resolve()
+            if not path.is_file():
+                near = suggestion(path.name, (other.name for other in path.parent.glob("*.py")))
+                raise WrongCall(f"There is no file {module!r}.{near}")
+            module, folder = str(path), str(path.parent)
+        _look_in(folder)
+        return cls(name, module, folder)
+
+    def load(self) -> Callable[..., Any]:
+        """Import the callable in this process."""
+        if not self.module:
+            return functools.partial(_make, self.name)
+        sys.path[:] = [self.folder, *(entry for entry in sys.path if entry != self.folder)]
+        found: Any = _import_file(self.module) if os.sep in self.module else _import(self.module)
+        for part in self.name.split("."):
+            if not hasattr(found, part):
+                # An id needs no version, and then it looks like an attribute.
+                if self.name in getattr(sys.modules.get("gymnasium"), "registry", ()):
+                    return functools.partial(_make, self.name)
+                near = suggestion(part, (name for name in dir(found) if not name.startswith("__")))
+                raise WrongCall(f"{self.module} has no {self.name!r}.{near}")
+            found = getattr(found, part)
+        if not callable(found):
+            raise WrongCall(
+                f"{self.name!r} in {self.module} must be a function, but it is a {type(found).__name__}."
+            )
+        return found
+
+
+class Factory:
+    """Stands for the env's factory in the parent, and becomes that factory when it is unpickled.
+
+    The fork server unpickles factories, so the env's module is imported once, and workers share it.
+    """
+
+    def __init__(self, source: Source, renders: bool = False) -> None:
+        self._arguments = (source, renders)
+
+    def __call__(self, env_index: int, **kwargs: Any) -> Any:
+        """Build the env here, for `num_workers=0`."""
+        return build(_load_factory(*self._arguments), env_index, kwargs)
+
+    def __reduce__(self) -> Any:
+        return _load_factory, self._arguments
+
+
+def build(factory: Callable[..., Any], env_index: int, kwargs: dict[str, Any]) -> Any:
+    """Call a factory as a worker does."""
+    return factory(**({"env_index": env_index} if "env_index" in _parameters(factory) else {}) | kwargs)
+
+
+def install_advice(error: BaseException | None) -> str:
+    """Return the install command for the missing package behind `error`, or nothing."""
+    while error is not None:
+        if isinstance(error, ModuleNotFoundError) and error.name in _PROVIDED_BY:
+            return f"{error.name} is not installed. Run: pip install '{_PROVIDED_BY[error.name]}'"
+        error = error.__cause__ or error.__context__
+    return ""
+
+
+def user_traceback(error: BaseException) -> str:
+    """Return the traceback of `error`, from the first frame that is not this library's."""
+    frames = error.__traceback__
+    while frames and frames.tb_frame.f_globals.get("__name__", "").startswith(("envpool_svc.", "importlib")):
+        frames = frames.tb_next
+    return "".join(traceback.format_exception(type(error), error, frames)).rstrip()
+
+
+def _load_factory(source: Source, renders: bool) -> Callable[..., Any]:
+    factory = source.load()
+    parameters = _parameters(factory)
+    open_ended = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
+    if renders and (open_ended or "render_mode" in parameters):
+        return functools.partial(factory, render_mode="rgb_array")
+    return factory
+
+
+def _parameters(function: Callable[..., Any]) -> dict[str, inspect.Parameter]:
+    # Classes written in C may have no signature.
+    with contextlib.suppress(ValueError):
+        return dict(inspect.signature(function).parameters)
+    return {}
+
+
+def _is_file(text: str) -> bool:
+    return text.lower().endswith(".py")
+
+
+def _look_in(folder: str) -> None:
+    # Last, so that nothing is shadowed. The parent needs it for a space whose class is the user's own.
+    if folder not in sys.path:
+        sys.path.append(folder)
+
+
+def _import(module: str) -> ModuleType:
+    if not _ATTRIBUTE.fullmatch(module.replace("-", "_")):
+        raise WrongCall(f"{module!r} is neither a module's name nor a .py file.")
+    try:
+        return importlib.import_module(module)
+    except ModuleNotFoundError as error:
+        if not f"{module}.".startswith(f"{error.name}."):
+            raise
+        raise WrongCall(
+            install_advice(error) or f"There is no module {error.name!r}, installed or in this directory."
+        ) from None
+
+
+def _import_file(path: str) -> ModuleType:
+    # Under its own name where that is free, so that a sibling that imports it gets the same module.
+    name = Path(path).stem.replace(".", "_")
+    while name in sys.modules:
+        if getattr(sys.modules[name], "__file__", None) == path:
+            return sys.modules[name]
+        name += "_"
+    loader = importlib.machinery.SourceFileLoader(name, path)
+    spec = importlib.util.spec_from_file_location(name, path, loader=loader)
+    assert spec is not None
+    sys.modules[name] = module = importlib.util.module_from_spec(spec)
+    try:
+        loader.exec_module(module)
+    except BaseException:
+        del sys.modules[name]
+        raise
+    return module
+
+
+def _make(env_id: str, /, **kwargs: Any) -> Any:
+    import gymnasium
+    from gymnasium.envs.registration import parse_env_id
+
+    module, _, name = env_id.rpartition(":")
+    if module:
+        _import(module)
+    known = gymnasium.registry
+    # Gymnasium takes an id with no version to mean the latest.
+    if name not in known and not any(other.rpartition("-v")[0] == name for other in known):
+        siblings = [other for other in known if parse_env_id(other)[1] == name.rpartition("-v")[0]]
+        near = suggestion(name, siblings[-1:] or known)
+        raise WrongCall(
+            f"There is no env {name!r}.{near}\n"
+            "ENV is a Gymnasium id, package:ID, package.module:factory or file.py:factory."
+        )
+    try:
+        return gymnasium.make(name, **kwargs)
+    except (gymnasium.error.DependencyNotInstalled, ModuleNotFoundError) as error:
+        raise WrongCall(f"{name} cannot be built. {install_advice(error) or error}") from None

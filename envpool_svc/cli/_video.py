@@ -1,0 +1,104 @@
+"""`--video`: records the first envs of a run, tiled."""
+
+from __future__ import annotations
+
+import argparse
+import importlib.util
+import math
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from envpool_svc.cli._opening import counted
+from envpool_svc.cli._outcome import Failure, WrongCall
+from envpool_svc.pool import AsyncEnvPool
+from envpool_svc.specs._conform import value_text
+
+if TYPE_CHECKING:
+    from tensordict import TensorDict
+
+_NEEDS = {".mp4": ("imageio", "imageio_ffmpeg"), ".gif": ("imageio",)}
+_DEFAULT_FPS = 30
+# A GIF counts in hundredths of a second, and viewers slow down anything shorter than two.
+_SHORTEST_GIF_MILLISECONDS = 20
+_GAP = 4
+_GAP_GREY = 128
+
+
+def require_writable(path: Path) -> None:
+    """Raise WrongCall unless the format is known, and its packages are installed."""
+    if path.suffix.lower() not in _NEEDS:
+        raise WrongCall(f"--video takes a name that ends in .mp4 or .gif, not {path.name!r}.")
+    for package in _NEEDS[path.suffix.lower()]:
+        if importlib.util.find_spec(package) is None:
+            raise WrongCall(f"--video needs {package}. Run: pip install 'envpool-svc[video]'")
+
+
+class Recorder:
+    """A context manager that adds a frame whenever env 0 has stepped. It says in `kept` what it wrote."""
+
+    def __init__(self, pool: AsyncEnvPool, options: argparse.Namespace, kept: list[str]) -> None:
+        import imageio.v2 as imageio
+
+        self._pool, self._kept = pool, kept
+        self._path, self._most = options.video, options.video_frames
+        envs = list(range(options.video_envs))
+        if any(mode != "rgb_array" for mode in pool.get_attr("render_mode", envs)):
+            raise WrongCall(
+                "--video needs an env whose render_mode is 'rgb_array'. Let the factory take a "
+                "`render_mode` argument, and pass it on to the env."
+            )
+        self._tiles = [_as_rgb(frame) for frame in pool.render(envs)]
+        self._tile_shape = np.max([tile.shape[:2] for tile in self._tiles], axis=0).tolist()
+        self._frames = 0
+        fps = (pool.get_attr("metadata", 0)[0] or {}).get("render_fps") or _DEFAULT_FPS
+        settings: dict[str, Any] = {"fps": fps, "macro_block_size": 2}
+        if self._path.suffix.lower() == ".gif":
+            settings = {"duration": max(1000 / fps, _SHORTEST_GIF_MILLISECONDS), "loop": 0}
+        self._writer = imageio.get_writer(self._path.absolute(), mode="I", **settings)
+
+    def __enter__(self) -> Recorder:
+        self._add_frame()
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self._writer.close()
+        limit = " (the limit of --video-frames)" if self._frames == self._most else ""
+        self._kept.append(f"{counted(self._frames, 'frame')} in {self._path}{limit}")
+
+    def watching(self, transitions: Iterable[TensorDict]) -> Iterator[TensorDict]:
+        """Pass `transitions` on, rendering the recorded envs that are among them."""
+        for transition in transitions:
+            yield transition
+            if self._frames == self._most:
+                continue
+            if envs := [env for env in transition["env_index"].tolist() if env < len(self._tiles)]:
+                for env, frame in zip(envs, self._pool.render(envs), strict=True):
+                    self._tiles[env] = _as_rgb(frame)
+                if 0 in envs:
+                    self._add_frame()
+
+    def _add_frame(self) -> None:
+        height, width = self._tile_shape
+        columns = math.ceil(math.sqrt(len(self._tiles)))
+        rows = math.ceil(len(self._tiles) / columns)
+        size = [count * (side + _GAP) - _GAP for count, side in ((rows, height), (columns, width))]
+        if self._path.suffix.lower() == ".mp4":
+            # H.264 takes only even sizes, and ffmpeg would stretch the picture to get one.
+            size = [side + side % 2 for side in size]
+        frame = np.full((*size, 3), _GAP_GREY, np.uint8)
+        for index, whole in enumerate(self._tiles):
+            top, left = index // columns * (height + _GAP), index % columns * (width + _GAP)
+            tile = whole[:height, :width]
+            frame[top : top + tile.shape[0], left : left + tile.shape[1]] = tile
+        self._writer.append_data(frame)
+        self._frames += 1
+
+
+def _as_rgb(frame: Any) -> np.ndarray:
+    image = np.atleast_3d(frame) if isinstance(frame, np.ndarray) and frame.ndim in (2, 3) else None
+    if image is None or image.dtype != np.uint8 or image.shape[2] not in (1, 3, 4) or not image.size:
+        raise Failure(f"--video needs uint8 [height, width, 3] from render(), but got {value_text(frame)}.")
+    return image[..., :3]
