@@ -113,6 +113,9 @@ class Crew:
 
     def step_all(self, mode: int) -> None:
         """Have every env take a step."""
+        if any(self.owed):
+            self.step(range(len(self.worker_of)), mode)
+            return
         self.transport.step_all(mode)
         for owed, command in zip(self.owed, self._whole_steps[mode], strict=True):
             owed.append(command)

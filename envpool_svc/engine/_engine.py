@@ -291,7 +291,7 @@ class Engine:
                 deadline, watched = min(deadline, now + _FAULT_GRACE_SECONDS), ()
             if now >= deadline:
                 break
-            crew.pump(deadline - now)
+            crew.pump(min(deadline - now, 1.0))
         if not self._unusable and (crew.deaths or crew.fatal):
             self._unusable = crew.fatal or self._death_error()
         if self._unusable:

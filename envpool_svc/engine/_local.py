@@ -16,15 +16,15 @@ from typing import Any
 
 from envpool_svc import _text
 from envpool_svc.engine import _causes, _resources, _tree
+from envpool_svc.engine._inbox import Inbox
 from envpool_svc.engine._options import Options
 from envpool_svc.engine._output import OutputRelay, Printer, pipe
 from envpool_svc.engine._transport import Death, Event, Usage
 from envpool_svc.engine._watchdog import Watchdog
 from envpool_svc.errors import LimitError
-from envpool_svc.exchange import _segment, _wire
+from envpool_svc.exchange import _lane, _segment, _wire
 from envpool_svc.exchange._layout import Columns, Layout
 from envpool_svc.exchange._messages import Close, Exited, Recipe, Started
-from envpool_svc.exchange._waiting import Waiter
 from envpool_workers._entry import Inherited
 
 _log = logging.getLogger("envpool_svc")
@@ -73,15 +73,17 @@ class Local:
 
         self._replies, replies = pipe()
         self._segment, self._stacks, recipe_file = (_segment.anonymous_file() for _ in range(3))
-        self._files = [self._replies, replies, self._segment, recipe_file, self._stacks]
+        bell = _lane.bell()
+        self._files = [self._replies, replies, self._segment, recipe_file, self._stacks, bell]
         with open(recipe_file.fileno(), "wb", closefd=False) as file:
             pickle.dump(recipe, file)
         _segment.grow(self._segment.fileno(), _segment.boards_size(len(shares)))
         self._boards = _segment.map_boards(self._segment.fileno(), len(shares))
         self._inherited = Inherited(*(file.fileno() for file in self._files[1:]), len(shares))  # type: ignore[call-arg]
 
-        self._reader = _wire.Reader()
-        self._waiter = Waiter(self._replies.fileno(), len(shares))
+        self._lane = _lane.Lane(self._segment.fileno(), bell.fileno(), len(shares))
+        self._inbox = Inbox(self._replies.fileno(), self._lane, len(shares))
+        self._all_done: list[Event] = [(worker, None) for worker in range(len(shares))]
         self._watchdog = Watchdog(self._boards, options.start_timeout, options.step_timeout)
         self._relay = OutputRelay() if captures else None
         self._tree: _tree.Tree | None = None
@@ -126,21 +128,31 @@ class Local:
             self._queue(self._processes[worker], _wire.step_packets(mode, envs))
 
     def step_all(self, mode: int) -> None:
-        self._signal(self._processes, _STEP_ALL[mode])
+        if _lane.IS_AVAILABLE and len(self._alive) == len(self._processes):
+            self._inbox.post(mode)
+        else:
+            self._signal(self._processes, _STEP_ALL[mode])
 
     def send(self, worker: int, message: Any) -> None:
         self._queue(self._processes[worker], _wire.message_packets(0, message))
 
     def receive(self, timeout: float, owed: Sequence[Any]) -> list[Event]:
-        events = self._events
-        data = self._waiter.read(0 if events else min(timeout, _CHECK_SECONDS))
-        for sender, kind, payload in self._reader.feed(data):
+        events, inbox = self._events, self._inbox
+        packets = inbox.wait(0 if events else min(timeout, _CHECK_SECONDS), timeout == math.inf)
+        if packets is None:
+            self._events = []
+            return events + self._all_done
+        for sender, kind, payload in packets:
             process = self._alive.get(sender)
+            if process and process.worker in inbox.riding and inbox.dismount(process.worker):
+                events.append((process.worker, None))
             if kind == _wire.DONE and process:
                 process.is_built = True
                 events.append((process.worker, None))
             elif kind == _wire.MESSAGE:
                 self._on_message(sender, process, pickle.loads(payload))
+        if inbox.riding:
+            events += [(worker, None) for worker in inbox.quiet_workers()]
         if self._backlogged:
             for process in list(self._backlogged):
                 self._flush(process)
@@ -151,8 +163,7 @@ class Local:
         return events
 
     def forget(self) -> None:
-        self._reader = _wire.Reader()
-        self._waiter = Waiter(self._replies.fileno(), len(self.shares))
+        self._inbox = Inbox(self._replies.fileno(), self._lane, len(self.shares))
         self._backlogged.clear()
         self._events = [(process.worker, process.death) for process in self._processes if process.death]
         for process in self._processes:
@@ -197,6 +208,7 @@ class Local:
             if self._relay:
                 self._relay.close()
             self._boards.clear()
+            self._lane.memory.close()
             for file in self._files:
                 file.close()
         return events
@@ -223,13 +235,13 @@ class Local:
                 backlog.popleft()
         except BlockingIOError:
             self._backlogged[process], process.fd = fd, -1
-            self._waiter.poller.register(fd, select.POLLOUT)
+            self._inbox.poller.register(fd, select.POLLOUT)
             return
         except BrokenPipeError:
             backlog.clear()  # The report of its exit is on its way.
         process.fd = fd
         if self._backlogged.pop(process, None):
-            self._waiter.poller.unregister(fd)
+            self._inbox.poller.unregister(fd)
 
     def _ask_for_launches(self) -> None:
         if not (self._unlaunched and self._tree and self._tree.is_up):
@@ -310,7 +322,7 @@ class Local:
         assert tree is not None
         deaths = {process: cause(*self._doing(process)) for process in self._alive.values()}
         tree.end()
-        for sender, kind, payload in self._reader.feed(self._waiter.read(0)):
+        for sender, kind, payload in self._inbox.wait(0, False) or ():
             message = pickle.loads(payload) if kind == _wire.MESSAGE else None
             if sender in self._alive and not isinstance(message, Started | Exited):
                 self._events.append((self._alive[sender].worker, message))
@@ -342,9 +354,10 @@ class Local:
 
     def _release(self, process: _Process) -> None:
         process.fd = -1
+        self._inbox.strike(process.worker)
         self._alive.pop(process.sender, None)
         if fd := self._backlogged.pop(process, None):
-            self._waiter.poller.unregister(fd)
+            self._inbox.poller.unregister(fd)
         if process.commands:
             process.commands.close()
 

@@ -41,7 +41,7 @@ class Transport(Protocol):
         """Have a worker step some of its envs, with the actions that are in the columns."""
 
     def step_all(self, mode: int) -> None:
-        """Have every worker step all its envs."""
+        """Have every worker step all its envs. None may have an unfinished command."""
 
     def send(self, worker: int, message: Any) -> None:
         """Send a command from `_messages`. This never blocks."""
@@ -49,7 +49,9 @@ class Transport(Protocol):
     def receive(self, timeout: float, owed: Sequence[Any]) -> list[Event]:
         """Return the events so far, after waiting at most `timeout` seconds for the first.
 
-        It may return nothing early. Workers whose entry in `owed` is true are watched for timeouts.
+        It may return nothing early. An infinite `timeout` says that the caller waits for all of a
+        `step_all`, and needs no word of single workers that finish well.
+        Workers whose entry in `owed` is true are watched for timeouts.
         """
 
     def forget(self) -> None:

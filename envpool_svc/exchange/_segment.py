@@ -1,4 +1,4 @@
-"""The shared segment: a status board for each worker, followed by the columns."""
+"""The shared segment: the express lane, a status board for each worker, and then the columns."""
 
 from __future__ import annotations
 
@@ -6,6 +6,8 @@ import io
 import mmap
 import os
 import tempfile
+
+from envpool_svc.exchange import _lane
 
 # A board is one cache line of float64, on which a worker shows what it is doing.
 PHASE, ENV, SINCE = range(3)
@@ -22,13 +24,14 @@ def anonymous_file() -> io.FileIO:
 
 
 def boards_size(workers: int) -> int:
-    """Return the bytes that the boards take, which is where the columns start."""
-    return -(-workers * BOARD_BYTES // mmap.ALLOCATIONGRANULARITY) * mmap.ALLOCATIONGRANULARITY
+    """Return the bytes that the lane and the boards take, which is where the columns start."""
+    size = _lane.size(workers) + workers * BOARD_BYTES
+    return -(-size // mmap.ALLOCATIONGRANULARITY) * mmap.ALLOCATIONGRANULARITY
 
 
 def map_boards(fd: int, workers: int) -> list[memoryview[float]]:
     """Map the boards of the first `workers` workers."""
-    memory = map_range(fd, 0, boards_size(workers))
+    memory = map_range(fd, 0, boards_size(workers))[_lane.size(workers) :]
     return [memory[slot * BOARD_BYTES : (slot + 1) * BOARD_BYTES].cast("d") for slot in range(workers)]
 
 

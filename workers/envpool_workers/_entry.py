@@ -19,6 +19,7 @@ class Inherited(NamedTuple):
     segment: int
     recipe: int
     stacks: int
+    bell: int
     boards: int
 
     @property

@@ -22,6 +22,7 @@ class Process:
     def __init__(self, inherited: Inherited, sender: int) -> None:
         self.inherited = inherited
         self.sender = sender
+        self.has_spoken = False
         for fd in inherited.descriptors:
             os.set_inheritable(fd, False)
         for stream in (sys.stdout, sys.stderr):
@@ -41,5 +42,6 @@ class Process:
 
     def send(self, message: object, sender: int | None = None) -> None:
         """Send one of `_messages`. Only the main thread may: packets of two threads would mix."""
+        self.has_spoken = True
         for packet in _wire.message_packets(self.sender if sender is None else sender, message):
             os.write(self.inherited.replies, packet)

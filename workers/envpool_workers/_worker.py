@@ -8,9 +8,9 @@ import pickle
 from envpool_svc.exchange import _segment, _wire
 from envpool_svc.exchange._layout import Columns, Layout
 from envpool_svc.exchange._messages import Close
-from envpool_svc.exchange._waiting import Waiter
 from envpool_workers._factories import Factories
 from envpool_workers._generators import Generators
+from envpool_workers._listener import listen
 from envpool_workers._process import Process
 from envpool_workers._runner import Runner
 
@@ -38,24 +38,19 @@ def work(process: Process, slot: int, commands: int, factories: Factories | None
         lambda: recipe.worker_init and pickle.loads(recipe.worker_init)(),
         Generators().seed,
     )
-    reader, waiter, warnings = _wire.Reader(), Waiter(commands, inherited.boards), process.warnings
-    replies, done = inherited.replies, _wire.signal(process.sender, _wire.DONE)
-    step_all = {_wire.signal(0, mode): mode for mode in _wire.MODES}
+    reader, done = _wire.Reader(), _wire.signal(process.sender, _wire.DONE)
 
-    while data := waiter.read():
-        if len(data) == len(done) and data in step_all:
-            runner.step(step_all[data], None)
-            if warnings.pending:
-                warnings.flush()
-            os.write(replies, done)
-            continue
+    def serve(data: bytes) -> bool:
         for _, kind, payload in reader.feed(data):
             message = None
             if kind == _wire.MESSAGE:
                 runner.handle(message := pickle.loads(payload))
             else:
                 runner.step(kind, _wire.stepped_envs(payload) if payload else None)
-            warnings.flush()
+            process.warnings.flush()
             if isinstance(message, Close):
-                return
-            os.write(replies, done)
+                return False
+            os.write(inherited.replies, done)
+        return True
+
+    listen(process, slot, commands, runner.step, serve)

@@ -1,0 +1,90 @@
+"""The parent's end of the workers' answers: the shared pipe, and the marks in the express lane."""
+
+from __future__ import annotations
+
+import os
+import select
+from time import perf_counter
+
+from envpool_svc.exchange import _wire
+from envpool_svc.exchange._lane import AWAKE, BUSY, PARENT, QUIET, SPOKE, WAKE_FOR_ALL, WAKE_FOR_ANY, Lane
+from envpool_svc.exchange._waiting import parent_patience
+
+
+class Inbox:
+    """Waits for answers.
+
+    Attributes:
+        poller: ends a wait early for any descriptor that is registered with it.
+        riding: the workers that took an order from the lane, and may yet answer it with a mark alone.
+    """
+
+    def __init__(self, replies: int, lane: Lane, workers: int) -> None:
+        self.poller = select.poll()
+        self.poller.register(replies, select.POLLIN)
+        self.riding: frozenset[int] = frozenset()
+        self._everyone = frozenset(range(workers))
+        self._replies = replies
+        self._lane = lane
+        self._reader = _wire.Reader()
+        self._patience = parent_patience(workers)
+        self._waited = 0.0
+
+    def post(self, mode: int) -> None:
+        """Order a step of all envs through the lane."""
+        self.riding = self._everyone
+        self._lane.post(mode)
+
+    def wait(self, timeout: float, wants_all: bool) -> list[tuple[int, int, bytes]] | None:
+        """Return the packets that have come within `timeout`, or None if every worker answered with a mark."""
+        lane, poll = self._lane, self.poller.poll
+        memory, marks = lane.memory, lane.marks
+        all_ride = self.riding is self._everyone
+        began, events = perf_counter(), None
+        deadline = began + min(self._patience, timeout) if self._waited < self._patience else began
+        if all_ride and wants_all:
+            while BUSY in (found := memory[marks]) and perf_counter() < deadline:
+                os.sched_yield()
+            if found == lane.all_quiet:
+                self.riding, self._waited = frozenset(), perf_counter() - began
+                return None
+        elif not self.riding:
+            while not (events := poll(0)) and perf_counter() < deadline:
+                os.sched_yield()
+
+        if not events:
+            if self.riding:
+                memory[PARENT] = WAKE_FOR_ALL if wants_all else WAKE_FOR_ANY
+                lane.fence()
+                found = memory[marks]
+                is_due = not wants_all or BUSY not in found
+                has_news = is_due and any(found[worker] == QUIET for worker in self.riding)
+                events = poll(0 if has_news else timeout * 1000)
+                memory[PARENT] = AWAKE
+            elif timeout:
+                events = poll(timeout * 1000)
+        if timeout:
+            self._waited = perf_counter() - began
+        if events and (self._replies, select.POLLIN) in events:
+            return self._reader.feed(os.read(self._replies, _wire.READ_SIZE))
+        return []
+
+    def dismount(self, worker: int) -> bool:
+        """Stop watching a worker's mark, now that it is heard from or gone. Say if it had answered with it."""
+        self.riding -= {worker}
+        memory, at = self._lane.memory, self._lane.marks.start + worker
+        return memory[at] == QUIET
+
+    def strike(self, worker: int) -> None:
+        """Set the mark of a worker that has ended, so that the last of the others still wakes the parent."""
+        self.riding -= {worker}
+        self._lane.memory[self._lane.marks.start + worker] = SPOKE
+        self._lane.memory[self._lane.sleepers.start + worker] = 0
+
+    def quiet_workers(self) -> list[int]:
+        """Return the workers that have answered with a mark since the last call."""
+        marks = self._lane.memory[self._lane.marks]
+        quiet = [worker for worker in self.riding if marks[worker] == QUIET]
+        if quiet:
+            self.riding = self.riding.difference(quiet)
+        return quiet
