@@ -80,6 +80,10 @@ class Array(Spec):
             raise SpecError(f"`low` ({_short(self._low)}) is above `high` ({_short(self._high)}).")
         self._closed = not (self._open_low.any() or self._open_high.any())
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        # An unpickled dtype is a copy, and the step loop knows NumPy's own by identity.
+        vars(self).update(state, _dtype=np.dtype(state["_dtype"].name))
+
     def _rand(self, lead: Shape, rng: np.random.Generator) -> Any:
         shape = lead + self._shape
         if self._dtype.kind == "f":
