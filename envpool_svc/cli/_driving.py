@@ -70,6 +70,14 @@ class _Acting:
         self._policy = policy.to(self._device) if isinstance(policy, torch.nn.Module) else policy
 
     def __call__(self, batch: TensorDict) -> TensorDict:
+        batch = self._ask(batch)
+        # Recurrent state is missing from an env's first input. Zeros give every transition the same keys.
+        for key, value in batch["next"].items(True, True) if "next" in batch else ():
+            if key not in batch and isinstance(value, torch.Tensor):
+                batch.set(key, torch.zeros_like(value))
+        return batch
+
+    def _ask(self, batch: TensorDict) -> TensorDict:
         try:
             with torch.no_grad():
                 answer = self._policy(batch)

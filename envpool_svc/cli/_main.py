@@ -8,6 +8,7 @@ import importlib
 import json
 import math
 import os
+import re
 import signal
 import sys
 import time
@@ -19,7 +20,7 @@ from envpool_svc.cli import _arguments
 from envpool_svc.cli._outcome import FAILED, WRONG_CALL, Failure, Outcome, Stopped, WrongCall
 from envpool_svc.cli._sources import install_advice
 from envpool_svc.cli._warnings import Warnings
-from envpool_svc.errors import EnvPoolError
+from envpool_svc.errors import EnvPoolError, LimitError
 
 # `timeout` and other launchers deliver one request twice: to the process, and to its group.
 _ECHO_SECONDS = 1.0
@@ -65,9 +66,11 @@ def _command(options: argparse.Namespace) -> Any:
 def _explain(failure: Exception) -> tuple[int, str]:
     # A wrong ENV is found in a worker, and arrives as the cause of an EnvError.
     for error in (failure, failure.__cause__):
-        if isinstance(error, WrongCall):
+        if isinstance(error, WrongCall | LimitError):
             return WRONG_CALL, str(error)
     text = str(failure) if isinstance(failure, Failure) else f"{type(failure).__name__}: {failure}"
+    # The pool's last line tells a program how to carry on, which a command's user cannot do.
+    text = re.sub(r"\n(reset\(env_indices=|Close this pool|The pool is still usable).*$", "", text)
     return FAILED, "\n".join(filter(None, [text, install_advice(failure)]))
 
 

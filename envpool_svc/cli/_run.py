@@ -127,4 +127,5 @@ def _sum_up(
         "startup_seconds": startup,
     }
     title = f"{options.env}: {describe(pool.num_envs, pool.num_workers)}, started in {startup:.2f} s"
-    outcome.text = "\n\n".join(filter(None, [title, str(stats) if stats.steps else "", "\n".join(kept)]))
+    parts = [title, str(stats)] if stats.steps else []
+    outcome.text = "\n\n".join(filter(None, [*parts, "\n".join(kept)]))

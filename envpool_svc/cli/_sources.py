@@ -88,7 +88,7 @@ class Source:
         for part in self.name.split("."):
             if not hasattr(found, part):
                 # An id needs no version, and then it looks like an attribute.
-                if self.name in getattr(sys.modules.get("gymnasium"), "registry", ()):
+                if _versions(self.name):
                     return functools.partial(_make, self.name)
                 near = suggestion(part, (name for name in dir(found) if not name.startswith("__")))
                 raise WrongCall(f"{self.module} has no {self.name!r}.{near}")
@@ -197,18 +197,20 @@ def _import_file(path: str) -> ModuleType:
     return module
 
 
+def _versions(name: str) -> list[str]:
+    """Return the registered ids that are `name` with a version. Gymnasium takes `name` for the latest."""
+    known = getattr(sys.modules.get("gymnasium"), "registry", ())
+    return [env_id for env_id in known if name and env_id.rpartition("-v")[0] == name]
+
+
 def _make(env_id: str, /, **kwargs: Any) -> Any:
     import gymnasium
-    from gymnasium.envs.registration import parse_env_id
 
     module, _, name = env_id.rpartition(":")
     if module:
         _import(module)
-    known = gymnasium.registry
-    # Gymnasium takes an id with no version to mean the latest.
-    if name not in known and not any(other.rpartition("-v")[0] == name for other in known):
-        siblings = [other for other in known if parse_env_id(other)[1] == name.rpartition("-v")[0]]
-        near = suggestion(name, siblings[-1:] or known)
+    if name not in gymnasium.registry and not _versions(name):
+        near = suggestion(name, _versions(name.rpartition("-v")[0])[-1:] or gymnasium.registry)
         raise WrongCall(
             f"There is no env {name!r}.{near}\n"
             "ENV is a Gymnasium id, package:ID, package.module:factory or file.py:factory."

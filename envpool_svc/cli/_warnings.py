@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+import sys
 import textwrap
 import warnings
 from collections.abc import Iterable
@@ -47,11 +48,16 @@ class Warnings:
         return len(self._groups)
 
     def count(self, records: Iterable[WarningRecord]) -> None:
-        """Take the counts and workers from a pool, which issues each of its warnings only once."""
+        """Take the counts and workers from a pool, which issues each of its warnings only once.
+
+        Python hides an env's deprecations by default. They are listed unless the user has set filters.
+        """
         for record in records:
-            key = _key(record.message, record.category, record.filename, record.lineno)
-            if group := self._groups.get(key):
-                group.count, group.workers = record.count, record.workers
+            place = (record.filename, record.lineno)
+            key = _key(record.message, record.category, *place)
+            if key in self._groups or not sys.warnoptions:
+                name = record.category.__name__
+                self._groups[key] = _Group(name, record.message, *place, record.count, record.workers)
 
     def to_list(self) -> list[dict[str, Any]]:
         """Return the groups as plain JSON."""

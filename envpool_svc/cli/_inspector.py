@@ -1,0 +1,122 @@
+"""The worker's half of `envpool-run check`: a trivial env for the pool, which checks the user's on request.
+
+The pool never sees the user's env, so one that it would refuse is checked like any other.
+"""
+
+from __future__ import annotations
+
+import faulthandler
+import json
+import os
+import pickle
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, BinaryIO
+
+import gymnasium
+
+from envpool_svc.cli._outcome import WrongCall
+from envpool_svc.cli._sources import Source, build, install_advice, user_traceback
+from envpool_svc.envs._adapt import adapt, describe
+from envpool_svc.envs._check import _Run, inspect_env
+from envpool_svc.envs._findings import Findings
+from envpool_svc.envs._generators import borrowed_generators
+from envpool_svc.envs._report import Report
+from envpool_svc.errors import Problem, SpecError
+
+_RECORD_BYTES = 128
+
+
+@dataclass(frozen=True)
+class Job:
+    """What to check. The worker keeps its place in files of `folder`, which outlast a crash."""
+
+    env: Source
+    env_kwargs: dict[str, Any]
+    policy: Source | None
+    steps: int
+    seed: int
+    start_timeout: float
+    step_timeout: float
+    folder: Path
+
+    def limit(self, phase: str) -> float:
+        """Return the seconds that `phase` may take."""
+        return self.start_timeout if phase in ("import", "factory") else self.step_timeout
+
+    def last_record(self) -> tuple[str, int | None, Report]:
+        """Return the phase and step that the worker began last, and what it had found by then."""
+        report: Report = pickle.loads((self.folder / "report").read_bytes())
+        phase, step, report.steps, report.episodes = json.loads((self.folder / "place").read_text())
+        return phase, step, report
+
+    def stuck_stack(self) -> str:
+        """Return the worker's stack if it hung, and otherwise nothing."""
+        return (self.folder / "stack").read_text(errors="replace")
+
+
+class Inspector(gymnasium.Env[Any, Any]):
+    """An env that is never stepped."""
+
+    def __init__(self) -> None:
+        self.observation_space = self.action_space = gymnasium.spaces.Discrete(1)
+
+    def inspect(self, job: Job) -> Report:
+        """Build, check and close the env. A hang ends this process, with its stack in the job's folder."""
+        with open(job.folder / "place", "wb") as place, open(job.folder / "stack", "wb") as stack:
+            try:
+                return _Inspection(job, place, stack).run()
+            finally:
+                faulthandler.cancel_dump_traceback_later()
+
+
+class _Inspection:
+    def __init__(self, job: Job, place: BinaryIO, stack: BinaryIO) -> None:
+        self._job, self._place, self._stack = job, place, stack
+        self._findings = Findings()
+        self._saved = -1
+
+    def run(self) -> Report:
+        job, findings = self._job, self._findings
+        self._enter(phase := "import")
+        policy = job.policy.load() if job.policy else None
+        try:
+            factory = job.env.load()
+            self._enter(phase := "factory")
+            # Gymnasium's own checker would raise at the first problem, and hide the others.
+            unchecked = {} if job.env.module else {"disable_env_checker": True}
+            made = build(factory, 0, unchecked | job.env_kwargs)
+        except WrongCall:
+            raise
+        except (Exception, SystemExit) as error:
+            return _raised(findings.report, phase, error)
+        try:
+            env = adapt(made)
+            described = describe(env)
+        except (SpecError, TypeError):
+            return inspect_env(made)
+        # As `inspect_env` does, but with findings that can be saved before each call of the env.
+        with borrowed_generators(job.seed):
+            _Run(env, described, findings, self._enter).check(job.steps, job.seed, policy)
+        self._enter("close")
+        try:
+            env.close()
+        except (Exception, SystemExit) as error:
+            _raised(findings.report, "close", error)
+        return findings.report
+
+    def _enter(self, phase: str, step: int | None = None) -> None:
+        report = self._findings.report
+        if (found := len(report.problems) + len(report.notes) + len(report.hints)) != self._saved:
+            self._saved = found
+            (self._job.folder / "report").write_bytes(pickle.dumps(report))
+        record = json.dumps([phase, step, report.steps, report.episodes])
+        os.pwrite(self._place.fileno(), record.ljust(_RECORD_BYTES).encode(), 0)
+        # This timer is a C thread, so it fires while the env holds the GIL too.
+        faulthandler.dump_traceback_later(self._job.limit(phase), exit=True, file=self._stack)
+
+
+def _raised(report: Report, phase: str, error: BaseException) -> Report:
+    report.problems.append(Problem(phase, "no exception", f"{type(error).__name__}: {error}", phase))
+    report.hints += filter(None, [user_traceback(error), install_advice(error)])
+    return report

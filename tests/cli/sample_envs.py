@@ -1,0 +1,124 @@
+"""Envs and policies that the tests name on the command line. It imports neither torch nor `tests`."""
+
+import ctypes
+import os
+import signal
+import time
+import warnings
+from pathlib import Path
+
+import gymnasium
+import numpy as np
+from gymnasium import spaces
+
+FAULTS = {
+    "raise": lambda: 1 / 0,
+    "segfault": lambda: os.kill(os.getpid(), signal.SIGSEGV),
+    "exit": lambda: os._exit(7),
+    "hang": lambda: time.sleep(1000),
+    "hang holding the GIL": lambda: ctypes.PyDLL(None).sleep(1000),
+}
+
+
+class Counting(gymnasium.Env):
+    """Observes `[steps in this episode, env index]`, and rewards with the action."""
+
+    observation_space = spaces.Box(0, 1000, (2,), np.float32)
+    action_space = spaces.Discrete(3)
+    metadata = {"render_modes": ["rgb_array"], "render_fps": 10}
+
+    def __init__(self, env_index=0, render_mode=None, length=5, sleep=0.0, says="", warns="", touches=""):
+        self.index, self.render_mode, self.length, self.sleep = env_index, render_mode, length, sleep
+        self.warns, self.touches = warns, touches
+        self.steps = 0
+        if says:
+            print(says)
+            os.write(1, f"{says} from C\n".encode())
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.count = 0
+        return self.observe(), {}
+
+    def step(self, action):
+        time.sleep(self.sleep)
+        self.count += 1
+        self.steps += 1
+        if self.warns:
+            warnings.warn(self.warns, stacklevel=1)
+        if self.touches and self.steps == 10:
+            Path(self.touches).touch()
+        done = self.count == self.length
+        return self.observe(), float(action), done, False, {"score": 1.0} if done else {}
+
+    def observe(self):
+        return np.array([self.count, self.index], np.float32)
+
+    def render(self):
+        assert self.render_mode == "rgb_array"
+        return np.full((21, 33, 3), [40 * self.count, 80 * self.index, 0], np.uint8)
+
+
+class Faulty(Counting):
+    """Meets one of FAULTS in a phase: for `step`, on its third. With `nan`, its first reward is NaN."""
+
+    def __init__(self, fault="raise", phase="step", nan=False):
+        super().__init__()
+        self.fault, self.phase, self.nan = fault, phase, nan
+        self.reach("factory")
+
+    def reach(self, phase):
+        if phase == self.phase:
+            FAULTS[self.fault]()
+
+    def reset(self, **options):
+        self.reach("reset")
+        return super().reset(**options)
+
+    def step(self, action):
+        if self.steps == 2:
+            self.reach("step")
+        observation, reward, *rest = super().step(action)
+        return observation, np.nan if self.nan and self.steps == 1 else reward, *rest
+
+    def close(self):
+        self.reach("close")
+
+
+class WithoutSpaces:
+    def reset(self, seed=None, options=None):
+        return 0, {}
+
+    def step(self, action):
+        return 0, 0.0, False, False, {}
+
+
+def blind():
+    return Counting()
+
+
+def by_index(batch):
+    batch["action"] = batch["env_index"] % 3
+    return batch
+
+
+def by_index_bare(batch):
+    return [index % 3 for index in batch["env_index"].tolist()]
+
+
+def by_index_in_a_dict(batch):
+    return {"action": batch["env_index"] % 3}
+
+
+def remembering(batch):
+    memory = batch.get("memory", batch["env_index"] * 0)
+    batch["next", "memory"] = memory + 1
+    batch["action"] = memory % 3
+    return batch
+
+
+def failing(batch):
+    raise ValueError("[bold]no idea[/bold]")
+
+
+not_a_function = 3

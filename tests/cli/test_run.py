@@ -1,0 +1,125 @@
+import json
+
+import imageio.v2 as imageio
+import numpy as np
+import pytest
+import torch
+
+from envpool_svc import ReplayBuffer
+
+
+def saved(path):
+    """Return a saved run's rows, in the order they were written."""
+    buffer = ReplayBuffer.load(path)
+    rows = buffer.sample(50 * len(buffer))
+    _, first = np.unique(rows["index"].numpy(), return_index=True)
+    assert len(first) == len(buffer)
+    return rows[torch.from_numpy(first)]
+
+
+def test_summary_of_a_gymnasium_id(command):
+    result = command("CartPole-v1", "--num-workers", 2, "--num-envs", 6, "--steps", "1.2e3")
+    assert result.out.startswith("CartPole-v1: 6 envs on 2 workers, started in ")
+    for part in ("1,200 in", "steps/s", "mean return", "memory", "waiting", "bottleneck"):
+        assert part in result.out
+    assert result.err == ""
+
+
+@pytest.mark.parametrize("extra", [(), ("--min-get", 2), ("--num-workers", 0), ("--sync-timing",)])
+@pytest.mark.parametrize("steps", [2, 103])
+def test_steps_are_exact(command, steps, extra):
+    assert command(":Counting", "--num-envs", 5, "--steps", steps, "--json", *extra).json["steps"] == steps
+
+
+def test_json_has_the_stats(command):
+    data = command(":Counting", "--num-envs", 3, "--steps", 30, "--policy", ":by_index", "--json").json
+    assert (data["episodes"], data["mean_return"], data["mean_length"]) == (6, 5.0, 5.0)
+    assert (data["num_envs"], data["restarts"], data["warnings"]) == (3, 0, [])
+    assert data["startup_seconds"] > 0 and "error" not in data
+
+
+@pytest.mark.parametrize("extra", [(), ("--min-get", 1)])
+@pytest.mark.parametrize("policy", [":by_index", ":by_index_bare", ":by_index_in_a_dict"])
+def test_each_form_of_answer_reaches_the_right_envs(command, policy, extra):
+    command(":Counting", "--num-envs", 4, "--steps", 22, "--policy", policy, "--out", "run", *extra)
+    rows = saved("run")
+    assert len(rows) == 22
+    assert rows["next", "reward"][:, 0].tolist() == (rows["observation"][:, 1] % 3).tolist()
+
+
+@pytest.mark.parametrize("extra", [(), ("--min-get", 1)])
+def test_recurrent_state_is_carried_and_saved(command, extra):
+    command(":Counting", "--num-envs", 2, "--steps", 40, "--policy", ":remembering", "--out", "run", *extra)
+    rows = saved("run")
+    for env in range(2):
+        own = rows[rows["env_index"] == env]
+        assert own["memory"].tolist() == list(range(len(own)))
+        assert own["next", "reward"][:, 0].tolist() == [step % 3 for step in range(len(own))]
+
+
+def test_a_seed_repeats_the_run(command):
+    for name, seed, workers in (("a", 1, 0), ("b", 1, 2), ("c", 2, 0)):
+        layout = ("--num-envs", 2, "--num-workers", workers)
+        command("CartPole-v1", *layout, "--steps", 40, "--seed", seed, "--out", name)
+    a, b, c = (saved(name)["next", "observation"] for name in "abc")
+    assert a.equal(b) and not a.equal(c)
+
+
+def test_a_run_is_never_overwritten(command):
+    command(":Counting", "--steps", 7, "--out", "run", "--info-keys", "score")
+    assert "already holds a run" in command(":Counting", "--out", "run", status=2).err
+    assert saved("run")["next", "info", "_score"].tolist() == [False] * 4 + [True] + [False] * 2
+
+
+@pytest.mark.parametrize("workers", [0, 3])
+def test_a_warning_appears_once_with_its_count(command, workers):
+    layout = ("--num-envs", 3, "--num-workers", workers)
+    result = command(":Counting", *layout, "--steps", 12, warns="[red]low[/red] \x1b[2J fuel")
+    assert (result.out + result.err).count("[red]low[/red] \\x1b[2J fuel") == 1
+    assert not workers or "UserWarning, 12 times in workers 0-2" in result.out
+
+
+def test_a_failed_env_ends_with_its_traceback_and_the_stats_so_far(command):
+    result = command(":Faulty", "--num-workers", 2, "--json", status=1)
+    assert result.json["steps"] == 4 and "ZeroDivisionError" in result.json["error"]
+    assert "envs 0-1 failed in step" in result.err and "1 / 0" in result.err
+
+
+def test_a_failed_policy_shows_only_its_own_frames(command):
+    err = command(":Counting", "--policy", ":failing", status=1).err
+    assert "ValueError: [bold]no idea[/bold]" in err and "_driving.py" not in err
+
+
+def test_step_timeout(command):
+    err = command(":Faulty", "--step-timeout", 0.5, fault="hang", status=1).err
+    assert "WorkerTimeoutError" in err and "sample_envs.py" in err
+
+
+def test_restarts_carry_on_and_lost_steps_are_not_saved(command):
+    result = command(":Faulty", "--steps", 8, "--max-restarts", 5, "--out", "run", "--json", fault="segfault")
+    assert result.json["restarts"] == 2
+    assert len(saved("run")) == result.json["steps"] == 6
+
+
+def test_trace(command, tmp_path):
+    command(":Counting", "--num-workers", 2, "--steps", 10, "--trace", "new/trace.json")
+    events = json.loads((tmp_path / "new/trace.json").read_text())["traceEvents"]
+    assert sum(event["name"] == "step" for event in events) == 10
+
+
+def test_gif_tiles_the_first_envs(command):
+    command(":Counting", "--num-envs", 4, "--steps", 16, "--video", "a.gif", "--video-envs", 3)
+    frames = np.stack([frame[..., :3] for frame in imageio.mimread("a.gif")])
+    assert frames.shape == (5, 46, 70, 3)
+    for env, (row, column) in enumerate([(0, 0), (0, 69), (45, 0)]):
+        assert frames[:, row, column].tolist() == [[40 * step, 80 * env, 0] for step in range(5)]
+
+
+def test_mp4_follows_env_0_up_to_the_frame_limit(command):
+    options = ("--num-envs", 3, "--min-get", 3, "--steps", 60, "--video", "a b.MP4", "--video-frames", 7)
+    assert "7 frames in a b.MP4" in command(":Counting", *options).out
+    with imageio.get_reader("a b.MP4") as reader:
+        assert reader.get_meta_data()["fps"] == 10
+        frames = list(reader.iter_data())
+    assert frames[0].shape == (22, 34, 3)
+    assert [round(frame[8, 8, 0] / 40) for frame in frames] == [0, 1, 2, 3, 4, 0, 1]
