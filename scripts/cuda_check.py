@@ -1,0 +1,86 @@
+"""Runs the CUDA tests and the device benchmark. It needs a GPU, and a checkout: nothing is installed.
+
+    python scripts/cuda_check.py [--wheels DIR]
+
+The exit status is 0 if every test passes and the transfer meets its target, 1 if not, and 2 without a GPU.
+"""
+
+import argparse
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parent.parent
+TESTS = ["tests/test_timing.py", "tests/pool/test_cuda.py"]
+TARGET = 1.5
+
+
+def benchmark(device, rounds=200):
+    """Print the time that a batch of 64 Pong-shaped frames takes to `device`, and return the speed-up."""
+    import torch
+
+    from envpool_svc import AsyncEnvPool, timeit
+    from tests.pool.device_envs import Frames
+
+    with AsyncEnvPool(Frames, 2, num_envs=64, device=device) as pool:
+        pageable = pool.reset(seed=0).cpu().clone()
+        ways = {
+            "pool.observe()": pool.observe,
+            "pageable .to()": lambda: pageable.to(device, non_blocking=False),
+        }
+        times = {name: [] for name in ways}
+        for _ in range(rounds + 20):
+            for name, move in ways.items():
+                with timeit(name, sync=True, device=device) as timer:
+                    move()
+                times[name].append(timer.elapsed())
+        if not torch.equal(pool.observe()["observation"].cpu(), pageable["observation"]):
+            raise SystemExit("The pool's frames differ from the pageable batch.")
+        medians = {name: statistics.median(seconds[20:]) for name, seconds in times.items()}
+        for name, median in medians.items():
+            print(f"{name}  {median * 1e6:,.0f} us (median of {rounds}, interleaved)")
+        td = pool.reset(seed=0)
+        for _ in range(rounds):
+            _, td = pool.step_and_maybe_reset(pool.rand_action(td))
+        print(f"\n{pool.stats()}\n")
+    return medians["pageable .to()"] / medians["pool.observe()"]
+
+
+def check(folders):
+    sys.path[:0] = folders
+    import torch
+
+    if not torch.cuda.is_available():
+        print(f"torch {torch.__version__} finds no CUDA GPU, so nothing was checked.", file=sys.stderr)
+        return 2
+    print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}, CUDA {torch.version.cuda}", flush=True)
+    variables = {**os.environ, "PYTHONPATH": os.pathsep.join(filter(None, sys.path))}
+    tests = subprocess.run([sys.executable, "-m", "pytest", "-m", "cuda", *TESTS], cwd=ROOT, env=variables)
+    ratio = benchmark("cuda")
+    print(f"tests: {'FAILED' if tests.returncode else 'passed'}")
+    print(
+        f"transfer: {ratio:.2f}x a pageable copy; target {TARGET}x {'met' if ratio >= TARGET else 'MISSED'}"
+    )
+    return int(tests.returncode != 0 or ratio < TARGET)
+
+
+def main():
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument("--wheels", type=Path, metavar="DIR", help="use these wheels, for this run only")
+    folder = parser.parse_args().wheels
+    with tempfile.TemporaryDirectory() as extras:
+        if folder:
+            if not (wheels := sorted(folder.glob("*.whl"))):
+                parser.error(f"{folder} holds no wheels")
+            pip = [sys.executable, "-m", "pip", "install", "--quiet", "--no-index", "--no-deps"]
+            subprocess.run([*pip, "--target", extras, *wheels], check=True)
+        return check([str(ROOT), str(ROOT / "workers"), extras])
+
+
+if __name__ == "__main__":
+    sys.exit(main())
