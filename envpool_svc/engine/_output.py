@@ -11,6 +11,7 @@ import selectors
 import sys
 import threading
 from collections import OrderedDict, deque
+from collections.abc import Callable, Iterable
 
 _LINE = re.compile(r"[^\r\n]*(?:\r\n|\r|\n)")
 _MOST_REMEMBERED = 8192
@@ -34,6 +35,39 @@ class Printer:
         self.streams: list[_Stream] = []
 
 
+def show(stream: str, text: str) -> None:
+    """Write to this process's `stdout` or `stderr`."""
+    # The caller's stream may be closed or missing. The pipes must be emptied all the same.
+    with contextlib.suppress(Exception):
+        target = getattr(sys, stream)
+        encoding = getattr(target, "encoding", None) or "utf-8"
+        target.write(text.encode(encoding, "backslashreplace").decode(encoding))
+        target.flush()
+
+
+class Repeats:
+    """Lets a printer's k-th printing of a line through, unless another has printed it k times."""
+
+    def __init__(self) -> None:
+        # For each recent line: how often it was shown (under None), and printed by each printer.
+        self._counts: OrderedDict[int, dict[object, int]] = OrderedDict()
+
+    def drop(self, printer: object, stream: str, lines: Iterable[str]) -> list[str]:
+        """Return those of `lines` that are to be shown."""
+        return [line for line in lines if self._is_new(printer, hash((stream, line)))]
+
+    def _is_new(self, printer: object, key: int) -> bool:
+        counts = self._counts.setdefault(key, {None: 0})
+        self._counts.move_to_end(key)
+        if len(self._counts) > _MOST_REMEMBERED:
+            self._counts.popitem(last=False)
+        counts[printer] = printed = counts.get(printer, 0) + 1
+        if printed <= counts[None]:
+            return False
+        counts[None] = printed
+        return True
+
+
 class _Stream:
     def __init__(self, printer: Printer, name: str, file: io.FileIO) -> None:
         self.printer, self.name, self.file = printer, name, file
@@ -42,11 +76,15 @@ class _Stream:
 
 
 class OutputRelay:
-    """A thread that empties the workers' pipes, whatever the caller is doing, so that none blocks."""
+    """A thread that empties the workers' pipes, whatever the caller is doing, so that none blocks.
+
+    Attributes:
+        sink: called with the name of a stream and its lines that are no repeats.
+    """
 
     def __init__(self) -> None:
-        # For each recent line: how often it was shown (under None), and printed by each process.
-        self._counts: OrderedDict[int, dict[Printer | None, int]] = OrderedDict()
+        self.sink: Callable[[str, list[str]], None] = lambda stream, lines: show(stream, "".join(lines))
+        self._repeats = Repeats()
         self._lock = threading.RLock()
         self._selector = selectors.DefaultSelector()
         self._stopped, self._stop = pipe()
@@ -122,22 +160,5 @@ class OutputRelay:
 
     def _show(self, stream: _Stream, lines: list[str]) -> None:
         stream.printer.tail.extend(line[:_TAIL_WIDTH].rstrip() for line in lines[-_TAIL_LINES:])
-        if text := "".join(line for line in lines if self._is_new(stream, line)):
-            # The caller's stream may be closed or missing. The pipes must be emptied all the same.
-            with contextlib.suppress(Exception):
-                target = getattr(sys, stream.name)
-                encoding = getattr(target, "encoding", None) or "utf-8"
-                target.write(text.encode(encoding, "backslashreplace").decode(encoding))
-                target.flush()
-
-    def _is_new(self, stream: _Stream, line: str) -> bool:
-        key = hash((stream.name, line))
-        counts = self._counts.setdefault(key, {None: 0})
-        self._counts.move_to_end(key)
-        if len(self._counts) > _MOST_REMEMBERED:
-            self._counts.popitem(last=False)
-        counts[stream.printer] = printed = counts.get(stream.printer, 0) + 1
-        if printed <= counts[None]:
-            return False
-        counts[None] = printed
-        return True
+        if new := self._repeats.drop(stream.printer, stream.name, lines):
+            self.sink(stream.name, new)

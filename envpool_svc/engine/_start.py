@@ -2,15 +2,35 @@
 
 from __future__ import annotations
 
+import dataclasses
+import importlib.util
+
 from envpool_svc.engine._engine import Engine
 from envpool_svc.engine._local import Local
 from envpool_svc.engine._options import Options, Plan
+from envpool_svc.engine._ray_placement import Needs
 from envpool_svc.engine._transport import Transport
 
 
 def start(plan: Plan, options: Options) -> Engine:
     """Return an engine with its envs built."""
+    if options.cluster:
+        return _start_on_ray(plan, options)
+    if options.cluster_resources is not None:
+        raise ValueError("cluster_resources needs cluster='ray'")
     return Engine(_transport(plan, options), options)
+
+
+def _start_on_ray(plan: Plan, options: Options) -> Engine:
+    if not plan.num_workers:
+        raise ValueError("cluster='ray' needs worker processes, but num_workers is 0")
+    needs = Needs(options.cluster_resources)
+    if not importlib.util.find_spec("ray"):
+        raise ModuleNotFoundError("cluster='ray' needs Ray. Run: pip install 'envpool-svc[ray]'", name="ray")
+    from envpool_svc.engine._ray_engine import ClusterEngine
+
+    # The hosts get the options, and the caller's mapping may be of a kind that does not pickle.
+    return ClusterEngine(plan, dataclasses.replace(options, cluster_resources=None), needs)
 
 
 def _transport(plan: Plan, options: Options) -> Transport:

@@ -1,0 +1,444 @@
+"""The pool on two real Ray nodes, which share this machine and talk over its loopback interface."""
+
+import _thread
+import functools
+import json
+import os
+import signal
+import subprocess
+import sys
+import threading
+import time
+import warnings
+from pathlib import Path
+
+import gymnasium
+import numpy as np
+import psutil
+import pytest
+import torch
+from gymnasium import spaces
+
+from envpool_svc import AsyncEnvPool
+from envpool_svc.errors import (
+    EnvError,
+    LimitError,
+    PoolTimeoutError,
+    WorkerDiedError,
+    WorkerTimeoutError,
+)
+from scripts.benchmark_ray import SMALL_NODE, loopback_cluster
+from tests.processes import eventually, is_gone, pool_processes, start_script
+from tests.toy_envs import CountingEnv, Hooked
+
+pytestmark = pytest.mark.keeps_descriptors
+
+on_ray = functools.partial(AsyncEnvPool, cluster="ray", cluster_resources={"CPU": 0.5})
+NODE = r"on node \S+/[0-9a-f]{8}"
+
+
+@pytest.fixture(scope="module")
+def cluster():
+    """Each node has two CPUs. The GPUs are only numbers that Ray hands out."""
+    nodes = {"num_cpus": 2, "num_gpus": 2}, {"num_cpus": 2}
+    checks = {"initial_delay_ms": 0, "period_ms": 300, "failure_threshold": 4}
+    with loopback_cluster(*nodes, **{f"health_check_{key}": value for key, value in checks.items()}) as made:
+        yield made
+
+
+@pytest.fixture
+def ray(cluster):
+    import ray
+
+    assert eventually(lambda: ray.available_resources().get("CPU") == 4)
+    return ray
+
+
+def varied_envs():
+    """Return a factory, by value, of envs with random lengths, images, text, infos and nested actions."""
+
+    class Varied(gymnasium.Env):
+        observation_space = spaces.Dict(
+            image=spaces.Box(0, 255, (160, 160, 3), np.uint8), words=spaces.Text(40), last=spaces.Discrete(3)
+        )
+        action_space = spaces.Dict(choice=spaces.Discrete(3), force=spaces.Box(-1, 1, (2,)))
+
+        def reset(self, *, seed=None, options=None):
+            super().reset(seed=seed)
+            return self.observe(0), {}
+
+        def step(self, action):
+            luck = self.np_random.random()
+            info = {"luck": luck} if luck > 0.5 else {}
+            return (
+                self.observe(action["choice"]),
+                luck + float(action["force"][0]),
+                luck < 0.2,
+                luck > 0.9,
+                info,
+            )
+
+        def observe(self, choice):
+            image = self.np_random.integers(0, 256, (160, 160, 3), np.uint8)
+            return {"image": image, "words": f"w{image[0, 0, 0]}", "last": int(choice)}
+
+    return Varied
+
+
+def assert_same(ours, theirs):
+    keys = set(theirs.keys(True, True, is_leaf=lambda kind: not kind.__name__.endswith("TensorDict")))
+    assert keys == set(ours.keys(True, True, is_leaf=lambda kind: not kind.__name__.endswith("TensorDict")))
+    for key in keys:
+        assert (
+            ours.get(key).tolist() == theirs.get(key).tolist()
+            if "words" in key
+            else ours[key].equal(theirs[key])
+        )
+
+
+def zeros(td):
+    return td.set("action", torch.zeros(len(td), dtype=torch.int64))
+
+
+def actor_of(pid):
+    return next(parent for parent in psutil.Process(pid).parents() if parent.name().startswith("ray::"))
+
+
+def test_without_a_connection_or_an_address_it_says_so(tmp_path, monkeypatch):
+    monkeypatch.delenv("RAY_ADDRESS", raising=False)
+    source = """
+        import ray
+        from envpool_svc import AsyncEnvPool, EnvPoolError
+        try:
+            AsyncEnvPool("CartPole-v1", cluster="ray")
+        except EnvPoolError as error:
+            print(ray.is_initialized(), error)
+    """
+    with start_script(tmp_path, source) as script:
+        out, _ = script.communicate()
+    assert out.startswith("False cluster='ray' needs a Ray cluster") and "RAY_ADDRESS" in out
+
+
+def test_the_test_cluster_stays_on_loopback(ray):
+    assert {node["NodeManagerAddress"] for node in ray.nodes()} == {"127.0.0.1"}
+    processes = psutil.Process().children(recursive=True)
+    assert not [process for process in processes if "dashboard.py" in " ".join(process.cmdline())]
+    sockets = [
+        each for process in processes if process.name() == "raylet" for each in process.net_connections()
+    ]
+    assert sockets and all(each.laddr.ip.endswith(("127.0.0.1", "::1")) for each in sockets)
+
+
+def test_seeded_data_is_that_of_a_local_pool(ray):
+    def run(pool):
+        batches = [pool.reset(seed=3), pool.rollout(12), pool.rollout(6, min_get=2)]
+        batches.append(pool.reset(seed=[5, 6], env_indices=[6, 1]))
+        for envs in ([6, 0, 3], [4], [6, 5, 4, 3, 2, 1, 0]):
+            batches += pool.step_and_maybe_reset(pool.rand_action(pool.observe(envs)))
+        batches += [pool.step(pool.rand_action(pool.observe())), pool.evaluate(None, 9, seed=1)]
+        return batches, pool.infos(final=True), pool.stats().episodes
+
+    options = {"num_envs": 7, "info_keys": ["luck"]}
+    with on_ray(varied_envs(), 4, **options) as pool, AsyncEnvPool(varied_envs(), 2, **options) as local:
+        (ours, *our_rest), (theirs, *their_rest) = run(pool), run(local)
+    assert theirs[1]["next", "terminated"].any() and theirs[1]["next", "truncated"].any()
+    for pair in zip(ours, theirs, strict=True):
+        assert_same(*pair)
+    assert our_rest == their_rest
+
+
+def test_the_three_faces_give_what_they_give_locally(ray):
+    def run(pool):
+        envs = pool.as_gymnasium()
+        results = [envs.reset(seed=0)[0], *(envs.step(np.ones(4, int))[:4] for _ in range(15))]
+        sb3 = pool.as_sb3()
+        sb3.seed(1)
+        results.append(sb3.reset())
+        for _ in range(15):
+            *arrays, infos = sb3.step(np.ones(4, int))
+            results += [arrays, [info.get("terminal_observation") for info in infos]]
+        torchrl = pool.as_torchrl()
+        torchrl.set_seed(2)
+        push = torch.ones(4, dtype=torch.int64)
+        batch = torchrl.rollout(15, lambda td: td.set("action", push), break_when_any_done=False)
+        assert batch["next", "done"].any()
+        return [*results, batch["observation"].numpy(), batch["next", "observation"].numpy()]
+
+    with on_ray("CartPole-v1", 2, num_envs=4) as pool, AsyncEnvPool("CartPole-v1", 0, num_envs=4) as local:
+        np.testing.assert_equal(run(pool), run(local))
+
+
+def test_first_ready_timeouts_and_interrupts(ray, tmp_path):
+    gate = tmp_path / "gate"
+
+    def hold_env_0(env, result):
+        while env.index == 0 and not gate.exists():
+            time.sleep(0.01)
+
+    with on_ray(Hooked, 4, env_kwargs={"on_step": hold_env_0}) as pool:
+        gate.touch()
+        pool.rollout(2)
+        gate.unlink()
+        # Env 1 shares its host with the env that is held.
+        pool.send(zeros(pool.observe()))
+        for count in range(3, 23):
+            _, td = pool.recv(3)
+            assert sorted(td["observation"][:, :2].tolist()) == [[count, 1], [count, 2], [count, 3]]
+            pool.send(zeros(td))
+        pool.recv(3)
+        # Messages in quick succession overtake each other on the host.
+        for count in range(24, 124):
+            for env in (1, 2, 3):
+                pool.send(zeros(pool.observe([env])))
+            assert pool.recv(3)[1]["observation"][:, 0].tolist() == [count] * 3
+        for timeout in (0, 0.1):
+            with pytest.raises(PoolTimeoutError) as late:
+                pool.recv(timeout=timeout)
+            assert late.value.env_indices == [0]
+        assert pool.get_attr("count", [1, 3]) == [123, 123]
+        gate.touch()
+        assert pool.recv()[1]["observation"].tolist() == [[3, 0, 0]]
+
+        # A step starts with `send`, not with the next call.
+        pool.set_attr("on_step", lambda env, result: (tmp_path / f"ran{env.index}").touch())
+        pool.send(zeros(pool.observe([1, 2])))
+        assert eventually(lambda: (tmp_path / "ran1").exists() and (tmp_path / "ran2").exists())
+
+        pool.set_attr("on_step", None)
+        for delay in np.random.default_rng(0).uniform(0.001, 0.02, 30):
+            pool.reset()
+            timer = threading.Timer(delay, _thread.interrupt_main)
+            with pytest.raises(KeyboardInterrupt):
+                timer.start()
+                while True:
+                    pool.step_and_maybe_reset([0, 1, 2, 0])
+            timer.join()
+            pool.reset()
+            assert pool.step([2] * 4)["next", "observation"].tolist() == [[1, env, 2] for env in range(4)]
+
+
+def test_messages_stats_and_trace(ray, tmp_path, monkeypatch):
+    from envpool_svc.engine import _ray_cluster
+
+    with on_ray(CountingEnv, 4, num_envs=6, env_kwargs={"episode_length": 5}) as pool:
+        pool.rollout(2)
+        requests, request = [], _ray_cluster.Link.request
+        monkeypatch.setattr(_ray_cluster.Link, "request", lambda *given: requests.append(request(*given)))
+        pool.rollout(98)
+        # A host whose workers finish far apart, as on a busy machine, answers twice.
+        assert 2 * 98 <= len(requests) < 2.5 * 98
+
+        stats = pool.stats()
+        assert (stats.steps, stats.episodes) == (600, 120)
+        assert sorted((node.workers, node.steps) for node in stats.nodes.values()) == [(2, 200), (2, 400)]
+        assert {name.split("/")[1] for name in stats.nodes} == {node["NodeID"][:8] for node in ray.nodes()}
+        assert all(node.memory_bytes > 1 << 20 for node in stats.nodes.values())
+        assert ray.available_resources()["CPU"] == 2
+        assert pool.call("observe", 7, env_indices=[5])[0].tolist() == [0, 5, 7]
+
+        # Here the driver's clock runs 1,000 s ahead of the nodes'.
+        monkeypatch.setattr(_ray_cluster, "perf_counter", lambda: time.perf_counter() + 1000)
+        spans, engine = [], pool._engine
+        engine.crew.on_span = lambda worker, span: spans.append(span)
+        engine.configure(spans=True)
+        began = time.perf_counter() + 1000
+        pool.rollout(3)
+        assert len(spans) == 12
+        assert all(began < span.start < span.end < time.perf_counter() + 1000 for span in spans)
+    assert pool.stats().steps == 618
+
+
+def test_warnings_and_lines_appear_once_and_errors_name_the_node(ray, capsys, caplog):
+    def make_env(env_index):
+        os.write(1, b"a banner\n")
+        warnings.warn("an old env", UserWarning, stacklevel=1)
+
+        def on_step(env, result):
+            print("stepping", file=sys.stderr)
+            if env.index == 3 and env.count == 3:
+                print("about to fail")
+                raise KeyError("no such joint")
+
+        def close():
+            raise OSError("cannot close")
+
+        env = Hooked(on_step, env_index=env_index)
+        if env_index == 2:
+            env.close = close
+        return env
+
+    with warnings.catch_warnings(record=True) as shown:
+        warnings.simplefilter("always")
+        pool = on_ray(make_env, 4)
+    with pool:
+        assert [str(warning.message) for warning in shown].count("an old env") == 1
+        assert [(record.count, record.workers) for record in pool.warnings] == [(4, [0, 1, 2, 3])]
+        with pytest.raises(
+            EnvError, match=rf"(?s)worker 3, pid {pool.worker_pids[3]} {NODE}.*about to"
+        ) as error:
+            pool.rollout(3)
+        assert isinstance(error.value.__cause__, KeyError)
+        assert sorted(pool.recv(3)[1]["env_index"].tolist()) == [0, 1, 2]
+        assert pool.reset(env_indices=error.value.env_indices)["observation"].tolist() == [[0, 3, -1]]
+    out, err = capsys.readouterr()
+    assert (out.count("a banner"), out.count("about to fail"), err.count("stepping")) == (1, 1, 3)
+    assert "cannot close" in caplog.text
+
+
+def test_workers_get_their_gpu_one_thread_and_the_drivers_surroundings(ray, tmp_path, monkeypatch):
+    (tmp_path / "code").mkdir()
+    (tmp_path / "code" / "only_here.py").write_text("from tests.toy_envs import Hooked")
+    monkeypatch.setattr(sys, "path", [*sys.path, "/no/such/folder", str(tmp_path / "code")])
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.delenv("OMP_NUM_THREADS", raising=False)
+    for name, module in {"Here-v0": "only_here", "Unused-v0": "on_no_node"}.items():
+        spec = gymnasium.envs.registration.EnvSpec(name, f"{module}:Hooked", disable_env_checker=True)
+        monkeypatch.setitem(gymnasium.registry, name, spec)
+    with on_ray("Here-v0", 4, cluster_resources={"GPU": 0.5, "CPU": 0.5}) as pool:
+        seen = pool.call("run", lambda env: (os.environ["CUDA_VISIBLE_DEVICES"], os.getcwd()))
+    assert sorted(seen) == [(gpu, str(tmp_path)) for gpu in "0011"]
+    with on_ray(Hooked, 1, cluster_resources={"CPU": 2}) as pool:
+        assert pool.call("run", lambda env: os.environ["OMP_NUM_THREADS"]) == ["1"]
+
+
+def test_a_cluster_that_is_too_small_is_refused_with_the_amounts(ray):
+    with pytest.raises(
+        LimitError, match=r"room for 4 of workers 0-4. They need 5 CPU \(1 CPU each\).* 4 CPU free"
+    ):
+        AsyncEnvPool(CountingEnv, 5, cluster="ray")
+
+
+def test_workers_and_actors_are_replaced_and_their_steps_marked(ray):
+    def step():
+        transition, td = pool.step_and_maybe_reset([1] * 4)
+        lost = transition["next", "restarted"][:, 0]
+        assert transition["next", "truncated"][:, 0].equal(lost) and td["is_init"][:, 0].equal(lost)
+        assert transition["next", "reward"][:, 0].equal(1.0 * ~lost)
+        assert transition["next", "observation"][lost].equal(transition["observation"][lost])
+        return lost.nonzero()[:, 0].tolist()
+
+    with on_ray(Hooked, 4, max_restarts=3, step_timeout=1.5) as pool:
+        pool.reset()
+        pool.set_attr("colour", "red")
+        assert step() == []
+        os.kill(pool.worker_pids[2], signal.SIGKILL)
+        assert [step(), step()] == [[2], []]
+        pool.call("run", lambda env: setattr(env, "on_step", lambda *_: 1 / 0), env_indices=[1])
+        assert [step(), step()] == [[1], []]
+        pool.call("run", lambda env: setattr(env, "sleep", 60), env_indices=[3])
+        assert [step(), step()] == [[3], []]
+
+        old = pool.worker_pids
+        actor_of(old[0]).kill()
+        assert [step(), step()] == [[0, 1], []]
+        assert eventually(lambda: is_gone(old[0]) and is_gone(old[1])) and pool.worker_pids[2:] == old[2:]
+        assert pool.get_attr("colour") == ["red"] * 4
+        assert (pool.stats().restarts, pool.stats().steps) == (5, 9 * 4 - 5)
+
+
+def test_a_removed_node_is_replaced_elsewhere_or_is_an_error(ray, cluster):
+    node = cluster.add_node(num_cpus=2, resources={"rare": 1}, **SMALL_NODE)
+    try:
+        lasting = on_ray(CountingEnv, 3, num_envs=6, max_restarts=1, env_kwargs={"sleep": 0.01})
+        fragile = on_ray(CountingEnv, 1, cluster_resources={"rare": 0.5})
+        homeless = on_ray(CountingEnv, 1, cluster_resources={"rare": 0.5}, max_restarts=1)
+        for pool in (lasting, fragile, homeless):
+            pool.rollout(2)
+        (moved,) = [worker.index for worker in lasting.stats().workers if node.node_id[:8] in worker.node]
+        old = lasting.worker_pids[moved]
+    finally:
+        remover = threading.Timer(0.1, cluster.remove_node, [node, False])
+        remover.start()
+    with lasting, fragile, homeless:
+        batches = [lasting.rollout(5)]
+        while not batches[-1]["next", "restarted"].any():
+            batches.append(lasting.rollout(5))
+        remover.join()
+        batch = torch.cat([*batches, lasting.rollout(5)], 1)
+        assert batch["next", "restarted"].sum((1, 2)).tolist() == [env // 2 == moved for env in range(6)]
+        assert batch["observation"][:, :, 0].equal(batch["step_count"][:, :, 0].float())
+        assert len(lasting.stats().nodes) == 2 and eventually(lambda: is_gone(old))
+
+        with pytest.raises(WorkerDiedError, match=rf"on node \S+/{node.node_id[:8]}, with env 0, was lost"):
+            fragile.rollout(1)
+        with pytest.raises(WorkerDiedError, match=r"(?s)found no room.*need 0.5 rare"):
+            homeless.rollout(1)
+
+
+def test_a_frozen_host_times_out(ray, monkeypatch):
+    monkeypatch.setattr("envpool_svc.engine._ray._SILENT_SECONDS", 1.5)
+    with on_ray(CountingEnv, 1, step_timeout=0.5) as pool:
+        pool.reset()
+        actor = actor_of(pool.worker_pids[0])
+        actor.suspend()
+        try:
+            with pytest.raises(WorkerTimeoutError, match=f"{NODE}.* no word from its Ray actor"):
+                pool.rollout(1)
+        finally:
+            actor.kill()
+
+
+def test_every_node_cleans_up_when_the_driver_is_killed(ray, cluster, tmp_path, monkeypatch):
+    monkeypatch.setenv("RAY_ADDRESS", cluster.address)
+    source = """
+        import time
+        from subprocess import Popen
+        from envpool_svc import AsyncEnvPool
+        from tests.toy_envs import Hooked
+
+        pool = AsyncEnvPool(Hooked, 2, cluster="ray")
+        children = pool.call("run", lambda env: Popen(["sleep", "100"], start_new_session=True).pid)
+        print(*children, flush=True)
+        pool.call("run", lambda env: time.sleep(100))
+    """
+    with start_script(tmp_path, source) as script:
+        try:
+            children = list(map(int, script.stdout.readline().split()))
+            assert len(children) == 2 and pool_processes()
+        finally:
+            script.kill()
+    assert eventually(lambda: not pool_processes() and all(map(is_gone, children)))
+    assert eventually(lambda: ray.available_resources().get("CPU") == 4)
+
+
+def test_envs_are_closed_when_the_driver_exits(ray, cluster, tmp_path, monkeypatch):
+    monkeypatch.setenv("RAY_ADDRESS", cluster.address)
+    source = """
+        from envpool_svc import AsyncEnvPool
+        from tests.toy_envs import CountingEnv
+
+        class Polite(CountingEnv):
+            def close(self):
+                print("closed")
+
+        pool = AsyncEnvPool(Polite, 1, cluster="ray")
+    """
+    with start_script(tmp_path, source) as script:
+        out, err = script.communicate()
+    assert (out, script.returncode) == ("closed\n", 0), err
+
+
+def test_the_command_runs_on_the_cluster(ray, cluster):
+    command = [Path(sys.executable).with_name("envpool-run"), "CartPole-v1", "--cluster", "ray", "--json"]
+    done = subprocess.run(
+        [*command, "--num-workers", "2", "--steps", "200"],
+        env={**os.environ, "RAY_ADDRESS": cluster.address},
+        capture_output=True,
+        text=True,
+    )
+    assert done.returncode == 0, done.stderr
+    stats = json.loads(done.stdout)
+    assert [stats[key] for key in stats if key.startswith("node/") and key.endswith("/steps")] == [100, 100]
+
+
+def test_a_pool_that_outlives_its_connection_makes_no_new_one(ray, cluster):
+    try:
+        with on_ray(CountingEnv, 1) as pool:
+            pool.rollout(1)
+            ray.shutdown()
+            with pytest.raises(WorkerDiedError, match="has disconnected"):
+                pool.rollout(1)
+            assert pool.stats().steps == 1
+        assert not ray.is_initialized()
+    finally:
+        ray.init(cluster.address, ignore_reinit_error=True)
