@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import inspect
 import random
 from collections.abc import Callable, Iterator
@@ -42,7 +43,7 @@ def drive(
     pool: AsyncEnvPool, batch: TensorDict, policy: Policy | None, steps: int, min_get: int | None
 ) -> Iterator[TensorDict]:
     """Yield the transitions of exactly `steps` env steps, starting from the input batch of all envs."""
-    act = pool.rand_action if policy is None else _Acting(pool, policy)
+    act = functools.partial(_act_at_random, pool) if policy is None else _Acting(pool, policy)
     if min_get is None:
         whole, rest = divmod(steps, pool.num_envs)
         for _ in range(whole):
@@ -59,6 +60,13 @@ def drive(
         transition, batch = pool.recv(min(min_get, in_flight))
         in_flight -= len(batch)
         yield transition
+
+
+def _act_at_random(pool: AsyncEnvPool, batch: TensorDict) -> TensorDict:
+    try:
+        return pool.rand_action(batch)
+    except NotImplementedError:
+        raise WrongCall("The action space has no `sample` method. Give it one, or pass --policy.") from None
 
 
 class _Acting:

@@ -70,7 +70,9 @@ def _explain(failure: Exception) -> tuple[int, str]:
             return WRONG_CALL, str(error)
     text = str(failure) if isinstance(failure, Failure) else f"{type(failure).__name__}: {failure}"
     # The pool's last line tells a program how to carry on, which a command's user cannot do.
-    text = re.sub(r"\n(reset\(env_indices=|Close this pool|The pool is still usable).*$", "", text)
+    text = re.sub(
+        r"\n(reset\(env_indices=|Close this pool|The pool is still usable|Nothing was sent).*$", "", text
+    )
     return FAILED, "\n".join(filter(None, [text, install_advice(failure)]))
 
 

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING
 
 from envpool_svc.cli import _video
 from envpool_svc.cli._opening import counted, describe, open_pool
-from envpool_svc.cli._outcome import Outcome, WrongCall
+from envpool_svc.cli._outcome import Failure, Outcome, WrongCall
 from envpool_svc.cli._progress import Update, progress
 from envpool_svc.cli._warnings import Warnings
 from envpool_svc.pool import AsyncEnvPool
@@ -54,8 +54,11 @@ def run(options: argparse.Namespace, outcome: Outcome, warnings: Warnings) -> No
         if sys.stderr.isatty():
             transitions = _showing(transitions, options.steps, update, warnings)
         for transition in transitions:
-            if writer:
-                writer.append(transition)
+            try:
+                if writer:
+                    writer.append(transition)
+            except TypeError as error:
+                raise Failure(f"--out: {error}") from error
 
 
 def _require_possible(options: argparse.Namespace) -> None:

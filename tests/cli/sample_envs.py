@@ -85,6 +85,20 @@ class Faulty(Counting):
         self.reach("close")
 
 
+class Opaque(gymnasium.Space):
+    def contains(self, value):
+        return True
+
+
+class Exotic(Counting):
+    """Its actions cannot be sampled, and its observations cannot be saved."""
+
+    observation_space = action_space = Opaque()
+
+    def observe(self):
+        return {self.count}
+
+
 class WithoutSpaces:
     def reset(self, seed=None, options=None):
         return 0, {}

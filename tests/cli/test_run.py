@@ -90,6 +90,13 @@ def test_a_failed_policy_shows_only_its_own_frames(command):
     assert "ValueError: [bold]no idea[/bold]" in err and "_driving.py" not in err
 
 
+def test_spaces_that_cannot_be_sampled_or_saved(command):
+    assert "pass --policy" in command(":Exotic", status=2).err
+    assert command(":Exotic", "--policy", ":by_index_bare", "--steps", 3, "--json").json["steps"] == 3
+    err = command(":Exotic", "--policy", ":by_index_bare", "--out", "run", status=1).err
+    assert "--out: Cannot save 'observation'" in err
+
+
 def test_step_timeout(command):
     err = command(":Faulty", "--step-timeout", 0.5, fault="hang", status=1).err
     assert "WorkerTimeoutError" in err and "sample_envs.py" in err
