@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Iterator, Mapping
 from typing import Any
 
 import gymnasium
 
+from envpool_svc.envs._duck import Adapter, DuckEnv
+from envpool_svc.envs._special_specs import Total
 from envpool_svc.errors import Problem, SpecError
 from envpool_svc.specs import Bounded, Composite, NonTensor, Spec, Unbounded, from_gymnasium, to_gymnasium
 from envpool_svc.specs._arrays import Ranged
@@ -35,19 +38,44 @@ def adapt(made: object) -> Env:
         raise TypeError(f"Expected an env, but found the class {made.__name__}. Call it: {made.__name__}().")
     if isinstance(made, str):
         raise TypeError(f"Expected an env, but found the string {made!r}. Use gymnasium.make({made!r}).")
-    if isinstance(made, gymnasium.vector.VectorEnv) or (
-        hasattr(made, "num_envs") and hasattr(made, "step_wait")
+    is_torchrl = _is_a(made, "torchrl.envs.common", "EnvBase")
+    if (
+        isinstance(made, gymnasium.vector.VectorEnv)
+        or (is_torchrl and made.batch_size)  # type: ignore[attr-defined]
+        or (hasattr(made, "num_envs") and hasattr(made, "step_wait"))
+        or (hasattr(made, "num_envs") and hasattr(made, "step_and_maybe_reset") and not is_torchrl)
     ):
         raise TypeError(
             f"Expected one env, but found {name}, which is already vectorised. "
             "Make a single env, and let the pool's `num_envs` say how many there are."
         )
+    if is_torchrl:
+        from envpool_svc.envs._torchrl import TorchRLEnv
+
+        return TorchRLEnv(made)
+    if _is_a(made, "pettingzoo.utils.env", "ParallelEnv"):
+        from envpool_svc.envs._pettingzoo import PettingZooEnv
+
+        return PettingZooEnv(made)
+    if _is_a(made, "pettingzoo.utils.env", "AECEnv"):
+        raise TypeError(
+            f"Expected a PettingZoo ParallelEnv, but found the AEC env {made}, whose agents take turns. "
+            "Call its module's `parallel_env()`, or convert it with `aec_to_parallel(env)` from "
+            "pettingzoo.utils.conversions; for a turn-based game, with `turn_based_aec_to_parallel(env)`."
+        )
+    if _is_a(made, "dm_env", "Environment"):
+        from envpool_svc.envs._dm_env import DmEnv
+
+        return DmEnv(made)
     if not (callable(getattr(made, "reset", None)) and callable(getattr(made, "step", None))):
         advice = "Call it to make the env." if callable(made) else "Subclass gymnasium.Env or EnvBase."
         raise TypeError(f"Expected an env with `reset` and `step`, but found {value_text(made)}. {advice}")
-    from envpool_svc.envs._duck import DuckEnv
-
     return DuckEnv(made)
+
+
+def _is_a(made: object, module: str, name: str) -> bool:
+    # A library that made the env is loaded already, and no other needs to be.
+    return module in sys.modules and isinstance(made, getattr(sys.modules[module], name))
 
 
 def describe(env: Env) -> Description:
@@ -61,6 +89,7 @@ def describe(env: Env) -> Description:
         action=_required(env, "action"),
         reward=_reward(env),
         info=_info(env),
+        rooted=isinstance(env.unwrapped, Adapter) and env.unwrapped.rooted,
         render_mode=env.render_mode,
         metadata=dict(env.metadata or {}),
     )
@@ -115,7 +144,16 @@ def _reward(env: Env) -> Spec:
 
 
 def reward_spec(spec: Spec, keep_bounds: bool = True) -> Spec:
-    """Return a declared reward spec as a batch holds it: float32, with one dimension."""
+    """Return a declared reward spec as a batch holds it: float32, with one dimension.
+
+    A Composite has that under "reward", beside whatever else a step gives: each agent's reward and flags.
+    """
+    if isinstance(spec, Total):
+        return spec
+    if isinstance(spec, Composite) and "reward" in spec and not isinstance(spec["reward"], Composite):
+        tree = spec.copy()
+        tree["reward"] = reward_spec(spec["reward"], keep_bounds)
+        return tree
     if isinstance(spec, Composite | NonTensor) or len(spec.shape) > 1 or 0 in spec.shape:
         problem = Problem("reward", "a number or a vector", spec_text(spec), "spec")
         raise SpecError(f"A reward is a number or a vector, but its spec is {spec!r}.", [problem])

@@ -1,4 +1,4 @@
-"""The adapter for an object that acts as a Gymnasium env without being one."""
+"""The base of adapters, and the one for an object that acts as a Gymnasium env without being one."""
 
 from __future__ import annotations
 
@@ -15,35 +15,23 @@ _DECLARATIONS = {
 }
 
 
-class DuckEnv(EnvBase):
-    """Gives `inner`, which has `reset` and `step`, the rest of a Gymnasium env's methods."""
+class Adapter(EnvBase):
+    """A Gymnasium env round `inner`, which is not one. Remote calls reach `inner` first.
+
+    Attributes:
+        rooted: as in Description.
+    """
+
+    rooted = False
 
     def __init__(self, inner: Any) -> None:
         self.inner = inner
         self.render_mode = getattr(inner, "render_mode", None)
-        self.metadata = getattr(inner, "metadata", None) or {"render_modes": []}
-        for name, space_name in _DECLARATIONS.items():
-            values = [getattr(inner, source, None) for source in (name, space_name)]
-            values = [value for value in values if value is not None]
-            # A method of that name is another library's, and counts only where there is nothing else.
-            value = min(values, key=callable, default=None)
-            try:
-                setattr(self, name, value)
-            except SpecError as error:
-                role = name.removesuffix("_spec")
-                raise SpecError(
-                    f"The {role} spec of {type(inner).__name__} cannot be used. {error} "
-                    "An env of another library needs a converter to Gymnasium, such as Shimmy.",
-                    [Problem(role, "a usable spec or Gymnasium space", str(error), "spec")],
-                ) from None
+        metadata = getattr(inner, "metadata", None)
+        self.metadata = metadata if metadata and isinstance(metadata, dict) else {"render_modes": []}
 
-    def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> Any:
-        # Only what was given, so that an env with no use for options need not take them.
-        given = {"seed": seed, "options": options}
-        return self.inner.reset(**{name: value for name, value in given.items() if value is not None})
-
-    def step(self, action: Any) -> Any:
-        return self.inner.step(action)
+    def reseed(self, seed: int) -> None:
+        """Seed `inner`, if its library does that apart from a reset."""
 
     def render(self) -> Any:
         return self.inner.render()
@@ -66,3 +54,32 @@ class DuckEnv(EnvBase):
 
     def __str__(self) -> str:
         return f"<{type(self.inner).__name__} instance>"
+
+
+class DuckEnv(Adapter):
+    """Gives `inner`, which has `reset` and `step`, the rest of a Gymnasium env's methods."""
+
+    def __init__(self, inner: Any) -> None:
+        super().__init__(inner)
+        for name, space_name in _DECLARATIONS.items():
+            values = [getattr(inner, source, None) for source in (name, space_name)]
+            values = [value for value in values if value is not None]
+            # A method of that name is another library's, and counts only where there is nothing else.
+            value = min(values, key=callable, default=None)
+            try:
+                setattr(self, name, value)
+            except SpecError as error:
+                role = name.removesuffix("_spec")
+                raise SpecError(
+                    f"The {role} spec of {type(inner).__name__} cannot be used. {error} "
+                    "An env of another library needs a converter to Gymnasium, such as Shimmy.",
+                    [Problem(role, "a usable spec or Gymnasium space", str(error), "spec")],
+                ) from None
+
+    def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> Any:
+        # Only what was given, so that an env with no use for options need not take them.
+        given = {"seed": seed, "options": options}
+        return self.inner.reset(**{name: value for name, value in given.items() if value is not None})
+
+    def step(self, action: Any) -> Any:
+        return self.inner.step(action)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import operator
 from typing import Any
 
@@ -9,7 +10,8 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from envpool_svc.envs._convention import spec_error
-from envpool_svc.envs._leaves import bounds, ranged
+from envpool_svc.envs._leaves import Leaves, Path, assemble, bounds, ranged
+from envpool_svc.envs._special_specs import Total
 from envpool_svc.envs._transform import Info, Step, Transform
 from envpool_svc.errors import SpecError
 from envpool_svc.specs import Bounded, Composite, Spec, Unbounded
@@ -73,14 +75,53 @@ class _RewardTransform(Transform):
         return array
 
 
+class _RewardMap(_RewardTransform):
+    """Changes a reward or, in a tree of them, each one. A Total stays the sum of the others."""
+
+    _tree: Leaves | None = None
+
+    def _map_spec(self, spec: Any) -> Spec:
+        raise NotImplementedError
+
+    def _map(self, reward: np.ndarray) -> np.ndarray:
+        raise NotImplementedError
+
+    def transform_reward_spec(self, spec: Any) -> Spec:
+        self._inner, self._tree = spec, None
+        if not isinstance(spec, Composite):
+            return self._map_spec(spec)
+        tree = Leaves(
+            self, "reward", spec, None, lambda leaf: leaf.dtype.kind == "f" and type(leaf) is not Total
+        )
+        # Each part has its own bounds, and so its own copy of this transform.
+        self._parts: dict[Path, _RewardMap] = {path: copy.copy(self) for path in tree.chosen}
+        self._tree = tree
+        return tree.changed_spec(lambda path, leaf: self._parts[path].transform_reward_spec(leaf))
+
+    def transform_reward(self, reward: Any) -> Any:
+        if self._tree is None:
+            return self._plain(self._map(self._read(reward)))
+        found = self._tree.take(reward)
+        for path, part in self._parts.items():
+            found[path] = part._map(part._read(found[path]))
+        if isinstance(self._inner["reward"], Total):
+            found["reward",] = float(sum(found[path].sum() for path in self._parts))
+        return assemble(self._inner, found)
+
+
 class RewardSum(_RewardTransform):
-    """Puts the sum of the episode's rewards so far in `info[info_key]`: a number, or `[k]` for a vector."""
+    """Puts the sum of the episode's rewards so far in `info[info_key]`: a number, or `[k]` for a vector.
+
+    Where there are several agents, it is the sum of the env's own reward.
+    """
 
     def __init__(self, *, info_key: str = "episode_reward") -> None:
         self.info_key = info_key
 
     def transform_reward_spec(self, spec: Any) -> Spec:
-        self._inner, self._sum = spec, np.zeros(spec.shape)
+        self._is_tree = isinstance(spec, Composite)
+        self._inner = spec["reward"] if self._is_tree else spec
+        self._sum = np.zeros(self._inner.shape)
         return spec
 
     def transform_info_spec(self, spec: Composite) -> Composite:
@@ -94,11 +135,11 @@ class RewardSum(_RewardTransform):
         return observation, self._with_sum(info)
 
     def step(self, observation: Any, reward: Any, terminated: bool, truncated: bool, info: Info) -> Step:
-        self._sum += self._read(reward)
+        self._sum += self._read(reward["reward"] if self._is_tree else reward)
         return observation, reward, terminated, truncated, self._with_sum(info)
 
 
-class RewardScaling(_RewardTransform):
+class RewardScaling(_RewardMap):
     """Gives `reward * scale + loc`. Each is a number, or one for each part of a vector reward."""
 
     def __init__(self, *, loc: ArrayLike = 0.0, scale: ArrayLike = 1.0) -> None:
@@ -106,27 +147,25 @@ class RewardScaling(_RewardTransform):
             raise ValueError(f"`loc` and `scale` must be finite, not {loc!r} and {scale!r}.")
         self.loc, self.scale = loc, scale
 
-    def transform_reward_spec(self, spec: Any) -> Spec:
-        self._inner = spec
+    def _map_spec(self, spec: Any) -> Spec:
         self._loc, self._scale = self._setting("loc", self.loc), self._setting("scale", self.scale)
         # Where the scale is 0, an infinite bound would give NaN.
         ends = [np.where(self._scale == 0, 0, end) * self._scale + self._loc for end in bounds(spec)]
         self._outer = ranged(np.minimum(*ends), np.maximum(*ends), np.float32)
         return self._outer
 
-    def transform_reward(self, reward: Any) -> Any:
-        raw = self._read(reward)
-        scaled = raw * self._scale + self._loc
+    def _map(self, reward: np.ndarray) -> np.ndarray:
+        scaled = reward * self._scale + self._loc
         if isinstance(self._inner, Bounded):
             # The bounds were rounded to float32 first, so a reward at one can land a hair outside.
-            stored = raw.astype(np.float32)
+            stored = reward.astype(np.float32)
             inside = (stored >= self._inner._low) & (stored <= self._inner._high)
             clipped = scaled.astype(np.float32).clip(self._outer._low, self._outer._high)
             scaled = np.where(inside & (clipped != scaled.astype(np.float32)), clipped, scaled)
-        return self._plain(scaled)
+        return scaled
 
 
-class RewardClipping(_RewardTransform):
+class RewardClipping(_RewardMap):
     """Clips the reward to `[low, high]`. Each is a number, or one for each part of a vector reward."""
 
     def __init__(self, low: ArrayLike = -1.0, high: ArrayLike = 1.0) -> None:
@@ -134,11 +173,10 @@ class RewardClipping(_RewardTransform):
             raise ValueError(f"`low` must not be above `high`, but they are {low!r} and {high!r}.")
         self.low, self.high = low, high
 
-    def transform_reward_spec(self, spec: Any) -> Spec:
-        self._inner = spec
+    def _map_spec(self, spec: Any) -> Spec:
         self._low, self._high = self._setting("low", self.low), self._setting("high", self.high)
         low, high = (end.clip(self._low, self._high) for end in bounds(spec))
         return ranged(low, high, np.float32)
 
-    def transform_reward(self, reward: Any) -> Any:
-        return self._plain(np.minimum(np.maximum(self._read(reward), self._low), self._high))
+    def _map(self, reward: np.ndarray) -> np.ndarray:
+        return np.minimum(np.maximum(reward, self._low), self._high)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from typing import Any
 
 import numpy as np
@@ -61,16 +61,19 @@ class Findings:
 
     def value(self, key: str, spec: Spec, value: Any) -> None:
         """Judge an observation or an info value, at every depth."""
-        if not isinstance(spec, Composite):
+        if isinstance(spec, Composite):
+            self._parts(key, spec, value, self.value)
+        else:
             self._leaf(key, spec, value)
-            return
+
+    def _parts(self, key: str, spec: Composite, value: Any, judge: Callable[[str, Spec, Any], None]) -> None:
         mismatches = key_mismatches(spec, value)
         for mismatch in mismatches:
             self.problem(key, mismatch, "keys")
         absent = {mismatch.path for mismatch in mismatches}
         for name, own_key, child in children(spec) if () not in absent else ():
             if (name,) not in absent:
-                self.value(f"{key}/{name}", child, value[own_key])
+                judge(f"{key}/{name}", child, value[own_key])
 
     def info(self, described: Description, info: dict[Any, Any]) -> None:
         """Judge the declared keys of an info. Any of them may be absent, or None."""
@@ -80,12 +83,20 @@ class Findings:
                 self.value(f"info/{name}", spec, info[own_key])
 
     def reward(self, described: Description, reward: Any) -> None:
-        try:
-            array = conform_reward(described.reward, reward)
-        except Mismatch as mismatch:
-            self.problem("reward", mismatch, type(reward).__name__)
+        self._reward("reward", described.reward, reward)
+
+    def _reward(self, key: str, spec: Spec, reward: Any) -> None:
+        if isinstance(spec, Composite):
+            self._parts(key, spec, reward, self._reward)
+        elif spec.dtype.kind != "f":
+            self._leaf(key, spec, reward)
         else:
-            self._range("reward", described.reward, array)
+            try:
+                array = conform_reward(spec, reward)
+            except Mismatch as mismatch:
+                self.problem(key, mismatch, type(reward).__name__)
+            else:
+                self._range(key, spec, array)
 
     def flag(self, key: str, flag: Any) -> bool:
         """Judge `terminated` or `truncated`, and return what the env meant by it."""

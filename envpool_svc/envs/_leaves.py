@@ -9,6 +9,7 @@ import numpy as np
 
 from envpool_svc._text import suggestion
 from envpool_svc.envs._convention import spec_error
+from envpool_svc.envs._special_specs import Mask
 from envpool_svc.errors import Problem, SpecError
 from envpool_svc.specs import Bounded, Composite, Spec, Unbounded
 from envpool_svc.specs._arrays import Array
@@ -26,7 +27,7 @@ class Leaves:
         owner: the transform, for errors.
         role: "observation" or "action".
         in_keys: a list of names and nested keys, each with all that is below it. None takes the leaves
-            that `default` accepts.
+            that `default` accepts, apart from a group of agents' masks.
 
     Attributes:
         chosen: their specs by path, in the order of `in_keys`, or else of the spec.
@@ -39,7 +40,8 @@ class Leaves:
         every = dict(leaves(spec))
         self.chosen: dict[Path, Array] = {}
         if in_keys is None:
-            self.chosen = {p: leaf for p, leaf in every.items() if isinstance(leaf, Array) and default(leaf)}
+            data = {path: leaf for path, leaf in every.items() if not isinstance(leaf, Mask)}
+            self.chosen = {p: leaf for p, leaf in data.items() if isinstance(leaf, Array) and default(leaf)}
             return
         for key in [in_keys] if isinstance(in_keys, str) else in_keys:
             start = tuple(map(str, key)) if isinstance(key, tuple) else (str(key),)

@@ -29,6 +29,8 @@ RESTARTED: Key = ("next", "restarted")
 # Columns under "" are the pool's own, and appear in no batch.
 METERS: Key = ("", "meters")
 WHOLE_INFO: Key = ("", "info")
+# An episode's last observation as the env gave it, where it has scalars: a column forgets their types.
+LAST_OBSERVATION: Key = ("", "last_observation")
 
 # An env's running totals. They fill one cache line, which only its worker writes.
 STEPS, STEP_SECONDS, RESETS, RESET_SECONDS, EPISODES, RETURN_SUM, LENGTH_SUM, RETURN = range(8)
@@ -75,14 +77,18 @@ class Layout:
     A state field (observation or declared info) has two columns. The one under its own key always
     holds the current value. The one under `final(key)` is written only when an episode ends, so an
     ordinary step writes each observation once.
+
+    Attributes:
+        groups: the branches that have batch dimensions of their own, such as a group of agents.
+            Each has them both at the root and under "next".
     """
 
     def __init__(self, description: Description, info: Composite, num_envs: int, restarts: bool) -> None:
         self.description = description
         self.info_spec = info
         self.num_envs = num_envs
-        self.observation_root: Key = () if description.rooted else ("observation",)
-        self.action_root: Key = () if description.rooted else ("action",)
+        self.observation_root: Key = _root("observation", description.observation, description.rooted)
+        self.action_root: Key = _root("action", description.action, description.rooted)
         self.reward_root: Key = ("next",) if isinstance(description.reward, Composite) else REWARD
 
         self.observations = _fields(self.observation_root, description.observation)
@@ -98,10 +104,17 @@ class Layout:
         self.stored = [*self.actions, *self.states, *self.finals, *self.counters, *self.flags]
         self.stored += [_widened(field) for field in self.rewards]
         self.stored.append(Field(METERS, Unbounded((8,), np.float64)))
-        self.stored += [Field(key, NonTensor()) for key in (WHOLE_INFO, final(WHOLE_INFO))]
+        self.stored += [Field(key, NonTensor()) for key in (WHOLE_INFO, final(WHOLE_INFO), LAST_OBSERVATION)]
         _require_distinct([ENV_INDEX, *(field.key for field in self.stored)])
         _limits.require("keys in the schema", len(self.actions + self.states + self.rewards), _limits.KEYS)
         _limits.require("bytes in the segment", self.nbytes(num_envs), _limits.SEGMENT_BYTES)
+
+        shapes = {
+            **_batch_sizes(self.observation_root, description.observation),
+            **_batch_sizes(self.action_root, description.action),
+            **_batch_sizes(self.reward_root[1:], description.reward),
+        }
+        self.groups = {key: shape for key, shape in shapes.items() if _spans(key, shape, self.stored)}
 
     def nbytes(self, rows: int) -> int:
         """Return the size of the shared columns for `rows` envs."""
@@ -118,6 +131,25 @@ class Layout:
             else:
                 columns[field.key] = np.empty(rows, object)
         return columns
+
+
+def _root(role: str, spec: Spec, rooted: bool) -> Key:
+    return () if rooted and isinstance(spec, Composite) else (role,)
+
+
+def _batch_sizes(key: Key, spec: Spec) -> dict[Key, tuple[int, ...]]:
+    if not isinstance(spec, Composite):
+        return {}
+    found = {key: spec.batch_size} if spec.batch_size else {}
+    for child, part in spec.items():
+        found |= _batch_sizes((*key, child), part)
+    return found
+
+
+def _spans(key: Key, shape: tuple[int, ...], fields: list[Field]) -> bool:
+    # An object is one entry an env, so the branch that holds it has no further dimension.
+    below = [f for f in fields if any(f.key[: len(start)] == start for start in (key, final(key)))]
+    return all(field.shared and field.spec.shape[: len(shape)] == shape for field in below)
 
 
 def _fields(root: Key, spec: Spec) -> list[Field]:

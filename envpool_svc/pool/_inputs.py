@@ -18,6 +18,7 @@ from envpool_svc.exchange._layout import DONE, ENV_INDEX, REWARD, Key, name
 from envpool_svc.pool._device import to_numpy
 from envpool_svc.pool._tensordicts import FlatKey, Leaves, flat_key, flatten, path
 from envpool_svc.specs import Composite
+from envpool_svc.specs._conform import value_text
 
 _MOST_SORTINGS = 64
 
@@ -86,14 +87,21 @@ class Inputs:
 
     def of_actions(self, envs: list[int] | None, actions: list[np.ndarray]) -> Request:
         """Return the request for actions that the pool drew itself."""
+        # A column holds one object an env, even where that is an array of objects.
+        actions = [np.fromiter(rows, object, len(rows)) if rows.dtype.hasobject else rows for rows in actions]
         return Request(envs, actions, {}, self._bare)
 
     def _as_batch(self, given: Any) -> TensorDictBase | Leaves:
         layout = self._engine.layout
         spec = layout.description.action
-        own_names = list(spec) if isinstance(spec, Composite) and not layout.description.rooted else None
+        own_names = list(spec) if isinstance(spec, Composite) and layout.action_root else None
         if is_tensor_collection(given):
             return given
+        if not layout.action_root and not isinstance(given, Mapping):
+            if len(self._actions) > 1:
+                keys = [name(key) for key in self._actions]
+                raise bad_input("action", f"a TensorDict or dict with the keys {keys}", value_text(given))
+            return {flat_key(self._actions[0]): given}
         if isinstance(given, Mapping) and (
             own_names is None or ("action" in given and "action" not in own_names)
         ):

@@ -14,7 +14,7 @@ from envpool_svc.exchange import _layout
 from envpool_svc.pool._copies import LARGE_BYTES, Recycler
 from envpool_svc.pool._device import Staging
 from envpool_svc.pool._inputs import Request
-from envpool_svc.pool._tensordicts import FlatKey, Leaves, assemble, flat_key, nest
+from envpool_svc.pool._tensordicts import FlatKey, Leaves, assemble, flat_key, grouped, nest
 from envpool_svc.pool._timeline import Timeline
 
 Rows = np.ndarray | None
@@ -42,6 +42,7 @@ class Outputs:
         inputs = [*(f.key for f in layout.states), _layout.ENV_INDEX, *(f.key for f in layout.counters)]
         outcomes = [field.key for field in layout.flags + layout.rewards]
         self.device = device
+        self.groups = layout.groups
         self.recycler = Recycler()
         self.input_keys = [flat_key(key) for key in inputs]
         self.next_keys = [flat_key(f.key) for f in layout.states] + [flat_key(key[1:]) for key in outcomes]
@@ -100,7 +101,9 @@ class Outputs:
 
     def batch(self, leaves: Leaves, rows: Rows, is_plain: bool = False) -> TensorDict:
         """Return `leaves` as a TensorDict. `is_plain` says that they hold nothing but the schema's keys."""
-        return (assemble if is_plain and self.is_flat else nest)(leaves, self.size(rows), self.device)
+        if is_plain and self.is_flat:
+            return assemble(leaves, self.size(rows), self.device)
+        return grouped(nest(leaves, self.size(rows), self.device), self.groups)
 
     def input_batch(self, rows: Rows, extra: Leaves | None = None) -> TensorDict:
         """Return the current input batch, with any `extra` leaves."""

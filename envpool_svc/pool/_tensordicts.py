@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -71,6 +72,17 @@ def nest(leaves: Leaves, size: torch.Size, device: torch.device) -> TensorDict:
     for name, branch in branches.items():
         entries[name] = nest(branch, size, device)
     return assemble(entries, size, device)
+
+
+def grouped(batch: TensorDict, groups: Mapping[Key, tuple[int, ...]]) -> TensorDict:
+    """Give each of the layout's `groups` its own dimensions, at the root and under "next". Return `batch`."""
+    for key, shape in groups.items():
+        size = batch.batch_size + shape
+        for group in (batch.get(key, None), batch.get(("next", *key), None)):
+            # A key that the caller has put in the group need not have a row for each agent.
+            if group is not None and all(leaf.shape[: len(size)] == size for leaf in flatten(group).values()):
+                group.batch_size = size
+    return batch
 
 
 def flatten(batch: TensorDictBase) -> Leaves:

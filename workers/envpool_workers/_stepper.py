@@ -74,6 +74,8 @@ class Stepper:
             (columns[field.key], columns[_layout.final(field.key)]) for field in layout.states if field.shared
         ]
         self._has_objects = len(self._finals) < len(layout.states)
+        self._has_scalars = any(field.shared and not field.spec.shape for field in layout.observations)
+        self._holding_final: set[int] = set()  # As `writers.holding`, for the info of an episode's end.
         self._outcomes = [columns[field.key] for field in layout.rewards]
         self._reward_width = columns[_layout.REWARD].shape[1]
         self._plain_rewards = _NUMBERS if len(layout.rewards) == self._reward_width == 1 else frozenset()
@@ -93,14 +95,22 @@ class Stepper:
     def send_whole_infos(self, wanted: bool) -> None:
         """Choose whether each step and reset sends its info dict to the parent."""
         self._whole_infos = wanted
+        self._resend_infos(range(len(self._envs)))
         self._write_info = self._writers.whole_info(self._write_declared) if wanted else self._write_declared
         self.step = self._compile()
 
     def reset(self, row: int, seed: int | None = None, options: dict[str, Any] | None = None) -> None:
         """Start a new episode at the caller's request."""
         self.lost.discard(row)
+        self._resend_infos([row])
         self._start_episode(row, {"seed": seed, "options": options})
         self._clear_flags(row)
+
+    def _resend_infos(self, rows: Sequence[int]) -> None:
+        # What a failed step had to send was dropped, so what the parent holds is no longer known.
+        if self._whole_infos:
+            self._writers.holding.update(rows)
+            self._holding_final.update(rows)
 
     def _compile(self) -> Callable[[Sequence[int], int], None]:
         # The loop reads closure variables only: each attribute look-up would be paid once an env step.
@@ -150,7 +160,7 @@ class Stepper:
                     if (terminated is not False and terminated is not false) or (
                         truncated is not False and truncated is not false
                     ):
-                        self._check_end(row, terminated, truncated, mode)
+                        self._check_end(row, observation, terminated, truncated, mode)
                         start = perf_counter()
                     else:
                         meter[STEPS] += 1.0
@@ -161,7 +171,9 @@ class Stepper:
 
         return step
 
-    def _check_end(self, row: int, terminated: object, truncated: object, mode: int) -> None:
+    def _check_end(
+        self, row: int, observation: object, terminated: object, truncated: object, mode: int
+    ) -> None:
         terminated, truncated = _flag("terminated", terminated), _flag("truncated", truncated)
         meter = self._meters[row]
         meter[STEPS] += 1.0
@@ -169,21 +181,33 @@ class Stepper:
             meter[EPISODES] += 1.0
             meter[RETURN_SUM] += meter[RETURN]
             meter[LENGTH_SUM] += self._counts[row]
-            self._end_episode(row, terminated, truncated, mode)
+            self._end_episode(row, observation, terminated, truncated, mode)
 
-    def _end_episode(self, row: int, terminated: bool, truncated: bool, mode: int) -> None:
+    def _end_episode(
+        self, row: int, observation: object, terminated: bool, truncated: bool, mode: int
+    ) -> None:
         flags = self._flags
         flags[0][row], flags[1][row], flags[2][row] = terminated, truncated, True
         # Keep the last values before resetting: some envs reuse one array or dict for every step.
         for current, final in self._finals:
             final[row] = current[row]
-        if self._has_objects or self._whole_infos:
+        if self._whole_infos:
+            self._send_end(row, observation, mode)
+        elif self._has_objects:
             self.outbox.append((None, row, b""))
         info = self.infos[row]
         self.final_infos[row] = _snapshot(info) if info else {}
         if mode == AUTORESET:
             self._start_episode(row, {})
             self._board[PHASE] = STEP
+
+    def _send_end(self, row: int, observation: object, mode: int) -> None:
+        has_info = row in self._writers.holding
+        if has_info or self._has_objects or row in self._holding_final:
+            self.outbox.append((None, row, b""))
+            (self._holding_final.add if has_info else self._holding_final.discard)(row)
+        if self._has_scalars and mode == AUTORESET:
+            self._writers.last_observation(row, observation)
 
     def _start_episode(self, row: int, arguments: dict[str, Any]) -> None:
         board = self._board
@@ -215,17 +239,21 @@ class Stepper:
         try:
             for column in self._outcomes:
                 column[row] = 0
+            if row in self.lost:
+                self.lost.remove(row)
+                self._resend_infos([row])
             if reset_is_due:
-                self.reset(row)
+                self._start_episode(row, {})
+                self._clear_flags(row)
                 return True
-            self.lost.remove(row)
             self.infos[row] = {}
             if self._write_info:
-                self._write_info(row, {})
+                # Those who take whole infos have no batch in which to find `next/restarted`.
+                self._write_info(row, {"restarted": True} if self._whole_infos else {})
             self._counts[row] += 1
             self._is_init[row] = False
             self._flags[3][row] = True
-            self._end_episode(row, False, True, mode)
+            self._end_episode(row, None, False, True, mode)
         except BaseException as error:
             self._fail(row, error)
         return True

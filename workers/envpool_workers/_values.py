@@ -7,7 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from envpool_svc.exchange._layout import WHOLE_INFO, Columns, Key, name, presence
+from envpool_svc.exchange._infos import pack_numbers
+from envpool_svc.exchange._layout import LAST_OBSERVATION, WHOLE_INFO, Columns, Key, name, presence
 from envpool_svc.exchange._messages import Warned, pack
 from envpool_svc.specs import Categorical, Composite, NonTensor, Spec
 from envpool_svc.specs._conform import Mismatch, check_values, conform, conform_reward, split, value_text
@@ -22,10 +23,14 @@ class Writers:
 
     Each takes one spec a row, since envs may differ in their bounds. Values for the side channel
     are pickled at once, before the env can change them, and wait in `outbox`.
+
+    Attributes:
+        holding: the rows for which the parent may hold a whole info that is not empty.
     """
 
     def __init__(self, columns: Columns, check_bounds: bool, emit: Callable[[Warned], None]) -> None:
         self.outbox: list[tuple[Key | None, int, bytes]] = []
+        self.holding: set[int] = set()
         self._columns = columns
         self._check_bounds = check_bounds
         self._emit = emit
@@ -64,19 +69,23 @@ class Writers:
 
     def whole_info(self, then: Write | None) -> Write:
         """Return a writer that sends whole info dicts, and nothing while they stay empty."""
-        holding = set(range(len(self._columns[WHOLE_INFO])))
+        holding, outbox = self.holding, self.outbox
 
         def write_whole(row: int, info: dict[str, Any]) -> None:
             if then:
                 then(row, info)
             if info:
-                self.outbox.append((WHOLE_INFO, row, _packed(("info",), info)))
+                outbox.append((WHOLE_INFO, row, pack_numbers(info) or _packed(("info",), info)))
                 holding.add(row)
             elif row in holding:
-                self.outbox.append((WHOLE_INFO, row, b""))
+                outbox.append((WHOLE_INFO, row, b""))
                 holding.remove(row)
 
         return write_whole
+
+    def last_observation(self, row: int, observation: object) -> None:
+        """Send an episode's last observation as the object that it is. None stands for a lost one."""
+        self.outbox.append((LAST_OBSERVATION, row, _packed(("observation",), observation)))
 
     def _composite(self, key: Key, spec: Composite, own: Sequence[Any], reward: bool) -> Write:
         parts = [

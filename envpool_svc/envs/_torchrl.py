@@ -1,0 +1,160 @@
+"""The adapter for a TorchRL EnvBase. Its keys keep their places in a batch."""
+
+from __future__ import annotations
+
+from typing import Any, cast
+
+import numpy as np
+import torch
+from tensordict import NonTensorData, is_non_tensor
+from torchrl import data
+
+from envpool_svc.envs._convention import spec_error
+from envpool_svc.envs._duck import Adapter
+from envpool_svc.envs._special_specs import OneHot, Total
+from envpool_svc.errors import Problem, SpecError
+from envpool_svc.specs import (
+    Binary,
+    Bounded,
+    Categorical,
+    Composite,
+    MultiCategorical,
+    NonTensor,
+    Spec,
+    Unbounded,
+)
+from envpool_svc.specs._conform import Mismatch, spec_text
+from envpool_svc.specs._tree import leaves
+
+RENAMED = {name: f"env_{name}" for name in ("step_count", "is_init")}
+"""Keys that both a pool and TorchRL's transforms write, and the names under which the env's own go."""
+
+FLAGS = ("terminated", "truncated", "done")
+
+
+class TorchRLEnv(Adapter):
+    """The env's state keys stay in the worker, and go from each step to the next."""
+
+    rooted = True
+
+    def __init__(self, inner: Any) -> None:
+        super().__init__(inner)
+        self._observation = _tree("observation", inner.full_observation_spec)
+        self._actions = [path for path, _ in leaves(_spec("action", inner.full_action_spec))]
+        rewards = _tree("reward", inner.full_reward_spec)
+        self._rewards = [path for path, _ in leaves(rewards)]
+        # The root's flags are the step's own. Those of groups travel beside the rewards.
+        self._outcome = rewards.copy()
+        dones = _tree("done", inner.full_done_spec)
+        for key, flags in dones.items(True):
+            if key not in FLAGS and key not in self._outcome:
+                self._outcome[key] = flags
+        self._ends = _ends([path for path, _ in leaves(dones)])
+        self._is_plain = list(self._outcome) == ["reward"]
+        self._next_input: Any = None
+
+        self.observation_spec = {RENAMED.get(key, key): spec for key, spec in self._observation.items()}
+        self.action_spec = _spec("action", inner.full_action_spec)
+        self.reward_spec = rewards["reward"] if self._is_plain else {"reward": Total(), **self._outcome}
+
+    def reseed(self, seed: int) -> None:
+        self.inner.set_seed(seed)
+
+    def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> Any:
+        if seed is not None:
+            self.reseed(seed)
+        self._next_input = self.inner.reset(**options or {})
+        return self._observe(self._next_input, "reset"), {}
+
+    def step(self, action: Any) -> Any:
+        given = self._next_input
+        for path in self._actions:
+            value = action
+            for name in path:
+                value = value[name]
+            is_numeric = isinstance(value, np.ndarray | np.generic) and value.dtype.kind in "biuf"
+            given.set(path, torch.tensor(value) if is_numeric else NonTensorData(value))
+        transition = self.inner.step(given)
+        self._next_input = self.inner.step_mdp(transition)
+        after = transition.get("next")
+
+        outcome = _read(self._outcome, after, (), "step")
+        if "reward" not in outcome:
+            outcome["reward"] = sum(float(after.get(path).sum()) for path in self._rewards)
+        done = self._ended(after, "done")
+        terminated = done and self._ended(after, "terminated")
+        truncated = done and (not terminated or self._ended(after, "truncated"))
+        reward = outcome["reward"] if self._is_plain else outcome
+        return self._observe(after, "step"), reward, terminated, truncated, {}
+
+    def _observe(self, batch: Any, phase: str) -> dict[str, Any]:
+        return {
+            RENAMED.get(key, key): value for key, value in _read(self._observation, batch, (), phase).items()
+        }
+
+    def _ended(self, after: Any, flag: str) -> bool:
+        flags = (after.get((*group, flag), None) for group in self._ends)
+        return all(values is not None and bool(values.all()) for values in flags)
+
+
+def _ends(paths: list[tuple[str, ...]]) -> list[tuple[str, ...]]:
+    """Return where the flags lie that end an episode: at the root, or if none do, in every group."""
+    groups = sorted({path[:-1] for path in paths})
+    return [()] if () in groups else groups
+
+
+def _read(spec: Composite, batch: Any, path: tuple[str, ...], phase: str) -> dict[str, Any]:
+    values = {}
+    for name, child in spec.items():
+        value = batch.get(name, None)
+        if value is None:
+            mismatch = Mismatch(spec_text(child), "no such key")
+            raise spec_error("The TorchRL env returned", "/".join((*path, name)), mismatch, phase)
+        if isinstance(child, Composite):
+            values[name] = _read(child, value, (*path, name), phase)
+        elif is_non_tensor(value):
+            values[name] = value.tolist()
+        else:
+            values[name] = (value.float() if value.dtype is torch.bfloat16 else value).numpy(force=True)
+    return values
+
+
+def _tree(key: str, spec: Any) -> Composite:
+    return cast(Composite, _spec(key, spec))
+
+
+def _spec(key: str, spec: Any) -> Spec:
+    if isinstance(spec, data.StackedComposite | data.Stacked):
+        raise SpecError(
+            f"The spec of {key!r} is a lazy stack, whose members may differ. "
+            "Put the agents that are alike in groups of their own, as `group_map` does.",
+            [Problem(key, "a dense spec", type(spec).__name__, "spec")],
+        )
+    shape = tuple(spec.shape)
+    if isinstance(spec, data.Composite):
+        parts = {name: _spec(f"{key}/{name}", part) for name, part in spec.items() if part is not None}
+        is_dense = all(part.shape[: len(shape)] == shape for part in parts.values())
+        return Composite(parts, shape if is_dense else ())
+    if isinstance(spec, data.NonTensor):
+        return NonTensor(example=spec.example_data)
+    if -1 in shape or spec.dtype is None:
+        return NonTensor()
+    dtype = torch.float32 if spec.dtype is torch.bfloat16 else spec.dtype
+    # Subclasses first.
+    match spec:
+        case data.MultiOneHot():
+            return OneHot([int(size) for size in spec.nvec], shape, dtype)
+        case data.OneHot():
+            return OneHot([spec.n], shape, dtype)
+        case data.Binary() | data.Categorical() if dtype is torch.bool or isinstance(spec, data.Binary):
+            return Bounded(0, 1, shape, dtype) if dtype.is_floating_point else Binary(shape, dtype)
+        case data.MultiCategorical():
+            return MultiCategorical(spec.nvec.numpy(force=True), dtype=dtype)
+        case data.Categorical() if spec.n > 0:
+            if dtype.is_floating_point:
+                return Bounded(0, spec.n - 1, shape, dtype)
+            return Categorical(int(spec.n), shape=shape, dtype=dtype)
+        case data.Bounded():
+            low, high = (bound.to(dtype).numpy(force=True) for bound in (spec.low, spec.high))
+            return Bounded(low, high, shape, dtype)
+    return Unbounded(shape, dtype)

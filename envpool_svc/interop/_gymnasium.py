@@ -1,0 +1,241 @@
+"""The engine as a Gymnasium VectorEnv. This imports no torch."""
+
+from __future__ import annotations
+
+import numbers
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import numpy as np
+from gymnasium import Space
+from gymnasium.vector import AutoresetMode, VectorEnv
+from gymnasium.vector.utils import batch_differing_spaces, batch_space
+
+from envpool_svc.engine import _calls
+from envpool_svc.engine._engine import Engine
+from envpool_svc.exchange import _infos, _layout, _wire
+from envpool_svc.interop._driver import Driver, Timeline, remotely
+from envpool_svc.interop._observations import Observations
+from envpool_svc.specs import Composite, Spec, to_gymnasium
+from envpool_svc.specs._tree import children, is_tuple
+
+_MODES = {
+    AutoresetMode.NEXT_STEP: _wire.DEFERRED_AUTORESET,
+    AutoresetMode.SAME_STEP: _wire.AUTORESET,
+    AutoresetMode.DISABLED: _wire.NO_AUTORESET,
+}
+
+Infos = dict[str, Any]
+Step = tuple[Any, np.ndarray, np.ndarray, np.ndarray, Infos]
+
+
+class GymnasiumFace(VectorEnv[Any, Any, Any]):
+    """A pool with the calls and results of SyncVectorEnv, and AsyncVectorEnv's `step_async`/`step_wait`.
+
+    Attributes:
+        pool: the AsyncEnvPool, for `stats()` and the like. Closing this env closes it.
+    """
+
+    def __init__(
+        self, pool: Any, engine: Engine, timeline: Timeline, autoreset_mode: AutoresetMode | str
+    ) -> None:
+        try:
+            self.autoreset_mode = AutoresetMode(autoreset_mode)
+        except ValueError:
+            names = ", ".join(repr(mode.value) for mode in _MODES)
+            raise ValueError(
+                f"autoreset_mode must be an AutoresetMode or one of {names}, not {autoreset_mode!r}"
+            ) from None
+        first = engine.layout.description
+        self.pool = pool
+        self.num_envs = engine.num_envs
+        self.metadata = {**first.metadata, "autoreset_mode": self.autoreset_mode}
+        self.render_mode = first.render_mode
+        self.single_observation_space, self.observation_space = _spaces(engine, "observation")
+        self.single_action_space, self.action_space = _spaces(engine, "action")
+
+        self._engine = engine
+        self._nested_action = first.action if isinstance(first.action, Composite) else None
+        self._results = results = _Results(engine, self.autoreset_mode is AutoresetMode.SAME_STEP)
+        self._driver = Driver(engine, timeline, _MODES[self.autoreset_mode], results.step)
+
+    @property
+    def np_random(self) -> Any:
+        """A copy of each env's generator."""
+        return self.get_attr("np_random")
+
+    @np_random.setter
+    def np_random(self, generators: Any) -> None:
+        self.set_attr("np_random", generators)
+
+    @property
+    def np_random_seed(self) -> Any:
+        """Each env's seed."""
+        return self.get_attr("np_random_seed")
+
+    def reset(self, *, seed: Any = None, options: dict[str, Any] | None = None) -> tuple[Any, Infos]:
+        """Reset all envs, or those in the bool array `options["reset_mask"]`. `options` is left unchanged."""
+        envs = None
+        if isinstance(options, Mapping) and "reset_mask" in options:
+            options = dict(options)
+            envs = self._masked(options.pop("reset_mask"))
+            if isinstance(seed, Iterable) and not isinstance(seed, numbers.Number | str):
+                seeds = list(seed)
+                if len(seeds) != self.num_envs:
+                    raise ValueError(f"seed has {len(seeds)} entries, but there are {self.num_envs} envs")
+                seed = [seeds[env] for env in envs]
+        with self._engine.lock:
+            self._driver.reset(envs, seed, options)
+            return self._results.reset(envs)
+
+    def step(self, actions: Any) -> Step:
+        """Step every env. The results are the caller's to keep."""
+        if self._nested_action is not None:
+            actions = _with_tuples(self._nested_action, actions)
+        return self._driver.step(actions)
+
+    def step_async(self, actions: Any) -> None:
+        """Start a step, and return at once."""
+        if self._nested_action is not None:
+            actions = _with_tuples(self._nested_action, actions)
+        self._driver.step_async(actions)
+
+    def step_wait(self, timeout: float | None = None) -> Step:
+        """Return the results of `step_async`. After a PoolTimeoutError, they wait for the next call."""
+        return self._driver.step_wait(timeout)
+
+    def call(self, name: str, /, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
+        """Call a method of each env, or get an attribute that is no method."""
+        return tuple(remotely(_calls.call, self._engine, None, name, args, kwargs))
+
+    def get_attr(self, name: str) -> tuple[Any, ...]:
+        """The same as `call(name)`, as in Gymnasium."""
+        return self.call(name)
+
+    def set_attr(self, name: str, values: Any) -> None:
+        """Set an attribute. A list or tuple holds one value an env, and anything else is for all."""
+        if not isinstance(values, list | tuple):
+            values = [values] * self.num_envs
+        if len(values) != self.num_envs:
+            raise ValueError(
+                f"set_attr({name!r}) got {len(values)} values for {self.num_envs} envs. "
+                "A list or tuple holds one value an env."
+            )
+        remotely(_calls.set_attr, self._engine, None, name, values)
+
+    def render(self) -> tuple[Any, ...]:
+        """Return a frame from each env."""
+        return self.call("render")
+
+    def close_extras(self, **kwargs: Any) -> None:
+        """Close the pool, which is bounded in time whatever `timeout` or `terminate` say."""
+        self.pool.close()
+
+    def _masked(self, mask: Any) -> list[int]:
+        mask = np.asarray(mask)
+        if mask.dtype != np.bool_:
+            raise TypeError(f"options['reset_mask'] must hold bools, not {mask.dtype}")
+        if mask.shape != (self.num_envs,):
+            raise ValueError(
+                f"options['reset_mask'] must have the shape {(self.num_envs,)}, not {mask.shape}"
+            )
+        if not mask.any():
+            raise ValueError("options['reset_mask'] is False for every env, so there is nothing to reset")
+        return np.flatnonzero(mask).tolist()
+
+
+class _Results:
+    """Copies results out of the columns. Apart from the face, so that no cycle keeps a dropped pool alive."""
+
+    def __init__(self, engine: Engine, same_step: bool) -> None:
+        columns = engine.columns
+        self._same_step = same_step
+        self._num_envs = engine.num_envs
+        self._observations = Observations(engine)
+        rewards = columns[_layout.REWARD]
+        self._rewards = rewards[:, 0] if rewards.shape[1] == 1 else rewards
+        self._terminated, self._truncated, self._done = (
+            columns[key][:, 0] for key in (_layout.TERMINATED, _layout.TRUNCATED, _layout.DONE)
+        )
+        self._infos = columns[_layout.WHOLE_INFO]
+        self._final_infos = columns[_layout.final(_layout.WHOLE_INFO)]
+        self._all_true = np.ones(engine.num_envs, np.bool_)
+        batcher: VectorEnv[Any, Any, Any] = VectorEnv()
+        batcher.num_envs = engine.num_envs
+        self._add_info = batcher._add_info
+
+    def reset(self, envs: list[int] | None) -> tuple[Any, Infos]:
+        carried = self._infos.tolist()
+        listed = range(self._num_envs) if envs is None else envs
+        return self._observations.batch(), self._batched((env, carried[env]) for env in listed)
+
+    def step(self) -> Step:
+        carried = self._infos.tolist()
+        infos = self._batched(enumerate(carried)) if any(carried) else {}
+        if self._same_step and 1 in self._done.tobytes():
+            self._add_finals(infos, self._done.nonzero()[0].tolist())
+        observations = self._observations.batch()
+        return observations, self._rewards.copy(), self._terminated.copy(), self._truncated.copy(), infos
+
+    def _add_finals(self, infos: Infos, ended: list[int]) -> None:
+        last = np.empty(self._num_envs, object)
+        for env in ended:
+            last[env] = self._observations.last(env)
+        infos["final_obs"], infos["_final_obs"] = last, self._done.copy()
+        infos["final_info"] = self._batched((env, self._final_infos[env]) for env in ended)
+        infos["_final_info"] = self._done.copy()
+
+    def _batched(self, carried: Iterable[tuple[int, _infos.Carried]]) -> Infos:
+        """Return what `_add_info` makes of these, taking all the infos of one form at once."""
+        # In order of first appearance, because the first env that has a key decides its dtype.
+        alike: dict[bytes | int, dict[int, Any]] = {}
+        for env, info in carried:
+            if info:
+                alike.setdefault(info[0] if isinstance(info, tuple) else env, {})[env] = info
+        infos: Infos = {}
+        for name, group in alike.items():
+            if isinstance(name, int) or not self._add_numbers(infos, _infos.form_named(name), group):
+                for env, info in group.items():
+                    self._add_info(infos, _infos.unpack(info), env)
+        return infos
+
+    def _add_numbers(self, infos: Infos, form: _infos.Form, group: dict[int, Any]) -> bool:
+        columns = dict(zip(form.keys, form.columns([info[1] for info in group.values()]), strict=True))
+        if len(group) == self._num_envs:
+            for key, column in columns.items():
+                infos[key], infos[f"_{key}"] = column, self._all_true.copy()
+            return True
+        for key in infos.keys() & columns.keys():
+            held = infos[key]
+            if isinstance(held, dict) or held.ndim > 1 or held.dtype != columns[key].dtype:
+                return False
+        rows = np.fromiter(group, np.intp)
+        for key, column in columns.items():
+            if key not in infos:
+                infos[key] = np.zeros(self._num_envs, column.dtype)
+                infos[f"_{key}"] = np.zeros(self._num_envs, np.bool_)
+            infos[key][rows], infos[f"_{key}"][rows] = column, True
+        return True
+
+
+def _spaces(engine: Engine, role: str) -> tuple[Space[Any], Space[Any]]:
+    """Return the space of env 0, and that of a batch, in which each env has its own bounds."""
+    specs = [getattr(description, role) for description in engine.descriptions]
+    single = to_gymnasium(specs[0])
+    if all(spec is specs[0] or spec == specs[0] for spec in specs):
+        return single, batch_space(single, len(specs))
+    return single, batch_differing_spaces([to_gymnasium(spec) for spec in specs])
+
+
+def _with_tuples(spec: Spec, actions: Any) -> Any:
+    """For Gymnasium, a list or array given for a Tuple space holds its parts, and not one action an env."""
+    if not isinstance(spec, Composite):
+        return actions
+    if is_tuple(spec) and isinstance(actions, tuple | list | np.ndarray) and len(actions) == len(spec):
+        return tuple(map(_with_tuples, spec.values(), actions))
+    if isinstance(actions, Mapping):
+        parts = {native: child for _, native, child in children(spec)}
+        return {
+            key: _with_tuples(parts[key], part) if key in parts else part for key, part in actions.items()
+        }
+    return actions

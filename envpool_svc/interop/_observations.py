@@ -1,0 +1,60 @@
+"""Copies observations out of the columns, in the containers that the env uses."""
+
+from __future__ import annotations
+
+import copy
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from gymnasium.vector.utils import concatenate, create_empty_array
+
+from envpool_svc.engine._engine import Engine
+from envpool_svc.exchange._layout import LAST_OBSERVATION, Key, final
+from envpool_svc.specs import Composite, NonTensor, Spec, to_gymnasium
+from envpool_svc.specs._tree import children, is_tuple
+
+
+class Observations:
+    """Everything returned is the caller's to keep and to change.
+
+    Attributes:
+        batch: returns the current observation of every env, batched as Gymnasium does it.
+    """
+
+    def __init__(self, engine: Engine) -> None:
+        layout, columns = engine.layout, dict(engine.columns)
+        root, spec = layout.observation_root, layout.description.observation
+        self.batch = _reader(root, spec, lambda key, leaf: _batch(columns[key], leaf))
+        self._last = _reader(final(root), spec, lambda key, leaf: _row(columns[key]))
+        self._as_given = columns[LAST_OBSERVATION]
+
+    def last(self, env: int) -> Any:
+        """Return the last observation of the episode that has just ended."""
+        given = self._as_given[env]
+        return self._last(env) if given is None else given
+
+
+def _reader(key: Key, spec: Spec, leaf: Callable[[Key, Spec], Callable[..., Any]]) -> Callable[..., Any]:
+    if not isinstance(spec, Composite):
+        return leaf(key, spec)
+    parts = {native: _reader((*key, name), child, leaf) for name, native, child in children(spec)}
+    if is_tuple(spec):
+        return lambda *row: tuple(read(*row) for read in parts.values())
+    return lambda *row: {native: read(*row) for native, read in parts.items()}
+
+
+def _batch(column: np.ndarray, spec: Spec) -> Callable[[], Any]:
+    if not isinstance(spec, NonTensor):
+        return column.copy
+    # Through Gymnasium, where a custom space may have registered its own way to batch.
+    space = to_gymnasium(NonTensor(spec.space))
+    blank: Any = functools.partial(create_empty_array, space, len(column))
+    return lambda: concatenate(space, copy.deepcopy(column.tolist()), blank())
+
+
+def _row(column: np.ndarray) -> Callable[[int], Any]:
+    if column.dtype.hasobject:
+        return lambda env: copy.deepcopy(column[env])
+    return lambda env: column[env].copy()

@@ -1,0 +1,148 @@
+"""The engine as a Stable-Baselines3 VecEnv."""
+
+from __future__ import annotations
+
+import warnings
+from collections import OrderedDict
+from typing import Any
+
+import numpy as np
+
+from envpool_svc.engine import _calls
+from envpool_svc.engine._engine import Engine
+from envpool_svc.errors import Problem, SpecError
+from envpool_svc.exchange import _infos, _layout, _wire
+from envpool_svc.interop import _extras, _remote
+from envpool_svc.interop._driver import Driver, Timeline, ask, remotely
+from envpool_svc.interop._observations import Observations
+from envpool_svc.specs import to_gymnasium
+
+_extras.require("stable_baselines3", "sb3")
+
+from stable_baselines3.common.vec_env import VecEnv  # noqa: E402
+
+Step = tuple[Any, np.ndarray, np.ndarray, list[dict[str, Any]]]
+
+
+class SB3Face(VecEnv):
+    """A pool with the calls and results of DummyVecEnv. See VecEnv for each method's contract.
+
+    Attributes:
+        pool: the AsyncEnvPool, for `stats()` and the like. Closing this env closes it.
+    """
+
+    def __init__(self, pool: Any, engine: Engine, timeline: Timeline) -> None:
+        if (width := engine.columns[_layout.REWARD].shape[1]) != 1:
+            raise SpecError(
+                f"Stable-Baselines3 needs one number as the reward, but the env gives {width}. "
+                "Reduce them in a wrapper, such as MO-Gymnasium's LinearReward.",
+                [Problem("reward", "a number", f"{width} numbers", "spec")],
+            )
+        first = engine.layout.description
+        self.pool = pool
+        self._engine = engine
+        self._results = _Results(engine)
+        self._driver = Driver(engine, timeline, _wire.AUTORESET, self._results.step)
+        super().__init__(engine.num_envs, to_gymnasium(first.observation), to_gymnasium(first.action))
+        self.metadata = {**self.metadata, **first.metadata}
+
+    @property
+    def reset_infos(self) -> list[dict[str, Any]]:
+        """The info of each env's latest reset, automatic or not."""
+        return self._results.reset_infos
+
+    @reset_infos.setter
+    def reset_infos(self, infos: list[dict[str, Any]]) -> None:
+        self._results.reset_infos = infos
+
+    def reset(self) -> Any:
+        with self._engine.lock:
+            self._driver.reset(None, self._seeds, [options or None for options in self._options])
+            self._reset_seeds()
+            self._reset_options()
+            return self._results.reset()
+
+    def step(self, actions: Any) -> Step:
+        return self._driver.step(actions)
+
+    def step_async(self, actions: Any) -> None:
+        self._driver.step_async(actions)
+
+    def step_wait(self) -> Step:
+        return self._driver.step_wait()
+
+    def close(self) -> None:
+        self.pool.close()
+
+    def has_attr(self, attr_name: str) -> bool:
+        return all(ask(self._engine, None, _remote.has_attr, attr_name))
+
+    def get_attr(self, attr_name: str, indices: Any = None) -> list[Any]:
+        return remotely(_calls.get_attr, self._engine, self._envs(indices), attr_name)
+
+    def set_attr(self, attr_name: str, value: Any, indices: Any = None) -> None:
+        envs = self._envs(indices)
+        values = [value] * (self.num_envs if envs is None else len(envs))
+        remotely(_calls.set_attr, self._engine, envs, attr_name, values)
+
+    def env_method(
+        self, method_name: str, *method_args: Any, indices: Any = None, **kwargs: Any
+    ) -> list[Any]:
+        return remotely(_calls.call, self._engine, self._envs(indices), method_name, method_args, kwargs)
+
+    def env_is_wrapped(self, wrapper_class: type, indices: Any = None) -> list[bool]:
+        names = wrapper_class.__module__, wrapper_class.__qualname__
+        return ask(self._engine, self._envs(indices), _remote.is_wrapped, *names)
+
+    def get_images(self) -> list[Any]:
+        if self.render_mode == "rgb_array":
+            return self.env_method("render")
+        warnings.warn(
+            f"There are no images, since the envs' render_mode is {self.render_mode!r} and not 'rgb_array'.",
+            stacklevel=2,
+        )
+        return [None] * self.num_envs
+
+    def _envs(self, indices: Any) -> list[int] | None:
+        if indices is None:
+            return None
+        # SB3's own classes index a list, so a negative index counts from the end.
+        listed = np.atleast_1d(indices if np.isscalar(indices) else list(indices)).tolist()
+        return self._engine.select([env + self.num_envs if env < 0 else env for env in listed], "indices")
+
+
+class _Results:
+    """Copies results out of the columns. Apart from the face, so that no cycle keeps a dropped pool alive."""
+
+    def __init__(self, engine: Engine) -> None:
+        columns = engine.columns
+        self.reset_infos: list[dict[str, Any]] = []
+        self._observations = Observations(engine)
+        self._rewards, self._terminated, self._done = (
+            columns[key][:, 0] for key in (_layout.REWARD, _layout.TERMINATED, _layout.DONE)
+        )
+        self._infos = columns[_layout.WHOLE_INFO]
+        self._final_infos = columns[_layout.final(_layout.WHOLE_INFO)]
+
+    def reset(self) -> Any:
+        self.reset_infos[:] = map(_infos.unpack, self._infos)
+        return self._observe()
+
+    def step(self) -> Step:
+        unpack, carried, dones = _infos.unpack, self._infos.tolist(), self._done.copy()
+        infos = [
+            {**unpack(info), "TimeLimit.truncated": False} if info else {"TimeLimit.truncated": False}
+            for info in carried
+        ]
+        for env in dones.nonzero()[0].tolist() if 1 in dones.tobytes() else ():
+            self.reset_infos[env] = unpack(carried[env])
+            infos[env] = {
+                **unpack(self._final_infos[env]),
+                "TimeLimit.truncated": not self._terminated[env],
+                "terminal_observation": self._observations.last(env),
+            }
+        return self._observe(), self._rewards.astype(np.float32), dones, infos
+
+    def _observe(self) -> Any:
+        batch = self._observations.batch()
+        return OrderedDict(batch) if type(batch) is dict else batch

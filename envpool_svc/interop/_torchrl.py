@@ -1,0 +1,236 @@
+"""The engine as a TorchRL EnvBase."""
+
+# ruff: noqa: E402
+
+from __future__ import annotations
+
+from envpool_svc.interop import _extras
+
+_extras.require("torchrl", "torchrl")
+
+import numbers
+from typing import Any
+
+import numpy as np
+import torch
+from tensordict import TensorDictBase
+from torchrl._utils import seed_generator
+from torchrl.envs import EnvBase
+
+from envpool_svc.engine._engine import IDLE, Engine
+from envpool_svc.exchange._wire import AUTORESET, NO_AUTORESET
+from envpool_svc.interop import _driver, _remote
+from envpool_svc.interop._driver import Timeline
+from envpool_svc.interop._torchrl_async import Mailbox, labelled
+from envpool_svc.interop._torchrl_batches import Batches
+
+_STEP, _STEP_AND_RESET, _RESET = "async_step", "async_step_and_maybe_reset", "async_reset"
+
+
+class TorchRLFace(EnvBase):
+    """A pool with the calls and results of SerialEnv, and the `async_*` methods of TorchRL's AsyncEnvPool.
+
+    The `recv` methods return their rows in env order, with `env_index`. With an int `env_index`, a `send`
+    takes and a `recv` gives one env's data, with no batch dimension.
+
+    Attributes:
+        pool: the AsyncEnvPool, for `stats()` and remote calls. Closing this env closes it.
+        min_get: the default of the `recv` methods.
+    """
+
+    def __init__(self, pool: Any, engine: Engine, timeline: Timeline, device: torch.device | str) -> None:
+        super().__init__(device=device, batch_size=(engine.num_envs,))
+        self.pool, self.num_envs, self.min_get = pool, engine.num_envs, 1
+        self._engine, self._timeline = engine, timeline
+        self._batches = Batches(engine, pool._batches.stepping.outputs, torch.device(device))
+        self._mailbox = Mailbox(engine)
+        for role, spec in self._batches.specs.items():
+            setattr(self, f"full_{role}_spec", spec)
+        self.is_closed = False
+
+    def set_seed(self, seed: int | None = None, static_seed: bool = False) -> int | None:
+        """Seed each env with the seed that follows from the one before, and return the next.
+
+        As in TorchRL's GymEnv, the envs are reset, since that is the only way to seed most of them.
+        """
+        if seed is None:
+            return None
+        seeds = [seed]
+        for _ in range(self.num_envs):
+            seeds.append(seed if static_seed else seed_generator(seeds[-1]))
+        engine = self._engine
+        with engine.lock:
+            self._mailbox.drop(engine.all_envs)
+            _driver.reset(engine, None, seeds[:-1], None)
+            if engine.layout.description.rooted:
+                _driver.ask_each(engine, None, _remote.reseed, [(each,) for each in seeds[:-1]])
+        return seeds[-1]
+
+    def _set_seed(self, seed: int | None) -> None:
+        self.set_seed(seed)
+
+    def _reset(self, tensordict: TensorDictBase | None = None, **kwargs: Any) -> TensorDictBase:
+        """Reset the envs in the `_reset` mask. Keywords other than `seed` and `options` are options."""
+        engine = self._engine
+        envs = None if tensordict is None else self._in_reset_mask(tensordict)
+        seed, options = kwargs.pop("seed", None), kwargs.pop("options", None)
+        with engine.lock:
+            if envs is not None:
+                # The result has every env's observation, so none may be stepping.
+                self._mailbox.require_free(engine.all_envs)
+            self._mailbox.drop(engine.all_envs)
+            _driver.reset(engine, envs, seed, {**(options or {}), **kwargs} if kwargs else options)
+            return self._placed(self._batches.current(None))
+
+    def _step(self, tensordict: TensorDictBase) -> TensorDictBase:
+        engine, now = self._engine, self._timeline.now
+        with engine.lock:
+            began = now()
+            mask = tensordict.get("_step", None)
+            envs = None if mask is None else self._in_mask(mask)
+            self._mailbox.require_free(engine.all_envs)
+            engine.require(envs)
+            engine.send(
+                envs,
+                self._batches.actions(tensordict if envs is None else tensordict[envs], envs),
+                NO_AUTORESET,
+            )
+            sent = now()
+            engine.wait(envs)
+            arrived = now()
+            after = self._placed(self._batches.after_step(envs))
+            if envs is not None:
+                stepped, after = after, self._skip_tensordict(tensordict)
+                after[envs] = stepped
+            self._timeline.record(began, sent, arrived, now())
+            return after
+
+    def async_step_send(self, tensordict: TensorDictBase, env_index: Any = None) -> None:
+        """Start a step of the envs in `env_index`, or else in that key of `tensordict`, or else of all."""
+        self._send(_STEP, NO_AUTORESET, tensordict, env_index)
+
+    def async_step_recv(
+        self,
+        min_get: int | None = None,
+        env_index: Any = None,
+        *,
+        max_get: int | None = None,
+        timeout: float | None = None,
+    ) -> TensorDictBase:
+        """Return the transitions of the first `min_get` or more envs to finish. A timeout loses nothing."""
+        return self._recv(_STEP, min_get, env_index, max_get, timeout)[0]
+
+    def async_step_and_maybe_reset_send(self, tensordict: TensorDictBase, env_index: Any = None) -> None:
+        """As `async_step_send`, and an env whose episode ends is reset."""
+        self._send(_STEP_AND_RESET, AUTORESET, tensordict, env_index)
+
+    def async_step_and_maybe_reset_recv(
+        self,
+        min_get: int | None = None,
+        env_index: Any = None,
+        *,
+        max_get: int | None = None,
+        timeout: float | None = None,
+    ) -> tuple[TensorDictBase, TensorDictBase]:
+        """As `async_step_recv`, and return the next inputs too."""
+        transition, following = self._recv(_STEP_AND_RESET, min_get, env_index, max_get, timeout)
+        return transition, following
+
+    def async_reset_send(self, tensordict: TensorDictBase | None = None, env_index: Any = None) -> None:
+        """Reset envs. This call waits for them, and keeps the results for `async_reset_recv`."""
+        engine = self._engine
+        with engine.lock:
+            batch, envs = self._mailbox.address(tensordict, env_index)
+            engine.reset(envs)
+            try:
+                engine.report(envs)
+            finally:
+                healthy = set(envs).intersection(engine.envs_in(IDLE))
+                self._mailbox.post(_RESET, _is_one(env_index), batch, envs, arrived=True)
+                self._mailbox.drop(set(envs) - healthy)
+
+    def async_reset_recv(
+        self,
+        min_get: int | None = None,
+        env_index: Any = None,
+        *,
+        max_get: int | None = None,
+        timeout: float | None = None,
+    ) -> TensorDictBase:
+        """Return the first observations of `min_get` or more envs that were reset."""
+        return self._recv(_RESET, min_get, env_index, max_get, timeout)[0]
+
+    def close(self, *, raise_if_closed: bool = True) -> None:
+        """Close the pool. It may be repeated."""
+        self.is_closed = True
+        self.pool.close()
+
+    def shutdown(self) -> None:
+        """The same as `close`."""
+        self.close()
+
+    def __del__(self) -> None:
+        """Leave the pool open for whoever else has it. It closes itself when it is collected."""
+
+    def _send(self, call: str, mode: int, tensordict: TensorDictBase, env_index: Any) -> None:
+        engine = self._engine
+        with engine.lock:
+            began = self._timeline.now()
+            batch, envs = self._mailbox.address(tensordict, env_index)
+            engine.require(envs)
+            engine.send(envs, self._batches.actions(batch, envs), mode)
+            self._mailbox.post(call, _is_one(env_index), batch, envs, arrived=False)
+            self._timeline.record_send(began, self._timeline.now())
+
+    def _recv(
+        self, call: str, min_get: int | None, env_index: Any, max_get: int | None, timeout: float | None
+    ) -> list[TensorDictBase]:
+        now = self._timeline.now
+        with self._engine.lock:
+            began = now()
+            least = self.min_get if min_get is None else min_get
+            batch, envs = self._mailbox.receive(call, least, env_index, max_get, timeout)
+            arrived = now()
+            batch = self._placed(batch)
+            if call == _RESET:
+                results = [batch.exclude(*self.reset_keys).update(self._placed(self._batches.current(envs)))]
+            else:
+                after, preset = self._placed(self._batches.after_step(envs)), batch.get("next", None)
+                results = [batch.set("next", after if preset is None else preset.update(after))]
+            if call == _STEP_AND_RESET:
+                results.append(self._following(batch, envs))
+            results = [labelled(result, envs, _is_one(env_index)) for result in results]
+            if call != _RESET:
+                self._timeline.record_recv(began, arrived, now(), len(envs))
+            return results
+
+    def _following(self, transition: Any, envs: list[int]) -> TensorDictBase:
+        following = self.step_mdp(transition)
+        ended = transition.get(("next", "done")).view(-1)
+        if ended.any():
+            current = self._placed(self._batches.current(envs)).exclude("env_index")
+            for key in self.done_keys:
+                # An agent may be done while its env goes on.
+                current.get(key)[~ended] = following.get(key)[~ended]
+            following.update(current)
+        return following
+
+    def _placed(self, batch: Any) -> Any:
+        # `env.to(device)` moves the env, and not the pool.
+        return batch if batch.device == self.device else batch.to(self.device)
+
+    def _in_reset_mask(self, tensordict: TensorDictBase) -> list[int] | None:
+        masks = [tensordict.get(key, None) for key in self.reset_keys]
+        if masks[0] is not None:
+            return self._in_mask(masks[0])
+        # With no mask at the root, a group's stands for its env, which can only be reset whole.
+        given = [mask.reshape(self.num_envs, -1) for mask in masks if mask is not None]
+        return self._in_mask(torch.cat(given, 1)) if given else None
+
+    def _in_mask(self, mask: torch.Tensor) -> list[int] | None:
+        envs = np.flatnonzero(mask.numpy(force=True).reshape(self.num_envs, -1).any(1)).tolist()
+        return None if len(envs) == self.num_envs else envs
+
+
+def _is_one(env_index: Any) -> bool:
+    return isinstance(env_index, numbers.Integral)

@@ -1,0 +1,26 @@
+"""A Stable-Baselines3 VecEnv that is built from env factories, as `make_vec_env` needs."""
+
+from __future__ import annotations
+
+import typing as _typing
+
+from envpool_svc.interop._sb3 import SB3Face as _SB3Face
+from envpool_svc.pool import AsyncEnvPool as _AsyncEnvPool
+
+__all__ = ["PoolVecEnv"]
+
+
+class PoolVecEnv(_SB3Face):
+    """`AsyncEnvPool(env_fns, **options).as_sb3()` as a class, in the place of SubprocVecEnv.
+
+    Attributes:
+        pool: the AsyncEnvPool. Closing this env closes it.
+    """
+
+    def __init__(self, env_fns: _typing.Any, **options: _typing.Any) -> None:
+        pool = _AsyncEnvPool(env_fns, **options)
+        try:
+            super().__init__(pool, pool._engine, pool._timeline)
+        except BaseException:
+            pool.close()
+            raise

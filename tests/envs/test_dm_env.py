@@ -1,0 +1,31 @@
+import pytest
+
+from envpool_svc import AsyncEnvPool, EnvError, TransformedEnv, check_env_specs
+from envpool_svc.transforms import DoubleToFloat
+from tests.envs.foreign import Corridor
+
+
+def test_the_discount_tells_termination_from_truncation():
+    with AsyncEnvPool(Corridor, 1, num_envs=2, info_keys=["discount"]) as pool:
+        after = pool.rollout(3, lambda td: ([0, 1], [[0.5], [-1]]))["next"]
+    assert after["observation", "count"].tolist() == [[1, 2, 1]] * 2
+    assert after["observation", "word"][0] == ["at 1", "at 2", "at 1"]
+    assert after["reward"][:, 0, 0].tolist() == [0.5, -1]
+    assert after["truncated"][..., 0].nonzero().tolist() == [[0, 1]]
+    assert after["terminated"][..., 0].nonzero().tolist() == [[1, 1]]
+    assert after["info", "discount"].tolist() == [[1, 1, 1], [1, 0, 1]]
+
+
+def test_a_seed_reaches_the_tasks_generator_and_options_are_refused():
+    with AsyncEnvPool(Corridor, 0, num_envs=2) as pool:
+        first, second = (pool.reset(seed=[4, 4])["observation", "noise"].tolist() for _ in range(2))
+        assert first == second == [first[0]] * 2
+        with pytest.raises(EnvError, match="takes no options"):
+            pool.reset(options={"level": 1})
+
+
+def test_the_checker_and_transforms_take_it():
+    assert not check_env_specs(Corridor(), steps=20).notes
+    env = TransformedEnv(Corridor(), DoubleToFloat())
+    assert env.observation_spec["noise"].dtype == "float32"
+    assert env.check_env_specs(steps=20).episodes == 10

@@ -1,0 +1,176 @@
+from contextlib import closing
+
+import numpy as np
+import pytest
+import torch
+from gymnasium import spaces
+from mpe2 import simple_spread_v4, simple_tag_v4
+from torchrl.envs.utils import check_env_specs as torchrl_check
+
+from envpool_svc import AsyncEnvPool, EnvError, ReplayBuffer, SpecError, TransformedEnv, check_env_specs
+from envpool_svc.envs._adapt import adapt
+from envpool_svc.transforms import CatFrames, RewardClipping, RewardScaling, RewardSum, StepCounter
+from tests.envs.foreign import Shifts, Talkers
+
+
+def ones(td):
+    return td.set(("agents", "action"), torch.ones(len(td), 3, dtype=torch.int64))
+
+
+def test_agents_that_leave_and_join_keep_their_slots():
+    with AsyncEnvPool(Shifts, 2, validate="full") as pool:
+        batch = pool.rollout(5, ones)
+        assert pool.get_attr("received")[0] == [{"early": 1, "steady": 1}]
+        assert pool.stats().to_dict()["steps"] == 10
+    now, after = batch[0], batch[0]["next"]
+    assert now["agents", "acts"].int().tolist() == [[1, 1, 0], [0, 1, 0], [0, 1, 1], [0, 1, 1], [1, 1, 0]]
+    assert after["agents", "mask"].int().tolist() == [[1, 1, 0], [0, 1, 1], [0, 1, 1], [0, 1, 1], [1, 1, 0]]
+    assert after["agents", "observation", "observation"][1].tolist() == [[0, 0], [2, 2], [2, 3]]
+    assert after["agents", "observation", "action_mask"][1].tolist() == [[0, 0, 0], [1, 0, 1], [1, 0, 1]]
+    assert after["agents", "reward"][:3, :, 0].tolist() == [[11, 21, 0], [0, 21, 30], [0, 21, 31]]
+    assert after["reward"][:3].tolist() == [[32], [51], [52]]
+    assert after["agents", "terminated"][:, :, 0].nonzero().tolist() == [[0, 0], [4, 0]]
+    assert after["agents", "truncated"][:, :, 0].nonzero().tolist() == [[3, 1], [3, 2]]
+    assert after["truncated"][:, 0].tolist() == after["done"][:, 0].tolist() == [0, 0, 0, 1, 0]
+    assert not after["terminated"].any()
+    assert (now["state"][:, 0].tolist(), after["state"][:, 0].tolist()) == ([0, 1, 2, 3, 0], [1, 2, 3, 4, 1])
+
+
+def test_every_way_to_step_gives_groups_their_agent_dimension():
+    with AsyncEnvPool(Shifts, 0, num_envs=2, extra_keys="carry") as pool:
+        td = pool.rand_action(pool.reset(seed=0))
+        batches = [td, *pool.step_and_maybe_reset(td)]
+        td = pool.rand_action(batches[-1]).set(("agents", "logits"), torch.ones(2, 3, 5))
+        pool.send(td)
+        batches += pool.recv(2)
+        batches.append(pool.step({"agents": {"action": [[0, 1, 2]] * 2}})["next"])
+    assert [batch["agents"].batch_size for batch in batches] == [(2, 3)] * 6
+    assert batches[3]["agents", "logits"].shape == (2, 3, 5)
+
+
+@pytest.mark.xfail(strict=True, reason="Rollout.run does not pass its batch through `grouped`")
+def test_a_rollout_gives_groups_their_agent_dimension():
+    with AsyncEnvPool(Shifts, 0, num_envs=2) as pool:
+        batch = pool.rollout(5)
+    assert batch["agents"].batch_size == batch["next", "agents"].batch_size == (2, 5, 3)
+
+
+def test_simple_tag_equals_the_env_run_alone():
+    def make():
+        return simple_tag_v4.parallel_env(max_cycles=4, continuous_actions=True)
+
+    with AsyncEnvPool(make, 0) as pool:
+        groups = pool.get_attr("group_map")[0]
+        pool.reset(seed=3)
+        with pytest.raises(SpecError, match="adversary/action"):
+            pool.step(torch.zeros(1, 4, 5))
+        batch = pool.rollout(7)
+    assert groups == {"adversary": ["adversary_0", "adversary_1", "adversary_2"], "agent": ["agent_0"]}
+    slots = {agent: (group, slot) for group, agents in groups.items() for slot, agent in enumerate(agents)}
+    env = make()
+    env.reset(seed=3)
+    for step in batch[0]:
+        actions = {agent: step[group, "action"][slot].numpy() for agent, (group, slot) in slots.items()}
+        observations, rewards, *_ = env.step(actions)
+        for agent, (group, slot) in slots.items():
+            assert np.array_equal(step["next", group, "observation"][slot], observations[agent])
+            assert step["next", group, "reward"][slot].item() == np.float32(rewards[agent])
+        assert np.array_equal(step["next", "state"], env.state())
+        assert step["next", "truncated"].item() == (not env.agents)
+        if not env.agents:
+            env.reset()
+    buffer = ReplayBuffer(16)
+    buffer.extend(batch)
+    assert buffer.sample(5)["next", "adversary", "reward"].shape == (5, 3, 1)
+
+
+def test_groups_that_share_a_stem_take_their_first_agents_name():
+    class Mixed(Talkers):
+        possible_agents = ["p_0", "p_1", "p_2", "judge"]
+
+        def observation_space(self, agent):
+            return spaces.Discrete({"p_1": 3, "judge": 4}.get(agent, 2))
+
+    assert adapt(Mixed()).group_map == {"p_0": ["p_0", "p_2"], "p_1": ["p_1"], "judge": ["judge"]}
+
+
+def test_text_takes_the_side_channel():
+    with AsyncEnvPool(Talkers, 0) as pool:
+        td = pool.reset(seed=0)
+        assert "state" not in td
+        assert [list(words) for words in td["agents", "observation"]] == [["a", "b"]]
+        transition = pool.step([["hi", "ho"]])
+        assert [list(words) for words in transition["next", "agents", "observation"]] == [["hi", "ho"]]
+        assert pool.rollout(2).shape == (1, 2)
+
+
+@pytest.mark.parametrize("make", [Shifts, Talkers, simple_spread_v4.parallel_env, simple_tag_v4.parallel_env])
+def test_the_checker_passes(make):
+    assert check_env_specs(make(), steps=30).steps == 30
+
+
+@pytest.mark.parametrize(
+    ("at", "spoil", "key", "found"),
+    [
+        (
+            0,
+            lambda given: given["steady"].update(observation=[1.0]),
+            "agents/observation/observation",
+            "a list of 1",
+        ),
+        (0, lambda given: given.update(stranger=given["steady"]), "observation", "stranger"),
+        (1, lambda given: given.update(steady=None), "agents/reward", "None"),
+        (1, lambda given: given.update(steady=np.nan), "reward/agents/reward", "NaN"),
+        (2, lambda given: given.update(steady="no"), "agents/terminated", "'no'"),
+    ],
+)
+def test_an_agents_bad_value_is_found(at, spoil, key, found):
+    class Spoilt(Shifts):
+        def step(self, actions):
+            result = super().step(actions)
+            spoil(result[at])
+            return result
+
+    with pytest.raises(SpecError) as raised:
+        check_env_specs(Spoilt(), steps=9)
+    assert any(problem.key == key and found in problem.found for problem in raised.value.problems)
+    with AsyncEnvPool(Spoilt, 0, validate="full") as pool, pytest.raises(SpecError, match=found):
+        pool.rollout(1)
+
+
+def test_transforms_work_on_each_agent_and_the_total_follows():
+    def make():
+        frames = CatFrames(2, in_keys=[("agents", "observation", "observation")])
+        rewards = [RewardScaling(scale=0.5), RewardClipping(0, 10), RewardSum()]
+        return TransformedEnv(Shifts(), [frames, *rewards, StepCounter(2)])
+
+    check_env_specs(make(), steps=9)
+    assert TransformedEnv(Shifts(), CatFrames(2)).observation_spec["agents", "mask"].shape == (3,)
+    with AsyncEnvPool(make, 0) as pool:
+        after = pool.rollout(2, ones)[0]["next"]
+    assert after["agents", "observation", "observation"][0, 1].tolist() == [0, 2, 1, 2]
+    assert after["agents", "reward"][:, :, 0].tolist() == [[5.5, 10, 0], [0, 10, 10]]
+    assert after["reward"][:, 0].tolist() == [15.5, 20]
+    assert after["info", "episode_reward"].tolist() == [15.5, 35.5]
+    assert after["truncated"][:, 0].tolist() == [False, True]
+
+
+def test_through_the_torchrl_and_gymnasium_faces():
+    with closing(AsyncEnvPool(Shifts, 0, num_envs=2).as_torchrl()) as env:
+        torchrl_check(env, break_when_any_done="both")
+        assert (env.reward_key, env.action_key) == (("agents", "reward"), ("agents", "action"))
+        batch = env.rollout(6, ones, break_when_any_done=False)
+        assert batch["state"][0, :, 0].tolist() == [0, 1, 2, 3, 0, 1]
+        envs = env.pool.as_gymnasium()
+        assert envs.reset()[0]["agents"]["mask"].shape == (2, 3)
+        assert envs.step({"agents": {"action": np.ones((2, 3))}})[1].tolist() == [32, 32]
+
+
+def test_an_aec_env_is_told_how_to_convert():
+    with pytest.raises(EnvError, match="aec_to_parallel"):
+        AsyncEnvPool(simple_spread_v4.env, 0)
+
+
+def test_possible_agents_are_required():
+    with pytest.raises(SpecError, match="possible_agents"):
+        adapt(type("Open", (Talkers,), {"possible_agents": []})())
