@@ -32,10 +32,16 @@ def _torchrl_face(factories):
     return AsyncEnvPool(factories, _WORKERS).as_torchrl()
 
 
-def _parallel_env(factories):
-    from torchrl.envs import GymWrapper, ParallelEnv
+def _gym_wrapper(make_env):
+    from torchrl.envs import GymWrapper
 
-    return ParallelEnv(len(factories), lambda make_env=factories[0]: GymWrapper(make_env()))
+    return GymWrapper(make_env())
+
+
+def _parallel_env(factories):
+    from torchrl.envs import ParallelEnv
+
+    return ParallelEnv(len(factories), partial(_gym_wrapper, factories[0]))
 
 
 @contextlib.contextmanager

@@ -1,8 +1,14 @@
+import subprocess
+import sys
+from pathlib import Path
+
 import pytest
 
 from envpool_svc import AsyncEnvPool, EnvError, TransformedEnv, check_env_specs
 from envpool_svc.transforms import DoubleToFloat
 from tests.envs.foreign import Corridor
+
+ROOT = Path(__file__).parents[2]
 
 
 def test_the_discount_tells_termination_from_truncation():
@@ -29,3 +35,13 @@ def test_the_checker_and_transforms_take_it():
     env = TransformedEnv(Corridor(), DoubleToFloat())
     assert env.observation_spec["noise"].dtype == "float32"
     assert env.check_env_specs(steps=20).episodes == 10
+
+
+@pytest.mark.parametrize(("factory", "key"), [("Corridor", "observation/word"), ("Shifts", "agents/acts")])
+def test_the_command_takes_foreign_envs(factory, key):
+    def run(*arguments):
+        command = [sys.executable, "-m", "envpool_svc", *arguments, f"tests.envs.foreign:{factory}"]
+        return subprocess.run(command, capture_output=True, text=True, check=True, cwd=ROOT).stdout
+
+    assert key in run("schema")
+    run("check")

@@ -42,8 +42,9 @@ class Team(torchrl.envs.EnvBase):
         pass
 
     def batch(self, total, count):
-        team = TensorDict(total=total, done=total > 3, batch_size=[2])
-        return TensorDict(team=team, extra={"count": count}, note=f"step {count.item()}", done=count == 3)
+        team = TensorDict(total=total, done=total > 3, terminated=total > 3, batch_size=[2])
+        flags = dict.fromkeys(["done", "terminated"], count == 3)
+        return TensorDict(team=team, extra={"count": count}, note=f"step {count.item()}", **flags)
 
 
 def team_policy(td):
