@@ -62,3 +62,20 @@ class Hooked(CountingEnv):
     def _through(self, hook, result):
         changed = hook(self, result) if hook else None
         return result if changed is None else changed
+
+
+class Echo(gymnasium.Env):
+    """Observes its last action, in any space. Its first observation is `first`, or a seeded sample."""
+
+    def __init__(self, space, first=None):
+        self.observation_space = self.action_space = space
+        self.first = first
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.observation_space.seed(seed)
+        return self.observation_space.sample() if self.first is None else self.first, {}
+
+    def step(self, action):
+        self.last_action = action
+        return action, 0.0, False, False, {}

@@ -68,7 +68,12 @@ class Crew:
         self._columns: Columns = {}
         self._unpickled: dict[bytes, Description] = {}
         self._settings = Settings()
-        self._whole_steps = {mode: [_Command(share, mode) for share in shares] for mode in _wire.MODES}
+        self._whole_steps = {
+            mode: [(owed, _Command(share, mode)) for owed, share in zip(self.owed, shares, strict=True)]
+            for mode in _wire.MODES
+        }
+        self._await_all = getattr(transport, "await_all", lambda: False)
+        self._is_together = False  # Whether nothing has happened since the last `step_all`.
         self._reviving: set[int] = set()
         self._unsettled: set[int] = set()  # Workers whose answers are to commands from before an interrupt.
         self._replaced: set[int] = set()  # Workers whose remaining events are from their predecessor.
@@ -103,7 +108,7 @@ class Crew:
 
     def configure(self, **changes: Any) -> None:
         """Change the settings of every worker, present and future."""
-        self._settings = self._settings._replace(serial=self._settings.serial + 1, **changes)
+        self._settings = self._settings._replace(**changes)
         for worker in range(len(self.shares)):
             self.submit(worker, self._settings)
 
@@ -117,8 +122,18 @@ class Crew:
             self.step(range(len(self.worker_of)), mode)
             return
         self.transport.step_all(mode)
-        for owed, command in zip(self.owed, self._whole_steps[mode], strict=True):
+        for owed, command in self._whole_steps[mode]:
             owed.append(command)
+        self._is_together = True
+
+    def await_all(self) -> bool:
+        """Wait a moment for the step of `step_all`. If all finish with nothing to say, skip `ready`."""
+        if not (self._is_together and not self.warnings.pending and self._await_all()):
+            return False
+        self._is_together = False
+        for owed in self.owed:
+            owed.clear()
+        return True
 
     def step(self, envs: Sequence[int], mode: int) -> None:
         """Have `envs` take a step."""
@@ -135,6 +150,7 @@ class Crew:
     def pump(self, timeout: float) -> None:
         """Take in what has arrived, waiting at most `timeout` seconds for something to."""
         replaced, unsettled = self._replaced, self._unsettled
+        self._is_together = False
         for worker, message in self.transport.receive(timeout, self.owed):
             if replaced and worker in replaced:
                 continue
@@ -156,7 +172,7 @@ class Crew:
         self._unsettled.update(range(len(self.shares)))
         for owed in self.owed:
             owed.clear()
-        self.configure()
+        self.configure(serial=self._settings.serial + 1)
         for worker in list(self._reviving):
             self._replace(worker)
 
@@ -176,6 +192,7 @@ class Crew:
         self._columns.clear()
 
     def _issue(self, worker: int, command: _Command) -> None:
+        self._is_together = False
         self.owed[worker].append(command)
         if command.message is None:
             self.transport.step(worker, command.mode, command.envs)

@@ -93,6 +93,7 @@ class Engine:
         full = options.validate == "full"
         self.checks = [ActionCheck(field, layout, self.descriptions, full) for field in layout.actions]
         self.columns = crew.attach(layout, full)
+        self._action_columns = [(at, self.columns[field.key]) for at, field in enumerate(layout.actions)]
         self._has_object_actions = not all(field.shared for field in layout.actions)
         self._settle(self.all_envs)
         self._report(self.all_envs, "")
@@ -109,6 +110,10 @@ class Engine:
         self._enter()
         self._busy = False
         return [env for env, state in enumerate(self._states) if state in states]
+
+    def is_all_idle(self) -> bool:
+        """Whether `require(None)` would pass with nothing to do."""
+        return self._states == self._all_idle and not (self._unusable or self._busy)
 
     def require(self, envs: Sequence[int] | None, *also: int) -> None:
         """Raise unless the pool is usable, and `envs` are idle or in one of the states `also`."""
@@ -151,15 +156,16 @@ class Engine:
     def send(self, envs: Sequence[int] | None, actions: Sequence[np.ndarray], mode: int = AUTORESET) -> None:
         """Start a step. `actions` holds the results of `checks`, and `require` has passed for `envs`."""
         crew = self.crew
-        objects = self._pack_objects(envs, actions) if self._has_object_actions else {}
+        objects = self._pack_objects(envs, actions) if self._has_object_actions else None
         self._busy = True
         rows = ... if envs is None else np.array(envs, np.intp)
-        for check, array in zip(self.checks, actions, strict=True):
-            self.columns[check.field.key][rows] = array
+        for at, column in self._action_columns:
+            column[rows] = actions[at]
         if crew.restarts.most:
             crew.restarts.keep_rows(envs)
-        for worker, message in objects.items():
-            crew.submit(worker, message)
+        if objects:
+            for worker, message in objects.items():
+                crew.submit(worker, message)
         if envs is None:
             crew.step_all(mode)
             self._states[:] = self._all_in_flight
@@ -174,23 +180,9 @@ class Engine:
 
     def wait(self, envs: Sequence[int] | None) -> None:
         """Wait for the steps of `envs`, which were sent, and take their results."""
-        crew, ready = self.crew, self.crew.ready
         self._enter()
-        if envs is None:
-            while len(ready) < self.num_envs and not (crew.faults or crew.deaths or self._unusable):
-                crew.pump(math.inf)
-                if crew.fatal:
-                    break
-        if envs is not None or crew.faults or crew.deaths or crew.fatal or self._unusable:
-            wanted = set(self._listed(envs))
-            self._wait(lambda: not wanted.difference(ready, crew.faults), wanted)
-        if crew.faults or crew.warnings.pending:
-            self._report(self._listed(envs), _RESUME)
-            self._busy = True
-        if envs is None:
-            ready.clear()
-        else:
-            ready[:] = [env for env in ready if env not in wanted]
+        if envs is not None or not self.crew.await_all():
+            self._collect(envs)
         self._hand_over(envs)
 
     def take(self, least: int, most: int | None, timeout: float | None) -> list[int] | None:
@@ -296,6 +288,20 @@ class Engine:
             self._unusable = crew.fatal or self._death_error()
         if self._unusable:
             raise _again(self._unusable)
+
+    def _collect(self, envs: Sequence[int] | None) -> None:
+        crew, ready = self.crew, self.crew.ready
+        is_well = envs is None
+        while is_well and len(ready) < self.num_envs:
+            if is_well := not (crew.faults or crew.deaths or crew.fatal or self._unusable):
+                crew.pump(math.inf)
+        if not is_well or crew.fatal:
+            wanted = set(self._listed(envs))
+            self._wait(lambda: not wanted.difference(ready, crew.faults), wanted)
+        if crew.faults or crew.warnings.pending:
+            self._report(self._listed(envs), _RESUME)
+            self._busy = True
+        ready[:] = () if envs is None else [env for env in ready if env not in wanted]
 
     def _death_error(self) -> EnvPoolError:
         crew = self.crew

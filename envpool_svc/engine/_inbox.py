@@ -10,6 +10,8 @@ from envpool_svc.exchange import _wire
 from envpool_svc.exchange._lane import AWAKE, BUSY, PARENT, QUIET, SPOKE, WAKE_FOR_ALL, WAKE_FOR_ANY, Lane
 from envpool_svc.exchange._waiting import parent_patience
 
+_NOBODY: frozenset[int] = frozenset()
+
 
 class Inbox:
     """Waits for answers.
@@ -22,7 +24,7 @@ class Inbox:
     def __init__(self, replies: int, lane: Lane, workers: int) -> None:
         self.poller = select.poll()
         self.poller.register(replies, select.POLLIN)
-        self.riding: frozenset[int] = frozenset()
+        self.riding = _NOBODY
         self._everyone = frozenset(range(workers))
         self._replies = replies
         self._lane = lane
@@ -35,37 +37,40 @@ class Inbox:
         self.riding = self._everyone
         self._lane.post(mode)
 
-    def wait(self, timeout: float, wants_all: bool) -> list[tuple[int, int, bytes]] | None:
-        """Return the packets that have come within `timeout`, or None if every worker answered with a mark."""
-        lane, poll = self._lane, self.poller.poll
-        memory, marks = lane.memory, lane.marks
-        all_ride = self.riding is self._everyone
-        began, events = perf_counter(), None
-        deadline = began + min(self._patience, timeout) if self._waited < self._patience else began
-        if all_ride and wants_all:
-            while BUSY in (found := memory[marks]) and perf_counter() < deadline:
-                os.sched_yield()
-            if found == lane.all_quiet:
-                self.riding, self._waited = frozenset(), perf_counter() - began
-                return None
-        elif not self.riding:
-            while not (events := poll(0)) and perf_counter() < deadline:
-                os.sched_yield()
+    def await_all(self) -> bool:
+        """Poll for the answers to an order, if that pays. Say if every worker gave a mark alone."""
+        if not (self.riding and self._waited < self._patience):
+            return False
+        lane = self._lane
+        memory, marks, deadline = lane.memory, lane.marks, perf_counter() + self._patience
+        while BUSY in (found := memory[marks]) and perf_counter() < deadline:
+            os.sched_yield()
+        if found != lane.all_quiet:
+            return False
+        self.riding = _NOBODY
+        return True
 
-        if not events:
-            if self.riding:
-                memory[PARENT] = WAKE_FOR_ALL if wants_all else WAKE_FOR_ANY
-                lane.fence()
-                found = memory[marks]
-                is_due = not wants_all or BUSY not in found
-                has_news = is_due and any(found[worker] == QUIET for worker in self.riding)
-                events = poll(0 if has_news else timeout * 1000)
-                memory[PARENT] = AWAKE
-            elif timeout:
-                events = poll(timeout * 1000)
+    def wait(self, timeout: float, wants_all: bool) -> list[tuple[int, int, bytes]]:
+        """Return the packets that have come within `timeout`. A mark may end the wait with none."""
+        memory, poll = self._lane.memory, self.poller.poll
+        began = perf_counter()
+        if self.riding:
+            memory[PARENT] = WAKE_FOR_ALL if wants_all else WAKE_FOR_ANY
+            self._lane.fence()
+            found = memory[self._lane.marks]
+            is_due = not wants_all or BUSY not in found
+            events = poll(0 if is_due and any(found[w] == QUIET for w in self.riding) else timeout * 1000)
+            memory[PARENT] = AWAKE
+        else:
+            events = None
+            if timeout and self._waited < self._patience:
+                deadline = began + min(self._patience, timeout)
+                while not (events := poll(0)) and perf_counter() < deadline:
+                    os.sched_yield()
+            events = events or poll(timeout * 1000)
         if timeout:
             self._waited = perf_counter() - began
-        if events and (self._replies, select.POLLIN) in events:
+        if (self._replies, select.POLLIN) in events:
             return self._reader.feed(os.read(self._replies, _wire.READ_SIZE))
         return []
 

@@ -83,7 +83,6 @@ class Local:
 
         self._lane = _lane.Lane(self._segment.fileno(), bell.fileno(), len(shares))
         self._inbox = Inbox(self._replies.fileno(), self._lane, len(shares))
-        self._all_done: list[Event] = [(worker, None) for worker in range(len(shares))]
         self._watchdog = Watchdog(self._boards, options.start_timeout, options.step_timeout)
         self._relay = OutputRelay() if captures else None
         self._tree: _tree.Tree | None = None
@@ -133,15 +132,15 @@ class Local:
         else:
             self._signal(self._processes, _STEP_ALL[mode])
 
+    def await_all(self) -> bool:
+        return self._inbox.await_all()
+
     def send(self, worker: int, message: Any) -> None:
         self._queue(self._processes[worker], _wire.message_packets(0, message))
 
     def receive(self, timeout: float, owed: Sequence[Any]) -> list[Event]:
         events, inbox = self._events, self._inbox
         packets = inbox.wait(0 if events else min(timeout, _CHECK_SECONDS), timeout == math.inf)
-        if packets is None:
-            self._events = []
-            return events + self._all_done
         for sender, kind, payload in packets:
             process = self._alive.get(sender)
             if process and process.worker in inbox.riding and inbox.dismount(process.worker):
@@ -322,7 +321,7 @@ class Local:
         assert tree is not None
         deaths = {process: cause(*self._doing(process)) for process in self._alive.values()}
         tree.end()
-        for sender, kind, payload in self._inbox.wait(0, False) or ():
+        for sender, kind, payload in self._inbox.wait(0, False):
             message = pickle.loads(payload) if kind == _wire.MESSAGE else None
             if sender in self._alive and not isinstance(message, Started | Exited):
                 self._events.append((self._alive[sender].worker, message))

@@ -18,6 +18,7 @@ from envpool_svc.pool._stepping import Stepping
 from envpool_svc.pool._table import Table
 from envpool_svc.pool._tensordicts import non_tensor
 from envpool_svc.pool._timeline import Timeline
+from envpool_svc.pool._usual import compile_step
 
 _NEED_RESET = (FINISHED, UNSET, FAILED, INTERRUPTED)
 
@@ -30,6 +31,7 @@ class Batches:
     ) -> None:
         device = torch.device(device)
         self.stepping = Stepping(engine, device, carry, timeline)
+        self.usual_step = compile_step(self.stepping) or (lambda batch: None)
         self._engine = engine
         self._outputs = self.stepping.outputs
         self._random = RandomActions(engine)

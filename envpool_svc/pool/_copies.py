@@ -11,6 +11,9 @@ import torch
 from envpool_svc.pool._tensordicts import own_objects
 
 LARGE_BYTES = 1 << 16
+SERIAL_NUMBERS = 1 << 15
+"""torch copies more than this on all its threads, which then spin on the cores that the workers need."""
+
 _MOST_SPARES = 6
 
 
@@ -45,9 +48,8 @@ class Recycler:
             return own_objects(value)
         if value.requires_grad:
             value = value.detach()
-        if value.nbytes < LARGE_BYTES or not value.is_cpu or value.dtype is torch.bfloat16:
+        if value.numel() < SERIAL_NUMBERS or not value.is_cpu or value.dtype is torch.bfloat16:
             return value.clone()
-        # torch would copy this much on all its threads, which then spin on the cores that the workers need.
         return torch.from_numpy(self.copy(value.numpy()))
 
 

@@ -153,7 +153,8 @@ class AsyncEnvPool:
             EnvError, SpecError: an env failed. `recv()` has the other envs' results.
         """
         with self._lock:
-            return (self._made_batches or self._batches).stepping.lockstep(td, AUTORESET)
+            batches = self._made_batches or self._batches
+            return batches.usual_step(td) or batches.stepping.lockstep(td, AUTORESET)
 
     def step(self, td: Any) -> TensorDict:
         """Step the envs of `td`, and return their transition. A finished env must be reset by the caller."""
@@ -250,8 +251,7 @@ class AsyncEnvPool:
 
     def stats(self, reset: bool = False) -> Stats:
         """Return where the time has gone since the first step, or since the last call with `reset`."""
-        with self._lock:
-            return self._timeline.stats(reset)
+        return self._timeline.stats(reset)
 
     def trace(self, path: str | os.PathLike[str]) -> AbstractContextManager[None]:
         """Return a context manager that records the parent and each worker, and writes a Chrome trace."""

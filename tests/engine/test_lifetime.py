@@ -1,0 +1,202 @@
+import gc
+import itertools
+import linecache
+import os
+import signal
+import sys
+import threading
+from functools import partial
+
+import psutil
+import pytest
+
+from envpool_svc import AsyncEnvPool, PoolStateError
+from tests.processes import eventually, is_gone, pool_descriptors, run_script, start_script
+from tests.toy_envs import CountingEnv, Hooked
+
+FAMILY = """
+    import multiprocessing, os, signal, subprocess, sys, time
+    from envpool_svc import AsyncEnvPool
+    from tests.engine.faulty import FaultyImport, strike
+    from tests.toy_envs import CountingEnv, Hooked
+
+    def make():
+        env = Hooked()
+        env.child = multiprocessing.get_context("fork").Process(target=time.sleep, args=(600,))
+        env.child.start()
+        env.stray = subprocess.Popen(["sh", "-c", "trap '' TERM; sleep 600"], start_new_session=True)
+        env.inner = AsyncEnvPool(CountingEnv, 1)
+        return env
+"""
+
+
+@pytest.mark.parametrize("ending", ["pool.close()", "strike('SIGKILL')", "raise RuntimeError"])
+def test_everything_that_envs_start_goes_with_the_pool(ending, tmp_path):
+    source = f"""{FAMILY}
+    pool = AsyncEnvPool(make, 2)
+    print(pool.call("run", lambda env: env.inner.get_attr("count")))
+    input()
+    {ending}
+    input()
+    """
+    with start_script(tmp_path, source, stdin=-1) as script:
+        assert script.stdout.readline() == "[[0], [0]]\n"
+        tree = psutil.Process(script.pid).children(recursive=True)
+        assert len(tree) >= 14
+        print(file=script.stdin, flush=True)
+        assert eventually(lambda: all(is_gone(process.pid) for process in tree), seconds=3)
+        script.kill()
+
+
+@pytest.mark.parametrize("place", ["step", "import"])
+def test_stuck_workers_go_when_the_parent_is_killed_though_its_fork_lives(place, tmp_path):
+    (tmp_path / "doomed.py").write_text("from tests.engine.faulty import strike\nstrike('GIL hang')")
+    source = f"""{FAMILY}
+    pool = AsyncEnvPool(FaultyImport("doomed") if {place!r} == "import" else Hooked, 2)
+    if not os.fork():
+        os.read(0, 1)
+        os._exit(0)
+    pool.call("run", lambda env: strike("GIL hang"))
+    """
+    with start_script(tmp_path, source, stdin=-1) as script:
+        assert script.stdout.readline() == "about to fail by GIL hang\n"
+        tree = [p for p in psutil.Process(script.pid).children(True) if "envpool_workers" in str(p.cmdline())]
+        script.kill()
+        assert len(tree) == (4 if place == "step" else 2)
+        assert eventually(lambda: all(is_gone(process.pid) for process in tree), seconds=3)
+
+
+def test_ctrl_c_at_the_terminal_gives_one_traceback(tmp_path):
+    source = f"""{FAMILY}
+    with AsyncEnvPool(Hooked, 4) as pool:
+        pool.call("run", lambda env: print("busy") or time.sleep(1))
+    """
+    with start_script(tmp_path, source, start_new_session=True) as script:
+        assert script.stdout.readline() == "busy\n"
+        os.killpg(script.pid, signal.SIGINT)
+        _, err = script.communicate(timeout=30)
+    assert err.count("Traceback") == 1 and err.endswith("KeyboardInterrupt\n")
+
+
+def interrupt_at(line, call):
+    """Run `call`, with a KeyboardInterrupt before its `line`-th line of the library. Say if it got there."""
+    lines = itertools.count()
+
+    def trace(frame, event, argument):
+        # Python runs no signal handler while it leaves a `with` block or collects an object.
+        if not frame.f_globals["__name__"].startswith("envpool_") or frame.f_code.co_name == "_give_back":
+            return None
+        leaves_with = frame.f_lineno in entered.get(frame, ()) and "with " in source_line(frame)
+        entered.setdefault(frame, set()).add(frame.f_lineno)
+        if event == "line" and not leaves_with and next(lines) == line:
+            raise KeyboardInterrupt
+        return trace
+
+    entered = {}
+    sys.settrace(trace)
+    try:
+        call()
+    except KeyboardInterrupt:
+        return True
+    finally:
+        sys.settrace(None)
+        entered.clear()
+    return False
+
+
+def source_line(frame):
+    return linecache.getline(frame.f_code.co_filename, frame.f_lineno)
+
+
+def kill_and_step(pool):
+    os.kill(pool.worker_pids[0], signal.SIGKILL)
+    pool.step_and_maybe_reset([0, 0, 0])
+
+
+CALLS = {
+    "step": (1, lambda pool: pool.step_and_maybe_reset(pool.rand_action(pool.observe()))),
+    "first-ready": (1, lambda pool: (pool.send(pool.rand_action(pool.observe([2, 0]))), pool.recv(2))),
+    "reset": (1, lambda pool: pool.reset(seed=1)),
+    "long messages": (7, lambda pool: (pool.set_attr("x", bytes(80_000)), pool.get_attr("x"))),
+    "restart": (5, kill_and_step),
+}
+
+
+@pytest.mark.parametrize("name", CALLS)
+def test_reset_recovers_from_ctrl_c_at_any_line(name):
+    stride, call = CALLS[name]
+    with AsyncEnvPool(CountingEnv, 2, num_envs=3, max_restarts=10**6 * (name == "restart")) as pool:
+        pool.reset()
+        for line in itertools.count(0, stride):
+            was_interrupted = interrupt_at(line, partial(call, pool))
+            assert pool.reset()["observation"].tolist() == [[0, env, -1] for env in range(3)]
+            assert pool.step([0, 1, 2])["next", "observation"].tolist() == [[1, env, env] for env in range(3)]
+            if not was_interrupted:
+                break
+    assert line > 100
+
+
+def test_after_ctrl_c_in_a_wait_only_a_reset_lets_envs_step():
+    with AsyncEnvPool(partial(CountingEnv, sleep=0.5), 1) as pool:
+        pool.reset()
+        threading.Timer(0.1, os.kill, (os.getpid(), signal.SIGINT)).start()
+        with pytest.raises(KeyboardInterrupt):
+            pool.step([0])
+        assert pool.get_attr("count") == [1]
+        with pytest.raises(PoolStateError, match="interrupted. Call reset"):
+            pool.step([0])
+
+
+def test_close_does_not_wait_for_large_replies_to_be_read(caplog):
+    from gymnasium import spaces
+
+    from tests.toy_envs import Echo
+
+    with AsyncEnvPool(lambda: Echo(spaces.Text(3)), 2) as pool:
+        pool.reset()
+        pool.send(["x" * 3_000_000] * 2)
+    assert not caplog.records
+
+
+def test_a_pool_outlives_its_thread_and_the_callers_forks(tmp_path):
+    out, _ = run_script(
+        tmp_path,
+        f"""{FAMILY}
+    from concurrent.futures import ThreadPoolExecutor
+    from envpool_svc import PoolStateError
+    with ThreadPoolExecutor(1) as thread:
+        pool = thread.submit(AsyncEnvPool, CountingEnv, 2).result()
+    if not os.fork():
+        try:
+            pool.get_attr("count")
+        except PoolStateError as error:
+            print(error)
+        pool.close()
+        sys.exit()
+    os.wait()
+    time.sleep(0.7)
+    print(pool.get_attr("index"))
+    """,
+    )
+    assert out.splitlines() == ["This pool belongs to the process that made it, not to a fork of it.", "[0, 1]"]
+
+
+def test_a_pool_that_is_dropped_closes():
+    pool = AsyncEnvPool(CountingEnv, 2)
+    pool.rollout(1)
+    pids = pool.worker_pids
+    del pool
+    assert all(map(is_gone, pids))
+
+
+def test_closed_pools_leave_no_descriptor_thread_or_mapping():
+    def held():
+        maps = [entry for entry in psutil.Process().memory_maps(grouped=False) if "envpool-svc" in entry.path]
+        return pool_descriptors(), threading.active_count(), len(maps), psutil.Process().children()
+
+    gc.collect()
+    before, kept = held(), []
+    for _ in range(5):
+        with AsyncEnvPool(Hooked, 2) as pool:
+            kept += [pool, pool.step_and_maybe_reset(pool.rand_action(pool.reset()))]
+    assert held() == before

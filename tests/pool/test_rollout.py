@@ -1,0 +1,92 @@
+import time
+from functools import partial
+
+import numpy as np
+import pytest
+import torch
+
+from envpool_svc import AsyncEnvPool, EnvError, SpecError
+from tests.pool.test_data import same
+from tests.toy_envs import CountingEnv, Hooked
+
+
+def recurrent(td):
+    memory = td.get("memory", torch.zeros(len(td)))
+    td["action"] = (memory + td["env_index"]).long() % 3
+    td["next", "memory"] = memory + 1
+    td["value"] = td["observation"].sum(-1).bfloat16()
+    return td
+
+
+def uneven(env_index):
+    return CountingEnv(episode_length=2 + env_index, env_index=env_index, sleep=0.002 * (env_index % 3))
+
+
+@pytest.mark.parametrize("min_get", [1, 3, 99])
+def test_a_first_ready_rollout_equals_the_lockstep_one(min_get):
+    with AsyncEnvPool(uneven, 3, num_envs=7) as pool:
+        expected = pool.rollout(12, recurrent)
+        pool.reset()
+        assert same(pool.rollout(12, recurrent, min_get=min_get), expected)
+    assert expected.batch_size == (7, 12)
+
+
+def test_fast_envs_do_not_wait_for_a_slow_one(tmp_path):
+    def on_step(env, result):
+        if (env.index, env.count) == (1, 5):
+            (tmp_path / "ahead").touch()
+        while env.index == 0 and not (tmp_path / "ahead").exists():
+            time.sleep(0.005)
+
+    with AsyncEnvPool(partial(Hooked, on_step), 2, step_timeout=20) as pool:
+        assert pool.rollout(5, min_get=1)["step_count"][..., 0].tolist() == [[0, 1, 2, 3, 4]] * 2
+
+
+def test_a_rollout_continues_from_the_last_with_its_recurrent_state():
+    with AsyncEnvPool(CountingEnv, 0, num_envs=2) as pool:
+        assert pool.rollout(2, recurrent)["memory"].tolist() == [[0, 1]] * 2
+        pool.reset(env_indices=[1])
+        batch = pool.rollout(2, recurrent)
+        assert batch["memory"].tolist() == batch["step_count"][..., 0].tolist() == [[2, 3], [0, 1]]
+        pool.step([0, 0])
+        assert pool.rollout(2, recurrent)["memory"].tolist() == [[0, 1]] * 2
+
+
+@pytest.mark.parametrize("min_get", [None, 2])
+def test_a_policy_may_reorder_its_rows_but_not_drop_them(min_get):
+    with AsyncEnvPool(CountingEnv, 0, num_envs=3) as pool:
+        batch = pool.rollout(2, lambda td: td.set("action", td["env_index"])[list(range(len(td)))[::-1]], min_get=min_get)
+        assert batch["next", "observation"][..., 2].tolist() == batch["env_index"].tolist() == [[0, 0], [1, 1], [2, 2]]
+        with pytest.raises(SpecError, match="the envs that the policy was given"):
+            pool.rollout(2, lambda td: pool.rand_action(td)[:1], min_get=min_get)
+
+
+@pytest.mark.parametrize("resume", ["recv", "rollout"])
+def test_a_failed_rollout_can_be_resumed(resume):
+    def on_step(env, result):
+        if (env.index, env.count) == (0, 3):
+            raise RuntimeError("boom")
+
+    with AsyncEnvPool(partial(Hooked, on_step), 1, num_envs=2) as pool:
+        with pytest.raises(EnvError):
+            pool.rollout(5)
+        if resume == "recv":
+            transition, _ = pool.recv()
+            assert transition["observation"][:, :2].tolist() == [[2, 1]]
+            assert transition["action"].tolist() == transition["next", "observation"][:, 2].tolist()
+        assert pool.rollout(1)["step_count"].flatten().tolist() == [0, 3]
+
+
+def test_evaluation_does_not_favour_short_episodes():
+    def on_reset(env, result):
+        env.episode_length = int(env.np_random.choice([2, 50]))
+
+    with AsyncEnvPool(partial(Hooked, None, on_reset), 0, num_envs=400) as pool:
+        result = pool.evaluate(lambda td: np.full(len(td), 2), 450, seed=0)
+        assert pool.observe()["is_init"].all()
+        assert same(pool.evaluate(lambda td: np.full(len(td), 2), 450, seed=0), result)
+        assert pool.evaluate(None, 3)["env_index"].tolist() == [0, 1, 2]
+    assert result.batch_size == (450,)
+    assert set(result["episode_length"].tolist()) == {2, 50}
+    assert torch.equal(result["episode_return"], 2.0 * result["episode_length"])
+    assert abs(result["episode_length"].float().mean() - 26) < 3.5
