@@ -52,7 +52,7 @@ _HOMES = {
     "check_env_specs": "envs",
     "timeit": "timing",
 }
-_SUBMODULES = ("specs", "transforms")
+_SUBMODULES = ("normalization", "specs", "transforms")
 
 
 def __getattr__(name: str) -> _typing.Any:

@@ -72,7 +72,6 @@ class Crew:
             mode: [(owed, _Command(share, mode)) for owed, share in zip(self.owed, shares, strict=True)]
             for mode in _wire.MODES
         }
-        self._await_all = getattr(transport, "await_all", lambda: False)
         self._is_together = False  # Whether nothing has happened since the last `step_all`.
         self._reviving: set[int] = set()
         self._unsettled: set[int] = set()  # Workers whose answers are to commands from before an interrupt.
@@ -128,7 +127,7 @@ class Crew:
 
     def await_all(self) -> bool:
         """Wait a moment for the step of `step_all`. If all finish with nothing to say, skip `ready`."""
-        if not (self._is_together and not self.warnings.pending and self._await_all()):
+        if not (self._is_together and not self.warnings.pending and self.transport.await_all()):
             return False
         self._is_together = False
         for owed in self.owed:
@@ -168,13 +167,16 @@ class Crew:
         self.transport.forget()
         self.ready.clear()
         self.faults.clear()
-        self._replaced.clear()
         self._unsettled.update(range(len(self.shares)))
         for owed in self.owed:
             owed.clear()
         self.configure(serial=self._settings.serial + 1)
-        for worker in list(self._reviving):
+        half_started = set(self._reviving)
+        self._replaced.update(half_started)
+        self.pump(0)
+        for worker in half_started:
             self._replace(worker)
+        self._replaced.clear()
 
     def close(self) -> None:
         """End the workers, and log what went wrong as their envs closed."""
@@ -189,7 +191,10 @@ class Crew:
         for worker, message in events:
             if isinstance(message, _messages.Warned):
                 self.warnings.add(worker, message)
+        # The segment is unmapped with its last view. Stats still need the meters.
+        meters = {key: column.copy() for key, column in self._columns.items() if key == _layout.METERS}
         self._columns.clear()
+        self._columns.update(meters)
 
     def _issue(self, worker: int, command: _Command) -> None:
         self._is_together = False

@@ -66,6 +66,7 @@ class Engine:
         self._all_idle, self._all_in_flight = bytes(self.num_envs), bytes([IN_FLIGHT]) * self.num_envs
         self._states = bytearray([UNSET]) * self.num_envs
         self.sends = 0
+        self._action_columns: list[tuple[int, np.ndarray]] = []
         self._may_be_finished = False
         self._unusable: EnvPoolError | None = None
         self._is_closed = False
@@ -254,6 +255,7 @@ class Engine:
         self._unusable = PoolStateError("The pool is closed.")
         has_lock = self.lock.acquire(timeout=1)
         try:
+            self._action_columns.clear()
             self.crew.close()
         finally:
             if has_lock:

@@ -7,8 +7,18 @@ import select
 from time import perf_counter
 
 from envpool_svc.exchange import _wire
-from envpool_svc.exchange._lane import AWAKE, BUSY, PARENT, QUIET, SPOKE, WAKE_FOR_ALL, WAKE_FOR_ANY, Lane
-from envpool_svc.exchange._waiting import parent_patience
+from envpool_svc.exchange._lane import (
+    AWAKE,
+    BUSY,
+    PARENT,
+    QUIET,
+    SPOKE,
+    WAKE_FOR_ALL,
+    WAKE_FOR_ANY,
+    Lane,
+    fence,
+)
+from envpool_svc.exchange._waiting import patience
 
 _NOBODY: frozenset[int] = frozenset()
 
@@ -29,7 +39,7 @@ class Inbox:
         self._replies = replies
         self._lane = lane
         self._reader = _wire.Reader()
-        self._patience = parent_patience(workers)
+        self._patience = patience(workers)
         self._waited = 0.0
 
     def post(self, mode: int) -> None:
@@ -56,13 +66,13 @@ class Inbox:
         began = perf_counter()
         if self.riding:
             memory[PARENT] = WAKE_FOR_ALL if wants_all else WAKE_FOR_ANY
-            self._lane.fence()
+            fence()
             found = memory[self._lane.marks]
             is_due = not wants_all or BUSY not in found
             events = poll(0 if is_due and any(found[w] == QUIET for w in self.riding) else timeout * 1000)
             memory[PARENT] = AWAKE
         else:
-            events = None
+            events = []
             if timeout and self._waited < self._patience:
                 deadline = began + min(self._patience, timeout)
                 while not (events := poll(0)) and perf_counter() < deadline:

@@ -43,6 +43,11 @@ class InProcess:
         self._runner.step(mode, None)
         self._emit(None)
 
+    def await_all(self) -> bool:
+        if is_quiet := len(self._events) == 1:
+            self._events.clear()
+        return is_quiet
+
     def send(self, worker: int, message: Any) -> None:
         self._runner.handle(message)
         self._emit(None)

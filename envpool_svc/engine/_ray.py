@@ -72,7 +72,7 @@ class Cluster:
         self._repeats = _output.Repeats()
         self._checked = 0.0
         self._refused_since = math.inf
-        self._has_restarted = self._has_forgotten = False
+        self._has_restarted = False
 
     def launch(self, worker: int) -> None:
         generation = self._workers[worker].generation + 1
@@ -100,6 +100,9 @@ class Cluster:
         for link in list(self._links):
             self._request(link, mode, [], link.rows.actions(None))
 
+    def await_all(self) -> bool:
+        return False
+
     def send(self, worker: int, message: Any) -> None:
         self._outbox.setdefault(worker, []).append(message)
 
@@ -120,16 +123,13 @@ class Cluster:
                 self._lose(link, error)
         if (now := perf_counter()) > self._checked + _CHECK_SECONDS:
             self._supervise(now)
-        # After `forget`, the crew takes the first events of a worker that it has replaced for stale.
-        if not self._has_forgotten:
-            self.flush()
-            self._collect(now, 0 if self._events else min(timeout, _CHECK_SECONDS))
-        events, self._events, self._has_forgotten = self._events, [], False
+        self.flush()
+        self._collect(now, 0 if self._events else min(timeout, _CHECK_SECONDS))
+        events, self._events = self._events, []
         return events
 
     def forget(self) -> None:
         self._outbox.clear()
-        self._has_forgotten = True
         self._events = [(number, worker.death) for number, worker in enumerate(self._workers) if worker.death]
         for link in self._links:
             link.start_epoch()

@@ -43,6 +43,12 @@ class Transport(Protocol):
     def step_all(self, mode: int) -> None:
         """Have every worker step all its envs. None may have an unfinished command."""
 
+    def await_all(self) -> bool:
+        """Say whether, within a moment, every worker finishes that step with nothing to report.
+
+        If so, `receive` brings no word of it. False is always a correct answer.
+        """
+
     def send(self, worker: int, message: Any) -> None:
         """Send a command from `_messages`. This never blocks."""
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from envpool_svc.exchange._segment import FACTORY, IMPORT, PHASE, SINCE
+from envpool_svc.exchange._segment import ENV, FACTORY, IMPORT, PHASE, SINCE
 
 _LEAST_LATE_SECONDS = 10.0
 _LATE_FACTOR = 10
@@ -13,7 +13,7 @@ _LATE_FACTOR = 10
 
 @dataclass
 class _Stall:
-    since: float  # The board's stamp, which changes with every call into an env.
+    stamp: tuple[float, float]  # From the board. It changes with every call into an env.
     first_seen: float
     seconds: float = 0.0
     overdue: bool = False
@@ -42,9 +42,9 @@ class Watchdog:
         before, self._stalls = self._stalls, {}
         for worker in owing:
             board = self._boards[worker]
-            stall = before.get(worker)
-            if stall is None or stall.since != board[SINCE]:
-                self._stalls[worker] = _Stall(board[SINCE], now)
+            stall, stamp = before.get(worker), (board[SINCE], board[ENV])
+            if stall is None or stall.stamp != stamp:
+                self._stalls[worker] = _Stall(stamp, now)
                 continue
             self._stalls[worker] = before.pop(worker)
             stall.seconds = now - stall.first_seen

@@ -40,6 +40,11 @@ def bell() -> io.FileIO:
     return io.FileIO(os.eventfd(0), "r+") if sys.platform == "linux" else io.FileIO(os.devnull)
 
 
+def fence() -> None:
+    """Keep a later load from passing an earlier store, as the atomic instruction that takes a lock does."""
+    threading.Lock().acquire()
+
+
 class Lane:
     """One process's view of the lane.
 
@@ -55,12 +60,6 @@ class Lane:
         self.all_quiet = bytes([QUIET]) * workers
         self._zeros = bytes(workers)
         self._bell = bell
-        self._lock = threading.Lock()
-
-    def fence(self) -> None:
-        """Keep a later load from passing an earlier store, as a lock's atomic instruction does."""
-        with self._lock:
-            pass
 
     def post(self, mode: int) -> None:
         """Order a step. Every worker must have finished all earlier commands."""
@@ -68,6 +67,6 @@ class Lane:
         memory[self.marks] = self._zeros
         # The upper bits count, so that each order differs from the last.
         memory[ORDER] = ((memory[ORDER] | MODE_MASK) + 1 + mode) & 0xFF
-        self.fence()
+        fence()
         if memory[self.sleepers] != self._zeros:
             os.eventfd_write(self._bell, 1)

@@ -8,8 +8,7 @@ from __future__ import annotations
 
 import os
 
-_POLL_SECONDS = 0.001
-_CROWDED_POLL_SECONDS = 0.00015
+_POLL_SECONDS = 0.002
 
 
 def usable_cpus() -> int:
@@ -17,15 +16,6 @@ def usable_cpus() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
-def worker_patience(workers: int) -> float:
-    """Return a worker's limit in seconds. Where workers share CPUs, polling takes time from the others."""
+def patience(workers: int) -> float:
+    """Return the longest poll in seconds. Where workers share CPUs, polling takes time from the others."""
     return _POLL_SECONDS if workers <= usable_cpus() else 0.0
-
-
-def parent_patience(workers: int) -> float:
-    """Return the parent's limit in seconds.
-
-    Without a CPU of its own it is short: while the parent looks busy, the scheduler may leave two
-    workers on one CPU.
-    """
-    return _POLL_SECONDS if workers < usable_cpus() else _CROWDED_POLL_SECONDS

@@ -26,9 +26,9 @@ class Meters:
 
     def __init__(self, engine: Engine) -> None:
         self._crew = crew = engine.crew
-        self._live = engine.columns[_layout.METERS]
+        self._columns = engine.columns
         self._in_process = crew.transport.pid(0) == os.getpid()
-        self._before = np.zeros_like(self._live)
+        self._before = np.zeros_like(self._columns[_layout.METERS])
         self._early_resets = np.zeros(engine.num_envs)
         self._restarts_before = [0] * len(crew.shares)
         self._cpu_before = [0.0] * len(crew.shares)
@@ -36,11 +36,11 @@ class Meters:
 
     def start_clock(self) -> None:
         """Leave the resets so far out of the busy shares, since they came before the first step."""
-        self._early_resets = self._live[:, RESET_SECONDS] - self._before[:, RESET_SECONDS]
+        self._early_resets = self._columns[_layout.METERS][:, RESET_SECONDS] - self._before[:, RESET_SECONDS]
 
     def stats(self, seconds: float, phases: dict[str, Phase], batch_sizes: Spread, reset: bool) -> Stats:
         """Return the stats, given the parent's side of them."""
-        reading, restarts = self._live.copy(), list(self._crew.restarts.counts)
+        reading, restarts = self._columns[_layout.METERS].copy(), list(self._crew.restarts.counts)
         usage = self._crew.transport.usage()
         self._usage = [new or old for new, old in zip(usage, self._usage, strict=True)]
         # Rewards may be infinite, and the caller may have made NumPy raise on that.

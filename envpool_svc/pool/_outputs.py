@@ -67,7 +67,7 @@ class Outputs:
         self.tensors: Callable[[Sequence[np.ndarray]], Iterable[Any]] = _wrap_arrays if has_objects else _wrap
         if device.type != "cpu":
             self._copy = self._copy_objects
-            self.tensors = timeline.timed_transfer(Staging(device))
+            self.tensors = timeline.timed_transfer(Staging(device, self._inputs))
         elif not has_objects and all(column.nbytes < LARGE_BYTES for column in self._inputs):
             self._copy = np.ndarray.copy
 

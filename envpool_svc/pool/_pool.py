@@ -278,6 +278,7 @@ class AsyncEnvPool:
     def close(self) -> None:
         """Close the envs and end every process of the pool, within a bounded time. It may be repeated."""
         self._finalizer.detach()
+        self._made_batches = None
         self._engine.close()
 
     def __enter__(self) -> AsyncEnvPool:
@@ -296,6 +297,7 @@ class AsyncEnvPool:
     def _batches(self) -> Batches:
         # Made on first use, since this is what imports torch.
         if self._made_batches is None:
+            self._engine.require(())
             from envpool_svc.pool._batches import Batches
 
             self._made_batches = Batches(self._engine, self._device, self._carry, self._timeline)

@@ -12,7 +12,7 @@ from envpool_svc.pool._actor import Actor
 from envpool_svc.pool._outputs import Rows, rows_of
 from envpool_svc.pool._stepping import Stepping
 from envpool_svc.pool._table import Table
-from envpool_svc.pool._tensordicts import Leaves, nest, path
+from envpool_svc.pool._tensordicts import Leaves, grouped, nest, path
 
 # Envs that go to the policy together come back together. Were all that are ready taken at once, the
 # rollout would fall back into lockstep, and inference would overlap nothing.
@@ -41,7 +41,8 @@ class Rollout:
             self._first_ready(min_get)
         self._stepping.unfinished = None
         size = torch.Size((self._engine.num_envs, self._steps))
-        return nest(self._table.leaves(), size, self._stepping.outputs.device)
+        outputs = self._stepping.outputs
+        return grouped(nest(self._table.leaves(), size, outputs.device), outputs.groups)
 
     def _in_lockstep(self) -> None:
         now = self._timeline.now

@@ -28,7 +28,6 @@ class Trace:
         self._parent: deque[_Slice] = deque(maxlen=MOST_SLICES)
         self._workers: deque[_Slice] = deque(maxlen=MOST_SLICES)
         self._seen = 0
-        self._least_lags: dict[int, float] = {}
 
     def add_calls(self, calls: list[list[float]], transfers: list[tuple[float, float]]) -> None:
         """Add the parent's calls, as `_phases` lays them out, and the transfers among them."""
@@ -46,31 +45,21 @@ class Trace:
 
     def add_span(self, worker: int, span: Span) -> None:
         """Add what a worker reports, as it arrives."""
-        track, lag = worker + 1, perf_counter() - span.end
-        self._least_lags[track] = min(lag, self._least_lags.get(track, lag))
-        self._workers.append((track, *span))
+        self._workers.append((worker + 1, *span))
         self._seen += 1
 
     def write(self, file: TextIO) -> None:
         """Write the whole JSON document."""
-        slices = self._aligned()
+        slices = self._complete()
         other = json.dumps({"dropped_slices": self._seen - len(slices)})
         file.write(f'{{"displayTimeUnit": "ms", "otherData": {other}, "traceEvents": [\n')
         file.write(",\n".join(map(json.dumps, self._names())))
         file.writelines(f",\n{json.dumps(self._event(*item), separators=(',', ':'))}" for item in slices)
         file.write("\n]}\n")
 
-    def _aligned(self) -> list[_Slice]:
-        """Return the slices on the parent's clock, from the time since when none was dropped."""
-        # Another machine's clock shows in spans that seem to end after they arrived, or before the trace
-        # began. Its quickest message is then taken to have arrived at once.
-        duration = perf_counter() - self._opened
-        shifts = {track: 0.0 if 0 <= lag <= duration else lag for track, lag in self._least_lags.items()}
-        workers = [
-            (track, name, start + shifts[track], end + shifts[track], envs)
-            for track, name, start, end, envs in self._workers
-        ]
-        groups = (list(self._parent), workers)
+    def _complete(self) -> list[_Slice]:
+        """Return the slices from the time since when none was dropped."""
+        groups = (self._parent, self._workers)
         since = max([self._opened, *(group[0][2] for group in groups if len(group) == MOST_SLICES)])
         return [item for group in groups for item in group if item[2] >= since]
 

@@ -50,7 +50,9 @@ def compile_step(stepping: Stepping) -> Step | None:
     input_columns = [columns.get((key,), stepping.all_rows) for key in outputs.input_keys]  # type: ignore[arg-type]
     after_pairs = list(zip(outputs.next_keys, map(torch.from_numpy, after_columns), strict=True))
     input_pairs = list(zip(outputs.input_keys, map(torch.from_numpy, input_columns), strict=True))
-    finals = [(f.key[0], columns[f.key], columns[final(f.key)], (1,) * len(f.spec.shape)) for f in layout.states]
+    finals = [
+        (f.key[0], columns[f.key], columns[final(f.key)], (1,) * len(f.spec.shape)) for f in layout.states
+    ]
     now, record, tensor, from_numpy = timeline.now, timeline.record, torch.Tensor, torch.from_numpy
 
     def step(batch: Any) -> tuple[TensorDict, TensorDict] | None:

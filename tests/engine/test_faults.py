@@ -129,9 +129,10 @@ def test_healthy_results_outlive_an_envs_error_and_a_reset_resumes(kind, num_wor
 
 def test_an_error_does_not_wait_for_a_stuck_env(monkeypatch):
     monkeypatch.setattr(_local, "_CLOSE_BUSY_SECONDS", 0.1)
-    with AsyncEnvPool(partial(Hooked, lambda env, _: strike("exception" if env.index else "hang")), 2) as pool:
-        with pytest.raises(EnvError):
-            pool.rollout(1)
+    with AsyncEnvPool(
+        partial(Hooked, lambda env, _: strike("exception" if env.index else "hang")), 2
+    ) as pool, pytest.raises(EnvError):
+        pool.rollout(1)
 
 
 def test_an_error_that_a_reset_discards_is_logged(caplog):

@@ -178,7 +178,10 @@ def test_a_pool_outlives_its_thread_and_the_callers_forks(tmp_path):
     print(pool.get_attr("index"))
     """,
     )
-    assert out.splitlines() == ["This pool belongs to the process that made it, not to a fork of it.", "[0, 1]"]
+    assert out.splitlines() == [
+        "This pool belongs to the process that made it, not to a fork of it.",
+        "[0, 1]",
+    ]
 
 
 def test_a_pool_that_is_dropped_closes():

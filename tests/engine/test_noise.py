@@ -60,7 +60,10 @@ def test_a_warning_in_the_fork_server_counts_for_every_worker(noisy):
     from tests.engine.faulty import FaultyImport
 
     preloaded = FaultyImport("noisy")
-    with pytest.warns(UserWarning, match="on import"), AsyncEnvPool(lambda: preloaded and CountingEnv(), 3) as pool:
+    with (
+        pytest.warns(UserWarning, match="on import"),
+        AsyncEnvPool(lambda: preloaded and CountingEnv(), 3) as pool,
+    ):
         assert [(record.count, record.workers) for record in pool.warnings] == [(3, [0, 1, 2])]
 
 
@@ -93,7 +96,10 @@ def test_one_workers_warning_of_its_own_class_is_shown_under_its_name():
         if env.index == 2:
             warnings.warn(SimulatorWarning(7, "contact"), stacklevel=1)
 
-    with AsyncEnvPool(partial(Hooked, on_step), 3) as pool, pytest.warns(RuntimeWarning, match="7: contact") as shown:
+    with (
+        AsyncEnvPool(partial(Hooked, on_step), 3) as pool,
+        pytest.warns(RuntimeWarning, match="7: contact") as shown,
+    ):
         pool.rollout(1)
     assert shown[0].category.__name__ == "SimulatorWarning"
     assert pool.warnings[0].workers == [2]

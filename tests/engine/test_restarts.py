@@ -72,7 +72,9 @@ def test_no_half_written_row_gets_through(tmp_path):
 
     space = spaces.Dict(a=spaces.Discrete(9), text=spaces.Text(3), z=spaces.Discrete(9))
     firsts = [{"first": {"a": 0, "text": "new", "z": z}} for z in (0, 1)]
-    with AsyncEnvPool(partial(Tearing, space), 1, num_envs=2, env_kwargs=firsts, max_restarts=1, info_keys=["lives"]) as pool:
+    with AsyncEnvPool(
+        partial(Tearing, space), 1, num_envs=2, env_kwargs=firsts, max_restarts=1, info_keys=["lives"]
+    ) as pool:
         pool.reset()
         pool.step({"a": [1, 1], "text": ["one"] * 2, "z": [1, 1]})
         transition, following = pool.step_and_maybe_reset({"a": [2, 2], "text": ["two"] * 2, "z": [2, 2]})

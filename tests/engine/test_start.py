@@ -58,7 +58,9 @@ def test_workers_import_no_torch_and_inherit_nothing(start_method, monkeypatch):
     class Heavy(CountingEnv):
         module = torch.nn.Identity()
 
-    monkeypatch.setitem(gymnasium.registry, "Heavy-v0", gymnasium.envs.registration.EnvSpec("Heavy-v0", Heavy))
+    monkeypatch.setitem(
+        gymnasium.registry, "Heavy-v0", gymnasium.envs.registration.EnvSpec("Heavy-v0", Heavy)
+    )
     with AsyncEnvPool(Hooked, 2, start_method=start_method) as pool:
         pool.rollout(2)
         loaded = pool.call("run", lambda env: {"torch", "tensordict", "pytest"} & set(sys.modules))
@@ -105,10 +107,14 @@ def test_each_factory_runs_once_in_its_worker_after_worker_init(tmp_path):
         note(items)
         return CountingEnv()
 
-    with AsyncEnvPool(make, 2, num_envs=3, env_kwargs={"items": []}, worker_init=partial(note, "init")) as pool:
+    with AsyncEnvPool(
+        make, 2, num_envs=3, env_kwargs={"items": []}, worker_init=partial(note, "init")
+    ) as pool:
         first, second = pool.worker_pids
     lines = (tmp_path / "calls").read_text().splitlines()
-    assert [line for line in lines if line.startswith(f"{first} ")] == [f"{first} {x}" for x in ("init", [0], [1])]
+    assert [line for line in lines if line.startswith(f"{first} ")] == [
+        f"{first} {x}" for x in ("init", [0], [1])
+    ]
     assert [line for line in lines if not line.startswith(f"{first} ")] == [f"{second} init", f"{second} [2]"]
 
 

@@ -48,7 +48,6 @@ def test_every_way_to_step_gives_groups_their_agent_dimension():
     assert batches[3]["agents", "logits"].shape == (2, 3, 5)
 
 
-@pytest.mark.xfail(strict=True, reason="Rollout.run does not pass its batch through `grouped`")
 def test_a_rollout_gives_groups_their_agent_dimension():
     with AsyncEnvPool(Shifts, 0, num_envs=2) as pool:
         batch = pool.rollout(5)

@@ -24,4 +24,6 @@ def test_a_message_without_its_start_or_its_end_is_dropped():
     first, *rest = _wire.message_packets(1, b"a" * 20_000)
     whole = b"".join(_wire.message_packets(1, b"b" * 20_000))
     for broken in (first, b"".join(rest)):
-        assert [pickle.loads(payload) for _, _, payload in _wire.Reader().feed(broken + whole)] == [b"b" * 20_000]
+        assert [pickle.loads(payload) for _, _, payload in _wire.Reader().feed(broken + whole)] == [
+            b"b" * 20_000
+        ]

@@ -216,7 +216,12 @@ def test_a_reset_in_the_old_api_is_named():
 
 
 @pytest.mark.parametrize(
-    ("value", "key"), [({"a": [1.5], "b": 0}, "observation/a"), ({"a": [1]}, "observation/b"), ({"a": [1], "b": 0, "c": 0}, "observation/c")]
+    ("value", "key"),
+    [
+        ({"a": [1.5], "b": 0}, "observation/a"),
+        ({"a": [1]}, "observation/b"),
+        ({"a": [1], "b": 0, "c": 0}, "observation/c"),
+    ],
 )
 def test_nested_writes_are_checked_for_keys_and_kind(value, key):
     space = spaces.Dict(a=spaces.Box(0, 9, (1,), np.uint8), b=spaces.Discrete(2))
@@ -237,7 +242,12 @@ def test_float64_for_float32_is_accepted_with_one_warning():
 
 def test_envs_that_differ_in_shape_or_keys_are_refused():
     def make(env_index):
-        return Echo(spaces.Dict(a=spaces.Box(0, 1, (3 if env_index == 2 else 2,)), **{"b" if env_index else "c": spaces.Discrete(2)}))
+        return Echo(
+            spaces.Dict(
+                a=spaces.Box(0, 1, (3 if env_index == 2 else 2,)),
+                **{"b" if env_index else "c": spaces.Discrete(2)},
+            )
+        )
 
     with pytest.raises(SpecError, match="env 2 and env 0 differ in 'observation/a'") as caught:
         AsyncEnvPool(make, 2, num_envs=3)
@@ -276,7 +286,9 @@ def test_declared_infos_are_aligned_and_never_stale():
 
 
 def test_a_named_info_key_is_a_float64_scalar():
-    with AsyncEnvPool(lambda: Hooked(lambda env, r: (*r[:4], {"lives": 2**40 + 1})), 1, info_keys=["lives"]) as pool:
+    with AsyncEnvPool(
+        lambda: Hooked(lambda env, r: (*r[:4], {"lives": 2**40 + 1})), 1, info_keys=["lives"]
+    ) as pool:
         assert pool.rollout(1)["next", "info", "lives"].tolist() == [[2**40 + 1]]
 
 
@@ -301,13 +313,23 @@ def test_the_direct_tensordict_is_the_public_one():
     arguments = torch.Size([2]), torch.device("cpu")
     leaf = torch.zeros(2)
     direct, public = (
-        make({"a": leaf}, *arguments) for make in (_tensordicts.assemble_directly, _tensordicts.assemble_publicly)
+        make({"a": leaf}, *arguments)
+        for make in (_tensordicts.assemble_directly, _tensordicts.assemble_publicly)
     )
     assert type(direct) is TensorDict and vars(direct) == vars(public)
 
 
 @settings(max_examples=25)
-@given(st.lists(st.tuples(st.sampled_from(["step", "send", "recv", "reset", "call"]), st.permutations(range(5)), st.integers(1, 5)), max_size=25))
+@given(
+    st.lists(
+        st.tuples(
+            st.sampled_from(["step", "send", "recv", "reset", "call"]),
+            st.permutations(range(5)),
+            st.integers(1, 5),
+        ),
+        max_size=25,
+    )
+)
 def test_any_mix_of_calls_matches_a_plain_model(shared_pool, calls):
     pool = shared_pool
     pool.reset()
@@ -323,7 +345,11 @@ def test_any_mix_of_calls_matches_a_plain_model(shared_pool, calls):
             assert following["observation"][row, :2].tolist() == [counts[env], env]
 
     for turn, (call, order, size) in enumerate(calls):
-        envs = [env for env in (sorted(order) if size == 5 else order[:size]) if call == "reset" or env not in flying]
+        envs = [
+            env
+            for env in (sorted(order) if size == 5 else order[:size])
+            if call == "reset" or env not in flying
+        ]
         if call == "recv" and flying:
             check(*pool.recv(min(size, len(flying)), max_get=size))
         elif call == "reset":

@@ -146,7 +146,9 @@ def test_the_root_holds_the_callers_values_and_carried_keys_come_back(first_read
         if first_ready:
             pool.send(td)
             td.exclude("log_prob").zero_()
-            transition, following = (batch[batch["env_index"].argsort(descending=True)] for batch in pool.recv(2))
+            transition, following = (
+                batch[batch["env_index"].argsort(descending=True)] for batch in pool.recv(2)
+            )
         else:
             transition, following = pool.step_and_maybe_reset(td)
     assert transition["observation"].tolist() == [[0.5, 2.5, -0.5], [0.5, 0.5, -0.5]]

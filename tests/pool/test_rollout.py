@@ -55,8 +55,14 @@ def test_a_rollout_continues_from_the_last_with_its_recurrent_state():
 @pytest.mark.parametrize("min_get", [None, 2])
 def test_a_policy_may_reorder_its_rows_but_not_drop_them(min_get):
     with AsyncEnvPool(CountingEnv, 0, num_envs=3) as pool:
-        batch = pool.rollout(2, lambda td: td.set("action", td["env_index"])[list(range(len(td)))[::-1]], min_get=min_get)
-        assert batch["next", "observation"][..., 2].tolist() == batch["env_index"].tolist() == [[0, 0], [1, 1], [2, 2]]
+        batch = pool.rollout(
+            2, lambda td: td.set("action", td["env_index"])[list(range(len(td)))[::-1]], min_get=min_get
+        )
+        assert (
+            batch["next", "observation"][..., 2].tolist()
+            == batch["env_index"].tolist()
+            == [[0, 0], [1, 1], [2, 2]]
+        )
         with pytest.raises(SpecError, match="the envs that the policy was given"):
             pool.rollout(2, lambda td: pool.rand_action(td)[:1], min_get=min_get)
 

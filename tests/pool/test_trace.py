@@ -1,4 +1,3 @@
-import io
 import json
 import os
 import signal
@@ -8,7 +7,6 @@ from collections import Counter, defaultdict
 import pytest
 
 from envpool_svc import AsyncEnvPool, PoolStateError, WorkerDiedError
-from envpool_svc.exchange._messages import Span
 from envpool_svc.pool import _trace
 from envpool_svc.pool._device import Staging, resolve
 from tests.toy_envs import CountingEnv, Hooked
@@ -82,20 +80,6 @@ def test_a_long_trace_keeps_its_end(tmp_path, monkeypatch):
     parent, worker = tracks(text).values()
     assert (len(parent), counts(worker), worker[-1]["name"]) == (40, {"step": 10, "call": 1}, "call")
     assert json.loads(text)["otherData"]["dropped_slices"] == 399 + 102 - 51
-
-
-@pytest.mark.parametrize("offset", [-1e5, 1e5])
-def test_another_machines_clock_is_aligned(offset):
-    trace, file = _trace.Trace([range(1), range(1, 2)]), io.StringIO()
-    start = time.perf_counter()
-    time.sleep(0.002)
-    end = time.perf_counter()
-    trace.add_span(0, Span("step", start, end, 1))
-    trace.add_span(1, Span("step", start + offset, end + offset, 1))
-    most_lag = time.perf_counter() - end
-    trace.write(file)
-    _, (near,), (far,) = tracks(file.getvalue()).values()
-    assert -1 <= far["ts"] - near["ts"] <= most_lag * 1e6 + 1
 
 
 def test_a_trace_that_cannot_start_changes_nothing(tmp_path):

@@ -3,32 +3,38 @@
 from __future__ import annotations
 
 import functools
+import math
 import os
 import select
 import sys
 from collections.abc import Callable
 from time import perf_counter
 
-from envpool_svc.exchange import _wire
-from envpool_svc.exchange._lane import BUSY, MODE_MASK, ORDER, PARENT, QUIET, SPOKE, WAKE_FOR_ANY, Lane
-from envpool_svc.exchange._waiting import worker_patience
+from envpool_svc.exchange import _waiting, _wire
+from envpool_svc.exchange._lane import BUSY, MODE_MASK, ORDER, PARENT, QUIET, SPOKE, WAKE_FOR_ANY, Lane, fence
 from envpool_workers._process import Process
+from envpool_workers._seating import STEPS_BETWEEN_MOVES, take_seat
 
 _LOOKS_A_POLL = 8
 
 
 def listen(
-    process: Process, slot: int, commands: int, step: Callable[[int, None], None], serve: Callable[[bytes], bool]
+    process: Process,
+    slot: int,
+    commands: int,
+    step: Callable[[int, None], None],
+    serve: Callable[[bytes], bool],
 ) -> None:
     """Call `step` for each order in the lane, and `serve` with what the pipe brings, until that says stop."""
     inherited, warnings = process.inherited, process.warnings
     lane = Lane(inherited.segment, inherited.bell, inherited.boards)
-    memory, marks, fence = lane.memory, lane.marks, lane.fence
+    memory, marks = lane.memory, lane.marks
     mark, asleep = marks.start + slot, lane.sleepers.start + slot
     done, wake = _wire.signal(process.sender, _wire.DONE), _wire.signal(0, _wire.WAKE)
     poll = _poller(commands, inherited.bell)
-    patience, waited = worker_patience(inherited.boards), 0.0
+    patience, waited = _waiting.patience(inherited.boards), 0.0
     seen, expects_order, data = memory[ORDER], False, b""
+    orders, woke, least_busy = 0, 0.0, math.inf
 
     while True:
         # An order is posted only while nothing is owed, so it comes before anything in the pipe.
@@ -51,6 +57,13 @@ def listen(
             expects_order, data = False, b""
 
         events, began, looks = None, perf_counter(), 0
+        if expects_order and patience:
+            orders += 1
+            if began - woke < least_busy:
+                least_busy = began - woke
+            if orders % STEPS_BETWEEN_MOVES == 8:
+                take_seat(slot, inherited.boards, least_busy)
+                least_busy = math.inf
         if waited < patience:
             while memory[ORDER] == seen and not events and perf_counter() - began < patience:
                 os.sched_yield()
@@ -63,7 +76,8 @@ def listen(
             if memory[ORDER] == seen:
                 events = poll(-1)
             memory[asleep] = 0
-        waited = perf_counter() - began
+        woke = perf_counter()
+        waited = woke - began
         for fd, _ in events or ():
             if fd == commands and not (data := os.read(commands, _wire.READ_SIZE)):
                 return

@@ -63,6 +63,7 @@ class Stepper:
         self.outbox = writers.outbox
         observations = [own.observation for own in descriptions]
         self._write_observation = writers.tree(layout.observation_root, shared.observation, observations)
+        self._plain_observations = None if check_bounds else columns.get(layout.observation_root)
         rewards = [own.reward for own in descriptions]
         self._write_reward = writers.tree(layout.reward_root, shared.reward, rewards, reward=True)
         self._write_declared: Write | None = None
@@ -118,16 +119,20 @@ class Stepper:
         rewards, counts, is_init = self._rewards, self._counts, self._is_init
         read_actions, write_observation = self._read_actions, self._write_observation
         write_info, plain_rewards, seen = self._write_info, self._plain_rewards, self._seen_info_keys
-        false = np.False_
+        false, array = np.False_, np.ndarray
+        # An observation that is one array, already as declared, is stored without a call.
+        observations: list[np.ndarray] = []
+        dtype = shape = None
+        if (column := self._plain_observations) is not None and column.ndim > 1:
+            observations, dtype, shape = list(column), column.dtype, column.shape[1:]
 
         def step(rows: Sequence[int], mode: int) -> None:
             if lost or mode == DEFERRED_AUTORESET:
                 rows = [row for row in rows if not self._replace_step(row, mode)]
             actions = read_actions(rows)
-            start = perf_counter()
+            board[SINCE] = start = perf_counter()
             board[PHASE] = STEP
             for row in rows:
-                board[SINCE] = start
                 board[ENV] = row
                 try:
                     result = envs[row].step(actions[row])
@@ -137,7 +142,14 @@ class Stepper:
                         raise bad_step(result) from None
                     if type(info) is not dict and not isinstance(info, dict):
                         raise bad_step(result)
-                    write_observation(row, observation)
+                    if (
+                        type(observation) is array
+                        and observation.dtype is dtype
+                        and observation.shape == shape
+                    ):
+                        observations[row][...] = observation
+                    else:
+                        write_observation(row, observation)
                     if type(reward) in plain_rewards:
                         rewards[row] = reward = float(reward)
                     else:
