@@ -136,8 +136,17 @@ class Crew:
 
     def step(self, envs: Sequence[int], mode: int) -> None:
         """Have `envs` take a step."""
-        for worker, own in self.by_worker(envs).items():
-            self._issue(worker, _Command(own, mode))
+        self._is_together = False
+        if len(self.shares) < len(self.worker_of):
+            for worker, own in self.by_worker(envs).items():
+                self._issue(worker, _Command(own, mode))
+            return
+        # With one env a worker, which is where this is called most, the commands are ready made.
+        commands, step = self._whole_steps[mode], self.transport.step
+        for worker in envs:
+            owed, command = commands[worker]
+            owed.append(command)
+            step(worker, mode, command.envs)
 
     def by_worker(self, envs: Sequence[int]) -> dict[int, list[int]]:
         """Return `envs` grouped by their worker, and in order, which keeps runs repeatable."""

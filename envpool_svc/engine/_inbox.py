@@ -85,7 +85,7 @@ class Inbox:
         return []
 
     def dismount(self, worker: int) -> bool:
-        """Stop watching a worker's mark, now that it is heard from or gone. Say if it had answered with it."""
+        """Stop watching the mark of a worker that has been heard from. Say if it had answered with it."""
         self.riding -= {worker}
         memory, at = self._lane.memory, self._lane.marks.start + worker
         return memory[at] == QUIET

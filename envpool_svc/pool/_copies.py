@@ -11,9 +11,8 @@ import torch
 from envpool_svc.pool._tensordicts import own_objects
 
 LARGE_BYTES = 1 << 16
-SERIAL_NUMBERS = 1 << 15
-"""torch copies more than this on all its threads, which then spin on the cores that the workers need."""
-
+# torch copies more than this on all its threads, which then spin on the cores that the workers need.
+_SERIAL_NUMBERS = 1 << 15
 _MOST_SPARES = 6
 
 
@@ -48,7 +47,7 @@ class Recycler:
             return own_objects(value)
         if value.requires_grad:
             value = value.detach()
-        if value.numel() < SERIAL_NUMBERS or not value.is_cpu or value.dtype is torch.bfloat16:
+        if value.numel() < _SERIAL_NUMBERS or not value.is_cpu or value.dtype is torch.bfloat16:
             return value.clone()
         return torch.from_numpy(self.copy(value.numpy()))
 

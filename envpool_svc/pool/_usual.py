@@ -1,7 +1,7 @@
 """The usual step, specialised once for the schema: a whole input batch comes back with its action set.
 
 With a cheap env, a step costs what the interpreter does for it. This does the same checks and copies as
-the general path in `_stepping`, in a third of the instructions, and declines anything unusual.
+the general path in `_stepping`, with far fewer instructions, and declines anything unusual.
 """
 
 from __future__ import annotations
@@ -15,7 +15,7 @@ from tensordict import TensorDict
 
 from envpool_svc.exchange._layout import DONE, REWARD, final
 from envpool_svc.exchange._wire import AUTORESET
-from envpool_svc.pool._copies import SERIAL_NUMBERS
+from envpool_svc.pool._copies import LARGE_BYTES
 from envpool_svc.pool._tensordicts import assemble, assemble_directly
 
 if TYPE_CHECKING:
@@ -36,7 +36,7 @@ def compile_step(stepping: Stepping) -> Step | None:
         assemble is assemble_directly
         and device.type == "cpu"
         and len(layout.actions) == len(layout.rewards) == 1
-        and all(len(f.key) == 1 and f.shared and columns[f.key].size < SERIAL_NUMBERS for f in fields)
+        and all(len(f.key) == 1 and f.shared and columns[f.key].nbytes < LARGE_BYTES for f in fields)
     ):
         return None
 
@@ -44,16 +44,14 @@ def compile_step(stepping: Stepping) -> Step | None:
     usual_keys = {*outputs.input_keys, action_key}
     all_envs, all_list, size = engine.all_envs, list(engine.all_envs), outputs.size(None)
     done, rewards = columns[DONE], columns[REWARD]
-    rounded = rewards.astype(np.float32)
-    # The keys of `outputs` are in this order.
-    after_columns = [*(columns[f.key] for f in layout.states + layout.flags), rounded]
-    input_columns = [columns.get((key,), stepping.all_rows) for key in outputs.input_keys]  # type: ignore[arg-type]
-    after_pairs = list(zip(outputs.next_keys, map(torch.from_numpy, after_columns), strict=True))
-    input_pairs = list(zip(outputs.input_keys, map(torch.from_numpy, input_columns), strict=True))
+    after_pairs = [(field.key[-1], columns[field.key]) for field in layout.states + layout.flags]
+    input_pairs = [(field.key[-1], columns[field.key]) for field in layout.states + layout.counters]
+    input_pairs.append(("env_index", all_rows := stepping.all_rows))
     finals = [
         (f.key[0], columns[f.key], columns[final(f.key)], (1,) * len(f.spec.shape)) for f in layout.states
     ]
-    now, record, tensor, from_numpy = timeline.now, timeline.record, torch.Tensor, torch.from_numpy
+    now, record, float32 = timeline.now, timeline.record, np.dtype(np.float32)
+    as_array, from_numpy = torch.Tensor.numpy, torch.from_numpy
 
     def step(batch: Any) -> tuple[TensorDict, TensorDict] | None:
         began = now()
@@ -62,34 +60,33 @@ def compile_step(stepping: Stepping) -> Step | None:
         given: Any = batch._tensordict
         if given.keys() != usual_keys or stepping.unfinished or not engine.is_all_idle():
             return None
-        for value in given.values():
-            if type(value) is not tensor or value.requires_grad:
-                return None
-        action = given[action_key]
-        if given["env_index"].tolist() != all_list or action.dtype is torch.bfloat16:
+        root: dict[Any, Any] = {}
+        try:
+            for key, value in given.items():
+                root[key] = as_array(value)
+        except (TypeError, RuntimeError):
+            return None  # It is no tensor, requires grad, or has a dtype that NumPy lacks.
+        if root["env_index"].tolist() != all_list:
             return None
-        array = action.numpy()
-        checked = check(array, all_envs)
+        root["env_index"] = all_rows
+        root[action_key] = actions = check(root[action_key], all_envs)
 
-        root = given.copy()
         stepping.unfinished = lambda: (None, root)
-        engine.send(None, (checked,), AUTORESET)
+        engine.send(None, (actions,), AUTORESET)
         # The workers are already busy while these copies are made.
-        for key, value in given.items():
-            root[key] = value.clone()
-        if checked is not array:
-            root[action_key] = from_numpy(checked.copy())
+        for key, array in root.items():
+            root[key] = from_numpy(array.copy())
         sent = now()
         engine.wait(None)
         stepping.unfinished = None
         arrived = now()
 
-        rounded[...] = rewards
         after, following = {}, {}
         for key, column in after_pairs:
-            after[key] = column.clone()
+            after[key] = from_numpy(column.copy())
+        after["reward"] = from_numpy(rewards.astype(float32))
         for key, column in input_pairs:
-            following[key] = column.clone()
+            following[key] = from_numpy(column.copy())
         if 1 in done.tobytes():
             for key, current, last, ones in finals:
                 after[key] = from_numpy(np.where(done.reshape(-1, *ones), last, current))

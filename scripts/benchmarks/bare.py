@@ -9,7 +9,8 @@ from benchmarks.workloads import action_batches
 
 
 @contextlib.contextmanager
-def bare(make_env, num_envs, num_workers):
+def bare(make_env, num_envs, num_workers, at_slowest=False):
+    """With `at_slowest`, every loop counts at the pace of the slowest, which is all that lockstep can reach."""
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload(["gymnasium"])
     actions, share = action_batches(make_env, num_envs), num_envs // num_workers
@@ -26,7 +27,8 @@ def bare(make_env, num_envs, num_workers):
         start = time.perf_counter() + 0.06
         for line in lines:
             line.send((start, start + seconds))
-        return sum(line.recv() for line in lines) / seconds
+        counts = [line.recv() for line in lines]
+        return (min(counts) * len(counts) if at_slowest else sum(counts)) / seconds
 
     try:
         for line in lines:

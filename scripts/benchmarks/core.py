@@ -79,6 +79,7 @@ def _against(name, make_env, num_envs, num_workers, gymnasium_target=None, bare_
     peers = {"AsyncVectorEnv": (partial(async_vector_env, make_env, num_envs), gymnasium_target)}
     if bare_target:
         peers["bare"] = (partial(bare, make_env, num_envs, num_workers), bare_target)
+        peers["slowest bare loop"] = (partial(bare, make_env, num_envs, num_workers, at_slowest=True), None)
     return Comparison(
         f"{name}, {num_envs}/{num_workers}", partial(lockstep, make_env, num_envs, num_workers), peers
     )

@@ -47,7 +47,7 @@ def test_a_script_needs_no_guard_and_may_have_its_own_workers_module(tmp_path):
 
 
 def test_a_program_given_on_the_command_line_works(tmp_path):
-    source = "import envpool_svc, gymnasium as g; print(envpool_svc.AsyncEnvPool(lambda: g.make('CartPole-v1')).num_envs)"
+    source = "import envpool_svc as e, gymnasium as g; print(e.AsyncEnvPool(lambda: g.make('CartPole-v1')).num_envs)"
     assert subprocess.check_output([sys.executable, "-c", source], cwd=tmp_path, timeout=60) == b"1\n"
 
 

@@ -11,7 +11,7 @@ import os
 
 STEPS_BETWEEN_MOVES = 128
 # Work this short is better done beside another worker's than between the parent's.
-_BRIEF_SECONDS = 25e-6
+_BRIEF_SECONDS = 40e-6
 
 
 def take_seat(slot: int, workers: int, busy_seconds: float) -> None:
