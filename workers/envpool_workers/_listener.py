@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import math
 import os
 import select
@@ -13,7 +12,10 @@ from time import perf_counter
 from envpool_svc.exchange import _waiting, _wire
 from envpool_svc.exchange._lane import BUSY, MODE_MASK, ORDER, PARENT, QUIET, SPOKE, WAKE_FOR_ANY, Lane, fence
 from envpool_workers._process import Process
-from envpool_workers._seating import STEPS_BETWEEN_MOVES, take_seat
+from envpool_workers._seating import STEPS_BETWEEN_MOVES, queue_politely, take_seat
+
+Events = list[tuple[int, int]]
+Poll = Callable[[int, int], Events]
 
 _LOOKS_A_POLL = 8
 
@@ -26,23 +28,29 @@ def listen(
     serve: Callable[[bytes], bool],
 ) -> None:
     """Call `step` for each order in the lane, and `serve` with what the pipe brings, until that says stop."""
-    inherited, warnings = process.inherited, process.warnings
+    inherited, pending_warnings = process.inherited, process.warnings.pending
     lane = Lane(inherited.segment, inherited.bell, inherited.boards)
-    memory, marks = lane.memory, lane.marks
-    mark, asleep = marks.start + slot, lane.sleepers.start + slot
+    memory, marks, mark = lane.memory, lane.marks, lane.marks.start + slot
     done, wake = _wire.signal(process.sender, _wire.DONE), _wire.signal(0, _wire.WAKE)
     poll = _poller(commands, inherited.bell)
-    patience, waited = _waiting.patience(inherited.boards), 0.0
-    seen, expects_order, data = memory[ORDER], False, b""
-    orders, woke, least_busy = 0, 0.0, math.inf
+    patience = _waiting.patience(inherited.boards)
+    wait = _patient_wait(lane, slot, inherited.boards, poll, patience) if patience else None
+    # A worker that never polls counts as asleep throughout, and epoll keeps each ring for it.
+    memory[lane.sleepers.start + slot] = not patience
+    queue_politely(inherited.boards)
+    seen, had_order = memory[ORDER], False
 
     while True:
+        data = b""
+        for fd, _ in wait(seen, had_order) if wait else poll(-1, 2):
+            if fd == commands and not (data := os.read(commands, _wire.READ_SIZE)):
+                return
         # An order is posted only while nothing is owed, so it comes before anything in the pipe.
-        if (order := memory[ORDER]) != seen:
-            seen, expects_order, process.has_spoken = order, True, False
+        if had_order := (order := memory[ORDER]) != seen:
+            seen, process.has_spoken = order, False
             step(order & MODE_MASK, None)
-            if warnings.pending:
-                warnings.flush()
+            if pending_warnings:
+                process.warnings.flush()
             if process.has_spoken:
                 memory[mark] = SPOKE
                 os.write(inherited.replies, done)
@@ -51,44 +59,53 @@ def listen(
                 fence()
                 if (wanted := memory[PARENT]) and (wanted == WAKE_FOR_ANY or BUSY not in memory[marks]):
                     os.write(inherited.replies, wake)
-        if data:
-            if not serve(data):
-                return
-            expects_order, data = False, b""
+        if data and not serve(data):
+            return
 
-        events, began, looks = None, perf_counter(), 0
-        if expects_order and patience:
+
+def _patient_wait(
+    lane: Lane, slot: int, workers: int, poll: Poll, patience: float
+) -> Callable[[int, bool], Events]:
+    """Return a wait for an order other than `seen`, or for the pipe, that polls before it sleeps."""
+    memory, asleep = lane.memory, lane.sleepers.start + slot
+    orders, woke, waited, least_busy = 0, 0.0, 0.0, math.inf
+
+    def wait(seen: int, had_order: bool) -> Events:
+        nonlocal orders, woke, waited, least_busy
+        events: Events = []
+        began, looks = perf_counter(), 0
+        if had_order:
             orders += 1
             if began - woke < least_busy:
                 least_busy = began - woke
             if orders % STEPS_BETWEEN_MOVES == 8:
-                take_seat(slot, inherited.boards, least_busy)
+                take_seat(slot, workers, least_busy)
                 least_busy = math.inf
         if waited < patience:
             while memory[ORDER] == seen and not events and perf_counter() - began < patience:
                 os.sched_yield()
                 looks += 1
-                if not expects_order or not looks % _LOOKS_A_POLL:
-                    events = poll(0)
+                if not had_order or not looks % _LOOKS_A_POLL:
+                    events = poll(0, 2)
         if not events and memory[ORDER] == seen:
             memory[asleep] = 1
             fence()
             if memory[ORDER] == seen:
-                events = poll(-1)
+                events = poll(-1, 2)
             memory[asleep] = 0
         woke = perf_counter()
         waited = woke - began
-        for fd, _ in events or ():
-            if fd == commands and not (data := os.read(commands, _wire.READ_SIZE)):
-                return
+        return events
+
+    return wait
 
 
-def _poller(commands: int, bell: int) -> Callable[[int], list[tuple[int, int]]]:
+def _poller(commands: int, bell: int) -> Poll:
     if sys.platform != "linux":
         portable = select.poll()
         portable.register(commands, select.POLLIN)
-        return portable.poll
+        return lambda timeout, most: portable.poll(timeout)
     epoll = select.epoll()
     epoll.register(commands, select.EPOLLIN)
     epoll.register(bell, select.EPOLLIN | select.EPOLLET)
-    return functools.partial(epoll.poll, maxevents=2)
+    return epoll.poll

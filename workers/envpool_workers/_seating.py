@@ -1,25 +1,36 @@
-"""Chooses a worker's CPU where there is one worker for each, and so none to spare for the parent.
-
-Processes that poll all look equally busy, so the scheduler leaves them wherever they happen to be,
-even two workers on one CPU.
-"""
+"""Hints to Linux's scheduler, for pools that leave no CPU to spare. A sandbox may refuse them."""
 
 from __future__ import annotations
 
 import contextlib
 import os
+import sys
 
 STEPS_BETWEEN_MOVES = 128
 # Work this short is better done beside another worker's than between the parent's.
 _BRIEF_SECONDS = 40e-6
+_CROWD = 8
+
+
+def queue_politely(workers: int) -> None:
+    """With many workers a CPU, wait for a turn on waking, and do not cut into a step or a dispatch."""
+    if sys.platform == "linux" and workers >= _CROWD * len(os.sched_getaffinity(0)):
+        with contextlib.suppress(OSError):
+            if os.sched_getscheduler(0) == os.SCHED_OTHER:
+                os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
 
 
 def take_seat(slot: int, workers: int, busy_seconds: float) -> None:
-    """Move to the CPU that suits a worker whose step takes `busy_seconds`. It is not pinned there."""
+    """With one worker a CPU, move to the one that suits a step of `busy_seconds`, but do not stay pinned.
+
+    Processes that poll all look equally busy, so the scheduler leaves them wherever they happen to
+    be, even two workers on one CPU.
+    """
+    if sys.platform != "linux":
+        return
     allowed = sorted(os.sched_getaffinity(0))
     if len(allowed) == workers > 1:
         seats = allowed[1:] if busy_seconds < _BRIEF_SECONDS else allowed
-        # A sandbox may forbid this.
         with contextlib.suppress(OSError):
             os.sched_setaffinity(0, [seats[slot % len(seats)]])
             os.sched_setaffinity(0, allowed)
