@@ -1,0 +1,86 @@
+"""A short run of scripts/soak.py, and proof that its verifier can fail."""
+
+import copy
+import json
+import runpy
+import subprocess
+import sys
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+from envpool_svc import AsyncEnvPool
+from tests.processes import ROOT
+
+SCRIPT = ROOT / "scripts" / "soak.py"
+soak = SimpleNamespace(**runpy.run_path(str(SCRIPT)))
+
+
+def test_a_short_soak_survives_every_kind_of_fault():
+    command = [sys.executable, SCRIPT, "--seconds", "4", "--seed", "1", "--json"]
+    done = subprocess.run(command, capture_output=True, text=True, timeout=120)
+    assert done.returncode == 0, done.stdout + done.stderr
+    report = json.loads(done.stdout)
+    assert report["bad_rows"] == 0 and report["problems"] == []
+    assert report["faults"].keys() == soak.DECK.keys() and all(report["faults"].values())
+    assert report["kills_survived"] == report["kills"] >= 3
+    assert report["transitions"] > report["marked_transitions"] > 0
+    assert report["growth"]["processes"] == 0
+
+
+@pytest.fixture(scope="module")
+def recorded():
+    """A verifier, and a true step that it has yet to see: row 0 is ordinary, and row 1 was lost."""
+    verifier, actions = soak.Verifier(), [7, soak.RAISE]
+    with AsyncEnvPool(soak.CountingEnv, 1, num_envs=2, max_restarts=1) as pool:
+        verifier.reset(pool.reset(seed=0))
+        verifier.sent([0, 1], actions)
+        return verifier, *pool.step_and_maybe_reset(actions)
+
+
+def test_true_rows_pass_once_and_only_once(recorded):
+    verifier, transition, following = copy.deepcopy(recorded)
+    verifier.received(transition, following)
+    assert (verifier.transitions, verifier.marked, verifier.bad_rows) == (2, 1, 0)
+    verifier.received(transition, following)
+    assert verifier.bad_rows == 2
+
+
+@pytest.mark.parametrize("row", [0, 1])
+def test_one_wrong_value_in_any_leaf_is_a_bad_row(recorded, row):
+    for part in (1, 2):
+        for key, leaf in recorded[part].items(include_nested=True, leaves_only=True):
+            if not isinstance(leaf, torch.Tensor):
+                continue
+            verifier, *batches = copy.deepcopy(recorded)
+            values = batches[part - 1][key].view(2, -1)
+            values[row, -1] = ~values[row, -1] if leaf.dtype is torch.bool else values[row, -1] + 2
+            verifier.received(*batches)
+            assert verifier.bad_rows == 1, key
+
+
+def test_a_stale_side_channel_value_is_a_bad_row(recorded):
+    verifier, transition, following = copy.deepcopy(recorded)
+    transition["next", "observation"].set("label", transition.get(("observation", "label")))
+    verifier.received(transition, following)
+    assert verifier.bad_rows == 1 and verifier.complaints[0].startswith("env 0: next has observation None")
+
+
+def test_a_mark_on_an_env_that_was_not_lost_is_a_bad_row(recorded):
+    verifier, transition, following = copy.deepcopy(recorded)
+    following["observation"] = torch.cat([following["observation"][:1], transition["observation"][1:]])
+    verifier.received(transition, following)
+    assert verifier.bad_rows == 1 and verifier.complaints[0].startswith("env 1: next input has observation")
+
+
+def test_a_bad_row_fails_the_run(tmp_path):
+    # Envs that now and then count twice stand for a pool that drops a transition.
+    skipping = (
+        "self.state.stepped(int(action))[0].stepped(0) if action < 9 else self.state.stepped(int(action))"
+    )
+    source = SCRIPT.read_text().replace("self.state.stepped(int(action))", skipping)
+    (tmp_path / "soak.py").write_text(source.replace("DECK = {", 'DECK = {"pause": 1} or {'))
+    command = [sys.executable, tmp_path / "soak.py", "--seconds", "1", "--json"]
+    done = subprocess.run(command, capture_output=True, text=True, timeout=120)
+    assert done.returncode == 1 and json.loads(done.stdout)["bad_rows"] > 0
