@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import logging
-import pickle
 from collections import deque
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from envpool_svc._text import numbered, plain
+from envpool_svc._unpickling import unpickle
 from envpool_svc.engine import _causes, _reports
 from envpool_svc.engine._agreement import require_agreement
 from envpool_svc.engine._reports import Fault
@@ -44,6 +44,7 @@ class Crew:
         faults: the envs that failed and were not restarted, each with its worker and report.
         answers: the pickled results of a call, by env.
         deaths: the workers that ended and were not restarted.
+        lost_call: the error for a call that ended its worker, which was then restarted.
         on_span: called with each Span, while the workers' settings ask for them.
         fatal: a fault other than a death, which the pool cannot get past.
     """
@@ -58,6 +59,7 @@ class Crew:
         self.answers: dict[int, bytes] = {}
         self.deaths: dict[int, Death] = {}
         self.fatal: EnvPoolError | None = None
+        self.lost_call: EnvPoolError | None = None
         self.descriptions: dict[int, Description] = {}
         self.info_keys: set[str] = set()
         self.on_span: Callable[[int, _messages.Span], None] = lambda worker, span: None
@@ -218,6 +220,11 @@ class Crew:
             self.deaths[worker] = death
             return
         self._reviving.add(worker)
+        if death.phase == "call" and self.owed[worker]:
+            # Repeating it would most likely end the replacement too.
+            self.owed[worker].popleft()
+            remedy = "The worker was restarted, and the pool is still usable."
+            self.lost_call = _reports.death_error({worker: death}, self.transport, remedy)
         self._log_restart(worker, str(_reports.death_error({worker: death}, self.transport, "")))
         self._replace(worker)
 
@@ -225,6 +232,10 @@ class Crew:
         if worker in self._unsettled:
             return
         env, owed = fault.env, self.owed[worker]
+        if isinstance(fault, Raised) and fault.doing == "close":
+            # An env that is being replaced often cannot close either.
+            _log.warning(_reports.env_error({env: (worker, fault)}, self.transport, ""))
+            return
         message = owed[0].message
         is_setting_up = self._layout is not None and isinstance(message, _SET_UP)
         is_call = isinstance(message, _messages.Call | _messages.Infos)
@@ -277,12 +288,12 @@ class Crew:
         env, data = described
         try:
             if data not in self._unpickled:
-                self._unpickled[data] = pickle.loads(data)
+                self._unpickled[data] = unpickle(data)
             if self._layout is not None:
                 require_agreement(self._layout.description, {env: self._unpickled[data]}, "the schema")
             self.descriptions[env] = self._unpickled[data]
         except SpecError as error:
-            self.fatal = self.fatal or error
+            self.fatal = self.fatal or error.with_traceback(None)
         except Exception as error:
             text = f"The spaces of {numbered('env', [env])} cannot be unpickled in the parent: {error!r}"
             self.fatal = self.fatal or SpecError(plain(text), env_indices=[env])
@@ -299,7 +310,7 @@ class Crew:
                     columns[_layout.final(key)][env] = columns[key][env]
                 continue
             try:
-                columns[key][env] = pickle.loads(data) if data else None
+                columns[key][env] = unpickle(data) if data else None
             except Exception as error:
                 problem = Problem(
                     _layout.name(key), "a value that unpickles in the parent", repr(error), "step"

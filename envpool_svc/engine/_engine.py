@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import copy
+import inspect
+import itertools
 import logging
 import math
 import os
-import pickle
 import threading
+import traceback
 import weakref
 from collections.abc import Callable, Iterable, Sequence
 from time import monotonic
@@ -16,6 +18,7 @@ from typing import Any
 import numpy as np
 
 from envpool_svc._text import numbered
+from envpool_svc._unpickling import unpickle
 from envpool_svc.engine import _arguments, _reports
 from envpool_svc.engine._actions import ActionCheck
 from envpool_svc.engine._agreement import require_agreement
@@ -46,6 +49,9 @@ _DEATH_GRACE_SECONDS = 0.1
 _RESUME = (
     "reset(env_indices=error.env_indices) resumes the failed envs, and recv() has any other envs' results."
 )
+_RESET_AGAIN = (
+    "reset(env_indices=error.env_indices) tries them again, and observe() has any other envs' inputs."
+)
 
 _engines: weakref.WeakSet[Engine] = weakref.WeakSet()
 
@@ -70,6 +76,7 @@ class Engine:
         self._may_be_finished = False
         self._unusable: EnvPoolError | None = None
         self._is_closed = False
+        self._closing: PoolStateError | None = None
         # Set while the bookkeeping is in motion. Found set, it shows that an interrupt cut a call short.
         self._busy = False
         _engines.add(self)
@@ -152,7 +159,7 @@ class Engine:
 
     def report(self, envs: Sequence[int] | None) -> None:
         """Raise what the last `reset` of `envs` left to raise: an env's error, or a warning."""
-        self._report(self._listed(envs), _RESUME)
+        self._report(self._listed(envs), _RESET_AGAIN)
 
     def send(self, envs: Sequence[int] | None, actions: Sequence[np.ndarray], mode: int = AUTORESET) -> None:
         """Start a step. `actions` holds the results of `checks`, and `require` has passed for `envs`."""
@@ -251,17 +258,29 @@ class Engine:
         """End the workers. A call that waits in another thread raises PoolStateError."""
         if self._is_closed:
             return
-        self._is_closed = True
-        self._unusable = PoolStateError("The pool is closed.")
+        self._unusable = self._closing = PoolStateError("The pool is closed.")
+        # From a signal handler, this is left to the call that was interrupted.
+        if not self._is_reentered():
+            self._end_workers()
+            if deliver_warnings:
+                self.crew.warnings.deliver()
+
+    def _end_workers(self) -> None:
         has_lock = self.lock.acquire(timeout=1)
         try:
-            self._action_columns.clear()
-            self.crew.close()
+            if not self._is_closed:
+                self._is_closed = True
+                self._action_columns.clear()
+                self.crew.close()
         finally:
             if has_lock:
                 self.lock.release()
-        if deliver_warnings:
-            self.crew.warnings.deliver()
+
+    def _is_reentered(self) -> bool:
+        """Whether another call of this engine is further down this thread's stack."""
+        frames = (frame for frame, _ in traceback.walk_stack(inspect.currentframe()))
+        is_ours = (frame.f_globals is globals() and frame.f_locals.get("self") is self for frame in frames)
+        return sum(ours for ours, _ in itertools.groupby(is_ours)) > 1
 
     def _listed(self, envs: Sequence[int] | None) -> Sequence[int]:
         return self.all_envs if envs is None else envs
@@ -270,6 +289,10 @@ class Engine:
         if self._unusable:
             raise _again(self._unusable)
         if self._busy:
+            if self._is_reentered():
+                raise PoolStateError(
+                    "A signal handler cannot use the pool during another call. Set a flag there."
+                )
             self._states[:] = bytes([INTERRUPTED]) * self.num_envs
             self.crew.start_over()
         self._busy = True
@@ -288,6 +311,8 @@ class Engine:
             crew.pump(min(deadline - now, 1.0))
         if not self._unusable and (crew.deaths or crew.fatal):
             self._unusable = crew.fatal or self._death_error()
+        if self._closing:
+            self._end_workers()
         if self._unusable:
             raise _again(self._unusable)
 
@@ -297,8 +322,8 @@ class Engine:
         while is_well and len(ready) < self.num_envs:
             if is_well := not (crew.faults or crew.deaths or crew.fatal or self._unusable):
                 crew.pump(math.inf)
+        wanted = set() if is_well else set(self._listed(envs))
         if not is_well or crew.fatal:
-            wanted = set(self._listed(envs))
             self._wait(lambda: not wanted.difference(ready, crew.faults), wanted)
         if crew.faults or crew.warnings.pending:
             self._report(self._listed(envs), _RESUME)
@@ -343,7 +368,7 @@ class Engine:
         else:
             for env in envs:
                 states[env] = IDLE
-        if self._may_be_finished and np.count_nonzero(done := self.columns[_layout.DONE]):
+        if self._may_be_finished and 1 in (done := self.columns[_layout.DONE]).tobytes():
             finished = np.flatnonzero(done & ~self.columns[_layout.IS_INIT]).tolist()
             for env in finished if envs is None else set(envs).intersection(finished):
                 states[env] = FINISHED
@@ -353,6 +378,7 @@ class Engine:
         envs, crew = self._listed(envs), self.crew
         self._enter()
         self._settle(envs)
+        crew.lost_call = None
         # A fault of a step in flight keeps waiting for recv(), apart from the faults of this call.
         step_faults = {env: crew.faults.pop(env) for env in envs if env in crew.faults}
         for worker, own in crew.by_worker(envs).items():
@@ -362,10 +388,12 @@ class Engine:
         crew.faults.update(step_faults)
         answers, crew.answers = crew.answers, {}
         self._report((), "")
+        if crew.lost_call:
+            raise _again(crew.lost_call)
         if faults:
             raise _reports.env_error(faults, crew.transport, "The pool is still usable.")
         try:
-            return [pickle.loads(answers[env]) for env in envs]
+            return [unpickle(answers[env]) for env in envs]
         except Exception as error:
             raise EnvError(f"The result of {label} cannot be unpickled here: {error!r}", envs) from error
 

@@ -84,11 +84,12 @@ class Inbox:
             return self._reader.feed(os.read(self._replies, _wire.READ_SIZE))
         return []
 
-    def dismount(self, worker: int) -> bool:
-        """Stop watching the mark of a worker that has been heard from. Say if it had answered with it."""
-        self.riding -= {worker}
-        memory, at = self._lane.memory, self._lane.marks.start + worker
-        return memory[at] == QUIET
+    def hear(self, worker: int, is_done: bool) -> bool:
+        """Note a packet from a riding worker. Say if it had answered with its mark before sending that."""
+        is_quiet = self._lane.memory[self._lane.marks.start + worker] == QUIET
+        if is_quiet or is_done:
+            self.riding -= {worker}
+        return is_quiet
 
     def strike(self, worker: int) -> None:
         """Set the mark of a worker that has ended, so that the last of the others still wakes the parent."""

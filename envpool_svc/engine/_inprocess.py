@@ -6,6 +6,7 @@ import os
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from envpool_svc._unpickling import unpickle
 from envpool_svc.engine._resources import require_memory
 from envpool_svc.engine._transport import Event, Usage
 from envpool_svc.engine._tree import usage
@@ -24,7 +25,8 @@ class InProcess:
         self._events: list[Event] = []
         self._columns: Columns = {}
         board = memoryview(bytearray(_segment.BOARD_BYTES)).cast("d")
-        self._runner = Runner(factories, board, self._emit, self._map_columns, worker_init or (lambda: None))
+        prepare = worker_init or (lambda: None)
+        self._runner = Runner(factories, board, self._emit, self._map_columns, prepare, load=unpickle)
 
     def launch(self, worker: int) -> None:
         pass

@@ -9,6 +9,7 @@ import math
 import os
 import pickle
 import select
+import signal
 from collections import deque
 from collections.abc import Iterable, Sequence
 from time import monotonic
@@ -49,6 +50,7 @@ class _Process:
         self.launched = monotonic()
         self.pid: int | None = None
         self.commands: io.FileIO | None = None
+        self.reader: io.FileIO | None = None
         self.fd = -1  # That of `commands`, while a packet may be written straight to it.
         self.backlog: deque[bytes] = deque()
         self.printer = Printer()
@@ -143,7 +145,7 @@ class Local:
         packets = inbox.wait(0 if events else min(timeout, _CHECK_SECONDS), timeout == math.inf)
         for sender, kind, payload in packets:
             process = self._alive.get(sender)
-            if process and process.worker in inbox.riding and inbox.dismount(process.worker):
+            if process and process.worker in inbox.riding and inbox.hear(process.worker, kind == _wire.DONE):
                 events.append((process.worker, None))
             if kind == _wire.DONE and process:
                 process.is_built = True
@@ -254,6 +256,9 @@ class Local:
             os.set_blocking(process.commands.fileno(), False)
             files = [theirs, *(self._relay.open(process.printer) if self._relay else ())]
             self._tree.launch(process.worker, process.sender, files)
+            # A write to a pipe with no reader would end a caller that has stopped ignoring SIGPIPE.
+            if signal.getsignal(signal.SIGPIPE) != signal.SIG_IGN:
+                process.reader = files.pop(0)
             for file in files:
                 file.close()
             self._flush(process)
@@ -357,19 +362,20 @@ class Local:
         self._alive.pop(process.sender, None)
         if fd := self._backlogged.pop(process, None):
             self._inbox.poller.unregister(fd)
-        if process.commands:
-            process.commands.close()
+        for file in filter(None, (process.commands, process.reader)):
+            file.close()
 
     def _await_exits(self, events: list[Event]) -> None:
         """Wait while the workers make progress towards closing, and say where the others are stuck."""
         seen, since = None, 0.0
+        longest_close = max(_CLOSE_SECONDS, self._options.step_timeout or 0)
         while self._alive:
             events += self.receive(_CHECK_SECONDS, ())
             boards = [self._boards[process.worker] for process in self._alive.values()]
             closing = [board[_segment.SINCE] for board in boards if board[_segment.PHASE] == _segment.CLOSE]
             if (len(boards), closing) != seen:
                 seen, since = (len(boards), closing), monotonic()
-            elif monotonic() - since > (patience := _CLOSE_SECONDS if closing else _CLOSE_BUSY_SECONDS):
+            elif monotonic() - since > (patience := longest_close if closing else _CLOSE_BUSY_SECONDS):
                 for count, process in enumerate(list(self._alive.values())):
                     stack = _tree.python_stack(process.pid, self._stacks) if process.pid and not count else ""
                     death = _causes.timed_out(

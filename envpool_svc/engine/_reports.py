@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import contextlib
-import pickle
 import re
 import textwrap
 from collections.abc import Mapping, Sequence
 
 from envpool_svc._text import numbered, plain
+from envpool_svc._unpickling import unpickle
 from envpool_svc.engine._transport import Death, Transport
 from envpool_svc.errors import EnvError, EnvPoolError, SpecError, WorkerDiedError, WorkerTimeoutError
 from envpool_svc.exchange._messages import Raised, Refused
@@ -17,6 +17,7 @@ Fault = Raised | Refused
 
 _MOST_KINDS = 4
 _DOING = {
+    "spec": "at start-up",
     "idle": "while idle",
     "import": "while importing",
     "factory": "in the factory",
@@ -57,7 +58,7 @@ def env_error(faults: Mapping[int, tuple[int, Fault]], transport: Transport, rem
     error = EnvError(_joined([*parts, remedy]), faults)
     # An exception's class may be missing here, or want other arguments than it was pickled with.
     with contextlib.suppress(Exception):
-        error.__cause__ = pickle.loads(raised[0].exception or b"")
+        error.__cause__ = unpickle(raised[0].exception or b"")
     return error
 
 
@@ -70,7 +71,7 @@ def death_error(deaths: Mapping[int, Death], transport: Transport, remedy: str) 
     for workers in list(kinds.values())[:_MOST_KINDS]:
         first = workers[0]
         parts += [
-            death_line({worker: deaths[worker] for worker in workers}, transport),
+            _death_line({worker: deaths[worker] for worker in workers}, transport),
             _block(f"Stack of worker {first}", deaths[first].stack),
             _block(f"Last output of worker {first}", transport.last_output(first)),
             deaths[first].advice,
@@ -79,8 +80,7 @@ def death_error(deaths: Mapping[int, Death], transport: Transport, remedy: str) 
     return kind(_joined([*parts, remedy]), [env for worker in deaths for env in transport.shares[worker]])
 
 
-def death_line(deaths: Mapping[int, Death], transport: Transport) -> str:
-    """Return one line on workers that ended alike."""
+def _death_line(deaths: Mapping[int, Death], transport: Transport) -> str:
     first = next(iter(deaths.values()))
     held = numbered("env", [env for worker in deaths for env in transport.shares[worker]])
     busy = [death.env for death in deaths.values() if death.env is not None]

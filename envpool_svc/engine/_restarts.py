@@ -70,7 +70,9 @@ class Restarts:
         for key, kept in self._last_good.items():
             self._columns[key][torn] = kept[torn]
             if kept.dtype != object:
+                # From `kept`, since a worker that is about to be replaced may still be writing.
                 shared[key] = self._columns[key][rows]
+                shared[key][np.searchsorted(rows, torn)] = kept[torn]
         for env in envs:
             # Each seed follows from the one before, so a run with the same faults repeats.
             entropy = (self._seeds[env], env) if env in self._seeds else None

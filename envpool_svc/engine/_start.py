@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import dataclasses
 import importlib.util
 
@@ -42,5 +43,7 @@ def _transport(plan: Plan, options: Options) -> Transport:
     from envpool_svc.engine._inprocess import InProcess
     from envpool_workers._factories import Factories
 
-    factories = Factories(plan.factories.__getitem__, lambda at: dict(plan.kwargs[at]), plan.choices)
+    factories = Factories(
+        plan.factories.__getitem__, lambda at: copy.deepcopy(dict(plan.kwargs[at])), plan.choices
+    )
     return InProcess(factories, plan.num_envs, plan.worker_init)

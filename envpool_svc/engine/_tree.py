@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import array
 import contextlib
 import io
 import os
@@ -70,7 +71,12 @@ class Tree:
         """Ask for a worker that reads commands from the first file and prints to any others."""
         # If the server has died, `status` says so at the next check.
         with contextlib.suppress(ConnectionError):
-            socket.send_fds(self._control, [LAUNCH.pack(slot, sender)], [file.fileno() for file in files])
+            rights = (
+                socket.SOL_SOCKET,
+                socket.SCM_RIGHTS,
+                array.array("i", [file.fileno() for file in files]),
+            )
+            self._control.sendmsg([LAUNCH.pack(slot, sender)], [rights], getattr(socket, "MSG_NOSIGNAL", 0))
 
     def status(self) -> int | None:
         """Return how the tree ended, as an exit code or negated signal, or None while it lives."""

@@ -9,14 +9,16 @@ from envpool_svc.exchange._segment import ENV, FACTORY, IMPORT, PHASE, SINCE
 
 _LEAST_LATE_SECONDS = 10.0
 _LATE_FACTOR = 10
+_LONGEST_GAP_SECONDS = 0.1  # Between two checks. Beyond that, the caller was away.
+_GRACE_SECONDS = 0.5
 
 
 @dataclass
 class _Stall:
     stamp: tuple[float, float]  # From the board. It changes with every call into an env.
     first_seen: float
-    seconds: float = 0.0
-    overdue: bool = False
+    watched: float = 0.0  # The part of it that the parent spent waiting.
+    grace: float = 0.0
     reported: bool = False
 
 
@@ -35,11 +37,13 @@ class Watchdog:
         self._step_timeout = step_timeout
         self._stalls: dict[int, _Stall] = {}
         self._longest = 0.0
+        self._checked = 0.0
 
     def check(self, now: float, owing: Sequence[int]) -> tuple[list[tuple[int, str]], list[int], float]:
         """Return the workers that timed out, each with its limit; those newly late; and how late."""
         timed_out, late, seconds = [], [], 0.0
         before, self._stalls = self._stalls, {}
+        gap, self._checked = min(now - self._checked, _LONGEST_GAP_SECONDS), now
         for worker in owing:
             board = self._boards[worker]
             stall, stamp = before.get(worker), (board[SINCE], board[ENV])
@@ -47,23 +51,27 @@ class Watchdog:
                 self._stalls[worker] = _Stall(stamp, now)
                 continue
             self._stalls[worker] = before.pop(worker)
-            stall.seconds = now - stall.first_seen
             building = board[PHASE] in (IMPORT, FACTORY)
             name = "start_timeout" if building else "step_timeout"
             limit = self._start_timeout if building else self._step_timeout
-            if stall.seconds < (limit or max(_LEAST_LATE_SECONDS, _LATE_FACTOR * self._longest)):
+            allowed = limit or max(_LEAST_LATE_SECONDS, _LATE_FACTOR * self._longest)
+            stall.watched += gap
+            if now - stall.first_seen < allowed:
                 continue
-            # Act only at the check after: the whole job may have been suspended until just now.
-            if stall.overdue and limit:
+            # While the caller was away, the worker may have been suspended with it, or waiting for room
+            # to answer. So part of the time must have passed under the parent's eyes, after the limit.
+            stall.grace += gap
+            if stall.watched < allowed and stall.grace < _GRACE_SECONDS:
+                continue
+            if limit:
                 timed_out.append((worker, f"{name}={limit:g}"))
-            elif stall.overdue and not stall.reported:
+            elif not stall.reported:
                 stall.reported = True
                 late.append(worker)
-                seconds = max(seconds, stall.seconds)
-            stall.overdue = True
-        self._longest = max([self._longest, *(stall.seconds for stall in before.values())])
+                seconds = max(seconds, now - stall.first_seen)
+        self._longest = max([self._longest, *(stall.watched for stall in before.values())])
         return timed_out, late, seconds
 
     def is_stalled(self, worker: int) -> bool:
         """Whether the worker stood still between the last two checks."""
-        return worker in self._stalls and self._stalls[worker].seconds > 0
+        return worker in self._stalls and self._stalls[worker].watched > 0

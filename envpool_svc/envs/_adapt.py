@@ -123,8 +123,11 @@ def _required(env: Env, role: str) -> Spec:
         return inner
     if outer is not None:
         return outer
+    from envpool_svc.envs._duck import Adapter
+
+    made = env.unwrapped.inner if isinstance(env.unwrapped, Adapter) else env.unwrapped
     raise SpecError(
-        f"{type(env.unwrapped).__name__} has no `{role}_space` and no `{role}_spec`. Declare one, or "
+        f"{type(made).__name__} has no `{role}_space` and no `{role}_spec`. Declare one, or "
         "subclass EnvBase and call `env.auto_specs_(policy)`, which infers the specs from a short run.",
         [Problem(role, f"`{role}_space` or `{role}_spec`", "neither", "spec")],
     )

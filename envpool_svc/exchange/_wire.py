@@ -2,7 +2,7 @@
 
 POSIX makes a write of up to PIPE_BUF bytes atomic. So all workers can share one pipe to the parent
 with no lock, and neither a death nor a Ctrl-C can leave half a packet in it. A longer message is cut
-into packets, and one that is never finished is dropped when its sender starts the next.
+into packets, and one that is never finished is dropped when its sender starts another long one.
 """
 
 from __future__ import annotations

@@ -12,7 +12,7 @@ from envpool_svc.pool._inputs import Request
 from envpool_svc.pool._outputs import rows_of
 from envpool_svc.pool._random import RandomActions
 from envpool_svc.pool._stepping import Stepping
-from envpool_svc.pool._table import Table
+from envpool_svc.pool._table import Held
 from envpool_svc.pool._tensordicts import flat_key
 
 Policy = Callable[[TensorDict], Any]
@@ -25,7 +25,7 @@ class Actor:
     """
 
     def __init__(
-        self, stepping: Stepping, random: RandomActions, policy: Policy | None, carried: Table
+        self, stepping: Stepping, random: RandomActions, policy: Policy | None, carried: Held
     ) -> None:
         if policy is not None and not callable(policy):
             raise TypeError(f"policy must be callable or None, not {type(policy).__name__}")
@@ -40,8 +40,9 @@ class Actor:
         rows = rows_of(envs)
         index = stepping.all_rows if rows is None else rows
         if self._policy is None:
+            self._carried.forget()
             return stepping.inputs.of_actions(envs, self._random.draw(index))
-        batch = stepping.outputs.input_batch(rows, self._carried.read((index,), self._carried.columns))
+        batch = stepping.outputs.input_batch(rows, self._carried.get(index))
         answer = self._policy(batch)
         request = stepping.inputs.read(batch if answer is None else answer, carry=True, default=envs)
         if request.envs != envs:
@@ -50,5 +51,5 @@ class Actor:
                 raise bad_input("env_index", "the envs that the policy was given", "other envs")
             index = stepping.all_rows[answered]
         carried = request.sorting.carried
-        self._carried.write((index,), [(flat_key(key[1:]), request.leaves[key]) for key in carried])
+        self._carried.put(index, {flat_key(key[1:]): request.leaves[key] for key in carried})
         return request

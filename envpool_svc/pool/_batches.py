@@ -15,7 +15,7 @@ from envpool_svc.pool._outputs import rows_of
 from envpool_svc.pool._random import RandomActions
 from envpool_svc.pool._rollout import Rollout
 from envpool_svc.pool._stepping import Stepping
-from envpool_svc.pool._table import Table
+from envpool_svc.pool._table import Held
 from envpool_svc.pool._tensordicts import non_tensor
 from envpool_svc.pool._timeline import Timeline
 from envpool_svc.pool._usual import compile_step
@@ -36,7 +36,7 @@ class Batches:
         self._outputs = self.stepping.outputs
         self._random = RandomActions(engine)
         # What the last rollout's policy carried, and the engine's count of sends when that rollout ended.
-        self._carried = Table((engine.num_envs,))
+        self._carried = Held(engine.num_envs, sparse=True)
         self._rolled_to = -1
 
     def reset(self, envs: list[int] | None, seed: Any = None, options: Any = None) -> TensorDict:
@@ -67,7 +67,7 @@ class Batches:
         # Recurrent state goes on from the last rollout, unless the envs were stepped in between.
         follows_rollout = self._rolled_to == engine.sends
         if not follows_rollout:
-            self._carried = Table((engine.num_envs,))
+            self._carried.forget()
         actor = Actor(self.stepping, self._random, policy, self._carried)
         if follows_rollout and (abandoned := engine.envs_in(IN_FLIGHT)):
             engine.wait(abandoned)
@@ -80,7 +80,7 @@ class Batches:
             self._rolled_to = engine.sends
 
     def evaluate(self, policy: Policy | None, episodes: int, seed: Any) -> TensorDict:
-        actor = Actor(self.stepping, self._random, policy, Table((self._engine.num_envs,)))
+        actor = Actor(self.stepping, self._random, policy, Held(self._engine.num_envs, sparse=True))
         self._reset(None, seed)
         result = evaluate(self.stepping, actor, episodes)
         self._reset(None)
@@ -90,7 +90,7 @@ class Batches:
         seeds = self._engine.reset(envs, seed, options)
         self._random.seed(self._engine.all_envs if envs is None else envs, seeds)
         if envs is None:
-            self._carried.columns.clear()
-        for key in self._carried.columns:
-            self._carried.clear(key, (rows_of(envs),))
+            self._carried.forget()
+        else:
+            self._carried.put(self.stepping.all_rows[envs], {})
         self._engine.report(envs)

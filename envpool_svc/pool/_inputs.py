@@ -18,7 +18,6 @@ from envpool_svc.exchange._layout import DONE, ENV_INDEX, REWARD, Key, name
 from envpool_svc.pool._device import to_numpy
 from envpool_svc.pool._tensordicts import FlatKey, Leaves, flat_key, flatten, path
 from envpool_svc.specs import Composite
-from envpool_svc.specs._conform import value_text
 
 _MOST_SORTINGS = 64
 
@@ -53,6 +52,9 @@ class Inputs:
         self._actions = [field.key for field in layout.actions]
         self._passed_back = [field.key for field in layout.states + layout.counters]
         self._outputs = [field.key for field in layout.finals + layout.rewards + layout.flags]
+        spec = layout.description.action
+        # The names at the top of nested bare actions, which tell those from a batch.
+        self._own_names = set(spec) if isinstance(spec, Composite) and layout.action_root else set()
         self._sortings: dict[tuple[Any, ...], Sorting] = {}
         self._bare = self._sort(dict(self._checks), carry=False)
 
@@ -71,7 +73,7 @@ class Inputs:
             SchemaKeyError: a key is missing or unknown.
             SpecError: a value is wrong.
         """
-        if type(batch) is not TensorDict:
+        if type(batch) is not TensorDict or self._own_names:
             batch = self._as_batch(batch)
         is_bare = type(batch) is dict
         if not is_bare and len(size := batch.batch_size) > 1:
@@ -93,20 +95,14 @@ class Inputs:
 
     def _as_batch(self, given: Any) -> TensorDictBase | Leaves:
         layout = self._engine.layout
-        spec = layout.description.action
-        own_names = list(spec) if isinstance(spec, Composite) and layout.action_root else None
         if is_tensor_collection(given):
-            return given
-        if not layout.action_root and not isinstance(given, Mapping):
-            if len(self._actions) > 1:
-                keys = [name(key) for key in self._actions]
-                raise bad_input("action", f"a TensorDict or dict with the keys {keys}", value_text(given))
-            return {flat_key(self._actions[0]): given}
-        if isinstance(given, Mapping) and (
-            own_names is None or ("action" in given and "action" not in own_names)
-        ):
+            if not (self._own_names and set(given.keys()) == self._own_names) or "action" in self._own_names:
+                return given
+            return {(*layout.action_root, *path(key)): leaf for key, leaf in flatten(given).items()}
+        if isinstance(given, Mapping) and (not self._own_names or "action" in given.keys() - self._own_names):
             return TensorDict(dict(given))
-        return {flat_key(key): value for key, value in split_actions(layout.action_root, spec, given).items()}
+        found = split_actions(layout.action_root, layout.description.action, given)
+        return {flat_key(key): value for key, value in found.items()}
 
     def _conformed(self, leaves: Leaves, sorting: Sorting, rows: int) -> Leaves:
         leaves = dict(leaves)

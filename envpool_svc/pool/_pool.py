@@ -99,7 +99,7 @@ class AsyncEnvPool:
         self._engine = start(plan, options)
         self._lock = self._engine.lock
         self._timeline = Timeline(self._engine, device, sync_timing)
-        self._finalizer = weakref.finalize(self, self._engine.close, deliver_warnings=False)
+        weakref.finalize(self, self._engine.close, deliver_warnings=False)
 
     @property
     def num_envs(self) -> int:
@@ -277,7 +277,6 @@ class AsyncEnvPool:
 
     def close(self) -> None:
         """Close the envs and end every process of the pool, within a bounded time. It may be repeated."""
-        self._finalizer.detach()
         self._made_batches = None
         self._engine.close()
 

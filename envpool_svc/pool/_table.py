@@ -75,9 +75,10 @@ class Table:
 
 
 class Held:
-    """The roots of the transitions in flight, one row an env."""
+    """Leaves with one row an env. Unless `sparse`, only rows that have been put may be got."""
 
-    def __init__(self, num_envs: int) -> None:
+    def __init__(self, num_envs: int, sparse: bool = False) -> None:
+        self._sparse = sparse
         self._num_envs = num_envs
         self.forget()
 
@@ -89,7 +90,7 @@ class Held:
     def put(self, rows: np.ndarray, leaves: Leaves) -> None:
         """Replace some rows."""
         table = self._table
-        if table.columns and table.columns.keys() != leaves.keys():
+        if (table.columns or self._sparse) and table.columns.keys() != leaves.keys():
             for key in table.columns.keys() ^ leaves.keys():
                 self._present.setdefault(key, np.full(self._num_envs, key in table.columns))
         table.write((rows,), leaves.items())

@@ -96,7 +96,7 @@ def flatten(batch: TensorDictBase) -> Leaves:
     leaves: Leaves = {}
     for name, value in entries.items():
         if is_non_tensor(value):
-            leaves[name] = _objects(value, len(batch))
+            leaves[name] = _objects(value.tolist())
         elif is_tensor_collection(value):
             leaves.update({(name, *path(key)): leaf for key, leaf in flatten(value).items()})
         else:
@@ -110,8 +110,10 @@ def own_objects(objects: np.ndarray) -> np.ndarray:
     return np.fromiter(copies, object, objects.size).reshape(objects.shape)
 
 
-def _objects(entry: Any, rows: int) -> np.ndarray:
-    return np.fromiter(entry.tolist(), object, rows)
+def _objects(content: Any) -> np.ndarray:
+    # In a batch with no batch size, an entry may be one object and not a list of rows.
+    rows = content if isinstance(content, list | np.ndarray) else [content]
+    return np.fromiter(rows, object, len(rows))
 
 
 def non_tensor(objects: np.ndarray, dims: int, device: torch.device) -> Any:

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import copy
 import functools
-import pickle
 from typing import Any
 
 import numpy as np
 
+from envpool_svc._unpickling import unpickle
 from envpool_svc.errors import SpecError
 from envpool_svc.specs._base import Shape, ShapeLike, Spec, as_shape
 
@@ -43,7 +43,7 @@ class NonTensor(Spec):
     # imports the env's package, which the parent of a pool seldom needs.
     @functools.cached_property
     def _content(self) -> tuple[Any, Any]:
-        return pickle.loads(self._pickled)
+        return unpickle(self._pickled)
 
     @functools.cached_property
     def _pickled(self) -> bytes:
@@ -102,7 +102,7 @@ class NonTensor(Spec):
 
         self._sampler.seed(0)
         # Through a load, so that the bytes do not depend on which equal objects happen to be shared.
-        return cloudpickle.dumps(pickle.loads(cloudpickle.dumps(vars(self._sampler))))
+        return cloudpickle.dumps(unpickle(cloudpickle.dumps(vars(self._sampler))))
 
     def __hash__(self) -> int:
         return hash((self._shape, self._kind))

@@ -10,7 +10,7 @@ from benchmarks.workloads import action_batches
 
 @contextlib.contextmanager
 def bare(make_env, num_envs, num_workers, at_slowest=False):
-    """With `at_slowest`, every loop counts at the pace of the slowest, which is all that lockstep can reach."""
+    """With `at_slowest`, every loop counts at the pace of the slowest, as it would in lockstep."""
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload(["gymnasium"])
     actions, share = action_batches(make_env, num_envs), num_envs // num_workers

@@ -6,19 +6,21 @@ from functools import partial
 
 import psutil
 import pytest
+from gymnasium import spaces
 
 from envpool_svc import (
     AsyncEnvPool,
     EnvError,
     PoolStateError,
+    PoolTimeoutError,
     SpecError,
     WorkerDiedError,
     WorkerTimeoutError,
 )
 from envpool_svc.engine import _local, _watchdog
 from tests.engine.faulty import Faulty, FaultyImport, strike
-from tests.processes import eventually, is_gone
-from tests.toy_envs import CountingEnv, Hooked
+from tests.processes import eventually, is_gone, run_script
+from tests.toy_envs import CountingEnv, Echo, Hooked
 
 FAULTS = {
     "exception": (EnvError, ["ValueError: bad [bold]value[/bold]", "in strike"]),
@@ -129,9 +131,10 @@ def test_healthy_results_outlive_an_envs_error_and_a_reset_resumes(kind, num_wor
 
 def test_an_error_does_not_wait_for_a_stuck_env(monkeypatch):
     monkeypatch.setattr(_local, "_CLOSE_BUSY_SECONDS", 0.1)
-    with AsyncEnvPool(
-        partial(Hooked, lambda env, _: strike("exception" if env.index else "hang")), 2
-    ) as pool, pytest.raises(EnvError):
+    with (
+        AsyncEnvPool(partial(Hooked, lambda env, _: strike("exception" if env.index else "hang")), 2) as pool,
+        pytest.raises(EnvError),
+    ):
         pool.rollout(1)
 
 
@@ -210,3 +213,31 @@ def test_control_characters_in_an_error_stay_text():
     with AsyncEnvPool(lambda: Hooked(None, on_reset), 1) as pool, pytest.raises(EnvError) as caught:
         pool.reset()
     assert r"\x1b]0;title\x07red" in str(caught.value) and "\x1b" not in str(caught.value)
+
+
+def test_a_worker_that_only_waits_for_the_caller_does_not_time_out():
+    class Wordy(Echo):
+        def step(self, action):
+            time.sleep(0.2)
+            return super().step(action * 10_000_000)
+
+    with AsyncEnvPool(lambda: Wordy(spaces.Text(3)), 1, step_timeout=0.6) as pool:
+        pool.reset()
+        pool.send(["x"])
+        with pytest.raises(PoolTimeoutError):
+            pool.recv(timeout=0.12)
+        time.sleep(0.9)
+        assert len(pool.recv()[1]["observation"][0]) == 10_000_000
+
+
+def test_a_death_is_an_error_for_a_caller_that_does_not_ignore_sigpipe(tmp_path):
+    source = """
+        import os, signal, time
+        from envpool_svc import AsyncEnvPool
+        signal.signal(signal.SIGPIPE, signal.SIG_DFL)
+        pool = AsyncEnvPool("CartPole-v1", 1)
+        os.kill(pool.worker_pids[0], signal.SIGKILL)
+        time.sleep(0.2)
+        pool.infos()
+    """
+    assert "WorkerDiedError" in run_script(tmp_path, source, status=1)[1]

@@ -203,3 +203,30 @@ def test_closed_pools_leave_no_descriptor_thread_or_mapping():
         with AsyncEnvPool(Hooked, 2) as pool:
             kept += [pool, pool.step_and_maybe_reset(pool.rand_action(pool.reset()))]
     assert held() == before
+
+
+@pytest.mark.parametrize("method", ["infos", "close"])
+def test_a_signal_handler_cannot_corrupt_the_call_that_it_interrupts(method):
+    refusals = []
+
+    def handler(*_):
+        try:
+            getattr(pool, method)()
+        except PoolStateError as error:
+            refusals.append(str(error))
+
+    previous = signal.signal(signal.SIGUSR1, handler)
+    try:
+        with AsyncEnvPool(partial(CountingEnv, sleep=0.5), 1) as pool:
+            pool.reset()
+            pids = pool.worker_pids
+            threading.Timer(0.1, os.kill, (os.getpid(), signal.SIGUSR1)).start()
+            if method == "close":
+                with pytest.raises(PoolStateError, match="closed"):
+                    pool.step([2])
+                assert is_gone(pids[0]) and not refusals
+            else:
+                assert pool.step([2])["next", "observation"].tolist() == [[1, 0, 2]]
+                assert "signal handler" in refusals[0]
+    finally:
+        signal.signal(signal.SIGUSR1, previous)

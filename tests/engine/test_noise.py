@@ -1,6 +1,8 @@
 import importlib
 import os
+import signal
 import sys
+import time
 import warnings
 from functools import partial
 
@@ -160,3 +162,15 @@ def test_a_chatty_worker_goes_on_while_the_caller_is_away(tmp_path, capfd):
 def test_the_ale_banner_appears_once(tmp_path):
     source = "from envpool_svc import AsyncEnvPool; AsyncEnvPool('ale_py:ALE/Pong-v5', 4).close()"
     assert "".join(run_script(tmp_path, source)).count("Arcade Learning Environment") == 1
+
+
+def test_a_warning_between_steps_loses_no_step():
+    def make():
+        signal.signal(signal.SIGUSR1, lambda *_: warnings.warn("while idle", stacklevel=1))
+        return CountingEnv(sleep=0.05)
+
+    with AsyncEnvPool(make, 1, step_timeout=5) as pool, pytest.warns(UserWarning, match="while idle"):
+        pool.rollout(1)
+        os.kill(pool.worker_pids[0], signal.SIGUSR1)
+        time.sleep(0.1)
+        assert pool.rollout(1)["step_count"].item() == 1

@@ -111,12 +111,12 @@ def test_without_autoreset_a_lost_step_ends_the_episode():
 
 @pytest.mark.parametrize("place", ["reset", "call"])
 @pytest.mark.parametrize("fault", ["exception", "SIGKILL"])
-def test_an_unfinished_reset_or_call_is_repeated(fault, place, tmp_path):
+def test_a_failed_reset_is_repeated_but_a_failed_call_is_raised(fault, place, tmp_path):
     with AsyncEnvPool(partial(Faulty, fault, place, tmp_path / "once"), 2, max_restarts=1) as pool:
         assert pool.reset(seed=5)["observation"][:, :2].tolist() == [[0, 0], [0, 1]]
         assert pool.get_attr("resets", 1)[0][-1] == (6, None)
-        if (fault, place) == ("exception", "call"):
-            with pytest.raises(EnvError):
+        if place == "call":
+            with pytest.raises(FAULTS[fault][0], match="still usable"):
                 pool.call("visit", "call")
         assert pool.call("visit", "call") == [None, None]
         assert pool.rollout(2)["next", "restarted"].sum() == ((fault, place) == ("SIGKILL", "call"))
@@ -183,3 +183,21 @@ def test_evaluation_leaves_out_an_episode_that_a_restart_cut_short(tmp_path):
 
     with AsyncEnvPool(make, 2, max_restarts=1) as pool:
         assert pool.evaluate(None, 4)["episode_length"].tolist() == [4] * 4
+
+
+def test_an_env_that_cannot_close_is_rebuilt_all_the_same(tmp_path, caplog):
+    class Disconnected(Faulty):
+        def step(self, action):
+            self.is_broken = True
+            result = super().step(action)
+            self.is_broken = False
+            return result
+
+        def close(self):
+            if self.is_broken:
+                raise ConnectionError("no simulator")
+
+    make = partial(Disconnected, "exception", "step", tmp_path / "once")
+    with AsyncEnvPool(make, 1, num_envs=2, max_restarts=1) as pool:
+        assert pool.rollout(4)["next", "restarted"].sum((1, 2)).tolist() == [0, 1]
+    assert "no simulator" in caplog.text

@@ -1,3 +1,4 @@
+import enum
 import os
 import resource
 import subprocess
@@ -47,8 +48,9 @@ def test_a_script_needs_no_guard_and_may_have_its_own_workers_module(tmp_path):
 
 
 def test_a_program_given_on_the_command_line_works(tmp_path):
-    source = "import envpool_svc as e, gymnasium as g; print(e.AsyncEnvPool(lambda: g.make('CartPole-v1')).num_envs)"
-    assert subprocess.check_output([sys.executable, "-c", source], cwd=tmp_path, timeout=60) == b"1\n"
+    source = "import envpool_svc as e, gymnasium as g; print(len(e.AsyncEnvPool(lambda: g.make(I)).infos()))"
+    command = [sys.executable, "-c", f"I = 'CartPole-v1'; {source}"]
+    assert subprocess.check_output(command, cwd=tmp_path, timeout=60) == b"1\n"
 
 
 @both_methods
@@ -220,3 +222,59 @@ def test_workers_start_up_to_the_descriptor_limit_and_are_refused_past_it():
             assert len(pool.worker_pids) == 21
     finally:
         resource.setrlimit(resource.RLIMIT_NOFILE, limits)
+
+
+def test_a_module_that_has_used_openmp_does_not_hang_its_workers(tmp_path, monkeypatch):
+    (tmp_path / "parallel.py").write_text(
+        "import torch\nfrom tests.toy_envs import CountingEnv\nW = torch.ones(600, 600).tanh()\n"
+        "class Env(CountingEnv):\n    def work(self): return W.tanh().numel()"
+    )
+    monkeypatch.syspath_prepend(tmp_path)
+    with AsyncEnvPool(__import__("parallel").Env, 1, threads_per_worker=2, step_timeout=10) as pool:
+        assert pool.call("work") == [360_000]
+
+
+def test_a_module_from_a_directory_that_was_left_is_found(tmp_path):
+    (tmp_path / "mine.py").write_text("import gymnasium\ndef make(): return gymnasium.make('CartPole-v1')")
+    source = (
+        "import os, mine, envpool_svc; os.chdir('/'); print(envpool_svc.AsyncEnvPool(mine.make).num_envs)"
+    )
+    assert subprocess.check_output([sys.executable, "-c", source], cwd=tmp_path, timeout=60) == b"1\n"
+
+
+@pytest.mark.parametrize("num_workers", [0, 1])
+def test_envs_share_no_argument_with_each_other_or_the_caller(num_workers):
+    levels = [1, 2, 3]
+    options = {"num_envs": 2, "env_kwargs": {"levels": levels}}
+    with AsyncEnvPool(lambda levels: CountingEnv(levels.pop()), num_workers, **options) as pool:
+        assert (pool.get_attr("episode_length"), levels) == ([3, 3], [1, 2, 3])
+
+
+@pytest.mark.parametrize("num_workers", [0, 1])
+def test_what_comes_back_leaves_the_callers_classes_alone(num_workers):
+    class Config(Exception):
+        rate = 0.1
+
+        def method(self):
+            pass
+
+    class Colour(enum.Enum):
+        RED = 1
+
+    def fail(env):
+        raise Config
+
+    def invent(env):
+        return type("Novel", (), {"rate": 7})()
+
+    method = Config.method
+    with AsyncEnvPool(Hooked, num_workers) as pool:
+        pool.set_attr("config", (Config(), Colour.RED))
+        Config.rate = 0.5
+        config, colour = pool.get_attr("config")[0]
+        assert type(config) is Config and colour is Colour.RED
+        assert (Config.rate, Config.method) == (0.5, method)
+        with pytest.raises(EnvError) as caught:
+            pool.call("run", fail)
+        assert type(caught.value.__cause__) is Config and Config.method is method
+        assert pool.call("run", invent)[0].rate == 7

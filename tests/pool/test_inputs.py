@@ -193,3 +193,12 @@ def test_a_key_that_only_some_sends_had_is_zero_in_the_others_and_never_stale():
 def test_bad_arguments_are_named(options, error, text):
     with pytest.raises(error, match=text):
         AsyncEnvPool(**{"make_env": CountingEnv, **options})
+
+
+def test_nested_actions_and_strings_come_as_a_dict_or_a_tensordict():
+    space = spaces.Dict(move=spaces.Discrete(9), say=spaces.Text(4))
+    with AsyncEnvPool(lambda: Echo(space), 0, num_envs=2) as pool:
+        td = pool.rand_action(pool.reset(seed=0))
+        for form in (td, td.to_dict(), td["action"], td["action"].to_dict()):
+            seen = pool.step(form)["next", "observation"]
+            assert seen["move"].equal(td["action", "move"]) and list(seen["say"]) == list(td["action", "say"])

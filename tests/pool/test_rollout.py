@@ -96,3 +96,15 @@ def test_evaluation_does_not_favour_short_episodes():
     assert set(result["episode_length"].tolist()) == {2, 50}
     assert torch.equal(result["episode_return"], 2.0 * result["episode_length"])
     assert abs(result["episode_length"].float().mean() - 26) < 3.5
+
+
+@pytest.mark.parametrize("min_get", [None, 1])
+def test_a_carried_key_is_absent_until_the_policy_has_set_it_and_never_stale(min_get):
+    def doubling(td):
+        td["next", "h"] = 2 * td.get("h", torch.ones(len(td)))
+        return pool.rand_action(td)
+
+    with AsyncEnvPool(CountingEnv, 0, num_envs=4) as pool:
+        for between in (None, pool.rand_action, None):
+            assert pool.rollout(3, doubling, min_get=min_get)["next", "h"].tolist() == [[2, 4, 8]] * 4
+            pool.rollout(1, between)

@@ -38,6 +38,7 @@ class Runner:
         map_columns: returns the columns of a layout, cut to the given envs.
         prepare: called once with no envs built yet.
         seed_globals: seeds the process's global generators.
+        load: unpickles what the parent sends.
     """
 
     def __init__(
@@ -48,7 +49,9 @@ class Runner:
         map_columns: Callable[[Layout, range], Columns],
         prepare: Callable[[], object] = lambda: None,
         seed_globals: Callable[[Sequence[int] | None], None] = lambda entropy: None,
+        load: Callable[[bytes], Any] = pickle.loads,
     ) -> None:
+        self._load = load
         self._factories = factories
         self._board = board
         self._emit = emit
@@ -111,10 +114,10 @@ class Runner:
         self._descriptions[row] = description = describe(env)
         self._emit(_messages.Described(index, _pack_description(description)))
         for arguments in self._attributes.get(row, ()):
-            env.set_wrapper_attr(*pickle.loads(arguments))
+            env.set_wrapper_attr(*self._load(arguments))
 
     def _on_attach(self, attach: _messages.Attach) -> None:
-        layout: Layout = pickle.loads(attach.layout)
+        layout: Layout = self._load(attach.layout)
         # After a restart, a factory may have failed. The parent will ask for that env again.
         descriptions = [own or layout.description for own in self._descriptions]
         columns = self._map_columns(layout, self._indices)
@@ -139,7 +142,7 @@ class Runner:
         for key, env, data in objects.writes:
             row = env - self._indices.start
             try:
-                self._stepper.columns[key or ()][row] = pickle.loads(data)
+                self._stepper.columns[key or ()][row] = self._load(data)
             except Exception as error:
                 self._without_action.add(row)
                 self._fail(row, error, "unpickling its action")
@@ -151,12 +154,12 @@ class Runner:
             with self._attempt(env - self._indices.start, _segment.RESET) as row:
                 if self._envs[row] is None:
                     self._build(row)
-                self._stepper.reset(row, seed, pickle.loads(options))
+                self._stepper.reset(row, seed, self._load(options))
 
     def _on_call(self, call: _messages.Call) -> None:
         for env, arguments in zip(call.envs, call.arguments, strict=True):
             with self._attempt(env - self._indices.start, _segment.CALL, call.label) as row:
-                result = pickle.loads(call.function)(self._envs[row], *pickle.loads(arguments))
+                result = self._load(call.function)(self._envs[row], *self._load(arguments))
                 self._emit(_messages.Answer(env, pack(result)))
 
     def _on_infos(self, infos: _messages.Infos) -> None:
@@ -180,7 +183,7 @@ class Runner:
                     continue
                 else:
                     for arguments in attributes:
-                        self._envs[row].set_wrapper_attr(*pickle.loads(arguments))
+                        self._envs[row].set_wrapper_attr(*self._load(arguments))
                 # Later resets go on from this seed, and remote calls meet an env that is ready.
                 self._show(row, _segment.RESET)
                 self._envs[row].reset(seed=seed)

@@ -8,7 +8,6 @@ import os
 import select
 import signal
 import socket
-import threading
 
 from envpool_svc.exchange._messages import Exited, Started
 from envpool_workers import _system
@@ -51,13 +50,17 @@ class Server:
                 self._launch(*LAUNCH.unpack(request), fds=fds)
 
     def _preload(self) -> None:
+        import psutil
+
         from envpool_workers import _preload, _worker
 
+        # NumPy has started its own by now, and those are safe to fork.
+        threads = psutil.Process().num_threads()
         self._work = _worker.work
         self._factories = _preload.preload(self._process.recipe)
         self._process.warnings.flush()
-        # A thread that an import started would be missing in a fork, with its locks held for good.
-        self._forks = threading.active_count() == 1
+        # A thread that an import started (OpenMP's too) would be missing in a fork, and waited for.
+        self._forks = psutil.Process().num_threads() <= threads
         # Keeps the collector from writing to the pages that the workers share.
         gc.freeze()
 

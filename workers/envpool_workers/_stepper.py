@@ -119,6 +119,7 @@ class Stepper:
         rewards, counts, is_init = self._rewards, self._counts, self._is_init
         read_actions, write_observation = self._read_actions, self._write_observation
         write_info, plain_rewards, seen = self._write_info, self._plain_rewards, self._seen_info_keys
+        done, holding, declared = self._flags[2], self._writers.holding, self._write_declared
         false, array = np.False_, np.ndarray
         # An observation that is one array, already as declared, is stored without a call.
         observations: list[np.ndarray] = []
@@ -127,7 +128,7 @@ class Stepper:
             observations, dtype, shape = list(column), column.dtype, column.shape[1:]
 
         def step(rows: Sequence[int], mode: int) -> None:
-            if lost or mode == DEFERRED_AUTORESET:
+            if lost or (mode == DEFERRED_AUTORESET and 1 in done.tobytes()):
                 rows = [row for row in rows if not self._replace_step(row, mode)]
             actions = read_actions(rows)
             board[SINCE] = start = perf_counter()
@@ -157,7 +158,7 @@ class Stepper:
                     infos[row] = info
                     if info and not seen.issuperset(info):
                         self._report_info_keys(info)
-                    if write_info:
+                    if write_info and (info or holding or declared):
                         write_info(row, info)
                     count = counts[row]
                     if not count:

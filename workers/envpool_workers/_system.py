@@ -8,6 +8,7 @@ import os
 import signal
 import sys
 from collections.abc import Callable
+from types import ModuleType
 
 DUMP_SIGNAL = signal.SIGVTALRM
 """Asks a process for its Python stack. Job schedulers and envs already use SIGUSR1 and SIGUSR2."""
@@ -19,9 +20,18 @@ _PR_SET_CHILD_SUBREAPER = 36
 def command(role: str, *arguments: object) -> list[str]:
     """Return the command line of a fresh interpreter that runs `role` with this one's `sys.path`."""
     path = [str(entry) for entry in sys.path]
-    # A relative entry no longer finds these packages once the program has changed its directory.
-    for package in ("envpool_svc", "envpool_workers"):
-        path.append(os.path.dirname(sys.modules[package].__path__[0]))
+    # A relative entry no longer finds what it found before the program changed its directory.
+    specs = [
+        vars(module).get("__spec__")
+        for name, module in list(sys.modules.items())
+        if "." not in name and isinstance(module, ModuleType)
+    ]
+    for spec in filter(None, specs):
+        if spec.has_location:
+            root = os.path.dirname(
+                os.path.dirname(spec.origin) if spec.submodule_search_locations else spec.origin
+            )
+            path += [root] if root not in path else []
     program = "import sys; sys.path[:] = sys.argv[2:]; from envpool_workers._entry import main; main()"
     # -u also unbuffers C's stdio, which would otherwise hold lines back and repeat them in each fork.
     flags = ["-u", *["-O"] * sys.flags.optimize]
