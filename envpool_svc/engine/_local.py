@@ -65,7 +65,10 @@ class Local:
 
     def __init__(self, recipe: Recipe, shares: Sequence[range], options: Options) -> None:
         captures = options.worker_output == "once"
-        _resources.require_descriptors(len(shares), len(shares) * (1 + 2 * captures) + _SPARE_DESCRIPTORS)
+        # A write to a pipe with no reader would end a caller that has stopped ignoring SIGPIPE.
+        self._keeps_readers = signal.getsignal(signal.SIGPIPE) != signal.SIG_IGN
+        each = 1 + 2 * captures + self._keeps_readers
+        _resources.require_descriptors(len(shares), len(shares) * each + _SPARE_DESCRIPTORS)
         _resources.require_memory(f"Starting {len(shares)} workers", len(shares) * _LEAST_WORKER_BYTES)
         self.shares = shares
         self._held = recipe.envs
@@ -256,8 +259,7 @@ class Local:
             os.set_blocking(process.commands.fileno(), False)
             files = [theirs, *(self._relay.open(process.printer) if self._relay else ())]
             self._tree.launch(process.worker, process.sender, files)
-            # A write to a pipe with no reader would end a caller that has stopped ignoring SIGPIPE.
-            if signal.getsignal(signal.SIGPIPE) != signal.SIG_IGN:
+            if self._keeps_readers:
                 process.reader = files.pop(0)
             for file in files:
                 file.close()

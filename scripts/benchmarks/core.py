@@ -15,9 +15,12 @@ from envpool_svc import AsyncEnvPool
 
 
 @contextlib.contextmanager
-def lockstep(make_env, num_envs, num_workers, **options):
+def lockstep(make_env, num_envs, num_workers, stamps=True, **options):
     actions = itertools.cycle(torch.from_numpy(action_batches(make_env, num_envs)).unbind())
     with AsyncEnvPool(make_env, num_workers, num_envs=num_envs, **options) as pool:
+        if not stamps:
+            # Users cannot turn stats off. This takes out the parent's clock and its record of each call.
+            pool._timeline.now, pool._timeline.record = float, lambda *stamps: None
         td = pool.reset(seed=0)
 
         def step():
@@ -87,9 +90,8 @@ def _against(name, make_env, num_envs, num_workers, gymnasium_target=None, bare_
 
 def _setting(label, name, make_env, num_envs, **options):
     plain = partial(lockstep, make_env, num_envs, 2)
-    return Comparison(
-        f"{label} on {name}, {num_envs}/2", partial(plain, **options), {"defaults": (plain, None)}
-    )
+    peers = {"defaults": (plain, None)}
+    return Comparison(f"{label} on {name}, {num_envs}/2", partial(plain, **options), peers, slice_seconds=0.1)
 
 
 _steady = partial(SleepingEnv, seconds=0.02, long_chance=0.0)
@@ -118,6 +120,7 @@ COMPARISONS = [
     ),
     _setting('`validate="full"`', "CartPole-v1", cartpole, 64, validate="full"),
     _setting('`validate="full"`', "ALE/Pong-v5", pong, 16, validate="full"),
+    _setting("no time stamps", "empty env", EmptyEnv, 2, stamps=False),
     _setting("`step_timeout`", "empty env", EmptyEnv, 2, step_timeout=10),
     _setting("`max_restarts`", "empty env", EmptyEnv, 2, max_restarts=3),
     _setting("`max_restarts`", "CartPole-v1", cartpole, 64, max_restarts=3),
