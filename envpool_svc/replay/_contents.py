@@ -100,8 +100,11 @@ class Contents:
             _apply(self._plan(tables.layout, tables.read(lengths, chunk), previous[chunk]))
         for source, columns in state.get("tails", []):
             self.tails[source] = np.array(columns, np.int64).reshape(2, -1)
-            if (self.tails[source][0] >= self.stored.stop).any():
+            last = self.tails[source][0]
+            if (last >= self.stored.stop).any():
                 raise ValueError("the last rows of some envs are missing")
+            # A larger capacity would take rows that were overwritten before the save for stored ones.
+            last[last < first] = -1
         if self.priorities is not None and "mass" in lengths:
             indices = np.arange(self.stored.start, self.stored.stop)
             masses = tables.whole(lengths, "mass")[indices - first]

@@ -137,7 +137,7 @@ class Layout:
                 contents[key[:-1]][key[-1]] = _to_stack(array)
                 continue
             tensor = torch.from_numpy(array)
-            if leaf is not None and leaf.dtype is not None and tensor.dtype != leaf.dtype:
+            if leaf is not None and leaf.dtype is not None and leaf.dtype not in _IN_NUMPY:
                 tensor = tensor.view(leaf.dtype)
             contents[key[:-1]][key[-1]] = tensor
         for key in reversed(self.nodes):
@@ -179,6 +179,11 @@ class Layout:
             f"The stored keys are:\n{self}",
             "Give every write the same keys: drop extra ones with exclude(), and fill in missing ones.",
         ]
+        if carried := [key for key in values if key not in self.leaves and ("next", *key) in self.leaves]:
+            lines.append(
+                f"If {name(carried[0])!r} is a carried state, the first step had none. "
+                "Have the policy set its initial value."
+            )
         return SchemaKeyError("\n".join(lines), self)
 
 

@@ -17,20 +17,29 @@ def read_steps(ring: Ring, slots: np.ndarray, n_step: int, gamma: float) -> Rows
         rows = ring.read(slots, slots)
         discount = np.array(gamma, np.float32)
     else:
+        rewards, flags = _accumulated(ring.layout)
         path = _walk(ring.following, slots, n_step)
         present = path >= 0
+        ends = {key: _along(ring, key, path).astype(bool) for key in flags}
+        for key, ended in ends.items():
+            if key[-1] == "truncated":
+                # A truncated agent needs its value at that very step: later, its slot is empty.
+                cut = ended & ~ends.get((*key[:-1], "terminated"), np.False_)
+                present &= ~_after(cut.reshape(*path.shape, -1).any(axis=2))
         taken = present.sum(axis=0)
         last = path[taken - 1, np.arange(len(slots))]
         rows = ring.read(slots, last)
         powers = gamma ** np.arange(len(path) + 1.0)
-        rewards, flags = _accumulated(ring.layout)
-        path = np.where(present, path, last)
         for key in rewards:
-            values = ring.take(key, path.ravel()).reshape(*path.shape, -1)
-            total = (np.where(present[..., None], values, 0) * powers[:-1, None, None]).sum(axis=0)
-            rows[key] = total.reshape(rows[key].shape).astype(np.result_type(values.dtype, np.float32))
-        for key in flags:
-            rows[key] = ring.take(key, path.ravel()).reshape(len(path), *rows[key].shape).max(axis=0)
+            values = _along(ring, key, path)
+            counted = _leading(present, values)
+            dead = ends.get((*key[:-1], "terminated"))
+            if dead is not None and all(map(_fits, dead.shape, values.shape)) and dead.ndim <= values.ndim:
+                counted = counted & ~_leading(_after(dead), values)
+            total = (np.where(counted, values, 0) * _leading(powers[:-1], values)).sum(axis=0)
+            rows[key] = total.astype(np.result_type(values.dtype, np.float32))
+        for key, ended in ends.items():
+            rows[key] = (ended & _leading(present, ended)).any(axis=0).astype(rows[key].dtype)
         discount = powers[taken, None].astype(np.float32)
     rows["discount",] = np.where(rows[TERMINATED].reshape(-1, 1), np.float32(0), discount)
     return rows
@@ -38,16 +47,37 @@ def read_steps(ring: Ring, slots: np.ndarray, n_step: int, gamma: float) -> Rows
 
 def _accumulated(layout: Layout) -> tuple[list[Key], list[Key]]:
     """Return the keys of the rewards, and of the flags of agents, which may leave before the env ends."""
-    groups = [
-        node
-        for node in layout.nodes
-        if len(node) == 2
-        and node[0] == "next"
-        and node[1] not in ("info", "observation")
-        and all((*node, part) in layout.leaves for part in ("reward", "terminated"))
+    nested = [
+        key
+        for key, leaf in layout.leaves.items()
+        if len(key) > 2 and key[0] == "next" and leaf.dtype is not None
+        if not {"info", "observation"}.intersection(key)
     ]
-    flags = [(*group, flag) for group in groups for flag in ("terminated", "truncated", "done")]
-    return [REWARD, *((*group, "reward") for group in groups)], [key for key in flags if key in layout.leaves]
+    # What stands at the root too is an observation or a carried state, whatever its name.
+    rewards = [key for key in nested if key[-1] == "reward" and key[1:] not in layout.leaves]
+    groups = {key[:-1] for key in rewards} | {("next", *key) for key, added in layout.nodes.items() if added}
+    flags = [key for key in nested if key[:-1] in groups and key[-1] in ("terminated", "truncated", "done")]
+    return [REWARD, *rewards], flags
+
+
+def _along(ring: Ring, key: Key, path: np.ndarray) -> np.ndarray:
+    """Return a key's values `[steps, n, ...]`. Past the end of a sequence, they are its first row's."""
+    values = ring.take(key, np.where(path >= 0, path, path[0]).ravel())
+    return values.reshape(path.shape + values.shape[1:])
+
+
+def _after(flags: np.ndarray) -> np.ndarray:
+    """Return where an earlier step had its flag set."""
+    return flags.cumsum(axis=0) > flags
+
+
+def _leading(array: np.ndarray, like: np.ndarray) -> np.ndarray:
+    """Return `array` so that it broadcasts against the leading dimensions of `like`."""
+    return array.reshape(array.shape + (1,) * (like.ndim - array.ndim))
+
+
+def _fits(length: int, other: int) -> bool:
+    return length in (1, other)
 
 
 def _walk(following: np.ndarray, starts: np.ndarray, length: int) -> np.ndarray:

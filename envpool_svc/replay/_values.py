@@ -30,7 +30,8 @@ def encode(rows: Rows) -> Rows:
                 raise TypeError(
                     f"Cannot save {name(key)!r}: it holds {error}. The non-tensor values that can be saved "
                     "are None, bool, int, float, str, bytes, NumPy arrays and scalars of numbers or text, "
-                    "and lists, tuples, dicts and Gymnasium graphs of those. Convert it, or leave it out."
+                    "and lists, tuples, dicts, object arrays and Gymnasium graphs of those. "
+                    "Convert it, or leave it out."
                 ) from None
     return encoded
 
@@ -51,6 +52,8 @@ def _tagged(value: Any) -> Any:
         return {"dict": [[_tagged(key), _tagged(item)] for key, item in value.items()]}
     if kind is bytes:
         return {"bytes": base64.b64encode(value).decode()}
+    if kind is np.ndarray and value.dtype == object:
+        return {"objects": [value.shape, [_tagged(item) for item in value.flat]]}
     if kind is np.ndarray or isinstance(value, np.generic):
         array = np.asarray(value)
         if array.dtype.kind not in _ARRAY_KINDS:
@@ -67,6 +70,9 @@ def _untagged(tagged: dict[str, Any]) -> Any:
         # `frombuffer` refuses object arrays.
         array = np.frombuffer(data, dtype).reshape(shape).copy()
         return array if tag == "array" else array[()]
+    if tag == "objects":
+        shape, items = content
+        return np.fromiter(items, object, len(items)).reshape(shape)
     if tag == "graph":
         return GraphInstance(*content)
     readers: dict[str, Any] = {"tuple": tuple, "dict": dict, "bytes": base64.b64decode}

@@ -438,3 +438,28 @@ def test_transitions_and_priorities_may_be_on_a_gpu():
     sample = buffer.sample(9)
     assert plain(sample.cpu()) == plain(filled(prioritized=True).sample(9))
     buffer.update_priority(sample["index"], sample["weight"])
+
+
+@pytest.mark.parametrize("dtype", [torch.int64, torch.int8, torch.float16, torch.float64])
+def test_rewards_of_any_dtype_give_their_discounted_sum(dtype):
+    transitions, buffer = numbers(2), ReplayBuffer(2, n_step=2, gamma=0.5, seed=0)
+    buffer.extend(transitions.set(("next", "reward"), torch.ones(2, 1, dtype=dtype)))
+    assert by_index(buffer, ("next", "reward")) == [[1.5], [1]]
+
+
+@pytest.mark.parametrize(
+    ("flag", "rewards", "discount"),
+    [
+        (None, [[1.75], [1.75]], 0.125),
+        ("terminated", [[1.75], [1.5]], 0.125),
+        ("truncated", [[1.5], [1.5]], 0.25),
+    ],
+)
+def test_an_agents_return_ends_where_the_agent_does(flag, rewards, discount):
+    transitions, buffer = numbers(3), ReplayBuffer(3, n_step=3, gamma=0.5, seed=0)
+    transitions["next", "team"] = TensorDict({"reward": torch.ones(3, 2, 1)}, [3, 2])
+    if flag:
+        transitions["next", "team", flag] = torch.arange(6).reshape(3, 2, 1) == 3
+    buffer.extend(transitions)
+    assert by_index(buffer, ("next", "team", "reward"))[0] == rewards
+    assert by_index(buffer, "discount")[0] == [discount]

@@ -71,7 +71,7 @@ def test_non_tensor_values_come_back_as_they_were_with_no_pickle(tmp_path, monke
     assert repr(by_index(ReplayBuffer.load(tmp_path, seed=0), "note")) == repr(values)
 
 
-@pytest.mark.parametrize("value", [{1, 2}, [Path("a")], np.array([None])])
+@pytest.mark.parametrize("value", [{1, 2}, [Path("a")], np.array([{1}])])
 def test_other_values_are_refused_and_the_previous_save_stays(value, tmp_path):
     buffer = ReplayBuffer(5)
     buffer.extend(holding("fine"))
@@ -248,3 +248,18 @@ with RunWriter(sys.argv[1]) as run:
     )
     assert result.returncode == -signal.SIGKILL
     assert by_index(ReplayBuffer.load(tmp_path), "step_count") == [[0], [1], [2], [3]]
+
+
+def test_a_larger_capacity_links_no_step_to_a_row_that_was_overwritten(tmp_path):
+    def steps(env, start, values):
+        values = torch.tensor(values, dtype=torch.float64)
+        transitions = numbers(len(values) - 1, start).set("env_index", torch.full([len(values) - 1], env))
+        return transitions.set("observation", values[:-1]).set(("next", "observation"), values[1:])
+
+    buffer = ReplayBuffer(1, seed=0)
+    buffer.extend(steps(0, 0, [0, 7]))
+    buffer.extend(steps(1, 0, [0, 7]))
+    buffer.save(tmp_path)
+    loaded = ReplayBuffer.load(tmp_path, capacity=9)
+    loaded.extend(steps(0, 1, [7, 8]))
+    assert by_index(loaded, ("next", "observation")) == [7, 8]

@@ -9,6 +9,7 @@ import torch
 
 from envpool_svc import AsyncEnvPool, ReplayBuffer
 from envpool_svc.replay._writer import RunWriter
+from tests.envs.foreign import Shifts, Talkers
 from tests.replay.model import plain
 from tests.replay.test_buffer import by_index
 
@@ -113,3 +114,44 @@ def test_a_step_lost_to_a_dead_worker_is_never_sampled():
     assert rollout["next", "restarted"].flatten().tolist() == [True, False, False]
     assert by_index(buffer, ("next", "restarted")) == [[False]] * 4
     assert by_index(buffer, "discount") == [[0.25], [0.5], [0.25], [0.5]]
+
+
+def test_agents_that_leave_and_join_get_their_own_returns():
+    def policy(td):
+        return td.set(("agents", "action"), torch.zeros(len(td), 3, dtype=torch.int64))
+
+    buffer = ReplayBuffer(4, n_step=3, gamma=0.5, seed=0)
+    with AsyncEnvPool(Shifts, 0) as pool:
+        buffer.extend(pool.rollout(4, policy))
+    assert buffer.sample(5)["next", "agents"].batch_size == (5, 3)
+    assert buffer.sample_slices(2, 5)["agents", "observation"].batch_size == (5, 2, 3)
+    assert by_index(buffer, ("next", "agents", "reward"))[:2] == [[[10], [35], [22.5]], [[0], [35], [52.5]]]
+    assert by_index(buffer, ("next", "agents", "terminated"))[0] == [[True], [False], [False]]
+    assert by_index(buffer, "discount") == [[0.125], [0.125], [0.25], [0.5]]
+
+
+def test_the_texts_of_a_group_of_agents_are_saved(tmp_path):
+    buffer = ReplayBuffer(1)
+    with AsyncEnvPool(Talkers, 0) as pool:
+        buffer.extend(pool.rollout(1))
+    buffer.save(tmp_path)
+    (texts,) = ReplayBuffer.load(tmp_path).sample(1)["agents"].get("observation").tolist()
+    assert (texts.dtype, texts.tolist()) == (object, ["a", "b"])
+
+
+def test_a_carried_state_is_as_many_steps_on_as_the_observation():
+    def policy(td):
+        td["next", "memory"] = td.get("memory", torch.zeros(len(td), 2)) + 1
+        return td.set("action", torch.zeros(len(td), dtype=torch.int64))
+
+    buffer, early = ReplayBuffer(11, n_step=3, seed=0), ReplayBuffer(11)
+    with AsyncEnvPool(labelled_env, 0, num_envs=2) as pool:
+        early.extend(pool.rollout(1, policy))
+        for _ in range(3):
+            buffer.extend(rollout := pool.rollout(3, policy))
+    with pytest.raises(KeyError, match="'memory' is a carried state"):
+        early.extend(rollout)
+    sample = buffer.sample(50)
+    taken = (sample["next", "observation"] - sample["observation"])[:, 2]
+    assert set(taken.tolist()) == {1, 2, 3}
+    assert torch.equal((sample["next", "memory"] - sample["memory"])[:, 0], taken)
