@@ -7,13 +7,14 @@ from typing import Any, Protocol, TypeVar
 
 import numpy as np
 
-from envpool_svc._text import numbered, suggestion
+from envpool_svc._text import suggestion
 from envpool_svc.engine._actions import bad_input, split_actions
 from envpool_svc.engine._arguments import packed
 from envpool_svc.engine._engine import FINISHED, IN_FLIGHT, Engine
-from envpool_svc.errors import EnvError, PoolStateError, SpecError
+from envpool_svc.errors import EnvError, EnvPoolError, PoolStateError, PoolTimeoutError
 from envpool_svc.exchange._layout import name
 from envpool_svc.exchange._wire import DEFERRED_AUTORESET
+from envpool_svc.interop._remedies import VECTOR, reword, reworded
 from envpool_svc.specs import Composite
 
 _Result = TypeVar("_Result")
@@ -58,8 +59,9 @@ class Driver:
             sent = now()
             try:
                 engine.wait(None)
-            except (EnvError, SpecError) as error:
-                raise _for_a_face(error) from error.__cause__
+            except EnvPoolError as error:
+                reword(error, VECTOR)
+                raise
             arrived = now()
             result = self._gather()
             self._timeline.record(began, sent, arrived, now())
@@ -83,9 +85,10 @@ class Driver:
             began = now()
             try:
                 engine.take(engine.num_envs, None, timeout)
-            except (EnvError, SpecError) as error:
-                self._is_waiting = False
-                raise _for_a_face(error) from error.__cause__
+            except EnvPoolError as error:
+                self._is_waiting = isinstance(error, PoolTimeoutError)
+                reword(error, VECTOR)
+                raise
             self._is_waiting = False
             arrived = now()
             result = self._gather()
@@ -95,7 +98,8 @@ class Driver:
     def reset(self, envs: list[int] | None, seed: Any, options: Any) -> None:
         """Reset `envs`, and drop the step in flight for all. The caller holds the lock."""
         self._is_waiting = False
-        reset(self._engine, envs, seed, options)
+        with reworded(VECTOR):
+            reset(self._engine, envs, seed, options)
 
     def _send(self, actions: Any) -> None:
         engine = self._engine
@@ -105,7 +109,8 @@ class Driver:
             if self._is_waiting and error.env_indices:
                 text = "A step is in flight. Call step_wait() first."
                 raise PoolStateError(text, error.env_indices) from None
-            raise _for_a_face(error) from None
+            reword(error, VECTOR)
+            raise
         if self._is_nested:
             checked = self._nested(actions)
         else:
@@ -171,11 +176,3 @@ def ask_each(
         return engine.apply(
             f"{function.__name__}()", function, envs, [packed("An argument", own) for own in arguments]
         )
-
-
-def _for_a_face(error: Any) -> Any:
-    # The engine's remedies name the pool's own calls, which a face lacks.
-    if error.env_indices:
-        remedy = f"This vector env's own reset() resumes {numbered('env', error.env_indices)} and the rest."
-        error.args = (f"{error.args[0]}\n{remedy}",)
-    return error

@@ -25,6 +25,8 @@ _MODES = {
     AutoresetMode.DISABLED: _wire.NO_AUTORESET,
 }
 
+_FINAL_INFO = _layout.final(_layout.WHOLE_INFO)
+
 Infos = dict[str, Any]
 Step = tuple[Any, np.ndarray, np.ndarray, np.ndarray, Infos]
 
@@ -46,6 +48,7 @@ class GymnasiumFace(VectorEnv[Any, Any, Any]):
             raise ValueError(
                 f"autoreset_mode must be an AutoresetMode or one of {names}, not {autoreset_mode!r}"
             ) from None
+        engine.require(())
         first = engine.layout.description
         self.pool = pool
         self.num_envs = engine.num_envs
@@ -148,42 +151,45 @@ class _Results:
     """Copies results out of the columns. Apart from the face, so that no cycle keeps a dropped pool alive."""
 
     def __init__(self, engine: Engine, same_step: bool) -> None:
-        columns = engine.columns
+        # No column is held, so that closing the pool unmaps the segment.
+        self._columns = engine.columns
         self._same_step = same_step
         self._num_envs = engine.num_envs
         self._observations = Observations(engine)
-        rewards = columns[_layout.REWARD]
-        self._rewards = rewards[:, 0] if rewards.shape[1] == 1 else rewards
-        self._terminated, self._truncated, self._done = (
-            columns[key][:, 0] for key in (_layout.TERMINATED, _layout.TRUNCATED, _layout.DONE)
-        )
-        self._infos = columns[_layout.WHOLE_INFO]
-        self._final_infos = columns[_layout.final(_layout.WHOLE_INFO)]
+        self._has_vector_reward = engine.columns[_layout.REWARD].shape[1] != 1
         self._all_true = np.ones(engine.num_envs, np.bool_)
         batcher: VectorEnv[Any, Any, Any] = VectorEnv()
         batcher.num_envs = engine.num_envs
         self._add_info = batcher._add_info
 
     def reset(self, envs: list[int] | None) -> tuple[Any, Infos]:
-        carried = self._infos.tolist()
+        carried = self._columns[_layout.WHOLE_INFO].tolist()
         listed = range(self._num_envs) if envs is None else envs
         return self._observations.batch(), self._batched((env, carried[env]) for env in listed)
 
     def step(self) -> Step:
-        carried = self._infos.tolist()
+        columns = self._columns
+        carried = columns[_layout.WHOLE_INFO].tolist()
         infos = self._batched(enumerate(carried)) if any(carried) else {}
-        if self._same_step and 1 in self._done.tobytes():
-            self._add_finals(infos, self._done.nonzero()[0].tolist())
-        observations = self._observations.batch()
-        return observations, self._rewards.copy(), self._terminated.copy(), self._truncated.copy(), infos
+        if self._same_step and 1 in columns[_layout.DONE].tobytes():
+            self._add_finals(infos, columns[_layout.DONE].flatten())
+        rewards = columns[_layout.REWARD]
+        return (
+            self._observations.batch(),
+            rewards.copy() if self._has_vector_reward else rewards.flatten(),
+            columns[_layout.TERMINATED].flatten(),
+            columns[_layout.TRUNCATED].flatten(),
+            infos,
+        )
 
-    def _add_finals(self, infos: Infos, ended: list[int]) -> None:
+    def _add_finals(self, infos: Infos, done: np.ndarray) -> None:
+        ended, final_infos = done.nonzero()[0].tolist(), self._columns[_FINAL_INFO]
         last = np.empty(self._num_envs, object)
         for env in ended:
             last[env] = self._observations.last(env)
-        infos["final_obs"], infos["_final_obs"] = last, self._done.copy()
-        infos["final_info"] = self._batched((env, self._final_infos[env]) for env in ended)
-        infos["_final_info"] = self._done.copy()
+        infos["final_obs"], infos["_final_obs"] = last, done
+        infos["final_info"] = self._batched((env, final_infos[env]) for env in ended)
+        infos["_final_info"] = done.copy()
 
     def _batched(self, carried: Iterable[tuple[int, _infos.Carried]]) -> Infos:
         """Return what `_add_info` makes of these, taking all the infos of one form at once."""

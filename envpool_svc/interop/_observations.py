@@ -7,11 +7,10 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
-import numpy as np
 from gymnasium.vector.utils import concatenate, create_empty_array
 
 from envpool_svc.engine._engine import Engine
-from envpool_svc.exchange._layout import LAST_OBSERVATION, Key, final
+from envpool_svc.exchange._layout import LAST_OBSERVATION, Columns, Key, final
 from envpool_svc.specs import Composite, NonTensor, Spec, to_gymnasium
 from envpool_svc.specs._tree import children, is_tuple
 
@@ -19,20 +18,22 @@ from envpool_svc.specs._tree import children, is_tuple
 class Observations:
     """Everything returned is the caller's to keep and to change.
 
+    It holds the engine's dict of columns and no column, so that closing the pool unmaps the segment.
+
     Attributes:
         batch: returns the current observation of every env, batched as Gymnasium does it.
     """
 
     def __init__(self, engine: Engine) -> None:
-        layout, columns = engine.layout, dict(engine.columns)
+        layout, columns = engine.layout, engine.columns
         root, spec = layout.observation_root, layout.description.observation
-        self.batch = _reader(root, spec, lambda key, leaf: _batch(columns[key], leaf))
-        self._last = _reader(final(root), spec, lambda key, leaf: _row(columns[key]))
-        self._as_given = columns[LAST_OBSERVATION]
+        self.batch = _reader(root, spec, lambda key, leaf: _batch(columns, key, leaf))
+        self._last = _reader(final(root), spec, lambda key, leaf: _row(columns, key))
+        self._columns = columns
 
     def last(self, env: int) -> Any:
         """Return the last observation of the episode that has just ended."""
-        given = self._as_given[env]
+        given = self._columns[LAST_OBSERVATION][env]
         return self._last(env) if given is None else given
 
 
@@ -45,16 +46,16 @@ def _reader(key: Key, spec: Spec, leaf: Callable[[Key, Spec], Callable[..., Any]
     return lambda *row: {native: read(*row) for native, read in parts.items()}
 
 
-def _batch(column: np.ndarray, spec: Spec) -> Callable[[], Any]:
+def _batch(columns: Columns, key: Key, spec: Spec) -> Callable[[], Any]:
     if not isinstance(spec, NonTensor):
-        return column.copy
+        return lambda: columns[key].copy()
     # Through Gymnasium, where a custom space may have registered its own way to batch.
     space = to_gymnasium(NonTensor(spec.space))
-    blank: Any = functools.partial(create_empty_array, space, len(column))
-    return lambda: concatenate(space, copy.deepcopy(column.tolist()), blank())
+    blank: Any = functools.partial(create_empty_array, space, len(columns[key]))
+    return lambda: concatenate(space, copy.deepcopy(columns[key].tolist()), blank())
 
 
-def _row(column: np.ndarray) -> Callable[[int], Any]:
-    if column.dtype.hasobject:
-        return lambda env: copy.deepcopy(column[env])
-    return lambda env: column[env].copy()
+def _row(columns: Columns, key: Key) -> Callable[[int], Any]:
+    if columns[key].dtype.hasobject:
+        return lambda env: copy.deepcopy(columns[key][env])
+    return lambda env: columns[key][env].copy()

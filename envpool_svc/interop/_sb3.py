@@ -21,6 +21,8 @@ _extras.require("stable_baselines3", "sb3")
 
 from stable_baselines3.common.vec_env import VecEnv  # noqa: E402
 
+_FINAL_INFO = _layout.final(_layout.WHOLE_INFO)
+
 Step = tuple[Any, np.ndarray, np.ndarray, list[dict[str, Any]]]
 
 
@@ -32,6 +34,7 @@ class SB3Face(VecEnv):
     """
 
     def __init__(self, pool: Any, engine: Engine, timeline: Timeline) -> None:
+        engine.require(())
         if (width := engine.columns[_layout.REWARD].shape[1]) != 1:
             raise SpecError(
                 f"Stable-Baselines3 needs one number as the reward, but the env gives {width}. "
@@ -108,28 +111,26 @@ class SB3Face(VecEnv):
             return None
         # SB3's own classes index a list, so a negative index counts from the end.
         listed = np.atleast_1d(indices if np.isscalar(indices) else list(indices)).tolist()
-        return self._engine.select([env + self.num_envs if env < 0 else env for env in listed], "indices")
+        count = self.num_envs
+        return self._engine.select([env + count if -count <= env < 0 else env for env in listed], "indices")
 
 
 class _Results:
     """Copies results out of the columns. Apart from the face, so that no cycle keeps a dropped pool alive."""
 
     def __init__(self, engine: Engine) -> None:
-        columns = engine.columns
+        # No column is held, so that closing the pool unmaps the segment.
+        self._columns = engine.columns
         self.reset_infos: list[dict[str, Any]] = []
         self._observations = Observations(engine)
-        self._rewards, self._terminated, self._done = (
-            columns[key][:, 0] for key in (_layout.REWARD, _layout.TERMINATED, _layout.DONE)
-        )
-        self._infos = columns[_layout.WHOLE_INFO]
-        self._final_infos = columns[_layout.final(_layout.WHOLE_INFO)]
 
     def reset(self) -> Any:
-        self.reset_infos[:] = map(_infos.unpack, self._infos)
+        self.reset_infos[:] = map(_infos.unpack, self._columns[_layout.WHOLE_INFO])
         return self._observe()
 
     def step(self) -> Step:
-        unpack, carried, dones = _infos.unpack, self._infos.tolist(), self._done.copy()
+        unpack, columns = _infos.unpack, self._columns
+        carried, dones = columns[_layout.WHOLE_INFO].tolist(), columns[_layout.DONE].flatten()
         infos = [
             {**unpack(info), "TimeLimit.truncated": False} if info else {"TimeLimit.truncated": False}
             for info in carried
@@ -137,11 +138,11 @@ class _Results:
         for env in dones.nonzero()[0].tolist() if 1 in dones.tobytes() else ():
             self.reset_infos[env] = unpack(carried[env])
             infos[env] = {
-                **unpack(self._final_infos[env]),
-                "TimeLimit.truncated": not self._terminated[env],
+                **unpack(columns[_FINAL_INFO][env]),
+                "TimeLimit.truncated": not columns[_layout.TERMINATED][env, 0],
                 "terminal_observation": self._observations.last(env),
             }
-        return self._observe(), self._rewards.astype(np.float32), dones, infos
+        return self._observe(), columns[_layout.REWARD].ravel().astype(np.float32), dones, infos
 
     def _observe(self) -> Any:
         batch = self._observations.batch()

@@ -21,6 +21,7 @@ from envpool_svc.engine._engine import IDLE, Engine
 from envpool_svc.exchange._wire import AUTORESET, NO_AUTORESET
 from envpool_svc.interop import _driver, _remote
 from envpool_svc.interop._driver import Timeline
+from envpool_svc.interop._remedies import TORCHRL, TORCHRL_ASYNC, reworded
 from envpool_svc.interop._torchrl_async import Mailbox, labelled
 from envpool_svc.interop._torchrl_batches import Batches
 
@@ -39,10 +40,11 @@ class TorchRLFace(EnvBase):
     """
 
     def __init__(self, pool: Any, engine: Engine, timeline: Timeline, device: torch.device | str) -> None:
+        engine.require(())
         super().__init__(device=device, batch_size=(engine.num_envs,))
         self.pool, self.num_envs, self.min_get = pool, engine.num_envs, 1
         self._engine, self._timeline = engine, timeline
-        self._batches = Batches(engine, pool._batches.stepping.outputs, torch.device(device))
+        self._batches = Batches(engine, lambda: pool._batches.stepping.outputs, torch.device(device))
         self._mailbox = Mailbox(engine)
         for role, spec in self._batches.specs.items():
             setattr(self, f"full_{role}_spec", spec)
@@ -59,7 +61,7 @@ class TorchRLFace(EnvBase):
         for _ in range(self.num_envs):
             seeds.append(seed if static_seed else seed_generator(seeds[-1]))
         engine = self._engine
-        with engine.lock:
+        with engine.lock, reworded(TORCHRL):
             self._mailbox.drop(engine.all_envs)
             _driver.reset(engine, None, seeds[:-1], None)
             if engine.layout.description.rooted:
@@ -74,7 +76,7 @@ class TorchRLFace(EnvBase):
         engine = self._engine
         envs = None if tensordict is None else self._in_reset_mask(tensordict)
         seed, options = kwargs.pop("seed", None), kwargs.pop("options", None)
-        with engine.lock:
+        with engine.lock, reworded(TORCHRL):
             if envs is not None:
                 # The result has every env's observation, so none may be stepping.
                 self._mailbox.require_free(engine.all_envs)
@@ -84,7 +86,7 @@ class TorchRLFace(EnvBase):
 
     def _step(self, tensordict: TensorDictBase) -> TensorDictBase:
         engine, now = self._engine, self._timeline.now
-        with engine.lock:
+        with engine.lock, reworded(TORCHRL):
             began = now()
             mask = tensordict.get("_step", None)
             envs = None if mask is None else self._in_mask(mask)
@@ -139,7 +141,7 @@ class TorchRLFace(EnvBase):
     def async_reset_send(self, tensordict: TensorDictBase | None = None, env_index: Any = None) -> None:
         """Reset envs. This call waits for them, and keeps the results for `async_reset_recv`."""
         engine = self._engine
-        with engine.lock:
+        with engine.lock, reworded(TORCHRL_ASYNC):
             batch, envs = self._mailbox.address(tensordict, env_index)
             engine.reset(envs)
             try:
@@ -174,7 +176,7 @@ class TorchRLFace(EnvBase):
 
     def _send(self, call: str, mode: int, tensordict: TensorDictBase, env_index: Any) -> None:
         engine = self._engine
-        with engine.lock:
+        with engine.lock, reworded(TORCHRL_ASYNC):
             began = self._timeline.now()
             batch, envs = self._mailbox.address(tensordict, env_index)
             engine.require(envs)
@@ -186,7 +188,7 @@ class TorchRLFace(EnvBase):
         self, call: str, min_get: int | None, env_index: Any, max_get: int | None, timeout: float | None
     ) -> list[TensorDictBase]:
         now = self._timeline.now
-        with self._engine.lock:
+        with self._engine.lock, reworded(TORCHRL_ASYNC):
             began = now()
             least = self.min_get if min_get is None else min_get
             batch, envs = self._mailbox.receive(call, least, env_index, max_get, timeout)

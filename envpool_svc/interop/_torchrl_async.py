@@ -65,6 +65,8 @@ class Mailbox:
 
     def post(self, call: str, alone: bool, batch: TensorDictBase, envs: list[int], arrived: bool) -> None:
         """Note a send."""
+        # A failed `step` leaves results that nobody asked for. They must not answer this send.
+        self.drop(envs)
         self.sent.update((env, Sent(call, alone, batch, row)) for row, env in enumerate(envs))
         if arrived:
             self._arrived.update(dict.fromkeys(envs))

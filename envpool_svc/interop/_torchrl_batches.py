@@ -38,11 +38,14 @@ class Outputs(Protocol):
 class Batches:
     """Leaves out the pool's `step_count` and `is_init`, which are for TorchRL's transforms to write.
 
+    Args:
+        outputs: gives the pool's Outputs. They are not held, so that closing the pool unmaps the segment.
+
     Attributes:
         specs: TorchRL's full specs, by role.
     """
 
-    def __init__(self, engine: Engine, outputs: Outputs, device: torch.device) -> None:
+    def __init__(self, engine: Engine, outputs: Callable[[], Outputs], device: torch.device) -> None:
         layout = engine.layout
         self._engine, self._outputs = engine, outputs
         self._names = _OWN_NAMES if layout.description.rooted else {}
@@ -78,13 +81,13 @@ class Batches:
 
     def after_step(self, envs: Sequence[int] | None) -> Any:
         """Return what goes under "next" for the step that has just finished."""
-        outputs, rows = self._outputs, _rows(envs)
+        outputs, rows = self._outputs(), _rows(envs)
         leaves = dict(zip(outputs.next_keys, outputs.tensors(outputs.next(rows)), strict=True))
         return self._batch(leaves, rows, self._not_next)
 
     def current(self, envs: Sequence[int] | None) -> Any:
         """Return the current observations, with no flag set."""
-        outputs, rows = self._outputs, _rows(envs)
+        outputs, rows = self._outputs(), _rows(envs)
         count = self._engine.num_envs if envs is None else len(envs)
         arrays = outputs.inputs(rows) + [
             np.zeros((count, *shape), np.bool_) for shape in self._flags.values()
@@ -97,7 +100,7 @@ class Batches:
             del leaves[key]
         for key in leaves.keys() & self._names if self._names else ():
             leaves[self._names[key]] = leaves.pop(key)
-        return self._outputs.batch(leaves, rows)
+        return self._outputs().batch(leaves, rows)
 
     def _own(self, role: str, root: Key, fields: list[Field]) -> dict[Key, list[Spec]]:
         trees = [getattr(description, role) for description in self._engine.descriptions]

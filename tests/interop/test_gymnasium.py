@@ -176,7 +176,7 @@ def test_disabled_autoreset_refuses_to_step_a_finished_env():
         envs.reset()
         envs.step([0, 0, 0])
         envs.step([0, 0, 0])
-        with pytest.raises(PoolStateError, match="env 0: the episode has ended"):
+        with pytest.raises(PoolStateError, match="env 0: the episode has ended.*reset_mask"):
             envs.step([0, 0, 0])
 
 
@@ -184,8 +184,10 @@ def test_a_masked_reset_resumes_after_an_error_with_no_stale_info():
     with face(Fragile) as envs:
         envs.reset()
         envs.step([1, 1, 1])
-        with pytest.raises(EnvError, match=r"(?s)fragile.*own reset\(\) resumes env 1") as raised:
+        with pytest.raises(EnvError, match=r"(?s)fragile.*dropped. reset\(\) resumes.$") as raised:
             envs.step([1, 2, 1])
+        with pytest.raises(PoolStateError, match=r"Call reset\(\) first"):
+            envs.step([1, 1, 1])
         assert isinstance(raised.value.__cause__, ZeroDivisionError)
         observations, infos = envs.reset(options={"reset_mask": np.array([False, True, False])})
         assert (observations[:, 0].tolist(), infos) == ([2, 0, 2], {})

@@ -2,6 +2,7 @@ import gc
 import time
 from contextlib import closing
 from functools import partial
+from pathlib import Path
 
 import gymnasium
 import pytest
@@ -121,8 +122,10 @@ def test_bad_input_and_errors_leave_it_usable():
             env.step(td.copy().set("actoin", torch.zeros(3)))
         with pytest.raises(SpecError, match="0..2"):
             env.step(td.set("action", torch.tensor([0, 0, 9])))
-        with pytest.raises(EnvError, match="fragile"):
+        with pytest.raises(EnvError, match=r"(?s)fragile.*dropped. reset\(\) resumes.$"):
             env.step(td.set("action", torch.tensor([0, 2, 0])))
+        with pytest.raises(PoolStateError, match=r"Call reset\(\) first"):
+            env.step(td)
         td = env.reset(td.set("_reset", torch.tensor([[False], [True], [False]])))
         assert env.step(td.set("action", torch.tensor([1, 1, 1])))["next", "reward"].sum() == 3
 
@@ -198,8 +201,42 @@ def test_recv_gives_the_first_ready_and_a_timeout_loses_nothing():
 def test_an_async_error_keeps_the_other_results():
     with face(Fragile) as env:
         env.async_step_send(env.reset().set("action", torch.tensor([1, 2, 0])))
-        with pytest.raises(EnvError, match="fragile"):
+        with pytest.raises(EnvError, match=r"(?s)fragile.*async_reset_send\(env_index="):
             env.async_step_recv(3)
         assert env.async_step_recv(2)["env_index"] == [0, 2]
         env.async_reset_send(env_index=[1])
         assert env.async_reset_recv()["env_index"] == [1]
+
+
+def test_results_dropped_by_a_failed_step_do_not_answer_a_later_send():
+    with face(Fragile, 2) as env:
+        td = env.reset()
+        with pytest.raises(EnvError):
+            env.step(td.set("action", torch.tensor([0, 2])))
+        env.async_reset_send(env_index=1)
+        env.async_reset_recv(env_index=1)
+        for index in (1, 0, 0):
+            env.async_step_send(TensorDict(action=torch.tensor([1]), batch_size=[1]), [index])
+            transition = env.async_step_recv()
+        assert transition["next", "observation"].tolist() == [[3, 0, 1]]
+
+
+def test_faces_of_a_closed_pool_do_not_keep_the_segment_mapped():
+    def segments():
+        return {
+            line.split()[4]
+            for line in Path("/proc/self/maps").read_text().splitlines()
+            if "memfd:envpool" in line
+        }
+
+    before = segments()
+    with AsyncEnvPool(CountingEnv, 1) as pool:
+        makers = pool.as_gymnasium, pool.as_sb3, pool.as_torchrl
+        faces = [make() for make in makers]
+        for each in faces:
+            each.reset()
+        assert segments() - before
+    assert not segments() - before
+    for call in (*makers, *(each.reset for each in faces), lambda: faces[0].step([0])):
+        with pytest.raises(PoolStateError, match="closed"):
+            call()
