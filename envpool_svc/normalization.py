@@ -60,13 +60,13 @@ class RunningNorm(_torch.nn.Module):
     def forward(self, values: _torch.Tensor) -> _torch.Tensor:
         """Return `(values - mean) / std`, clipped, in torch's default floating-point type."""
         self._require_shape(values)
-        scaled = ((values - self.mean) / self._std()).to(_torch.get_default_dtype())
+        scaled = ((values.to(self.mean.dtype) - self.mean) / self._std()).to(_torch.get_default_dtype())
         return scaled if self.clip is None else scaled.clamp(-self.clip, self.clip)
 
     def inverse(self, scaled: _torch.Tensor) -> _torch.Tensor:
         """Return `scaled * std + mean`, which undoes a call that did not clip."""
         self._require_shape(scaled)
-        return (scaled * self._std() + self.mean).to(_torch.get_default_dtype())
+        return (scaled.to(self.mean.dtype) * self._std() + self.mean).to(_torch.get_default_dtype())
 
     def extra_repr(self) -> str:
         return f"shape={tuple(self.mean.shape)}, clip={self.clip}"

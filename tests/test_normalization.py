@@ -57,3 +57,13 @@ def test_a_bad_update_changes_nothing(bad):
     with pytest.raises(ValueError, match="NaN or infinity|ends in \\[2\\]"):
         norm.update(torch.tensor(bad))
     assert (norm.count, norm.mean.tolist(), norm.var.tolist()) == (0, [0, 0], [1, 1])
+
+
+def test_flags_and_half_precision_are_scaled_in_float64():
+    flags, norm = torch.tensor([True, False]), RunningNorm()
+    norm.update(flags)
+    assert norm(flags).tolist() == [1, -1]
+    norm = RunningNorm()
+    norm.update(torch.tensor([1e5, 3e5]))
+    assert norm(torch.zeros(1, dtype=torch.float16)).tolist() == [-2]
+    assert norm.inverse(torch.ones(1, dtype=torch.float16)).tolist() == [3e5]
