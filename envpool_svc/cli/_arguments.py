@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import functools
 import json
 import math
 from collections.abc import Callable, Sequence
@@ -54,6 +55,12 @@ def _run(parser: argparse.ArgumentParser) -> None:
         "--sync-timing", action="store_true", help="charge GPU work to the phase that queued it"
     )
     group.add_argument("--cluster", choices=["ray"], help="run the workers on the cluster at RAY_ADDRESS")
+    group.add_argument(
+        "--cluster-resources",
+        type=functools.partial(_json_object, sample='{"CPU": 0.5, "GPU": 0.25}'),
+        metavar="JSON",
+        help="the Ray resources of each worker (default: one CPU)",
+    )
 
     group = parser.add_argument_group("the run")
     _count(group, "--steps", 100_000, "env steps over the whole pool")
@@ -146,8 +153,8 @@ def _names(text: str) -> list[str]:
     return [name for part in text.split(",") if (name := part.strip())]
 
 
-def _json_object(text: str) -> dict[str, Any]:
-    example = """Write one object in JSON, such as '{"gravity": 9.8, "windy": true}'"""
+def _json_object(text: str, sample: str = '{"gravity": 9.8, "windy": true}') -> dict[str, Any]:
+    example = f"Write one object in JSON, such as '{sample}'"
     try:
         value = json.loads(text)
     except (ValueError, RecursionError) as error:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import inspect
 import random
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -26,17 +25,7 @@ def load_policy(text: str | None, seed: int | None = None) -> Policy | None:
         random.seed(seed)
         np.random.seed(seed % 2**32)
         torch.manual_seed(seed % 2**64)
-    if text is None:
-        return None
-    try:
-        policy = Source.of_callable(text).load()
-    except WrongCall:
-        raise
-    except (Exception, SystemExit) as error:
-        raise Failure(f"The policy {text} cannot be imported.\n{user_traceback(error)}") from error
-    if inspect.isclass(policy):
-        raise WrongCall(f"The policy {text} is a class. Make an instance in that module, and name that.")
-    return policy
+    return None if text is None else Source.of_callable(text).load_policy()
 
 
 def drive(
@@ -80,7 +69,8 @@ class _Acting:
     def __call__(self, batch: TensorDict) -> TensorDict:
         batch = self._ask(batch)
         # Recurrent state is missing from an env's first input. Zeros give every transition the same keys.
-        for key, value in batch["next"].items(True, True) if "next" in batch else ():
+        carried = batch.get("next", None)
+        for key, value in carried.items(True, True) if isinstance(carried, TensorDict) else ():
             if key not in batch and isinstance(value, torch.Tensor):
                 batch.set(key, torch.zeros_like(value))
         return batch

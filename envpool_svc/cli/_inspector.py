@@ -5,24 +5,25 @@ The pool never sees the user's env, so one that it would refuse is checked like 
 
 from __future__ import annotations
 
+import contextlib
 import faulthandler
 import json
 import os
 import pickle
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, BinaryIO
 
 import gymnasium
 
-from envpool_svc.cli._outcome import WrongCall
+from envpool_svc.cli._outcome import Failure, WrongCall
 from envpool_svc.cli._sources import Source, build, install_advice, user_traceback
-from envpool_svc.envs._adapt import adapt, describe
-from envpool_svc.envs._check import _Run, inspect_env
+from envpool_svc.envs._adapt import adapt
+from envpool_svc.envs._check import inspect_env
 from envpool_svc.envs._findings import Findings
-from envpool_svc.envs._generators import borrowed_generators
 from envpool_svc.envs._report import Report
-from envpool_svc.errors import Problem, SpecError
+from envpool_svc.errors import Problem
 
 _RECORD_BYTES = 128
 
@@ -79,7 +80,7 @@ class _Inspection:
     def run(self) -> Report:
         job, findings = self._job, self._findings
         self._enter(phase := "import")
-        policy = job.policy.load() if job.policy else None
+        policy = _load_policy(job.policy) if job.policy else None
         try:
             factory = job.env.load()
             self._enter(phase := "factory")
@@ -90,14 +91,15 @@ class _Inspection:
             raise
         except (Exception, SystemExit) as error:
             return _raised(findings.report, phase, error)
-        try:
-            env = adapt(made)
-            described = describe(env)
-        except (SpecError, TypeError):
-            return inspect_env(made)
-        # As `inspect_env` does, but with findings that can be saved before each call of the env.
-        with borrowed_generators(job.seed):
-            _Run(env, described, findings, self._enter).check(job.steps, job.seed, policy)
+        env: Any = None
+        # `inspect_env` meets the same error, and makes it a finding.
+        with contextlib.suppress(Exception):
+            made = env = adapt(made)
+        inspect_env(
+            made, steps=job.steps, seed=job.seed, policy=policy, on_phase=self._enter, findings=findings
+        )
+        if env is None:
+            return findings.report
         self._enter("close")
         try:
             env.close()
@@ -114,6 +116,21 @@ class _Inspection:
         os.pwrite(self._place.fileno(), record.ljust(_RECORD_BYTES).encode(), 0)
         # This timer is a C thread, so it fires while the env holds the GIL too.
         faulthandler.dump_traceback_later(self._job.limit(phase), exit=True, file=self._stack)
+
+
+def _load_policy(source: Source) -> Callable[[Any], Any]:
+    """Return the policy, whose errors end the command: they are not the env's."""
+    policy = source.load_policy()
+
+    def act(observation: Any) -> Any:
+        try:
+            return policy(observation)
+        except (Exception, SystemExit) as error:
+            raise Failure(
+                f"The policy failed. For `check` it takes one observation.\n{user_traceback(error)}"
+            ) from error
+
+    return act
 
 
 def _raised(report: Report, phase: str, error: BaseException) -> Report:

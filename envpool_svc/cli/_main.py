@@ -24,6 +24,11 @@ from envpool_svc.errors import EnvPoolError, LimitError
 
 # `timeout` and other launchers deliver one request twice: to the process, and to its group.
 _ECHO_SECONDS = 1.0
+# The pool's last words tell a program how to carry on, which a command's user cannot do.
+_REMEDY = re.compile(
+    r"(\n(reset\(env_indices=|The pool is still usable|The worker was restarted|Nothing was sent)"
+    r"|\sClose this pool and make a new one).*$"
+)
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -64,15 +69,12 @@ def _command(options: argparse.Namespace) -> Any:
 
 
 def _explain(failure: Exception) -> tuple[int, str]:
-    # A wrong ENV is found in a worker, and arrives as the cause of an EnvError.
+    # A wrong ENV, or a failed policy in `check`, is found in a worker, and arrives as an EnvError's cause.
     for error in (failure, failure.__cause__):
         if isinstance(error, WrongCall | LimitError):
             return WRONG_CALL, str(error)
-    text = str(failure) if isinstance(failure, Failure) else f"{type(failure).__name__}: {failure}"
-    # The pool's last line tells a program how to carry on, which a command's user cannot do.
-    text = re.sub(
-        r"\n(reset\(env_indices=|Close this pool|The pool is still usable|Nothing was sent).*$", "", text
-    )
+    own = next((error for error in (failure, failure.__cause__) if isinstance(error, Failure)), None)
+    text = str(own) if own else _REMEDY.sub("", f"{type(failure).__name__}: {failure}")
     return FAILED, "\n".join(filter(None, [text, install_advice(failure)]))
 
 

@@ -44,13 +44,14 @@ def run(options: argparse.Namespace, outcome: Outcome, warnings: Warnings) -> No
         kept: list[str] = []
         stack.callback(_sum_up, options, pool, startup, kept, outcome)
         transitions = drive(pool, batch, policy, options.steps, options.min_get)
-        if options.video:
-            recorder = stack.enter_context(_video.Recorder(pool, options, kept))
-            transitions = recorder.watching(transitions)
+        # Each refusal comes before any file is touched: a repeated command must not cost the last video.
+        recorder = _video.Recorder(pool, options, kept) if options.video else None
+        writer = stack.enter_context(_writing(options.out, kept)) if options.out else None
+        if recorder:
+            transitions = stack.enter_context(recorder).watching(transitions)
         if options.trace:
             stack.enter_context(pool.trace(options.trace))
             kept.append(f"Trace in {options.trace}")
-        writer = stack.enter_context(_writing(options.out, kept)) if options.out else None
         if sys.stderr.isatty():
             transitions = _showing(transitions, options.steps, update, warnings)
         for transition in transitions:
@@ -69,6 +70,8 @@ def _require_possible(options: argparse.Namespace) -> None:
             raise WrongCall(
                 f"{flag} {count} needs at least that many envs. Raise --num-envs from {num_envs}."
             )
+    if options.cluster_resources is not None and not options.cluster:
+        raise WrongCall("--cluster-resources needs --cluster ray.")
     if options.video:
         _video.require_writable(options.video)
     for flag, path in (("--video", options.video), ("--trace", options.trace)):

@@ -22,7 +22,8 @@ _MOST_SECONDS = 1.0
 
 def schema(options: argparse.Namespace, outcome: Outcome, warnings: Warnings) -> None:
     """Report the schema, after a short run that shows which info keys there are."""
-    with progress("Starting"), open_pool(options) as pool:
+    timeout = None if options.num_workers == 0 else options.step_timeout
+    with progress("Starting"), open_pool(options, step_timeout=timeout) as pool:
         # An env that cannot step still has a schema, and that is when its author needs to see it.
         try:
             _step_a_little(pool._engine)

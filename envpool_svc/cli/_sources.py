@@ -19,11 +19,11 @@ from types import ModuleType
 from typing import Any
 
 from envpool_svc._text import suggestion
-from envpool_svc.cli._outcome import WrongCall
+from envpool_svc.cli._outcome import Failure, WrongCall
 
 _ATTRIBUTE = re.compile(r"[^\W\d]\w*(\.[^\W\d]\w*)*")
 # Ids that exist only once their package has been imported.
-_REGISTERED_BY = {"ALE/": "ale_py", "MiniGrid-": "minigrid", "BabyAI-": "minigrid"}
+_REGISTERED_BY = {r"ALE/|\w+NoFrameskip-v": "ale_py", "MiniGrid-|BabyAI-": "minigrid"}
 _PROVIDED_BY = {
     "ale_py": "envpool-svc[atari]",
     "mujoco": "envpool-svc[mujoco]",
@@ -60,7 +60,7 @@ class Source:
         if module:
             _look_in(os.getcwd())
             return cls(text, folder=os.getcwd())
-        package = next((home for start, home in _REGISTERED_BY.items() if text.startswith(start)), None)
+        package = next((home for start, home in _REGISTERED_BY.items() if re.match(start, text)), None)
         return cls(f"{package}:{text}" if package else text)
 
     @classmethod
@@ -98,6 +98,20 @@ class Source:
                 f"{self.name!r} in {self.module} must be a function, but it is a {type(found).__name__}."
             )
         return found
+
+    def load_policy(self) -> Callable[..., Any]:
+        """Import the callable as a policy."""
+        try:
+            policy = self.load()
+        except WrongCall:
+            raise
+        except (Exception, SystemExit) as error:
+            raise Failure(f"The policy {self.name} cannot be imported.\n{user_traceback(error)}") from error
+        if inspect.isclass(policy):
+            raise WrongCall(
+                f"The policy {self.name} is a class. Make an instance in that module, and name that."
+            )
+        return policy
 
 
 class Factory:

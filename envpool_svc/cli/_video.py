@@ -40,8 +40,6 @@ class Recorder:
     """A context manager that adds a frame whenever env 0 has stepped. It says in `kept` what it wrote."""
 
     def __init__(self, pool: AsyncEnvPool, options: argparse.Namespace, kept: list[str]) -> None:
-        import imageio.v2 as imageio
-
         self._pool, self._kept = pool, kept
         self._path, self._most = options.video, options.video_frames
         envs = list(range(options.video_envs))
@@ -54,12 +52,14 @@ class Recorder:
         self._tile_shape = np.max([tile.shape[:2] for tile in self._tiles], axis=0).tolist()
         self._frames = 0
         fps = (pool.get_attr("metadata", 0)[0] or {}).get("render_fps") or _DEFAULT_FPS
-        settings: dict[str, Any] = {"fps": fps, "macro_block_size": 2}
+        self._settings: dict[str, Any] = {"fps": fps, "macro_block_size": 2}
         if self._path.suffix.lower() == ".gif":
-            settings = {"duration": max(1000 / fps, _SHORTEST_GIF_MILLISECONDS), "loop": 0}
-        self._writer = imageio.get_writer(self._path.absolute(), mode="I", **settings)
+            self._settings = {"duration": max(1000 / fps, _SHORTEST_GIF_MILLISECONDS), "loop": 0}
 
     def __enter__(self) -> Recorder:
+        import imageio.v2 as imageio
+
+        self._writer = imageio.get_writer(self._path.absolute(), mode="I", **self._settings)
         self._add_frame()
         return self
 

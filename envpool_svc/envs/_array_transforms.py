@@ -12,7 +12,7 @@ from typing import Any, Literal
 import numpy as np
 from numpy.typing import ArrayLike
 
-from envpool_svc.envs._leaves import Keys, Leaves, Path, assemble, bounds, ranged
+from envpool_svc.envs._leaves import Keys, Leaves, Path, as_path, assemble, bounds, ranged
 from envpool_svc.envs._transform import Info, Transform
 from envpool_svc.specs import Bounded, Composite, Spec, Unbounded
 from envpool_svc.specs._arrays import Array
@@ -165,12 +165,12 @@ class CatTensors(Transform):
 
     Args:
         in_keys: by default, every numeric leaf.
-        out_key: the array's name. By default the array is the whole observation if nothing else
-            remains, and is named "vector" otherwise.
+        out_key: the array's name or nested key. By default the array is the whole observation if nothing
+            else remains, and is named "vector" otherwise.
         dim: the dimension along which they are joined. By default each is flattened first.
     """
 
-    def __init__(self, in_keys: Keys = None, out_key: str | None = None, *, dim: int | None = None) -> None:
+    def __init__(self, in_keys: Keys = None, out_key: Any = None, *, dim: int | None = None) -> None:
         self.in_keys, self.out_key, self.dim = in_keys, out_key, dim
 
     def transform_observation_spec(self, spec: Any) -> Spec:
@@ -193,9 +193,9 @@ class CatTensors(Transform):
         self._path: Path = ()
         if rest or self.out_key is not None:
             if name in rest:
-                raise leaves.refusal((name,), "a free `out_key`", "that key is taken")
+                raise leaves.refusal(as_path(name), "a free `out_key`", "that key is taken")
             rest[name] = joined
-            self._outer, self._path = rest, (name,)
+            self._outer, self._path = rest, as_path(name)
         return self._outer
 
     def _rest(self, spec: Composite) -> Composite:

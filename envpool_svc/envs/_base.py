@@ -50,6 +50,10 @@ class _Paired(_Declared):
             super().__set__(env, value)
         else:
             vars(env)[self.name] = value
+        # A value that the class gave the twin cannot follow this one, so the instance gets its own.
+        if value is not None and not hasattr(getattr(type(env), self.twin), "__get__"):
+            spec = as_spec(value)
+            vars(env)[self.twin] = spec if self.twin.endswith("_spec") else to_gymnasium(spec)
 
     def __get__(self, env: Any, owner: type | None = None) -> Any:
         own = super().__get__(env, owner)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import numbers
 import traceback
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -54,14 +55,19 @@ def inspect_env(
     seed: int = 0,
     policy: Policy | None = None,
     on_phase: OnPhase | None = None,
+    findings: Findings | None = None,
 ) -> Report:
     """Return what `check_env_specs` finds, raising for no fault of the env.
 
     `on_phase(phase, step)` is called before each call of the env: `("reset", None)`, or `("step", 17)`.
+    `findings` is filled in as the run goes, so that `on_phase` can save what was found so far.
     """
-    if steps < 1 or seed < 0:
-        raise ValueError(f"`steps` must be 1 or more and `seed` 0 or more, not {steps} and {seed}.")
-    findings = Findings()
+    if steps < 1 or not isinstance(seed, numbers.Integral) or seed < 0:
+        raise ValueError(
+            f"`steps` must be 1 or more and `seed` an integer of 0 or more, not {steps} and {seed!r}."
+        )
+    # Gymnasium and `random` refuse NumPy's integers.
+    seed, findings = int(seed), findings or Findings()
     with borrowed_generators(seed):
         try:
             env = adapt(made)
@@ -71,6 +77,8 @@ def inspect_env(
             findings.hint(str(error))
         except TypeError as error:
             findings.problem("env", Mismatch("one env", type(made).__name__, hint=str(error)), "type")
+        except Exception as error:
+            _raised(findings, error)
         else:
             _Run(env, described, findings, on_phase).check(steps, seed, policy)
     return findings.report
@@ -90,6 +98,7 @@ class _Run:
         # The opening of the first episode, as pairs of action and observation, to be replayed.
         opening: list[tuple[Any, Any]] = []
         resets = failures = 0
+        replayable = True
         outcome: tuple[Any, bool] | None = None
         while report.steps < steps and failures < _MOST_FAILURES:
             action = None
@@ -111,11 +120,17 @@ class _Run:
                 failures *= outcome is None
             failures += outcome is None
             if outcome is not None and resets == 1 and len(opening) <= _REPLAYED_STEPS:
-                opening.append(copy.deepcopy((action, outcome[0])))
+                try:
+                    opening.append(copy.deepcopy((action, outcome[0])))
+                except TypeError as error:
+                    # A pool could not send it either.
+                    mismatch = Mismatch("a value that can be pickled", str(error))
+                    findings.problem("observation", mismatch, "pickle")
+                    replayable = False
         if failures >= _MOST_FAILURES:
             findings.note(f"The check ended early, after {failures} failures in a row.")
             return
-        if opening and self.takes_seed:
+        if opening and replayable and self.takes_seed:
             self._replay(opening, seed)
         if not report.episodes:
             findings.note(
@@ -158,7 +173,7 @@ class _Run:
                 self.takes_seed = False
                 findings.problem("reset", Mismatch("reset(seed=, options=)", text, hint=OLD_RESET), "call")
                 return self._reset(seed)
-            self._raised(error)
+            _raised(findings, error)
             return None
         if is_reset(result):
             findings.info(self.described, result[1])
@@ -179,7 +194,7 @@ class _Run:
         try:
             result: Any = self.env.step(action)
         except (Exception, SystemExit) as error:
-            self._raised(error)
+            _raised(findings, error)
             return None
         if not is_step(result):
             findings.problem("step", bad_step(result), "result")
@@ -193,24 +208,24 @@ class _Run:
         findings.info(self.described, info)
         return observation, done
 
-    def _raised(self, error: BaseException) -> None:
-        findings, phase = self.findings, self.findings.phase
-        if isinstance(error, SpecError) and error.problems:
-            # A transform met data that does not fit the specs of the env inside it.
-            for problem in error.problems:
-                mismatch = Mismatch(problem.expected, problem.found, hint=str(error).splitlines()[0])
-                old = next((hint for hint in (OLD_RESET, OLD_STEP) if hint in str(error)), None)
-                mismatch.hint = old or mismatch.hint
-                findings.problem(problem.key, mismatch, "inner")
-            return
-        frames = traceback.extract_tb(error.__traceback__)[1:]
-        hint = "".join(["it raised here:\n", *traceback.format_list(frames[-3:])]).rstrip()
-        if "(expected 5, got 4)" in str(error):
-            # A wrapper unpacked the result before the checker could see it.
-            hint += f"\n{OLD_STEP}"
-        place = [(frame.filename, frame.lineno) for frame in frames[-1:]]
-        mismatch = Mismatch("no exception", f"{type(error).__name__}: {error}", hint=hint)
-        findings.problem(phase, mismatch, (type(error), *place))
+
+def _raised(findings: Findings, error: BaseException) -> None:
+    if isinstance(error, SpecError) and error.problems:
+        # A transform met data that does not fit the specs of the env inside it.
+        for problem in error.problems:
+            mismatch = Mismatch(problem.expected, problem.found, hint=str(error).splitlines()[0])
+            old = next((hint for hint in (OLD_RESET, OLD_STEP) if hint in str(error)), None)
+            mismatch.hint = old or mismatch.hint
+            findings.problem(problem.key, mismatch, "inner")
+        return
+    frames = traceback.extract_tb(error.__traceback__)[1:]
+    hint = "".join(["it raised here:\n", *traceback.format_list(frames[-3:])]).rstrip()
+    if "(expected 5, got 4)" in str(error):
+        # A wrapper unpacked the result before the checker could see it.
+        hint += f"\n{OLD_STEP}"
+    place = [(frame.filename, frame.lineno) for frame in frames[-1:]]
+    mismatch = Mismatch("no exception", f"{type(error).__name__}: {error}", hint=hint)
+    findings.problem(findings.phase, mismatch, (type(error), *place))
 
 
 def _differ(left: Any, right: Any) -> bool:

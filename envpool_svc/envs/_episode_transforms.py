@@ -19,6 +19,8 @@ from envpool_svc.specs._conform import Mismatch, conform_reward
 
 
 def _declare(owner: Transform, info: Composite, key: str, spec: Spec) -> Composite:
+    if not isinstance(key, str):
+        raise TypeError(f"{type(owner).__name__}'s `info_key` must be a string, not {key!r}.")
     if key in info:
         raise SpecError(
             f"{type(owner).__name__} would overwrite the info key {key!r}. Give it another `info_key`."

@@ -20,6 +20,11 @@ Path = tuple[str, ...]
 Keys = str | Sequence[Any] | None
 
 
+def as_path(key: Any) -> Path:
+    """Return a name or a nested key as a path. A list serves for a tuple, which config files lack."""
+    return tuple(map(str, key)) if isinstance(key, tuple | list) else (str(key),)
+
+
 class Leaves:
     """The numeric leaves of an observation or action on which one transform works.
 
@@ -44,7 +49,10 @@ class Leaves:
             self.chosen = {p: leaf for p, leaf in data.items() if isinstance(leaf, Array) and default(leaf)}
             return
         for key in [in_keys] if isinstance(in_keys, str) else in_keys:
-            start = tuple(map(str, key)) if isinstance(key, tuple) else (str(key),)
+            start = as_path(key)
+            if len(start) == 1 and not any(path[:1] == start for path in every):
+                # As errors and the schema write a nested key.
+                start = tuple(start[0].split("/"))
             below = {path: leaf for path, leaf in every.items() if path[: len(start)] == start}
             if not below:
                 names = ["/".join(path) for path in every if path]

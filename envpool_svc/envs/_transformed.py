@@ -49,6 +49,7 @@ class TransformedEnv(EnvBase, gymnasium.Wrapper[Any, Any, Any, Any]):
             # The inner transform is shared and not copied, as it would be if the envs stayed nested.
             parts = [t for both in (env.transform, self.transform) for t in _parts(both)]
             self.transform = Compose(*parts)
+            self.transform._in_use = True
         gymnasium.Wrapper.__init__(self, env.env if flatten else inner)
         self.observation_spec, self.action_spec = outer.observation, outer.action
         self.reward_spec, self.info_spec = outer.reward, outer.info

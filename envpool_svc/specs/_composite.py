@@ -54,8 +54,7 @@ class Composite(Spec, MutableMapping[Any, Any]):
         self._from_tuple = isinstance(mapping, tuple | list)
         if isinstance(mapping, Composite):
             self._from_tuple = mapping._from_tuple
-            for name, spec in mapping.copy()._specs.items():
-                self._put(mapping._keys[name], spec)
+            self.update(mapping)
         elif isinstance(mapping, tuple | list):
             self.update((str(index), spec) for index, spec in enumerate(mapping))
         elif isinstance(mapping, Mapping):
@@ -148,6 +147,15 @@ class Composite(Spec, MutableMapping[Any, Any]):
     def values(self, include_nested: bool = False, leaves_only: bool = False) -> Any:
         """Return the specs of the keys that `keys` gives."""
         return [self[key] for key in self.keys(include_nested, leaves_only)]
+
+    def update(self, other: Any = (), /, **specs: Any) -> None:
+        """Set the entries of `other`, as a dict does."""
+        if isinstance(other, Composite):
+            # Not by name, which would turn a key such as 0 into "0" in the env's values.
+            for name, spec in other.copy()._specs.items():
+                self._put(other._keys[name], spec)
+            other = ()
+        super().update(other, **specs)
 
     def is_empty(self, recurse: bool = False) -> bool:
         """Say whether there are no entries; with `recurse`, whether there are no leaves at any depth."""

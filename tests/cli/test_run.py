@@ -25,7 +25,7 @@ def test_summary_of_a_gymnasium_id(command):
     assert result.err == ""
 
 
-@pytest.mark.parametrize("extra", [(), ("--min-get", 2), ("--num-workers", 0), ("--sync-timing",)])
+@pytest.mark.parametrize("extra", [(), ("--min-get", 2), ("--num-workers", 0, "--sync-timing")])
 @pytest.mark.parametrize("steps", [2, 103])
 def test_steps_are_exact(command, steps, extra):
     assert command(":Counting", "--num-envs", 5, "--steps", steps, "--json", *extra).json["steps"] == steps
@@ -65,9 +65,12 @@ def test_a_seed_repeats_the_run(command):
     assert a.equal(b) and not a.equal(c)
 
 
-def test_a_run_is_never_overwritten(command):
-    command(":Counting", "--steps", 7, "--out", "run", "--info-keys", "score")
-    assert "already holds a run" in command(":Counting", "--out", "run", status=2).err
+def test_a_run_is_never_overwritten(command, tmp_path):
+    words = (":Counting", "--num-workers", 0, "--out", "run", "--video", "a.gif", "--trace", "a.json")
+    command(*words, "--steps", 7, "--info-keys", "score")
+    before = {path: path.read_bytes() for path in tmp_path.glob("a.*")}
+    assert "already holds a run" in command(*words, status=2).err
+    assert len(before) == 2 and all(path.read_bytes() == data for path, data in before.items())
     assert saved("run")["next", "info", "_score"].tolist() == [False] * 4 + [True] + [False] * 2
 
 
@@ -106,6 +109,18 @@ def test_restarts_carry_on_and_lost_steps_are_not_saved(command):
     result = command(":Faulty", "--steps", 8, "--max-restarts", 5, "--out", "run", "--json", fault="segfault")
     assert result.json["restarts"] == 2
     assert len(saved("run")) == result.json["steps"] == 6
+
+
+def test_the_pools_advice_to_programs_is_left_out(command):
+    err = command(":Faulty", "--max-restarts", 1, fault="exit", status=1).err
+    assert err.endswith("restarts are used up.\n")
+
+
+def test_a_policy_that_sets_next_to_a_tensor(command, tmp_path):
+    (tmp_path / "odd.py").write_text(
+        "act = lambda td: td.update(dict.fromkeys(['action', 'next'], td['env_index']))"
+    )
+    assert "'next'" in command(":Counting", "--num-workers", 0, "--policy", "odd.py:act", status=1).err
 
 
 def test_trace(command, tmp_path):

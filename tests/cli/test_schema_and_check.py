@@ -6,7 +6,7 @@ def rows(result):
 
 
 def test_schema_sees_an_info_key_of_the_last_step(command):
-    assert "seen but not declared: score" in command("schema", ":Counting").out
+    assert "seen but not declared: score" in command("schema", ":Counting", "--num-workers", 0).out
     data = command("schema", ":Counting", "--info-keys", "score", "--num-envs", 3, "--json").json
     assert (data["num_envs"], data["undeclared_info_keys"]) == (3, [])
     assert data["keys"]["next/info/score"]["dtype"] == "float64"
@@ -62,3 +62,8 @@ def test_the_policy_takes_one_observation(command, tmp_path):
     (tmp_path / "still.py").write_text("def push_left(observation):\n    return int(observation[0] > 100)")
     data = command("check", "CartPole-v1", "--policy", "still.py:push_left", "--steps", 100, "--json").json
     assert data["ok"] and data["episodes"] >= 9
+
+
+def test_a_failed_policy_is_not_the_envs_fault(command):
+    err = command("check", ":Counting", "--policy", ":failing", status=1).err
+    assert err.startswith("envpool-run: The policy failed") and "_inspector.py" not in err

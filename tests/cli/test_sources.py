@@ -35,6 +35,8 @@ REFUSALS = [
     ([":Counting", "--trace", "."], "is a directory"),
     ([":Counting", "--trace", SAMPLES / "trace.json"], "--trace: "),
     ([":blind", "--video", "a.gif"], "`render_mode` argument"),
+    ([":Counting", "--cluster-resources", "{}"], "needs --cluster ray"),
+    ([":Counting", "--cluster", "ray", "--cluster-resources", '{"CPU": -1}'], "cluster_resources['CPU']"),
     ([], "ENV"),
 ]
 
@@ -52,7 +54,8 @@ def test_cuda_without_a_gpu(command):
 
 
 @pytest.mark.parametrize(
-    ("env", "package", "extra"), [("Hopper-v5", "mujoco", "mujoco"), ("ALE/Pong-v5", "ale_py", "atari")]
+    ("env", "package", "extra"),
+    [("Hopper-v5", "mujoco", "mujoco"), ("PongNoFrameskip-v4", "ale_py", "atari")],
 )
 def test_a_missing_extra_names_its_install_command(command, tmp_path, monkeypatch, env, package, extra):
     (tmp_path / f"{package}.py").write_text(f"raise ModuleNotFoundError('absent', name={package!r})")

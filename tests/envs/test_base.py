@@ -71,3 +71,14 @@ def test_auto_specs_refuses_what_varies_and_sets_nothing(observe, problem):
 def test_auto_specs_needs_a_policy_or_an_action_spec():
     with pytest.raises(SpecError, match="needs a policy"):
         Bare(float).auto_specs_()
+
+
+def test_an_instance_overrides_its_class_in_the_other_form():
+    class Sized(EnvBase):
+        observation_space = spaces.Discrete(2)
+        action_spec = Categorical(2)
+
+    env = Sized()
+    env.observation_spec, env.action_space = Categorical(3), spaces.Discrete(4)
+    assert (env.observation_space, env.action_spec) == (spaces.Discrete(3), Categorical(4))
+    assert Sized().observation_spec == Sized().action_spec == Categorical(2)

@@ -1,6 +1,7 @@
 import json
 import pickle
 import random
+import threading
 
 import gymnasium
 import numpy as np
@@ -9,7 +10,7 @@ from gymnasium import spaces
 
 from envpool_svc import SpecError, TransformedEnv, check_env_specs
 from envpool_svc.envs._check import inspect_env
-from envpool_svc.specs import Bounded, Composite, Unbounded
+from envpool_svc.specs import Bounded, Composite, NonTensor, Unbounded
 from envpool_svc.transforms import ObservationNorm
 from tests.envs.samples import Counter, Echo, TwoGoals
 
@@ -204,3 +205,31 @@ def test_the_report_travels_and_tells_phases():
     assert pickle.loads(pickle.dumps(report)) == report
     assert json.loads(json.dumps(report.to_dict()))["problems"][0]["key"] == "reward"
     assert [problem.key for problem in inspect_env(None).problems] == ["env"]
+
+
+def test_an_observation_that_cannot_be_pickled_is_a_problem():
+    class Locked(Counter):
+        observation_spec = NonTensor()
+
+        def observe(self):
+            return threading.Lock() if self.t == 2 else self.t
+
+    report = inspect_env(Locked(), steps=6)
+    assert [(p.key, p.step, p.expected) for p in report.problems] == [
+        ("observation", 2, "a value that can be pickled")
+    ]
+    assert report.notes == []
+
+
+def test_an_exception_from_a_space_is_a_problem():
+    class Unready(Counter):
+        observation_space = property(lambda self: 1 / 0)
+
+    (problem,) = inspect_env(Unready()).problems
+    assert problem.phase == "spec" and "ZeroDivisionError" in problem.found
+
+
+def test_the_seed_is_any_integer():
+    assert check_env_specs(Counter(), steps=5, seed=np.int64(3)).episodes == 1
+    with pytest.raises(ValueError, match="`seed` an integer"):
+        check_env_specs(Counter(), seed=None)

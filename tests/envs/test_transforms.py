@@ -210,3 +210,25 @@ T(inner, [])
     (line,) = [line for line in done.stderr.splitlines() if "flattened" in line]
     assert line.startswith("<string>:6: UserWarning") and "auto_unwrap=False" in line
     assert "version" not in line and "deprecat" not in line
+
+
+def test_a_flattened_transform_is_copied_for_another_env():
+    first = TransformedEnv(TransformedEnv(Counter(), StepCounter()), RewardSum(), auto_unwrap=True)
+    second = TransformedEnv(Counter(), first.transform)
+    first.reset(), second.reset(), first.step(0)
+    assert second.step(0)[4] == {"step_count": 1, "episode_reward": 1.0}
+
+
+@pytest.mark.parametrize("in_key", [("arm", "angle"), ["arm", "angle"], "arm/angle"])
+@pytest.mark.parametrize("out_key", [("arm", "all"), 3])
+def test_each_form_of_key(in_key, out_key):
+    space = spaces.Dict(arm=spaces.Dict(angle=spaces.Box(0, 1, (2, 2)), grip=spaces.Discrete(2)))
+    env = TransformedEnv(Echo(space), CatTensors([in_key], out_key))
+    assert env.observation_spec[out_key].shape == (4,)
+    assert check_env_specs(env, steps=2).steps == 2
+
+
+@pytest.mark.parametrize("kind", [StepCounter, RewardSum])
+def test_a_nested_info_key_is_refused(kind):
+    with pytest.raises(TypeError, match="`info_key` must be a string"):
+        TransformedEnv(Counter(), kind(info_key=("episode", "total")))

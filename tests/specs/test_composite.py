@@ -107,3 +107,9 @@ def test_repr_reads_as_a_tree(spec):
         "    ),",
         ")",
     ]
+
+
+def test_update_keeps_keys_that_are_not_strings():
+    merged = Composite(a=Categorical(2))
+    merged.update(Composite({7: Categorical(2)}), b=Categorical(2))
+    assert list(merged.zero()) == ["a", 7, "b"]
