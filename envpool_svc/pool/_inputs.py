@@ -18,6 +18,7 @@ from envpool_svc.exchange._layout import DONE, ENV_INDEX, REWARD, Key, name
 from envpool_svc.pool._device import to_numpy
 from envpool_svc.pool._tensordicts import FlatKey, Leaves, flat_key, flatten, path
 from envpool_svc.specs import Composite
+from envpool_svc.specs._conform import value_text
 
 _MOST_SORTINGS = 64
 
@@ -101,6 +102,11 @@ class Inputs:
             return {(*layout.action_root, *path(key)): leaf for key, leaf in flatten(given).items()}
         if isinstance(given, Mapping) and (not self._own_names or "action" in given.keys() - self._own_names):
             return TensorDict(dict(given))
+        if not layout.action_root:
+            if len(self._actions) > 1:
+                keys = [name(key) for key in self._actions]
+                raise bad_input("action", f"a TensorDict or dict with the keys {keys}", value_text(given))
+            return {flat_key(self._actions[0]): given}
         found = split_actions(layout.action_root, layout.description.action, given)
         return {flat_key(key): value for key, value in found.items()}
 

@@ -118,7 +118,7 @@ CALLS = {
     "first-ready": (1, lambda pool: (pool.send(pool.rand_action(pool.observe([2, 0]))), pool.recv(2))),
     "reset": (1, lambda pool: pool.reset(seed=1)),
     "long messages": (7, lambda pool: (pool.set_attr("x", bytes(80_000)), pool.get_attr("x"))),
-    "restart": (5, kill_and_step),
+    "restart": (11, kill_and_step),
 }
 
 

@@ -18,12 +18,11 @@ def recurrent(td):
     return td
 
 
-def uneven(env_index):
-    return CountingEnv(episode_length=2 + env_index, env_index=env_index, sleep=0.002 * (env_index % 3))
-
-
 @pytest.mark.parametrize("min_get", [1, 3, 99])
 def test_a_first_ready_rollout_equals_the_lockstep_one(min_get):
+    def uneven(env_index):
+        return CountingEnv(episode_length=2 + env_index, env_index=env_index, sleep=0.002 * (env_index % 3))
+
     with AsyncEnvPool(uneven, 3, num_envs=7) as pool:
         expected = pool.rollout(12, recurrent)
         pool.reset()
