@@ -20,6 +20,7 @@ from envpool_svc.exchange._lane import (
 )
 from envpool_svc.exchange._waiting import patience
 
+_MOMENT_SECONDS = 0.05
 _NOBODY: frozenset[int] = frozenset()
 
 
@@ -41,6 +42,7 @@ class Inbox:
         self._reader = _wire.Reader()
         self._patience = patience(workers)
         self._waited = 0.0
+        self._unread: list[tuple[int, int, bytes]] = []
 
     def post(self, mode: int) -> None:
         """Order a step of all envs through the lane."""
@@ -48,13 +50,17 @@ class Inbox:
         self._lane.post(mode)
 
     def await_all(self) -> bool:
-        """Poll for the answers to an order, if that pays. Say if every worker gave a mark alone."""
-        if not (self.riding and self._waited < self._patience):
+        """Wait a moment for the answers to an order. Say if every worker gave a mark alone."""
+        if not self.riding:
             return False
         lane = self._lane
-        memory, marks, deadline = lane.memory, lane.marks, perf_counter() + self._patience
+        memory, marks = lane.memory, lane.marks
+        deadline = perf_counter() + self._patience if self._waited < self._patience else 0.0
         while BUSY in (found := memory[marks]) and perf_counter() < deadline:
             os.sched_yield()
+        if BUSY in found:
+            self._unread = [packet for packet in self.wait(_MOMENT_SECONDS, True) if packet[1] != _wire.WAKE]
+            found = b"" if self._unread else memory[marks]
         if found != lane.all_quiet:
             return False
         self.riding = _NOBODY
@@ -62,6 +68,9 @@ class Inbox:
 
     def wait(self, timeout: float, wants_all: bool) -> list[tuple[int, int, bytes]]:
         """Return the packets that have come within `timeout`. A mark may end the wait with none."""
+        if self._unread:
+            unread, self._unread = self._unread, []
+            return unread
         memory, poll = self._lane.memory, self.poller.poll
         began = perf_counter()
         if self.riding:

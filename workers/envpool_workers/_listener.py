@@ -6,6 +6,7 @@ import math
 import os
 import select
 import sys
+import threading
 from collections.abc import Callable
 from time import perf_counter
 
@@ -38,7 +39,7 @@ def listen(
     # A worker that never polls counts as asleep throughout, and epoll keeps each ring for it.
     memory[lane.sleepers.start + slot] = not patience
     queue_politely(inherited.boards)
-    seen, had_order = memory[ORDER], False
+    seen, had_order, lock = memory[ORDER], False, threading.Lock()
 
     while True:
         data = b""
@@ -56,7 +57,8 @@ def listen(
                 os.write(inherited.replies, done)
             else:
                 memory[mark] = QUIET
-                fence()
+                with lock:  # `fence`, without making a lock each time: no Ctrl-C can leave this one held.
+                    pass
                 if (wanted := memory[PARENT]) and (wanted == WAKE_FOR_ANY or BUSY not in memory[marks]):
                     os.write(inherited.replies, wake)
         if data and not serve(data):

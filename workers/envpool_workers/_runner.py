@@ -69,8 +69,7 @@ class Runner:
 
     def step(self, mode: int, envs: Sequence[int] | None) -> None:
         """Step `envs`, or all."""
-        first = self._indices.start
-        rows = self._rows if envs is None else [env - first for env in envs]
+        rows = self._rows if envs is None else [env - self._indices.start for env in envs]
         if self._without_action:
             rows, self._without_action = [row for row in rows if row not in self._without_action], set()
         if self._sends_spans:
