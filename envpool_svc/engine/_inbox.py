@@ -56,9 +56,10 @@ class Inbox:
         lane = self._lane
         memory, marks = lane.memory, lane.marks
         deadline = perf_counter() + self._patience if self._waited < self._patience else 0.0
-        while BUSY in (found := memory[marks]) and perf_counter() < deadline:
+        # Once a worker has spoken, its messages are read while the others still work.
+        while BUSY in (found := memory[marks]) and SPOKE not in found and perf_counter() < deadline:
             os.sched_yield()
-        if BUSY in found:
+        if BUSY in found and SPOKE not in found:
             self._unread = [packet for packet in self.wait(_MOMENT_SECONDS, True) if packet[1] != _wire.WAKE]
             found = b"" if self._unread else memory[marks]
         if found != lane.all_quiet:
