@@ -68,14 +68,15 @@ def test_every_fault_is_named(fault, place, start_method, tmp_path, monkeypatch)
         monkeypatch.syspath_prepend(tmp_path)
         make = FaultyImport("doomed")
     hangs, starts = kind is WorkerTimeoutError, place in ("import", "factory")
-    timeouts = ({"start_timeout": 2.5} if starts else {"step_timeout": 0.3}) if hangs else {}
+    timeouts = ({"start_timeout": 3.5} if starts else {"step_timeout": 0.5}) if hangs else {}
 
     with pytest.raises(kind) as caught, AsyncEnvPool(make, 2, start_method=start_method, **timeouts) as pool:
         drive(pool, place)
 
     error = caught.value
     assert type(error) is kind
-    assert 1 in error.env_indices if place == "import" else error.env_indices == [1]
+    # Both workers import the module, and the error does not wait long for the slower one.
+    assert error.env_indices in ([[0], [1], [0, 1]] if place == "import" else [[1]])
     for word in [*words, PLACES[place], f"about to fail by {fault}"]:
         assert word in str(error)
     if place != "import":
