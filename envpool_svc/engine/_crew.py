@@ -181,8 +181,10 @@ class Crew:
         self._unsettled.update(range(len(self.shares)))
         for owed in self.owed:
             owed.clear()
-        self.configure(serial=self._settings.serial + 1)
+        self._settings = self._settings._replace(serial=self._settings.serial + 1)
         half_started = set(self._reviving)
+        for worker in self._unsettled - half_started:
+            self.submit(worker, self._settings)
         self._replaced.update(half_started)
         self.pump(0)
         for worker in half_started:

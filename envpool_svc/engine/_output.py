@@ -23,8 +23,9 @@ _READS_TO_DRAIN = 32
 
 def pipe() -> tuple[io.FileIO, io.FileIO]:
     """Return a pipe's ends as files, which close themselves if an interrupt loses them."""
-    read, write = os.pipe()
-    return io.FileIO(read, "r"), io.FileIO(write, "w")
+    # One call in C, so that no interrupt falls between making the descriptors and owning them.
+    read, write = map(io.FileIO, os.pipe(), "rw")
+    return read, write
 
 
 class Printer:
