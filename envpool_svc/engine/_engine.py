@@ -76,7 +76,7 @@ class Engine:
         self._may_be_finished = False
         self._unusable: EnvPoolError | None = None
         self._is_closed = False
-        self._closing: PoolStateError | None = None
+        self._closing = False
         # Set while the bookkeeping is in motion. Found set, it shows that an interrupt cut a call short.
         self._busy = False
         _engines.add(self)
@@ -258,7 +258,7 @@ class Engine:
         """End the workers. A call that waits in another thread raises PoolStateError."""
         if self._is_closed:
             return
-        self._unusable = self._closing = PoolStateError("The pool is closed.")
+        self._unusable, self._closing = PoolStateError("The pool is closed."), True
         # From a signal handler, this is left to the call that was interrupted.
         if not self._is_reentered():
             self._end_workers()

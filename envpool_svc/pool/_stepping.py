@@ -43,7 +43,7 @@ class Stepping:
         began = now()
         request = self._admit(batch)
         envs, actions, given, sorting = request
-        rows = None if envs is None else rows_of(envs)
+        rows = rows_of(envs)
         keys, arrays = outputs.supplied(request, rows)
         self.unfinished = lambda: (rows, self.root(request, keys, arrays))
         engine.send(envs, actions, mode)
@@ -96,8 +96,7 @@ class Stepping:
             self._hold(*unfinished())
 
     def _admit(self, batch: Any) -> Request:
-        if self.unfinished:
-            self.hold_unfinished()
+        self.hold_unfinished()
         self.engine.require(())
         request = self.inputs.read(batch, self._carry)
         self.engine.require(request.envs)
