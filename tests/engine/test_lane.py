@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from envpool_svc import AsyncEnvPool
-from envpool_svc.engine import _local
+from envpool_svc.engine import _inbox, _local
 from tests.toy_envs import CountingEnv, Hooked
 
 
@@ -50,3 +50,19 @@ def test_no_wake_up_is_lost_and_each_step_is_taken_once(monkeypatch, num_envs, n
                 counts[env] += 1
                 assert (count, action) == (counts[env], env % 3)
                 idle.append(env)
+
+
+@pytest.mark.parametrize(("num_envs", "num_workers"), [(2, 2), (12, 12)])
+def test_no_wake_up_is_lost_in_lockstep(monkeypatch, num_envs, num_workers):
+    chance = random.Random(0)
+    with AsyncEnvPool(CountingEnv, num_workers, num_envs=num_envs) as pool, monkeypatch.context() as patch:
+        td = pool.reset()
+        for module in (_inbox, _local):
+            patch.setattr(module, "CHECK_SECONDS", 3600)
+        for count in range(1, 1200):
+            # Pauses on either side make the other stop polling, and go to sleep.
+            if count % 100 == 0:
+                pool.set_attr("sleep", chance.choice([0, 0.002]))
+            time.sleep(0.003 * (chance.random() < 0.1))
+            _, td = pool.step_and_maybe_reset(pool.rand_action(td))
+            assert td["observation"][:, 0].tolist() == [count] * num_envs
