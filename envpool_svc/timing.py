@@ -14,7 +14,7 @@ import threading as _threading
 import time as _time
 import typing as _typing
 
-from envpool_svc import _histogram, _text
+from envpool_svc import common as _common
 
 if _typing.TYPE_CHECKING:
     from collections.abc import Callable
@@ -28,33 +28,6 @@ _Function = _typing.TypeVar("_Function", bound="Callable[..., Any]")
 _MOST_UNRESOLVED = 4096
 
 
-def _started_backend(device: torch.device | str | int | None) -> Any:
-    """Return torch's module for `device` (None is CUDA) if work can be queued on it, else None."""
-    torch = _sys.modules.get("torch")
-    if torch is None:
-        return None
-    kind = "cuda" if device is None or isinstance(device, int) else torch.device(device).type
-    if kind in ("cpu", "meta"):
-        return None
-    backend = torch.get_device_module(kind)
-    # `is_available` would load the driver, so it is asked only of MPS, which has no lazy start.
-    return backend if (backend.is_available() if kind == "mps" else backend.is_initialized()) else None
-
-
-def _wait_for(device: torch.device | str | int | None) -> None:
-    """Wait for the work queued on `device`; None is the current CUDA device.
-
-    It returns at once for the CPU and for a backend that has not started, and never starts one.
-    """
-    backend = _started_backend(device)
-    if backend is None:
-        return
-    if backend.__name__ == "torch.mps":
-        backend.synchronize()
-    else:
-        backend.synchronize(device)
-
-
 class _Records:
     """Every name's durations, and the pairs of events that the GPU has yet to reach."""
 
@@ -63,7 +36,7 @@ class _Records:
         self.renew_lock()
 
     def erase(self) -> None:
-        self.durations: dict[str, _histogram.Histogram] = _collections.defaultdict(_histogram.Histogram)
+        self.durations: dict[str, _common.Histogram] = _collections.defaultdict(_common.Histogram)
         self.unresolved: _collections.deque[tuple[str, Any, Any]] = _collections.deque()
 
     def renew_lock(self) -> None:
@@ -103,7 +76,7 @@ class _Span:
     def __init__(self, sync: bool | str, device: torch.device | str | int | None) -> None:
         self.sync, self.device = sync, device
         self.stream = None
-        backend = _started_backend(device) if sync == "events" else None
+        backend = _common.started_backend(device) if sync == "events" else None
         if backend is not None and backend.__name__ == "torch.cuda":
             self.stream = backend.current_stream(device)
         self.last: Any = None
@@ -113,7 +86,7 @@ class _Span:
         if self.stream is not None:
             return self.stream.record_event(_sys.modules["torch"].cuda.Event(enable_timing=True))
         if self.sync:
-            _wait_for(self.device)
+            _common.wait_for_device(self.device)
         return _time.perf_counter()
 
     def record(self, name: str) -> None:
@@ -229,7 +202,7 @@ class timeit:
         for name, record in cls.summary().items():
             times = (f"{record[column] * 1000:.3f}" for column in columns)
             rows.append([name, str(record["count"]), f"{record['total']:.3f}", *times])
-        text = _text.table(rows)
+        text = _common.table(rows)
         print(text)
         return text
 

@@ -6,7 +6,7 @@ import psutil
 import pytest
 from hypothesis import settings
 
-from envpool_svc import _once
+from envpool_svc.common import _once
 from tests.processes import MARK, pool_descriptors, pool_processes
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)

@@ -68,14 +68,9 @@ def in_code(*pages):
     return set(re.findall(r"\w+", " ".join(re.findall(r"`([^`\n]+)`", "\n".join(prose)))))
 
 
-def public_modules(package):
-    yield package
-    for found in pkgutil.iter_modules(getattr(package, "__path__", [])):
-        if not found.name.startswith("_"):
-            yield from public_modules(importlib.import_module(f"{package.__name__}.{found.name}"))
-
-
-MODULES = [*public_modules(envpool_svc), *public_modules(envpool_workers)]
+# Only what the reference names is public. Other packages export names for each other.
+REFERENCE = (ROOT / "docs" / "api.md").read_text()
+MODULES = list(map(importlib.import_module, sorted(set(re.findall(r"`(envpool_svc[.\w]*)`", REFERENCE)))))
 
 
 def names_of(module):
@@ -164,6 +159,13 @@ def test_a_module_has_only_the_names_that_the_reference_lists(module):
     assert names == set(getattr(module, "__all__", ()))
     assert names - in_code("api") == set()
     assert not names or module.__name__.rpartition(".")[2] in in_code("api")
+
+
+def test_every_other_package_says_that_it_is_not_public():
+    found = [f"envpool_svc.{each.name}" for each in pkgutil.iter_modules(envpool_svc.__path__)]
+    others = {importlib.import_module(name) for name in found if "._" not in name} - set(MODULES)
+    assert len(MODULES) >= 10
+    assert [each for each in (*others, envpool_workers) if "Nothing here is public" not in each.__doc__] == []
 
 
 def test_every_public_member_is_documented(objects):

@@ -4,7 +4,7 @@ import enum
 
 import cloudpickle
 
-from envpool_svc._unpickling import unpickle
+from envpool_svc.common._unpickling import unpickle
 
 
 def test_a_class_that_comes_back_by_value_stays_as_it_is():

@@ -1,1 +1,4 @@
-"""The `envpool-run` command. Workers import parts of it, so importing this loads nothing."""
+"""The `envpool-run` command. Nothing here is public.
+
+Workers import parts of it, so importing this package loads nothing.
+"""

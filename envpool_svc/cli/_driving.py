@@ -15,7 +15,7 @@ from envpool_svc.cli._outcome import Failure, WrongCall
 from envpool_svc.cli._sources import Source
 from envpool_svc.pool import AsyncEnvPool
 from envpool_svc.pool._actor import Policy
-from envpool_svc.pool._tensordicts import non_tensor
+from envpool_svc.tensors._tensordicts import non_tensor
 
 
 def load_policy(text: str | None, seed: int | None) -> Policy | None:

@@ -14,11 +14,11 @@ import time
 from collections.abc import Iterator, Sequence
 from typing import Any, TextIO
 
-from envpool_svc._text import plain
 from envpool_svc.cli import _arguments
 from envpool_svc.cli._advice import install_advice
 from envpool_svc.cli._outcome import FAILED, WRONG_CALL, Failure, Outcome, Stopped, WrongCall
 from envpool_svc.cli._warnings import Warnings
+from envpool_svc.common import plain
 from envpool_svc.engine._remedies import without_remedy
 from envpool_svc.errors import EnvPoolError, LimitError
 

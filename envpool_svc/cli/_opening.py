@@ -9,7 +9,7 @@ from envpool_svc.cli._advice import install_advice
 from envpool_svc.cli._outcome import WrongCall
 from envpool_svc.cli._sources import Factory, Source
 from envpool_svc.errors import EnvPoolError
-from envpool_svc.exchange import _limits
+from envpool_svc.exchange import limits
 from envpool_svc.pool import AsyncEnvPool
 
 _SETTINGS = (
@@ -23,7 +23,7 @@ def open_pool(options: argparse.Namespace, rendering: int = 0, **overrides: Any)
     settings = {name: getattr(options, name) for name in _SETTINGS if name in options} | overrides
     source = Source.of_env(options.env)
     num_envs = settings["num_envs"] or settings["num_workers"] or 1
-    _limits.require("envs", num_envs, _limits.ENVS)
+    limits.require("envs", num_envs, limits.ENVS)
     factories = [Factory(source, renders=True)] * min(rendering, num_envs)
     factories += [Factory(source)] * (num_envs - len(factories))
     try:

@@ -6,7 +6,7 @@ import contextlib
 import sys
 from collections.abc import Callable, Iterator
 
-from envpool_svc._text import plain
+from envpool_svc.common import plain
 
 Update = Callable[[str, float | None, str], None]
 """Takes what is being done, the fraction that is finished if that is known, and a remark."""

@@ -17,9 +17,9 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from envpool_svc._text import suggestion
 from envpool_svc.cli._advice import install_advice, user_traceback
 from envpool_svc.cli._outcome import Failure, WrongCall
+from envpool_svc.common import suggestion
 
 _ATTRIBUTE = re.compile(r"[^\W\d]\w*(\.[^\W\d]\w*)*")
 # Ids that exist only once their package has been imported.

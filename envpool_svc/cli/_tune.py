@@ -11,16 +11,16 @@ from typing import Any
 
 import psutil
 
-from envpool_svc._text import size, table
 from envpool_svc.cli._opening import describe, open_pool
 from envpool_svc.cli._outcome import Outcome
 from envpool_svc.cli._progress import progress
 from envpool_svc.cli._search import Search, Setting, Trial
 from envpool_svc.cli._sources import Source
 from envpool_svc.cli._warnings import Warnings
-from envpool_svc.engine._resources import available_memory
+from envpool_svc.common import size, table
 from envpool_svc.errors import LimitError
 from envpool_svc.exchange._waiting import usable_cpus
+from envpool_svc.exchange.machine import available_memory
 
 _DEFAULT_MAX_WORKERS = 64
 _TRIALS_A_BUDGET = 30

@@ -14,7 +14,7 @@ import numpy as np
 from envpool_svc.cli._opening import counted
 from envpool_svc.cli._outcome import Failure, WrongCall
 from envpool_svc.pool import AsyncEnvPool
-from envpool_svc.specs._conform import value_text
+from envpool_svc.specs.internal import value_text
 
 if TYPE_CHECKING:
     from tensordict import TensorDict

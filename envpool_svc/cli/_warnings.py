@@ -10,10 +10,10 @@ from collections.abc import Iterable
 from dataclasses import asdict, dataclass, field
 from typing import TYPE_CHECKING, Any
 
-from envpool_svc._text import numbered, plain
+from envpool_svc.common import numbered, plain
 
 if TYPE_CHECKING:
-    from envpool_svc.engine._warnings import WarningRecord
+    from envpool_svc.relays import WarningRecord
 
 _MOST_KEPT = 2048
 _MOST_SHOWN = 20

@@ -1,1 +1,1 @@
-"""Private: launches, dispatches to and supervises workers, in NumPy alone."""
+"""Launches, dispatches to and supervises workers, in NumPy alone. Nothing here is public."""

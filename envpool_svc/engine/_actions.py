@@ -8,15 +8,23 @@ from typing import Any, NoReturn
 
 import numpy as np
 
-from envpool_svc._text import numbered
+from envpool_svc.common import numbered
 from envpool_svc.engine._remedies import NOTHING_SENT, advised
 from envpool_svc.errors import Problem, SpecError
 from envpool_svc.exchange._layout import Field, Key, Layout, name
 from envpool_svc.specs import Binary, Composite, Spec
-from envpool_svc.specs._arrays import Choices, limits
-from envpool_svc.specs._conform import Mismatch, check_values, conform, spec_text, value_text
-from envpool_svc.specs._description import Description
-from envpool_svc.specs._tree import children, is_tuple
+from envpool_svc.specs.internal import (
+    Choices,
+    Description,
+    Mismatch,
+    check_values,
+    children,
+    conform,
+    is_tuple,
+    limits,
+    spec_text,
+    value_text,
+)
 
 # Up to this many numbers, Python's own loops beat the fixed cost of NumPy's reductions.
 FEW = 96

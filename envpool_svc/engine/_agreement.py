@@ -4,13 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
 
-from envpool_svc._text import numbered, plain
+from envpool_svc.common import numbered, plain
 from envpool_svc.errors import Problem, SpecError
 from envpool_svc.specs import Composite, Spec
-from envpool_svc.specs._arrays import Choices
-from envpool_svc.specs._conform import spec_text
-from envpool_svc.specs._description import Description
-from envpool_svc.specs._tree import is_tuple
+from envpool_svc.specs.internal import Choices, Description, is_tuple, spec_text
 
 _MOST_SHOWN = 10
 

@@ -7,11 +7,11 @@ from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
+from envpool_svc.common import require_count
 from envpool_svc.engine._actions import bad_input
-from envpool_svc.engine._options import require_count
 from envpool_svc.errors import LimitError
-from envpool_svc.exchange._messages import pack
-from envpool_svc.specs._conform import value_text
+from envpool_svc.exchange.messages import pack
+from envpool_svc.specs.internal import value_text
 
 
 def env_list(indices: Any, num_envs: int, key: str = "env_indices") -> list[int]:

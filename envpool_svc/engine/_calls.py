@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-from envpool_svc._text import numbered
+from envpool_svc.common import numbered
 from envpool_svc.engine._arguments import packed
 from envpool_svc.engine._engine import Engine
 from envpool_svc.errors import EnvError, PoolStateError
-from envpool_workers import _remote
+from envpool_workers import remote
 
 
 def call(
@@ -18,13 +18,13 @@ def call(
     """Call the method `name` of each env. An attribute that is no method is returned."""
     label = f"call({name!r})"
     arguments = packed(f"An argument of {label}", (name, args, kwargs or {}))
-    return engine.apply(label, _remote.call, envs, [arguments] * len(engine.listed(envs)))
+    return engine.apply(label, remote.call, envs, [arguments] * len(engine.listed(envs)))
 
 
 def get_attr(engine: Engine, envs: Sequence[int] | None, name: str) -> list[Any]:
     """Return the attribute `name` of each env."""
     arguments = [packed("The name", (name,))] * len(engine.listed(envs))
-    return engine.apply(f"get_attr({name!r})", _remote.get_attr, envs, arguments)
+    return engine.apply(f"get_attr({name!r})", remote.get_attr, envs, arguments)
 
 
 def set_attr(engine: Engine, envs: Sequence[int] | None, name: str, values: Sequence[Any]) -> None:
@@ -35,7 +35,7 @@ def set_attr(engine: Engine, envs: Sequence[int] | None, name: str, values: Sequ
     arguments = [pickles[id(value)] for value in values]
     refused: list[int] = []
     try:
-        engine.apply(label, _remote.set_attr, envs, arguments)
+        engine.apply(label, remote.set_attr, envs, arguments)
     except EnvError as error:
         refused = error.env_indices
         raise

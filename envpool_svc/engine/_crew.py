@@ -8,20 +8,21 @@ from collections import deque
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-from envpool_svc._text import numbered, plain
-from envpool_svc._unpickling import unpickle
-from envpool_svc.engine import _causes, _reports
+from envpool_svc.common import numbered, plain, unpickle
+from envpool_svc.engine import _reports
 from envpool_svc.engine._agreement import require_agreement
 from envpool_svc.engine._remedies import NEW_POOL, RESTARTED, advised
 from envpool_svc.engine._reports import Fault
 from envpool_svc.engine._restarts import Restarts
-from envpool_svc.engine._transport import Death, Event, Transport
-from envpool_svc.engine._warnings import WarningLog
 from envpool_svc.errors import EnvPoolError, Problem, SpecError
-from envpool_svc.exchange import _layout, _messages, _wire
+from envpool_svc.exchange import _layout, wire
+from envpool_svc.exchange import messages as _messages
 from envpool_svc.exchange._layout import Columns, Layout
-from envpool_svc.exchange._messages import Attach, Build, Raised, Refused, Reset, Revive, Settings
-from envpool_svc.specs._description import Description
+from envpool_svc.exchange.messages import Attach, Build, Raised, Refused, Reset, Revive, Settings
+from envpool_svc.relays import WarningLog
+from envpool_svc.specs.internal import Description
+from envpool_svc.transports import Death, Event, Transport
+from envpool_svc.transports.local import _causes
 
 _log = logging.getLogger("envpool_svc")
 
@@ -76,7 +77,7 @@ class Crew:
         self._settings = Settings()
         self._whole_steps = {
             mode: [(owed, _Command(share, mode)) for owed, share in zip(self.owed, shares, strict=True)]
-            for mode in _wire.MODES
+            for mode in wire.MODES
         }
         self._is_together = False  # Whether nothing has happened since all were sent a step together.
         self._reviving: set[int] = set()

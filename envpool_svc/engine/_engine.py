@@ -11,21 +11,21 @@ from typing import Any
 
 import numpy as np
 
-from envpool_svc._text import numbered
-from envpool_svc._unpickling import unpickle
+from envpool_svc.common import numbered, require_timeout, unpickle
+from envpool_svc.config import Options
 from envpool_svc.engine import _arguments, _remedies, _reports
 from envpool_svc.engine._actions import ActionCheck
 from envpool_svc.engine._agreement import require_agreement
 from envpool_svc.engine._crew import Crew
 from envpool_svc.engine._guard import Guard
-from envpool_svc.engine._options import Options, require_timeout
-from envpool_svc.engine._transport import Transport
 from envpool_svc.errors import EnvError, PoolStateError, PoolTimeoutError
-from envpool_svc.exchange import _layout, _messages
+from envpool_svc.exchange import _layout
+from envpool_svc.exchange import messages as _messages
 from envpool_svc.exchange._layout import Layout
 from envpool_svc.exchange._schema import Schema
-from envpool_svc.exchange._wire import AUTORESET
+from envpool_svc.exchange.wire import AUTORESET
 from envpool_svc.specs import Composite
+from envpool_svc.transports import Transport
 
 _log = logging.getLogger("envpool_svc")
 

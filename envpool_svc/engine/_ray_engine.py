@@ -5,11 +5,11 @@ from __future__ import annotations
 import atexit
 import weakref
 
-from envpool_svc.engine import _ray_cluster
+from envpool_svc.config import Options, Plan
 from envpool_svc.engine._engine import Engine
-from envpool_svc.engine._options import Options, Plan
-from envpool_svc.engine._ray import Cluster
-from envpool_svc.engine._ray_placement import Needs
+from envpool_svc.transports.ray import _cluster
+from envpool_svc.transports.ray._placement import Needs
+from envpool_svc.transports.ray._transport import Cluster
 
 _engines: weakref.WeakSet[Engine] = weakref.WeakSet()
 
@@ -17,7 +17,7 @@ _engines: weakref.WeakSet[Engine] = weakref.WeakSet()
 def cluster_engine(plan: Plan, options: Options, needs: Needs) -> Engine:
     """Return an engine whose workers run on the connected Ray cluster."""
     cluster = Cluster(plan.recipe(), plan.shares, options, needs)
-    _ray_cluster.connect()
+    _cluster.connect()
     _engines.add(engine := Engine(cluster, options))
     return engine
 

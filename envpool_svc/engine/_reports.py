@@ -8,11 +8,10 @@ import re
 import textwrap
 from collections.abc import Mapping, Sequence
 
-from envpool_svc._text import numbered, plain
-from envpool_svc._unpickling import unpickle
-from envpool_svc.engine._transport import Death, Transport
+from envpool_svc.common import numbered, plain, unpickle
 from envpool_svc.errors import EnvError, EnvPoolError, SpecError, WorkerDiedError, WorkerTimeoutError
-from envpool_svc.exchange._messages import Raised, Refused
+from envpool_svc.exchange.messages import Raised, Refused
+from envpool_svc.transports import Death, Transport
 
 Fault = Raised | Refused
 

@@ -7,7 +7,7 @@ from collections.abc import Collection, Sequence
 import numpy as np
 
 from envpool_svc.exchange._layout import METERS, WHOLE_INFO, Columns, Layout
-from envpool_svc.exchange._messages import Revive
+from envpool_svc.exchange.messages import Revive
 
 
 class Restarts:

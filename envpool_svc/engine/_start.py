@@ -6,11 +6,11 @@ import copy
 import dataclasses
 import importlib.util
 
+from envpool_svc.config import Options, Plan
 from envpool_svc.engine._engine import Engine
-from envpool_svc.engine._local import Local
-from envpool_svc.engine._options import Options, Plan
-from envpool_svc.engine._ray_placement import Needs
-from envpool_svc.engine._transport import Transport
+from envpool_svc.transports import Transport
+from envpool_svc.transports.local._transport import Local
+from envpool_svc.transports.ray._placement import Needs
 
 
 def start(plan: Plan, options: Options) -> Engine:
@@ -40,8 +40,8 @@ def _transport(plan: Plan, options: Options) -> Transport:
     if options.step_timeout is not None or options.max_restarts:
         raise ValueError("step_timeout and max_restarts need worker processes, but num_workers is 0")
     # Imported only here, because they import Gymnasium, which changes the warning filters.
-    from envpool_svc.engine._inprocess import InProcess
-    from envpool_workers._factories import Factories
+    from envpool_svc.transports.inprocess import InProcess
+    from envpool_workers.factories import Factories
 
     factories = Factories(
         plan.factories.__getitem__, lambda at: copy.deepcopy(dict(plan.kwargs[at])), plan.choices

@@ -13,10 +13,7 @@ from envpool_svc.envs._duck import Adapter, DuckEnv
 from envpool_svc.envs._special_specs import Total
 from envpool_svc.errors import Problem, SpecError
 from envpool_svc.specs import Bounded, Composite, NonTensor, Spec, Unbounded, from_gymnasium, to_gymnasium
-from envpool_svc.specs._arrays import Ranged
-from envpool_svc.specs._composite import as_spec
-from envpool_svc.specs._conform import spec_text, value_text
-from envpool_svc.specs._description import SCALAR_REWARD, Description
+from envpool_svc.specs.internal import SCALAR_REWARD, Description, Ranged, as_spec, spec_text, value_text
 
 Env = gymnasium.Env[Any, Any]
 

@@ -15,8 +15,7 @@ from numpy.typing import ArrayLike
 from envpool_svc.envs._leaves import Keys, Leaves, Path, as_path, assemble, bounds, ranged
 from envpool_svc.envs._transform import Info, Transform
 from envpool_svc.specs import Bounded, Composite, Spec, Unbounded
-from envpool_svc.specs._arrays import Array
-from envpool_svc.specs._conform import spec_text
+from envpool_svc.specs.internal import Array, spec_text
 
 
 def _is_box(leaf: Array) -> bool:

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 import gymnasium
 
 from envpool_svc.specs import Composite, from_gymnasium, to_gymnasium
-from envpool_svc.specs._composite import as_spec
+from envpool_svc.specs.internal import as_spec
 
 if TYPE_CHECKING:
     from envpool_svc.envs._report import Report

@@ -16,8 +16,7 @@ from envpool_svc.envs._findings import Findings
 from envpool_svc.envs._generators import borrowed_generators
 from envpool_svc.envs._report import Report
 from envpool_svc.errors import SpecError
-from envpool_svc.specs._conform import Mismatch, as_numbers
-from envpool_svc.specs._description import Description
+from envpool_svc.specs.internal import Description, Mismatch, as_numbers
 
 Policy = Callable[[Any], Any]
 OnPhase = Callable[[str, int | None], None]

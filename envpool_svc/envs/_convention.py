@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from envpool_svc.errors import Problem, SpecError
-from envpool_svc.specs._conform import Mismatch, value_text
+from envpool_svc.specs.internal import Mismatch, value_text
 
 _SHIM = "or wrap the env in Shimmy's GymV21CompatibilityV0."
 OLD_RESET = (

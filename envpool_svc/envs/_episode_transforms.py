@@ -15,7 +15,7 @@ from envpool_svc.envs._special_specs import Total
 from envpool_svc.envs._transform import Info, Step, Transform
 from envpool_svc.errors import SpecError
 from envpool_svc.specs import Bounded, Composite, Spec, Unbounded
-from envpool_svc.specs._conform import Mismatch, conform_reward
+from envpool_svc.specs.internal import Mismatch, conform_reward
 
 
 def _declare(owner: Transform, info: Composite, key: str, spec: Spec) -> Composite:

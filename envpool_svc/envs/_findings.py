@@ -10,16 +10,16 @@ import numpy as np
 from envpool_svc.envs._report import Report
 from envpool_svc.errors import Problem
 from envpool_svc.specs import Composite, NonTensor, Spec, Unbounded
-from envpool_svc.specs._conform import (
+from envpool_svc.specs.internal import (
+    Description,
     Mismatch,
     check_values,
+    children,
     conform,
     conform_flag,
     conform_reward,
     key_mismatches,
 )
-from envpool_svc.specs._description import Description
-from envpool_svc.specs._tree import children
 
 _MOST_PROBLEMS = 200
 

@@ -13,8 +13,7 @@ from envpool_svc.envs._convention import bad_reset, bad_step, is_reset, is_step,
 from envpool_svc.envs._generators import borrowed_generators
 from envpool_svc.errors import Problem, SpecError
 from envpool_svc.specs import Composite, NonTensor, Spec, Unbounded
-from envpool_svc.specs._conform import as_numbers, spec_text
-from envpool_svc.specs._tree import children, is_tuple
+from envpool_svc.specs.internal import as_numbers, children, is_tuple, spec_text
 
 if TYPE_CHECKING:
     from envpool_svc.envs._base import EnvBase

@@ -7,14 +7,12 @@ from typing import Any
 
 import numpy as np
 
-from envpool_svc._text import suggestion
+from envpool_svc.common import suggestion
 from envpool_svc.envs._convention import spec_error
 from envpool_svc.envs._special_specs import Mask
 from envpool_svc.errors import Problem, SpecError
 from envpool_svc.specs import Bounded, Composite, Spec, Unbounded
-from envpool_svc.specs._arrays import Array
-from envpool_svc.specs._conform import Mismatch, conform, split
-from envpool_svc.specs._tree import children, is_tuple, leaves
+from envpool_svc.specs.internal import Array, Mismatch, children, conform, is_tuple, leaves, split
 
 Path = tuple[str, ...]
 Keys = str | Sequence[Any] | None

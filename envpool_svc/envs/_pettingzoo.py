@@ -14,9 +14,17 @@ from envpool_svc.envs._duck import Adapter
 from envpool_svc.envs._special_specs import Mask, Total
 from envpool_svc.errors import Problem, SpecError
 from envpool_svc.specs import Binary, Composite, NonTensor, Spec, Unbounded, from_gymnasium
-from envpool_svc.specs._conform import Mismatch, conform, conform_flag, conform_reward, split, value_text
-from envpool_svc.specs._description import SCALAR_REWARD
-from envpool_svc.specs._tree import children, is_tuple
+from envpool_svc.specs.internal import (
+    SCALAR_REWARD,
+    Mismatch,
+    children,
+    conform,
+    conform_flag,
+    conform_reward,
+    is_tuple,
+    split,
+    value_text,
+)
 
 _FLAGS = ("terminated", "truncated", "done")
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
-from envpool_svc._text import plain, table
+from envpool_svc.common import plain, table
 from envpool_svc.errors import Problem
 
 

@@ -1,4 +1,4 @@
-"""Specs that only adapters declare. To all other code, each is its base class."""
+"""Keys and specs that only adapters declare. To all other code, each spec is its base class."""
 
 from __future__ import annotations
 
@@ -8,7 +8,12 @@ from typing import Any
 import numpy as np
 
 from envpool_svc.specs import Binary, Unbounded
-from envpool_svc.specs._base import Shape
+from envpool_svc.specs.internal import Shape
+
+RENAMED = {name: f"env_{name}" for name in ("step_count", "is_init")}
+"""Keys that both a pool and TorchRL's transforms write, and the names under which the env's own go."""
+
+FLAGS = ("terminated", "truncated", "done")
 
 
 class Total(Unbounded):

@@ -11,7 +11,7 @@ from torchrl import data
 
 from envpool_svc.envs._convention import spec_error
 from envpool_svc.envs._duck import Adapter
-from envpool_svc.envs._special_specs import OneHot, Total
+from envpool_svc.envs._special_specs import FLAGS, RENAMED, OneHot, Total
 from envpool_svc.errors import Problem, SpecError
 from envpool_svc.specs import (
     Binary,
@@ -23,13 +23,7 @@ from envpool_svc.specs import (
     Spec,
     Unbounded,
 )
-from envpool_svc.specs._conform import Mismatch, spec_text
-from envpool_svc.specs._tree import leaves
-
-RENAMED = {name: f"env_{name}" for name in ("step_count", "is_init")}
-"""Keys that both a pool and TorchRL's transforms write, and the names under which the env's own go."""
-
-FLAGS = ("terminated", "truncated", "done")
+from envpool_svc.specs.internal import Mismatch, leaves, spec_text
 
 
 class TorchRLEnv(Adapter):

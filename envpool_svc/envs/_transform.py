@@ -12,8 +12,7 @@ import numpy as np
 
 from envpool_svc.envs._adapt import reward_spec
 from envpool_svc.specs import Composite, Spec
-from envpool_svc.specs._composite import as_spec
-from envpool_svc.specs._description import Description
+from envpool_svc.specs.internal import Description, as_spec
 
 Info = dict[str, Any]
 Step = tuple[Any, Any, bool, bool, Info]

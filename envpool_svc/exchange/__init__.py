@@ -1,1 +1,1 @@
-"""Private: what the parent and its workers share."""
+"""What the parent and its workers share. Nothing here is public."""

@@ -18,7 +18,7 @@ import sys
 import threading
 from collections.abc import Sequence
 
-from envpool_svc.exchange._wire import MODES
+from envpool_svc.exchange.wire import MODES
 
 IS_AVAILABLE = sys.platform == "linux" and platform.machine() == "x86_64"
 

@@ -9,10 +9,9 @@ from dataclasses import dataclass
 import numpy as np
 
 from envpool_svc.errors import Problem, SpecError
-from envpool_svc.exchange import _limits
+from envpool_svc.exchange import limits
 from envpool_svc.specs import Composite, NonTensor, Spec, Unbounded
-from envpool_svc.specs._description import Description
-from envpool_svc.specs._tree import leaves
+from envpool_svc.specs.internal import Description, leaves
 
 Key = tuple[str, ...]
 Columns = dict[Key, np.ndarray]
@@ -106,8 +105,8 @@ class Layout:
         self.stored.append(Field(METERS, Unbounded((8,), np.float64)))
         self.stored += [Field(key, NonTensor()) for key in (WHOLE_INFO, final(WHOLE_INFO), LAST_OBSERVATION)]
         _require_distinct([ENV_INDEX, *(field.key for field in self.stored)])
-        _limits.require("keys in the schema", len(self.actions + self.states + self.rewards), _limits.KEYS)
-        _limits.require("bytes in the segment", self.nbytes(num_envs), _limits.SEGMENT_BYTES)
+        limits.require("keys in the schema", len(self.actions + self.states + self.rewards), limits.KEYS)
+        limits.require("bytes in the segment", self.nbytes(num_envs), limits.SEGMENT_BYTES)
 
         shapes = {
             **_batch_sizes(self.observation_root, description.observation),
@@ -155,7 +154,7 @@ def _spans(key: Key, shape: tuple[int, ...], fields: list[Field]) -> bool:
 def _fields(root: Key, spec: Spec) -> list[Field]:
     found = leaves(spec)
     depth = max((len(path) for path, _ in found), default=0)
-    _limits.require("levels of nesting in a spec", depth, _limits.SPEC_DEPTH)
+    limits.require("levels of nesting in a spec", depth, limits.SPEC_DEPTH)
     return [Field((*root, *path), leaf) for path, leaf in found]
 
 

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from envpool_svc import _text
+from envpool_svc.common import plain, size, table
 from envpool_svc.exchange._layout import ENV_INDEX, REWARD, Field, Layout, name
 from envpool_svc.specs import Categorical
 
@@ -52,13 +52,12 @@ class Schema:
             }
             rows.append([key, *(cells[column] for column in rows[0][1:])])
         lines = [
-            _text.table(rows),
-            f"Bytes are for one env. The segment holds {dump['num_envs']} "
-            f"in {_text.size(dump['segment_bytes'])}.",
+            table(rows),
+            f"Bytes are for one env. The segment holds {dump['num_envs']} in {size(dump['segment_bytes'])}.",
         ]
         if undeclared := dump["undeclared_info_keys"]:
             lines.append(
-                f"Info keys seen but not declared: {_text.plain(', '.join(undeclared))}. "
+                f"Info keys seen but not declared: {plain(', '.join(undeclared))}. "
                 "Name them in info_keys to have them in batches."
             )
         return "\n".join(lines)

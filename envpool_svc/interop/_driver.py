@@ -7,14 +7,14 @@ from typing import Any, Protocol, TypeVar
 
 import numpy as np
 
-from envpool_svc._text import suggestion
+from envpool_svc.common import suggestion
 from envpool_svc.engine._actions import bad_input, split_actions
 from envpool_svc.engine._arguments import packed
 from envpool_svc.engine._engine import FINISHED, IN_FLIGHT, Engine
 from envpool_svc.engine._remedies import reword
 from envpool_svc.errors import EnvError, EnvPoolError, PoolStateError, PoolTimeoutError
 from envpool_svc.exchange._layout import name
-from envpool_svc.exchange._wire import DEFERRED_AUTORESET
+from envpool_svc.exchange.wire import DEFERRED_AUTORESET
 from envpool_svc.interop._remedies import VECTOR, reworded
 from envpool_svc.specs import Composite
 

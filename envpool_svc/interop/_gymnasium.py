@@ -13,16 +13,17 @@ from gymnasium.vector.utils import batch_differing_spaces, batch_space
 
 from envpool_svc.engine import _calls
 from envpool_svc.engine._engine import Engine
-from envpool_svc.exchange import _infos, _layout, _wire
+from envpool_svc.exchange import _layout, wire
+from envpool_svc.exchange import infos as _infos
 from envpool_svc.interop._driver import Driver, Timeline, remotely
 from envpool_svc.interop._observations import Observations
 from envpool_svc.specs import Composite, Spec, to_gymnasium
-from envpool_svc.specs._tree import children, is_tuple
+from envpool_svc.specs.internal import children, is_tuple
 
 _MODES = {
-    AutoresetMode.NEXT_STEP: _wire.DEFERRED_AUTORESET,
-    AutoresetMode.SAME_STEP: _wire.AUTORESET,
-    AutoresetMode.DISABLED: _wire.NO_AUTORESET,
+    AutoresetMode.NEXT_STEP: wire.DEFERRED_AUTORESET,
+    AutoresetMode.SAME_STEP: wire.AUTORESET,
+    AutoresetMode.DISABLED: wire.NO_AUTORESET,
 }
 
 _FINAL_INFO = _layout.final(_layout.WHOLE_INFO)

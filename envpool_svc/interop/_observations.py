@@ -12,7 +12,7 @@ from gymnasium.vector.utils import concatenate, create_empty_array
 from envpool_svc.engine._engine import Engine
 from envpool_svc.exchange._layout import LAST_OBSERVATION, Columns, Key, final
 from envpool_svc.specs import Composite, NonTensor, Spec, to_gymnasium
-from envpool_svc.specs._tree import children, is_tuple
+from envpool_svc.specs.internal import children, is_tuple
 
 
 class Observations:

@@ -6,7 +6,7 @@ from typing import Any
 
 import gymnasium
 
-from envpool_svc.envs._duck import Adapter
+from envpool_svc.envs.internal import Adapter
 
 
 def has_attr(env: Any, name: str) -> bool:

@@ -11,7 +11,8 @@ import numpy as np
 from envpool_svc.engine import _calls
 from envpool_svc.engine._engine import Engine
 from envpool_svc.errors import Problem, SpecError
-from envpool_svc.exchange import _infos, _layout, _wire
+from envpool_svc.exchange import _layout, wire
+from envpool_svc.exchange import infos as _infos
 from envpool_svc.interop import _extras, _remote
 from envpool_svc.interop._driver import Driver, Timeline, ask, remotely
 from envpool_svc.interop._observations import Observations
@@ -45,7 +46,7 @@ class SB3Face(VecEnv):
         self.pool = pool
         self._engine = engine
         self._results = _Results(engine)
-        self._driver = Driver(engine, timeline, _wire.AUTORESET, self._results.step)
+        self._driver = Driver(engine, timeline, wire.AUTORESET, self._results.step)
         super().__init__(engine.num_envs, to_gymnasium(first.observation), to_gymnasium(first.action))
         self.metadata = {**self.metadata, **first.metadata}
 

@@ -17,7 +17,7 @@ from tensordict import TensorDictBase
 from torchrl.envs import EnvBase
 
 from envpool_svc.engine._engine import IDLE, Engine
-from envpool_svc.exchange._wire import AUTORESET, NO_AUTORESET
+from envpool_svc.exchange.wire import AUTORESET, NO_AUTORESET
 from envpool_svc.interop import _driver, _remote
 from envpool_svc.interop._driver import Timeline
 from envpool_svc.interop._remedies import TORCHRL, TORCHRL_ASYNC, reworded

@@ -10,9 +10,8 @@ from typing import Any, NamedTuple
 import torch
 from tensordict import NonTensorData, NonTensorStack, TensorDict, TensorDictBase
 
-from envpool_svc._text import numbered
+from envpool_svc.common import numbered, require_count, require_timeout
 from envpool_svc.engine._engine import Engine
-from envpool_svc.engine._options import require_count, require_timeout
 from envpool_svc.errors import EnvPoolError, PoolStateError, PoolTimeoutError
 
 

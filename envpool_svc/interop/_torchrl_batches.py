@@ -9,10 +9,9 @@ import numpy as np
 import torch
 from tensordict import TensorDictBase, is_non_tensor
 
-from envpool_svc._text import plain, suggestion
+from envpool_svc.common import plain, suggestion
 from envpool_svc.engine._engine import Engine
-from envpool_svc.envs._special_specs import Total
-from envpool_svc.envs._torchrl import FLAGS, RENAMED
+from envpool_svc.envs.internal import FLAGS, RENAMED, Total
 from envpool_svc.errors import SchemaKeyError
 from envpool_svc.exchange import _layout
 from envpool_svc.exchange._layout import Field, Key

@@ -8,10 +8,10 @@ import numpy as np
 import torch
 from torchrl import data
 
-from envpool_svc.envs._special_specs import OneHot
+from envpool_svc.envs.internal import OneHot
 from envpool_svc.exchange._layout import Key
 from envpool_svc.specs import Binary, Categorical, MultiCategorical, NonTensor, Spec
-from envpool_svc.specs._arrays import Ranged
+from envpool_svc.specs.internal import Ranged
 
 
 def composite(

@@ -8,12 +8,12 @@ from typing import Any
 from tensordict import TensorDict
 
 from envpool_svc.engine._actions import bad_input
-from envpool_svc.pool._inputs import Request
-from envpool_svc.pool._outputs import rows_of
 from envpool_svc.pool._random import RandomActions
 from envpool_svc.pool._stepping import Stepping
-from envpool_svc.pool._table import Held
-from envpool_svc.pool._tensordicts import flat_key
+from envpool_svc.tensors._inputs import Request
+from envpool_svc.tensors._outputs import rows_of
+from envpool_svc.tensors._table import Held
+from envpool_svc.tensors._tensordicts import flat_key
 
 Policy = Callable[[TensorDict], Any]
 

@@ -11,14 +11,14 @@ from envpool_svc.engine._actions import bad_input
 from envpool_svc.engine._engine import FAILED, FINISHED, IN_FLIGHT, INTERRUPTED, UNSET, Engine
 from envpool_svc.pool._actor import Actor, Policy
 from envpool_svc.pool._evaluate import evaluate
-from envpool_svc.pool._outputs import rows_of
 from envpool_svc.pool._random import RandomActions
 from envpool_svc.pool._rollout import Rollout
 from envpool_svc.pool._stepping import Stepping
-from envpool_svc.pool._table import Held
-from envpool_svc.pool._tensordicts import non_tensor
-from envpool_svc.pool._timeline import Timeline
 from envpool_svc.pool._usual import compile_step
+from envpool_svc.stats._timeline import Timeline
+from envpool_svc.tensors._outputs import rows_of
+from envpool_svc.tensors._table import Held
+from envpool_svc.tensors._tensordicts import non_tensor
 
 _NEED_RESET = (FINISHED, UNSET, FAILED, INTERRUPTED)
 

@@ -13,10 +13,12 @@ from envpool_svc.errors import EnvPoolError
 if sys.platform == "win32":
     raise EnvPoolError("envpool-svc needs POSIX processes, which Windows lacks. Run it under WSL.")
 
-from envpool_svc.engine import _calls, _options
+from envpool_svc.common import require_choice, require_count
+from envpool_svc.config import Options, Plan, default_start_method, info_spec
+from envpool_svc.engine import _calls
 from envpool_svc.engine._start import start
-from envpool_svc.exchange._wire import AUTORESET, NO_AUTORESET
-from envpool_svc.pool._timeline import Timeline
+from envpool_svc.exchange.wire import AUTORESET, NO_AUTORESET
+from envpool_svc.stats._timeline import Timeline
 
 if TYPE_CHECKING:
     import os
@@ -28,12 +30,12 @@ if TYPE_CHECKING:
     from tensordict import TensorDict
     from torchrl.envs import EnvBase
 
-    from envpool_svc.engine._warnings import WarningRecord
     from envpool_svc.exchange._schema import Schema
     from envpool_svc.pool._actor import Policy
     from envpool_svc.pool._batches import Batches
-    from envpool_svc.pool._stats import Stats
+    from envpool_svc.relays import WarningRecord
     from envpool_svc.specs import Spec
+    from envpool_svc.stats._stats import Stats
 
 Indices = Any
 """One env index, or a sequence, array or tensor of them. None is all envs."""
@@ -74,22 +76,22 @@ class AsyncEnvPool:
         cluster: Literal["ray"] | None = None,
         cluster_resources: Mapping[str, float] | None = None,
     ) -> None:
-        _options.require_choice("extra_keys", extra_keys, ("raise", "carry"))
-        plan = _options.Plan(make_env, num_workers, num_envs, env_kwargs, worker_init)
-        options = _options.Options(
-            info=_options.info_spec(info_keys),
+        require_choice("extra_keys", extra_keys, ("raise", "carry"))
+        plan = Plan(make_env, num_workers, num_envs, env_kwargs, worker_init)
+        options = Options(
+            info=info_spec(info_keys),
             validate=validate,
             start_timeout=start_timeout,
             step_timeout=step_timeout,
             max_restarts=max_restarts,
-            start_method=start_method or _options.default_start_method(),
+            start_method=start_method or default_start_method(),
             threads_per_worker=threads_per_worker,
             worker_output=worker_output,
             cluster=cluster,
             cluster_resources=cluster_resources,
         )
         if device != "cpu":
-            from envpool_svc.pool._device import resolve
+            from envpool_svc.tensors._device import resolve
 
             device = resolve(device)
         self._device = device
@@ -179,8 +181,8 @@ class AsyncEnvPool:
             PoolTimeoutError: too few finished in time. Their results wait for the next call.
             PoolStateError: fewer than `min_get` steps are in flight.
         """
-        least = _options.require_count("min_get", min_get)
-        most = None if max_get is None else _options.require_count("max_get", max_get, least)
+        least = require_count("min_get", min_get)
+        most = None if max_get is None else require_count("max_get", max_get, least)
         with self._engine.lock:
             return self._batches.stepping.recv(least, most, timeout)
 
@@ -199,9 +201,9 @@ class AsyncEnvPool:
         Raises:
             PoolStateError: steps are in flight.
         """
-        steps = _options.require_count("steps", steps)
+        steps = require_count("steps", steps)
         if min_get is not None:
-            min_get = _options.require_count("min_get", min_get)
+            min_get = require_count("min_get", min_get)
         with self._engine.lock:
             return self._batches.rollout(steps, policy, min_get)
 
@@ -211,7 +213,7 @@ class AsyncEnvPool:
         Each env runs a fixed share of them, so short ones are not favoured. All envs are reset before
         and after.
         """
-        episodes = _options.require_count("episodes", episodes)
+        episodes = require_count("episodes", episodes)
         with self._engine.lock:
             return self._batches.evaluate(policy, episodes, seed)
 

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from envpool_svc.engine._engine import Engine
-from envpool_svc.specs._tree import leaves
+from envpool_svc.specs.internal import leaves
 
 _BLOCK_BYTES = 4096
 _MOST_AHEAD = 256

@@ -9,10 +9,10 @@ import torch
 from tensordict import TensorDict
 
 from envpool_svc.pool._actor import Actor
-from envpool_svc.pool._outputs import Rows, rows_of
 from envpool_svc.pool._stepping import Stepping
-from envpool_svc.pool._table import Table
-from envpool_svc.pool._tensordicts import Leaves, grouped, nest, path
+from envpool_svc.tensors._outputs import Rows, rows_of
+from envpool_svc.tensors._table import Table
+from envpool_svc.tensors._tensordicts import Leaves, grouped, nest, path
 
 # Envs that go to the policy together come back together. Were all that are ready taken at once, the
 # rollout would fall back into lockstep, and inference would overlap nothing.

@@ -11,12 +11,12 @@ from tensordict import TensorDict
 
 from envpool_svc.engine._engine import IN_FLIGHT, Engine
 from envpool_svc.errors import SpecError
-from envpool_svc.exchange._wire import AUTORESET
-from envpool_svc.pool._inputs import Inputs, Request
-from envpool_svc.pool._outputs import Outputs, Rows, rows_of
-from envpool_svc.pool._table import Held
-from envpool_svc.pool._tensordicts import Leaves, flat_key
-from envpool_svc.pool._timeline import Timeline
+from envpool_svc.exchange.wire import AUTORESET
+from envpool_svc.stats._timeline import Timeline
+from envpool_svc.tensors._inputs import Inputs, Request
+from envpool_svc.tensors._outputs import Outputs, Rows, rows_of
+from envpool_svc.tensors._table import Held
+from envpool_svc.tensors._tensordicts import Leaves, flat_key
 
 
 class Stepping:

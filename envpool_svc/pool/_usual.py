@@ -27,8 +27,8 @@ from envpool_svc.exchange._layout import (
     TRUNCATED,
     final,
 )
-from envpool_svc.pool._copies import LARGE_BYTES
-from envpool_svc.pool._tensordicts import Leaves, assemble, assemble_directly
+from envpool_svc.tensors._copies import LARGE_BYTES
+from envpool_svc.tensors._tensordicts import Leaves, assemble, assemble_directly
 
 if TYPE_CHECKING:
     from envpool_svc.pool._stepping import Stepping

@@ -16,14 +16,14 @@ import torch
 from numpy.typing import ArrayLike
 from tensordict import TensorDict, TensorDictBase
 
-from envpool_svc._text import suggestion
+from envpool_svc.common import suggestion
 from envpool_svc.errors import PoolStateError
-from envpool_svc.pool import _device
 from envpool_svc.replay import _format, _sequences
 from envpool_svc.replay._contents import Contents
 from envpool_svc.replay._layout import check_batch
 from envpool_svc.replay._ring import Ring
 from envpool_svc.replay._space import Space
+from envpool_svc.tensors import _device
 
 _SAVED = ("capacity", "batch_size", "device", "n_step", "gamma", "prioritized", "alpha", "beta")
 

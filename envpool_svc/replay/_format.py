@@ -20,7 +20,7 @@ from typing import Any
 
 import numpy as np
 
-from envpool_svc._text import plain
+from envpool_svc.common import plain
 from envpool_svc.errors import LimitError
 from envpool_svc.replay import _values
 from envpool_svc.replay._layout import Key, Layout, Leaf, Rows, same

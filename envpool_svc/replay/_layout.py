@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from tensordict import NonTensorData, NonTensorStack, TensorDict, TensorDictBase, is_tensor_collection
 
-from envpool_svc._text import plain, suggestion, table
+from envpool_svc.common import plain, suggestion, table
 from envpool_svc.errors import Problem, SchemaKeyError, SpecError
 
 Key = tuple[str, ...]

@@ -12,9 +12,9 @@ from typing import Any
 
 import numpy as np
 
-from envpool_svc._text import size
-from envpool_svc.engine._resources import available_memory
+from envpool_svc.common import size
 from envpool_svc.errors import LimitError
+from envpool_svc.exchange.machine import available_memory
 
 
 def require_memory(needed: int, what: str) -> None:

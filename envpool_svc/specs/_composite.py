@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from envpool_svc._text import suggestion
+from envpool_svc.common import suggestion
 from envpool_svc.errors import SpecError
 from envpool_svc.specs._base import Shape, ShapeLike, Spec, as_shape
 

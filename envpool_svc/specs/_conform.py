@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from envpool_svc._text import plain, suggestion
+from envpool_svc.common import plain, suggestion
 from envpool_svc.specs._arrays import Array, Unbounded, limits
 from envpool_svc.specs._base import Spec
 from envpool_svc.specs._composite import Composite

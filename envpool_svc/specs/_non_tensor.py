@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from envpool_svc._unpickling import unpickle
+from envpool_svc.common import unpickle
 from envpool_svc.errors import SpecError
 from envpool_svc.specs._base import Shape, ShapeLike, Spec, as_shape
 

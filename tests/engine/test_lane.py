@@ -8,7 +8,8 @@ import pytest
 import torch
 
 from envpool_svc import AsyncEnvPool
-from envpool_svc.engine import _inbox, _local
+from envpool_svc.transports.local import _inbox
+from envpool_svc.transports.local import _transport as _local
 from tests.toy_envs import CountingEnv, Hooked
 
 

@@ -14,7 +14,7 @@ import pytest
 from gymnasium import spaces
 
 from envpool_svc import AsyncEnvPool, EnvError, LimitError
-from envpool_svc.exchange import _limits
+from envpool_svc.exchange import limits
 from envpool_svc.specs import Unbounded
 from tests.processes import run_script
 from tests.toy_envs import CountingEnv, Echo, Hooked
@@ -212,17 +212,17 @@ def test_a_pool_past_a_limit_is_refused_with_the_amounts(options, text):
 
 
 def test_a_schema_larger_than_memory_is_refused():
-    size = min(psutil.virtual_memory().total, _limits.SEGMENT_BYTES // 2 - 4096)
+    size = min(psutil.virtual_memory().total, limits.SEGMENT_BYTES // 2 - 4096)
     with pytest.raises(LimitError, match=r"needs [\d.]+ GiB of memory, but [\d.]+ .iB is available"):
         AsyncEnvPool(CountingEnv, 1, info_keys={"huge": Unbounded((size,), "uint8")})
 
 
 def test_a_message_past_the_limit_is_refused_and_the_pool_lives(monkeypatch):
-    with AsyncEnvPool(CountingEnv, 1, worker_init=lambda: setattr(_limits, "MESSAGE_BYTES", 10_000)) as pool:
+    with AsyncEnvPool(CountingEnv, 1, worker_init=lambda: setattr(limits, "MESSAGE_BYTES", 10_000)) as pool:
         pool.set_attr("big", bytes(20_000))
         with pytest.raises(EnvError, match="one side-channel message: 20,0"):
             pool.get_attr("big")
-        monkeypatch.setattr(_limits, "MESSAGE_BYTES", 10_000)
+        monkeypatch.setattr(limits, "MESSAGE_BYTES", 10_000)
         with pytest.raises(LimitError, match="the limit is 10,000"):
             pool.set_attr("big", bytes(20_000))
         assert len(pool.reset()) == 1

@@ -98,7 +98,8 @@ def test_stateful_transforms_equal_one_env_alone():
 def test_the_flattening_notice_appears_once_for_a_tree():
     code = """
 import gymnasium
-from envpool_svc import AsyncEnvPool, TransformedEnv as T
+from envpool_svc import AsyncEnvPool
+from envpool_svc import TransformedEnv as T
 AsyncEnvPool(lambda: T(T(gymnasium.make("CartPole-v1"), []), []), 4).close()
 T(T(gymnasium.make("CartPole-v1"), []), [])
 """

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from envpool_svc import AsyncEnvPool
-from envpool_svc.pool._device import Staging, resolve
+from envpool_svc.tensors._device import Staging, resolve
 from tests.pool.device_envs import Frames, assert_same, collect
 from tests.pool.test_device import DTYPES
 from tests.toy_envs import CountingEnv, Hooked

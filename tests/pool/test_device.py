@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from hypothesis.extra import numpy as arrays
 
 from envpool_svc import AsyncEnvPool
-from envpool_svc.pool._device import Staging, resolve, to_numpy
+from envpool_svc.tensors._device import Staging, resolve, to_numpy
 from tests.pool.device_envs import Frames, assert_same, collect
 from tests.processes import pool_processes
 from tests.toy_envs import CountingEnv

@@ -14,9 +14,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from envpool_svc import AsyncEnvPool, WorkerDiedError
-from envpool_svc.pool import _timeline
-from envpool_svc.pool._meters import _by_node
-from envpool_svc.pool._phases import LOCKSTEP, SEND, Phases
+from envpool_svc.stats import _timeline
+from envpool_svc.stats._meters import _by_node
+from envpool_svc.stats._phases import LOCKSTEP, SEND, Phases
 from tests.processes import run_script
 from tests.toy_envs import CountingEnv, Hooked
 
@@ -285,7 +285,7 @@ def test_stats_neither_wait_nor_fail_during_an_interrupt(num_workers, tmp_path):
 @pytest.mark.parametrize(("device", "awaited"), [("cpu", None), ("cuda:1", "cuda:1")])
 def test_the_synchronised_clock_waits_before_it_reads(monkeypatch, device, awaited):
     waits = []
-    monkeypatch.setattr(_timeline, "_wait_for", lambda own: waits.append((own, time.perf_counter())))
+    monkeypatch.setattr(_timeline, "wait_for_device", lambda own: waits.append((own, time.perf_counter())))
     stamp = _timeline._synchronised_clock(device)()
     assert [(own, when <= stamp) for own, when in waits] == [(awaited, True)]
 

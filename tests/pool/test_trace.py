@@ -7,8 +7,8 @@ from collections import Counter, defaultdict
 import pytest
 
 from envpool_svc import AsyncEnvPool, PoolStateError, WorkerDiedError
-from envpool_svc.pool import _trace
-from envpool_svc.pool._device import Staging, resolve
+from envpool_svc.stats import _trace
+from envpool_svc.tensors._device import Staging, resolve
 from tests.toy_envs import CountingEnv, Hooked
 
 

@@ -1,1 +1,1 @@
-"""Private: the code that runs inside the worker processes of envpool-svc."""
+"""The code that runs inside the worker processes of envpool-svc. Nothing here is public."""

@@ -13,7 +13,7 @@ import time
 from collections.abc import Callable, Iterable
 from typing import NoReturn
 
-from envpool_workers import _system
+from envpool_workers import system
 
 _PARENT_CHECK_SECONDS = 0.5
 _TERM_GRACE_SECONDS = 0.5
@@ -31,15 +31,15 @@ def keep(parent: int, serve: Callable[[], object], handed_on: Iterable[int]) -> 
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     # The mask of the thread that made the pool has come through exec, and would hide exits and SIGTERM.
     signal.pthread_sigmask(signal.SIG_SETMASK, ())
-    _system.adopt_orphans()
-    server = _system.fork(serve)
+    system.adopt_orphans()
+    server = system.fork(serve)
     for fd in handed_on:
         os.close(fd)
 
-    signals, _ = _system.signal_pipe(signal.SIGCHLD, signal.SIGTERM, signal.SIGHUP)
+    signals, _ = system.signal_pipe(signal.SIGCHLD, signal.SIGTERM, signal.SIGHUP)
     status = None
     # End of file on a pipe would not show that the parent has gone: its own forks keep pipes open.
-    while os.getppid() == parent and (status := dict(_system.reap()).get(server)) is None:
+    while os.getppid() == parent and (status := dict(system.reap()).get(server)) is None:
         readable, _, _ = select.select([signals], [], [], _PARENT_CHECK_SECONDS)
         if readable and set(os.read(signals, 256)) != {signal.SIGCHLD}:
             break
@@ -52,7 +52,7 @@ def keep(parent: int, serve: Callable[[], object], handed_on: Iterable[int]) -> 
 def _end_descendants(number: signal.Signals, patience: float) -> None:
     deadline = time.monotonic() + patience
     signalled: set[object] = set()
-    while _system.has_children() and time.monotonic() < deadline:
+    while system.has_children() and time.monotonic() < deadline:
         import psutil  # Only here, since a clean close leaves nothing to look for.
 
         for process in set(psutil.Process().children(recursive=True)) - signalled:
@@ -60,4 +60,4 @@ def _end_descendants(number: signal.Signals, patience: float) -> None:
             with contextlib.suppress(psutil.Error):
                 process.send_signal(number)
         time.sleep(0.01)
-        _system.reap()
+        system.reap()

@@ -10,12 +10,12 @@ import threading
 from collections.abc import Callable
 from time import perf_counter
 
-from envpool_svc.exchange import _waiting, _wire
+from envpool_svc.exchange import _waiting, wire
 from envpool_svc.exchange._lane import BUSY, MODE_MASK, PARENT, QUIET, SPOKE, WAKE_FOR_ANY, Lane, fence
 from envpool_workers._entry import Inherited
 from envpool_workers._process import Process
-from envpool_workers._runner import Runner
-from envpool_workers._seating import SECONDS_BETWEEN_MOVES, STEPS_BETWEEN_MOVES, queue_politely, take_seat
+from envpool_workers._scheduling import SECONDS_BETWEEN_MOVES, STEPS_BETWEEN_MOVES, queue_politely, take_seat
+from envpool_workers.stepping._runner import Runner
 
 Events = list[tuple[int, int]]
 Poll = Callable[[int, int], Events]
@@ -35,7 +35,7 @@ def listen(
     lane = Lane(inherited.segment, inherited.bell, inherited.boards)
     memory, marks, mark = lane.memory, lane.marks, lane.marks.start + slot
     order_at = lane.orders.start + slot
-    done, wake = _wire.signal(process.sender, _wire.DONE), _wire.signal(0, _wire.WAKE)
+    done, wake = wire.signal(process.sender, wire.DONE), wire.signal(0, wire.WAKE)
     poll = _poller(commands, inherited.bell)
     patience = _waiting.patience(inherited.boards)
     wait = _patient_wait(lane, slot, inherited, poll, patience) if patience else None
@@ -47,7 +47,7 @@ def listen(
     while True:
         data = b""
         for fd, _ in wait(seen, had_order) if wait else poll(-1, 2):
-            if fd == commands and not (data := os.read(commands, _wire.READ_SIZE)):
+            if fd == commands and not (data := os.read(commands, wire.READ_SIZE)):
                 return
         # An order is posted only while nothing is owed, so it comes before anything in the pipe.
         if had_order := (order := memory[order_at]) != seen:

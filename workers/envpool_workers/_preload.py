@@ -11,8 +11,8 @@ from collections.abc import Iterator
 
 import gymnasium
 
-from envpool_svc.exchange._messages import Recipe
-from envpool_workers._factories import Factories
+from envpool_svc.exchange.messages import Recipe
+from envpool_workers.factories import Factories
 
 _GYMNASIUM_ID = re.compile(r"(?:(?P<module>[\w.]+):)?(?P<id>[\w./-]+-v\d+)")
 _SEARCH_DEPTH = 4

@@ -9,9 +9,9 @@ import os
 import pickle
 import sys
 
-from envpool_svc.exchange import _wire
-from envpool_svc.exchange._messages import Recipe
-from envpool_workers import _system
+from envpool_svc.exchange import wire
+from envpool_svc.exchange.messages import Recipe
+from envpool_workers import system
 from envpool_workers._entry import Inherited
 from envpool_workers._warnings import WarningRelay
 
@@ -30,7 +30,7 @@ class Process:
                 stream.reconfigure(line_buffering=True, write_through=False)
         faulthandler.enable(2)
         # faulthandler writes from the signal handler itself, so it works while C code holds the GIL.
-        faulthandler.register(_system.DUMP_SIGNAL, inherited.stacks)
+        faulthandler.register(system.DUMP_SIGNAL, inherited.stacks)
         self.warnings = WarningRelay(self.send)
         with mmap.mmap(inherited.recipe, 0, access=mmap.ACCESS_READ) as data:
             self.recipe: Recipe = pickle.loads(data)
@@ -43,5 +43,5 @@ class Process:
     def send(self, message: object, sender: int | None = None) -> None:
         """Send one of `_messages`. Only the main thread may: packets of two threads would mix."""
         self.has_spoken = True
-        for packet in _wire.message_packets(self.sender if sender is None else sender, message):
+        for packet in wire.message_packets(self.sender if sender is None else sender, message):
             os.write(self.inherited.replies, packet)

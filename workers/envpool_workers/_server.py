@@ -9,8 +9,8 @@ import select
 import signal
 import socket
 
-from envpool_svc.exchange._messages import Exited, Started
-from envpool_workers import _system
+from envpool_svc.exchange.messages import Exited, Started
+from envpool_workers import system
 from envpool_workers._entry import LAUNCH, Inherited
 from envpool_workers._process import Process
 
@@ -32,7 +32,7 @@ class Server:
         if self._forks:
             self._preload()
         self._on_child = signal.getsignal(signal.SIGCHLD)
-        self._signals, self._wakeup = _system.signal_pipe(signal.SIGCHLD)
+        self._signals, self._wakeup = system.signal_pipe(signal.SIGCHLD)
         self._process.send(Started(os.getpid()))
 
         poller = select.poll()
@@ -68,7 +68,7 @@ class Server:
         for pid, (other, _) in self._workers.items():
             if other == slot:
                 os.kill(pid, signal.SIGKILL)
-        self._workers[_system.fork(lambda: self._become_worker(slot, sender, *fds))] = (slot, sender)
+        self._workers[system.fork(lambda: self._become_worker(slot, sender, *fds))] = (slot, sender)
         for fd in fds:
             os.close(fd)
 
@@ -93,12 +93,12 @@ class Server:
         for fd in (commands, *inherited.descriptors):
             os.set_inheritable(fd, True)
         # A handler does not survive exec, and the signal's default is to kill.
-        signal.signal(_system.DUMP_SIGNAL, signal.SIG_IGN)
-        line = _system.command("worker", *inherited, slot, sender, commands)
+        signal.signal(system.DUMP_SIGNAL, signal.SIG_IGN)
+        line = system.command("worker", *inherited, slot, sender, commands)
         os.execv(line[0], line)
 
     def _report_exits(self) -> None:
-        for pid, status in _system.reap():
+        for pid, status in system.reap():
             if pid in self._workers:
                 with contextlib.suppress(ProcessLookupError, PermissionError):
                     os.killpg(pid, signal.SIGKILL)

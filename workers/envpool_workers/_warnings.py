@@ -10,8 +10,8 @@ import warnings
 from collections.abc import Callable
 from typing import TextIO
 
-from envpool_svc._once import NOTICE_MARK
-from envpool_svc.exchange._messages import Warned
+from envpool_svc.common import NOTICE_MARK
+from envpool_svc.exchange.messages import Warned
 
 _NUMBER = re.compile(r"0x[0-9a-f]+|[-+]?\d+(?:\.\d*)?(?:e[-+]?\d+)?")
 _NUMBER_LIST = re.compile(r"\s*#(?:[\s,]+#)*\s*")

@@ -5,14 +5,15 @@ from __future__ import annotations
 import os
 import pickle
 
-from envpool_svc.exchange import _segment, _wire
+from envpool_svc.exchange import segment as _segment
+from envpool_svc.exchange import wire
 from envpool_svc.exchange._layout import Columns, Layout
-from envpool_svc.exchange._messages import Close
-from envpool_workers._factories import Factories
+from envpool_svc.exchange.messages import Close
 from envpool_workers._generators import Generators
 from envpool_workers._listener import listen
 from envpool_workers._process import Process
-from envpool_workers._runner import Runner
+from envpool_workers.factories import Factories
+from envpool_workers.stepping._runner import Runner
 
 
 def work(process: Process, slot: int, commands: int, factories: Factories | None = None) -> None:
@@ -38,15 +39,15 @@ def work(process: Process, slot: int, commands: int, factories: Factories | None
         lambda: recipe.worker_init and pickle.loads(recipe.worker_init)(),
         Generators().seed,
     )
-    reader, done = _wire.Reader(), _wire.signal(process.sender, _wire.DONE)
+    reader, done = wire.Reader(), wire.signal(process.sender, wire.DONE)
 
     def serve(data: bytes) -> bool:
         for _, kind, payload in reader.feed(data):
             message = None
-            if kind == _wire.MESSAGE:
+            if kind == wire.MESSAGE:
                 runner.handle(message := pickle.loads(payload))
             elif payload:
-                runner.step_some(kind, _wire.stepped_envs(payload))
+                runner.step_some(kind, wire.stepped_envs(payload))
             else:
                 runner.step(kind)
             process.warnings.flush()

@@ -1,0 +1,6 @@
+"""A pool's arguments, checked. Nothing here is public."""
+
+from envpool_svc.config._options import Options, default_start_method, info_spec
+from envpool_svc.config._plan import Plan
+
+__all__ = ["Options", "Plan", "default_start_method", "info_spec"]

@@ -1,0 +1,62 @@
+"""Checks a pool's settings, before any process starts."""
+
+from __future__ import annotations
+
+import math
+import numbers
+import sys
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from envpool_svc.common import require_choice, require_count
+from envpool_svc.specs import Composite, Unbounded
+
+
+@dataclass(frozen=True)
+class Options:
+    """The settings of `AsyncEnvPool` that concern the engine."""
+
+    info: Composite
+    validate: str
+    start_timeout: float | None
+    step_timeout: float | None
+    max_restarts: int
+    start_method: str
+    threads_per_worker: int | None
+    worker_output: str
+    cluster: str | None = None
+    cluster_resources: Mapping[str, float] | None = None
+
+    def __post_init__(self) -> None:
+        require_choice("validate", self.validate, ("shape", "full"))
+        require_choice("start_method", self.start_method, ("forkserver", "spawn"))
+        require_choice("worker_output", self.worker_output, ("once", "inherit"))
+        require_choice("cluster", self.cluster, (None, "ray"))
+        require_count("max_restarts", self.max_restarts, least=0)
+        if self.threads_per_worker is not None:
+            require_count("threads_per_worker", self.threads_per_worker)
+        for name in ("start_timeout", "step_timeout"):
+            seconds = getattr(self, name)
+            if seconds is not None and not (
+                isinstance(seconds, numbers.Real) and 0 < float(seconds) <= math.inf
+            ):
+                raise ValueError(f"{name} must be a positive number of seconds or None, not {seconds!r}")
+
+
+def default_start_method() -> str:
+    """Return `forkserver` where forking is safe, and `spawn` elsewhere."""
+    return "forkserver" if sys.platform == "linux" else "spawn"
+
+
+def info_spec(info_keys: Iterable[str] | Mapping[str, Any]) -> Composite:
+    """Return the specs that `info_keys` declares. A bare name is a float64 scalar."""
+    if not isinstance(info_keys, Mapping):
+        names = [info_keys] if isinstance(info_keys, str) else info_keys
+        info_keys = dict.fromkeys(names, Unbounded((), np.float64))
+    for name in info_keys:
+        if not isinstance(name, str):
+            raise TypeError(f"info_keys takes names as strings, not {name!r}")
+    return Composite(dict(info_keys))

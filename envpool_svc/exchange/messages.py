@@ -1,0 +1,177 @@
+"""What the side channel carries.
+
+Users' objects travel inside these as bytes from `pack`, so a value that cannot be pickled or
+unpickled fails by itself, and never takes the message around it along.
+"""
+
+from __future__ import annotations
+
+import pickle
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import cloudpickle
+
+from envpool_svc.errors import Problem
+from envpool_svc.exchange import limits
+
+if TYPE_CHECKING:
+    from envpool_svc.exchange._layout import Key
+
+
+def pack(value: object) -> bytes:
+    """Pickle a user's value for the side channel."""
+    # Lambdas and classes from `__main__` need cloudpickle, which costs more than a short string does.
+    data = pickle.dumps(value) if type(value) is str else cloudpickle.dumps(value)
+    limits.require("bytes in one side-channel message", len(data), limits.MESSAGE_BYTES)
+    return data
+
+
+class Recipe(NamedTuple):
+    """All that a worker needs before it can build its envs."""
+
+    envs: range  # The envs whose rows the segment holds.
+    factories: list[bytes]
+    kwargs: list[bytes]
+    choices: list[tuple[int, int]]  # For each env, its place in `factories` and in `kwargs`.
+    worker_init: bytes | None
+    registrations: dict[str, bytes]
+
+
+# From the parent. A worker answers each of these with DONE.
+
+
+class Build(NamedTuple):
+    envs: range
+    entropy: tuple[int, ...] | None  # Seeds the worker's global generators.
+
+
+class Attach(NamedTuple):
+    layout: bytes
+    check_bounds: bool
+
+
+class Settings(NamedTuple):
+    """Answered with `Settled`, which marks the point where all earlier commands are over."""
+
+    serial: int = 0
+    whole_infos: bool = False
+    spans: bool = False
+
+
+class Reset(NamedTuple):
+    envs: list[int]
+    seeds: list[int | None]
+    options: list[bytes]
+    entropy: tuple[int, ...] | None
+
+
+class Call(NamedTuple):
+    """Runs `function(env, *arguments)` on each env, and answers with the results."""
+
+    envs: list[int]
+    function: bytes
+    arguments: list[bytes]
+    label: str
+
+
+class Infos(NamedTuple):
+    envs: list[int]
+    final: bool
+
+
+class Revive(NamedTuple):
+    """Makes envs usable after a fault. The next step of each is marked as lost."""
+
+    envs: list[int]
+    rebuild: bool
+    seeds: list[int]
+    attributes: list[list[bytes]]  # The arguments of each `set_attr` so far.
+    rows: dict[Key, Any]  # Their last good rows, which replace any half-written ones.
+
+
+class Close(NamedTuple):
+    pass
+
+
+# In both directions.
+
+
+class Objects(NamedTuple):
+    """Values for columns outside the segment, as key, env and pickle.
+
+    No bytes stand for None. A key of None copies the env's state to its final columns.
+    """
+
+    writes: list[tuple[Key | None, int, bytes]]
+
+
+# From a worker.
+
+
+class Started(NamedTuple):
+    pid: int
+
+
+class Settled(NamedTuple):
+    serial: int
+
+
+class Described(NamedTuple):
+    env: int
+    description: bytes
+
+
+class Answer(NamedTuple):
+    env: int
+    value: bytes
+
+
+class InfoKeys(NamedTuple):
+    names: list[str]
+
+
+class Span(NamedTuple):
+    """When a worker was busy with one command, by its machine's `perf_counter`."""
+
+    name: str
+    start: float
+    end: float
+    envs: int
+
+
+class Raised(NamedTuple):
+    """An env, its factory or a call on it raised."""
+
+    env: int
+    doing: str
+    summary: str
+    traceback: str
+    exception: bytes | None
+    hint: str
+
+
+class Refused(NamedTuple):
+    """An env returned a value that does not fit its spec."""
+
+    env: int
+    problems: list[Problem]
+    hint: str
+
+
+class Warned(NamedTuple):
+    """A warning, and how often it occurred since the last report."""
+
+    categories: tuple[tuple[str, str], ...]  # Module and name of its class, then of each base.
+    message: str
+    filename: str
+    lineno: int
+    module: str
+    group: tuple[str, ...]  # Equal for warnings that count as the same.
+    times: int
+
+
+# From the fork server.
+
+
+class Exited(NamedTuple):
+    status: int  # An exit code, or a negated signal number.

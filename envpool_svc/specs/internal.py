@@ -1,0 +1,43 @@
+"""What the library's other packages use of specs, beyond the public names. Nothing here is public."""
+
+from envpool_svc.specs._arrays import Array, Choices, Ranged, limits
+from envpool_svc.specs._base import Shape
+from envpool_svc.specs._composite import as_spec
+from envpool_svc.specs._conform import (
+    Mismatch,
+    as_numbers,
+    check_values,
+    conform,
+    conform_flag,
+    conform_reward,
+    key_mismatches,
+    spec_text,
+    split,
+    value_text,
+)
+from envpool_svc.specs._description import SCALAR_REWARD, Description
+from envpool_svc.specs._tree import children, is_tuple, leaves
+
+__all__ = [
+    "SCALAR_REWARD",
+    "Array",
+    "Choices",
+    "Description",
+    "Mismatch",
+    "Ranged",
+    "Shape",
+    "as_numbers",
+    "as_spec",
+    "check_values",
+    "children",
+    "conform",
+    "conform_flag",
+    "conform_reward",
+    "is_tuple",
+    "key_mismatches",
+    "leaves",
+    "limits",
+    "spec_text",
+    "split",
+    "value_text",
+]

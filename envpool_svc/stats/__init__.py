@@ -1,0 +1,1 @@
+"""Counts, times and traces. Nothing here is public."""

@@ -1,0 +1,1 @@
+"""Between tables and TensorDicts. Nothing here is public."""

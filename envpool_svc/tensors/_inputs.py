@@ -1,0 +1,162 @@
+"""Reads the caller's input, and checks it whole."""
+
+from __future__ import annotations
+
+import difflib
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from tensordict import TensorDict, TensorDictBase, is_tensor_collection
+
+from envpool_svc.common import plain, suggestion
+from envpool_svc.engine._actions import bad_input, split_actions
+from envpool_svc.engine._engine import Engine
+from envpool_svc.errors import SchemaKeyError
+from envpool_svc.exchange._layout import DONE, ENV_INDEX, REWARD, Key, name
+from envpool_svc.specs import Composite
+from envpool_svc.specs.internal import value_text
+from envpool_svc.tensors._device import to_numpy
+from envpool_svc.tensors._tensordicts import FlatKey, Leaves, flat_key, flatten, path
+
+_MOST_SORTINGS = 64
+
+
+class Sorting(NamedTuple):
+    """What to do with each key of an input."""
+
+    given: list[FlatKey]  # The caller's values, which the transition keeps.
+    missing: list[FlatKey]  # Keys of an input batch that the pool has to supply.
+    carried: list[Key]  # Those of `given` that lie under "next".
+
+
+class Request(NamedTuple):
+    """A checked input."""
+
+    envs: list[int] | None
+    actions: list[np.ndarray]
+    leaves: Leaves
+    sorting: Sorting
+
+
+class Inputs:
+    """Turns a TensorDict, or bare actions, into a Request."""
+
+    def __init__(self, engine: Engine, device: torch.device) -> None:
+        layout = engine.layout
+        self._engine = engine
+        self._device = device
+        self._all = list(engine.all_envs)
+        self._checks = [(flat_key(check.field.key), check) for check in engine.checks]
+        self._actions = [field.key for field in layout.actions]
+        self._passed_back = [field.key for field in layout.states + layout.counters]
+        self._outputs = [field.key for field in layout.finals + layout.rewards + layout.flags]
+        spec = layout.description.action
+        # The names at the top of nested bare actions, which tell those from a batch.
+        self._own_names = set(spec) if isinstance(spec, Composite) and layout.action_root else set()
+        self._sortings: dict[tuple[Any, ...], Sorting] = {}
+        self._bare = self._sort(dict(self._checks), carry=False)
+
+    def envs_of(self, leaves: Leaves, default: list[int] | None = None) -> list[int] | None:
+        """Return the envs that the rows are for."""
+        index = leaves.get("env_index")
+        if index is None:
+            return default
+        listed = index.tolist()
+        return None if listed == self._all else self._engine.select(listed, "env_index")
+
+    def read(self, batch: Any, carry: bool, default: list[int] | None = None) -> Request:
+        """Check an input. Without an `env_index`, its rows are for the envs `default`.
+
+        Raises:
+            SchemaKeyError: a key is missing or unknown.
+            SpecError: a value is wrong.
+        """
+        if type(batch) is not TensorDict or self._own_names:
+            batch = self._as_batch(batch)
+        is_bare = type(batch) is dict
+        if not is_bare and len(size := batch.batch_size) > 1:
+            raise bad_input("batch_size", "one dimension, with one row an env", str(list(size)))
+        leaves = batch if is_bare else flatten(batch)
+        sorting = self._sortings.get((carry, *leaves)) or self._sort(leaves, carry)
+        envs = self.envs_of(leaves, default)
+        listed = self._engine.listed(envs)
+        actions = [check(to_numpy(leaves[key]), listed) for key, check in self._checks]
+        if not is_bare and (not size or size[0] != len(listed) or batch.device != self._device):
+            leaves = self._conformed(leaves, sorting, len(listed))
+        return Request(envs, actions, leaves, sorting)
+
+    def of_actions(self, envs: list[int] | None, actions: list[np.ndarray]) -> Request:
+        """Return the request for actions that the pool drew itself."""
+        # A column holds one object an env, even where that is an array of objects.
+        actions = [np.fromiter(rows, object, len(rows)) if rows.dtype.hasobject else rows for rows in actions]
+        return Request(envs, actions, {}, self._bare)
+
+    def _as_batch(self, given: Any) -> TensorDictBase | Leaves:
+        layout = self._engine.layout
+        if is_tensor_collection(given):
+            if not (self._own_names and set(given.keys()) == self._own_names) or "action" in self._own_names:
+                return given
+            return {(*layout.action_root, *path(key)): leaf for key, leaf in flatten(given).items()}
+        if isinstance(given, Mapping) and (not self._own_names or "action" in given.keys() - self._own_names):
+            return TensorDict(dict(given))
+        if not layout.action_root:
+            if len(self._actions) > 1:
+                keys = [name(key) for key in self._actions]
+                raise bad_input("action", f"a TensorDict or dict with the keys {keys}", value_text(given))
+            return {flat_key(self._actions[0]): given}
+        found = split_actions(layout.action_root, layout.description.action, given)
+        return {flat_key(key): value for key, value in found.items()}
+
+    def _conformed(self, leaves: Leaves, sorting: Sorting, rows: int) -> Leaves:
+        leaves = dict(leaves)
+        for key in sorting.given:
+            value = leaves[key]
+            if tuple(value.shape[:1]) != (rows,):
+                raise bad_input(name(path(key)), f"{rows} rows", f"the shape {list(value.shape)}")
+            if isinstance(value, torch.Tensor):
+                leaves[key] = value.to(self._device)
+        return leaves
+
+    def _sort(self, leaves: Leaves, carry: bool) -> Sorting:
+        keys = [path(key) for key in leaves]
+        known = {*self._passed_back, *self._actions, ENV_INDEX}
+        extra = [key for key in keys if key not in known]
+        if REWARD[1:] in extra and DONE[1:] in extra:
+            raise self._error(
+                "the input has the keys 'reward' and 'done', like transition['next'], which is no input.",
+                "Pass the next input that step_and_maybe_reset() returns, or get one from pool.observe().",
+            )
+        for key in self._actions:
+            if key not in keys:
+                near = difflib.get_close_matches(name(key), [name(other) for other in extra], n=1)
+                found = f" It has the unknown key {near[0]!r}. Did you mean {name(key)!r}?" if near else ""
+                raise self._error(
+                    f"the input lacks the key {name(key)!r}.{found}",
+                    f"Set it with td[{flat_key(key)!r}] = ..., or call pool.rand_action(td).",
+                )
+        taken = [*known, *self._outputs, *(("next", *key) for key in known)]
+        for key in extra:
+            if any(key[: len(other)] == other[: len(key)] for other in taken):
+                raise self._error(
+                    f"the input has the key {name(key)!r}, which clashes with the pool's own keys.",
+                    "Remove or rename it. A transition is no input: get one from pool.observe().",
+                )
+            if not carry:
+                raise self._error(
+                    f"the input has the unknown key {name(key)!r}.{suggestion(name(key), map(name, known))}",
+                    "Remove it, or pass extra_keys='carry' to have such keys come back in the transition.",
+                )
+        sorting = Sorting(
+            [flat_key(key) for key in keys if key not in (*self._actions, ENV_INDEX)],
+            [flat_key(key) for key in self._passed_back if key not in keys],
+            [key for key in extra if key[0] == "next"],
+        )
+        if len(self._sortings) < _MOST_SORTINGS:
+            self._sortings[(carry, *leaves)] = sorting
+        return sorting
+
+    def _error(self, what: str, remedy: str) -> SchemaKeyError:
+        schema = self._engine.schema
+        return SchemaKeyError(f"{plain(what)}\n\n{schema}\n\n{plain(remedy)}", schema)

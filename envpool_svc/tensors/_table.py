@@ -1,0 +1,119 @@
+"""Preallocated storage for leaves, written and read by row."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+import torch
+
+from envpool_svc.engine._actions import bad_input
+from envpool_svc.exchange._layout import name
+from envpool_svc.specs.internal import value_text
+from envpool_svc.tensors._tensordicts import FlatKey, Leaves, own_objects, path
+
+Index = tuple[Any, ...]
+
+# torch cannot index these, so on a GPU they are stored through a view.
+_SIGNED = {torch.uint16: torch.int16, torch.uint32: torch.int32, torch.uint64: torch.int64}
+
+
+class Table:
+    """Columns with the leading dimensions `shape`. Each starts as zeros when its key is first written.
+
+    On the CPU they are NumPy arrays, whose indexing costs a fraction of torch's.
+    """
+
+    def __init__(self, shape: tuple[int, ...]) -> None:
+        self.columns: dict[FlatKey, Any] = {}
+        self._shape = shape
+
+    def write(self, index: Index, items: Iterable[tuple[FlatKey, Any]]) -> None:
+        """Store copies of arrays or tensors, whose first dimension is the rows of `index`.
+
+        Raises:
+            SpecError: a value's shape or dtype differs from what its key had before.
+        """
+        for key, value in items:
+            if type(value) is not np.ndarray:
+                is_native = value.is_cpu and value.dtype is not torch.bfloat16
+                value = value.numpy(force=True) if is_native else value.detach()
+            elif value.dtype.hasobject:
+                value = own_objects(value)
+            column = self.columns.get(key)
+            if column is None:
+                column = self.columns[key] = _blank(self._shape, value)
+            if column.dtype != value.dtype or column.shape[len(self._shape) :] != value.shape[1:]:
+                expected = f"{column.dtype} {[len(value), *column.shape[len(self._shape) :]]}, as before"
+                raise bad_input(name(path(key)), expected, value_text(value))
+            _indexable(column)[index] = _indexable(value)
+
+    def clear(self, key: FlatKey, index: Index) -> None:
+        """Put some rows of a column back to zeros."""
+        column = self.columns[key]
+        _indexable(column)[index] = None if column.dtype == object else 0
+
+    def read(self, index: Index, keys: Iterable[FlatKey]) -> Leaves:
+        """Return copies of some rows. `index` must hold an array."""
+        leaves = {}
+        for key in keys:
+            column = self.columns[key]
+            if type(column) is not np.ndarray:
+                leaves[key] = _indexable(column)[index].view(column.dtype)
+            else:
+                rows = column.take(index[0], 0) if len(index) == 1 else column[index]
+                leaves[key] = own_objects(rows) if column.dtype.hasobject else torch.from_numpy(rows)
+        return leaves
+
+    def leaves(self) -> Leaves:
+        """Return the whole columns, with no copy."""
+        return {
+            key: torch.from_numpy(column) if type(column) is np.ndarray and column.dtype != object else column
+            for key, column in self.columns.items()
+        }
+
+
+class Held:
+    """Leaves with one row an env. Unless `sparse`, only rows that have been put may be got."""
+
+    def __init__(self, num_envs: int, sparse: bool = False) -> None:
+        self._sparse = sparse
+        self._num_envs = num_envs
+        self.forget()
+
+    def forget(self) -> None:
+        """Drop every row, and with them the keys' shapes and dtypes."""
+        self._table = Table((self._num_envs,))
+        self._present: dict[FlatKey, np.ndarray] = {}  # Only for keys that some write lacked.
+
+    def put(self, rows: np.ndarray, leaves: Leaves) -> None:
+        """Replace some rows."""
+        table = self._table
+        if (table.columns or self._sparse) and table.columns.keys() != leaves.keys():
+            for key in table.columns.keys() ^ leaves.keys():
+                self._present.setdefault(key, np.full(self._num_envs, key in table.columns))
+        table.write((rows,), leaves.items())
+        for key, present in self._present.items():
+            present[rows] = key in leaves
+            if key not in leaves and key in table.columns:
+                table.clear(key, (rows,))
+
+    def get(self, rows: np.ndarray) -> Leaves:
+        """Return some rows. A key that only some of them had is zero in the others."""
+        present = self._present
+        keys = [key for key in self._table.columns if key not in present or present[key][rows].any()]
+        return self._table.read((rows,), keys)
+
+
+def _blank(lead: tuple[int, ...], like: Any) -> Any:
+    shape = (*lead, *like.shape[1:])
+    if type(like) is not np.ndarray:
+        return like.new_zeros(shape)
+    return np.empty(shape, object) if like.dtype.hasobject else np.zeros(shape, like.dtype)
+
+
+def _indexable(value: Any) -> Any:
+    if type(value) is np.ndarray or value.dtype not in _SIGNED:
+        return value
+    return value.view(_SIGNED[value.dtype])

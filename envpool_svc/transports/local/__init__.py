@@ -1,0 +1,1 @@
+"""Worker processes on this machine. Nothing here is public."""

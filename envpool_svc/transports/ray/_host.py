@@ -1,0 +1,220 @@
+"""The Ray actor that runs some of a pool's workers, as a local transport on its node."""
+
+from __future__ import annotations
+
+import logging
+import math
+import os
+import pickle
+import sys
+import threading
+from collections import deque
+from collections.abc import Sequence
+from time import perf_counter
+from typing import Any
+
+from envpool_svc.exchange.messages import Attach, Described, Raised, Refused, Reset
+from envpool_svc.relays import pipe
+from envpool_svc.transports import Death, Event, Usage
+from envpool_svc.transports.local._transport import Local
+from envpool_svc.transports.ray._wire import LOG, Launch, Reply, Request, Rows, Setup, Step
+
+_log = logging.getLogger("envpool_svc")
+
+_HEARTBEAT_SECONDS = 1.0
+_LOCKSTEP_SECONDS = 0.05  # How long results wait for the slowest worker, to share its message.
+_MOST_PRINTED = 4 << 20
+
+
+class _Printed(logging.Handler):
+    """What was printed or logged since the last reply. The oldest gives way, so no worker ever blocks."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.parts: deque[tuple[str, list[str]]] = deque()
+        self._guard = threading.Lock()
+        self._size = self._dropped = 0
+
+    def emit(self, record: logging.LogRecord) -> None:
+        self.add(LOG, [record.getMessage()])
+
+    def add(self, stream: str, lines: list[str]) -> None:
+        with self._guard:
+            self.parts.append((stream, lines))
+            self._size += sum(map(len, lines))
+            while self._size > _MOST_PRINTED:
+                _, oldest = self.parts.popleft()
+                self._size -= sum(map(len, oldest))
+                self._dropped += len(oldest)
+
+    def take(self) -> list[tuple[str, list[str]]]:
+        with self._guard:
+            parts = list(self.parts)
+            if self._dropped:
+                parts.insert(0, (LOG, [f"{self._dropped} printed lines came too fast, and were dropped."]))
+            self.parts.clear()
+            self._size = self._dropped = 0
+        return parts
+
+
+class Host:
+    """Ray calls it from several threads, in any order.
+
+    A call of `exchange` waits here for results. So that commands need not queue behind it, a later
+    call takes over the wait, and the earlier one returns nothing. Replies thus keep the requests' order.
+    """
+
+    def open(self, setup: Setup, has_working_dir: bool) -> None:
+        """Take on the driver's surroundings, as far as this node has them."""
+        # Last, since this node's own packages are the ones that fit it.
+        sys.path += [entry for entry in setup.path if entry not in sys.path and os.path.exists(entry)]
+        if not has_working_dir and os.access(setup.directory, os.X_OK):
+            os.chdir(setup.directory)
+        os.environ.update(setup.variables)
+        self._printed = _Printed()
+        _log.addHandler(self._printed)
+        _log.propagate = False
+
+        self._first, self._held = setup.workers.start, setup.recipe.envs
+        self._woken, self._wake = pipe()  # Lets a later call cut short the wait of the one inside.
+        for end in (self._woken, self._wake):
+            os.set_blocking(end.fileno(), False)
+        self._local = Local(
+            setup.recipe, setup.shares, setup.options, self._first, self._printed.add, [self._woken.fileno()]
+        )
+        self._rows: Rows | None = None
+        self._generations = [0] * len(setup.shares)
+        self._deaths: dict[int, Death] = {}
+        # For each worker's unfinished commands, the envs whose rows they write.
+        self._owed: list[deque[Sequence[int]]] = [deque() for _ in setup.shares]
+        self._events: list[tuple[int, int, Any]] = []
+        self._news: dict[int, tuple[int, int | None, str]] = {}
+        self._written: set[int] = set()
+        self._due = math.inf
+        self._early: dict[tuple[int, int], Request] = {}
+        self._next = (0, 0)
+
+        self._door = threading.Condition()  # Guards the three below. All else is for the call that is inside.
+        self._inbox: list[Request] = []
+        self._newest: tuple[float, int] = (0, -1)
+        self._is_occupied = False
+
+    def exchange(self, data: bytes) -> bytes:
+        """Carry out a pickled Request. Return a pickled Reply, or nothing if a later call took over."""
+        received = perf_counter()
+        request: Request = pickle.loads(data)
+        place = request[:2]
+        if not self._enter(place, [request]):
+            return b""
+        try:
+            heartbeat = received + _HEARTBEAT_SECONDS
+            patience = _LOCKSTEP_SECONDS if request.lockstep else 0
+            while self._newest == place:
+                if self._inbox:
+                    self._carry_out_inbox()
+                left = max(min(heartbeat, self._due + patience) - perf_counter(), 0)
+                self._note(self._local.receive(left, self._owed, len(self._owed) if request.lockstep else 1))
+                if self._newest == place and (not left or (self._events and not any(self._owed))):
+                    return self._reply(received)
+                if self._printed.parts:
+                    self._due = min(self._due, perf_counter())
+            return b""
+        finally:
+            with self._door:
+                self._is_occupied = False
+                self._door.notify_all()
+
+    def usage(self) -> list[Usage | None]:
+        """See Transport."""
+        return self._local.usage()
+
+    def close(self) -> bytes:
+        """End the workers, and return the last Reply."""
+        received = perf_counter()
+        self._enter((math.inf, 0), [])
+        self._note([event for event in self._local.close() if event[1] is not None])
+        self._written.clear()
+        return self._reply(received)
+
+    def _enter(self, place: tuple[float, int], requests: list[Request]) -> bool:
+        """Hand in `requests`, and wait to be the call inside. Give up as soon as there is a later one."""
+        with self._door:
+            self._inbox += requests
+            self._newest = max(self._newest, place)
+            if self._is_occupied:
+                self._wake.write(b"x")
+            self._door.notify_all()
+            self._door.wait_for(lambda: self._newest != place or not self._is_occupied)
+            if self._newest != place:
+                return False
+            self._is_occupied = True
+            return True
+
+    def _carry_out_inbox(self) -> None:
+        with self._door:
+            inbox, self._inbox = self._inbox, []
+            self._woken.read(4096)
+        self._early.update(((request.epoch, request.serial), request) for request in inbox)
+        if (epoch := max(self._early)[0]) > self._next[0]:
+            self._next = (epoch, 0)
+            self._note(list(self._deaths.items()))
+        while request := self._early.pop(self._next, None):
+            self._next = (request.epoch, request.serial + 1)
+            self._carry_out(request)
+        self._early = {place: request for place, request in self._early.items() if place > self._next}
+
+    def _carry_out(self, request: Request) -> None:
+        local = self._local
+        if self._rows is None:
+            attach = next((command for _, command in request.commands if type(command) is Attach), None)
+            if attach:
+                layout = pickle.loads(attach.layout)
+                self._rows = Rows(layout, local.allocate(layout), self._held, self._held.start)
+        if self._rows and request.actions:
+            self._rows.put_actions(request.actions)
+        if request.step_all is not None:
+            local.step_idle(None, request.step_all, self._owed)
+            for owed, share in zip(self._owed, local.shares, strict=True):
+                owed.append(share)
+        for number, command in request.commands:
+            worker = number - self._first
+            if type(command) is Launch:
+                self._generations[worker] = command.generation
+                self._deaths.pop(worker, None)
+                self._owed[worker].clear()
+                local.launch(worker)
+            elif type(command) is Step:
+                self._owed[worker].append(command.envs)
+                local.step(worker, *command)
+            else:
+                # Not for a Revive: its rows came from the driver, which alone has their rewards and finals.
+                self._owed[worker].append(command.envs if type(command) is Reset else ())
+                local.send(worker, command)
+        for worker in self._deaths:
+            self._owed[worker].clear()
+
+    def _note(self, events: list[Event]) -> None:
+        for worker, event in events:
+            generation = self._generations[worker]
+            self._events.append((self._first + worker, generation, event))
+            if event is None:
+                self._written.update(self._owed[worker].popleft())
+            elif isinstance(event, Described | Raised | Refused | Death):
+                output = "" if type(event) is Described else self._local.last_output(worker)
+                self._news[self._first + worker] = (generation, self._local.pid(worker), output)
+                if type(event) is Death:
+                    self._deaths[worker] = event
+                    self._owed[worker].clear()
+        if events:
+            self._due = min(self._due, perf_counter())
+
+    def _reply(self, received: float) -> bytes:
+        results, written = None, self._written
+        if any(self._owed):
+            # Rows that a later command is writing go with that command's end.
+            written.difference_update(*(envs for owed in self._owed for envs in owed))
+        if self._rows and written:
+            results = self._rows.results(None if len(written) == len(self._held) else list(written))
+        reply = Reply(self._events, results, self._news, self._printed.take(), received, perf_counter())
+        self._events, self._news, self._written, self._due = [], {}, set(), math.inf
+        return pickle.dumps(reply, pickle.HIGHEST_PROTOCOL)

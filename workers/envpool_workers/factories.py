@@ -1,0 +1,60 @@
+"""Calls users' factories."""
+
+from __future__ import annotations
+
+import contextlib
+import inspect
+import pickle
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from envpool_svc.exchange.messages import Recipe
+from envpool_workers import registry as _registry
+
+
+class Factories:
+    """Makes env `i` from its factory and keyword arguments."""
+
+    def __init__(
+        self,
+        load: Callable[[int], Callable[..., object]],
+        kwargs: Callable[[int], dict[str, Any]],
+        choices: Sequence[tuple[int, int]],
+    ) -> None:
+        self._load = load
+        self._kwargs = kwargs
+        self._choices = choices
+        self._loaded: dict[int, Callable[..., object]] = {}
+
+    @classmethod
+    def from_recipe(cls, recipe: Recipe) -> Factories:
+        """Each env unpickles its own arguments, so that envs of one worker share no mutable value."""
+        _registry.install(recipe.registrations)
+        return cls(
+            lambda index: pickle.loads(recipe.factories[index]),
+            lambda index: pickle.loads(recipe.kwargs[index]),
+            recipe.choices,
+        )
+
+    def load(self, index: int) -> Callable[..., object]:
+        """Return a factory, importing what it refers to on first use."""
+        if index not in self._loaded:
+            self._loaded[index] = self._load(index)
+        return self._loaded[index]
+
+    def bind(self, env: int) -> Callable[[], object]:
+        """Return the call that makes this env."""
+        factory_index, kwargs_index = self._choices[env]
+        factory, kwargs = self.load(factory_index), self._kwargs(kwargs_index)
+        if _wants_index(factory):
+            kwargs = {"env_index": env, **kwargs}
+        return lambda: factory(**kwargs)
+
+
+def _wants_index(factory: Callable[..., object]) -> bool:
+    if "env_index" in getattr(factory, "keywords", ()):
+        return False
+    # Classes written in C may have no signature.
+    with contextlib.suppress(ValueError):
+        return "env_index" in inspect.signature(factory).parameters
+    return False

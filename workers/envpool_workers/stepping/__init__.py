@@ -1,0 +1,1 @@
+"""Builds, resets and steps a worker's envs. Nothing here is public."""
