@@ -1,14 +1,18 @@
 """Transforms for a TransformedEnv. They run in the worker, on NumPy data, and change the specs to match."""
 
-from envpool_svc.envs._array_transforms import (
+from envpool_svc.envs.internal import (
     CatFrames,
     CatTensors,
+    Compose,
     DoubleToFloat,
     ObservationNorm,
     RescaleAction,
+    RewardClipping,
+    RewardScaling,
+    RewardSum,
+    StepCounter,
+    Transform,
 )
-from envpool_svc.envs._episode_transforms import RewardClipping, RewardScaling, RewardSum, StepCounter
-from envpool_svc.envs._transform import Compose, Transform
 
 __all__ = [
     "CatFrames",

@@ -14,7 +14,7 @@ from envpool_svc.cli._outcome import FAILED, Outcome
 from envpool_svc.cli._progress import progress
 from envpool_svc.cli._sources import Source
 from envpool_svc.cli._warnings import Warnings
-from envpool_svc.envs._report import Report
+from envpool_svc.envs.checking import Report
 from envpool_svc.errors import Problem, WorkerDiedError
 from envpool_svc.pool import AsyncEnvPool
 

@@ -20,9 +20,7 @@ import gymnasium
 from envpool_svc.cli._advice import install_advice, user_traceback
 from envpool_svc.cli._outcome import Failure, WrongCall
 from envpool_svc.cli._sources import Source, build
-from envpool_svc.envs._check import inspect_env
-from envpool_svc.envs._findings import Findings
-from envpool_svc.envs._report import Report
+from envpool_svc.envs.checking import Findings, Report, inspect_env
 from envpool_svc.envs.internal import adapt
 from envpool_svc.errors import Problem
 

@@ -5,10 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, TypeVar
 
-import gymnasium
-
-from envpool_svc.specs import Composite, from_gymnasium, to_gymnasium
-from envpool_svc.specs.internal import as_spec
+from envpool_svc.envs._declared import DeclaringEnv
 
 if TYPE_CHECKING:
     from envpool_svc.envs._report import Report
@@ -16,65 +13,7 @@ if TYPE_CHECKING:
 _Self = TypeVar("_Self", bound="EnvBase")
 
 
-class _Declared:
-    """A spec attribute that also takes a space or a dict, and is None until it is set."""
-
-    def __set_name__(self, owner: type, name: str) -> None:
-        self.name = name
-
-    def __get__(self, env: Any, owner: type | None = None) -> Any:
-        return self if env is None else vars(env).get(self.name)
-
-    def __set__(self, env: Any, value: Any) -> None:
-        vars(env)[self.name] = None if value is None else as_spec(value)
-
-
-class _Info(_Declared):
-    """The info spec, which starts empty so that keys can be added to it."""
-
-    def __get__(self, env: Any, owner: type | None = None) -> Any:
-        if env is not None and vars(env).get(self.name) is None:
-            vars(env)[self.name] = Composite()
-        return super().__get__(env, owner)
-
-
-class _Paired(_Declared):
-    """One of a spec and its space. The one that was set last is the truth, and the other follows it."""
-
-    def __init__(self, twin: str) -> None:
-        self.twin = twin
-
-    def __set__(self, env: Any, value: Any) -> None:
-        vars(env).pop(self.twin, None)
-        if self.name.endswith("_spec"):
-            super().__set__(env, value)
-        else:
-            vars(env)[self.name] = value
-        # A value that the class gave the twin cannot follow this one, so the instance gets its own.
-        if value is not None and not hasattr(getattr(type(env), self.twin), "__get__"):
-            spec = as_spec(value)
-            vars(env)[self.twin] = spec if self.twin.endswith("_spec") else to_gymnasium(spec)
-
-    def __get__(self, env: Any, owner: type | None = None) -> Any:
-        own = super().__get__(env, owner)
-        if own is not None:
-            return own
-        # A subclass may have replaced the twin with a class attribute or a property.
-        paired = isinstance(getattr(type(env), self.twin), _Paired)
-        twin = vars(env).get(self.twin) if paired else getattr(env, self.twin)
-        if twin is None:
-            return None
-        if self.name.endswith("_spec"):
-            return from_gymnasium(twin)
-        # The space is kept, since it has a generator that callers seed, until the spec changes.
-        spec, kept = as_spec(twin), vars(env).get(f"_kept_{self.name}")
-        if kept is None or kept[0] != spec:
-            kept = (spec.copy() if isinstance(spec, Composite) else spec, to_gymnasium(spec))
-            vars(env)[f"_kept_{self.name}"] = kept
-        return kept[1]
-
-
-class EnvBase(gymnasium.Env[Any, Any]):
+class EnvBase(DeclaringEnv):
     """A Gymnasium env that carries specs. Write `reset` and `step` as for any Gymnasium env.
 
     Set the specs on the class or the instance. The spaces follow them, and the other way round.
@@ -86,20 +25,14 @@ class EnvBase(gymnasium.Env[Any, Any]):
         info_spec: a Composite of the info keys that belong in a pool's batches.
     """
 
-    observation_spec: Any = _Paired("observation_space")
-    action_spec: Any = _Paired("action_space")
-    observation_space: Any = _Paired("observation_spec")
-    action_space: Any = _Paired("action_spec")
-    reward_spec: Any = _Declared()
-    info_spec: Any = _Info()
-
     def check_env_specs(
         self, *, steps: int = 1000, seed: int = 0, policy: Callable[[Any], Any] | None = None
     ) -> Report:
         """Run `check_env_specs` on this env."""
-        from envpool_svc.envs._check import check_env_specs
+        # Imported here, since every worker loads this module and few need the checker.
+        from envpool_svc.envs._check_run import require_sound
 
-        return check_env_specs(self, steps=steps, seed=seed, policy=policy)
+        return require_sound(self, steps, seed, policy)
 
     def auto_specs_(self: _Self, policy: Callable[[Any], Any] | None = None, *, steps: int = 32) -> _Self:
         """Infer the specs that are missing from a run of `steps` steps, and return this env.

@@ -1,29 +1,14 @@
-"""The checker: runs an env, and lists every way in which it breaks its specs."""
+"""The checker, for any supported env."""
 
 from __future__ import annotations
 
-import copy
-import numbers
-import traceback
-from collections.abc import Callable, Mapping
 from typing import Any
 
-import numpy as np
-
-from envpool_svc.envs._adapt import Env, adapt, describe
-from envpool_svc.envs._convention import OLD_RESET, OLD_STEP, bad_reset, bad_step, is_reset, is_step
+from envpool_svc.envs._adapt import adapt
+from envpool_svc.envs._check_run import Policy, record_unusable, require_sound, run_check
 from envpool_svc.envs._findings import Findings
-from envpool_svc.envs._generators import borrowed_generators
 from envpool_svc.envs._report import Report
-from envpool_svc.errors import SpecError
-from envpool_svc.specs.internal import Description, Mismatch, as_numbers
-
-Policy = Callable[[Any], Any]
-OnPhase = Callable[[str, int | None], None]
-
-_REPLAYED_STEPS = 10
-_MOST_FAILURES = 3
-"""After so many resets or steps in a row have given nothing to go on with, the run ends."""
+from envpool_svc.specs.internal import Mismatch
 
 
 def check_env_specs(env: Any, *, steps: int = 1000, seed: int = 0, policy: Policy | None = None) -> Report:
@@ -41,200 +26,18 @@ def check_env_specs(env: Any, *, steps: int = 1000, seed: int = 0, policy: Polic
     Raises:
         SpecError: `problems` lists every distinct problem, an exception from the env included.
     """
-    report = inspect_env(adapt(env), steps=steps, seed=seed, policy=policy)
-    if report.problems:
-        raise SpecError(str(report), report.problems)
-    return report
+    return require_sound(adapt(env), steps, seed, policy)
 
 
-def inspect_env(
-    made: object,
-    *,
-    steps: int = 1000,
-    seed: int = 0,
-    policy: Policy | None = None,
-    on_phase: OnPhase | None = None,
-    findings: Findings | None = None,
-) -> Report:
-    """Return what `check_env_specs` finds, raising for no fault of the env.
-
-    `on_phase(phase, step)` is called before each call of the env: `("reset", None)`, or `("step", 17)`.
-    `findings` is filled in as the run goes, so that `on_phase` can save what was found so far.
-    """
-    if steps < 1 or not isinstance(seed, numbers.Integral) or seed < 0:
-        raise ValueError(
-            f"`steps` must be 1 or more and `seed` an integer of 0 or more, not {steps} and {seed!r}."
-        )
-    # Gymnasium and `random` refuse NumPy's integers.
-    seed, findings = int(seed), findings or Findings()
-    with borrowed_generators(seed):
-        try:
-            env = adapt(made)
-            described = describe(env)
-        except SpecError as error:
-            findings.report.problems += error.problems
-            findings.hint(str(error))
-        except TypeError as error:
-            findings.problem("env", Mismatch("one env", type(made).__name__, hint=str(error)), "type")
-        except Exception as error:
-            _raised(findings, error)
-        else:
-            _Run(env, described, findings, on_phase).check(steps, seed, policy)
+def inspect_env(made: object, *, findings: Findings | None = None, **options: Any) -> Report:
+    """Do `run_check` on whatever a factory made. If that is not a usable env, the report says so."""
+    findings = findings or Findings()
+    try:
+        env = adapt(made)
+    except TypeError as error:
+        findings.problem("env", Mismatch("one env", type(made).__name__, hint=str(error)), "type")
+    except Exception as error:
+        record_unusable(findings, error)
+    else:
+        run_check(env, findings=findings, **options)
     return findings.report
-
-
-class _Run:
-    """Drives one env, and goes on past its faults where it can, so that one report has them all."""
-
-    def __init__(
-        self, env: Env, described: Description, findings: Findings, on_phase: OnPhase | None
-    ) -> None:
-        self.env, self.described, self.findings, self.on_phase = env, described, findings, on_phase
-        self.takes_seed = True
-
-    def check(self, steps: int, seed: int, policy: Policy | None) -> None:
-        findings, report, rng = self.findings, self.findings.report, np.random.default_rng(seed)
-        # The opening of the first episode, as pairs of action and observation, to be replayed.
-        opening: list[tuple[Any, Any]] = []
-        resets = failures = 0
-        replayable = True
-        outcome: tuple[Any, bool] | None = None
-        while report.steps < steps and failures < _MOST_FAILURES:
-            action = None
-            if outcome is None or outcome[1]:
-                outcome = self._reset(None if resets else seed)
-                resets += 1
-            else:
-                try:
-                    action = self.described.action.rand(rng=rng) if policy is None else policy(outcome[0])
-                except NotImplementedError:
-                    if policy is not None:
-                        raise
-                    hint = "Give the space a `sample` method, or pass `policy=`."
-                    findings.problem("action", Mismatch("a space that samples", "none", hint=hint), "sample")
-                    return
-                report.steps += 1
-                outcome = self._step(copy.deepcopy(action), report.steps)
-                if outcome is not None:
-                    report.episodes += outcome[1]
-                    failures = 0
-            failures += outcome is None
-            if outcome is not None and resets == 1 and len(opening) <= _REPLAYED_STEPS:
-                try:
-                    opening.append(copy.deepcopy((action, outcome[0])))
-                except TypeError as error:
-                    # A pool could not send it either.
-                    mismatch = Mismatch("a value that can be pickled", str(error))
-                    findings.problem("observation", mismatch, "pickle")
-                    replayable = False
-        if failures >= _MOST_FAILURES:
-            findings.note(f"The check ended early, after {failures} failures in a row.")
-            return
-        if opening and replayable and self.takes_seed:
-            self._replay(opening, seed)
-        if not report.episodes:
-            findings.note(
-                f"No episode ended in {steps} steps, so an episode's end is unchecked. Try more steps."
-            )
-        for name in self.described.info:
-            if name not in findings.info_seen:
-                findings.note(f"The declared info key {name!r} never appeared.")
-
-    def _replay(self, opening: list[tuple[Any, Any]], seed: int) -> None:
-        for step, (action, observation) in enumerate(opening):
-            outcome = self._step(action, step) if step else self._reset(seed)
-            if outcome is None:
-                return
-            if _differ(outcome[0], observation):
-                self.findings.note(
-                    f"The seed seems to be ignored: two runs from reset(seed={seed}) differ "
-                    f"{f'on step {step}' if step else 'in their first observation'}. "
-                    "Call `super().reset(seed=seed)`, and draw from `self.np_random`."
-                )
-                return
-            if outcome[1]:
-                return
-
-    def _enter(self, phase: str, step: int | None) -> None:
-        self.findings.phase, self.findings.step = phase, step
-        if self.on_phase is not None:
-            self.on_phase(phase, step)
-
-    def _reset(self, seed: int | None) -> tuple[Any, bool] | None:
-        """Return the observation and False, or None if there is nothing to go on with."""
-        self._enter("reset", None)
-        findings = self.findings
-        result: Any
-        try:
-            result = self.env.reset(seed=seed, options=None) if self.takes_seed else self.env.reset()
-        except (Exception, SystemExit) as error:
-            text = str(error)
-            if self.takes_seed and any(f"keyword argument '{name}'" in text for name in ("seed", "options")):
-                self.takes_seed = False
-                findings.problem("reset", Mismatch("reset(seed=, options=)", text, hint=OLD_RESET), "call")
-                return self._reset(seed)
-            _raised(findings, error)
-            return None
-        if is_reset(result):
-            findings.info(self.described, result[1])
-            observation = result[0]
-        else:
-            findings.problem("reset", bad_reset(result), "result")
-            if result is None:
-                return None
-            paired = isinstance(result, tuple) and len(result) == 2
-            observation = result[0] if paired and not self.described.observation.is_in(result) else result
-        findings.value("observation", self.described.observation, observation)
-        return observation, False
-
-    def _step(self, action: Any, step: int) -> tuple[Any, bool] | None:
-        """Return the observation and whether the episode ended, or None if there is nothing to go on with."""
-        self._enter("step", step)
-        findings = self.findings
-        try:
-            result: Any = self.env.step(action)
-        except (Exception, SystemExit) as error:
-            _raised(findings, error)
-            return None
-        if not is_step(result):
-            findings.problem("step", bad_step(result), "result")
-            if not (isinstance(result, tuple | list) and len(result) in (4, 5)):
-                return None
-            result = (*result[:3], False if len(result) == 4 else result[3], {})
-        observation, reward, terminated, truncated, info = result
-        findings.value("observation", self.described.observation, observation)
-        findings.reward(self.described, reward)
-        done = findings.flag("terminated", terminated) | findings.flag("truncated", truncated)
-        findings.info(self.described, info)
-        return observation, done
-
-
-def _raised(findings: Findings, error: BaseException) -> None:
-    if isinstance(error, SpecError) and error.problems:
-        # A transform met data that does not fit the specs of the env inside it.
-        for problem in error.problems:
-            mismatch = Mismatch(problem.expected, problem.found, hint=str(error).splitlines()[0])
-            old = next((hint for hint in (OLD_RESET, OLD_STEP) if hint in str(error)), None)
-            mismatch.hint = old or mismatch.hint
-            findings.problem(problem.key, mismatch, "inner")
-        return
-    frames = traceback.extract_tb(error.__traceback__)[1:]
-    hint = "".join(["it raised here:\n", *traceback.format_list(frames[-3:])]).rstrip()
-    if "(expected 5, got 4)" in str(error):
-        # A wrapper unpacked the result before the checker could see it.
-        hint += f"\n{OLD_STEP}"
-    place = [(frame.filename, frame.lineno) for frame in frames[-1:]]
-    mismatch = Mismatch("no exception", f"{type(error).__name__}: {error}", hint=hint)
-    findings.problem(findings.phase, mismatch, (type(error), *place))
-
-
-def _differ(left: Any, right: Any) -> bool:
-    """Say whether two observations are known to differ. Objects with no equality are not."""
-    if isinstance(left, Mapping) and isinstance(right, Mapping):
-        return left.keys() != right.keys() or any(_differ(left[key], right[key]) for key in left)
-    if isinstance(left, tuple | list) and isinstance(right, tuple | list):
-        return len(left) != len(right) or any(map(_differ, left, right))
-    if isinstance(left, str | bytes):
-        return not isinstance(right, str | bytes) or left != right
-    first, second = as_numbers(left), as_numbers(right)
-    return first is not None and second is not None and not np.array_equal(first, second, equal_nan=True)

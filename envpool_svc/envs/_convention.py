@@ -2,7 +2,14 @@
 
 from __future__ import annotations
 
+import dis
+import inspect
+import traceback
+from types import TracebackType
 from typing import Any
+
+import gymnasium
+from gymnasium.utils import passive_env_checker
 
 from envpool_svc.errors import Problem, SpecError
 from envpool_svc.specs.internal import Mismatch, value_text
@@ -18,6 +25,11 @@ OLD_STEP = (
 )
 _NO_INFO = "Return `{}` as the info where there is nothing to report."
 _NO_RETURN = "Is the `return` missing?"
+_OLD_WRAPPER = (
+    "The wrapper {} looks like the old Gym API. Its `step` must take five values from the env inside: "
+    "`observation, reward, terminated, truncated, info`."
+)
+_ASYNC = "The env has an `async def {0}`, and nothing awaits it. Make it a plain `def {0}`."
 
 
 def bad_reset(result: Any) -> Mismatch:
@@ -25,7 +37,9 @@ def bad_reset(result: Any) -> Mismatch:
     expected = "(observation, info dict)"
     if result is None:
         return Mismatch(expected, "None", hint=_NO_RETURN)
-    if isinstance(result, tuple) and len(result) == 2:
+    if inspect.iscoroutine(result):
+        return _never_awaited(expected, result, "reset")
+    if isinstance(result, tuple | list) and len(result) == 2:
         # Unless the info is None, this may be an old env's tuple observation.
         hint = _NO_INFO if result[1] is None else OLD_RESET
         return Mismatch(expected, f"a pair whose info is {value_text(result[1])}", hint=hint)
@@ -35,11 +49,19 @@ def bad_reset(result: Any) -> Mismatch:
 def bad_step(result: Any) -> Mismatch:
     """Describe a result of `step` that is not five values, the last an info dict."""
     expected = "(observation, reward, terminated, truncated, info dict)"
+    if inspect.iscoroutine(result):
+        return _never_awaited(expected, result, "step")
     count = len(result) if isinstance(result, tuple | list) else None
     if count == 5:
         return Mismatch(expected, f"five values whose info is {value_text(result[4])}", hint=_NO_INFO)
     hint = OLD_STEP if count == 4 else _NO_RETURN if result is None else ""
     return Mismatch(expected, value_text(result), hint=hint)
+
+
+def _never_awaited(expected: str, coroutine: Any, method: str) -> Mismatch:
+    # Closing it keeps Python from adding a warning that it was never awaited.
+    coroutine.close()
+    return Mismatch(expected, "a coroutine", hint=_ASYNC.format(method))
 
 
 def is_reset(result: Any) -> bool:
@@ -61,4 +83,105 @@ def spec_error(subject: str, key: str, mismatch: Mismatch, phase: str = "") -> S
         f"  found     {mismatch.found}",
     ]
     problem = Problem(key, mismatch.expected, mismatch.found, phase)
-    return SpecError("\n".join([*lines, mismatch.hint]).rstrip(), [problem])
+    error = SpecError("\n".join([*lines, mismatch.hint]).rstrip(), [problem])
+    vars(error)["_hint"] = mismatch.hint
+    return error
+
+
+def old_api_hint(error: BaseException, env: object = None) -> str:
+    """Return the remedy if `error`, from `reset` or `step`, is due to the old Gym API, and otherwise "".
+
+    A wrapper meets a bad result before the caller can see it, and raises. So this looks at what the env
+    returned, where a frame still holds that, and otherwise at whether the raising frame is a wrapper's own.
+    An `async def` method under a wrapper fails in the same place, and gets its own remedy.
+
+    Args:
+        env: the env that was called. Without it, a `reset` that takes no seed is recognised only under a
+            wrapper, or where the caller's frame has the env in a local variable.
+    """
+    if isinstance(error, SpecError):
+        hint = vars(error).get("_hint")
+        return hint if hint in (OLD_RESET, OLD_STEP, *map(_ASYNC.format, ("reset", "step"))) else ""
+    if refused_seed(error, env):
+        return OLD_RESET
+    return _hint_from_result(error) or _hint_from_unpacking(error)
+
+
+def refused_seed(error: BaseException, env: object = None) -> bool:
+    """Say whether `error` arose from calling a `reset` that takes no `seed` or no `options`."""
+    if not isinstance(error, TypeError) or (last := _raising_frame(error)) is None:
+        return False
+    # Arguments that do not fit raise in the caller's frame, since the method never gets one of its own.
+    variables, method = last.tb_frame.f_locals, last.tb_frame.f_code.co_name
+    if last.tb_frame.f_code is passive_env_checker.env_reset_passive_checker.__code__:
+        called = [variables["env"]]
+    elif method == "reset" and (inner := _inner_env(variables.get("self"))) is not None:
+        called = [inner]
+    elif last.tb_frame.f_globals.get("__name__", "").startswith(("envpool_svc.", "envpool_workers.")):
+        called = [each for each in (env, *variables.values()) if isinstance(each, gymnasium.Env)]
+    else:
+        return False
+    return any(_takes_no_seed(each) for each in called)
+
+
+def _inner_env(layer: object) -> Any:
+    """Return the env inside a wrapper or an adapter, or None."""
+    attributes = getattr(layer, "__dict__", {})
+    inner = attributes.get("env", attributes.get("_inner"))
+    return inner if hasattr(inner, "reset") else None
+
+
+def _takes_no_seed(env: Any) -> bool:
+    try:
+        inspect.signature(env.reset).bind_partial(seed=None, options=None)
+    except TypeError:
+        return True
+    except ValueError:
+        # A method that is written in C may have no signature.
+        pass
+    return False
+
+
+def _hint_from_result(error: BaseException) -> str:
+    """Judge the result at which Gymnasium's passive checker, which `gymnasium.make` adds, has raised."""
+    for frame, _ in traceback.walk_tb(error.__traceback__):
+        for checker, is_good, describe in (
+            (passive_env_checker.env_reset_passive_checker, is_reset, bad_reset),
+            (passive_env_checker.env_step_passive_checker, is_step, bad_step),
+        ):
+            if frame.f_code is checker.__code__ and "result" in frame.f_locals:
+                result = frame.f_locals["result"]
+                hint = "" if is_good(result) else describe(result).hint
+                return "" if hint in (_NO_INFO, _NO_RETURN) else hint
+    return ""
+
+
+def _hint_from_unpacking(error: BaseException) -> str:
+    """Judge an error that a wrapper's own `reset` or `step` raised while it unpacked a result."""
+    if not isinstance(error, TypeError | ValueError) or (last := _raising_frame(error)) is None:
+        return ""
+    code, wrapper = last.tb_frame.f_code, last.tb_frame.f_locals.get("self")
+    if code.co_name not in ("reset", "step") or not isinstance(wrapper, gymnasium.Wrapper):
+        return ""
+    failed = next(each for each in dis.get_instructions(code) if each.offset == last.tb_lasti)
+    if failed.opname != "UNPACK_SEQUENCE":
+        return ""
+    if inspect.iscoroutinefunction(
+        getattr(getattr(wrapper.unwrapped, "_inner", wrapper.unwrapped), code.co_name, None)
+    ):
+        return _ASYNC.format(code.co_name)
+    # A ValueError means another number of values, and a TypeError something that has none.
+    has_values = isinstance(error, ValueError)
+    if (code.co_name, failed.arg) == ("reset", 2):
+        is_number = isinstance(wrapper.env.observation_space, gymnasium.spaces.Discrete)
+        return OLD_RESET if has_values or is_number else ""
+    if code.co_name == "step" and has_values:
+        return {5: OLD_STEP, 4: _OLD_WRAPPER.format(type(wrapper).__name__)}.get(failed.argval, "")
+    return ""
+
+
+def _raising_frame(error: BaseException) -> TracebackType | None:
+    last = error.__traceback__
+    while last is not None and last.tb_next is not None:
+        last = last.tb_next
+    return last

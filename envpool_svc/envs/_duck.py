@@ -18,8 +18,6 @@ _DECLARATIONS = {
 class Adapter(EnvBase):
     """A Gymnasium env round `inner`, which is not one. Remote calls reach `inner` first."""
 
-    _rooted = False  # As in Description.
-
     def __init__(self, inner: Any) -> None:
         self._inner = inner
         self.render_mode = getattr(inner, "render_mode", None)
@@ -48,8 +46,11 @@ class Adapter(EnvBase):
             return True
         return False
 
+    def _class_name(self) -> str:
+        return type(self._inner).__name__
+
     def __str__(self) -> str:
-        return f"<{type(self._inner).__name__} instance>"
+        return f"<{self._class_name()} instance>"
 
 
 class DuckEnv(Adapter):

@@ -4,22 +4,20 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Callable, Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
-from envpool_svc.envs._adapt import declared_spec, reward_spec
 from envpool_svc.envs._convention import bad_reset, bad_step, is_reset, is_step, spec_error
+from envpool_svc.envs._declared import DeclaringEnv
+from envpool_svc.envs._describe import declared_spec, reward_spec
 from envpool_svc.envs._generators import borrowed_generators
 from envpool_svc.errors import Problem, SpecError
 from envpool_svc.specs import Composite, NonTensor, Spec, Unbounded
 from envpool_svc.specs.internal import as_numbers, children, is_tuple, spec_text
 
-if TYPE_CHECKING:
-    from envpool_svc.envs._base import EnvBase
 
-
-def infer_specs(env: EnvBase, policy: Callable[[Any], Any] | None, steps: int) -> None:
+def infer_specs(env: DeclaringEnv, policy: Callable[[Any], Any] | None, steps: int) -> None:
     """Set the specs that `env` lacks. If any cannot be inferred, none is set."""
     if steps < 1:
         raise ValueError(f"`steps` must be 1 or more, not {steps}.")

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from envpool_svc.envs._adapt import reward_spec
+from envpool_svc.envs._describe import reward_spec
 from envpool_svc.specs import Composite, Spec
 from envpool_svc.specs.internal import Description, as_spec
 

@@ -7,9 +7,10 @@ from typing import Any
 import gymnasium
 
 from envpool_svc.common import notice
-from envpool_svc.envs._adapt import adapt, describe
+from envpool_svc.envs._adapt import adapt
 from envpool_svc.envs._base import EnvBase
 from envpool_svc.envs._convention import bad_reset, bad_step, is_reset, is_step, spec_error
+from envpool_svc.envs._describe import describe
 from envpool_svc.envs._transform import Compose, Transform, require_transform, transform_description
 
 _FLATTENED = (

@@ -1,9 +1,27 @@
 """What the library's other packages use of envs, beyond the public names. Nothing here is public."""
 
-from envpool_svc.envs._adapt import adapt, describe
-from envpool_svc.envs._convention import OLD_RESET, OLD_STEP, bad_reset, bad_step, is_reset
+from envpool_svc.envs._adapt import adapt
+from envpool_svc.envs._array_transforms import (
+    CatFrames,
+    CatTensors,
+    DoubleToFloat,
+    ObservationNorm,
+    RescaleAction,
+)
+from envpool_svc.envs._convention import (
+    OLD_RESET,
+    OLD_STEP,
+    bad_reset,
+    bad_step,
+    is_reset,
+    is_step,
+    old_api_hint,
+)
+from envpool_svc.envs._describe import describe
 from envpool_svc.envs._duck import Adapter
+from envpool_svc.envs._episode_transforms import RewardClipping, RewardScaling, RewardSum, StepCounter
 from envpool_svc.envs._special_specs import FLAGS, RENAMED, OneHot, Total
+from envpool_svc.envs._transform import Compose, Transform
 
 __all__ = [
     "FLAGS",
@@ -11,11 +29,24 @@ __all__ = [
     "OLD_STEP",
     "RENAMED",
     "Adapter",
+    "CatFrames",
+    "CatTensors",
+    "Compose",
+    "DoubleToFloat",
+    "ObservationNorm",
     "OneHot",
+    "RescaleAction",
+    "RewardClipping",
+    "RewardScaling",
+    "RewardSum",
+    "StepCounter",
     "Total",
+    "Transform",
     "adapt",
     "bad_reset",
     "bad_step",
     "describe",
     "is_reset",
+    "is_step",
+    "old_api_hint",
 ]

@@ -10,16 +10,10 @@ from numpy.typing import ArrayLike
 
 from envpool_svc.errors import SpecError
 from envpool_svc.specs._base import Shape, ShapeLike, Spec, as_dtype, as_shape
+from envpool_svc.specs._values import Mismatch, limits
 
 _OPEN_REACH = 100
 """How far `rand` goes along an integer range that has no end."""
-
-
-def limits(dtype: np.dtype[Any]) -> tuple[Any, Any]:
-    """Return the least and the greatest value of `dtype`, as Python numbers."""
-    if dtype.kind == "f":
-        return -np.inf, np.inf
-    return (0, 1) if dtype.kind == "b" else (np.iinfo(dtype).min, np.iinfo(dtype).max)
 
 
 def _compact(array: np.ndarray) -> np.ndarray:
@@ -120,6 +114,33 @@ class Array(Spec):
         expanded = copy.copy(self)
         expanded._shape = lead + self._shape
         return expanded
+
+    def _check_values(self, array: np.ndarray) -> None:
+        floats = self._dtype.kind == "f"
+        if floats and array.dtype != self._dtype:
+            # A reward is float64 here, and is judged as it will be stored.
+            with np.errstate(over="ignore", under="ignore"):
+                array = array.astype(self._dtype)
+        if isinstance(self, Unbounded):
+            if not floats:
+                return
+            good = np.isfinite(array)
+        else:
+            # NaN fails both comparisons, and infinity fails one unless a bound is open.
+            good = (array >= self._low) & (array <= self._high)
+            if floats and not self._closed:
+                good &= np.isfinite(array)
+        if np.count_nonzero(good) != good.size:
+            raise self._first_bad(np.asarray(array), np.asarray(good))
+
+    def _first_bad(self, array: np.ndarray, good: np.ndarray) -> Mismatch:
+        index = tuple(int(i) for i in np.unravel_index(good.argmin(), good.shape))
+        value, place = array[index], f" at {list(index)}" if array.size > 1 else ""
+        if not np.isfinite(value):
+            return Mismatch("a finite value", f"{'NaN' if np.isnan(value) else value}{place}")
+        low, high = (np.broadcast_to(bound, array.shape)[index] for bound in (self._low, self._high))
+        bounds = f"[{low!s}, {high!s}]" if self._dtype.kind == "f" else f"{int(low)}..{int(high)}"
+        return Mismatch(f"a value in {bounds}", f"{value!s}{place}")
 
     def _identity(self) -> tuple[Any, ...]:
         arrays = (self._low, self._high, self._open_low, self._open_high) if 0 not in self._shape else ()

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from envpool_svc.errors import SpecError
+from envpool_svc.specs._values import Mismatch, array_text, convert
 
 Shape = tuple[int, ...]
 ShapeLike = int | Iterable[int]
@@ -46,9 +47,11 @@ class Spec(abc.ABC):
 
     def is_in(self, value: Any) -> bool:
         """Say whether `value` has this spec's keys, shape and kind of dtype, is finite and is in bounds."""
-        from envpool_svc.specs._conform import fits
-
-        return fits(self, value)
+        try:
+            self._check_values(self._conform(value)[0])
+        except Mismatch:
+            return False
+        return True
 
     def expand(self, *shape: Any) -> Any:
         """Return the spec of a batch of these values: `shape` is put in front of every shape."""
@@ -62,6 +65,18 @@ class Spec(abc.ABC):
 
     @abc.abstractmethod
     def _expand(self, lead: Shape) -> Spec: ...
+
+    def _conform(self, value: Any) -> tuple[np.ndarray, bool]:
+        """Do `conform` for a leaf."""
+        return convert(value, self._shape, self._dtype)
+
+    def _check_values(self, array: np.ndarray) -> None:
+        """Do `check_values` for a leaf."""
+        raise NotImplementedError(f"{type(self).__name__} is not a leaf.")
+
+    def _text(self) -> str:
+        """Return what this spec expects, for an error."""
+        return array_text(self._shape, self._dtype)
 
     def _bounds_text(self) -> str:
         """Return the bounds as a short table cell, empty where there are none."""

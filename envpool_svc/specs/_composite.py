@@ -10,6 +10,8 @@ import numpy as np
 from envpool_svc.common import suggestion
 from envpool_svc.errors import SpecError
 from envpool_svc.specs._base import Shape, ShapeLike, Spec, as_shape
+from envpool_svc.specs._leaf_spaces import leaf_spec
+from envpool_svc.specs._values import Mismatch, value_text
 
 
 def as_spec(value: Any) -> Spec:
@@ -18,9 +20,23 @@ def as_spec(value: Any) -> Spec:
         return value
     if isinstance(value, dict | tuple | list):
         return Composite(value)
-    from envpool_svc.specs._gymnasium import from_gymnasium
+    return space_spec(value)
 
-    return from_gymnasium(value)
+
+def space_spec(space: Any) -> Spec:
+    """Return the spec of a Gymnasium space, nested or not."""
+    from gymnasium import spaces
+
+    if isinstance(space, spaces.Tuple):
+        return Composite(space.spaces)
+    if not isinstance(space, spaces.Dict):
+        return leaf_spec(space)
+    composite = Composite()
+    for key, child in space.spaces.items():
+        if str(key) in composite._specs:
+            raise SpecError(f"Two keys of {list(space)} would both be named {str(key)!r}. Rename one.")
+        composite._put(key, child)
+    return composite
 
 
 def _path(key: Any) -> tuple[Hashable, ...]:
@@ -196,6 +212,42 @@ class Composite(Spec, MutableMapping[Any, Any]):
         for key in keys:
             self.pop(key, None)
         return moved
+
+    def is_in(self, value: Any) -> bool:
+        """Say whether every leaf of `value` is in its spec. It may also be one row of a pool's batch."""
+        if isinstance(value, Mapping) and set(value.keys()) == set(self):
+            return all(spec.is_in(value[name]) for name, spec in self._specs.items())
+        return not self._key_mismatches(value) and all(
+            spec.is_in(value[key]) for _, key, spec in self._children()
+        )
+
+    def _key_mismatches(self, value: Any) -> list[Mismatch]:
+        if self._is_tuple():
+            sized = isinstance(value, tuple | list) or (isinstance(value, np.ndarray) and value.ndim)
+            if sized and len(value) == len(self):
+                return []
+        elif isinstance(value, Mapping):
+            declared = {key: (name, spec) for name, key, spec in self._children()}
+            # Not `in value`: a TensorDict iterates over rows.
+            present = dict.fromkeys(value.keys())
+            missing = dict(entry for key, entry in declared.items() if key not in present)
+            extra = [key for key in present if key not in declared]
+            return [Mismatch(spec._text(), "no such key", (name,)) for name, spec in missing.items()] + [
+                Mismatch(
+                    "no such key", value_text(value[key]), (str(key),), suggestion(str(key), missing).strip()
+                )
+                for key in extra
+            ]
+        return [Mismatch(self._text(), value_text(value))]
+
+    def _text(self) -> str:
+        if self._is_tuple():
+            return f"a tuple of {len(self)}"
+        return f"a dict with the keys {list(self._keys.values())}"
+
+    def _children(self) -> list[tuple[str, Hashable, Spec]]:
+        keys = range(len(self)) if self._is_tuple() else self._keys.values()
+        return [(name, key, spec) for (name, spec), key in zip(self._specs.items(), keys, strict=True)]
 
     def _is_tuple(self) -> bool:
         # An edit can leave names that no tuple has.

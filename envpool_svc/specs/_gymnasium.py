@@ -10,14 +10,11 @@ from envpool_svc.errors import SpecError
 from envpool_svc.specs._arrays import (
     Array,
     Binary,
-    Bounded,
     Categorical,
     MultiCategorical,
-    Unbounded,
-    _compact,
 )
 from envpool_svc.specs._base import Spec
-from envpool_svc.specs._composite import Composite
+from envpool_svc.specs._composite import Composite, space_spec
 from envpool_svc.specs._non_tensor import NonTensor
 from envpool_svc.specs._tree import children, is_tuple
 
@@ -31,50 +28,7 @@ def from_gymnasium(space: gymnasium.Space[Any]) -> Spec:
     Raises:
         SpecError: `space` is not a space, has a dtype that torch lacks, or has two keys of one name.
     """
-    from gymnasium import spaces
-
-    from envpool_svc.specs._any_space import AnyObject
-
-    match space:
-        case spaces.Box():
-            return _from_box(space)
-        case spaces.Discrete():
-            return Categorical(int(space.n), int(space.start), dtype=space.dtype)
-        case spaces.MultiDiscrete():
-            return MultiCategorical(space.nvec, space.start, dtype=space.dtype)
-        case spaces.MultiBinary():
-            return Binary(space.n)
-        case spaces.Tuple():
-            return Composite(space.spaces)
-        case spaces.Dict():
-            composite = Composite()
-            for key, child in space.spaces.items():
-                if str(key) in composite._specs:
-                    raise SpecError(
-                        f"Two keys of {list(space)} would both be named {str(key)!r}. Rename one."
-                    )
-                composite._put(key, child)
-            return composite
-        case AnyObject():
-            return NonTensor(example=space._example)
-        case spaces.Space():
-            return NonTensor(space)
-    is_old = type(space).__module__.startswith("gym.")
-    old = " That is the old `gym` package: use `gymnasium.spaces`." if is_old else ""
-    raise SpecError(f"Expected a spec or a Gymnasium space, but found {space!r}.{old}")
-
-
-def _from_box(box: gymnasium.spaces.Box) -> Spec:
-    signed = box.low.dtype.kind == "i"
-    # An integer Box stores infinity as the end of its dtype, and remembers it in these two flags.
-    below, above = (box.bounded_below, box.bounded_above) if signed else map(np.isfinite, (box.low, box.high))
-    if not (np.any(below) or np.any(above)):
-        return Unbounded(box.shape, box.dtype)
-    spec = Bounded(box.low, box.high, box.shape, box.dtype)
-    if signed:
-        spec._open_low, spec._open_high = _compact(np.asarray(~below)), _compact(np.asarray(~above))
-        spec._closed = bool(np.all(below) and np.all(above))
-    return spec
+    return space_spec(space)
 
 
 def to_gymnasium(spec: Spec) -> gymnasium.Space[Any]:

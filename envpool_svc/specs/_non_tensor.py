@@ -8,9 +8,10 @@ from typing import Any
 
 import numpy as np
 
-from envpool_svc.common import unpickle
+from envpool_svc.common import plain, unpickle
 from envpool_svc.errors import SpecError
 from envpool_svc.specs._base import Shape, ShapeLike, Spec, as_shape
+from envpool_svc.specs._values import Mismatch, value_text
 
 
 class NonTensor(Spec):
@@ -58,6 +59,29 @@ class NonTensor(Spec):
 
     def __getstate__(self) -> dict[str, Any]:
         return {"_shape": self._shape, "_dtype": self._dtype, "_kind": self._kind, "_pickled": self._pickled}
+
+    def _conform(self, value: Any) -> tuple[np.ndarray, bool]:
+        objects = np.empty(self._shape, object)
+        for index in np.ndindex(self._shape):
+            item = value
+            for position, length in zip(index, self._shape, strict=True):
+                sized = isinstance(item, tuple | list) or (isinstance(item, np.ndarray) and item.ndim)
+                if not sized or len(item) != length:
+                    raise Mismatch(self._text(), value_text(value))
+                item = item[position]
+            objects[index] = item
+        return objects, False
+
+    def _check_values(self, array: np.ndarray) -> None:
+        boxed = isinstance(array, np.ndarray) and array.dtype == object
+        for item in array.flat if boxed else [array]:
+            if not self._holds(item):
+                raise Mismatch(NonTensor(self.space)._text(), value_text(item))
+
+    def _text(self) -> str:
+        if self._shape:
+            return super()._text()
+        return f"a member of {plain(repr(self.space))}" if self._kind else "an object"
 
     def _holds(self, item: Any) -> bool:
         try:

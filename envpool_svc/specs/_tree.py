@@ -15,8 +15,7 @@ def is_tuple(composite: Composite) -> bool:
 
 def children(composite: Composite) -> list[tuple[str, Hashable, Spec]]:
     """Return each child's name in a batch, its key or index in the env's own value, and its spec."""
-    keys = range(len(composite)) if composite._is_tuple() else composite._keys.values()
-    return [(name, key, spec) for (name, spec), key in zip(composite._specs.items(), keys, strict=True)]
+    return composite._children()
 
 
 def leaves(spec: Spec) -> list[tuple[tuple[str, ...], Spec]]:

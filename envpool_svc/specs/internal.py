@@ -1,11 +1,9 @@
 """What the library's other packages use of specs, beyond the public names. Nothing here is public."""
 
-from envpool_svc.specs._arrays import Array, Choices, Ranged, limits
+from envpool_svc.specs._arrays import Array, Choices, Ranged
 from envpool_svc.specs._base import Shape
 from envpool_svc.specs._composite import as_spec
 from envpool_svc.specs._conform import (
-    Mismatch,
-    as_numbers,
     check_values,
     conform,
     conform_flag,
@@ -13,10 +11,10 @@ from envpool_svc.specs._conform import (
     key_mismatches,
     spec_text,
     split,
-    value_text,
 )
 from envpool_svc.specs._description import SCALAR_REWARD, Description
 from envpool_svc.specs._tree import children, is_tuple, leaves
+from envpool_svc.specs._values import Mismatch, as_numbers, limits, value_text
 
 __all__ = [
     "SCALAR_REWARD",

@@ -7,7 +7,7 @@ import pytest
 from gymnasium import spaces, wrappers
 
 from envpool_svc import EnvBase, SpecError
-from envpool_svc.envs._adapt import adapt, describe
+from envpool_svc.envs.internal import adapt, describe
 from envpool_svc.specs import Bounded, Categorical, Composite, Unbounded
 from tests.envs.samples import Counter, TwoGoals
 
@@ -73,7 +73,7 @@ def test_a_reward_is_a_number_or_a_vector():
 
 def test_nothing_here_imports_torch():
     code = (
-        "import sys, envpool_svc.envs._adapt; assert 'envpool_svc.envs._check' not in sys.modules;"
+        "import sys, envpool_svc.envs.internal; assert not [m for m in sys.modules if 'envs._check' in m];"
         "from envpool_svc import EnvBase, TransformedEnv, check_env_specs, transforms;"
         "assert 'torch' not in sys.modules"
     )

@@ -9,7 +9,7 @@ from gymnasium.utils.env_checker import data_equivalence
 from hypothesis import assume, given, settings
 
 from envpool_svc import SpecError, TransformedEnv, check_env_specs
-from envpool_svc.envs._adapt import describe
+from envpool_svc.envs.internal import describe
 from envpool_svc.specs import Bounded, Composite, NonTensor, Unbounded, from_gymnasium
 from envpool_svc.specs._tree import leaves
 from envpool_svc.transforms import (

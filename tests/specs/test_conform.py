@@ -3,7 +3,7 @@ import pytest
 from gymnasium import spaces
 
 from envpool_svc.specs import Binary, Bounded, Categorical, Composite, NonTensor, Unbounded
-from envpool_svc.specs._conform import Mismatch, check_values, conform, conform_flag, conform_reward, split
+from envpool_svc.specs.internal import Mismatch, check_values, conform, conform_flag, conform_reward, split
 
 FLOATS, BYTES = Unbounded(2), Unbounded(2, "uint8")
 

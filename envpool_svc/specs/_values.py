@@ -1,0 +1,96 @@
+"""An env's values apart from any spec: how they are converted to arrays, and described in errors."""
+
+from __future__ import annotations
+
+import reprlib
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from envpool_svc.common import plain
+
+
+class Mismatch(Exception):
+    """A value does not fit. `path` leads on from the spec that was given; `hint` is a remedy, or empty."""
+
+    def __init__(self, expected: str, found: str, path: tuple[str, ...] = (), hint: str = "") -> None:
+        super().__init__(expected, found)
+        self.expected, self.found, self.path, self.hint = expected, found, path, hint
+
+    def __str__(self) -> str:
+        return f"expected {self.expected}, found {self.found}"
+
+
+def value_text(value: Any) -> str:
+    """Return a short account of any value, in the words of `spec_text`."""
+    if value is None:
+        return "None"
+    if hasattr(value, "dtype") and isinstance(getattr(value, "shape", None), tuple):
+        return f"{value.dtype} {list(value.shape)}"
+    if isinstance(value, Mapping):
+        return f"a dict with the keys {plain(reprlib.repr(list(value)))}"
+    if isinstance(value, tuple | list):
+        return f"a {type(value).__name__} of {len(value)}"
+    return f"{type(value).__name__} {plain(reprlib.repr(value))}"
+
+
+def as_numbers(value: Any) -> np.ndarray | None:
+    """Return `value` as an array of real numbers, or None if it is not one."""
+    try:
+        array = np.asarray(value)
+    except (ValueError, TypeError, RuntimeError):
+        # A ragged list, or a tensor that NumPy may not read.
+        return None
+    return array if array.dtype.kind in "biuf" else None
+
+
+def unfit(expected: str, value: Any, array: np.ndarray | None) -> Mismatch:
+    """Return the mismatch of `value`, for which `as_numbers` gave `array`."""
+    found = value_text(value)
+    if isinstance(value, tuple | list):
+        found += " that is ragged or not numeric" if array is None else f": {value_text(array)}"
+    return Mismatch(expected, found)
+
+
+def limits(dtype: np.dtype[Any]) -> tuple[Any, Any]:
+    """Return the least and the greatest value of `dtype`, as Python numbers."""
+    if dtype.kind == "f":
+        return -np.inf, np.inf
+    return (0, 1) if dtype.kind == "b" else (np.iinfo(dtype).min, np.iinfo(dtype).max)
+
+
+def array_text(shape: tuple[int, ...], dtype: np.dtype[Any]) -> str:
+    """Return a shape and dtype in the words of `value_text`, such as `uint8 [84, 84, 3]`."""
+    return f"{dtype} {list(shape)}"
+
+
+def convert(value: Any, shape: tuple[int, ...], dtype: np.dtype[Any]) -> tuple[np.ndarray, bool]:
+    """Return `value` as an array of this shape and dtype, and whether a float array was narrowed.
+
+    Raises:
+        Mismatch: another shape, another kind of value, or a number that the dtype cannot hold.
+    """
+    array = as_numbers(value)
+    if array is None or array.shape != shape:
+        raise unfit(array_text(shape, dtype), value, array)
+    if array.dtype == dtype:
+        return array, False
+    if dtype.kind == "f":
+        try:
+            with np.errstate(over="raise", under="ignore"):
+                cast = array.astype(dtype)
+        except FloatingPointError:
+            raise Mismatch(
+                array_text(shape, dtype), f"{value_text(array)} with a value too large for {dtype}"
+            ) from None
+        wider = array.dtype.kind == "f" and array.dtype.itemsize > dtype.itemsize
+        return cast, wider and not isinstance(value, float | np.generic | list | tuple)
+    if array.size and array.dtype.kind == "f":
+        raise unfit(array_text(shape, dtype), value, array)
+    if array.size and not np.can_cast(array.dtype, dtype):
+        least, most = limits(dtype)
+        for extreme in (int(array.min()), int(array.max())):
+            if not least <= extreme <= most:
+                raise Mismatch(array_text(shape, dtype), f"{value_text(array)} holding {extreme}")
+    return array.astype(dtype), False
