@@ -12,9 +12,9 @@ from time import perf_counter
 
 from envpool_svc.exchange import _waiting, wire
 from envpool_svc.exchange._lane import BUSY, MODE_MASK, PARENT, QUIET, SPOKE, WAKE_FOR_ANY, Lane, fence
-from envpool_workers._entry import Inherited
 from envpool_workers._process import Process
 from envpool_workers._scheduling import SECONDS_BETWEEN_MOVES, STEPS_BETWEEN_MOVES, queue_politely, take_seat
+from envpool_workers.launch import Inherited
 from envpool_workers.stepping._runner import Runner
 
 Events = list[tuple[int, int]]

@@ -12,8 +12,8 @@ import sys
 from envpool_svc.exchange import wire
 from envpool_svc.exchange.messages import Recipe
 from envpool_workers import system
-from envpool_workers._entry import Inherited
 from envpool_workers._warnings import WarningRelay
+from envpool_workers.launch import Inherited
 
 
 class Process:

@@ -11,8 +11,8 @@ import socket
 
 from envpool_svc.exchange.messages import Exited, Started
 from envpool_workers import system
-from envpool_workers._entry import LAUNCH, Inherited
 from envpool_workers._process import Process
+from envpool_workers.launch import LAUNCH, Inherited
 
 
 class Server:

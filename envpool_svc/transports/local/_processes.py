@@ -24,7 +24,7 @@ from envpool_svc.transports.local import _causes, _tree
 from envpool_svc.transports.local._inbox import Inbox
 from envpool_svc.transports.local._outbox import Outbox
 from envpool_svc.transports.local._watchdog import Watchdog
-from envpool_workers._entry import Inherited
+from envpool_workers.launch import Inherited
 
 _log = logging.getLogger("envpool_svc")
 

@@ -19,7 +19,7 @@ from envpool_svc.transports import Event, Usage
 from envpool_svc.transports.local import _tree
 from envpool_svc.transports.local._inbox import CHECK_SECONDS, Inbox
 from envpool_svc.transports.local._processes import Processes, needs_readers
-from envpool_workers._entry import Inherited
+from envpool_workers.launch import Inherited
 
 _SPARE_DESCRIPTORS = 24
 _LEAST_WORKER_BYTES = 2 << 20

@@ -17,7 +17,7 @@ import psutil
 from envpool_svc.relays import OutputRelay, Printer
 from envpool_svc.transports import Usage
 from envpool_workers import system
-from envpool_workers._entry import LAUNCH, Inherited
+from envpool_workers.launch import LAUNCH, Inherited
 
 _THREAD_VARIABLES = (
     "OMP_NUM_THREADS",
