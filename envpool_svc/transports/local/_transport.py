@@ -8,6 +8,7 @@ from collections.abc import Callable, Sequence
 from time import monotonic
 from typing import Any
 
+from envpool_svc.common import size
 from envpool_svc.config import Options
 from envpool_svc.errors import LimitError
 from envpool_svc.exchange import _lane, machine, wire
