@@ -19,8 +19,7 @@ from envpool_svc.cli._sources import Source
 from envpool_svc.cli._warnings import Warnings
 from envpool_svc.common import size, table
 from envpool_svc.errors import LimitError
-from envpool_svc.exchange._waiting import usable_cpus
-from envpool_svc.exchange.machine import available_memory
+from envpool_svc.exchange.machine import available_memory, usable_cpus
 
 _DEFAULT_MAX_WORKERS = 64
 _TRIALS_A_BUDGET = 30

@@ -11,7 +11,7 @@ import cloudpickle
 
 from envpool_svc.common import require_count
 from envpool_svc.exchange import limits
-from envpool_svc.exchange._waiting import usable_cpus
+from envpool_svc.exchange.machine import usable_cpus
 from envpool_svc.exchange.messages import Recipe
 from envpool_workers import registry as _registry
 

@@ -6,20 +6,9 @@ looks. It does so only if the wait before it was short enough for that to have p
 
 from __future__ import annotations
 
-import contextlib
-import os
+from envpool_svc.exchange.machine import usable_cpus
 
 _POLL_SECONDS = 0.002
-
-
-def usable_cpus() -> int:
-    """Return how many CPUs this process may run on, within its container's quota if there is one."""
-    cpus = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    # The file is missing outside a container, and the quota reads "max" where there is none.
-    with contextlib.suppress(OSError, ValueError), open("/sys/fs/cgroup/cpu.max") as file:
-        quota, period = map(int, file.read().split())
-        cpus = min(cpus, max(quota // period, 1))
-    return cpus
 
 
 def patience(workers: int) -> float:
