@@ -4,28 +4,31 @@ from __future__ import annotations
 
 import sys
 
-from envpool_workers import _keeper
-from envpool_workers.launch import Inherited
+from envpool_workers import _ending, _keeper, signals
+from envpool_workers.launch import Inherited, Ledger
 
 
 def main() -> None:
+    _ending.prepare()
     role, *words = sys.argv[1].split()
     del sys.argv[1:]
     numbers = [int(word) for word in words]
     inherited = Inherited(*numbers[: len(Inherited._fields)])
     own = numbers[len(inherited) :]
     if role == "worker":
+        signals.outlive_job_signals()
         from envpool_workers import _process, _worker
 
         slot, sender, commands = own
-        _worker.work(_process.Process(inherited, sender), slot, commands)
-        return
+        process = _process.Process(inherited, sender)
+        process.live(lambda: _worker.work(process, slot, commands))
 
-    sender, control = own
+    sender, control, ledger = own
 
     def serve() -> None:
+        signals.outlive_job_signals()
         from envpool_workers import _server
 
-        _server.Server(inherited, sender, control, forks=role == "forkserver").serve()
+        _server.Server(inherited, sender, control, Ledger(ledger), forks=role == "forkserver").serve()
 
-    _keeper.keep(inherited.caller, serve, (control, *inherited.descriptors))
+    _keeper.keep(inherited.caller, serve, (control, *inherited.descriptors), Ledger(ledger))

@@ -8,10 +8,12 @@ import mmap
 import os
 import pickle
 import sys
+from collections.abc import Callable
+from typing import NoReturn
 
 from envpool_svc.exchange import wire
 from envpool_svc.exchange.messages import Recipe
-from envpool_workers import system
+from envpool_workers import _ending, signals
 from envpool_workers._warnings import WarningRelay
 from envpool_workers.launch import Inherited
 
@@ -30,7 +32,7 @@ class Process:
                 stream.reconfigure(line_buffering=True, write_through=False)
         faulthandler.enable(2)
         # faulthandler writes from the signal handler itself, so it works while C code holds the GIL.
-        faulthandler.register(system.DUMP_SIGNAL, inherited.stacks)
+        faulthandler.register(signals.DUMP_SIGNAL, inherited.stacks)
         self.warnings = WarningRelay(self.send)
         with mmap.mmap(inherited.recipe, 0, access=mmap.ACCESS_READ) as data:
             self.recipe: Recipe = pickle.loads(data)
@@ -39,6 +41,12 @@ class Process:
         """Take a worker's identity, after a fork."""
         self.sender = sender
         self.warnings.restart()
+
+    def live(self, work: Callable[[], object]) -> NoReturn:
+        """Do a worker's work, and then end as a program does."""
+        signals.restore_in_forks()
+        work()
+        _ending.end(self.warnings.flush)
 
     def send(self, message: object, sender: int | None = None) -> None:
         """Send one of `_messages`. Only the main thread may: packets of two threads would mix."""

@@ -10,18 +10,22 @@ import signal
 import socket
 
 from envpool_svc.exchange.messages import Exited, Started
-from envpool_workers import system
+from envpool_workers import signals, system
 from envpool_workers._process import Process
-from envpool_workers.launch import LAUNCH, Inherited
+from envpool_workers.launch import LAUNCH, Inherited, Ledger
 
 
 class Server:
     """With `forks`, workers are copies of this process. Otherwise each is a fresh interpreter."""
 
-    def __init__(self, inherited: Inherited, sender: int, control: int, *, forks: bool) -> None:
+    def __init__(
+        self, inherited: Inherited, sender: int, control: int, ledger: Ledger, *, forks: bool
+    ) -> None:
         self._process = Process(inherited, sender)
         self._control = socket.socket(fileno=control)
         self._control.set_inheritable(False)
+        self._ledger = ledger
+        os.set_inheritable(ledger.fd, False)
         self._forks = forks
         self._workers: dict[int, tuple[int, int]] = {}  # pid: slot, sender
 
@@ -32,7 +36,7 @@ class Server:
         if self._forks:
             self._preload()
         self._on_child = signal.getsignal(signal.SIGCHLD)
-        self._signals, self._wakeup = system.signal_pipe(signal.SIGCHLD)
+        self._signals, self._wakeup = signals.pipe(signal.SIGCHLD)
         self._process.send(Started(os.getpid()))
 
         poller = select.poll()
@@ -50,17 +54,15 @@ class Server:
                 self._launch(*LAUNCH.unpack(request), fds=fds)
 
     def _preload(self) -> None:
-        import psutil
+        from envpool_workers import _forking, _preload, _worker
 
-        from envpool_workers import _preload, _worker
-
-        # NumPy has started its own by now, and those are safe to fork.
-        threads = psutil.Process().num_threads()
+        self._check = _forking.ForkCheck()
         self._work = _worker.work
         self._factories = _preload.preload(self._process.recipe)
         self._process.warnings.flush()
-        # A thread that an import started (OpenMP's too) would be missing in a fork, and waited for.
-        self._forks = psutil.Process().num_threads() <= threads
+        self._forks = self._check.allows_forks()
+        # A frozen cycle is never freed, so no worker runs `__del__` on its copy of what a factory captured.
+        self._itself = self
         # Keeps the collector from writing to the pages that the workers share.
         gc.freeze()
 
@@ -68,7 +70,9 @@ class Server:
         for pid, (other, _) in self._workers.items():
             if other == slot:
                 os.kill(pid, signal.SIGKILL)
-        self._workers[system.fork(lambda: self._become_worker(slot, sender, *fds))] = (slot, sender)
+        pid = system.fork(lambda: self._become_worker(slot, sender, *fds))
+        self._workers[pid] = (slot, sender)
+        self._ledger.set_pid(slot, pid)
         for fd in fds:
             os.close(fd)
 
@@ -81,26 +85,31 @@ class Server:
         signal.signal(signal.SIGCHLD, self._on_child or signal.SIG_DFL)
         os.close(self._signals)
         self._control.close()
+        os.close(self._ledger.fd)
         for target, fd in enumerate(output, 1):
             os.dup2(fd, target)
             os.close(fd)
         self._process.become(sender)
         self._process.send(Started(os.getpid()))
         if self._forks:
-            self._work(self._process, slot, commands, self._factories)
-            return
+            self._check.separate()
+            self._process.live(lambda: self._work(self._process, slot, commands, self._factories))
         inherited = self._process.inherited
         for fd in (commands, *inherited.descriptors):
             os.set_inheritable(fd, True)
         # A handler does not survive exec, and the signal's default is to kill.
-        signal.signal(system.DUMP_SIGNAL, signal.SIG_IGN)
+        signal.signal(signals.DUMP_SIGNAL, signal.SIG_IGN)
         line = system.command("worker", *inherited, slot, sender, commands)
-        os.execv(line[0], line)
+        with signals.held():
+            os.execv(line[0], line)
 
     def _report_exits(self) -> None:
         for pid, status in system.reap():
             if pid in self._workers:
                 with contextlib.suppress(ProcessLookupError, PermissionError):
                     os.killpg(pid, signal.SIGKILL)
+                slot, sender = self._workers.pop(pid)
+                if all(other != slot for other, _ in self._workers.values()):
+                    self._ledger.set_pid(slot, 0)
                 # This follows all that the worker itself wrote to the same pipe.
-                self._process.send(Exited(status), sender=self._workers.pop(pid)[1])
+                self._process.send(Exited(status), sender=sender)

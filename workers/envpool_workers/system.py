@@ -11,15 +11,17 @@ import warnings
 from collections.abc import Callable
 from types import ModuleType
 
-DUMP_SIGNAL = signal.SIGVTALRM
-"""Asks a process for its Python stack. Job schedulers and envs already use SIGUSR1 and SIGUSR2."""
-
 _PR_SET_PDEATHSIG = 1
 _PR_SET_CHILD_SUBREAPER = 36
+_FLAGS = {"optimize": "-O", "bytes_warning": "-b", "no_user_site": "-s", "ignore_environment": "-E"}
+
+
+class Finished(SystemExit):
+    """Leaves a child of `fork` through the interpreter's own exit."""
 
 
 def command(role: str, *arguments: object) -> list[str]:
-    """Return the command line of a fresh interpreter that runs `role` with this one's `sys.path`."""
+    """Return the command line of a fresh interpreter that runs `role` with this one's path and options."""
     path = [str(entry) for entry in sys.path]
     # A relative entry no longer finds what it found before the program changed its directory.
     specs = [
@@ -35,7 +37,9 @@ def command(role: str, *arguments: object) -> list[str]:
             path += [root] if root not in path else []
     program = "import sys; sys.path[:] = sys.argv[2:]; from envpool_workers._entry import main; main()"
     # -u also unbuffers C's stdio, which would otherwise hold lines back and repeat them in each fork.
-    flags = ["-u", *["-O"] * sys.flags.optimize]
+    flags = ["-u", *["-B"] * sys.dont_write_bytecode]
+    flags += [flag for name, flag in _FLAGS.items() for _ in range(getattr(sys.flags, name))]
+    flags += [f"-X{name}" if value is True else f"-X{name}={value}" for name, value in sys._xoptions.items()]
     return [sys.executable, *flags, "-c", program, " ".join(map(str, (role, *arguments))), *path]
 
 
@@ -55,13 +59,14 @@ def fork(run: Callable[[], object]) -> int:
         if os.getppid() == parent:
             run()
             status = 0
+    except Finished:
+        raise
     except BaseException:
         sys.excepthook(*sys.exc_info())
-    finally:
-        for stream in (sys.stdout, sys.stderr):
-            with contextlib.suppress(Exception):
-                stream.flush()
-        os._exit(status)
+    for stream in (sys.stdout, sys.stderr):
+        with contextlib.suppress(Exception):
+            stream.flush()
+    os._exit(status)
 
 
 def adopt_orphans() -> None:
@@ -69,14 +74,15 @@ def adopt_orphans() -> None:
     _prctl(_PR_SET_CHILD_SUBREAPER, 1)
 
 
-def signal_pipe(*numbers: signal.Signals) -> tuple[int, int]:
-    """Return both ends of a pipe that gets one byte, the signal's number, for each of these signals."""
-    read, write = os.pipe()
-    os.set_blocking(write, False)
-    signal.set_wakeup_fd(write, warn_on_full_buffer=False)
-    for number in numbers:
-        signal.signal(number, lambda *_: None)
-    return read, write
+def open_descriptors() -> set[int]:
+    """Return this process's open file descriptors."""
+    found = set()
+    for fd in map(int, os.listdir("/dev/fd")):
+        # The listing includes the descriptor that it was read through.
+        with contextlib.suppress(OSError):
+            os.fstat(fd)
+            found.add(fd)
+    return found
 
 
 def reap() -> list[tuple[int, int]]:

@@ -14,10 +14,11 @@ from collections.abc import Mapping, Sequence
 
 import psutil
 
+from envpool_svc.exchange.segment import anonymous_file
 from envpool_svc.relays import OutputRelay, Printer
 from envpool_svc.transports import Usage
-from envpool_workers import system
-from envpool_workers.launch import LAUNCH, Inherited
+from envpool_workers import signals, system
+from envpool_workers.launch import LAUNCH, Inherited, Ledger
 
 _THREAD_VARIABLES = (
     "OMP_NUM_THREADS",
@@ -55,14 +56,17 @@ class Tree:
         self.is_up = False
         self.printer = Printer()
         self._control, theirs = socket.socketpair()
+        self._ledger = anonymous_file()
+        own = (theirs.fileno(), self._ledger.fileno())
         with theirs, contextlib.ExitStack() as stack:
             output = [stack.enter_context(end) for end in relay.open(self.printer)] if relay else [None, None]
+            stack.enter_context(signals.held())
             self._keeper = subprocess.Popen(
-                system.command(start_method, *inherited, sender, theirs.fileno()),
+                system.command(start_method, *inherited, sender, *own),
                 stdin=subprocess.DEVNULL,
                 stdout=output[0],
                 stderr=output[1],
-                pass_fds=(*inherited.descriptors, theirs.fileno()),
+                pass_fds=(*inherited.descriptors, *own),
                 cwd=directory,
                 env=variables,
             )
@@ -83,10 +87,14 @@ class Tree:
         code = self._keeper.poll()
         return 128 - code if code is not None and code > 128 else code
 
+    def seconds(self) -> float:
+        """Return for how long the tree has run, less the times when it was stopped."""
+        return 0.0 if self._ledger.closed else Ledger(self._ledger.fileno()).seconds()
+
     def end(self) -> None:
         """End every process of the tree, with SIGTERM and then SIGKILL, and wait for that."""
         try:
-            self._keeper.terminate()
+            self._keeper.send_signal(signals.END_SIGNAL)
             # A stopped keeper could not act on that.
             self._keeper.send_signal(signal.SIGCONT)
             self._keeper.wait(_END_SECONDS)
@@ -95,6 +103,7 @@ class Tree:
             self._keeper.wait(_END_SECONDS)
         finally:
             self._control.close()
+            self._ledger.close()
 
 
 def is_running(pid: int) -> bool:
@@ -128,7 +137,7 @@ def python_stack(pid: int, file: io.FileIO) -> str:
             return "The process was stopped, by SIGSTOP or a debugger."
         file.truncate(0)
         file.seek(0)
-        os.kill(pid, system.DUMP_SIGNAL)
+        os.kill(pid, signals.DUMP_SIGNAL)
     except (psutil.Error, ProcessLookupError):
         return ""
     text, deadline = b"", time.monotonic() + _STACK_SECONDS

@@ -1,0 +1,49 @@
+"""Ends a worker as Python ends a program: its threads finish, exit handlers run, and files are flushed."""
+
+from __future__ import annotations
+
+import atexit
+import contextlib
+import fcntl
+import gc
+import os
+import stat
+import sys
+from collections.abc import Callable
+from typing import NoReturn
+
+from envpool_workers import system
+
+_last_acts: list[Callable[[], object]] = []
+
+
+def prepare() -> None:
+    """Call this before any import that may register an exit handler, since those run in reverse order."""
+    atexit.register(_finish)
+
+
+def end(last_act: Callable[[], object]) -> NoReturn:
+    """Unwind to the interpreter's own exit. `last_act` runs after all threads and exit handlers."""
+    pid = os.getpid()
+    _last_acts.append(lambda: os.getpid() == pid and last_act())
+    raise system.Finished
+
+
+def _finish() -> None:
+    if not _last_acts:
+        return
+    gc.collect()
+    with contextlib.suppress(OSError):
+        _last_acts.pop()()
+    # What remains is to destroy every module, which is slow, and matters only to a file with a buffer.
+    if not any(map(_is_output_file, system.open_descriptors() - {1, 2})):
+        for stream in (sys.stdout, sys.stderr):
+            with contextlib.suppress(Exception):
+                stream.flush()
+        os._exit(0)
+
+
+def _is_output_file(fd: int) -> bool:
+    status = os.fstat(fd)
+    is_named = stat.S_ISREG(status.st_mode) and status.st_nlink > 0
+    return is_named and fcntl.fcntl(fd, fcntl.F_GETFL) & os.O_ACCMODE != os.O_RDONLY
