@@ -13,6 +13,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from envpool_svc.envs._leaves import Keys, Leaves, Path, as_path, assemble, bounds, ranged
+from envpool_svc.envs._rounding import warn_if_rounded
 from envpool_svc.envs._transform import Info, Transform
 from envpool_svc.specs import Bounded, Composite, Spec, Unbounded
 from envpool_svc.specs.internal import Array, spec_text
@@ -169,6 +170,8 @@ class CatTensors(Transform):
         dim: the dimension along which they are joined. By default each is flattened first.
     """
 
+    _integers_as_floats: tuple[Path, ...] = ()
+
     def __init__(self, in_keys: Keys = None, out_key: Any = None, *, dim: int | None = None) -> None:
         self._in_keys, self._out_key, self._dim = in_keys, out_key, dim
 
@@ -186,6 +189,11 @@ class CatTensors(Transform):
             shapes = {"/".join(path): leaf.shape for path, leaf in leaves.chosen.items()}
             raise leaves.refusal((), f"shapes that join along {self._dim}", f"they are {shapes}") from None
         joined = ranged(low, high, self._dtype)
+        self._integers_as_floats = tuple(
+            path
+            for path, leaf in leaves.chosen.items()
+            if leaf.dtype.kind in "iu" and self._dtype.kind == "f"
+        )
         rest = self._rest(spec) if isinstance(spec, Composite) else Composite()
         name = "vector" if self._out_key is None else self._out_key
         self._outer: Spec = joined
@@ -209,6 +217,8 @@ class CatTensors(Transform):
 
     def transform_observation(self, observation: Any) -> Any:
         found = self._leaves.take(observation)
+        for path in self._integers_as_floats:
+            warn_if_rounded(self._leaves.key(path), found[path], found[path].astype(self._dtype))
         found[self._path] = self._join([found[path] for path in self._leaves.chosen])
         return assemble(self._outer, found)
 

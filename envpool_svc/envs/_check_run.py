@@ -22,8 +22,9 @@ from envpool_svc.envs._convention import (
 )
 from envpool_svc.envs._describe import Env, describe
 from envpool_svc.envs._findings import Findings
-from envpool_svc.envs._generators import borrowed_generators
+from envpool_svc.envs._generators import GeneratorWatch, borrowed_generators
 from envpool_svc.envs._report import Report
+from envpool_svc.envs._space_watch import SpaceWatch
 from envpool_svc.errors import Problem, SpecError
 from envpool_svc.specs.internal import Description, Mismatch, as_numbers
 
@@ -90,6 +91,7 @@ class _Run:
     ) -> None:
         self.env, self.described, self.findings, self.on_phase = env, described, findings, on_phase
         self.takes_seed = True
+        self.generators, self.spaces = GeneratorWatch(), SpaceWatch(env)
 
     def check(self, steps: int, seed: int, policy: Policy | None) -> None:
         findings, report, rng = self.findings, self.findings.report, np.random.default_rng(seed)
@@ -121,7 +123,7 @@ class _Run:
             if outcome is not None and resets == 1 and len(opening) <= _REPLAYED_STEPS:
                 try:
                     opening.append(copy.deepcopy((action, outcome[0])))
-                except TypeError as error:
+                except Exception as error:
                     # A pool could not send it either.
                     mismatch = Mismatch("a value that can be pickled", str(error))
                     findings.problem("observation", mismatch, "pickle")
@@ -129,8 +131,7 @@ class _Run:
         if failures >= _MAX_FAILURES:
             findings.note(f"The check ended early, after {failures} failures in a row.")
             return
-        if opening and replayable and self.takes_seed:
-            self._replay(opening, seed)
+        self._note_seeding(self._replay(opening, seed) if replayable and self.takes_seed else "")
         if not report.episodes:
             findings.note(
                 f"No episode ended in {steps} steps, so an episode's end is unchecked. Try more steps."
@@ -139,20 +140,31 @@ class _Run:
             if name not in findings.info_seen:
                 findings.note(f"The declared info key {name!r} never appeared.")
 
-    def _replay(self, opening: list[tuple[Any, Any]], seed: int) -> None:
+    def _replay(self, opening: list[tuple[Any, Any]], seed: int) -> str:
+        """Run the opening again, and return how the two runs differ, or "" if they do not."""
         for step, (action, observation) in enumerate(opening):
             outcome = self._step(action, step) if step else self._reset(seed)
-            if outcome is None:
-                return
-            if _differ(outcome[0], observation):
-                self.findings.note(
-                    f"The seed seems to be ignored: two runs from reset(seed={seed}) differ "
-                    f"{f'on step {step}' if step else 'in their first observation'}. "
-                    "Call `super().reset(seed=seed)`, and draw from `self.np_random`."
-                )
-                return
-            if outcome[1]:
-                return
+            if outcome is not None and _differ(outcome[0], observation):
+                place = f"on step {step}" if step else "in their first observation"
+                return f"two runs from reset(seed={seed}) differ {place}"
+            if outcome is None or outcome[1]:
+                break
+        return ""
+
+    def _note_seeding(self, difference: str) -> None:
+        doubts = [f"The seed seems to be ignored: {difference}."] if difference else []
+        if used := " and ".join(f"`{name}`" for name in sorted(self.generators.used)):
+            doubts.append(
+                f"The env seeds or draws from the global generator of {used}. Envs in one worker share that "
+                "generator, so each one's episodes depend on its neighbours and on `num_workers`."
+            )
+        if doubts:
+            remedy = "Call `super().reset(seed=seed)`, and draw from `self.np_random`."
+            self.findings.note(" ".join([*doubts, remedy]))
+
+    def _note_spaces(self, when: str) -> None:
+        for note in self.spaces.changes(when):
+            self.findings.note(note)
 
     def _enter(self, phase: str, step: int | None) -> None:
         self.findings.phase, self.findings.step = phase, step
@@ -165,7 +177,8 @@ class _Run:
         findings = self.findings
         result: Any
         try:
-            result = self.env.reset(seed=seed, options=None) if self.takes_seed else self.env.reset()
+            with self.generators:
+                result = self.env.reset(seed=seed, options=None) if self.takes_seed else self.env.reset()
         except (Exception, SystemExit) as error:
             if self.takes_seed and refused_seed(error, self.env):
                 self.takes_seed = False
@@ -175,6 +188,7 @@ class _Run:
                 return self._reset(seed)
             _raised(findings, error)
             return None
+        self._note_spaces("in reset")
         if is_reset(result):
             findings.info(self.described, result[1])
             observation = result[0]
@@ -192,7 +206,8 @@ class _Run:
         self._enter("step", step)
         findings = self.findings
         try:
-            result: Any = self.env.step(action)
+            with self.generators:
+                result: Any = self.env.step(action)
         except (Exception, SystemExit) as error:
             _raised(findings, error)
             return None
@@ -206,6 +221,9 @@ class _Run:
         findings.reward(self.described, reward)
         done = findings.flag("terminated", terminated) | findings.flag("truncated", truncated)
         findings.info(self.described, info)
+        # Not on every step, since reading the bounds of an image space takes longer than most steps.
+        if done or step.bit_count() == 1:
+            self._note_spaces("in step")
         return observation, done
 
 

@@ -6,7 +6,7 @@ from typing import Any
 
 import gymnasium
 
-from envpool_svc.specs import Composite, from_gymnasium, to_gymnasium
+from envpool_svc.specs import Composite, Spec, from_gymnasium, to_gymnasium
 from envpool_svc.specs.internal import as_spec
 
 
@@ -83,3 +83,8 @@ class DeclaringEnv(gymnasium.Env[Any, Any]):
     def _class_name(self) -> str:
         """Return the name of the class that the user wrote, for errors."""
         return type(self).__name__
+
+    def _current_specs(self) -> dict[str, Spec]:
+        """Return what the env declares at this moment, by the names that a message gives them."""
+        specs = {"observation space": self.observation_spec, "action space": self.action_spec}
+        return {name: as_spec(spec) for name, spec in specs.items() if spec is not None}

@@ -6,6 +6,7 @@ from typing import Any
 
 from envpool_svc.envs._base import EnvBase
 from envpool_svc.errors import Problem, SpecError
+from envpool_svc.specs import Spec
 
 _DECLARATIONS = {
     "observation_spec": "observation_space",
@@ -45,6 +46,10 @@ class Adapter(EnvBase):
             setattr(self._inner, name, value)
             return True
         return False
+
+    def _current_specs(self) -> dict[str, Spec]:
+        # An adapter reads the declarations only when it is made.
+        return EnvBase._current_specs(type(self)(self._inner))
 
     def _class_name(self) -> str:
         return type(self._inner).__name__

@@ -19,9 +19,10 @@ from envpool_svc.specs.internal import (
     conform_flag,
     conform_reward,
     key_mismatches,
+    rounds_integers,
 )
 
-_MOST_PROBLEMS = 200
+_MAX_PROBLEMS = 200
 
 
 class Findings:
@@ -41,8 +42,8 @@ class Findings:
         if (key, kind) in self._phases:
             if self._phases[key, kind] != self.phase:
                 self.hint(f"{key!r} is wrong in the same way in both reset and step.")
-        elif len(self.report.problems) == _MOST_PROBLEMS:
-            self.note(f"Only the first {_MOST_PROBLEMS} problems are listed.")
+        elif len(self.report.problems) == _MAX_PROBLEMS:
+            self.note(f"Only the first {_MAX_PROBLEMS} problems are listed.")
         else:
             self._phases[key, kind] = self.phase
             self.report.problems.append(
@@ -115,6 +116,8 @@ class Findings:
             self.problem(key, mismatch, str(kind))
             return
         self._range(key, spec, array)
+        if rounds_integers(value, array):
+            self.note(f"{key!r} holds an integer that {spec.dtype} cannot hold exactly. A pool rounds it.")
         if isinstance(spec, NonTensor) or not isinstance(value, np.ndarray):
             return
         if value.dtype != spec.dtype:

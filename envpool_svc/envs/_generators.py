@@ -1,8 +1,9 @@
-"""Protection for the caller's global random generators, from which an env may draw."""
+"""The global random generators, from which an env may draw: protecting them, and noticing their use."""
 
 from __future__ import annotations
 
 import contextlib
+import pickle
 import random
 import sys
 from collections.abc import Iterator
@@ -29,3 +30,35 @@ def borrowed_generators(seed: int | None = None) -> Iterator[None]:
                 # Not `torch.manual_seed`, which also seeds every GPU.
                 torch.default_generator.manual_seed(seed % 2**64)
         yield
+
+
+class GeneratorWatch:
+    """A reusable context manager that collects in `used` the generators that its block seeds or draws from.
+
+    Making one advances the generators, so make it inside `borrowed_generators`.
+    """
+
+    def __init__(self) -> None:
+        self.used: set[str] = set()
+        # Without these draws, an env that sets the checker's own seed would change nothing.
+        random.random()
+        np.random.random()
+        if (torch := sys.modules.get("torch")) is not None:
+            torch.rand((), device="cpu")
+
+    def __enter__(self) -> None:
+        self._before = _states()
+
+    def __exit__(self, *exception: object) -> None:
+        after = _states()
+        self.used.update(name for name, state in self._before.items() if after[name] != state)
+
+
+def _states() -> dict[str, object]:
+    states: dict[str, object] = {
+        "random": random.getstate(),
+        "np.random": pickle.dumps(np.random.get_state(legacy=False)),
+    }
+    if (torch := sys.modules.get("torch")) is not None:
+        states["torch"] = torch.get_rng_state().numpy().tobytes()
+    return states

@@ -9,10 +9,11 @@ import numpy as np
 
 from envpool_svc.common import suggestion
 from envpool_svc.envs._convention import spec_error
+from envpool_svc.envs._rounding import conform_leaf
 from envpool_svc.envs._special_specs import Mask
 from envpool_svc.errors import Problem, SpecError
 from envpool_svc.specs import Bounded, Composite, Spec, Unbounded
-from envpool_svc.specs.internal import Array, Mismatch, children, conform, is_tuple, leaves, split
+from envpool_svc.specs.internal import Array, Mismatch, children, is_tuple, leaves, split
 
 Path = tuple[str, ...]
 Keys = str | Sequence[Any] | None
@@ -61,9 +62,13 @@ class Leaves:
                     raise self.refusal(path, "numbers", f"its spec is {leaf!r}")
                 self.chosen[path] = leaf
 
+    def key(self, path: Path) -> str:
+        """Return a leaf's name in messages, such as `observation/arm/angle`."""
+        return "/".join((self.role, *path))
+
     def refusal(self, path: Path, need: str, found: str, known: Sequence[str] = ()) -> SpecError:
         """Return the error for a leaf that the transform cannot work on."""
-        key = "/".join((self.role, *path))
+        key = self.key(path)
         text = f"{self.owner} needs {need} at {key!r}, but {found}.{suggestion('/'.join(path), known)}"
         return SpecError(text, [Problem(key, need, found, "spec")])
 
@@ -84,11 +89,11 @@ class Leaves:
     def _take(self, spec: Spec, value: Any, path: Path, found: dict[Path, Any]) -> None:
         try:
             if not isinstance(spec, Composite):
-                found[path] = conform(spec, value)[0] if path in self.chosen else value
+                found[path] = conform_leaf(self.key(path), spec, value) if path in self.chosen else value
                 return
             items = split(spec, value)
         except Mismatch as mismatch:
-            raise spec_error(f"{self.owner} was given", "/".join((self.role, *path)), mismatch) from None
+            raise spec_error(f"{self.owner} was given", self.key(path), mismatch) from None
         for (name, child), item in zip(spec._specs.items(), items, strict=True):
             self._take(child, item, (*path, name), found)
 

@@ -11,6 +11,8 @@ import numpy as np
 
 from envpool_svc.envs._convention import bad_reset, bad_step, is_reset, is_step, spec_error
 from envpool_svc.envs._duck import Adapter
+from envpool_svc.envs._pettingzoo_state import has_state
+from envpool_svc.envs._rounding import conform_leaf
 from envpool_svc.envs._special_specs import Mask, Total
 from envpool_svc.errors import Problem, SpecError
 from envpool_svc.specs import Binary, Composite, NonTensor, Spec, Unbounded, from_gymnasium
@@ -18,7 +20,6 @@ from envpool_svc.specs.internal import (
     SCALAR_REWARD,
     Mismatch,
     children,
-    conform,
     conform_flag,
     conform_reward,
     is_tuple,
@@ -58,6 +59,16 @@ class PettingZooEnv(Adapter):
         }
         self._acting: list[Hashable] = []
 
+        self._has_state = has_state(inner)
+        if taken := [
+            name for name in self.group_map if name == "reward" or (name == "state" and self._has_state)
+        ]:
+            raise SpecError(
+                f"The agents {self.group_map[taken[0]]} would form the group {taken[0]!r}, which is the "
+                f"key of the env's own {taken[0]}. Rename them.",
+                [Problem("possible_agents", "another name", repr(taken[0]), "spec")],
+            )
+
         observations, actions, rewards = Composite(), Composite(), Composite(reward=Total())
         for group, agents in self.group_map.items():
             count = len(agents)
@@ -68,9 +79,6 @@ class PettingZooEnv(Adapter):
             flags = dict.fromkeys(_FLAGS, Binary((count, 1), np.bool_))
             rewards[group] = Composite(flags, count, reward=Unbounded((count, 1)))
         self._groups = observations.copy()
-        # PettingZoo's base classes and wrappers have a `state` whether or not the env does.
-        state = type(inner.unwrapped).state
-        self._has_state = callable(state) and state.__module__ != "pettingzoo.utils.env"
         if self._has_state:
             space = getattr(inner, "state_space", getattr(inner.unwrapped, "state_space", None))
             observations["state"] = NonTensor() if space is None else space
@@ -119,12 +127,25 @@ class PettingZooEnv(Adapter):
         terminated = not self._acting and (not truncated or all(map(terminations.get, truncations)))
         return self._observe(observations, "step"), {"reward": total, **outcome}, terminated, truncated, infos
 
+    def _current_specs(self) -> dict[str, Spec]:
+        return {
+            f"{role} space of {agent!r}": from_gymnasium(getattr(self._inner, f"{role}_space")(agent))
+            for agent in self._inner.possible_agents
+            for role in ("observation", "action")
+        }
+
     def _observe(self, observations: Any, phase: str) -> dict[str, Any]:
         batch = self._groups.zero()
         for agent in self._agents_of(observations, "observation", phase):
             group, slot = self._slots[agent]
             try:
-                _put(self._specs[agent][0], batch[group]["observation"], slot, observations[agent])
+                _put(
+                    f"{group}/observation",
+                    self._specs[agent][0],
+                    batch[group]["observation"],
+                    slot,
+                    observations[agent],
+                )
             except Mismatch as mismatch:
                 raise spec_error(f"Agent {agent!r} got", f"{group}/observation", mismatch, phase) from None
             batch[group]["mask"][slot] = True
@@ -171,14 +192,14 @@ def _take(spec: Spec, batch: Any, slot: int) -> Any:
     return tuple(parts.values()) if is_tuple(spec) else parts
 
 
-def _put(spec: Spec, batch: Any, slot: int, value: Any) -> None:
+def _put(key: str, spec: Spec, batch: Any, slot: int, value: Any) -> None:
     """Store one agent's value in its group's. It is checked first, since assignment would broadcast."""
     if not isinstance(spec, Composite):
-        batch[slot] = value if isinstance(spec, NonTensor) else conform(spec, value)[0]
+        batch[slot] = value if isinstance(spec, NonTensor) else conform_leaf(key, spec, value)
         return
     for (name, native, child), part in zip(children(spec), split(spec, value), strict=True):
         try:
-            _put(child, batch[native], slot, part)
+            _put(f"{key}/{name}", child, batch[native], slot, part)
         except Mismatch as mismatch:
             mismatch.path = (name, *mismatch.path)
             raise

@@ -18,7 +18,7 @@ def spec_text(spec: Spec) -> str:
 
 
 def conform(spec: Spec, value: Any) -> tuple[np.ndarray, bool]:
-    """Return `value` as an array of the leaf's shape and dtype, and whether a float array was narrowed.
+    """Return `value` as an array of the leaf's shape and dtype, and whether precision was lost.
 
     The array may share memory with `value`. A NonTensor's is an object array that holds the value.
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -50,7 +51,7 @@ def to_gymnasium(spec: Spec) -> gymnasium.Space[Any]:
                 space = spaces.Tuple([space] * length)
             return space
         case Categorical() if not spec.shape:
-            return spaces.Discrete(spec.n, start=spec.start, dtype=spec.dtype.type)
+            return _discrete(spec)
         case Categorical():
             return spaces.MultiDiscrete(np.full(spec.shape, spec.n), spec.dtype.type, start=spec.low)
         case MultiCategorical():
@@ -66,3 +67,12 @@ def to_gymnasium(spec: Spec) -> gymnasium.Space[Any]:
             box.bounded_above = np.full(spec.shape, ~spec._open_high)
             return box
     raise SpecError(f"Expected a spec, but found {spec!r}.")
+
+
+def _discrete(spec: Categorical) -> gymnasium.Space[Any]:
+    from gymnasium import spaces
+
+    # Discrete takes a dtype from Gymnasium 1.2.2. Before that it is always int64.
+    takes_dtype = "dtype" in inspect.signature(spaces.Discrete.__init__).parameters
+    options: dict[str, Any] = {"dtype": spec.dtype.type} if takes_dtype else {}
+    return spaces.Discrete(spec.n, start=spec.start, **options)

@@ -10,6 +10,9 @@ import numpy as np
 
 from envpool_svc.common import plain
 
+_FIRST_GAP = {2: 2.0**11, 4: 2.0**24, 8: 2.0**53}
+"""By the bytes of a float dtype, the magnitude beyond which it lacks some integers."""
+
 
 class Mismatch(Exception):
     """A value does not fit. `path` leads on from the spec that was given; `hint` is a remedy, or empty."""
@@ -50,6 +53,9 @@ def unfit(expected: str, value: Any, array: np.ndarray | None) -> Mismatch:
     found = value_text(value)
     if isinstance(value, tuple | list):
         found += " that is ragged or not numeric" if array is None else f": {value_text(array)}"
+    if array is None and hasattr(value, "detach"):
+        hint = "NumPy cannot read this tensor. Return `tensor.detach().cpu().numpy()`."
+        return Mismatch(expected, found, hint=hint)
     return Mismatch(expected, found)
 
 
@@ -66,7 +72,9 @@ def array_text(shape: tuple[int, ...], dtype: np.dtype[Any]) -> str:
 
 
 def convert(value: Any, shape: tuple[int, ...], dtype: np.dtype[Any]) -> tuple[np.ndarray, bool]:
-    """Return `value` as an array of this shape and dtype, and whether a float array was narrowed.
+    """Return `value` as an array of this shape and dtype, and whether precision was lost.
+
+    That is so for an array of wider floats, and for an integer that the float dtype rounds.
 
     Raises:
         Mismatch: another shape, another kind of value, or a number that the dtype cannot hold.
@@ -85,7 +93,9 @@ def convert(value: Any, shape: tuple[int, ...], dtype: np.dtype[Any]) -> tuple[n
                 array_text(shape, dtype), f"{value_text(array)} with a value too large for {dtype}"
             ) from None
         wider = array.dtype.kind == "f" and array.dtype.itemsize > dtype.itemsize
-        return cast, wider and not isinstance(value, float | np.generic | list | tuple)
+        if wider and not isinstance(value, float | np.generic | list | tuple):
+            return cast, True
+        return cast, isinstance(value, np.ndarray) and rounds_integers(value, cast)
     if array.size and array.dtype.kind == "f":
         raise unfit(array_text(shape, dtype), value, array)
     if array.size and not np.can_cast(array.dtype, dtype):
@@ -94,3 +104,23 @@ def convert(value: Any, shape: tuple[int, ...], dtype: np.dtype[Any]) -> tuple[n
             if not least <= extreme <= most:
                 raise Mismatch(array_text(shape, dtype), f"{value_text(array)} holding {extreme}")
     return array.astype(dtype), False
+
+
+def rounds_integers(value: Any, cast: np.ndarray) -> bool:
+    """Say whether `cast`, the float array made from `value`, has changed an integer in it."""
+    if cast.dtype.kind != "f" or isinstance(value, float):
+        return False
+    if isinstance(value, int):
+        # Python compares an int with a float exactly, and NumPy does not.
+        return cast.item() != value
+    if not isinstance(value, list | tuple):
+        value = np.asarray(value)
+        if value.dtype.kind not in "iu" or value.dtype.itemsize < cast.dtype.itemsize:
+            return False
+    large = np.abs(cast) >= _FIRST_GAP[cast.dtype.itemsize]
+    if not np.count_nonzero(large):
+        return False
+    # As objects, because NumPy turns the integers of a list into floats if it also holds a float.
+    given = (np.array(value, object) if isinstance(value, list | tuple) else value)[large].tolist()
+    pairs = zip(given, cast[large].tolist(), strict=True)
+    return any(isinstance(old, int | np.integer) and int(old) != new for old, new in pairs)

@@ -14,7 +14,7 @@ from envpool_svc.specs._conform import (
 )
 from envpool_svc.specs._description import SCALAR_REWARD, Description
 from envpool_svc.specs._tree import children, is_tuple, leaves
-from envpool_svc.specs._values import Mismatch, as_numbers, limits, value_text
+from envpool_svc.specs._values import Mismatch, as_numbers, limits, rounds_integers, value_text
 
 __all__ = [
     "SCALAR_REWARD",
@@ -35,6 +35,7 @@ __all__ = [
     "key_mismatches",
     "leaves",
     "limits",
+    "rounds_integers",
     "spec_text",
     "split",
     "value_text",

@@ -233,3 +233,103 @@ def test_the_seed_is_any_integer():
     assert check_env_specs(Counter(), steps=5, seed=np.int64(3)).episodes == 1
     with pytest.raises(ValueError, match="`seed` an integer"):
         check_env_specs(Counter(), seed=None)
+
+
+@pytest.mark.parametrize("name", ["random", "np.random", "torch"])
+@pytest.mark.parametrize("draws", [True, False])
+def test_a_seeded_global_generator_is_noted(name, draws):
+    import torch
+
+    seeder, draw = {
+        "random": (random.seed, random.random),
+        "np.random": (np.random.seed, np.random.rand),
+        "torch": (torch.manual_seed, lambda: torch.rand(()).item()),
+    }[name]
+
+    class Global(Counter):
+        def reset(self, *, seed=None, options=None):
+            if seed is not None:
+                seeder(seed)
+            return super().reset()
+
+        def observe(self):
+            return np.float32([draw() if draws else 0, 0])
+
+    (note,) = check_env_specs(Global(), steps=20).notes
+    assert f"global generator of `{name}`. Envs in one worker share" in note and "ignored" not in note
+
+
+def test_a_policys_draws_are_not_the_envs():
+    assert check_env_specs(Counter(), steps=20, policy=lambda _: random.randrange(2)).notes == []
+
+
+class Growing:
+    """Calls `change` on itself in its second reset."""
+
+    def __init__(self, change):
+        self.observation_space, self.action_space = spaces.Box(0, 1, (2,)), spaces.Discrete(2)
+        self.change, self.resets = change, 0
+
+    def reset(self, *, seed=None, options=None):
+        self.resets += 1
+        if self.resets == 2:
+            self.change(self)
+        return np.zeros(2, "float32"), {}
+
+    def step(self, action):
+        return np.zeros(2, "float32"), 0.0, True, False, {}
+
+
+class GrowingEnv(Growing, gymnasium.Env):
+    pass
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        Growing,
+        GrowingEnv,
+        lambda change: TransformedEnv(GrowingEnv(change), []),
+        lambda change: gymnasium.wrappers.FlattenObservation(GrowingEnv(change)),
+    ],
+)
+@pytest.mark.parametrize(
+    ("change", "words"),
+    [
+        (lambda env: setattr(env, "action_space", spaces.Discrete(5)), "action space changed in reset"),
+        (lambda env: env.observation_space.high.fill(7), "observation space changed in reset"),
+        (lambda env: setattr(env, "action_space", spaces.Discrete(2)), None),
+    ],
+)
+def test_a_space_that_changes_is_noted_once(make, change, words):
+    notes = check_env_specs(make(change), steps=5).notes
+    assert [words in note for note in notes] == ([True] if words else [])
+
+
+def test_a_list_from_reset_is_accepted():
+    class Listed(Counter):
+        def reset(self, **options):
+            return list(super().reset(**options))
+
+    assert check_env_specs(Listed(), steps=6).notes == []
+
+
+def test_a_tensor_that_needs_grad_is_a_problem_with_its_remedy():
+    import torch
+
+    class Attached(Counter):
+        def observe(self):
+            return torch.ones(2, requires_grad=True) * 2
+
+    assert "tensor.detach().cpu().numpy()" in str(inspect_env(Attached(), steps=3))
+
+
+def test_a_rounded_integer_is_noted():
+    class Large(Counter):
+        observation_spec = Unbounded(2)
+
+        def observe(self):
+            return [2**24 + 1, 0.5]
+
+    (note,) = check_env_specs(Large(), steps=6).notes
+    assert "integer that float32 cannot hold exactly" in note

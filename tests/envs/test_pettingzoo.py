@@ -1,3 +1,4 @@
+import threading
 from contextlib import closing
 
 import numpy as np
@@ -182,3 +183,46 @@ def test_possible_agents_are_required():
 def test_an_attribute_named_state_is_not_the_state_method(state):
     env = adapt(type("Keeper", (Talkers,), {"state": state})())
     assert list(env.reset()[0]) == list(env.observation_spec) == ["agents"]
+
+
+def stateless(error, copyable=True):
+    class Stateless(Shifts):
+        def state(self):
+            raise error
+
+    env = Stateless()
+    env.lock = None if copyable else threading.Lock()
+    return env
+
+
+@pytest.mark.parametrize("copyable", [True, False])
+def test_an_env_whose_state_raises_runs_without_it(copyable):
+    error = AttributeError(f"no state here, {copyable}")
+    with pytest.warns(UserWarning, match="no state here.*runs without the key 'state'"):
+        with AsyncEnvPool(lambda: stateless(error, copyable), 1, num_envs=2) as pool:
+            batch = pool.rollout(3, ones)
+    assert "state" not in batch and batch["next", "reward"][0, :, 0].tolist() == [32, 51, 52]
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_state_that_is_not_implemented_is_left_out_quietly():
+    assert "state" not in adapt(stateless(NotImplementedError())).observation_spec
+
+
+def test_looking_for_a_state_does_not_reset_the_env():
+    env = Shifts()
+    assert "state" in adapt(env).observation_spec and not hasattr(env, "count")
+
+
+def test_a_group_may_not_take_the_name_of_the_state():
+    class Countries(Shifts):
+        possible_agents = ["state_0", "citizen_0"]
+
+        def action_space(self, agent):
+            return spaces.Discrete(len(agent))
+
+        def state(self):
+            return np.zeros(1, np.float32)
+
+    with pytest.raises(SpecError, match="group 'state'.*Rename"):
+        adapt(Countries())

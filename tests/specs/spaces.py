@@ -1,9 +1,12 @@
 """Random nested Gymnasium spaces."""
 
+import inspect
+
 import numpy as np
 from gymnasium import spaces
 from hypothesis import strategies as st
 
+DISCRETE_TAKES_DTYPE = "dtype" in inspect.signature(spaces.Discrete.__init__).parameters
 INTEGERS = ["int8", "int16", "int32", "int64", "uint8", "uint16", "uint32", "uint64"]
 FLOATS = ["float16", "float32", "float64"]
 shapes = st.lists(st.integers(1, 3), max_size=3).map(tuple)
@@ -43,7 +46,8 @@ def discretes(draw):
     dtype = draw(st.sampled_from(INTEGERS))
     start = draw(st.integers(0 if dtype.startswith("u") else -9, 9))
     if draw(st.booleans()):
-        return spaces.Discrete(draw(st.integers(1, 9)), start=start, dtype=dtype)
+        options = {"dtype": dtype} if DISCRETE_TAKES_DTYPE else {}
+        return spaces.Discrete(draw(st.integers(1, 9)), start=start, **options)
     nvec = np.random.default_rng(draw(st.integers(0, 99))).integers(1, 9, draw(shapes.filter(bool)))
     return spaces.MultiDiscrete(nvec, dtype, start=np.full(nvec.shape, start))
 
