@@ -11,7 +11,7 @@ import numpy as np
 
 from envpool_svc.envs._convention import bad_reset, bad_step, is_reset, is_step, spec_error
 from envpool_svc.envs._duck import Adapter
-from envpool_svc.envs._pettingzoo_state import has_state
+from envpool_svc.envs._pettingzoo_state import has_state, read_state
 from envpool_svc.envs._rounding import conform_leaf
 from envpool_svc.envs._special_specs import Mask, Total
 from envpool_svc.errors import Problem, SpecError
@@ -153,7 +153,7 @@ class PettingZooEnv(Adapter):
             group, slot = self._slots[agent]
             batch[group]["acts"][slot] = True
         if self._has_state:
-            batch["state"] = self._inner.state()
+            batch["state"] = read_state(self._inner, self.observation_spec["state"])
         return batch
 
     def _agents_of(self, values: Any, key: str, phase: str) -> list[Hashable]:

@@ -1,9 +1,10 @@
-"""Finds out whether a PettingZoo env has a global state, before a pool fixes its keys."""
+"""A PettingZoo env's global state, which is optional, and which some envs cannot always give."""
 
 from __future__ import annotations
 
 import contextlib
 import copy
+import traceback
 import weakref
 from typing import Any
 
@@ -11,6 +12,7 @@ from gymnasium.utils import EzPickle
 
 from envpool_svc.common import notice
 from envpool_svc.envs._generators import borrowed_generators
+from envpool_svc.specs import Spec
 
 
 def has_state(env: Any) -> bool:
@@ -29,6 +31,20 @@ def has_state(env: Any) -> bool:
             "The env runs without the key 'state'."
         )
     return error is None
+
+
+def read_state(env: Any, spec: Spec) -> Any:
+    """Return `state()`, or zeros where it raises, as multiwalker's does once a walker has fallen."""
+    try:
+        return env.state()
+    except Exception as error:
+        # The error's text is left out, since a text that varies would make this a new warning each time.
+        place = traceback.extract_tb(error.__traceback__)[-1]
+        notice(
+            f"The state() of {type(env.unwrapped).__name__} raised {type(error).__name__} during an episode, "
+            f"at {place.filename}:{place.lineno}. On such steps, 'state' holds zeros."
+        )
+        return spec.zero()
 
 
 def _error_of_state(env: Any) -> Exception | None:

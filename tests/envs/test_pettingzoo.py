@@ -209,6 +209,17 @@ def test_a_state_that_is_not_implemented_is_left_out_quietly():
     assert "state" not in adapt(stateless(NotImplementedError())).observation_spec
 
 
+def test_a_state_that_raises_on_some_steps_is_zero_there():
+    class Falling(Shifts):
+        def state(self):
+            return super().state() + 1 // (self.count != 4)
+
+    with pytest.warns(UserWarning, match="ZeroDivisionError.*'state' holds zeros") as caught:
+        with AsyncEnvPool(Falling, 2, validate="full") as pool:
+            batch = pool.rollout(8, ones)
+    assert batch["next", "state"][0, :, 0].tolist() == [2, 3, 4, 0] * 2 and len(caught) == 1
+
+
 def test_looking_for_a_state_does_not_reset_the_env():
     env = Shifts()
     assert "state" in adapt(env).observation_spec and not hasattr(env, "count")
