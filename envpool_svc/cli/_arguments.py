@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import argparse
+import contextlib
+import decimal
 import functools
 import json
 import math
@@ -11,6 +13,9 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
+from envpool_svc.cli._outcome import WrongCall
+
+_MAX_EXPONENT = 308
 COMMANDS = {
     "schema": "show the fixed key schema",
     "check": "list every way in which the env breaks its specs",
@@ -19,7 +24,7 @@ COMMANDS = {
 
 
 def parse(argv: Sequence[str]) -> argparse.Namespace:
-    """Return the options, with `command` set. A wrong call, or `--help`, raises SystemExit."""
+    """Return the options, with `command` set. A wrong call or `--help` raises SystemExit or WrongCall."""
     words = list(argv)
     leading = next((word for word in words if word != "--json"), None)
     command = words.pop(words.index(leading)) if leading in COMMANDS else "run"
@@ -121,11 +126,12 @@ def _seconds(group: Any, flag: str, default: float | None, purpose: str) -> None
 
 def _whole_number(least: int) -> Callable[[str], int]:
     def convert(text: str) -> int:
-        # Through float, so that 1e6 works; digits alone are taken exactly.
-        number = _number(text)
-        if not number.is_integer() or number < least:
-            raise argparse.ArgumentTypeError(f"must be a whole number of at least {least}, not {text!r}")
-        return int(text) if text.isdecimal() else int(number)
+        # Decimal reads 1e6 and 1_000, and unlike float it keeps every digit.
+        with contextlib.suppress(decimal.InvalidOperation):
+            number = decimal.Decimal(text)
+            if number.is_finite() and number.adjusted() <= _MAX_EXPONENT and least <= number == int(number):
+                return int(number)
+        raise argparse.ArgumentTypeError(f"must be a whole number of at least {least}, not {text!r}")
 
     return convert
 
@@ -146,7 +152,15 @@ def _number(text: str) -> float:
 def _path(text: str) -> Path:
     if not text:
         raise argparse.ArgumentTypeError("the path is empty")
-    return Path(text).expanduser()
+    return expand_home(text)
+
+
+def expand_home(text: str) -> Path:
+    """Return the path with a leading `~` or `~user` expanded."""
+    try:
+        return Path(text).expanduser()
+    except RuntimeError:
+        raise WrongCall(f"{text!r} is in the home directory of an unknown user.") from None
 
 
 def _names(text: str) -> list[str]:

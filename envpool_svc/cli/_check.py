@@ -28,7 +28,7 @@ def check(options: argparse.Namespace, outcome: Outcome, warnings: Warnings) -> 
         job = Job(
             env=Source.of_env(options.env),
             env_kwargs=options.env_kwargs,
-            policy=Source.of_callable(options.policy) if options.policy else None,
+            policy=Source.of_callable(options.policy) if options.policy is not None else None,
             steps=options.steps,
             seed=options.seed,
             start_timeout=options.start_timeout,

@@ -5,40 +5,49 @@ from __future__ import annotations
 import argparse
 import contextlib
 import importlib
+import io
 import json
 import math
-import os
 import signal
 import sys
-import time
-from collections.abc import Iterator, Sequence
-from typing import Any, TextIO
+from collections.abc import Sequence
+from typing import Any
 
 from envpool_svc.cli import _arguments
 from envpool_svc.cli._advice import install_advice
 from envpool_svc.cli._outcome import FAILED, WRONG_CALL, Failure, Outcome, Stopped, WrongCall
+from envpool_svc.cli._signals import signals_raise
+from envpool_svc.cli._streams import Streams
 from envpool_svc.cli._warnings import Warnings
-from envpool_svc.common import plain
 from envpool_svc.engine._remedies import without_remedy
 from envpool_svc.errors import EnvPoolError, LimitError
-
-# `timeout` and other launchers deliver one request twice: to the process, and to its group.
-_ECHO_SECONDS = 1.0
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Run `envpool-run`, and return its exit status. With `argv`, the caller gets its process back."""
-    try:
-        options = _arguments.parse(sys.argv[1:] if argv is None else argv)
-    except SystemExit as end:
-        return int(end.code or 0)
+    with Streams() as streams:
+        # argparse ignores a failed write, so its help and version go through `streams`.
+        printed = io.StringIO()
+        try:
+            with contextlib.redirect_stdout(printed):
+                options = _arguments.parse(sys.argv[1:] if argv is None else argv)
+        except SystemExit as end:
+            streams.report(printed.getvalue().rstrip())
+            return streams.finish(int(end.code or 0))
+        except WrongCall as failure:
+            return streams.finish(WRONG_CALL, str(failure))
+        if options.json:
+            streams.reserve_output(for_good=argv is None)
+        return _run_and_report(options, streams)
+
+
+def _run_and_report(options: argparse.Namespace, streams: Streams) -> int:
     outcome, error = Outcome(), ""
     with contextlib.ExitStack() as undo:
-        report = undo.enter_context(_report_stream(options.json, for_good=argv is None))
         undo.callback(sys.path.__setitem__, slice(None), list(sys.path))
         warnings = undo.enter_context(Warnings())
         try:
-            with _signals_raise():
+            with signals_raise():
                 _command(options)(options, outcome, warnings)
         except KeyboardInterrupt as stop:
             number = stop.number if isinstance(stop, Stopped) else signal.SIGINT
@@ -46,16 +55,15 @@ def main(argv: Sequence[str] | None = None) -> int:
         except (WrongCall, Failure, EnvPoolError, OSError, Warning) as failure:
             outcome.status, error = _explain(failure)
 
-        if options.json:
-            extras = {"warnings": warnings.to_list()} | ({"error": error} if error else {})
-            _show(json.dumps(_finite(outcome.data | extras), indent=2), report)
-            _show(str(warnings), sys.stderr)
-        elif outcome.text:
-            _show("\n\n".join(filter(None, [outcome.text, str(warnings)])), report)
-        else:
-            _show(str(warnings), sys.stderr)
-        _show(error and f"envpool-run: {error}", sys.stderr)
-    return outcome.status
+    if options.json:
+        extras = {"warnings": warnings.to_list()} | ({"error": error} if error else {})
+        streams.report(json.dumps(_finite(outcome.data | extras), indent=2))
+        streams.tell(str(warnings))
+    elif outcome.text:
+        streams.report("\n\n".join(filter(None, [outcome.text, str(warnings)])))
+    else:
+        streams.tell(str(warnings))
+    return streams.finish(outcome.status, error)
 
 
 def _command(options: argparse.Namespace) -> Any:
@@ -74,18 +82,6 @@ def _explain(failure: Exception) -> tuple[int, str]:
     return FAILED, "\n".join(filter(None, [text, install_advice(failure)]))
 
 
-def _show(text: str, stream: TextIO) -> None:
-    if not text:
-        return
-    encoding = stream.encoding or "utf-8"
-    try:
-        print(plain(text).encode(encoding, "backslashreplace").decode(encoding), file=stream, flush=True)
-    except BrokenPipeError:
-        # The reader has gone, as `head` does. This keeps the last flush from complaining.
-        with open(os.devnull, "w") as nowhere:
-            os.dup2(nowhere.fileno(), stream.fileno())
-
-
 def _finite(value: Any) -> Any:
     """Return `value` with null for NaN and infinity, which JSON lacks."""
     if isinstance(value, dict):
@@ -93,41 +89,3 @@ def _finite(value: Any) -> Any:
     if isinstance(value, list):
         return [_finite(item) for item in value]
     return None if isinstance(value, float) and not math.isfinite(value) else value
-
-
-@contextlib.contextmanager
-def _report_stream(exclusive: bool, for_good: bool) -> Iterator[TextIO]:
-    """Yield standard output. If `exclusive`, all that others write there goes to standard error.
-
-    `for_good` leaves it so, since exit handlers and C's buffers still write after `main` has returned.
-    """
-    if not exclusive:
-        yield sys.stdout
-        return
-    sys.stdout.flush()
-    with open(os.dup(1), "w") as report, contextlib.redirect_stdout(sys.stderr):
-        os.dup2(2, 1)
-        try:
-            yield report
-        finally:
-            if not for_good:
-                os.dup2(report.fileno(), 1)
-
-
-@contextlib.contextmanager
-def _signals_raise() -> Iterator[None]:
-    """Make SIGINT and SIGTERM raise Stopped, so that each `with` block closes what it holds."""
-    last = -math.inf
-
-    def stop(number: int, frame: object) -> None:
-        nonlocal last
-        if time.monotonic() - last > _ECHO_SECONDS:
-            last = time.monotonic()
-            raise Stopped(number)
-
-    before = {number: signal.signal(number, stop) for number in (signal.SIGINT, signal.SIGTERM)}
-    try:
-        yield
-    finally:
-        for number, handler in before.items():
-            signal.signal(number, handler)

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -32,3 +34,12 @@ class Outcome:
     text: str = ""
     data: dict[str, Any] = field(default_factory=dict)
     status: int = 0
+
+
+@contextlib.contextmanager
+def refusing(flag: str) -> Iterator[None]:
+    """Turn an error of the file system into a wrong call that names `flag`."""
+    try:
+        yield
+    except OSError as error:
+        raise WrongCall(f"{flag}: {error}") from None

@@ -4,23 +4,23 @@ from __future__ import annotations
 
 import argparse
 import contextlib
+import itertools
+import os
 import sys
 import time
 from collections.abc import Iterable, Iterator
-from pathlib import Path
 from typing import TYPE_CHECKING
 
 from envpool_svc.cli import _video
 from envpool_svc.cli._opening import counted, describe, open_pool
-from envpool_svc.cli._outcome import Failure, Outcome, WrongCall
+from envpool_svc.cli._outcome import Outcome, WrongCall, refusing
 from envpool_svc.cli._progress import Update, progress
+from envpool_svc.cli._provenance import provenance
 from envpool_svc.cli._warnings import Warnings
 from envpool_svc.pool import AsyncEnvPool
 
 if TYPE_CHECKING:
     from tensordict import TensorDict
-
-    from envpool_svc.replay._writer import RunWriter
 
 _SECONDS_BETWEEN_UPDATES = 0.1
 
@@ -40,15 +40,17 @@ def run(options: argparse.Namespace, outcome: Outcome, warnings: Warnings) -> No
         # torch takes seconds to import, so a misspelt ENV is reported before this.
         update("Loading torch", None, "")
         from envpool_svc.cli._driving import drive, load_policy
+        from envpool_svc.cli._out import saving
 
         policy = load_policy(options.policy, options.seed)
         batch = pool.reset(seed=options.seed)
         kept: list[str] = []
         stack.callback(_sum_up, options, pool, startup, kept, outcome)
-        transitions = drive(pool, batch, policy, options.steps, options.min_get)
+        made = provenance(options, pool) if options.out else {}
         # Each refusal comes before any file is touched: a repeated command must not cost the last video.
         recorder = _video.Recorder(pool, options, kept) if options.video else None
-        writer = stack.enter_context(_writing(options.out, kept)) if options.out else None
+        sinks = [stack.enter_context(saving(options.out, made, kept))] if options.out else []
+        transitions = drive(pool, batch, policy, options.steps, options.min_get)
         if recorder:
             transitions = stack.enter_context(recorder).watching(transitions)
         if options.trace:
@@ -57,8 +59,8 @@ def run(options: argparse.Namespace, outcome: Outcome, warnings: Warnings) -> No
         if is_watched:
             transitions = _showing(transitions, options.steps, update, warnings)
         for transition in transitions:
-            if writer:
-                _append(writer, transition)
+            for sink in sinks:
+                sink(transition)
 
 
 def _require_possible(options: argparse.Namespace) -> None:
@@ -73,55 +75,21 @@ def _require_possible(options: argparse.Namespace) -> None:
         raise WrongCall("--cluster-resources needs --cluster ray.")
     if options.video:
         _video.require_writable(options.video)
-        if options.trace and options.trace.resolve() == options.video.resolve():
-            raise WrongCall("--video and --trace name the same file. Give each its own.")
+    paths = {f"--{name}": getattr(options, name) for name in ("out", "video", "trace")}
+    for first, second in itertools.combinations([flag for flag, path in paths.items() if path], 2):
+        if os.path.realpath(paths[first]) == os.path.realpath(paths[second]):
+            raise WrongCall(f"{first} and {second} name the same file. Give each its own.")
     for flag, path in (("--video", options.video), ("--trace", options.trace)):
         if path is None:
             continue
-        if path.is_dir():
-            raise WrongCall(f"{flag} takes a file, but {str(path)!r} is a directory.")
-        with _refusing(flag):
+        with refusing(flag):
+            if path.is_dir():
+                raise WrongCall(f"{flag} takes a file, but {str(path)!r} is a directory.")
             path.parent.mkdir(parents=True, exist_ok=True)
             is_new = not path.exists()
             path.open("ab").close()
             if is_new:
                 path.unlink()
-
-
-@contextlib.contextmanager
-def _refusing(flag: str) -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        raise WrongCall(f"{flag}: {error}") from None
-
-
-@contextlib.contextmanager
-def _writing(path: Path, kept: list[str]) -> Iterator[RunWriter]:
-    from envpool_svc.replay._format import remove
-    from envpool_svc.replay._writer import RunWriter
-
-    with _refusing("--out"):
-        is_new = not path.exists()
-        writer = RunWriter(path)
-    try:
-        with writer:
-            yield writer
-    finally:
-        if writer.rows:
-            kept.append(f"{counted(writer.rows, 'transition')} in {path}")
-        else:
-            # An empty run would refuse the next attempt.
-            remove(writer.path)
-            if is_new and not any(writer.path.iterdir()):
-                writer.path.rmdir()
-
-
-def _append(writer: RunWriter, transition: TensorDict) -> None:
-    try:
-        writer.append(transition)
-    except TypeError as error:
-        raise Failure(f"--out: {error}") from error
 
 
 def _showing(
@@ -143,11 +111,15 @@ def _sum_up(
     options: argparse.Namespace, pool: AsyncEnvPool, startup: float, kept: list[str], outcome: Outcome
 ) -> None:
     stats = pool.stats()
-    outcome.data = stats.to_dict() | {
-        "num_envs": pool.num_envs,
-        "num_workers": pool.num_workers,
-        "startup_seconds": startup,
-    }
+    outcome.data = (
+        stats.to_dict()
+        | {
+            "num_envs": pool.num_envs,
+            "num_workers": pool.num_workers,
+            "startup_seconds": startup,
+        }
+        | outcome.data
+    )
     title = f"{options.env}: {describe(pool.num_envs, pool.num_workers)}, started in {startup:.2f} s"
     parts = [title, str(stats)] if stats.steps else []
     outcome.text = "\n\n".join(filter(None, [*parts, "\n".join(kept)]))

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import glob
 import importlib
 import importlib.machinery
 import importlib.util
@@ -18,12 +19,12 @@ from types import ModuleType
 from typing import Any
 
 from envpool_svc.cli._advice import install_advice, user_traceback
+from envpool_svc.cli._arguments import expand_home
+from envpool_svc.cli._ids import is_registered, package_of, register_known_packages, suggest_id
 from envpool_svc.cli._outcome import Failure, WrongCall
 from envpool_svc.common import suggestion
 
 _ATTRIBUTE = re.compile(r"[^\W\d]\w*(\.[^\W\d]\w*)*")
-# Ids that exist only once their package has been imported.
-_REGISTERED_BY = {r"ALE/|\w+NoFrameskip-v": "ale_py", "MiniGrid-|BabyAI-": "minigrid"}
 
 
 @dataclass(frozen=True)
@@ -43,25 +44,32 @@ class Source:
     def of_env(cls, text: str) -> Source:
         """Parse ENV."""
         module, _, name = text.rpartition(":")
-        if _is_file(text) or _is_file(module) or (module and _ATTRIBUTE.fullmatch(name)):
+        if (
+            text.startswith("~")
+            or _is_file(text)
+            or _is_file(module)
+            or (module and _ATTRIBUTE.fullmatch(name))
+        ):
             return cls.of_callable(text)
         if module:
             _look_in(os.getcwd())
             return cls(text)
-        package = next((home for start, home in _REGISTERED_BY.items() if re.match(start, text)), None)
+        package = package_of(text)
         return cls(f"{package}:{text}" if package else text)
 
     @classmethod
     def of_callable(cls, text: str) -> Source:
         """Parse `package.module:name` or `file.py:name`."""
         module, _, name = text.rpartition(":")
+        expanded = expand_home(module or text)
         if not module or not _ATTRIBUTE.fullmatch(name):
             raise WrongCall(f"{text!r} names no function. Write it as `{module or text}:NAME`.")
         folder = os.getcwd()
         if _is_file(module) or os.sep in module:
-            path = Path(module).expanduser().resolve()
-            if not path.is_file():
-                near = suggestion(path.name, (other.name for other in path.parent.glob("*.py")))
+            # Not pathlib's calls, which raise for a loop of links or a name that is too long.
+            path = Path(os.path.realpath(expanded))
+            if not os.path.isfile(path):
+                near = suggestion(path.name, glob.glob("*.py", root_dir=path.parent))
                 raise WrongCall(f"There is no file {module!r}.{near}")
             module, folder = str(path), str(path.parent)
         _look_in(folder)
@@ -77,7 +85,7 @@ class Source:
         for part in self.name.split("."):
             if not hasattr(found, part):
                 # An id needs no version, and then it looks like an attribute.
-                if _versions(self.name):
+                if is_registered(self.name):
                     return from_id
                 near = suggestion(part, (name for name in dir(found) if not name.startswith("__")))
                 raise WrongCall(f"{self.module} has no {self.name!r}.{near}")
@@ -185,22 +193,17 @@ def _import_file(path: str) -> ModuleType:
     return module
 
 
-def _versions(name: str) -> list[str]:
-    """Return the registered ids that are `name` with a version. Gymnasium takes `name` for the latest."""
-    known = getattr(sys.modules.get("gymnasium"), "registry", ())
-    return [env_id for env_id in known if name and env_id.rpartition("-v")[0] == name]
-
-
 def _make(env_id: str, /, **kwargs: Any) -> Any:
     import gymnasium
 
     module, _, name = env_id.rpartition(":")
     if module:
         _import(module)
-    if name not in gymnasium.registry and not _versions(name):
-        near = suggestion(name, _versions(name.rpartition("-v")[0])[-1:] or gymnasium.registry)
+    if not is_registered(name):
+        register_known_packages()
+    if not is_registered(name):
         raise WrongCall(
-            f"There is no env {name!r}.{near}\n"
+            f"There is no env {name!r}.{suggest_id(name)}\n"
             "ENV is a Gymnasium id, package:ID, package.module:factory or file.py:factory."
         )
     try:

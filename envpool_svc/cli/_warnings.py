@@ -15,8 +15,8 @@ from envpool_svc.common import numbered, plain
 if TYPE_CHECKING:
     from envpool_svc.relays import WarningRecord
 
-_MOST_KEPT = 2048
-_MOST_SHOWN = 20
+_MAX_KEPT = 2048
+_MAX_SHOWN = 20
 
 
 @dataclass
@@ -65,19 +65,19 @@ class Warnings:
 
     def __str__(self) -> str:
         lines = []
-        for group in list(self._groups.values())[:_MOST_SHOWN]:
+        for group in list(self._groups.values())[:_MAX_SHOWN]:
             times = "once" if group.count == 1 else f"{group.count:,} times"
             where = f" in {numbered('worker', group.workers)}" if group.workers else ""
             lines.append(f"{group.category}, {times}{where}, at {group.filename}:{group.lineno}")
             lines.append(textwrap.indent(group.message, "  "))
-        if len(self) > _MOST_SHOWN:
-            lines.append(f"{len(self) - _MOST_SHOWN} more warnings are listed with --json.")
+        if len(self) > _MAX_SHOWN:
+            lines.append(f"{len(self) - _MAX_SHOWN} more warnings are listed with --json.")
         return "\n".join(lines)
 
     def _collect(self, message: Any, category: Any, filename: str, lineno: int, *_: Any, **__: Any) -> None:
         text = plain(str(message))
         key = _key(text, category, filename, lineno)
-        if key in self._groups or len(self) < _MOST_KEPT:
+        if key in self._groups or len(self) < _MAX_KEPT:
             self._groups.setdefault(key, _Group(category.__name__, text, filename, lineno)).count += 1
 
 

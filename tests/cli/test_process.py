@@ -1,15 +1,19 @@
 """What only a real process shows: its imports, streams and signals."""
 
 import contextlib
+import json
 import os
 import pty
 import re
+import shlex
 import signal
+import subprocess
+import sys
 
 import pytest
 
 from envpool_svc import ReplayBuffer
-from tests.cli.conftest import finish, start
+from tests.cli.conftest import arguments, finish, start
 from tests.processes import eventually
 
 ENDLESS = ("--steps", "1e9", "--out", "run")
@@ -58,3 +62,25 @@ def test_a_terminal_gets_a_bar_and_printed_text_stays_text_up_to_sigterm(tmp_pat
     assert finish(process).status == 143
     assert b"Stepping" in shown and b"[/x] :smile: from C" in shown and b"stopped by SIGTERM" in shown
     assert re.search(rf"\n{len(ReplayBuffer.load(tmp_path / 'run')):,} transitions? in run".encode(), shown)
+
+
+def in_shell(folder, redirection, *words):
+    line = shlex.join([sys.executable, "-m", "envpool_svc", *arguments(words, {})])
+    return subprocess.run(f"{line} {redirection}", shell=True, cwd=folder, capture_output=True, text=True)
+
+
+needs_full = pytest.mark.skipif(not os.path.exists("/dev/full"), reason="needs /dev/full")
+
+
+@pytest.mark.parametrize("redirection", [">&-", pytest.param(">/dev/full", marks=needs_full)])
+@pytest.mark.parametrize("words", [["--help"], ["schema", ":Counting"], ["schema", ":Counting", "--json"]])
+def test_a_lost_report_is_one_line_and_status_1(tmp_path, redirection, words):
+    result = in_shell(tmp_path, redirection, *words)
+    (line,) = result.stderr.splitlines()
+    assert result.returncode == 1 and line.startswith("envpool-run: standard output cannot be written")
+
+
+@pytest.mark.parametrize("redirection", ["<&- 2>&-", pytest.param("2>/dev/full", marks=needs_full)])
+def test_the_report_needs_no_other_stream(tmp_path, redirection):
+    result = in_shell(tmp_path, redirection, "schema", "Missing-v0", "--json")
+    assert result.returncode == 2 and "There is no env" in json.loads(result.stdout)["error"]

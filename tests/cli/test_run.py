@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from envpool_svc import ReplayBuffer
-from tests.cli.conftest import HERE
+from tests.cli.conftest import HERE, SAMPLES
 
 
 def saved(path):
@@ -66,6 +66,18 @@ def test_a_seed_repeats_the_run(command):
         command("CartPole-v1", *layout, "--steps", 40, "--seed", seed, "--out", name)
     a, b, c = (saved(name)["next", "observation"] for name in "abc")
     assert a.equal(b) and not a.equal(c)
+
+
+def test_a_saved_run_says_how_it_was_made(command, tmp_path):
+    words = ("--steps", 4, "--seed", 2**53 + 1, "--policy", ":by_index", "--out", "run")
+    command(":Counting", *HERE, *words, length=2)
+    made = json.loads((tmp_path / "run/envpool-run.json").read_text())
+    assert (made["env"], made["policy"]) == (f"{SAMPLES}:Counting", f"{SAMPLES}:by_index")
+    assert (made["env_kwargs"], made["seed"], made["num_envs"]) == ({"length": 2}, 2**53 + 1, 1)
+    assert made["versions"]["numpy"] == np.__version__
+    assert {"python", "envpool-svc", "gymnasium", "torch", "tensordict"} <= made["versions"].keys()
+    (tmp_path / "run/envpool-run.json").unlink()
+    assert len(ReplayBuffer.load("run")) == 4
 
 
 def test_a_run_is_never_overwritten(command, tmp_path):

@@ -5,6 +5,7 @@ import sys
 import pytest
 import torch
 
+from envpool_svc.cli._arguments import parse
 from tests.cli.conftest import HERE, SAMPLES
 
 REFUSALS = [
@@ -12,6 +13,17 @@ REFUSALS = [
     (["cartpole-v1", *HERE], "Did you mean 'CartPole-v1'?"),
     (["Pendulum-v9", *HERE], "Did you mean 'Pendulum-v1'?"),
     (["check", "ALE/Pnog-v5"], "Did you mean 'ALE/Pong-v5'?"),
+    (["Pong-v5"], "Did you mean 'ALE/Pong-v5'?"),
+    (["check", "pong"], "Did you mean 'Pong-v4'?"),
+    (["schema", "Empty-5x5-v0", *HERE], "Did you mean 'MiniGrid-Empty-5x5-v0'?"),
+    (["Qzx-v5", *HERE], "There is no env 'Qzx-v5'.\n"),
+    ([f"{'x' * 300}/y.py:make"], "There is no file"),
+    ([":Counting", "--trace", "x" * 300], "--trace: "),
+    ([":Counting", "--trace", "run", "--out", "run"], "the same file"),
+    (["check", ":Counting", "--policy", ""], "names no function"),
+    ([":Counting", "--seed", "1.00000000000000000001"], "whole number"),
+    ([":Counting", "--seed", "1e999999999"], "whole number"),
+    ([":Counting", "--seed", "nan"], "whole number"),
     (["schema", "no_such_package:Env-v0", *HERE], "There is no module 'no_such_package'"),
     (["no_such.module:make", *HERE], "There is no module 'no_such'"),
     (["missing.py:make"], "There is no file 'missing.py'"),
@@ -47,6 +59,33 @@ def test_a_wrong_call_is_status_2_with_no_traceback(command, tmp_path, words, ex
     result = command(*words, status=2)
     assert expected in result.err and "Traceback" not in result.err
     assert result.out == "" and not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize(
+    "words",
+    [
+        ["~nosuchuser/x"],
+        ["check", "~nosuchuser/x.py:make"],
+        [":Counting", *HERE, "--policy", "~nosuchuser/x"],
+        [":Counting", *HERE, "--policy", "~nosuchuser/x.py:act"],
+        *([":Counting", flag, "~nosuchuser/x.gif"] for flag in ("--out", "--trace", "--video")),
+    ],
+)
+def test_an_unknown_users_home_is_one_line(command, tmp_path, words):
+    (line,) = command(*words, status=2).err.splitlines()
+    assert "~nosuchuser/x" in line and "unknown user" in line and not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize(
+    ("text", "number"),
+    [("9_007_199_254_740_993", 2**53 + 1), ("+9007199254740993.0", 2**53 + 1), ("1e23", 10**23), ("0", 0)],
+)
+def test_a_whole_number_is_exact(text, number):
+    assert parse(["CartPole-v1", "--seed", text]).seed == number
+
+
+def test_an_id_of_a_known_package_needs_no_import(command):
+    assert command("schema", "Pong-v4", "--json").json["keys"]["observation"]["shape"] == [210, 160, 3]
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="needs a machine with no GPU")
