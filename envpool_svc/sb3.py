@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import typing as _typing
 
-from envpool_svc.interop._sb3 import SB3Face as _SB3Face
+from envpool_svc.interop.sb3 import SB3Face as _SB3Face
 from envpool_svc.pool import AsyncEnvPool as _AsyncEnvPool
 
 __all__ = ["PoolVecEnv"]
@@ -20,7 +20,7 @@ class PoolVecEnv(_SB3Face):
     def __init__(self, env_fns: _typing.Any, **options: _typing.Any) -> None:
         pool = _AsyncEnvPool(env_fns, **options)
         try:
-            super().__init__(pool, pool._engine, pool._timeline)
+            super().__init__(pool, pool._driver)
         except BaseException:
             pool.close()
             raise

@@ -14,8 +14,8 @@ from envpool_svc.cli._advice import user_traceback
 from envpool_svc.cli._outcome import Failure, WrongCall
 from envpool_svc.cli._sources import Source
 from envpool_svc.pool import AsyncEnvPool
-from envpool_svc.pool._actor import Policy
-from envpool_svc.tensors._tensordicts import non_tensor
+from envpool_svc.rollouts import Policy
+from envpool_svc.tensors import non_tensor, pool_inputs, pool_outputs
 
 
 def load_policy(text: str | None, seed: int | None) -> Policy | None:
@@ -61,8 +61,8 @@ class _Acting:
     """Calls a policy as `rollout` does, and returns an input batch whatever form its answer has."""
 
     def __init__(self, pool: AsyncEnvPool, policy: Policy) -> None:
-        self._stepping = pool._batches.stepping
-        self._device = self._stepping.outputs.device
+        self._inputs, self._outputs = pool._driver.part(pool_inputs), pool._driver.part(pool_outputs)
+        self._device = self._outputs.device
         self._policy = policy.to(self._device) if isinstance(policy, torch.nn.Module) else policy
 
     def __call__(self, batch: TensorDict) -> TensorDict:
@@ -85,10 +85,10 @@ class _Acting:
         if is_tensor_collection(answer) and answer.get("env_index", None) is not None:
             return answer
         # Bare actions do not say which envs they are for, so they join the batch that does.
-        request = self._stepping.inputs.read(answer, carry=True, default=batch["env_index"].tolist())
+        request = self._inputs.read(answer, carry=True, default=self._inputs.rows_of(batch["env_index"]))
         for key in request.sorting.given:
             batch.set(key, request.leaves[key])
-        for key, array in zip(self._stepping.outputs.action_keys, request.actions, strict=True):
+        for key, array in zip(self._outputs.action_keys, request.actions, strict=True):
             batch.set(
                 key, non_tensor(array, 1, self._device) if array.dtype.hasobject else torch.tensor(array)
             )

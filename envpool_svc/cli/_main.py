@@ -19,7 +19,7 @@ from envpool_svc.cli._outcome import FAILED, WRONG_CALL, Failure, Outcome, Stopp
 from envpool_svc.cli._signals import signals_raise
 from envpool_svc.cli._streams import Streams
 from envpool_svc.cli._warnings import Warnings
-from envpool_svc.engine._remedies import without_remedy
+from envpool_svc.common.remedies import without_remedy
 from envpool_svc.errors import EnvPoolError, LimitError
 
 

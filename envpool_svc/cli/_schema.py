@@ -11,10 +11,9 @@ from envpool_svc.cli._opening import open_pool
 from envpool_svc.cli._outcome import Outcome
 from envpool_svc.cli._progress import progress
 from envpool_svc.cli._warnings import Warnings
-from envpool_svc.engine._engine import Engine
+from envpool_svc.driver import Codec, Driver, Request
 from envpool_svc.errors import EnvPoolError
-from envpool_svc.exchange._layout import DONE
-from envpool_svc.pool._random import RandomActions
+from envpool_svc.exchange import DONE
 
 _MOST_STEPS = 1000
 _MOST_SECONDS = 1.0
@@ -26,7 +25,7 @@ def schema(options: argparse.Namespace, outcome: Outcome, warnings: Warnings) ->
     with progress("Starting"), open_pool(options, step_timeout=timeout) as pool:
         # An env that cannot step still has a schema, and that is when its author needs to see it.
         try:
-            _step_a_little(pool._engine)
+            _step_a_little(pool._driver)
         except (EnvPoolError, NotImplementedError) as error:
             outcome.data["note"] = (
                 f"A short run failed, so some info keys may be unseen: {str(error).partition(chr(10))[0]}\n"
@@ -37,14 +36,12 @@ def schema(options: argparse.Namespace, outcome: Outcome, warnings: Warnings) ->
         warnings.count(pool.warnings)
 
 
-def _step_a_little(engine: Engine) -> None:
-    """Step to the end of an episode, if that is quick. The engine does it without importing torch."""
-    actions, rows = RandomActions(engine), np.arange(engine.num_envs)
-    actions.seed(engine.all_envs, engine.reset(None, 0))
-    engine.report(None)
+def _step_a_little(driver: Driver) -> None:
+    """Step to the end of an episode, if that is quick. The Driver does it without importing torch."""
+    rows = np.arange(driver.engine.num_envs)
+    driver.reset(None, 0)
     deadline = time.monotonic() + _MOST_SECONDS
     for _ in range(_MOST_STEPS):
-        engine.send(None, actions.draw(rows))
-        engine.wait(None)
-        if engine.columns[DONE].any() or time.monotonic() > deadline:
+        driver.step(Codec(), Request(None, driver.random.draw(rows)))
+        if driver.engine.table[DONE].any() or time.monotonic() > deadline:
             return

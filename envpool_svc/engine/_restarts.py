@@ -6,7 +6,7 @@ from collections.abc import Collection, Sequence
 
 import numpy as np
 
-from envpool_svc.exchange._layout import METERS, WHOLE_INFO, Columns, Layout
+from envpool_svc.exchange import METERS, WHOLE_INFO, Layout, Table
 from envpool_svc.exchange.messages import Revive
 
 
@@ -16,18 +16,18 @@ class Restarts:
     def __init__(self, most: int, num_workers: int) -> None:
         self.most = most
         self.counts = [0] * num_workers
-        self._columns: Columns = {}
-        self._last_good: Columns = {}
+        self._columns = Table()
+        self._last_good = Table()
         self._seeds: dict[int, int] = {}
         self._entropy: dict[int, tuple[int, ...]] = {}
         self._attributes: dict[int, dict[str, bytes]] = {}
 
-    def attach(self, layout: Layout, columns: Columns) -> None:
+    def attach(self, layout: Layout, columns: Table) -> None:
         """Make room for the last good rows."""
         self._columns = columns
         if self.most:
             keys = [field.key for field in layout.states + layout.counters + layout.flags]
-            self._last_good = {key: columns[key].copy() for key in (*keys, WHOLE_INFO)}
+            self._last_good = Table({key: columns[key].copy() for key in (*keys, WHOLE_INFO)})
 
     def spend(self, worker: int) -> bool:
         """Count one restart of `worker`, if it has one left."""

@@ -14,7 +14,6 @@ from envpool_svc.specs import Composite, NonTensor, Spec, Unbounded
 from envpool_svc.specs.internal import Description, leaves
 
 Key = tuple[str, ...]
-Columns = dict[Key, np.ndarray]
 
 ENV_INDEX: Key = ("env_index",)
 STEP_COUNT: Key = ("step_count",)
@@ -78,6 +77,8 @@ class Layout:
     ordinary step writes each observation once.
 
     Attributes:
+        stored: the fields of the segment.
+        outcomes: the fields under "next" in a batch.
         groups: the branches that have batch dimensions of their own, such as a group of agents.
             Each has them both at the root and under "next".
     """
@@ -100,6 +101,9 @@ class Layout:
         self.counters = [Field(STEP_COUNT, Unbounded((1,), np.int64)), Field(IS_INIT, _FLAG)]
         self.flags = [Field(key, _FLAG) for key in (TERMINATED, TRUNCATED, DONE, *[RESTARTED] * restarts)]
 
+        rewards = [Field(f.key, Unbounded(f.spec.shape)) if f.key == REWARD else f for f in self.rewards]
+        self.outcomes = self.finals + self.flags + rewards
+
         self.stored = [*self.actions, *self.states, *self.finals, *self.counters, *self.flags]
         self.stored += [_widened(field) for field in self.rewards]
         self.stored.append(Field(METERS, Unbounded((8,), np.float64)))
@@ -117,19 +121,7 @@ class Layout:
 
     def nbytes(self, rows: int) -> int:
         """Return the size of the shared columns for `rows` envs."""
-        return sum(_aligned(field.row_bytes * rows) for field in self.stored)
-
-    def columns(self, memory: memoryview, rows: int) -> Columns:
-        """Return every column: views of `memory`, and private object arrays for the side channel."""
-        columns = {}
-        offset = 0
-        for field in self.stored:
-            if field.shared:
-                columns[field.key] = np.ndarray((rows, *field.spec.shape), field.spec.dtype, memory, offset)
-                offset += _aligned(field.row_bytes * rows)
-            else:
-                columns[field.key] = np.empty(rows, object)
-        return columns
+        return sum(aligned(field.row_bytes * rows) for field in self.stored)
 
 
 def _root(role: str, spec: Spec, rooted: bool) -> Key:
@@ -165,7 +157,8 @@ def _widened(field: Field) -> Field:
     return Field(field.key, Unbounded(field.spec.shape, np.float64))
 
 
-def _aligned(size: int) -> int:
+def aligned(size: int) -> int:
+    """Return the bytes that a column of `size` bytes takes in a segment."""
     return -(-size // _ALIGNMENT) * _ALIGNMENT
 
 

@@ -9,8 +9,8 @@ from typing import Any
 
 from gymnasium.vector.utils import concatenate, create_empty_array
 
-from envpool_svc.engine._engine import Engine
-from envpool_svc.exchange._layout import LAST_OBSERVATION, Columns, Key, final
+from envpool_svc.engine import Engine
+from envpool_svc.exchange import LAST_OBSERVATION, Key, Table, final
 from envpool_svc.specs import Composite, NonTensor, Spec, to_gymnasium
 from envpool_svc.specs.internal import children, is_tuple
 
@@ -25,7 +25,7 @@ class Observations:
     """
 
     def __init__(self, engine: Engine) -> None:
-        layout, columns = engine.layout, engine.columns
+        layout, columns = engine.layout, engine.table
         root, spec = layout.observation_root, layout.description.observation
         self.batch = _reader(root, spec, lambda key, leaf: _batch(columns, key, leaf))
         self._last = _reader(final(root), spec, lambda key, leaf: _row(columns, key))
@@ -46,7 +46,7 @@ def _reader(key: Key, spec: Spec, leaf: Callable[[Key, Spec], Callable[..., Any]
     return lambda *row: {native: read(*row) for native, read in parts.items()}
 
 
-def _batch(columns: Columns, key: Key, spec: Spec) -> Callable[[], Any]:
+def _batch(columns: Table, key: Key, spec: Spec) -> Callable[[], Any]:
     if not isinstance(spec, NonTensor):
         return lambda: columns[key].copy()
     # Through Gymnasium, where a custom space may have registered its own way to batch.
@@ -55,7 +55,7 @@ def _batch(columns: Columns, key: Key, spec: Spec) -> Callable[[], Any]:
     return lambda: concatenate(space, copy.deepcopy(columns[key].tolist()), blank())
 
 
-def _row(columns: Columns, key: Key) -> Callable[[int], Any]:
+def _row(columns: Table, key: Key) -> Callable[[int], Any]:
     if columns[key].dtype.hasobject:
         return lambda env: copy.deepcopy(columns[key][env])
     return lambda env: columns[key][env].copy()

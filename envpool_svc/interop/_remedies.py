@@ -2,19 +2,14 @@
 
 from __future__ import annotations
 
-import contextlib
-from collections.abc import Iterator, Mapping
-
-from envpool_svc.engine._remedies import (
+from envpool_svc.common.remedies import (
     HAS_FAILED,
     IS_FINISHED,
     IS_IN_FLIGHT,
     RECV_AGAIN,
     RESET_AGAIN,
     RESUME,
-    reword,
 )
-from envpool_svc.errors import EnvPoolError
 
 VECTOR = {
     RESUME: "That step's results are dropped. reset() resumes.",
@@ -31,18 +26,9 @@ TORCHRL = {
 _ASYNC_RESET = "async_reset_send(env_index=error.env_indices)"
 TORCHRL_ASYNC = {
     **VECTOR,
+    RECV_AGAIN: "Nothing is lost: call again.",
     RESUME: f"{_ASYNC_RESET} resumes the failed envs, and the other envs' results can still be received.",
     RESET_AGAIN: f"{_ASYNC_RESET} tries them again, and async_reset_recv() has any other envs' results.",
     HAS_FAILED: f"failed earlier. Call {_ASYNC_RESET} first.",
     IS_FINISHED: f"the episode has ended. Call {_ASYNC_RESET} first.",
 }
-
-
-@contextlib.contextmanager
-def reworded(remedies: Mapping[str, str]) -> Iterator[None]:
-    """Give whatever is raised its remedy from `remedies`."""
-    try:
-        yield
-    except EnvPoolError as error:
-        reword(error, remedies)
-        raise

@@ -2,17 +2,16 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Iterable
-from time import monotonic
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from tensordict import NonTensorData, NonTensorStack, TensorDict, TensorDictBase
 
-from envpool_svc.common import numbered, require_count, require_timeout
-from envpool_svc.engine._engine import Engine
-from envpool_svc.errors import EnvPoolError, PoolStateError, PoolTimeoutError
+from envpool_svc.common import numbered, require_count
+from envpool_svc.engine import Engine
+from envpool_svc.errors import PoolStateError
 
 
 class Sent(NamedTuple):
@@ -27,13 +26,13 @@ class Sent(NamedTuple):
 class Mailbox:
     """As in TorchRL, a result goes only to the `recv` that matches its `send`. Callers hold the lock.
 
-    A result stays in the engine's columns until it is received, since its env can do nothing before that.
+    Attributes:
+        sent: for each env whose result has not been received, its call and its input.
     """
 
     def __init__(self, engine: Engine) -> None:
         self.sent: dict[int, Sent] = {}
         self._engine = engine
-        self._arrived: dict[int, None] = {}  # In order of arrival.
 
     def address(self, batch: TensorDictBase | None, env_index: Any) -> tuple[TensorDictBase, list[int]]:
         """Return a copy of a send's input, with one batch dimension, and the envs of its rows."""
@@ -42,8 +41,7 @@ class Mailbox:
             env_index = batch.get("env_index", None)
             if isinstance(env_index, NonTensorData) and isinstance(env_index.data, Iterable):
                 env_index = env_index.data  # What `td["env_index"] = range(4)` stores.
-        envs = engine.select(env_index, "env_index")
-        envs = list(engine.all_envs) if envs is None else envs
+        envs = list(engine.listed(engine.select(env_index, "env_index")))
         if batch is None:
             batch = TensorDict(batch_size=[len(envs)])
         batch = batch.exclude("env_index").detach().clone()
@@ -62,62 +60,38 @@ class Mailbox:
             call = self.sent[busy[0]].call
             raise PoolStateError(f"{numbered('env', busy)}: a result is due. Call {call}_recv() first.", busy)
 
-    def post(self, call: str, alone: bool, batch: TensorDictBase, envs: list[int], arrived: bool) -> None:
+    def post(self, call: str, alone: bool, batch: TensorDictBase, envs: list[int]) -> None:
         """Note a send."""
-        # A failed `step` leaves results that nobody asked for. They must not answer this send.
-        self.drop(envs)
         self.sent.update((env, Sent(call, alone, batch, row)) for row, env in enumerate(envs))
-        if arrived:
-            self._arrived.update(dict.fromkeys(envs))
 
     def drop(self, envs: Iterable[int]) -> None:
         """Forget what `envs` were sent."""
         for env in envs:
             self.sent.pop(env, None)
-            self._arrived.pop(env, None)
 
-    def receive(
-        self, call: str, min_get: int, env_index: Any, max_get: int | None, timeout: float | None
-    ) -> tuple[TensorDictBase, list[int]]:
-        """Wait for results, and return the inputs that they answer, and their envs, both in env order."""
-        require_timeout(timeout)
+    def due(
+        self, call: str, min_get: int, env_index: Any, max_get: int | None
+    ) -> tuple[np.ndarray, int, int | None]:
+        """Return the envs whose results a `recv` may take, and the least and the most that it takes."""
         if env_index is None:
             least = require_count("min_get", min_get)
             most = None if max_get is None else require_count("max_get", max_get, least)
-            due = {env for env, sent in self.sent.items() if sent.call == call and not sent.alone}
+            due = [env for env, sent in self.sent.items() if sent.call == call and not sent.alone]
         else:
-            named = self._engine.select(env_index, "env_index") or self._engine.all_envs
+            named = self._engine.listed(self._engine.select(env_index, "env_index"))
             least, most = len(named), None
-            due = {env for env in named if env in self.sent and self.sent[env].call == call}
+            due = [env for env in named if env in self.sent and self.sent[env].call == call]
         if len(due) < least:
-            self._engine.require(())
+            self._engine.require_usable()
             raise PoolStateError(
                 f"{call}_recv() would wait for ever: it needs {least} results, and {len(due)} are due. Call "
                 f"{call}_send() first. A send with an int `env_index` needs a recv with the same."
             )
-        envs = sorted(self._wait(due, least, timeout)[:most])
-        batch = _gathered([self.sent[env] for env in envs])
-        self.drop(envs)
-        return batch, envs
+        return np.array(due, np.intp), least, most
 
-    def _wait(self, due: set[int], least: int, timeout: float | None) -> list[int]:
-        engine = self._engine
-        deadline = math.inf if timeout is None else monotonic() + timeout
-        while len(ready := [env for env in self._arrived if env in due]) < least:
-            try:
-                taken = engine.take(1, None, None if timeout is None else max(deadline - monotonic(), 0))
-            except PoolTimeoutError:
-                late = due.difference(ready)
-                raise PoolTimeoutError(
-                    f"{len(ready)} of the {least} results asked for arrived within {timeout:g} s. Still "
-                    f"stepping: {numbered('env', late)}. Nothing is lost: call again.",
-                    late,
-                ) from None
-            except EnvPoolError as error:
-                self.drop(error.env_indices)
-                raise
-            self._arrived.update(dict.fromkeys(engine.all_envs if taken is None else taken))
-        return ready
+    def receive(self, envs: list[int]) -> TensorDictBase:
+        """Return the inputs that were sent to `envs`, and forget them."""
+        return _gathered([self.sent.pop(env) for env in envs])
 
 
 def labelled(batch: Any, envs: list[int], alone: bool) -> Any:

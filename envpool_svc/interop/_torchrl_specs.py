@@ -9,7 +9,7 @@ import torch
 from torchrl import data
 
 from envpool_svc.envs.internal import OneHot
-from envpool_svc.exchange._layout import Key
+from envpool_svc.exchange import Key
 from envpool_svc.specs import Binary, Categorical, MultiCategorical, NonTensor, Spec
 from envpool_svc.specs.internal import Ranged
 

@@ -15,10 +15,8 @@ if sys.platform == "win32":
 
 from envpool_svc.common import require_choice, require_count
 from envpool_svc.config import Options, Plan, default_start_method, info_spec
-from envpool_svc.engine import _calls
-from envpool_svc.engine._start import start
-from envpool_svc.exchange.wire import AUTORESET, NO_AUTORESET
-from envpool_svc.stats._timeline import Timeline
+from envpool_svc.driver import Driver, calls
+from envpool_svc.engine import start
 
 if TYPE_CHECKING:
     import os
@@ -30,12 +28,12 @@ if TYPE_CHECKING:
     from tensordict import TensorDict
     from torchrl.envs import EnvBase
 
-    from envpool_svc.exchange._schema import Schema
-    from envpool_svc.pool._actor import Policy
-    from envpool_svc.pool._batches import Batches
+    from envpool_svc.exchange import Schema
+    from envpool_svc.pool._front import Front
     from envpool_svc.relays import WarningRecord
+    from envpool_svc.rollouts import Policy
     from envpool_svc.specs import Spec
-    from envpool_svc.stats._stats import Stats
+    from envpool_svc.stats import Stats
 
 Indices = Any
 """One env index, or a sequence, array or tensor of them. None is all envs."""
@@ -91,15 +89,14 @@ class AsyncEnvPool:
             cluster_resources=cluster_resources,
         )
         if device != "cpu":
-            from envpool_svc.tensors._device import resolve
+            from envpool_svc.tensors import resolve_device
 
-            device = resolve(device)
-        self._device = device
+            device = resolve_device(device)
         self._carry = extra_keys == "carry"
         self._num_workers = plan.num_workers
-        self._made_batches: Batches | None = None
+        self._made_front: Front | None = None
         self._engine = start(plan, options)
-        self._timeline = Timeline(self._engine, device, sync_timing)
+        self._driver = Driver(self._engine, device, sync_timing)
         weakref.finalize(self, self._engine.close, deliver_warnings=False)
 
     @property
@@ -113,7 +110,7 @@ class AsyncEnvPool:
     @property
     def worker_pids(self) -> list[int]:
         """The workers' process ids, in order. A worker that is just being restarted has none."""
-        pids = map(self._engine.crew.transport.pid, range(self._num_workers))
+        pids = map(self._engine.supervisor.transport.pid, range(self._num_workers))
         return [pid for pid in pids if pid is not None]
 
     @property
@@ -134,7 +131,7 @@ class AsyncEnvPool:
     @property
     def warnings(self) -> list[WarningRecord]:
         """The workers' distinct warnings, shown or not, with `category`, `message`, `count` and `workers`."""
-        return self._engine.crew.warnings.records()
+        return self._engine.supervisor.warnings.records()
 
     def reset(self, seed: Any = None, options: Any = None, *, env_indices: Indices = None) -> TensorDict:
         """Reset envs, after waiting for and discarding their steps in flight, and return their input batch.
@@ -142,7 +139,7 @@ class AsyncEnvPool:
         An int seeds env `i` with `seed + i`, and a list is one seed a row. `options` is a dict, or one a row.
         """
         with self._engine.lock:
-            return self._batches.reset(self._engine.select(env_indices), seed, options)
+            return self._front.reset(self._engine.select(env_indices), seed, options)
 
     def step_and_maybe_reset(self, td: Any) -> tuple[TensorDict, TensorDict]:
         """Step the envs of `td`. Return their transition, and their next input with finished envs reset.
@@ -153,24 +150,20 @@ class AsyncEnvPool:
             SchemaKeyError, SpecError: the input is wrong. Nothing was sent.
             EnvError, SpecError: an env failed. `recv()` has the other envs' results.
         """
-        with self._engine.lock:
-            batches = self._made_batches or self._batches
-            return batches.usual_step(td) or batches.stepping.lockstep(td, AUTORESET)
+        return self._driver.step((self._made_front or self._front).autoreset, td)
 
     def step(self, td: Any) -> TensorDict:
         """Step the envs of `td`, and return their transition. A finished env must be reset by the caller."""
-        with self._engine.lock:
-            return self._batches.stepping.lockstep(td, NO_AUTORESET)[0]
+        return self._driver.step(self._front.no_autoreset, td)[0]
 
     def observe(self, env_indices: Indices = None) -> TensorDict:
         """Return the current input batch, without stepping."""
         with self._engine.lock:
-            return self._batches.observe(self._engine.select(env_indices))
+            return self._front.observe(self._engine.select(env_indices))
 
     def send(self, td: Any) -> None:
         """Start what `step_and_maybe_reset` does, and return at once. `td` may be changed afterwards."""
-        with self._engine.lock:
-            self._batches.stepping.send(td)
+        self._driver.send(self._front.autoreset, td)
 
     def recv(
         self, min_get: int = 1, *, max_get: int | None = None, timeout: float | None = None
@@ -183,13 +176,12 @@ class AsyncEnvPool:
         """
         least = require_count("min_get", min_get)
         most = None if max_get is None else require_count("max_get", max_get, least)
-        with self._engine.lock:
-            return self._batches.stepping.recv(least, most, timeout)
+        return self._driver.recv(self._front.autoreset, least, most, timeout)
 
     def rand_action(self, td: TensorDict) -> TensorDict:
         """Set a random action in `td`, and return it. Each env's stream follows from its reset seed."""
         with self._engine.lock:
-            return self._batches.rand_action(td)
+            return self._front.rand_action(td)
 
     def rollout(self, steps: int, policy: Policy | None = None, *, min_get: int | None = None) -> TensorDict:
         """Return transitions `[num_envs, steps]`, continuing from the pool's current state.
@@ -205,7 +197,7 @@ class AsyncEnvPool:
         if min_get is not None:
             min_get = require_count("min_get", min_get)
         with self._engine.lock:
-            return self._batches.rollout(steps, policy, min_get)
+            return self._front.rollout(steps, policy, min_get)
 
     def evaluate(self, policy: Policy | None, episodes: int, *, seed: Any = None) -> TensorDict:
         """Return `episode_return`, `episode_length` and `env_index` for exactly `episodes` whole episodes.
@@ -215,67 +207,62 @@ class AsyncEnvPool:
         """
         episodes = require_count("episodes", episodes)
         with self._engine.lock:
-            return self._batches.evaluate(policy, episodes, seed)
+            return self._front.evaluate(policy, episodes, seed)
 
     def call(self, name: str, /, *args: Any, env_indices: Indices = None, **kwargs: Any) -> list[Any]:
         """Call a method of each env, through any wrappers. Steps in flight finish first, and are kept."""
-        with self._engine.lock:
-            return _calls.call(self._engine, self._engine.select(env_indices), name, args, kwargs)
+        return calls.call(self._engine, self._engine.select(env_indices), name, args, kwargs)
 
     def get_attr(self, name: str, env_indices: Indices = None) -> list[Any]:
         """Return a copy of an attribute of each env, through any wrappers."""
-        with self._engine.lock:
-            return _calls.get_attr(self._engine, self._engine.select(env_indices), name)
+        return calls.get_attr(self._engine, self._engine.select(env_indices), name)
 
     def set_attr(self, name: str, value: Any, env_indices: Indices = None) -> None:
         """Give each env its own copy of `value`, on the outermost wrapper that has the attribute."""
-        with self._engine.lock:
-            envs = self._engine.select(env_indices)
-            _calls.set_attr(self._engine, envs, name, [value] * len(self._engine.listed(envs)))
+        rows = self._engine.select(env_indices)
+        calls.set_attr(self._engine, rows, name, [value] * len(self._engine.listed(rows)))
 
     def infos(self, env_indices: Indices = None, *, final: bool = False) -> list[dict[str, Any]]:
         """Return the whole info dict of each env's current input or, with `final`, of its last episode's end.
 
         The dict is empty where there has been no such reset, step or end.
         """
-        with self._engine.lock:
-            return self._engine.infos(self._engine.select(env_indices), final)
+        return self._engine.infos(self._engine.select(env_indices), final)
 
     def render(self, env_indices: Indices = None) -> list[Any]:
         """Return a frame from each env. Only those envs render."""
-        with self._engine.lock:
-            return _calls.render(self._engine, self._engine.select(env_indices))
+        return calls.render(self._engine, self._engine.select(env_indices))
 
     def stats(self, reset: bool = False) -> Stats:
         """Return where the time has gone since the first step, or since the last call with `reset`."""
-        return self._timeline.stats(reset)
+        return self._driver.timeline.stats(reset)
 
     def trace(self, path: str | os.PathLike[str]) -> AbstractContextManager[None]:
         """Return a context manager that records the parent and each worker, and writes a Chrome trace."""
-        return self._timeline.trace(path)
+        return self._driver.timeline.trace(path)
 
     def as_gymnasium(self, autoreset_mode: AutoresetMode | str = "NextStep") -> VectorEnv[Any, Any, Any]:
         """Return this pool as a Gymnasium VectorEnv. Closing that closes the pool."""
-        from envpool_svc.interop._gymnasium import GymnasiumFace
+        from envpool_svc.interop.gymnasium import GymnasiumFace
 
-        return GymnasiumFace(self, self._engine, self._timeline, autoreset_mode)
+        return GymnasiumFace(self, self._driver, autoreset_mode)
 
     def as_sb3(self) -> VecEnv:
         """Return this pool as a Stable-Baselines3 VecEnv. Closing that closes the pool."""
-        from envpool_svc.interop._sb3 import SB3Face
+        from envpool_svc.interop.sb3 import SB3Face
 
-        return SB3Face(self, self._engine, self._timeline)
+        return SB3Face(self, self._driver)
 
     def as_torchrl(self) -> EnvBase:
         """Return this pool as a TorchRL EnvBase. Closing that closes the pool."""
-        from envpool_svc.interop._torchrl import TorchRLFace
+        from envpool_svc.interop.torchrl import TorchRLFace
 
-        return TorchRLFace(self, self._engine, self._timeline, self._device)
+        return TorchRLFace(self, self._driver)
 
     def close(self) -> None:
         """Close the envs and end every process of the pool, within a bounded time. It may be repeated."""
-        self._made_batches = None
-        self._engine.close()
+        self._made_front = None
+        self._driver.close()
 
     def __enter__(self) -> AsyncEnvPool:
         return self
@@ -290,11 +277,12 @@ class AsyncEnvPool:
         raise TypeError("An AsyncEnvPool cannot be pickled or copied. Make one in the process that uses it.")
 
     @property
-    def _batches(self) -> Batches:
-        # Made on first use, since this is what imports torch.
-        if self._made_batches is None:
-            self._engine.require(())
-            from envpool_svc.pool._batches import Batches
+    def _front(self) -> Front:
+        # It is made on first use, because making it imports torch.
+        if self._made_front is None:
+            with self._engine.lock:
+                self._engine.require_usable()
+                from envpool_svc.pool._front import Front
 
-            self._made_batches = Batches(self._engine, self._device, self._carry, self._timeline)
-        return self._made_batches
+                self._made_front = self._made_front or Front(self._driver, self._carry)
+        return self._made_front

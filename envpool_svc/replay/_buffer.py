@@ -23,7 +23,7 @@ from envpool_svc.replay._contents import Contents
 from envpool_svc.replay._layout import check_batch
 from envpool_svc.replay._ring import Ring
 from envpool_svc.replay._space import Space
-from envpool_svc.tensors import _device
+from envpool_svc.tensors import parse_device
 
 _SAVED = ("capacity", "batch_size", "device", "n_step", "gamma", "prioritized", "alpha", "beta")
 
@@ -322,7 +322,7 @@ def _number(name: str, value: Any, most: float = math.inf) -> float:
 
 
 def _usable(device: torch.device | str | int) -> torch.device:
-    device = _device.parse(device)
+    device = parse_device(device)
     if device.type not in ("cpu", "meta"):
         present = torch.get_device_module(device).device_count()
         if (device.index or 0) >= present:

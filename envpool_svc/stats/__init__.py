@@ -1,1 +1,6 @@
 """Counts, times and traces. Nothing here is public."""
+
+from envpool_svc.stats._stats import EnvStats, NodeStats, Phase, Spread, Stats, WorkerStats
+from envpool_svc.stats._timeline import Timeline
+
+__all__ = ["EnvStats", "NodeStats", "Phase", "Spread", "Stats", "Timeline", "WorkerStats"]

@@ -7,11 +7,11 @@ from collections import defaultdict
 
 import numpy as np
 
-from envpool_svc.engine._engine import Engine
-from envpool_svc.exchange import _layout
-from envpool_svc.exchange._layout import (
+from envpool_svc.engine import Engine
+from envpool_svc.exchange import (
     EPISODES,
     LENGTH_SUM,
+    METERS,
     RESET_SECONDS,
     RESETS,
     RETURN_SUM,
@@ -25,23 +25,23 @@ class Meters:
     """The envs' and workers' side of the stats, since the start or the last reset."""
 
     def __init__(self, engine: Engine) -> None:
-        self._crew = crew = engine.crew
-        self._columns = engine.columns
-        self._in_process = crew.transport.pid(0) == os.getpid()
-        self._before = np.zeros_like(self._columns[_layout.METERS])
+        self._supervisor = supervisor = engine.supervisor
+        self._table = engine.table
+        self._in_process = supervisor.transport.pid(0) == os.getpid()
+        self._before = np.zeros_like(self._table[METERS])
         self._early_resets = np.zeros(engine.num_envs)
-        self._restarts_before = [0] * len(crew.shares)
-        self._cpu_before = [0.0] * len(crew.shares)
-        self._usage: list[tuple[str, float, int] | None] = [None] * len(crew.shares)
+        self._restarts_before = [0] * len(supervisor.shares)
+        self._cpu_before = [0.0] * len(supervisor.shares)
+        self._usage: list[tuple[str, float, int] | None] = [None] * len(supervisor.shares)
 
     def start_clock(self) -> None:
         """Leave the resets so far out of the busy shares, since they came before the first step."""
-        self._early_resets = self._columns[_layout.METERS][:, RESET_SECONDS] - self._before[:, RESET_SECONDS]
+        self._early_resets = self._table[METERS][:, RESET_SECONDS] - self._before[:, RESET_SECONDS]
 
     def stats(self, seconds: float, phases: dict[str, Phase], batch_sizes: Spread, reset: bool) -> Stats:
         """Return the stats, given the parent's side of them."""
-        reading, restarts = self._columns[_layout.METERS].copy(), list(self._crew.restarts.counts)
-        usage = self._crew.transport.usage()
+        reading, restarts = self._table[METERS].copy(), list(self._supervisor.restarts.counts)
+        usage = self._supervisor.transport.usage()
         self._usage = [new or old for new, old in zip(usage, self._usage, strict=True)]
         # Rewards may be infinite, and the caller may have made NumPy raise on that.
         with np.errstate(all="ignore"):
@@ -72,7 +72,7 @@ class Meters:
     def _env(self, index: int, row: list[float]) -> EnvStats:
         return EnvStats(
             index=index,
-            worker=self._crew.worker_of[index],
+            worker=self._supervisor.worker_of[index],
             steps=int(row[STEPS]),
             step_seconds=row[STEP_SECONDS] / max(row[STEPS], 1),
             resets=int(row[RESETS]),
@@ -83,7 +83,7 @@ class Meters:
         )
 
     def _worker(self, index: int, totals: np.ndarray, seconds: float, restarts: int) -> WorkerStats:
-        share = self._crew.shares[index]
+        share = self._supervisor.shares[index]
         rows = slice(share.start, share.stop)
         stepping = float(totals[rows, STEP_SECONDS].sum())
         resetting = float((totals[rows, RESET_SECONDS] - self._early_resets[rows]).sum())

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass
 
-from envpool_svc.stats import _text as _stats_text
+from envpool_svc.stats import _text
 
 
 @dataclass(frozen=True)
@@ -109,7 +109,7 @@ class Stats:
     @property
     def bottleneck(self) -> str:
         """One sentence that names what takes the most time."""
-        return _stats_text.bottleneck(self)
+        return _text.bottleneck(self)
 
     def slowest_envs(self, count: int = 3) -> list[EnvStats]:
         """Return the envs with the longest mean step, slowest first."""
@@ -131,8 +131,8 @@ class Stats:
             groups |= {f"env/{env.index}": env for env in self.envs}
         for prefix, group in groups.items():
             totals |= {f"{prefix}/{name}": value for name, value in vars(group).items() if name != "index"}
-        totals["env/step_seconds"] = _stats_text.mean_step(self)
-        totals["env/reset_seconds"] = _stats_text.mean_reset(self)
+        totals["env/step_seconds"] = _text.mean_step(self)
+        totals["env/reset_seconds"] = _text.mean_reset(self)
         for slowest in self.slowest_envs(1):
             totals |= {"env/slowest/index": slowest.index, "env/slowest/step_seconds": slowest.step_seconds}
         return {
@@ -142,7 +142,7 @@ class Stats:
         }
 
     def __repr__(self) -> str:
-        return _stats_text.report(self)
+        return _text.report(self)
 
 
 _TOTALS = (

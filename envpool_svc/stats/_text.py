@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 import statistics
-from typing import TYPE_CHECKING
+from typing import Any
 
 from envpool_svc.common import numbered, size, table
 
-if TYPE_CHECKING:
-    from envpool_svc.stats._stats import Stats
+Stats = Any  # The class imports this module, for its text.
 
-_MOST_ROWS = 6
+_MAX_ROWS = 6
 # Below this much work a command, waking a worker and hearing back costs about as much as the work.
 _QUICK_SECONDS = 200e-6
 _STRAGGLER_RATIO = 2
@@ -125,7 +124,7 @@ def _envs(stats: Stats) -> str:
 
 def _workers(stats: Stats) -> str:
     workers = list(stats.workers)
-    hidden = len(workers) - _MOST_ROWS
+    hidden = len(workers) - _MAX_ROWS
     if hidden > 1:
         workers.sort(key=lambda worker: -worker.busy)
     rows = [
@@ -138,7 +137,7 @@ def _workers(stats: Stats) -> str:
         for worker in workers
     ]
     if hidden > 1:
-        rows[_MOST_ROWS // 2 : -(_MOST_ROWS // 2)] = [[f"... {hidden} more", "", "", ""]]
+        rows[_MAX_ROWS // 2 : -(_MAX_ROWS // 2)] = [[f"... {hidden} more", "", "", ""]]
     return table([["workers", "busy", "CPU", "memory"], *rows])
 
 

@@ -13,7 +13,7 @@ from typing import Any, TypeVar, cast
 import numpy as np
 
 from envpool_svc.common import wait_for_device
-from envpool_svc.engine._engine import Engine
+from envpool_svc.engine import Engine
 from envpool_svc.errors import EnvPoolError, PoolStateError
 from envpool_svc.stats._meters import Meters
 from envpool_svc.stats._phases import CALL_WIDTH, LOCKSTEP, SEND, Phases
@@ -22,8 +22,8 @@ from envpool_svc.stats._trace import Trace
 
 _Transfer = TypeVar("_Transfer", bound=Callable[..., object])
 
-_MOST_CALLS = 2048
-_MOST_TRANSFERS = 8 * _MOST_CALLS
+_MAX_CALLS = 2048
+_MAX_TRANSFERS = 8 * _MAX_CALLS
 
 
 class Timeline:
@@ -39,7 +39,7 @@ class Timeline:
         self._meters = Meters(engine)
         self._phases = Phases()
         self._calls: list[float] = []  # Flat, with CALL_WIDTH numbers a call.
-        self._transfers: deque[tuple[float, float]] = deque(maxlen=_MOST_TRANSFERS)
+        self._transfers: deque[tuple[float, float]] = deque(maxlen=_MAX_TRANSFERS)
         self._fold_at = 1  # The first call is folded at once, since it starts the clock.
         self._trace: Trace | None = None
         # Re-entrant, since a signal handler may ask for stats.
@@ -92,22 +92,22 @@ class Timeline:
         engine = self._engine
         with contextlib.ExitStack() as stack:
             with engine.lock:
-                engine.require(())
+                engine.require_usable()
                 if self._trace:
                     raise PoolStateError("This pool is being traced already. End that trace first.")
                 file = stack.enter_context(open(os.fspath(path), "w", encoding="utf-8"))
                 self._fold()
-                self._trace = trace = Trace(engine.crew.shares)
+                self._trace = trace = Trace(engine.supervisor.shares)
                 stack.callback(trace.write, file)
-                stack.callback(self._end_trace, engine.crew.on_span)
-                engine.crew.on_span = trace.add_span
+                stack.callback(self._end_trace, engine.supervisor.on_span)
+                engine.supervisor.on_span = trace.add_span
                 engine.configure(spans=True)
             yield
 
     def _end_trace(self, on_span: Callable[..., None]) -> None:
         with self._engine.lock:
             self._fold()
-            self._trace, self._engine.crew.on_span = None, on_span
+            self._trace, self._engine.supervisor.on_span = None, on_span
             # A pool that is closed or broken has no workers left to tell.
             with contextlib.suppress(EnvPoolError):
                 self._engine.configure(spans=False)
@@ -119,7 +119,7 @@ class Timeline:
                 return
             del self._calls[: len(stamps)]
             if self._fold_at == 1:
-                self._fold_at = _MOST_CALLS * CALL_WIDTH
+                self._fold_at = _MAX_CALLS * CALL_WIDTH
                 self._meters.start_clock()
             calls = np.array(stamps, np.float64).reshape(-1, CALL_WIDTH)
             ended, pending, transfers = float(calls[-1, -1]), self._transfers, []

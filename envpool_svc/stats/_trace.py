@@ -12,7 +12,7 @@ from envpool_svc.common import numbered
 from envpool_svc.exchange.messages import Span
 from envpool_svc.stats._phases import NAMES
 
-MOST_SLICES = 100_000  # For the parent, and again for all the workers together.
+MAX_SLICES = 100_000  # For the parent, and again for all the workers together.
 
 _Slice = tuple[int, str, float, float, int]  # Track, name, start, end, and the number of envs or 0.
 _PARENT = 0
@@ -25,8 +25,8 @@ class Trace:
         self._shares = shares
         self._opened = perf_counter()
         self._last_end: float | None = None
-        self._parent: deque[_Slice] = deque(maxlen=MOST_SLICES)
-        self._workers: deque[_Slice] = deque(maxlen=MOST_SLICES)
+        self._parent: deque[_Slice] = deque(maxlen=MAX_SLICES)
+        self._workers: deque[_Slice] = deque(maxlen=MAX_SLICES)
         self._seen = 0
 
     def add_calls(self, calls: list[list[float]], transfers: list[tuple[float, float]]) -> None:
@@ -60,7 +60,7 @@ class Trace:
     def _complete(self) -> list[_Slice]:
         """Return the slices from the time since when none was dropped."""
         groups = (self._parent, self._workers)
-        since = max([self._opened, *(group[0][2] for group in groups if len(group) == MOST_SLICES)])
+        since = max([self._opened, *(group[0][2] for group in groups if len(group) == MAX_SLICES)])
         return [item for group in groups for item in group if item[2] >= since]
 
     def _names(self) -> Iterator[dict[str, Any]]:

@@ -1,1 +1,27 @@
-"""Between tables and TensorDicts. Nothing here is public."""
+"""Between tables and TensorDicts, on any device. Nothing here is public."""
+
+from envpool_svc.tensors._codec import TensorDictCodec
+from envpool_svc.tensors._device import parse_device, resolve_device
+from envpool_svc.tensors._inputs import Input, Inputs, pool_inputs
+from envpool_svc.tensors._outputs import Outputs, pool_outputs
+from envpool_svc.tensors._roots import Roots
+from envpool_svc.tensors._store import Held, LeafStore, as_leaves
+from envpool_svc.tensors._tensordicts import Leaves, flat_key, non_tensor
+
+__all__ = [
+    "Held",
+    "Input",
+    "Inputs",
+    "LeafStore",
+    "Leaves",
+    "Outputs",
+    "Roots",
+    "TensorDictCodec",
+    "as_leaves",
+    "flat_key",
+    "non_tensor",
+    "parse_device",
+    "pool_inputs",
+    "pool_outputs",
+    "resolve_device",
+]

@@ -13,7 +13,7 @@ from envpool_svc.tensors._tensordicts import own_objects
 LARGE_BYTES = 1 << 16
 # torch copies more than this on all its threads, which then spin on the cores that the workers need.
 _SERIAL_NUMBERS = 1 << 15
-_MOST_SPARES = 6
+_MAX_SPARES = 6
 
 
 class Recycler:
@@ -57,5 +57,5 @@ class Recycler:
 
 
 def _give_back(spares: list[np.ndarray], block: np.ndarray) -> None:
-    if len(spares) < _MOST_SPARES:
+    if len(spares) < _MAX_SPARES:
         spares.append(block)

@@ -21,7 +21,7 @@ _OWN_TRANSFER_BYTES = 1 << 18
 _PINNED_FOR_ALL_DEVICES = 1  # cudaHostRegisterPortable
 
 
-def parse(device: torch.device | str | int) -> torch.device:
+def parse_device(device: torch.device | str | int) -> torch.device:
     """Return the device that the caller has named. A number is a CUDA device."""
     try:
         return torch.device("cuda", device) if isinstance(device, int) else torch.device(device)
@@ -29,13 +29,13 @@ def parse(device: torch.device | str | int) -> torch.device:
         raise ValueError(f"device={device!r} is not a device. Pass 'cpu', 'cuda' or 'cuda:N'.") from None
 
 
-def resolve(device: torch.device | str | int) -> torch.device:
+def resolve_device(device: torch.device | str | int) -> torch.device:
     """Return `device` with its index filled in.
 
     Raises:
         ValueError: it is neither the CPU nor a CUDA device that this machine has.
     """
-    resolved = parse(device)
+    resolved = parse_device(device)
     if resolved.type == "cpu":
         return torch.device("cpu")
     if resolved.type != "cuda":
@@ -48,15 +48,6 @@ def resolve(device: torch.device | str | int) -> torch.device:
             f"device={device!r} does not exist: there are {torch.cuda.device_count()} CUDA devices"
         )
     return torch.device("cuda", torch.cuda.current_device() if resolved.index is None else resolved.index)
-
-
-def to_numpy(value: Any) -> Any:
-    """Return a tensor as an array. From a GPU, this waits for the current stream, and so for its kernel."""
-    if not isinstance(value, torch.Tensor):
-        if isinstance(value, list | tuple) and value and isinstance(value[0], torch.Tensor):
-            return [to_numpy(item) for item in value]
-        return value
-    return (value.float() if value.dtype is torch.bfloat16 else value).numpy(force=True)
 
 
 class Staging:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import difflib
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,16 +11,15 @@ import torch
 from tensordict import TensorDict, TensorDictBase, is_tensor_collection
 
 from envpool_svc.common import plain, suggestion
-from envpool_svc.engine._actions import bad_input, split_actions
-from envpool_svc.engine._engine import Engine
+from envpool_svc.driver import Driver, Request
 from envpool_svc.errors import SchemaKeyError
-from envpool_svc.exchange._layout import DONE, ENV_INDEX, REWARD, Key, name
+from envpool_svc.exchange import DONE, ENV_INDEX, REWARD, Key, Layout, Rows, Schema, name
+from envpool_svc.inputs import FEW, ActionCheck, as_numpy, bad_input, select, split_actions
 from envpool_svc.specs import Composite
 from envpool_svc.specs.internal import value_text
-from envpool_svc.tensors._device import to_numpy
 from envpool_svc.tensors._tensordicts import FlatKey, Leaves, flat_key, flatten, path
 
-_MOST_SORTINGS = 64
+_MAX_SORTINGS = 64
 
 
 class Sorting(NamedTuple):
@@ -31,24 +30,27 @@ class Sorting(NamedTuple):
     carried: list[Key]  # Those of `given` that lie under "next".
 
 
-class Request(NamedTuple):
-    """A checked input."""
+class Input(Request):
+    """A checked input with its leaves, which are still the caller's. `is_flat` is as from `flatten`."""
 
-    envs: list[int] | None
-    actions: list[np.ndarray]
-    leaves: Leaves
-    sorting: Sorting
+    __slots__ = ("is_flat", "leaves", "sorting")
+
+    def __init__(
+        self, rows: Rows, actions: list[np.ndarray], leaves: Leaves, sorting: Sorting, is_flat: bool
+    ) -> None:
+        self.rows, self.actions = rows, actions
+        self.leaves, self.sorting, self.is_flat = leaves, sorting, is_flat
 
 
 class Inputs:
-    """Turns a TensorDict, or bare actions, into a Request."""
+    """Turns a TensorDict, or bare actions, into an Input for some of `envs`."""
 
-    def __init__(self, engine: Engine, device: torch.device) -> None:
-        layout = engine.layout
-        self._engine = engine
-        self._device = device
-        self._all = list(engine.all_envs)
-        self._checks = [(flat_key(check.field.key), check) for check in engine.checks]
+    def __init__(
+        self, layout: Layout, schema: Schema, checks: Sequence[ActionCheck], envs: range, device: torch.device
+    ) -> None:
+        self._layout, self._schema, self._envs, self._device = layout, schema, envs, device
+        self._few = list(envs) if len(envs) <= FEW else None
+        self._checks = [(flat_key(check.field.key), check) for check in checks]
         self._actions = [field.key for field in layout.actions]
         self._passed_back = [field.key for field in layout.states + layout.counters]
         self._outputs = [field.key for field in layout.finals + layout.rewards + layout.flags]
@@ -58,15 +60,16 @@ class Inputs:
         self._sortings: dict[tuple[Any, ...], Sorting] = {}
         self._bare = self._sort(dict(self._checks), carry=False)
 
-    def envs_of(self, leaves: Leaves, default: list[int] | None = None) -> list[int] | None:
-        """Return the envs that the rows are for."""
-        index = leaves.get("env_index")
+    def rows_of(self, index: Any, default: Rows = None) -> Rows:
+        """Return the rows that an input's `env_index` names. If they are `default`, return that object."""
         if index is None:
             return default
-        listed = index.tolist()
-        return None if listed == self._all else self._engine.select(listed, "env_index")
+        listed = index.tolist() if self._few else as_numpy(index)
+        if self._few and listed == (self._few if default is None else default.tolist()):
+            return default
+        return select(listed, self._envs.stop, "env_index")
 
-    def read(self, batch: Any, carry: bool, default: list[int] | None = None) -> Request:
+    def read(self, batch: Any, carry: bool, default: Rows = None) -> Input:
         """Check an input. Without an `env_index`, its rows are for the envs `default`.
 
         Raises:
@@ -78,27 +81,29 @@ class Inputs:
         is_bare = type(batch) is dict
         if not is_bare and len(size := batch.batch_size) > 1:
             raise bad_input("batch_size", "one dimension, with one row an env", str(list(size)))
-        leaves = batch if is_bare else flatten(batch)
+        leaves, is_flat = (batch, True) if is_bare else flatten(batch)
         sorting = self._sortings.get((carry, *leaves)) or self._sort(leaves, carry)
-        envs = self.envs_of(leaves, default)
-        listed = self._engine.listed(envs)
-        actions = [check(to_numpy(leaves[key]), listed) for key, check in self._checks]
-        if not is_bare and (not size or size[0] != len(listed) or batch.device != self._device):
-            leaves = self._conformed(leaves, sorting, len(listed))
-        return Request(envs, actions, leaves, sorting)
+        rows = self.rows_of(leaves.get("env_index"), default)
+        envs = self._envs if rows is None else rows
+        actions = []
+        for key, check in self._checks:
+            actions.append(check(as_numpy(leaves[key]), envs))
+        if not is_bare and (not size or size[0] != len(envs) or batch.device != self._device):
+            leaves = self._conformed(leaves, sorting, len(envs))
+        return Input(rows, actions, leaves, sorting, is_flat)
 
-    def of_actions(self, envs: list[int] | None, actions: list[np.ndarray]) -> Request:
-        """Return the request for actions that the pool drew itself."""
-        # A column holds one object an env, even where that is an array of objects.
-        actions = [np.fromiter(rows, object, len(rows)) if rows.dtype.hasobject else rows for rows in actions]
-        return Request(envs, actions, {}, self._bare)
+    def of_actions(self, rows: Rows, actions: list[np.ndarray]) -> Input:
+        """Return the input for actions that the pool drew itself."""
+        # A column holds one object per env, even where that is an array of objects.
+        actions = [np.fromiter(each, object, len(each)) if each.dtype.hasobject else each for each in actions]
+        return Input(rows, actions, {}, self._bare, True)
 
     def _as_batch(self, given: Any) -> TensorDictBase | Leaves:
-        layout = self._engine.layout
+        layout = self._layout
         if is_tensor_collection(given):
             if not (self._own_names and set(given.keys()) == self._own_names) or "action" in self._own_names:
                 return given
-            return {(*layout.action_root, *path(key)): leaf for key, leaf in flatten(given).items()}
+            return {(*layout.action_root, *path(key)): leaf for key, leaf in flatten(given)[0].items()}
         if isinstance(given, Mapping) and (not self._own_names or "action" in given.keys() - self._own_names):
             return TensorDict(dict(given))
         if not layout.action_root:
@@ -153,10 +158,16 @@ class Inputs:
             [flat_key(key) for key in self._passed_back if key not in keys],
             [key for key in extra if key[0] == "next"],
         )
-        if len(self._sortings) < _MOST_SORTINGS:
+        if len(self._sortings) < _MAX_SORTINGS:
             self._sortings[(carry, *leaves)] = sorting
         return sorting
 
     def _error(self, what: str, remedy: str) -> SchemaKeyError:
-        schema = self._engine.schema
+        schema = self._schema
         return SchemaKeyError(f"{plain(what)}\n\n{schema}\n\n{plain(remedy)}", schema)
+
+
+def pool_inputs(driver: Driver) -> Inputs:
+    """Return the Inputs of a whole pool."""
+    engine = driver.engine
+    return Inputs(engine.layout, engine.schema, engine.checks, engine.all_envs, torch.device(driver.device))

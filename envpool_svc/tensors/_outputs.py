@@ -1,4 +1,4 @@
-"""Copies rows out of the engine's columns, and makes tensors of them."""
+"""Copies rows out of a table, and makes tensors of them."""
 
 from __future__ import annotations
 
@@ -9,63 +9,64 @@ import numpy as np
 import torch
 from tensordict import TensorDict
 
-from envpool_svc.engine._engine import Engine
-from envpool_svc.exchange import _layout
-from envpool_svc.stats._timeline import Timeline
+from envpool_svc.driver import Driver
+from envpool_svc.exchange import DONE, ENV_INDEX, REWARD, Layout, Rows, Table
 from envpool_svc.tensors._copies import LARGE_BYTES, Recycler
 from envpool_svc.tensors._device import Staging
-from envpool_svc.tensors._inputs import Request
-from envpool_svc.tensors._tensordicts import FlatKey, Leaves, flat_key, grouped, nest
-
-Rows = np.ndarray | None
-
-
-def rows_of(envs: Sequence[int] | None) -> Rows:
-    """Return the index of `envs` into a column, with None for all."""
-    return None if envs is None else np.array(envs, np.intp)
+from envpool_svc.tensors._tensordicts import Leaves, assemble, flat_key, grouped, nest
 
 
 class Outputs:
     """The layout, compiled into flat lists of keys and columns.
 
-    Arrays from here are fit only to be passed to `tensors`, which makes them the caller's own.
+    Arrays from `inputs` and `next` are fit only to be passed to `tensors`, which makes them the caller's own.
+
+    Args:
+        envs: the envs whose rows the table holds.
+        transfer: takes arrays to `device`, where that is not the CPU.
 
     Attributes:
+        columns: those of an input batch, by key.
         input_keys: the keys of an input batch.
         next_keys: the keys under "next", without that prefix.
     """
 
-    def __init__(self, engine: Engine, device: torch.device, timeline: Timeline) -> None:
-        layout = engine.layout
-        columns = {**engine.columns, _layout.ENV_INDEX: np.arange(engine.num_envs)}
-        inputs = [*(f.key for f in layout.states), _layout.ENV_INDEX, *(f.key for f in layout.counters)]
+    def __init__(
+        self,
+        layout: Layout,
+        table: Table,
+        envs: range,
+        device: torch.device,
+        transfer: Callable[[Sequence[np.ndarray]], Iterable[Any]] | None = None,
+    ) -> None:
+        columns = {**table, ENV_INDEX: np.arange(envs.start, envs.stop)}
+        inputs = [*(f.key for f in layout.states), ENV_INDEX, *(f.key for f in layout.counters)]
         outcomes = [field.key for field in layout.flags + layout.rewards]
-        self.device = device
-        self.groups = layout.groups
-        self.recycler = Recycler()
-        self.input_keys = [flat_key(key) for key in inputs]
+        self.device, self.groups, self.recycler = device, layout.groups, Recycler()
+        self.columns = {flat_key(key): columns[key] for key in inputs}
+        self.input_keys = list(self.columns)
         self.next_keys = [flat_key(f.key) for f in layout.states] + [flat_key(key[1:]) for key in outcomes]
         self.action_keys = [flat_key(field.key) for field in layout.actions]
-        has_objects = not all(field.shared for field in layout.states + layout.actions)
 
-        self._all_size = torch.Size([engine.num_envs])
-        self._by_key = {flat_key(key): columns[key] for key in inputs}
-        self._inputs = [columns[key] for key in inputs]
+        self._all_size = torch.Size([len(envs)])
+        self._inputs = list(self.columns.values())
         self._states = [columns[field.key] for field in layout.states]
         self._next = self._states + [columns[field.key] for field in layout.flags]
         self._finals = [columns[field.key] for field in layout.finals]
-        self._done_at = self.next_keys.index("done")
+        self._done_at = self.next_keys.index(flat_key(DONE[1:]))
         self._rewards = [
-            (columns[f.key], np.dtype(np.float32 if f.key == _layout.REWARD else f.spec.dtype))
+            (columns[f.key], np.dtype(np.float32 if f.key == REWARD else f.spec.dtype))
             for f in layout.rewards
         ]
+        has_objects = not all(field.shared for field in layout.states + layout.actions)
+        keys = self.input_keys + self.next_keys + self.action_keys
+        self.is_flat = not has_objects and all(type(key) is str for key in keys)
 
-        self._copy: Callable[[np.ndarray], np.ndarray] = self.recycler.copy
-        self.tensors: Callable[[Sequence[np.ndarray]], Iterable[Any]] = _wrap_arrays if has_objects else _wrap
-        if device.type != "cpu":
-            self._copy = self._copy_objects
-            self.tensors = timeline.timed_transfer(Staging(device, self._inputs))
-        elif not has_objects and all(column.nbytes < LARGE_BYTES for column in self._inputs):
+        self.tensors = transfer or (_wrap_arrays if has_objects else _wrap)
+        self._copy: Callable[[np.ndarray], np.ndarray] = (
+            self._copy_objects if transfer else self.recycler.copy
+        )
+        if not (transfer or has_objects or any(column.nbytes >= LARGE_BYTES for column in self._inputs)):
             self._copy = np.ndarray.copy
 
     def size(self, rows: Rows) -> torch.Size:
@@ -74,47 +75,54 @@ class Outputs:
 
     def inputs(self, rows: Rows) -> list[np.ndarray]:
         """Return the current values of `input_keys`."""
-        return self._read(self._inputs, rows)
+        return list(map(self._copy, self._inputs)) if rows is None else self._take(self._inputs, rows)
 
     def next(self, rows: Rows) -> list[np.ndarray]:
         """Return the values of `next_keys` for the step that has just finished."""
-        arrays = self._read(self._next, rows)
-        ended = arrays[self._done_at].nonzero()[0]
-        if len(ended):
-            source = ended if rows is None else rows[ended]
+        arrays = list(map(self._copy, self._next)) if rows is None else self._take(self._next, rows)
+        if 1 in (done := arrays[self._done_at]).tobytes():
+            ended = done.nonzero()[0]
             for at, final in enumerate(self._finals):
                 if arrays[at] is self._states[at]:
                     arrays[at] = arrays[at].copy()
-                arrays[at][ended] = self.recycler.copy(final, source)
+                arrays[at][ended] = self.recycler.copy(final, ended if rows is None else rows[ended])
         for column, dtype in self._rewards:
             arrays.append((column if rows is None else column.take(rows, 0)).astype(dtype))
         return arrays
 
-    def supplied(self, request: Request, rows: Rows) -> tuple[list[FlatKey], list[np.ndarray]]:
-        """Return the part of a transition's root that is not the caller's values. Call it before sending."""
-        keys = ["env_index", *request.sorting.missing]
-        arrays = [self.recycler.copy(self._by_key[key], rows) for key in keys]
-        return keys + self.action_keys, arrays + [self.recycler.copy(action) for action in request.actions]
-
-    def batch(self, leaves: Leaves, rows: Rows) -> TensorDict:
-        """Return `leaves` as a TensorDict."""
-        return grouped(nest(leaves, self.size(rows), self.device), self.groups)
+    def batch(self, leaves: Leaves, size: torch.Size, is_flat: bool = False) -> TensorDict:
+        """Return `leaves` as a TensorDict. `is_flat` promises that each is a tensor with a plain name."""
+        if is_flat:
+            return assemble(leaves, size, self.device)
+        batch = nest(leaves, size, self.device)
+        return grouped(batch, self.groups) if self.groups else batch
 
     def input_batch(self, rows: Rows, extra: Leaves | None = None) -> TensorDict:
         """Return the current input batch, with any `extra` leaves."""
-        leaves = dict(zip(self.input_keys, self.tensors(self.inputs(rows)), strict=True))
-        return self.batch(leaves | extra if extra else leaves, rows)
+        leaves = dict(zip(self.input_keys, self.tensors(self.inputs(rows))))  # noqa: B905
+        return self.batch(leaves | extra if extra else leaves, self.size(rows), self.is_flat and not extra)
 
-    def _read(self, columns: list[np.ndarray], rows: Rows) -> list[np.ndarray]:
-        if rows is None:
-            return list(map(self._copy, columns))
+    def _take(self, columns: list[np.ndarray], rows: np.ndarray) -> list[np.ndarray]:
         if self._copy is np.ndarray.copy:
             return [column.take(rows, 0) for column in columns]
         return [self.recycler.copy(column, rows) for column in columns]
 
     def _copy_objects(self, column: np.ndarray) -> np.ndarray:
-        # The transfer is the copy, for all but objects.
+        # The transfer is itself the copy of every column but those of objects.
         return self.recycler.copy(column) if column.dtype.hasobject else column
+
+
+def pool_outputs(driver: Driver) -> Outputs:
+    """Return the Outputs of a whole pool. Get them through `driver.part`, so that memory is pinned once."""
+    engine, device, transfer = driver.engine, torch.device(driver.device), None
+    if _needs_transfer(device):
+        columns = [engine.table[field.key] for field in engine.layout.states + engine.layout.counters]
+        transfer = driver.timeline.timed_transfer(Staging(device, columns))
+    return Outputs(engine.layout, engine.table, engine.all_envs, device, transfer)
+
+
+def _needs_transfer(device: torch.device) -> bool:
+    return device.type != "cpu"
 
 
 def _wrap(arrays: Sequence[np.ndarray]) -> Iterable[Any]:

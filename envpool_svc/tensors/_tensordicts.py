@@ -17,7 +17,7 @@ from tensordict import (
     is_tensor_collection,
 )
 
-from envpool_svc.exchange._layout import Key
+from envpool_svc.exchange import Key
 
 FlatKey = str | tuple[str, ...]
 """A string at the root, and a tuple below it. Strings are what makes the common batch cheap to build."""
@@ -55,6 +55,7 @@ def _has_known_attributes() -> bool:
     return same and type(state["_tensordict"]) is dict
 
 
+_ONLY_TENSORS = frozenset({torch.Tensor})
 _new = object.__new__
 _IS_KNOWN = _has_known_attributes()
 assemble = assemble_directly if _IS_KNOWN else assemble_publicly
@@ -80,28 +81,33 @@ def grouped(batch: TensorDict, groups: Mapping[Key, tuple[int, ...]]) -> TensorD
         size = batch.batch_size + shape
         for group in (batch.get(key, None), batch.get(("next", *key), None)):
             # A key that the caller has put in the group need not have a row for each agent.
-            if group is not None and all(leaf.shape[: len(size)] == size for leaf in flatten(group).values()):
+            if group is not None and all(
+                leaf.shape[: len(size)] == size for leaf in flatten(group)[0].values()
+            ):
                 group.batch_size = size
     return batch
 
 
-def flatten(batch: TensorDictBase) -> Leaves:
-    """Return the leaves of a batch with one dimension. Do not change the dict: it may be the batch's own."""
+def flatten(batch: TensorDictBase) -> tuple[Leaves, bool]:
+    """Return the leaves of a batch with one dimension, and whether all are tensors at its root.
+
+    Do not change the dict: it may be the batch's own.
+    """
     entries: Any = batch._tensordict if type(batch) is TensorDict and _IS_KNOWN else dict(batch.items())
-    for value in entries.values():
-        if type(value) is not torch.Tensor:
-            break
-    else:
-        return entries
+    if _ONLY_TENSORS.issuperset(map(type, entries.values())):
+        return entries, True
     leaves: Leaves = {}
     for name, value in entries.items():
-        if is_non_tensor(value):
+        if type(value) is torch.Tensor:
+            leaves[name] = value
+        elif type(value) is not TensorDict and is_non_tensor(value):
             leaves[name] = _objects(value.tolist())
-        elif is_tensor_collection(value):
-            leaves.update({(name, *path(key)): leaf for key, leaf in flatten(value).items()})
+        elif type(value) is TensorDict or is_tensor_collection(value):
+            for key, leaf in flatten(value)[0].items():
+                leaves[(name, key) if type(key) is str else (name, *key)] = leaf
         else:
             leaves[name] = value
-    return leaves
+    return leaves, False
 
 
 def own_objects(objects: np.ndarray) -> np.ndarray:

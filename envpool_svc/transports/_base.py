@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any, NamedTuple, Protocol
 
-from envpool_svc.exchange._layout import Columns, Layout
+from envpool_svc.exchange import Layout, Table
 
 Event = tuple[int, Any]
 """A worker, and what it sent: one of `_messages`, a Death, or None when it has finished a command."""
@@ -34,7 +34,7 @@ class Transport(Protocol):
     def launch(self, worker: int) -> None:
         """Start a worker, in place of any earlier one. Commands may be sent to it at once."""
 
-    def allocate(self, layout: Layout) -> Columns:
+    def allocate(self, layout: Layout) -> Table:
         """Return the columns. A worker's rows are up to date whenever it has finished a command."""
 
     def step(self, worker: int, mode: int, envs: Sequence[int]) -> None:

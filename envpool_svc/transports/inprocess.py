@@ -7,8 +7,8 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from envpool_svc.common import unpickle
+from envpool_svc.exchange import Layout, Table
 from envpool_svc.exchange import segment as _segment
-from envpool_svc.exchange._layout import Columns, Layout
 from envpool_svc.exchange.machine import require_memory
 from envpool_svc.exchange.messages import Close
 from envpool_svc.transports import Event, Usage
@@ -23,7 +23,7 @@ class InProcess:
     def __init__(self, factories: Factories, num_envs: int, worker_init: Callable[[], object] | None) -> None:
         self.shares: Sequence[range] = [range(num_envs)]
         self._events: list[Event] = []
-        self._columns: Columns = {}
+        self._columns = Table()
         board = memoryview(bytearray(_segment.BOARD_BYTES)).cast("d")
         prepare = worker_init or (lambda: None)
         self._runner = Runner(factories, board, self._emit, self._map_columns, prepare, load=unpickle)
@@ -31,10 +31,10 @@ class InProcess:
     def launch(self, worker: int) -> None:
         pass
 
-    def allocate(self, layout: Layout) -> Columns:
+    def allocate(self, layout: Layout) -> Table:
         size = layout.nbytes(layout.num_envs)
         require_memory("The schema", size)
-        self._columns = layout.columns(memoryview(bytearray(size)), layout.num_envs)
+        self._columns = Table.allocate(layout.stored, (layout.num_envs,), bytearray(size))
         return self._columns
 
     def step(self, worker: int, mode: int, envs: Sequence[int]) -> None:
@@ -81,5 +81,5 @@ class InProcess:
     def _emit(self, message: Any) -> None:
         self._events.append((0, message))
 
-    def _map_columns(self, layout: Layout, envs: range) -> Columns:
-        return {key: array.copy() if array.dtype == object else array for key, array in self._columns.items()}
+    def _map_columns(self, layout: Layout, envs: range) -> Table:
+        return self._columns.part(slice(None))

@@ -226,7 +226,7 @@ def test_messages_stats_trace_and_late_workers(ray, tmp_path, monkeypatch, caplo
         # Here the driver's clock runs 1,000 s ahead of the nodes'.
         monkeypatch.setattr(_cluster, "perf_counter", lambda: time.perf_counter() + 1000)
         spans, engine = [], pool._engine
-        engine.crew.on_span = lambda worker, span: spans.append(span)
+        engine.supervisor.on_span = lambda worker, span: spans.append(span)
         engine.configure(spans=True)
         began = time.perf_counter() + 1000
         pool.rollout(3)

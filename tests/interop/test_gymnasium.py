@@ -15,7 +15,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from envpool_svc import AsyncEnvPool, EnvError, PoolStateError, PoolTimeoutError, SpecError
-from envpool_svc.engine._crew import Crew
+from envpool_svc.engine._supervisor import Supervisor
 from tests.interop.samples import Fragile, Gated, Sampler, assert_same, uneven
 from tests.specs.spaces import UNSIZED, Words, fixed, nested, unsized
 from tests.toy_envs import CountingEnv, Hooked
@@ -227,8 +227,8 @@ def test_a_restart_is_a_truncation_that_says_so(mode):
 
 
 def test_empty_infos_send_nothing(monkeypatch):
-    received, on_objects = [], Crew._on_objects
-    monkeypatch.setattr(Crew, "_on_objects", lambda *args: received.append(args) or on_objects(*args))
+    received, on_objects = [], Supervisor._on_objects
+    monkeypatch.setattr(Supervisor, "_on_objects", lambda *args: received.append(args) or on_objects(*args))
     for mode in ("NextStep", "SameStep"):
         with face(uneven, workers=0, mode=mode) as envs:
             envs.reset()

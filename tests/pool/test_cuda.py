@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from envpool_svc import AsyncEnvPool
-from envpool_svc.tensors._device import Staging, resolve
+from envpool_svc.tensors._device import Staging, resolve_device
 from tests.pool.device_envs import Frames, assert_same, collect
 from tests.pool.test_device import DTYPES
 from tests.toy_envs import CountingEnv, Hooked
@@ -39,14 +39,14 @@ def test_data_equals_the_cpus_under_a_busy_stream(make_env, num_workers, own_str
 @pytest.mark.parametrize("dtype", DTYPES)
 def test_staging_keeps_every_dtype(dtype):
     sources = [np.ones(3, np.uint8), np.arange(6).astype(dtype).reshape(2, 3), np.empty((2, 0), dtype)]
-    for source, tensor in zip(sources, Staging(resolve("cuda"))(sources), strict=True):
+    for source, tensor in zip(sources, Staging(resolve_device("cuda"))(sources), strict=True):
         np.testing.assert_array_equal(tensor.cpu().numpy(), source, strict=True)
 
 
 @pytest.mark.parametrize("in_place", [False, True])
 def test_no_buffer_is_overwritten_in_flight(in_place):
     column = np.zeros(1 << 22, np.uint8)
-    staging = Staging(resolve("cuda"), [column] * in_place)
+    staging = Staging(resolve_device("cuda"), [column] * in_place)
     assert torch.from_numpy(column).is_pinned() == in_place
     results = []
     for value in range(20):
@@ -61,7 +61,7 @@ def test_no_buffer_is_overwritten_in_flight(in_place):
 def test_a_pools_frames_are_pinned_in_place():
     with AsyncEnvPool(Frames, 2, num_envs=8, device="cuda") as pool:
         pool.reset()
-        assert torch.from_numpy(pool._engine.columns["observation",]).is_pinned()
+        assert torch.from_numpy(pool._engine.table["observation",]).is_pinned()
 
 
 def test_a_step_does_not_wait_for_the_callers_stream():

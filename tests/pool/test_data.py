@@ -296,7 +296,7 @@ def test_the_schema_lists_every_key_of_a_batch():
     space = spaces.Dict(image=spaces.Box(0, 255, (4, 4), np.uint8), text=spaces.Text(5))
     with AsyncEnvPool(lambda: Echo(space), 1, num_envs=2, info_keys=["x"], max_restarts=1) as pool:
         batch, dump = pool.rollout(1)[:, 0], pool.schema.to_dict()
-    assert set(dump["keys"]) == {"/".join(_tensordicts.path(key)) for key in _tensordicts.flatten(batch)}
+    assert set(dump["keys"]) == {"/".join(_tensordicts.path(key)) for key in _tensordicts.flatten(batch)[0]}
     assert dump["keys"]["action/image"] == {
         "direction": "in",
         "shape": [4, 4],

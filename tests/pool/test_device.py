@@ -7,7 +7,8 @@ from hypothesis import strategies as st
 from hypothesis.extra import numpy as arrays
 
 from envpool_svc import AsyncEnvPool
-from envpool_svc.tensors._device import Staging, resolve, to_numpy
+from envpool_svc.inputs import as_numpy
+from envpool_svc.tensors._device import Staging, resolve_device
 from tests.pool.device_envs import Frames, assert_same, collect
 from tests.processes import pool_processes
 from tests.toy_envs import CountingEnv
@@ -19,13 +20,13 @@ DTYPES += [f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)]
 
 @pytest.mark.parametrize("device", ["cpu", "cpu:0", CPU])
 def test_every_spelling_of_the_cpu_is_the_cpu(device):
-    assert resolve(device) == CPU
+    assert resolve_device(device) == CPU
 
 
 @pytest.mark.parametrize("device", ["gpu", "cuda:x", "meta", "mps", None, -1, 1.5])
 def test_what_is_no_usable_device_is_named(device):
     with pytest.raises(ValueError, match=repr(device)):
-        resolve(device)
+        resolve_device(device)
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="needs a machine without a GPU")
@@ -96,7 +97,7 @@ def test_staging_ignores_the_default_device():
 def test_actions_become_arrays_whatever_made_them():
     weights = torch.tensor([1.0, 2.0], requires_grad=True)
     for action in (weights * 1, weights.bfloat16(), list(weights), tuple(weights)):
-        assert np.asarray(to_numpy(action)).tolist() == [1, 2]
+        assert np.asarray(as_numpy(action)).tolist() == [1, 2]
 
 
 def labelled_envs():
@@ -112,12 +113,10 @@ def labelled_envs():
 
 
 @pytest.mark.parametrize("make_env", [Frames, labelled_envs()])
-def test_a_pool_that_stages_its_batches_returns_the_same_data(make_env):
+def test_a_pool_that_stages_its_batches_returns_the_same_data(make_env, monkeypatch):
     with AsyncEnvPool(make_env, 0, num_envs=4) as plain, AsyncEnvPool(make_env, 2, num_envs=4) as staged:
-        # The choices that Outputs makes for a CUDA device.
-        outputs = staged._batches.stepping.outputs
-        outputs._copy = outputs._copy_objects
-        outputs.tensors = staged._timeline.timed_transfer(Staging(CPU, [*staged._engine.columns.values()]))
-        assert_same(collect(staged), collect(plain))
+        expected = collect(plain)
+        monkeypatch.setattr("envpool_svc.tensors._outputs._needs_transfer", lambda device: True)
+        assert_same(collect(staged), expected)
         assert staged.stats().phases["transfer"].count > 0
         assert plain.stats().phases["transfer"].count == 0

@@ -8,7 +8,6 @@ import pytest
 
 from envpool_svc import AsyncEnvPool, PoolStateError, WorkerDiedError
 from envpool_svc.stats import _trace
-from envpool_svc.tensors._device import Staging, resolve
 from tests.toy_envs import CountingEnv, Hooked
 
 
@@ -59,20 +58,27 @@ def test_the_parent_and_each_worker_have_a_track(tmp_path, num_workers, names):
             assert event["dur"] >= 1000 * event["args"]["envs"] == 4000 / len(names)
 
 
-def test_transfers_lie_inside_their_phase_and_batches_show_their_size(tmp_path):
+def test_transfers_lie_inside_their_phase_and_batches_show_their_size(tmp_path, monkeypatch):
+    monkeypatch.setattr("envpool_svc.tensors._outputs._needs_transfer", lambda device: True)
     with AsyncEnvPool(CountingEnv, 0, num_envs=3) as pool:
-        pool._batches.stepping.outputs.tensors = pool._timeline.timed_transfer(Staging(resolve("cpu")))
         td = pool.rand_action(pool.reset())
         with pool.trace(tmp_path / "trace.json"):
             pool.send(td)
             pool.recv(2, max_get=2)
     parent = tracks((tmp_path / "trace.json").read_text())["parent"]
-    assert [event["name"] for event in parent] == ["dispatch", "caller", "waiting", "gathering", "transfer"]
-    assert parent[3]["args"] == {"envs": 2}
+    assert [event["name"] for event in parent] == [
+        "dispatch",
+        "transfer",
+        "caller",
+        "waiting",
+        "gathering",
+        "transfer",
+    ]
+    assert parent[4]["args"] == {"envs": 2}
 
 
 def test_a_long_trace_keeps_its_end(tmp_path, monkeypatch):
-    monkeypatch.setattr(_trace, "MOST_SLICES", 40)
+    monkeypatch.setattr(_trace, "MAX_SLICES", 40)
     with AsyncEnvPool(CountingEnv, 0) as pool, pool.trace(tmp_path / "trace.json"):
         pool.rollout(100)
         pool.get_attr("count")

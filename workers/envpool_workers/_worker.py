@@ -5,9 +5,8 @@ from __future__ import annotations
 import os
 import pickle
 
+from envpool_svc.exchange import Layout, Table, wire
 from envpool_svc.exchange import segment as _segment
-from envpool_svc.exchange import wire
-from envpool_svc.exchange._layout import Columns, Layout
 from envpool_svc.exchange.messages import Close
 from envpool_workers._generators import Generators
 from envpool_workers._listener import listen
@@ -21,15 +20,12 @@ def work(process: Process, slot: int, commands: int, factories: Factories | None
     inherited, recipe = process.inherited, process.recipe
     os.set_inheritable(commands, False)
 
-    def map_columns(layout: Layout, envs: range) -> Columns:
+    def map_columns(layout: Layout, envs: range) -> Table:
         held = recipe.envs
         offset = _segment.boards_size(inherited.boards)
-        columns = layout.columns(
-            _segment.map_range(inherited.segment, offset, layout.nbytes(len(held))), len(held)
-        )
-        rows = slice(envs.start - held.start, envs.stop - held.start)
-        # Copying an object column lets go of the other workers' rows.
-        return {key: a[rows].copy() if a.dtype == object else a[rows] for key, a in columns.items()}
+        memory = _segment.map_range(inherited.segment, offset, layout.nbytes(len(held)))
+        table = Table.allocate(layout.stored, (len(held),), memory)
+        return table.part(slice(envs.start - held.start, envs.stop - held.start))
 
     runner = Runner(
         factories or Factories.from_recipe(recipe),

@@ -7,9 +7,8 @@ import select
 from collections.abc import Sequence
 from time import perf_counter
 
-from envpool_svc.exchange import wire
+from envpool_svc.exchange import patience, wire
 from envpool_svc.exchange._lane import AWAKE, BUSY, PARENT, QUIET, SPOKE, WAKE_FOR_ANY, Lane, fence
-from envpool_svc.exchange._waiting import patience
 
 CHECK_SECONDS = 0.05  # The longest sleep, after which the caller looks for timeouts.
 _NOBODY: frozenset[int] = frozenset()

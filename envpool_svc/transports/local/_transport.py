@@ -11,9 +11,8 @@ from typing import Any
 from envpool_svc.common import size
 from envpool_svc.config import Options
 from envpool_svc.errors import LimitError
-from envpool_svc.exchange import _lane, machine, wire
+from envpool_svc.exchange import Layout, Table, _lane, machine, wire
 from envpool_svc.exchange import segment as _segment
-from envpool_svc.exchange._layout import Columns, Layout
 from envpool_svc.exchange.messages import Recipe
 from envpool_svc.relays import OutputRelay, pipe
 from envpool_svc.transports import Event, Usage
@@ -74,14 +73,16 @@ class Local:
     def launch(self, worker: int) -> None:
         self._processes.launch(worker)
 
-    def allocate(self, layout: Layout) -> Columns:
+    def allocate(self, layout: Layout) -> Table:
         offset, nbytes = _segment.boards_size(len(self.shares)), layout.nbytes(len(self._held))
         machine.require_memory("The shared segment", nbytes)
         try:
             _segment.grow(self._segment.fileno(), offset + nbytes)
         except OSError as error:
             raise LimitError(f"The shared segment needs {size(nbytes)}: {error}") from error
-        return layout.columns(_segment.map_range(self._segment.fileno(), offset, nbytes), len(self._held))
+        return Table.allocate(
+            layout.stored, (len(self._held),), _segment.map_range(self._segment.fileno(), offset, nbytes)
+        )
 
     def step(self, worker: int, mode: int, envs: Sequence[int]) -> None:
         is_whole = len(envs) == len(self.shares[worker])

@@ -20,8 +20,7 @@ from ray.exceptions import RayError, RayTaskError
 from envpool_svc.common import numbered, plain
 from envpool_svc.config import Options
 from envpool_svc.errors import LimitError
-from envpool_svc.exchange import machine
-from envpool_svc.exchange._layout import Columns, Layout
+from envpool_svc.exchange import Layout, Table, machine
 from envpool_svc.exchange.messages import Call, Infos, Recipe, Reset, Span
 from envpool_svc.relays import _output
 from envpool_svc.transports import Death, Event, Usage
@@ -71,7 +70,7 @@ class Cluster:
         self._outbox: dict[int, list[Any]] = {}
         self._events: list[Event] = []
         self._owed: Sequence[Any] = ()
-        self._allocated: tuple[Layout, Columns] | None = None
+        self._allocated: tuple[Layout, Table] | None = None
         self._repeats = _output.Repeats()
         self._checked = 0.0
         self._refused_since = math.inf
@@ -83,11 +82,11 @@ class Cluster:
         self._workers[worker] = _Worker(generation)
         self._outbox[worker] = [Launch(generation)]
 
-    def allocate(self, layout: Layout) -> Columns:
+    def allocate(self, layout: Layout) -> Table:
         size = layout.nbytes(layout.num_envs)
         machine.require_memory("The driver's copy of the columns", size)
-        columns = layout.columns(memoryview(mmap.mmap(-1, size, mmap.MAP_PRIVATE)), layout.num_envs)
-        self._allocated = layout, dict(columns)
+        columns = Table.allocate(layout.stored, (layout.num_envs,), mmap.mmap(-1, size, mmap.MAP_PRIVATE))
+        self._allocated = layout, Table(columns)
         for link in self._links:
             link.rows = Rows(layout, columns, link.envs, 0)
         return columns

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from envpool_svc.config import Options
-from envpool_svc.exchange._layout import DONE, Columns, Field, Layout
+from envpool_svc.exchange import DONE, Field, Layout, Table
 from envpool_svc.exchange.messages import Recipe
 
 
@@ -67,7 +67,7 @@ LOG = "log"
 class Rows:
     """Copies blocks into and out of the columns of `held`, whose first row is that of env `first`."""
 
-    def __init__(self, layout: Layout, columns: Columns, held: range, first: int) -> None:
+    def __init__(self, layout: Layout, columns: Table, held: range, first: int) -> None:
         own = slice(held.start - first, held.stop - first)
 
         def views(fields: Sequence[Field]) -> list[np.ndarray]:

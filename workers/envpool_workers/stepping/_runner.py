@@ -12,10 +12,9 @@ from typing import Any
 
 from envpool_svc.envs.internal import OLD_RESET, OLD_STEP, adapt, describe
 from envpool_svc.errors import Problem, SpecError
-from envpool_svc.exchange import _layout
+from envpool_svc.exchange import METERS, STEPS, Layout, Table, name
 from envpool_svc.exchange import messages as _messages
 from envpool_svc.exchange import segment as _segment
-from envpool_svc.exchange._layout import Columns, Layout
 from envpool_svc.exchange.messages import pack
 from envpool_svc.specs.internal import Description, Mismatch
 from envpool_workers.factories import Factories
@@ -49,7 +48,7 @@ class Runner:
         factories: Factories,
         board: memoryview[float],
         emit: Callable[[Any], None],
-        map_columns: Callable[[Layout, range], Columns],
+        map_columns: Callable[[Layout, range], Table],
         prepare: Callable[[], object] = lambda: None,
         seed_globals: Callable[[Sequence[int] | None], None] = lambda entropy: None,
         load: Callable[[bytes], Any] = pickle.loads,
@@ -220,8 +219,8 @@ class Runner:
         if isinstance(error, Mismatch):
             step = None
             if phase == "step":
-                step = int(self._stepper.columns[_layout.METERS][row, _layout.STEPS]) + 1
-            problem = Problem(_layout.name(error.path) or "result", error.expected, error.found, phase, step)
+                step = int(self._stepper.columns[METERS][row, STEPS]) + 1
+            problem = Problem(name(error.path) or "result", error.expected, error.found, phase, step)
             self._emit(_messages.Refused(index, [problem], error.hint))
         elif isinstance(error, SpecError) and error.problems and phase != "call":
             # From describing the env, or from a transform that found the inner env's data unfit.

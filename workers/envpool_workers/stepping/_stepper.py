@@ -11,17 +11,22 @@ import numpy as np
 from numpy import ndarray
 
 from envpool_svc.envs.internal import bad_reset, bad_step
-from envpool_svc.exchange import _layout
-from envpool_svc.exchange._layout import (
+from envpool_svc.exchange import (
     EPISODES,
+    IS_INIT,
     LENGTH_SUM,
+    METERS,
     RESET_SECONDS,
     RESETS,
     RETURN_SUM,
+    REWARD,
+    STEP_COUNT,
     STEP_SECONDS,
     STEPS,
-    Columns,
+    Key,
     Layout,
+    Table,
+    final,
 )
 from envpool_svc.exchange.messages import InfoKeys, Objects
 from envpool_svc.exchange.segment import ENV, IDLE, PHASE, RESET, SINCE, STEP
@@ -48,7 +53,7 @@ class Stepper:
         first: int,
         descriptions: Sequence[Description],
         layout: Layout,
-        columns: Columns,
+        columns: Table,
         board: memoryview[float],
         check_bounds: bool,
         emit: Callable[[Any], None],
@@ -80,24 +85,24 @@ class Stepper:
         self._plain_actions = columns[layout.action_root] if is_read_in_place(shared.action) else None
 
         self._finals = [
-            (columns[field.key], columns[_layout.final(field.key)]) for field in layout.states if field.shared
+            (columns[field.key], columns[final(field.key)]) for field in layout.states if field.shared
         ]
         self._has_objects = len(self._finals) < len(layout.states)
         self._has_scalars = any(field.shared and not field.spec.shape for field in layout.observations)
         self._holding_final: set[int] = set()  # As `writers.holding`, for the info of an episode's end.
         self._outcomes = [columns[field.key] for field in layout.rewards]
-        self._reward_width = columns[_layout.REWARD].shape[1]
+        self._reward_width = columns[REWARD].shape[1]
         is_plain = len(layout.rewards) == self._reward_width == 1 and not check_bounds
         self._plain_rewards = _NUMBERS if is_plain else frozenset()
 
         # A memoryview stores one number several times faster than an array does.
-        def flat(key: _layout.Key) -> Any:
+        def flat(key: Key) -> Any:
             return columns[key].reshape(-1).data
 
-        self._rewards, self._counts = flat(_layout.REWARD), flat(_layout.STEP_COUNT)
-        self._is_init = flat(_layout.IS_INIT)
+        self._rewards, self._counts = flat(REWARD), flat(STEP_COUNT)
+        self._is_init = flat(IS_INIT)
         self._flags = [flat(field.key) for field in layout.flags]
-        self._meters: list[Any] = [row.data for row in columns[_layout.METERS]]
+        self._meters: list[Any] = [row.data for row in columns[METERS]]
         self.send_whole_infos(False)
 
     def send_whole_infos(self, wanted: bool) -> None:
@@ -213,8 +218,8 @@ class Stepper:
         flags = self._flags
         flags[0][row], flags[1][row], flags[2][row] = terminated, truncated, True
         # Keep the last values before resetting: some envs reuse one array or dict for every step.
-        for current, final in self._finals:
-            final[row] = current[row]
+        for current, last in self._finals:
+            last[row] = current[row]
         if self._whole_infos:
             self._send_end(row, observation, mode)
         elif self._has_objects:

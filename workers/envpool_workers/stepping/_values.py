@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from envpool_svc.exchange._layout import LAST_OBSERVATION, WHOLE_INFO, Columns, Key, name, presence
+from envpool_svc.exchange import LAST_OBSERVATION, WHOLE_INFO, Key, Table, name, presence
 from envpool_svc.exchange.infos import pack_numbers
 from envpool_svc.exchange.messages import Warned, pack
 from envpool_svc.specs import Categorical, Composite, NonTensor, Spec
@@ -37,7 +37,7 @@ class Writers:
         holding: the rows for which the parent may hold a whole info that is not empty.
     """
 
-    def __init__(self, columns: Columns, check_bounds: bool, emit: Callable[[Warned], None]) -> None:
+    def __init__(self, columns: Table, check_bounds: bool, emit: Callable[[Warned], None]) -> None:
         self.outbox: list[tuple[Key | None, int, bytes]] = []
         self.holding: set[int] = set()
         self._columns = columns
@@ -167,7 +167,7 @@ def is_read_in_place(spec: Spec) -> bool:
     return isinstance(spec, NonTensor) or (isinstance(spec, Categorical) and not spec.shape)
 
 
-def action_reader(key: Key, spec: Spec, columns: Columns) -> Callable[[Sequence[int]], Any]:
+def action_reader(key: Key, spec: Spec, columns: Table) -> Callable[[Sequence[int]], Any]:
     """Return a function from rows to their actions, which is indexed by row.
 
     The actions have the types that Gymnasium's vector envs pass, and an env may keep or change them.

@@ -1,4 +1,4 @@
-"""Random actions, from one stream an env."""
+"""Random actions, from one stream per env."""
 
 from __future__ import annotations
 
@@ -7,11 +7,11 @@ from typing import Any
 
 import numpy as np
 
-from envpool_svc.engine._engine import Engine
-from envpool_svc.specs.internal import leaves
+from envpool_svc.exchange import Layout
+from envpool_svc.specs.internal import Description, leaves
 
 _BLOCK_BYTES = 4096
-_MOST_AHEAD = 256
+_MAX_AHEAD = 256
 # Keeps an env's actions independent of its own generator, which has the same seed.
 _STREAM = (0xAC7,)
 
@@ -19,14 +19,14 @@ _STREAM = (0xAC7,)
 class RandomActions:
     """Draws each env's actions a block ahead, within its own bounds, so that a batch is one look-up."""
 
-    def __init__(self, engine: Engine) -> None:
-        self._descriptions = engine.descriptions
-        self._fields = fields = engine.layout.actions
-        self._paths = [path for path, _ in leaves(engine.layout.description.action)]
+    def __init__(self, layout: Layout, descriptions: Sequence[Description]) -> None:
+        self._descriptions = descriptions
+        self._fields = fields = layout.actions
+        self._paths = [path for path, _ in leaves(layout.description.action)]
         size = sum(field.row_bytes if field.shared else _BLOCK_BYTES for field in fields)
-        self._ahead = min(max(_BLOCK_BYTES // max(size, 1), 1), _MOST_AHEAD)
+        self._ahead = min(max(_BLOCK_BYTES // max(size, 1), 1), _MAX_AHEAD)
         self._blocks: list[np.ndarray] = []
-        self._cursors = np.full(engine.num_envs, self._ahead)
+        self._cursors = np.full(len(descriptions), self._ahead)
         self._seeds: dict[int, int] = {}
         self._generators: dict[int, np.random.Generator] = {}
 

@@ -7,15 +7,31 @@ from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
+import numpy as np
+
 from envpool_svc.common import require_count
-from envpool_svc.engine._actions import bad_input
 from envpool_svc.errors import LimitError
+from envpool_svc.exchange import Rows
 from envpool_svc.exchange.messages import pack
+from envpool_svc.inputs._actions import FEW, bad_input
 from envpool_svc.specs.internal import value_text
 
 
-def env_list(indices: Any, num_envs: int, key: str = "env_indices") -> list[int]:
-    """Return one index, or a sequence, array or tensor of them, as a list of distinct valid indices."""
+def select(indices: Any, num_envs: int, key: str = "env_indices") -> Rows:
+    """Return one index, or a sequence, array or tensor of them, as checked rows. None is all envs."""
+    if indices is None:
+        return None
+    if type(indices) is np.ndarray and indices.dtype == np.intp and indices.ndim == 1 and len(indices) > FEW:
+        # Many good indices are passed without a Python loop. Bad ones go on, to be described.
+        if np.array_equal(indices, np.arange(num_envs)):
+            return None
+        if indices.min() >= 0 and indices.max() < num_envs and np.bincount(indices).max() == 1:
+            return indices.copy()
+    envs = _env_list(indices, num_envs, key)
+    return None if len(envs) == num_envs and envs == sorted(envs) else np.array(envs, np.intp)
+
+
+def _env_list(indices: Any, num_envs: int, key: str) -> list[int]:
     values = indices.tolist() if hasattr(indices, "tolist") else indices
     envs = list(values) if isinstance(values, Iterable) else [values]
     if set(map(type, envs)) != {int}:

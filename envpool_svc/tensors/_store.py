@@ -1,4 +1,4 @@
-"""Preallocated storage for leaves, written and read by row."""
+"""Storage by row for leaves that the caller chooses, whose keys, dtypes and devices no schema fixes."""
 
 from __future__ import annotations
 
@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 import torch
 
-from envpool_svc.engine._actions import bad_input
-from envpool_svc.exchange._layout import name
+from envpool_svc.exchange import Rows, Table, name
+from envpool_svc.inputs import bad_input
 from envpool_svc.specs.internal import value_text
-from envpool_svc.tensors._tensordicts import FlatKey, Leaves, own_objects, path
+from envpool_svc.tensors._tensordicts import FlatKey, Leaves, flat_key, own_objects, path
 
 Index = tuple[Any, ...]
 
@@ -19,7 +19,7 @@ Index = tuple[Any, ...]
 _SIGNED = {torch.uint16: torch.int16, torch.uint32: torch.int32, torch.uint64: torch.int64}
 
 
-class Table:
+class LeafStore:
     """Columns with the leading dimensions `shape`. Each starts as zeros when its key is first written.
 
     On the CPU they are NumPy arrays, whose indexing costs a fraction of torch's.
@@ -29,13 +29,13 @@ class Table:
         self.columns: dict[FlatKey, Any] = {}
         self._shape = shape
 
-    def write(self, index: Index, items: Iterable[tuple[FlatKey, Any]]) -> None:
+    def write(self, index: Index, leaves: Leaves) -> None:
         """Store copies of arrays or tensors, whose first dimension is the rows of `index`.
 
         Raises:
             SpecError: a value's shape or dtype differs from what its key had before.
         """
-        for key, value in items:
+        for key, value in leaves.items():
             if type(value) is not np.ndarray:
                 is_native = value.is_cpu and value.dtype is not torch.bfloat16
                 value = value.numpy(force=True) if is_native else value.detach()
@@ -47,7 +47,10 @@ class Table:
             if column.dtype != value.dtype or column.shape[len(self._shape) :] != value.shape[1:]:
                 expected = f"{column.dtype} {[len(value), *column.shape[len(self._shape) :]]}, as before"
                 raise bad_input(name(path(key)), expected, value_text(value))
-            _indexable(column)[index] = _indexable(value)
+            if type(column) is np.ndarray:
+                column[index] = value
+            else:
+                _indexable(column)[index] = _indexable(value)
 
     def clear(self, key: FlatKey, index: Index) -> None:
         """Put some rows of a column back to zeros."""
@@ -75,7 +78,7 @@ class Table:
 
 
 class Held:
-    """Leaves with one row an env. Unless `sparse`, only rows that have been put may be got."""
+    """Leaves with one row per env. Unless `sparse`, only rows that have been put may be got."""
 
     def __init__(self, num_envs: int, sparse: bool = False) -> None:
         self._sparse = sparse
@@ -84,26 +87,42 @@ class Held:
 
     def forget(self) -> None:
         """Drop every row, and with them the keys' shapes and dtypes."""
-        self._table = Table((self._num_envs,))
+        self._store = LeafStore((self._num_envs,))
+        self.keys = self._store.columns.keys()
         self._present: dict[FlatKey, np.ndarray] = {}  # Only for keys that some write lacked.
+
+    def drop(self, rows: Rows) -> None:
+        """Drop some rows, or all."""
+        if rows is None:
+            self.forget()
+        else:
+            self.put(rows, {})
 
     def put(self, rows: np.ndarray, leaves: Leaves) -> None:
         """Replace some rows."""
-        table = self._table
-        if (table.columns or self._sparse) and table.columns.keys() != leaves.keys():
-            for key in table.columns.keys() ^ leaves.keys():
-                self._present.setdefault(key, np.full(self._num_envs, key in table.columns))
-        table.write((rows,), leaves.items())
+        store = self._store
+        if (store.columns or self._sparse) and store.columns.keys() != leaves.keys():
+            for key in store.columns.keys() ^ leaves.keys():
+                self._present.setdefault(key, np.full(self._num_envs, key in store.columns))
+        store.write((rows,), leaves)
         for key, present in self._present.items():
             present[rows] = key in leaves
-            if key not in leaves and key in table.columns:
-                table.clear(key, (rows,))
+            if key not in leaves and key in store.columns:
+                store.clear(key, (rows,))
 
     def get(self, rows: np.ndarray) -> Leaves:
         """Return some rows. A key that only some of them had is zero in the others."""
         present = self._present
-        keys = [key for key in self._table.columns if key not in present or present[key][rows].any()]
-        return self._table.read((rows,), keys)
+        keys = [key for key in self._store.columns if key not in present or present[key][rows].any()]
+        return self._store.read((rows,), keys)
+
+
+def as_leaves(table: Table, device: torch.device) -> Leaves:
+    """Return the columns of a table that is the caller's to keep. On the CPU, no array is copied."""
+    return {
+        flat_key(key): own_objects(column) if column.dtype.hasobject else torch.from_numpy(column).to(device)
+        for key, column in table.items()
+    }
 
 
 def _blank(lead: tuple[int, ...], like: Any) -> Any:

@@ -16,13 +16,16 @@ import torch
 from tensordict import TensorDictBase
 from torchrl.envs import EnvBase
 
-from envpool_svc.engine._engine import IDLE, Engine
-from envpool_svc.exchange.wire import AUTORESET, NO_AUTORESET
-from envpool_svc.interop import _driver, _remote
-from envpool_svc.interop._driver import Timeline
-from envpool_svc.interop._remedies import TORCHRL, TORCHRL_ASYNC, reworded
+from envpool_svc.common import require_timeout
+from envpool_svc.driver import Driver
+from envpool_svc.engine import READY
+from envpool_svc.errors import EnvPoolError, PoolTimeoutError
+from envpool_svc.exchange import AUTORESET, NO_AUTORESET, Rows
+from envpool_svc.inputs import packed
+from envpool_svc.interop import _remote, _vector
+from envpool_svc.interop._remedies import TORCHRL, TORCHRL_ASYNC
 from envpool_svc.interop._torchrl_async import Mailbox, labelled
-from envpool_svc.interop._torchrl_batches import Batches
+from envpool_svc.interop._torchrl_batches import Batches, TorchRLCodec
 
 _STEP, _STEP_AND_RESET, _RESET = "async_step", "async_step_and_maybe_reset", "async_reset"
 
@@ -38,12 +41,17 @@ class TorchRLFace(EnvBase):
         min_get: the default of the `recv` methods.
     """
 
-    def __init__(self, pool: Any, engine: Engine, timeline: Timeline, device: torch.device | str) -> None:
-        engine.require(())
-        super().__init__(device=device, batch_size=(engine.num_envs,))
+    def __init__(self, pool: Any, driver: Driver) -> None:
+        engine = driver.engine
+        engine.require_usable()
+        super().__init__(device=driver.device, batch_size=(engine.num_envs,))
         self.pool, self.num_envs, self.min_get = pool, engine.num_envs, 1
-        self._engine, self._timeline = engine, timeline
-        self._batches = Batches(engine, lambda: pool._batches.stepping.outputs, torch.device(device))
+        self._driver, self._engine, self._batches = driver, engine, Batches(driver)
+        self._codec = TorchRLCodec(self._batches, NO_AUTORESET, TORCHRL)
+        self._async_codecs = {
+            _STEP: TorchRLCodec(self._batches, NO_AUTORESET, TORCHRL_ASYNC),
+            _STEP_AND_RESET: TorchRLCodec(self._batches, AUTORESET, TORCHRL_ASYNC),
+        }
         self._mailbox = Mailbox(engine)
         for role, spec in self._batches.specs.items():
             setattr(self, f"full_{role}_spec", spec)
@@ -60,11 +68,13 @@ class TorchRLFace(EnvBase):
         for _ in range(self.num_envs):
             seeds.append(super().set_seed(seeds[-1], static_seed))
         engine = self._engine
-        with engine.lock, reworded(TORCHRL):
+        with engine.lock:
             self._mailbox.drop(engine.all_envs)
-            _driver.reset(engine, None, seeds[:-1], None)
+            _vector.reset(self._driver, self._codec, None, seeds[:-1], None)
             if engine.layout.description.rooted:
-                _driver.ask_each(engine, None, _remote.reseed, [(each,) for each in seeds[:-1]])
+                engine.apply(
+                    "reseed()", _remote.reseed, None, [packed("A seed", (own,)) for own in seeds[:-1]]
+                )
         return seeds[-1]
 
     def _set_seed(self, seed: int | None) -> None:
@@ -75,40 +85,30 @@ class TorchRLFace(EnvBase):
         engine = self._engine
         envs = None if tensordict is None else self._in_reset_mask(tensordict)
         seed, options = self._seed_and_options(envs, **kwargs)
-        with engine.lock, reworded(TORCHRL):
+        with engine.lock:
             if envs is not None:
                 # The result has every env's observation, so none may be stepping.
                 self._mailbox.require_free(engine.all_envs)
             self._mailbox.drop(engine.all_envs)
-            _driver.reset(engine, envs, seed, options)
+            _vector.reset(self._driver, self._codec, envs, seed, options)
             return self._placed(self._batches.current(None))
 
     def _step(self, tensordict: TensorDictBase) -> TensorDictBase:
-        engine, now = self._engine, self._timeline.now
-        with engine.lock, reworded(TORCHRL):
-            began = now()
-            mask = tensordict.get("_step", None)
-            envs = None if mask is None else self._in_mask(mask)
-            self._mailbox.require_free(engine.all_envs)
-            engine.require(envs)
-            engine.send(
-                envs,
-                self._batches.actions(tensordict if envs is None else tensordict[envs], envs),
-                NO_AUTORESET,
-            )
-            sent = now()
-            engine.wait(envs)
-            arrived = now()
-            after = self._placed(self._batches.after_step(envs))
-            if envs is not None:
-                stepped, after = after, self._skip_tensordict(tensordict)
-                after[envs] = stepped
-            self._timeline.record(began, sent, arrived, now())
-            return after
+        mask = tensordict.get("_step", None)
+        rows = None if mask is None else self._in_mask(mask)
+        with self._engine.lock:
+            self._mailbox.require_free(self._engine.all_envs)
+            given = tensordict if rows is None else tensordict[rows.tolist()]
+            stepped = self._placed(self._driver.step(self._codec, (given, rows))[1])
+        if rows is None:
+            return stepped
+        after = self._skip_tensordict(tensordict)
+        after[rows.tolist()] = stepped
+        return after
 
     def async_step_send(self, tensordict: TensorDictBase, env_index: Any = None) -> None:
         """Start a step of the envs in `env_index`, or else in that key of `tensordict`, or else of all."""
-        self._send(_STEP, NO_AUTORESET, tensordict, env_index)
+        self._send(_STEP, tensordict, env_index)
 
     def async_step_recv(
         self,
@@ -123,7 +123,7 @@ class TorchRLFace(EnvBase):
 
     def async_step_and_maybe_reset_send(self, tensordict: TensorDictBase, env_index: Any = None) -> None:
         """As `async_step_send`, and an env whose episode ends is reset."""
-        self._send(_STEP_AND_RESET, AUTORESET, tensordict, env_index)
+        self._send(_STEP_AND_RESET, tensordict, env_index)
 
     def async_step_and_maybe_reset_recv(
         self,
@@ -140,15 +140,15 @@ class TorchRLFace(EnvBase):
     def async_reset_send(self, tensordict: TensorDictBase | None = None, env_index: Any = None) -> None:
         """Reset envs. This call waits for them, and keeps the results for `async_reset_recv`."""
         engine = self._engine
-        with engine.lock, reworded(TORCHRL_ASYNC):
+        with engine.lock:
             batch, envs = self._mailbox.address(tensordict, env_index)
-            engine.reset(envs)
             try:
-                engine.report(envs)
-            finally:
-                healthy = set(envs).intersection(engine.envs_in(IDLE))
-                self._mailbox.post(_RESET, _is_one(env_index), batch, envs, arrived=True)
-                self._mailbox.drop(set(envs) - healthy)
+                self._driver.reset(engine.select(envs), remedies=TORCHRL_ASYNC)
+            except EnvPoolError:
+                self._mailbox.post(_RESET, _is_one(env_index), batch, envs)
+                self._mailbox.drop(set(envs).difference(engine.envs_in(READY).tolist()))
+                raise
+            self._mailbox.post(_RESET, _is_one(env_index), batch, envs)
 
     def async_reset_recv(
         self,
@@ -173,43 +173,44 @@ class TorchRLFace(EnvBase):
     def __del__(self) -> None:
         """Leave the pool open for whoever else has it. It closes itself when it is collected."""
 
-    def _send(self, call: str, mode: int, tensordict: TensorDictBase, env_index: Any) -> None:
-        engine = self._engine
-        with engine.lock, reworded(TORCHRL_ASYNC):
-            began = self._timeline.now()
+    def _send(self, call: str, tensordict: TensorDictBase, env_index: Any) -> None:
+        with self._engine.lock:
             batch, envs = self._mailbox.address(tensordict, env_index)
-            engine.require(envs)
-            engine.send(envs, self._batches.actions(batch, envs), mode)
-            self._mailbox.post(call, _is_one(env_index), batch, envs, arrived=False)
-            self._timeline.record_send(began, self._timeline.now())
+            # A failed `step` leaves results that nobody has asked for.
+            unasked = [env for env in self._engine.due().tolist() if env not in self._mailbox.sent]
+            _vector.discard(self._driver, self._codec, np.array(unasked, np.intp))
+            self._driver.send(self._async_codecs[call], (batch, self._engine.select(envs)))
+            self._mailbox.post(call, _is_one(env_index), batch, envs)
 
     def _recv(
         self, call: str, min_get: int | None, env_index: Any, max_get: int | None, timeout: float | None
     ) -> list[TensorDictBase]:
-        now = self._timeline.now
-        with self._engine.lock, reworded(TORCHRL_ASYNC):
-            began = now()
+        require_timeout(timeout)
+        with self._engine.lock:
             least = self.min_get if min_get is None else min_get
-            batch, envs = self._mailbox.receive(call, least, env_index, max_get, timeout)
-            arrived = now()
-            batch = self._placed(batch)
+            due, least, most = self._mailbox.due(call, least, env_index, max_get)
             if call == _RESET:
-                results = [batch.exclude(*self.reset_keys).update(self._placed(self._batches.current(envs)))]
+                rows = np.sort(due[:most])
+                batch = self._placed(self._mailbox.receive(envs := rows.tolist()))
+                results = [batch.exclude(*self.reset_keys).update(self._placed(self._batches.current(rows)))]
             else:
-                after, preset = self._placed(self._batches.after_step(envs)), batch.get("next", None)
+                try:
+                    rows, after = self._driver.recv(self._async_codecs[call], least, most, timeout, due)
+                except EnvPoolError as error:
+                    self._mailbox.drop(() if isinstance(error, PoolTimeoutError) else error.env_indices)
+                    raise
+                batch = self._placed(self._mailbox.receive(envs := list(self._engine.listed(rows))))
+                after, preset = self._placed(after), batch.get("next", None)
                 results = [batch.set("next", after if preset is None else preset.update(after))]
-            if call == _STEP_AND_RESET:
-                results.append(self._following(batch, envs))
-            results = [labelled(result, envs, _is_one(env_index)) for result in results]
-            if call != _RESET:
-                self._timeline.record_recv(began, arrived, now(), len(envs))
-            return results
+                if call == _STEP_AND_RESET:
+                    results.append(self._following(batch, rows))
+            return [labelled(result, envs, _is_one(env_index)) for result in results]
 
-    def _following(self, transition: Any, envs: list[int]) -> TensorDictBase:
+    def _following(self, transition: Any, rows: Rows) -> TensorDictBase:
         following = self.step_mdp(transition)
         ended = transition.get(("next", "done")).view(-1)
         if ended.any():
-            current = self._placed(self._batches.current(envs)).exclude("env_index")
+            current = self._placed(self._batches.current(rows)).exclude("env_index")
             for key in self.done_keys:
                 # An agent may be done while its env goes on.
                 current.get(key)[~ended] = following.get(key)[~ended]
@@ -221,7 +222,7 @@ class TorchRLFace(EnvBase):
         return batch if batch.device == self.device else batch.to(self.device)
 
     def _seed_and_options(
-        self, envs: list[int] | None, /, seed: Any = None, list_of_kwargs: Any = None, **shared: Any
+        self, envs: Rows, /, seed: Any = None, list_of_kwargs: Any = None, **shared: Any
     ) -> tuple[Any, Any]:
         """Read the keywords of a reset. As in SerialEnv, `list_of_kwargs` holds each env's own."""
         if list_of_kwargs is None:
@@ -234,7 +235,7 @@ class TorchRLFace(EnvBase):
         seeds = [own.pop("seed", None) for own in each]
         return seeds if seed is None else seed, [_options(**own) for own in each]
 
-    def _in_reset_mask(self, tensordict: TensorDictBase) -> list[int] | None:
+    def _in_reset_mask(self, tensordict: TensorDictBase) -> Rows:
         masks = [tensordict.get(key, None) for key in self.reset_keys]
         if masks[0] is not None:
             return self._in_mask(masks[0])
@@ -242,9 +243,9 @@ class TorchRLFace(EnvBase):
         given = [mask.reshape(self.num_envs, -1) for mask in masks if mask is not None]
         return self._in_mask(torch.cat(given, 1)) if given else None
 
-    def _in_mask(self, mask: torch.Tensor) -> list[int] | None:
-        envs = np.flatnonzero(mask.numpy(force=True).reshape(self.num_envs, -1).any(1)).tolist()
-        return None if len(envs) == self.num_envs else envs
+    def _in_mask(self, mask: torch.Tensor) -> Rows:
+        chosen = mask.numpy(force=True).reshape(self.num_envs, -1).any(1)
+        return None if chosen.all() else np.flatnonzero(chosen)
 
 
 def _options(options: Any = None, **others: Any) -> Any:

@@ -9,15 +9,14 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from envpool_svc.common import numbered, plain, unpickle
+from envpool_svc.common.remedies import NEW_POOL, RESTARTED, advised
 from envpool_svc.engine import _reports
 from envpool_svc.engine._agreement import require_agreement
-from envpool_svc.engine._remedies import NEW_POOL, RESTARTED, advised
 from envpool_svc.engine._reports import Fault
 from envpool_svc.engine._restarts import Restarts
 from envpool_svc.errors import EnvPoolError, Problem, SpecError
-from envpool_svc.exchange import _layout, wire
+from envpool_svc.exchange import METERS, WHOLE_INFO, Layout, Table, final, name, wire
 from envpool_svc.exchange import messages as _messages
-from envpool_svc.exchange._layout import Columns, Layout
 from envpool_svc.exchange.messages import Attach, Build, Raised, Refused, Reset, Revive, Settings
 from envpool_svc.relays import WarningLog
 from envpool_svc.specs.internal import Description
@@ -38,7 +37,7 @@ class _Command(NamedTuple):
     message: Any = None
 
 
-class Crew:
+class Supervisor:
     """Sends commands, and sorts what comes back into the attributes below.
 
     Attributes:
@@ -71,7 +70,7 @@ class Crew:
         self.restarts = Restarts(max_restarts, len(shares))
         self.layout: Layout | None = None
 
-        self._columns: Columns = {}
+        self._columns = Table()
         self._largest_share = max(map(len, shares))
         self._unpickled: dict[bytes, Description] = {}
         self._settings = Settings()
@@ -101,12 +100,12 @@ class Crew:
         self.transport.launch(worker)
         self.submit(worker, Build(self.shares[worker], entropy))
 
-    def attach(self, layout: Layout, check_bounds: bool) -> Columns:
+    def attach(self, layout: Layout, check_bounds: bool) -> Table:
         """Allocate the columns, and have every worker map them."""
         self._columns = self.transport.allocate(layout)
         self.layout = layout
         self._attach = Attach(_messages.pack(layout), check_bounds)
-        self._objects = [f.key for f in layout.states if not f.shared] + [_layout.WHOLE_INFO]
+        self._objects = [f.key for f in layout.states if not f.shared] + [WHOLE_INFO]
         self.restarts.attach(layout, self._columns)
         for worker in range(len(self.shares)):
             self.submit(worker, self._attach)
@@ -209,7 +208,7 @@ class Crew:
             if isinstance(message, _messages.Warned):
                 self.warnings.add(worker, message)
         # The segment is unmapped with its last view. Stats still need the meters.
-        meters = {key: column.copy() for key, column in self._columns.items() if key == _layout.METERS}
+        meters = {key: column.copy() for key, column in self._columns.items() if key == METERS}
         self._columns.clear()
         self._columns.update(meters)
 
@@ -314,14 +313,12 @@ class Crew:
         for key, env, data in objects.writes:
             if key is None:
                 for key in self._objects:
-                    columns[_layout.final(key)][env] = columns[key][env]
+                    columns[final(key)][env] = columns[key][env]
                 continue
             try:
                 columns[key][env] = unpickle(data) if data else None
             except Exception as error:
-                problem = Problem(
-                    _layout.name(key), "a value that unpickles in the parent", repr(error), "step"
-                )
+                problem = Problem(name(key), "a value that unpickles in the parent", repr(error), "step")
                 self._on_fault(worker, Refused(env, [problem], ""))
 
     def _on_settled(self, worker: int, settled: _messages.Settled) -> None:

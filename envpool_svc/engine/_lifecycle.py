@@ -12,18 +12,21 @@ import weakref
 from collections.abc import Callable, Iterable, Sequence
 from time import monotonic
 
-from envpool_svc.engine import _remedies, _reports
-from envpool_svc.engine._crew import Crew
+from envpool_svc.common import remedies
+from envpool_svc.engine import _reports
+from envpool_svc.engine._supervisor import Supervisor
 from envpool_svc.errors import EnvPoolError, PoolStateError
 
 # After a first fault, others get this long to finish or to fail alike, so that one error tells all.
 _FAULT_GRACE_SECONDS = 0.5
 _DEATH_GRACE_SECONDS = 0.1
 
-_guards: weakref.WeakSet[Guard] = weakref.WeakSet()
+_CALLERS = ("envpool_svc.engine", "envpool_svc.driver")
+
+_lifecycles: weakref.WeakSet[Lifecycle] = weakref.WeakSet()
 
 
-class Guard:
+class Lifecycle:
     """The life cycle of an engine, which Ctrl-C, a signal handler, another thread or a fork can cut into.
 
     Attributes:
@@ -32,14 +35,14 @@ class Guard:
         unusable: what every call raises from now on.
     """
 
-    def __init__(self, crew: Crew) -> None:
+    def __init__(self, supervisor: Supervisor) -> None:
         self.lock = threading.RLock()
         self.busy = False
         self.unusable: EnvPoolError | None = None
-        self._crew = crew
+        self._supervisor = supervisor
         self._must_close = False
         self._is_closed = False
-        _guards.add(self)
+        _lifecycles.add(self)
 
     def require_usable(self) -> None:
         """Raise if the engine is closed or broken, or if this is a signal handler inside one of its calls."""
@@ -63,16 +66,16 @@ class Guard:
 
         While no env has failed, `finished` cannot hold before `enough` envs are ready.
         """
-        crew = self._crew
-        while not (finished() or crew.deaths or crew.fatal or self.unusable):
+        supervisor = self._supervisor
+        while not (finished() or supervisor.deaths or supervisor.fatal or self.unusable):
             now = monotonic()
-            if crew.faults and not crew.faults.keys().isdisjoint(watched):
+            if supervisor.faults and not supervisor.faults.keys().isdisjoint(watched):
                 deadline, watched = min(deadline, now + _FAULT_GRACE_SECONDS), ()
             if now >= deadline:
                 break
-            crew.pump(deadline - now, 0 if crew.faults else enough)
-        if not self.unusable and (crew.deaths or crew.fatal):
-            self.unusable = crew.fatal or self._death_error()
+            supervisor.pump(deadline - now, 0 if supervisor.faults else enough)
+        if not self.unusable and (supervisor.deaths or supervisor.fatal):
+            self.unusable = supervisor.fatal or self._death_error()
         if self._must_close:
             self._end_workers()
         if self.unusable:
@@ -80,7 +83,7 @@ class Guard:
 
     def settle(self, envs: Sequence[int]) -> None:
         """Wait until the workers of `envs` owe nothing."""
-        owed = [self._crew.owed[worker] for worker in self._crew.by_worker(envs)]
+        owed = [self._supervisor.owed[worker] for worker in self._supervisor.by_worker(envs)]
         self.wait(lambda: not any(owed))
 
     def close(self, deliver_warnings: bool) -> None:
@@ -92,7 +95,7 @@ class Guard:
         if not self._is_reentered():
             self._end_workers()
             if deliver_warnings:
-                self._crew.warnings.deliver()
+                self._supervisor.warnings.deliver()
 
     def disown(self) -> None:
         """Leave the workers to the parent, in a forked child."""
@@ -105,36 +108,40 @@ class Guard:
         try:
             if not self._is_closed:
                 self._is_closed = True
-                self._crew.close()
+                self._supervisor.close()
         finally:
             if has_lock:
                 self.lock.release()
 
     def _is_reentered(self) -> bool:
-        """Whether another call of this guard or its engine is further down this thread's stack."""
+        """Whether another call of this lifecycle or its engine is further down this thread's stack."""
         frames = (frame for frame, _ in traceback.walk_stack(inspect.currentframe()))
         owners = (
-            f.f_locals.get("self") if f.f_globals.get("__package__") == __package__ else None for f in frames
+            f.f_locals.get("self") if f.f_globals.get("__package__") in _CALLERS else None for f in frames
         )
-        is_ours = (getattr(owner, "guard", owner) is self for owner in owners)
+        is_ours = (getattr(owner, "lifecycle", owner) is self for owner in owners)
         return sum(ours for ours, _ in itertools.groupby(is_ours)) > 1
 
     def _death_error(self) -> EnvPoolError:
-        crew = self._crew
+        supervisor = self._supervisor
         deadline = monotonic() + _DEATH_GRACE_SECONDS
-        while len(crew.deaths) < len(crew.shares) and (left := deadline - monotonic()) > 0:
-            crew.pump(left)
-        if crew.layout is None:
-            return _reports.death_error(crew.deaths, crew.transport, "The pool did not start.")
-        if most := crew.restarts.most:
-            error = _reports.death_error(crew.deaths, crew.transport, f"All {most} restarts are used up.")
-            return _remedies.advised(error, _remedies.NEW_POOL, " ")
-        return _remedies.advised(_reports.death_error(crew.deaths, crew.transport), _remedies.ALLOW_RESTARTS)
+        while len(supervisor.deaths) < len(supervisor.shares) and (left := deadline - monotonic()) > 0:
+            supervisor.pump(left)
+        if supervisor.layout is None:
+            return _reports.death_error(supervisor.deaths, supervisor.transport, "The pool did not start.")
+        if most := supervisor.restarts.most:
+            error = _reports.death_error(
+                supervisor.deaths, supervisor.transport, f"All {most} restarts are used up."
+            )
+            return remedies.advised(error, remedies.NEW_POOL, " ")
+        return remedies.advised(
+            _reports.death_error(supervisor.deaths, supervisor.transport), remedies.ALLOW_RESTARTS
+        )
 
 
 def _disown_all() -> None:
-    for guard in _guards:
-        guard.disown()
+    for lifecycle in _lifecycles:
+        lifecycle.disown()
 
 
 os.register_at_fork(after_in_child=_disown_all)

@@ -8,21 +8,20 @@ from typing import Any
 
 import numpy as np
 
-from envpool_svc.engine import _calls
-from envpool_svc.engine._engine import Engine
+from envpool_svc.driver import Driver, calls
 from envpool_svc.errors import Problem, SpecError
-from envpool_svc.exchange import _layout, wire
+from envpool_svc.exchange import AUTORESET, DONE, REWARD, TERMINATED, WHOLE_INFO, Rows, final
 from envpool_svc.exchange import infos as _infos
-from envpool_svc.interop import _extras, _remote
-from envpool_svc.interop._driver import Driver, Timeline, ask, remotely
+from envpool_svc.interop import _extras, _remote, _vector
 from envpool_svc.interop._observations import Observations
+from envpool_svc.interop._vector import VectorCodec, remotely
 from envpool_svc.specs import to_gymnasium
 
 _extras.require("stable_baselines3", "sb3")
 
 from stable_baselines3.common.vec_env import VecEnv  # noqa: E402
 
-_FINAL_INFO = _layout.final(_layout.WHOLE_INFO)
+_FINAL_INFO = final(WHOLE_INFO)
 
 Step = tuple[Any, np.ndarray, np.ndarray, list[dict[str, Any]]]
 
@@ -34,9 +33,10 @@ class SB3Face(VecEnv):
         pool: the AsyncEnvPool, for `stats()` and the like. Closing this env closes it.
     """
 
-    def __init__(self, pool: Any, engine: Engine, timeline: Timeline) -> None:
-        engine.require(())
-        if (width := engine.columns[_layout.REWARD].shape[1]) != 1:
+    def __init__(self, pool: Any, driver: Driver) -> None:
+        engine = driver.engine
+        engine.require_usable()
+        if (width := engine.table[REWARD].shape[1]) != 1:
             raise SpecError(
                 f"Stable-Baselines3 needs one number as the reward, but the env gives {width}. "
                 "Reduce them in a wrapper, such as MO-Gymnasium's LinearReward.",
@@ -45,58 +45,60 @@ class SB3Face(VecEnv):
         first = engine.layout.description
         self.pool = pool
         self._engine = engine
-        self._results = _Results(engine)
-        self._driver = Driver(engine, timeline, wire.AUTORESET, self._results.step)
+        self._codec = _SB3Codec(driver)
+        self._driver = driver
         super().__init__(engine.num_envs, to_gymnasium(first.observation), to_gymnasium(first.action))
         self.metadata = {**self.metadata, **first.metadata}
 
     @property
     def reset_infos(self) -> list[dict[str, Any]]:
         """The info of each env's latest reset, automatic or not."""
-        return self._results.reset_infos
+        return self._codec.reset_infos
 
     @reset_infos.setter
     def reset_infos(self, infos: list[dict[str, Any]]) -> None:
-        self._results.reset_infos = infos
+        self._codec.reset_infos = infos
 
     def reset(self) -> Any:
         with self._engine.lock:
-            self._driver.reset(None, self._seeds, [options or None for options in self._options])
+            _vector.reset(
+                self._driver, self._codec, None, self._seeds, [options or None for options in self._options]
+            )
             self._reset_seeds()
             self._reset_options()
-            return self._results.reset()
+            return self._codec.decode_reset()
 
     def step(self, actions: Any) -> Step:
-        return self._driver.step(actions)
+        return self._driver.step(self._codec, actions)
 
     def step_async(self, actions: Any) -> None:
-        self._driver.step_async(actions)
+        self._driver.send(self._codec, actions)
 
     def step_wait(self) -> Step:
-        return self._driver.step_wait()
+        return _vector.step_wait(self._driver, self._codec)
 
     def close(self) -> None:
         self.pool.close()
 
     def has_attr(self, attr_name: str) -> bool:
-        return all(ask(self._engine, None, _remote.has_attr, attr_name))
+        return all(calls.apply(self._engine, None, _remote.has_attr, attr_name))
 
     def get_attr(self, attr_name: str, indices: Any = None) -> list[Any]:
-        return remotely(_calls.get_attr, self._engine, self._envs(indices), attr_name)
+        return remotely(calls.get_attr, self._engine, self._envs(indices), attr_name)
 
     def set_attr(self, attr_name: str, value: Any, indices: Any = None) -> None:
         envs = self._envs(indices)
         values = [value] * (self.num_envs if envs is None else len(envs))
-        remotely(_calls.set_attr, self._engine, envs, attr_name, values)
+        remotely(calls.set_attr, self._engine, envs, attr_name, values)
 
     def env_method(
         self, method_name: str, *method_args: Any, indices: Any = None, **kwargs: Any
     ) -> list[Any]:
-        return remotely(_calls.call, self._engine, self._envs(indices), method_name, method_args, kwargs)
+        return remotely(calls.call, self._engine, self._envs(indices), method_name, method_args, kwargs)
 
     def env_is_wrapped(self, wrapper_class: type, indices: Any = None) -> list[bool]:
         names = wrapper_class.__module__, wrapper_class.__qualname__
-        return ask(self._engine, self._envs(indices), _remote.is_wrapped, *names)
+        return calls.apply(self._engine, self._envs(indices), _remote.is_wrapped, *names)
 
     def get_images(self) -> list[Any]:
         if self.render_mode == "rgb_array":
@@ -107,7 +109,7 @@ class SB3Face(VecEnv):
         )
         return [None] * self.num_envs
 
-    def _envs(self, indices: Any) -> list[int] | None:
+    def _envs(self, indices: Any) -> Rows:
         if indices is None:
             return None
         # SB3's own classes index a list, so a negative index counts from the end.
@@ -116,22 +118,21 @@ class SB3Face(VecEnv):
         return self._engine.select([env + count if -count <= env < 0 else env for env in listed], "indices")
 
 
-class _Results:
-    """Copies results out of the columns. Apart from the face, so that no cycle keeps a dropped pool alive."""
+class _SB3Codec(VectorCodec):
+    """It is apart from the face, so that no reference cycle keeps a dropped pool alive."""
 
-    def __init__(self, engine: Engine) -> None:
-        # No column is held, so that closing the pool unmaps the segment.
-        self._columns = engine.columns
+    def __init__(self, driver: Driver) -> None:
+        super().__init__(driver, AUTORESET)
         self.reset_infos: list[dict[str, Any]] = []
-        self._observations = Observations(engine)
+        self._observations = Observations(driver.engine)
 
-    def reset(self) -> Any:
-        self.reset_infos[:] = map(_infos.unpack, self._columns[_layout.WHOLE_INFO])
+    def decode_reset(self) -> Any:
+        self.reset_infos[:] = map(_infos.unpack, self._table[WHOLE_INFO])
         return self._observe()
 
-    def step(self) -> Step:
-        unpack, columns = _infos.unpack, self._columns
-        carried, dones = columns[_layout.WHOLE_INFO].tolist(), columns[_layout.DONE].flatten()
+    def decode(self, rows: Rows) -> Step:
+        unpack, columns = _infos.unpack, self._table
+        carried, dones = columns[WHOLE_INFO].tolist(), columns[DONE].flatten()
         infos = [
             {**unpack(info), "TimeLimit.truncated": False} if info else {"TimeLimit.truncated": False}
             for info in carried
@@ -140,10 +141,10 @@ class _Results:
             self.reset_infos[env] = unpack(carried[env])
             infos[env] = {
                 **unpack(columns[_FINAL_INFO][env]),
-                "TimeLimit.truncated": not columns[_layout.TERMINATED][env, 0],
+                "TimeLimit.truncated": not columns[TERMINATED][env, 0],
                 "terminal_observation": self._observations.last(env),
             }
-        return self._observe(), columns[_layout.REWARD].ravel().astype(np.float32), dones, infos
+        return self._observe(), columns[REWARD].ravel().astype(np.float32), dones, infos
 
     def _observe(self) -> Any:
         batch = self._observations.batch()

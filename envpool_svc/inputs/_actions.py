@@ -9,9 +9,9 @@ from typing import Any, NoReturn
 import numpy as np
 
 from envpool_svc.common import numbered
-from envpool_svc.engine._remedies import NOTHING_SENT, advised
+from envpool_svc.common.remedies import NOTHING_SENT, advised
 from envpool_svc.errors import Problem, SpecError
-from envpool_svc.exchange._layout import Field, Key, Layout, name
+from envpool_svc.exchange import Field, Key, Layout, name
 from envpool_svc.specs import Binary, Composite, Spec
 from envpool_svc.specs.internal import (
     Choices,
@@ -28,6 +28,8 @@ from envpool_svc.specs.internal import (
 
 # Up to this many numbers, Python's own loops beat the fixed cost of NumPy's reductions.
 FEW = 96
+
+Envs = Sequence[int] | np.ndarray
 
 
 class ActionCheck:
@@ -53,7 +55,7 @@ class ActionCheck:
                 low, high = int(self._low.max()), int(self._high.min())
                 self.choices = frozenset(range(low, min(high + 1, low + 1024)))
 
-    def __call__(self, value: Any, envs: Sequence[int]) -> np.ndarray:
+    def __call__(self, value: Any, envs: Envs) -> np.ndarray:
         """Return `value` as an array of the spec's dtype, with one row for each of `envs`.
 
         Raises:
@@ -71,7 +73,7 @@ class ActionCheck:
             self._refuse_where(np.isnan(value), value, envs, "a number")
         return value
 
-    def _convert(self, value: Any, shape: tuple[int, ...], envs: Sequence[int]) -> np.ndarray:
+    def _convert(self, value: Any, shape: tuple[int, ...], envs: Envs) -> np.ndarray:
         expected = f"{self._dtype} {list(shape)}"
         try:
             array = np.asarray(value)
@@ -97,14 +99,14 @@ class ActionCheck:
             )
         return array.astype(self._dtype)
 
-    def _check_choices(self, array: np.ndarray, envs: Sequence[int]) -> None:
+    def _check_choices(self, array: np.ndarray, envs: Envs) -> None:
         rows = slice(None) if isinstance(envs, range) else np.asarray(envs)
         bad = (array < self._low[rows]) | (array > self._high[rows])
         if np.count_nonzero(bad):
             first = envs[int(np.argwhere(bad)[0][0])]
             self._refuse_where(bad, array, envs, f"a value in {self._specs[first]._bounds_text()}")
 
-    def _objects(self, value: Any, envs: Sequence[int]) -> np.ndarray:
+    def _objects(self, value: Any, envs: Envs) -> np.ndarray:
         if not isinstance(value, list | tuple | np.ndarray) or len(value) != len(envs):
             self._refuse(f"a list of {len(envs)}, each {spec_text(self.field.spec)}", value_text(value))
         objects = np.fromiter(value, object, len(envs))
@@ -115,19 +117,36 @@ class ActionCheck:
                 self._refuse(mismatch.expected, mismatch.found, [env])
         return objects
 
-    def _refuse_where(self, bad: np.ndarray, array: np.ndarray, envs: Sequence[int], expected: str) -> None:
+    def _refuse_where(self, bad: np.ndarray, array: np.ndarray, envs: Envs, expected: str) -> None:
         if np.count_nonzero(bad):
             found = str(array[bad][0]).replace("nan", "NaN")
-            self._refuse(expected, found, sorted({envs[row] for row in np.nonzero(bad)[0].tolist()}))
+            self._refuse(expected, found, sorted({int(envs[row]) for row in np.nonzero(bad)[0].tolist()}))
 
-    def _refuse(self, expected: str, found: str, envs: Sequence[int] = ()) -> NoReturn:
+    def _refuse(self, expected: str, found: str, envs: Envs = ()) -> NoReturn:
         raise bad_input(name(self.field.key), expected, found, envs)
 
 
-def bad_input(key: str, expected: str, found: str, envs: Sequence[int] = ()) -> SpecError:
+def as_numpy(value: Any) -> Any:
+    """Return a tensor, or a list of tensors, in NumPy, and anything else as it is. This imports no torch.
+
+    For a tensor on a GPU, this waits for the current stream, and so for the kernel that computes it.
+    """
+    if type(value) is np.ndarray:
+        return value
+    if not hasattr(value, "requires_grad"):
+        is_list = isinstance(value, list | tuple) and value and hasattr(value[0], "requires_grad")
+        return [as_numpy(item) for item in value] if is_list else value
+    try:
+        return value.numpy()
+    except (TypeError, RuntimeError):
+        # It is on a GPU, requires grad or has a dtype that NumPy lacks. Asking first would cost more.
+        return (value.float() if str(value.dtype) == "torch.bfloat16" else value).numpy(force=True)
+
+
+def bad_input(key: str, expected: str, found: str, envs: Envs = ()) -> SpecError:
     """Return the error for an input that was refused whole."""
     error = SpecError(
-        f"the input has a bad value for {key!r}{', for ' + numbered('env', envs) if envs else ''}\n"
+        f"the input has a bad value for {key!r}{', for ' + numbered('env', envs) if len(envs) else ''}\n"
         f"  expected  {expected}\n  found     {found}",
         [Problem(key, expected, found, "input")],
         envs,

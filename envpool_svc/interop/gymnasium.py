@@ -11,22 +11,34 @@ from gymnasium import Space
 from gymnasium.vector import AutoresetMode, VectorEnv
 from gymnasium.vector.utils import batch_differing_spaces, batch_space
 
-from envpool_svc.engine import _calls
-from envpool_svc.engine._engine import Engine
-from envpool_svc.exchange import _layout, wire
+from envpool_svc.driver import Driver, Request, calls
+from envpool_svc.engine import Engine
+from envpool_svc.exchange import (
+    AUTORESET,
+    DEFERRED_AUTORESET,
+    DONE,
+    NO_AUTORESET,
+    REWARD,
+    TERMINATED,
+    TRUNCATED,
+    WHOLE_INFO,
+    Rows,
+    final,
+)
 from envpool_svc.exchange import infos as _infos
-from envpool_svc.interop._driver import Driver, Timeline, remotely
+from envpool_svc.interop import _vector
 from envpool_svc.interop._observations import Observations
+from envpool_svc.interop._vector import VectorCodec, remotely
 from envpool_svc.specs import Composite, Spec, to_gymnasium
 from envpool_svc.specs.internal import children, is_tuple
 
 _MODES = {
-    AutoresetMode.NEXT_STEP: wire.DEFERRED_AUTORESET,
-    AutoresetMode.SAME_STEP: wire.AUTORESET,
-    AutoresetMode.DISABLED: wire.NO_AUTORESET,
+    AutoresetMode.NEXT_STEP: DEFERRED_AUTORESET,
+    AutoresetMode.SAME_STEP: AUTORESET,
+    AutoresetMode.DISABLED: NO_AUTORESET,
 }
 
-_FINAL_INFO = _layout.final(_layout.WHOLE_INFO)
+_FINAL_INFO = final(WHOLE_INFO)
 
 Infos = dict[str, Any]
 Step = tuple[Any, np.ndarray, np.ndarray, np.ndarray, Infos]
@@ -39,9 +51,7 @@ class GymnasiumFace(VectorEnv[Any, Any, Any]):
         pool: the AsyncEnvPool, for `stats()` and the like. Closing this env closes it.
     """
 
-    def __init__(
-        self, pool: Any, engine: Engine, timeline: Timeline, autoreset_mode: AutoresetMode | str
-    ) -> None:
+    def __init__(self, pool: Any, driver: Driver, autoreset_mode: AutoresetMode | str) -> None:
         try:
             self.autoreset_mode = AutoresetMode(autoreset_mode)
         except ValueError:
@@ -49,7 +59,8 @@ class GymnasiumFace(VectorEnv[Any, Any, Any]):
             raise ValueError(
                 f"autoreset_mode must be an AutoresetMode or one of {names}, not {autoreset_mode!r}"
             ) from None
-        engine.require(())
+        engine = driver.engine
+        engine.require_usable()
         first = engine.layout.description
         self.pool = pool
         self.num_envs = engine.num_envs
@@ -58,10 +69,8 @@ class GymnasiumFace(VectorEnv[Any, Any, Any]):
         self.single_observation_space, self.observation_space = _spaces(engine, "observation")
         self.single_action_space, self.action_space = _spaces(engine, "action")
 
-        self._engine = engine
-        self._action_spec, self._is_nested = first.action, isinstance(first.action, Composite)
-        self._results = results = _Results(engine, self.autoreset_mode is AutoresetMode.SAME_STEP)
-        self._driver = Driver(engine, timeline, _MODES[self.autoreset_mode], results.step)
+        self._driver, self._engine = driver, engine
+        self._codec = _GymnasiumCodec(driver, _MODES[self.autoreset_mode])
 
     @property
     def np_random(self) -> Any:
@@ -89,24 +98,24 @@ class GymnasiumFace(VectorEnv[Any, Any, Any]):
                     raise ValueError(f"seed has {len(seeds)} entries, but there are {self.num_envs} envs")
                 seed = [seeds[env] for env in envs]
         with self._engine.lock:
-            self._driver.reset(envs, seed, options)
-            return self._results.reset(envs)
+            _vector.reset(self._driver, self._codec, self._engine.select(envs), seed, options)
+            return self._codec.decode_reset(envs)
 
     def step(self, actions: Any) -> Step:
         """Step every env. The results are the caller's to keep."""
-        return self._driver.step(_with_tuples(self._action_spec, actions) if self._is_nested else actions)
+        return self._driver.step(self._codec, actions)
 
     def step_async(self, actions: Any) -> None:
         """Start a step, and return at once."""
-        self._driver.step_async(_with_tuples(self._action_spec, actions))
+        self._driver.send(self._codec, actions)
 
     def step_wait(self, timeout: float | None = None) -> Step:
         """Return the results of `step_async`. After a PoolTimeoutError, they wait for the next call."""
-        return self._driver.step_wait(timeout)
+        return _vector.step_wait(self._driver, self._codec, timeout)
 
     def call(self, name: str, /, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
         """Call a method of each env, or get an attribute that is no method."""
-        return tuple(remotely(_calls.call, self._engine, None, name, args, kwargs))
+        return tuple(remotely(calls.call, self._engine, None, name, args, kwargs))
 
     def get_attr(self, name: str) -> tuple[Any, ...]:
         """The same as `call(name)`, as in Gymnasium."""
@@ -121,7 +130,7 @@ class GymnasiumFace(VectorEnv[Any, Any, Any]):
                 f"set_attr({name!r}) got {len(values)} values for {self.num_envs} envs. "
                 "A list or tuple holds one value an env."
             )
-        remotely(_calls.set_attr, self._engine, None, name, values)
+        remotely(calls.set_attr, self._engine, None, name, values)
 
     def render(self) -> tuple[Any, ...]:
         """Return a frame from each env."""
@@ -147,43 +156,46 @@ class GymnasiumFace(VectorEnv[Any, Any, Any]):
         return np.flatnonzero(mask).tolist()
 
 
-class _Results:
-    """Copies results out of the columns. Apart from the face, so that no cycle keeps a dropped pool alive."""
+class _GymnasiumCodec(VectorCodec):
+    """It is apart from the face, so that no reference cycle keeps a dropped pool alive."""
 
-    def __init__(self, engine: Engine, same_step: bool) -> None:
-        # No column is held, so that closing the pool unmaps the segment.
-        self._columns = engine.columns
-        self._same_step = same_step
+    def __init__(self, driver: Driver, mode: int) -> None:
+        super().__init__(driver, mode)
+        engine = driver.engine
         self._num_envs = engine.num_envs
         self._observations = Observations(engine)
-        self._has_vector_reward = engine.columns[_layout.REWARD].shape[1] != 1
+        self._has_vector_reward = engine.table[REWARD].shape[1] != 1
         self._all_true = np.ones(engine.num_envs, np.bool_)
         batcher: VectorEnv[Any, Any, Any] = VectorEnv()
         batcher.num_envs = engine.num_envs
         self._add_info = batcher._add_info
 
-    def reset(self, envs: list[int] | None) -> tuple[Any, Infos]:
-        carried = self._columns[_layout.WHOLE_INFO].tolist()
+    def encode(self, given: Any) -> Request:
+        spec = self._engine.layout.description.action
+        return VectorCodec.encode(self, _with_tuples(spec, given) if self._is_nested else given)
+
+    def decode_reset(self, envs: list[int] | None) -> tuple[Any, Infos]:
+        carried = self._table[WHOLE_INFO].tolist()
         listed = range(self._num_envs) if envs is None else envs
         return self._observations.batch(), self._batched((env, carried[env]) for env in listed)
 
-    def step(self) -> Step:
-        columns = self._columns
-        carried = columns[_layout.WHOLE_INFO].tolist()
+    def decode(self, rows: Rows) -> Step:
+        columns = self._table
+        carried = columns[WHOLE_INFO].tolist()
         infos = self._batched(enumerate(carried)) if any(carried) else {}
-        if self._same_step and 1 in columns[_layout.DONE].tobytes():
-            self._add_finals(infos, columns[_layout.DONE].flatten())
-        rewards = columns[_layout.REWARD]
+        if self.mode == AUTORESET and 1 in columns[DONE].tobytes():
+            self._add_finals(infos, columns[DONE].flatten())
+        rewards = columns[REWARD]
         return (
             self._observations.batch(),
             rewards.copy() if self._has_vector_reward else rewards.flatten(),
-            columns[_layout.TERMINATED].flatten(),
-            columns[_layout.TRUNCATED].flatten(),
+            columns[TERMINATED].flatten(),
+            columns[TRUNCATED].flatten(),
             infos,
         )
 
     def _add_finals(self, infos: Infos, done: np.ndarray) -> None:
-        ended, final_infos = done.nonzero()[0].tolist(), self._columns[_FINAL_INFO]
+        ended, final_infos = done.nonzero()[0].tolist(), self._table[_FINAL_INFO]
         last = np.empty(self._num_envs, object)
         for env in ended:
             last[env] = self._observations.last(env)

@@ -1,4 +1,4 @@
-"""The written-out step must give what the general one does, whatever the caller has done to its input."""
+"""A transition's root is a copy of the input, whatever the caller has done to that."""
 
 import numpy as np
 import pytest

@@ -1,0 +1,60 @@
+"""Remote calls: what runs beside each env, and how the engine is asked for it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from envpool_svc.common import numbered
+from envpool_svc.engine import Engine
+from envpool_svc.errors import EnvError, PoolStateError
+from envpool_svc.exchange import Rows
+from envpool_svc.inputs import packed
+from envpool_workers import remote
+
+
+def apply(engine: Engine, rows: Rows, function: Callable[..., Any], *args: Any, label: str = "") -> list[Any]:
+    """Return `function(env, *args)` for each of `rows`. Errors call it `label`."""
+    label = label or f"{function.__name__}()"
+    arguments = packed(f"An argument of {label}", args)
+    return engine.apply(label, function, rows, [arguments] * len(engine.listed(rows)))
+
+
+def call(engine: Engine, rows: Rows, name: str, args: Any = (), kwargs: Any = None) -> list[Any]:
+    """Call the method `name` of each env. An attribute that is no method is returned."""
+    return apply(engine, rows, remote.call, name, args, kwargs or {}, label=f"call({name!r})")
+
+
+def get_attr(engine: Engine, rows: Rows, name: str) -> list[Any]:
+    """Return the attribute `name` of each env."""
+    return apply(engine, rows, remote.get_attr, name, label=f"get_attr({name!r})")
+
+
+def set_attr(engine: Engine, rows: Rows, name: str, values: Sequence[Any]) -> None:
+    """Set the attribute `name` of each env to its own value, which it gets again after a restart."""
+    label = f"set_attr({name!r})"
+    pickles = {id(value): value for value in values}
+    pickles = {key: packed(f"The value of {label}", (name, value)) for key, value in pickles.items()}
+    arguments = [pickles[id(value)] for value in values]
+    refused: list[int] = []
+    with engine.lock:
+        try:
+            engine.apply(label, remote.set_attr, rows, arguments)
+        except EnvError as error:
+            refused = error.env_indices
+            raise
+        finally:
+            for env, each in zip(engine.listed(rows), arguments, strict=True):
+                if env not in refused:
+                    engine.supervisor.restarts.keep_attribute(env, name, each)
+
+
+def render(engine: Engine, rows: Rows) -> list[Any]:
+    """Return each env's frame."""
+    if blind := [env for env in engine.listed(rows) if engine.descriptions[env].render_mode is None]:
+        raise PoolStateError(
+            f"{numbered('env', blind)}: there is no render mode. Build the env with one, as in "
+            "env_kwargs={'render_mode': 'rgb_array'}.",
+            blind,
+        )
+    return call(engine, rows, "render")

@@ -1,0 +1,18 @@
+"""Checks what callers pass, and draws random actions, in NumPy alone. Nothing here is public."""
+
+from envpool_svc.inputs._actions import FEW, ActionCheck, as_numpy, bad_input, split_actions
+from envpool_svc.inputs._arguments import options_list, packed, seed_list, select
+from envpool_svc.inputs._random import RandomActions
+
+__all__ = [
+    "FEW",
+    "ActionCheck",
+    "RandomActions",
+    "as_numpy",
+    "bad_input",
+    "options_list",
+    "packed",
+    "seed_list",
+    "select",
+    "split_actions",
+]

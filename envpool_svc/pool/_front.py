@@ -1,0 +1,81 @@
+"""The calls of a pool that deal in tensors. Importing this module imports torch."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+import torch
+from tensordict import TensorDict, is_tensor_collection
+
+from envpool_svc.driver import Codec, Driver
+from envpool_svc.engine import FAILED, FINISHED, INTERRUPTED, UNSET
+from envpool_svc.exchange import AUTORESET, NO_AUTORESET, Rows
+from envpool_svc.inputs import bad_input
+from envpool_svc.rollouts import Actor, Policy, evaluate, rollout
+from envpool_svc.tensors import Held, TensorDictCodec, non_tensor, pool_inputs, pool_outputs
+
+_NEED_RESET = (FINISHED, UNSET, FAILED, INTERRUPTED)
+
+
+class Front:
+    """See the methods of the same names on AsyncEnvPool, which holds the lock around them."""
+
+    def __init__(self, driver: Driver, carry: bool) -> None:
+        self.autoreset = TensorDictCodec(driver, AUTORESET, carry)
+        self.no_autoreset = TensorDictCodec(driver, NO_AUTORESET, carry)
+        self._driver, self._engine = driver, driver.engine
+        self._inputs, self._outputs = driver.part(pool_inputs), driver.part(pool_outputs)
+        # What the last rollout's policy carried, and the engine's count of sends when that rollout ended.
+        self._carried = Held(driver.engine.num_envs, sparse=True)
+        self._rolled_to = -1
+        driver.on_reset.append(self._carried.drop)
+
+    def reset(self, rows: Rows, seed: Any, options: Any) -> TensorDict:
+        self._driver.reset(rows, seed, options)
+        return self._outputs.input_batch(rows)
+
+    def observe(self, rows: Rows) -> TensorDict:
+        self._engine.poll()
+        self._engine.require(rows, FINISHED)
+        return self._outputs.input_batch(rows)
+
+    def rand_action(self, batch: TensorDict) -> TensorDict:
+        if not is_tensor_collection(batch):
+            raise TypeError(
+                f"rand_action takes an input batch, such as reset() returns, not {type(batch).__name__}"
+            )
+        rows = self._inputs.rows_of(batch.get("env_index", None))
+        rows = np.arange(self._engine.num_envs) if rows is None else rows
+        if tuple(batch.batch_size) not in ((len(rows),), ()):
+            raise bad_input("batch_size", f"[{len(rows)}], one row per env", str(list(batch.batch_size)))
+        outputs, actions = self._outputs, self._driver.random.draw(rows)
+        for key, value in zip(outputs.action_keys, outputs.tensors(actions), strict=True):
+            batch.set(key, value if isinstance(value, torch.Tensor) else non_tensor(value, 1, outputs.device))
+        return batch
+
+    def rollout(self, steps: int, policy: Policy | None, min_get: int | None) -> TensorDict:
+        engine, actor = self._engine, self._actor(policy, self._carried)
+        engine.require_usable()
+        # Recurrent state goes on from the last rollout, unless the envs were stepped in between.
+        if self._rolled_to != engine.sends:
+            self._carried.forget()
+        elif abandoned := len(engine.due()):
+            self._driver.recv(Codec(), abandoned, None)
+        engine.require(None, *_NEED_RESET)
+        if len(stuck := engine.envs_in(*_NEED_RESET)):
+            self._driver.reset(engine.select(stuck))
+        try:
+            return rollout(self._driver, actor, steps, min_get)
+        finally:
+            self._rolled_to = engine.sends
+
+    def evaluate(self, policy: Policy | None, episodes: int, seed: Any) -> TensorDict:
+        actor = self._actor(policy, Held(self._engine.num_envs, sparse=True))
+        self._driver.reset(None, seed)
+        result = evaluate(self._driver, actor, episodes)
+        self._driver.reset(None)
+        return result
+
+    def _actor(self, policy: Policy | None, carried: Held) -> Actor:
+        return Actor(self._inputs, self._outputs, self._driver.random, policy, carried)

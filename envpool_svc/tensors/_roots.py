@@ -1,0 +1,89 @@
+"""Keeps the root of each transition, which is the step's input, until its result is taken."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+import numpy as np
+
+from envpool_svc.driver import Driver
+from envpool_svc.errors import SpecError
+from envpool_svc.exchange import Rows
+from envpool_svc.tensors._inputs import Input
+from envpool_svc.tensors._outputs import pool_outputs
+from envpool_svc.tensors._store import Held
+from envpool_svc.tensors._tensordicts import FlatKey, Leaves
+
+
+class Roots:
+    """An input that will most likely come back whole is kept whole. Any other is stored by row.
+
+    Attributes:
+        unstored: gives rows and their roots, which are stored only if `recv` comes to need them.
+    """
+
+    def __init__(self, driver: Driver) -> None:
+        self.unstored: Callable[[], tuple[Rows, Leaves]] | None = None
+        self._engine, self._outputs = driver.engine, driver.part(pool_outputs)
+        self._all_rows = np.arange(driver.engine.num_envs)
+        self._by_row = Held(driver.engine.num_envs)
+        self._whole: Input | None = None
+        self._root: Leaves = {}
+        self._supplied: tuple[list[FlatKey], list[np.ndarray]] = [], []
+
+    def hold(self, request: Input, waits: bool) -> None:
+        """Keep the root of an input that is about to be sent. Call `copy` once it has been.
+
+        Raises:
+            SpecError: a key has changed its shape or dtype while other steps are in flight.
+        """
+        if self._whole or self.unstored:
+            self.store()
+        outputs, rows = self._outputs, request.rows
+        copy, keys, arrays = outputs.recycler.copy, ["env_index", *request.sorting.missing], []
+        for key in keys:
+            arrays.append(copy(outputs.columns[key], rows))
+        self._supplied = keys + outputs.action_keys, arrays + list(map(copy, request.actions))
+        if waits or rows is None:
+            self._whole = request
+            return
+        keys, arrays = self._supplied
+        root = {key: request.leaves[key] for key in request.sorting.given}
+        root.update(
+            zip(keys, arrays if outputs.device.type == "cpu" else outputs.tensors(arrays), strict=True)
+        )
+        self._put(rows, root)
+
+    def copy(self) -> None:
+        """Make tensors of an input that is kept whole, with copies of the caller's values."""
+        if request := self._whole:
+            outputs, leaves, given = self._outputs, request.leaves, request.sorting.given
+            self._root = root = dict(zip(given, map(outputs.recycler.own, map(leaves.get, given))))  # noqa: B905
+            root.update(zip(self._supplied[0], outputs.tensors(self._supplied[1])))  # noqa: B905
+
+    def claim(self, rows: Rows) -> tuple[Leaves, bool]:
+        """Return the roots of `rows`, and whether they and the schema are all tensors with plain names."""
+        if (request := self._whole) and request.rows is rows:
+            root, self._whole, self._root = self._root, None, {}
+            return root, request.is_flat and self._outputs.is_flat
+        self.store()
+        return self._by_row.get(self._all_rows if rows is None else rows), False
+
+    def store(self) -> None:
+        """Store by row whatever is not, if any result is still due."""
+        if self.unstored and len(self._engine.due()):
+            self._put(*self.unstored())
+        elif self._whole and len(self._engine.due()):
+            self._put(self._whole.rows, self._root)
+        self._whole, self._root, self.unstored = None, {}, None
+
+    def _put(self, rows: Rows, root: Leaves) -> None:
+        rows = self._all_rows if rows is None else rows
+        try:
+            self._by_row.put(rows, root)
+        except SpecError:
+            # A key may change its shape or dtype only while no other row depends on the old one.
+            if not np.isin(self._engine.due(), rows).all():
+                raise
+            self._by_row.forget()
+            self._by_row.put(rows, root)
