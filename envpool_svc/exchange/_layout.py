@@ -30,8 +30,8 @@ WHOLE_INFO: Key = ("", "info")
 # An episode's last observation as the env gave it, where it has scalars: a column forgets their types.
 LAST_OBSERVATION: Key = ("", "last_observation")
 
-# An env's running totals. They are padded to one cache line, which only its worker writes.
-STEPS, STEP_SECONDS, RESETS, RESET_SECONDS, EPISODES, RETURN_SUM, LENGTH_SUM = range(7)
+# An env's running totals. With its episode's return so far, they fill one cache line.
+STEPS, STEP_SECONDS, RESETS, RESET_SECONDS, EPISODES, RETURN_SUM, LENGTH_SUM, RETURN = range(8)
 
 _ALIGNMENT = 64
 _FLAG = Unbounded((1,), np.bool_)

@@ -14,7 +14,7 @@ from envpool_svc.exchange.messages import Close
 from envpool_svc.transports import Event, Usage
 from envpool_svc.transports.local._tree import usage
 from envpool_workers.factories import Factories
-from envpool_workers.stepping._runner import Runner
+from envpool_workers.stepping import Runner
 
 
 class InProcess:
@@ -38,7 +38,7 @@ class InProcess:
         return self._columns
 
     def step(self, worker: int, mode: int, envs: Sequence[int]) -> None:
-        self._runner.step_some(mode, envs)
+        self._runner.step(mode, envs)
         self._emit(None)
 
     def step_idle(self, workers: Sequence[int] | None, mode: int, owed: Sequence[Any]) -> None:

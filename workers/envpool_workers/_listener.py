@@ -15,7 +15,7 @@ from envpool_svc.exchange._lane import BUSY, MODE_MASK, PARENT, QUIET, SPOKE, WA
 from envpool_workers._process import Process
 from envpool_workers._scheduling import SECONDS_BETWEEN_MOVES, STEPS_BETWEEN_MOVES, queue_politely, take_seat
 from envpool_workers.launch import Inherited
-from envpool_workers.stepping._runner import Runner
+from envpool_workers.stepping import Runner
 
 Events = list[tuple[int, int]]
 Poll = Callable[[int, int], Events]

@@ -12,7 +12,7 @@ from envpool_workers._generators import Generators
 from envpool_workers._listener import listen
 from envpool_workers._process import Process
 from envpool_workers.factories import Factories
-from envpool_workers.stepping._runner import Runner
+from envpool_workers.stepping import Runner
 
 
 def work(process: Process, slot: int, commands: int, factories: Factories | None = None) -> None:
@@ -43,7 +43,7 @@ def work(process: Process, slot: int, commands: int, factories: Factories | None
             if kind == wire.MESSAGE:
                 runner.handle(message := pickle.loads(payload))
             elif payload:
-                runner.step_some(kind, wire.stepped_envs(payload))
+                runner.step(kind, wire.stepped_envs(payload))
             else:
                 runner.step(kind)
             process.warnings.flush()

@@ -2,255 +2,152 @@
 
 from __future__ import annotations
 
-import contextlib
-import dataclasses
 import pickle
-import traceback
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from time import perf_counter
 from typing import Any
 
-from envpool_svc.envs.internal import OLD_RESET, OLD_STEP, adapt, describe
-from envpool_svc.errors import Problem, SpecError
-from envpool_svc.exchange import METERS, STEPS, Layout, Table, name
-from envpool_svc.exchange import messages as _messages
-from envpool_svc.exchange import segment as _segment
+from envpool_svc.exchange import Layout, Table, messages
 from envpool_svc.exchange.messages import pack
-from envpool_svc.specs.internal import Description, Mismatch
+from envpool_svc.exchange.segment import CALL, FACTORY, IDLE, IMPORT, PHASE, RESET, SINCE
 from envpool_workers.factories import Factories
-from envpool_workers.stepping._stepper import Step, Stepper
-
-_MOST_CHARACTERS = 20_000
-# What Gymnasium's wrappers raise round an env that follows the old Gym API.
-_OLD_API = {
-    "(expected 5, got 4)": OLD_STEP,
-    "reset() got an unexpected keyword argument": OLD_RESET,
-    "The result returned by `env.reset()` was not a tuple": OLD_RESET,
-}
+from envpool_workers.stepping._episodes import Episodes
+from envpool_workers.stepping._faults import Faults
+from envpool_workers.stepping._group import EnvGroup
+from envpool_workers.stepping._outbox import Outbox
+from envpool_workers.stepping._single import SingleEnvs
 
 
 class Runner:
     """One worker's envs.
 
     Args:
+        status: where the worker shows what it is doing.
         emit: sends a message to the parent.
-        map_columns: returns the columns of a layout, cut to the given envs.
+        map_table: returns the table of a layout, cut to the given envs.
         prepare: called once with no envs built yet.
         seed_globals: seeds the process's global generators.
         load: unpickles what the parent sends.
-
-    Attributes:
-        step: the stepper's `step`, for some rows or all. It changes with the settings.
     """
 
     def __init__(
         self,
         factories: Factories,
-        board: memoryview[float],
+        status: memoryview[float],
         emit: Callable[[Any], None],
-        map_columns: Callable[[Layout, range], Table],
+        map_table: Callable[[Layout, range], Table],
         prepare: Callable[[], object] = lambda: None,
         seed_globals: Callable[[Sequence[int] | None], None] = lambda entropy: None,
         load: Callable[[bytes], Any] = pickle.loads,
     ) -> None:
-        self._load = load
-        self._factories = factories
-        self._board = board
-        self._emit = emit
-        self._map_columns = map_columns
-        self._prepare = prepare
-        self._seed_globals = seed_globals
-        self._indices = range(0)
-        self._envs: list[Any] = []
-        self._descriptions: list[Any] = []
+        self._factories, self._status, self._emit, self._map_table = factories, status, emit, map_table
+        self._prepare, self._seed_globals, self._load = prepare, seed_globals, load
         self._attributes: dict[int, list[bytes]] = {}
-        self._outbox: list[Any] = []
         self._sends_spans = False
-        self._stepper: Stepper
-        self.step: Step
+        self._take_envs(range(0))
 
-    def step_some(self, mode: int, envs: Sequence[int]) -> None:
-        """Step `envs`."""
-        self.step(mode, [env - self._indices.start for env in envs])
+    def step(self, mode: int, envs: Sequence[int] | None = None) -> None:
+        """Step some envs, or all, and send what the side channel has to carry."""
+        start = self._sends_spans and perf_counter()
+        self._episodes.step(mode, envs and self._rows(envs))
+        if self._outbox.writes:
+            self._outbox.flush()
+        if start:
+            self._emit(messages.Span("step", start, perf_counter(), len(envs or self._envs)))
+        self._status[SINCE] = perf_counter()
+        self._status[PHASE] = IDLE
 
-    def handle(self, message: Any) -> None:
-        """Carry out a command from `_messages`."""
-        name, start = type(message).__name__.lower(), perf_counter()
-        getattr(self, f"_on_{name}")(message)
-        if self._sends_spans and hasattr(message, "envs"):
-            self._emit(_messages.Span(name, start, perf_counter(), len(message.envs)))
-        if self._outbox:
-            self._stepper.send_objects()
-        self._board[_segment.PHASE] = _segment.IDLE
+    def handle(self, request: Any) -> None:
+        """Carry out a request from `messages`."""
+        name, start = type(request).__name__.lower(), perf_counter()
+        getattr(self, f"_on_{name}")(request)
+        if self._sends_spans and hasattr(request, "envs"):
+            self._emit(messages.Span(name, start, perf_counter(), len(request.envs)))
+        if self._outbox.writes:
+            self._outbox.flush()
+        self._status[PHASE] = IDLE
 
-    def _on_build(self, build: _messages.Build) -> None:
-        self._indices = build.envs
-        self._rows = range(len(build.envs))
-        self._envs = [None] * len(build.envs)
-        self._descriptions = [None] * len(build.envs)
-        with self._attempt(0, _segment.IMPORT, "worker_init"):
+    def _take_envs(self, envs: range) -> None:
+        self._envs, self._outbox = envs, Outbox(self._emit, envs)
+        self._faults = Faults(self._status, self._outbox, envs)
+        self._group: EnvGroup = SingleEnvs(envs, self._factories, self._outbox, self._faults)
+
+    def _rows(self, envs: Sequence[int]) -> list[int]:
+        return [env - self._envs.start for env in envs]
+
+    def _on_build(self, build: messages.Build) -> None:
+        self._take_envs(build.envs)
+        with self._faults.attempt(0, IMPORT, "worker_init"):
             self._seed_globals(build.entropy)
             self._prepare()
-            for row in self._rows:
-                with self._attempt(row, _segment.FACTORY):
-                    self._build(row)
+            self._group.build(range(len(build.envs)))
 
-    def _build(self, row: int) -> None:
-        index = self._indices[row]
-        self._show(row, _segment.IMPORT)
-        make = self._factories.bind(index)
-        self._show(row, _segment.FACTORY)
-        self._envs[row] = env = adapt(make())
-        self._descriptions[row] = description = describe(env)
-        self._emit(_messages.Described(index, _pack_description(description)))
-        for arguments in self._attributes.get(row, ()):
-            env.set_wrapper_attr(*self._load(arguments))
-
-    def _on_attach(self, attach: _messages.Attach) -> None:
+    def _on_attach(self, attach: messages.Attach) -> None:
         layout: Layout = self._load(attach.layout)
-        # After a restart, a factory may have failed. The parent will ask for that env again.
-        descriptions = [own or layout.description for own in self._descriptions]
-        columns = self._map_columns(layout, self._indices)
-        self._stepper = Stepper(
-            self._envs,
-            self._indices.start,
-            descriptions,
-            layout,
-            columns,
-            self._board,
-            attach.check_bounds,
-            self._emit,
-            self._fail,
-        )
-        self._outbox, self.step = self._stepper.outbox, self._stepper.step
+        self._table = self._faults.table = self._map_table(layout, self._envs)
+        self._group.attach(layout, self._table, attach.check_bounds)
+        self._episodes = Episodes(self._group, layout, self._table, self._faults)
 
-    def _on_settings(self, settings: _messages.Settings) -> None:
-        self._stepper.send_whole_infos(settings.whole_infos)
+    def _on_settings(self, settings: messages.Settings) -> None:
+        self._group.send_whole_infos(settings.whole_infos)
         self._sends_spans = settings.spans
-        self.step = self._step_with_span if settings.spans else self._stepper.step
-        self._emit(_messages.Settled(settings.serial))
+        self._emit(messages.Settled(settings.serial))
 
-    def _step_with_span(self, mode: int, rows: Sequence[int] = ()) -> None:
-        start, rows = perf_counter(), rows or self._rows
-        self._stepper.step(mode, rows)
-        self._emit(_messages.Span("step", start, perf_counter(), len(rows)))
-
-    def _on_objects(self, objects: _messages.Objects) -> None:
+    def _on_objects(self, objects: messages.Objects) -> None:
         for key, env, data in objects.writes:
-            row = env - self._indices.start
             try:
-                self._stepper.columns[key or ()][row] = self._load(data)
+                self._table[key or ()][env - self._envs.start] = self._load(data)
             except Exception as error:
-                self._stepper.skip(row)
-                self._fail(row, error, "unpickling its action")
+                self._episodes.fail_next_step(env - self._envs.start, error)
 
-    def _on_reset(self, reset: _messages.Reset) -> None:
+    def _on_reset(self, reset: messages.Reset) -> None:
         if reset.entropy is not None:
             self._seed_globals(reset.entropy)
-        for env, seed, options in zip(reset.envs, reset.seeds, reset.options, strict=True):
-            with self._attempt(env - self._indices.start, _segment.RESET) as row:
-                if self._envs[row] is None:
-                    self._build(row)
-                self._stepper.reset(row, seed, self._load(options))
+        rows, seeds, options = [], [], []
+        for row, seed, packed in zip(self._rows(reset.envs), reset.seeds, reset.options, strict=True):
+            if self._group.envs[row] is None:
+                self._group.build([row])
+                self._restore_attributes(row)
+            if self._group.envs[row] is not None:
+                with self._faults.attempt(row, RESET):
+                    options.append(self._load(packed))
+                    rows.append(row)
+                    seeds.append(seed)
+        self._episodes.reset(rows, seeds, options)
 
-    def _on_call(self, call: _messages.Call) -> None:
-        for env, arguments in zip(call.envs, call.arguments, strict=True):
-            with self._attempt(env - self._indices.start, _segment.CALL, call.label) as row:
-                result = self._load(call.function)(self._envs[row], *self._load(arguments))
-                self._emit(_messages.Answer(env, pack(result)))
+    def _on_call(self, call: messages.Call) -> None:
+        for row, arguments in zip(self._rows(call.envs), call.arguments, strict=True):
+            with self._faults.attempt(row, CALL, call.label):
+                result = self._load(call.function)(self._group.envs[row], *self._load(arguments))
+                self._emit(messages.Answer(self._envs[row], pack(result)))
 
-    def _on_infos(self, infos: _messages.Infos) -> None:
-        kept = self._stepper.final_infos if infos.final else self._stepper.infos
-        for env in infos.envs:
-            with self._attempt(env - self._indices.start, _segment.CALL, "infos()") as row:
-                self._emit(_messages.Answer(env, pack(kept[row] or {})))
+    def _on_infos(self, infos: messages.Infos) -> None:
+        for row in self._rows(infos.envs):
+            with self._faults.attempt(row, CALL, "infos()"):
+                self._emit(messages.Answer(self._envs[row], pack(self._group.info(row, infos.final))))
 
-    def _on_revive(self, revive: _messages.Revive) -> None:
-        rows = [env - self._indices.start for env in revive.envs]
+    def _on_revive(self, revive: messages.Revive) -> None:
+        rows = self._rows(revive.envs)
         for key, values in revive.rows.items():
-            self._stepper.columns[key][rows] = values
-        self._stepper.mark_lost(rows)
+            self._table[key][rows] = values
+        self._episodes.mark_lost(rows)
+        if revive.rebuild:
+            self._group.close(rows)
+            self._group.build(rows)
         for row, seed, attributes in zip(rows, revive.seeds, revive.attributes, strict=True):
             self._attributes[row] = attributes
-            with self._attempt(row, _segment.FACTORY):
-                if revive.rebuild:
-                    self._close(row)
-                    self._build(row)
-                elif self._envs[row] is None:
-                    continue
-                else:
-                    for arguments in attributes:
-                        self._envs[row].set_wrapper_attr(*self._load(arguments))
+            self._outbox.resend_info(row)
+            self._restore_attributes(row)
+            if self._group.envs[row] is not None:
                 # Later resets go on from this seed, and remote calls meet an env that is ready.
-                self._show(row, _segment.RESET)
-                self._envs[row].reset(seed=seed)
+                with self._faults.attempt(row, RESET):
+                    self._group.envs[row].reset(seed=seed)
 
-    def _on_close(self, close: _messages.Close) -> None:
-        for row in range(len(self._envs)):
-            self._close(row)
+    def _on_close(self, close: messages.Close) -> None:
+        self._group.close(range(len(self._envs)))
 
-    def _close(self, row: int) -> None:
-        env, self._envs[row] = self._envs[row], None
-        self._show(row, _segment.CLOSE)
-        try:
-            if env is not None:
-                env.close()
-        except (Exception, SystemExit) as error:
-            self._emit(_raised(self._indices[row], "close", error))
-
-    def _show(self, row: int, phase: int) -> None:
-        self._board[_segment.SINCE] = perf_counter()
-        self._board[_segment.ENV] = row
-        self._board[_segment.PHASE] = phase
-
-    @contextlib.contextmanager
-    def _attempt(self, row: int, phase: int, doing: str = "") -> Iterator[int]:
-        self._show(row, phase)
-        try:
-            yield row
-        except BaseException as error:
-            self._fail(row, error, doing)
-
-    def _fail(self, row: int, error: BaseException, doing: str = "") -> None:
-        if isinstance(error, KeyboardInterrupt | GeneratorExit):
-            raise error
-        self._outbox[:] = [write for write in self._outbox if write[1] != row]
-        index, phase = self._indices[row], _segment.PHASE_NAMES[int(self._board[_segment.PHASE])]
-        if isinstance(error, Mismatch):
-            step = None
-            if phase == "step":
-                step = int(self._stepper.columns[METERS][row, STEPS]) + 1
-            problem = Problem(name(error.path) or "result", error.expected, error.found, phase, step)
-            self._emit(_messages.Refused(index, [problem], error.hint))
-        elif isinstance(error, SpecError) and error.problems and phase != "call":
-            # From describing the env, or from a transform that found the inner env's data unfit.
-            self._emit(_messages.Refused(index, error.problems, str(error)))
-        else:
-            self._emit(_raised(index, doing or phase, error))
-
-
-def _raised(env: int, doing: str, error: BaseException) -> _messages.Raised:
-    summary = "".join(traceback.format_exception_only(error)).strip()[:_MOST_CHARACTERS]
-    hint = next((hint for sign, hint in _OLD_API.items() if sign in summary), "")
-    pickled = None
-    with contextlib.suppress(Exception):
-        pickled = pack(error)
-    # Frames of this package come first and tell the user nothing.
-    frames = error.__traceback__
-    while frames and frames.tb_next and _is_ours(frames.tb_frame.f_globals.get("__name__", "")):
-        frames = frames.tb_next
-    text = "".join(traceback.format_exception(type(error), error, frames))[-_MOST_CHARACTERS:]
-    return _messages.Raised(env, doing, summary, text, pickled, hint)
-
-
-def _is_ours(module: str) -> bool:
-    return module.startswith(("envpool_workers.", "contextlib"))
-
-
-def _pack_description(description: Description) -> bytes:
-    metadata = {}
-    for key, value in description.metadata.items():
-        with contextlib.suppress(Exception):
-            pickle.dumps(value)
-            metadata[key] = value
-    return pack(dataclasses.replace(description, metadata=metadata))
+    def _restore_attributes(self, row: int) -> None:
+        if (env := self._group.envs[row]) is not None:
+            with self._faults.attempt(row, FACTORY):
+                for arguments in self._attributes.get(row, ()):
+                    env.set_wrapper_attr(*self._load(arguments))

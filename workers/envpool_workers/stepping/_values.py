@@ -7,9 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from envpool_svc.exchange import LAST_OBSERVATION, WHOLE_INFO, Key, Table, name, presence
-from envpool_svc.exchange.infos import pack_numbers
-from envpool_svc.exchange.messages import Warned, pack
+from envpool_svc.exchange import Key, Table, name, presence
+from envpool_svc.exchange.messages import Warned
 from envpool_svc.specs import Categorical, Composite, NonTensor, Spec
 from envpool_svc.specs.internal import (
     Mismatch,
@@ -20,29 +19,18 @@ from envpool_svc.specs.internal import (
     is_tuple,
     leaves,
     split,
-    value_text,
 )
+from envpool_workers.stepping._outbox import Outbox
 
 Write = Callable[[int, Any], None]
 """Checks a value and stores it in a row. It raises Mismatch, with the value's whole key as its path."""
 
 
 class Writers:
-    """Compiles writers for one worker's rows.
+    """Compiles writers for a worker's rows. Each takes one spec per row, since envs may differ in bounds."""
 
-    Each takes one spec a row, since envs may differ in their bounds. Values for the side channel
-    are pickled at once, before the env can change them, and wait in `outbox`.
-
-    Attributes:
-        holding: the rows for which the parent may hold a whole info that is not empty.
-    """
-
-    def __init__(self, columns: Table, check_bounds: bool, emit: Callable[[Warned], None]) -> None:
-        self.outbox: list[tuple[Key | None, int, bytes]] = []
-        self.holding: set[int] = set()
-        self._columns = columns
-        self._check_bounds = check_bounds
-        self._emit = emit
+    def __init__(self, table: Table, check_bounds: bool, outbox: Outbox) -> None:
+        self._table, self._check_bounds, self._outbox = table, check_bounds, outbox
         self._narrowed: set[Key] = set()
 
     def tree(self, key: Key, spec: Spec, own: Sequence[Any], *, reward: bool = False) -> Write:
@@ -51,15 +39,15 @@ class Writers:
             return self._composite(key, spec, own, reward)
         if isinstance(spec, NonTensor):
             return self._object(key, own)
-        return self._array(key, spec, own, reward and self._columns[key].dtype == np.float64)
+        return self._array(key, spec, own, reward and self._table[key].dtype == np.float64)
 
-    def infos(self, declared: Composite, own: Sequence[Composite]) -> Write:
-        """Return the writer of an info dict's declared keys. An absent key, or None, is zeroed."""
+    def infos(self, declared: Composite, own: Sequence[Composite]) -> Write | None:
+        """Return the writer of an info dict's declared keys, if any. An absent key, or None, is zeroed."""
         parts = []
         for key, spec in declared.items():
             write = self.tree(("info", key), spec, [specs.get(key, spec) for specs in own])
             paths = [(("info", key, *path), isinstance(leaf, NonTensor)) for path, leaf in leaves(spec)]
-            parts.append((key, write, self._columns[presence(key)], paths))
+            parts.append((key, write, self._table[presence(key)], paths))
 
         def write_infos(row: int, info: dict[str, Any]) -> None:
             for key, write, present, paths in parts:
@@ -69,32 +57,12 @@ class Writers:
                 else:
                     for path, is_object in paths:
                         if is_object:
-                            self.outbox.append((path, row, b""))
+                            self._outbox.put(path, row, None)
                         else:
-                            self._columns[path][row] = 0
+                            self._table[path][row] = 0
                 present[row] = value is not None
 
-        return write_infos
-
-    def whole_info(self, then: Write | None) -> Write:
-        """Return a writer that sends whole info dicts, and nothing while they stay empty."""
-        holding, outbox = self.holding, self.outbox
-
-        def write_whole(row: int, info: dict[str, Any]) -> None:
-            if then:
-                then(row, info)
-            if info:
-                outbox.append((WHOLE_INFO, row, pack_numbers(info) or _packed(("info",), info)))
-                holding.add(row)
-            elif row in holding:
-                outbox.append((WHOLE_INFO, row, b""))
-                holding.remove(row)
-
-        return write_whole
-
-    def last_observation(self, row: int, observation: object) -> None:
-        """Send an episode's last observation as the object that it is. None stands for a lost one."""
-        self.outbox.append((LAST_OBSERVATION, row, _packed(("observation",), observation)))
+        return write_infos if parts else None
 
     def _composite(self, key: Key, spec: Composite, own: Sequence[Any], reward: bool) -> Write:
         parts = [
@@ -120,7 +88,7 @@ class Writers:
         return write
 
     def _array(self, key: Key, spec: Spec, own: Sequence[Spec], as_reward: bool) -> Write:
-        column, shape, ndarray = self._columns[key], spec.shape, np.ndarray
+        column, shape, ndarray = self._table[key], spec.shape, np.ndarray
         dtype = column.dtype
 
         def write_converted(row: int, value: Any) -> None:
@@ -149,7 +117,7 @@ class Writers:
                     check_values(own[row], conform(own[row], value)[0])
                 except Mismatch as mismatch:
                     raise _at(key, mismatch) from None
-            self.outbox.append((key, row, _packed(key, value)))
+            self._outbox.put(key, row, value)
 
         return write
 
@@ -159,7 +127,7 @@ class Writers:
             f"An env returned {found} for {name(key)!r}, which is declared {declared}, so it is rounded. "
             "Return the declared dtype, or change the space."
         )
-        self._emit(Warned((("builtins", "UserWarning"),), text, __file__, 1, __name__, (text,), 1))
+        self._outbox.emit(Warned((("builtins", "UserWarning"),), text, __file__, 1, __name__, (text,), 1))
 
 
 def is_read_in_place(spec: Spec) -> bool:
@@ -167,14 +135,14 @@ def is_read_in_place(spec: Spec) -> bool:
     return isinstance(spec, NonTensor) or (isinstance(spec, Categorical) and not spec.shape)
 
 
-def action_reader(key: Key, spec: Spec, columns: Table) -> Callable[[Sequence[int]], Any]:
+def action_reader(key: Key, spec: Spec, table: Table) -> Callable[[Sequence[int]], Any]:
     """Return a function from rows to their actions, which is indexed by row.
 
     The actions have the types that Gymnasium's vector envs pass, and an env may keep or change them.
     """
     if isinstance(spec, Composite):
         natives = [native for _, native, _ in children(spec)]
-        parts = [action_reader((*key, child), part, columns) for child, _, part in children(spec)]
+        parts = [action_reader((*key, child), part, table) for child, _, part in children(spec)]
         as_tuple = is_tuple(spec)
 
         def read_nested(rows: Sequence[int]) -> dict[int, Any]:
@@ -186,7 +154,7 @@ def action_reader(key: Key, spec: Spec, columns: Table) -> Callable[[Sequence[in
 
         return read_nested
 
-    column = columns[key]
+    column = table[key]
     if is_read_in_place(spec):
         return lambda rows: column
 
@@ -196,14 +164,6 @@ def action_reader(key: Key, spec: Spec, columns: Table) -> Callable[[Sequence[in
         return {row: column[row, ...].copy() for row in rows}
 
     return read
-
-
-def _packed(key: Key, value: object) -> bytes:
-    try:
-        return pack(value)
-    except Exception as error:
-        found = f"{value_text(value)}: {error}"
-        raise Mismatch("a value that the side channel can carry", found, key) from None
 
 
 def _at(key: Key, mismatch: Mismatch) -> Mismatch:

@@ -1,0 +1,130 @@
+"""The only implementation of autoreset, `step_count`, `is_init` and the marks of lost steps."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from envpool_svc.exchange import (
+    AUTORESET,
+    DEFERRED_AUTORESET,
+    EPISODES,
+    IS_INIT,
+    LENGTH_SUM,
+    METERS,
+    RESETS,
+    RETURN,
+    RETURN_SUM,
+    STEP_COUNT,
+    STEPS,
+    Layout,
+    Table,
+    final,
+)
+from envpool_workers.stepping._faults import Faults
+from envpool_workers.stepping._group import EnvGroup, Index
+
+
+class Episodes:
+    """Keeps the books of a group's episodes in the worker's rows of the table.
+
+    Each line works alike for one row and for many. For a group that yields one row at a time the columns
+    are memoryviews, which store one number several times faster than an array does.
+    """
+
+    def __init__(self, group: EnvGroup, layout: Layout, table: Table, faults: Faults) -> None:
+        def column(array: Any, at: int = 0) -> Any:
+            return array[:, at] if group.is_batched else array[:, at].data
+
+        self._group, self._faults, self._all = group, faults, range(len(table[IS_INIT]))
+        self._counts, self._is_init = column(table[STEP_COUNT]), column(table[IS_INIT])
+        self._flags = [column(table[field.key]) for field in layout.flags]
+        self._terminated, self._truncated, self._done = self._flags[:3]
+        self._meters = [column(table[METERS], at) for at in range(table[METERS].shape[1])]
+        self._steps, self._returns = self._meters[STEPS], self._meters[RETURN]
+        self._finals = [(table[f.key], table[final(f.key)]) for f in layout.states if f.shared]
+        self._rewards = [table[field.key] for field in layout.rewards]
+        # The rows whose next step does not reach the env: None marks it as lost, and an error fails it.
+        self._replaced: dict[int, Exception | None] = {}
+
+    def reset(self, rows: Sequence[int], seeds: Sequence[int | None], options: Sequence[Any]) -> None:
+        """Start new episodes at the caller's request."""
+        for row in rows if self._replaced else ():
+            self._replaced.pop(row, None)
+        for done in self._group.reset(rows, seeds, options):
+            self._start_episode(done)
+            self._clear_flags(done)
+
+    def step(self, mode: int, rows: Sequence[int] | None = None) -> None:
+        """Step some rows, or all."""
+        rows = self._all if rows is None else rows
+        if self._replaced or (mode == DEFERRED_AUTORESET and 1 in self._done.tobytes()):
+            rows = [row for row in rows if not self._replace_step(row, mode)]
+        counts, is_init, steps, returns = self._counts, self._is_init, self._steps, self._returns
+        is_batched = self._group.is_batched
+        for row, reward, end in self._group.step(rows):
+            if is_batched or is_init[row]:
+                is_init[row] = False
+                self._clear_flags(row)
+            counts[row] += 1
+            steps[row] += 1.0
+            returns[row] += reward
+            if end:
+                self._meters[EPISODES][end[0]] += 1.0
+                self._meters[RETURN_SUM][end[0]] += returns[end[0]]
+                self._meters[LENGTH_SUM][end[0]] += counts[end[0]]
+                self._end_episode(*end, mode)
+
+    def mark_lost(self, rows: Sequence[int]) -> None:
+        """Have the next step of each row be the marked transition of a restart."""
+        self._replaced.update(dict.fromkeys(rows))
+
+    def fail_next_step(self, row: int, error: Exception) -> None:
+        """Have the next step of a row fail, because its action cannot be unpickled."""
+        self._replaced[row] = error
+
+    def _end_episode(self, rows: Index, terminated: Any, truncated: Any, mode: int) -> None:
+        self._terminated[rows], self._truncated[rows], self._done[rows] = terminated, truncated, True
+        # The last values are kept before the reset, because some envs reuse one array for every step.
+        for current, last in self._finals:
+            last[rows] = current[rows]
+        try:
+            self._group.end_episode(rows, mode == AUTORESET)
+            if mode == AUTORESET:
+                self._group.autoreset(rows)
+                self._start_episode(rows)
+        except BaseException as error:
+            self._faults.report(rows, error)
+
+    def _start_episode(self, rows: Index) -> None:
+        self._counts[rows], self._is_init[rows], self._returns[rows] = 0, True, 0.0
+        self._meters[RESETS][rows] += 1.0
+
+    def _clear_flags(self, rows: Index) -> None:
+        for flag in self._flags:
+            flag[rows] = False
+
+    def _replace_step(self, row: int, mode: int) -> bool:
+        """Do what is due in the place of a step, and say whether anything was."""
+        reset_is_due = mode == DEFERRED_AUTORESET and self._done[row] and not self._is_init[row]
+        if not (reset_is_due or row in self._replaced):
+            return False
+        if error := self._replaced.pop(row, None):
+            self._faults.report(row, error, "unpickling its action")
+            return True
+        for column in self._rewards:
+            column[row] = 0
+        try:
+            if reset_is_due:
+                self._group.autoreset(row)
+                self._start_episode(row)
+                self._clear_flags(row)
+                return True
+            self._group.lose_step(row)
+        except BaseException as error:
+            self._faults.report(row, error)
+            return True
+        self._counts[row] += 1
+        self._is_init[row], self._flags[3][row] = False, True
+        self._end_episode(row, False, True, mode)
+        return True

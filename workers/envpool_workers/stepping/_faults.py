@@ -1,0 +1,82 @@
+"""Shows the parent what a worker is doing, and tells it what has gone wrong."""
+
+from __future__ import annotations
+
+import contextlib
+import traceback
+from collections.abc import Iterator
+from time import perf_counter
+
+from envpool_svc.envs.internal import old_api_hint
+from envpool_svc.errors import Problem, SpecError
+from envpool_svc.exchange import METERS, STEPS, Table, name
+from envpool_svc.exchange.messages import Raised, Refused, pack
+from envpool_svc.exchange.segment import ENV, PHASE, PHASE_NAMES, SINCE
+from envpool_svc.specs.internal import Mismatch
+from envpool_workers.stepping._outbox import Outbox
+
+_MAX_CHARACTERS = 20_000
+
+
+class Faults:
+    """Turns an env's exception into a message that says which env it was, and what that was doing.
+
+    Attributes:
+        status: the worker's status in the segment, by which the parent also judges timeouts and deaths.
+        table: the worker's rows, once there are any.
+    """
+
+    def __init__(self, status: memoryview[float], outbox: Outbox, envs: range) -> None:
+        self.status, self._outbox, self._envs = status, outbox, envs
+        self.table = Table()
+
+    def show(self, row: int, phase: int) -> float:
+        """Show that the worker now enters `phase` for the env of `row`, and return the time."""
+        self.status[SINCE] = now = perf_counter()
+        self.status[ENV] = row
+        self.status[PHASE] = phase
+        return now
+
+    @contextlib.contextmanager
+    def attempt(self, row: int, phase: int, doing: str = "") -> Iterator[None]:
+        """Run a block for the env of `row`, and report what it raises."""
+        self.show(row, phase)
+        try:
+            yield
+        except BaseException as error:
+            self.report(row, error, doing)
+
+    def report(self, row: int, error: BaseException, doing: str = "") -> None:
+        """Tell the parent that an env has failed. `doing` is by default the phase that is shown."""
+        if isinstance(error, KeyboardInterrupt | GeneratorExit):
+            raise error
+        self._outbox.drop(row)
+        env, phase = self._envs[row], PHASE_NAMES[int(self.status[PHASE])]
+        fault: Raised | Refused
+        if isinstance(error, Mismatch):
+            step = int(self.table[METERS][row, STEPS]) + 1 if phase == "step" else None
+            problem = Problem(name(error.path) or "result", error.expected, error.found, phase, step)
+            fault = Refused(env, [problem], error.hint)
+        elif isinstance(error, SpecError) and error.problems and phase not in ("call", "close"):
+            # This comes from describing the env, or from a transform that found the inner env's data unfit.
+            fault = Refused(env, error.problems, str(error))
+        else:
+            fault = _raised(env, doing or phase, error)
+        self._outbox.emit(fault)
+
+
+def _raised(env: int, doing: str, error: BaseException) -> Raised:
+    summary = "".join(traceback.format_exception_only(error)).strip()[:_MAX_CHARACTERS]
+    pickled = None
+    with contextlib.suppress(Exception):
+        pickled = pack(error)
+    # Frames of this package come first and tell the user nothing.
+    frames = error.__traceback__
+    while frames and frames.tb_next and _is_ours(frames.tb_frame.f_globals.get("__name__", "")):
+        frames = frames.tb_next
+    text = "".join(traceback.format_exception(type(error), error, frames))[-_MAX_CHARACTERS:]
+    return Raised(env, doing, summary, text, pickled, old_api_hint(error))
+
+
+def _is_ours(module: str) -> bool:
+    return module.startswith(("envpool_workers.", "contextlib"))
