@@ -78,6 +78,8 @@ class EnvError(EnvPoolError):
 class WorkerDiedError(EnvPoolError):
     """A worker process ended."""
 
+    _cause = ""  # Such as "was killed by SIGSEGV".
+
 
 class WorkerTimeoutError(WorkerDiedError):
     """A worker outlasted `start_timeout` or `step_timeout`, and was killed."""

@@ -9,6 +9,7 @@ from envpool_svc.common import numbered
 from envpool_svc.engine import Engine
 from envpool_svc.errors import EnvError, PoolStateError
 from envpool_svc.exchange import Rows
+from envpool_svc.exchange.messages import Call, Infos, pack
 from envpool_svc.inputs import packed
 from envpool_workers import remote
 
@@ -16,8 +17,21 @@ from envpool_workers import remote
 def apply(engine: Engine, rows: Rows, function: Callable[..., Any], *args: Any, label: str = "") -> list[Any]:
     """Return `function(env, *args)` for each of `rows`. Errors call it `label`."""
     label = label or f"{function.__name__}()"
-    arguments = packed(f"An argument of {label}", args)
-    return engine.apply(label, function, rows, [arguments] * len(engine.listed(rows)))
+    arguments = [packed(f"An argument of {label}", args)] * len(engine.listed(rows))
+    return apply_each(engine, rows, function, arguments, label)
+
+
+def apply_each(
+    engine: Engine, rows: Rows, function: Callable[..., Any], arguments: Sequence[bytes], label: str
+) -> list[Any]:
+    """The same, with each env's own pickled arguments."""
+    given, code = dict(zip(engine.listed(rows), arguments, strict=True)), pack(function)
+    return engine.request(label, rows, lambda own: Call(own, code, [given[env] for env in own], label))
+
+
+def infos(engine: Engine, rows: Rows, final: bool) -> list[dict[str, Any]]:
+    """Return the whole info dict of each env's current input, or of its last episode's end."""
+    return engine.request("infos()", rows, lambda own: Infos(own, final))
 
 
 def call(engine: Engine, rows: Rows, name: str, args: Any = (), kwargs: Any = None) -> list[Any]:
@@ -39,7 +53,7 @@ def set_attr(engine: Engine, rows: Rows, name: str, values: Sequence[Any]) -> No
     refused: list[int] = []
     with engine.lock:
         try:
-            engine.apply(label, remote.set_attr, rows, arguments)
+            apply_each(engine, rows, remote.set_attr, arguments, label)
         except EnvError as error:
             refused = error.env_indices
             raise

@@ -9,8 +9,9 @@ import os
 import threading
 import traceback
 import weakref
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable
 from time import monotonic
+from typing import Any
 
 from envpool_svc.common import remedies
 from envpool_svc.engine import _reports
@@ -31,7 +32,7 @@ class Lifecycle:
 
     Attributes:
         lock: held by the engine's callers.
-        busy: set while the bookkeeping is in motion. Found set, it shows that a call was cut short.
+        busy: set while a call changes the bookkeeping. If the next call finds it set, that one was cut short.
         unusable: what every call raises from now on.
     """
 
@@ -55,36 +56,36 @@ class Lifecycle:
                 "A signal handler cannot use the pool during another call. Set a flag there."
             )
 
-    def wait(
-        self,
-        finished: Callable[[], bool],
-        watched: Iterable[int] = (),
-        deadline: float = math.inf,
-        enough: int = 0,
-    ) -> None:
-        """Wait until `finished`, `deadline`, or soon after one of `watched` fails. Raise a fatal fault.
+    def end_call(self) -> None:
+        """Note that the bookkeeping is in order again, and close if a signal handler has asked for that."""
+        self.busy = False
+        if self._must_close and not self._is_reentered():
+            self._end_workers()
 
-        While no env has failed, `finished` cannot hold before `enough` envs are ready.
+    def wait(self, missing: Callable[[], int] | None, watched: Any = (), deadline: float = math.inf) -> None:
+        """Wait until nothing is missing, `deadline`, or soon after one of the envs `watched` fails.
+
+        `missing` says how many more steps must finish at the least. By default, all in flight must.
+        A fault that the pool cannot get past is raised.
         """
         supervisor = self._supervisor
-        while not (finished() or supervisor.deaths or supervisor.fatal or self.unusable):
+        while not (supervisor.deaths or supervisor.fatal or self.unusable):
+            # This is counted first, so that a step that finishes meanwhile wakes us early and never late.
+            in_flight = supervisor.tickets.count_in_flight()
+            if (needed := missing() if missing else in_flight) <= 0:
+                break
             now = monotonic()
-            if supervisor.faults and not supervisor.faults.keys().isdisjoint(watched):
+            if supervisor.faults and any(env in watched for env in supervisor.faults):
                 deadline, watched = min(deadline, now + _FAULT_GRACE_SECONDS), ()
             if now >= deadline:
                 break
-            supervisor.pump(deadline - now, 0 if supervisor.faults else enough)
+            supervisor.pump(deadline - now, in_flight - needed)
         if not self.unusable and (supervisor.deaths or supervisor.fatal):
             self.unusable = supervisor.fatal or self._death_error()
         if self._must_close:
             self._end_workers()
         if self.unusable:
             raise _reports.again(self.unusable)
-
-    def settle(self, envs: Sequence[int]) -> None:
-        """Wait until the workers of `envs` owe nothing."""
-        owed = [self._supervisor.owed[worker] for worker in self._supervisor.by_worker(envs)]
-        self.wait(lambda: not any(owed))
 
     def close(self, deliver_warnings: bool) -> None:
         """End the workers. A call that waits in another thread raises PoolStateError."""
@@ -129,9 +130,9 @@ class Lifecycle:
             supervisor.pump(left)
         if supervisor.layout is None:
             return _reports.death_error(supervisor.deaths, supervisor.transport, "The pool did not start.")
-        if most := supervisor.restarts.most:
+        if limit := supervisor.restarts.limit:
             error = _reports.death_error(
-                supervisor.deaths, supervisor.transport, f"All {most} restarts are used up."
+                supervisor.deaths, supervisor.transport, f"All {limit} restarts are used up."
             )
             return remedies.advised(error, remedies.NEW_POOL, " ")
         return remedies.advised(

@@ -14,8 +14,10 @@ from envpool_svc.exchange.messages import Raised, Refused
 from envpool_svc.transports import Death, Transport
 
 Fault = Raised | Refused
+Faults = dict[int, tuple[int, Fault]]
+"""For each env that has failed, its worker and what that reported."""
 
-_MOST_KINDS = 4
+_MAX_KINDS = 4
 _DOING = {
     "spec": "at start-up",
     "idle": "while idle",
@@ -28,13 +30,13 @@ _DOING = {
 def env_error(
     faults: Mapping[int, tuple[int, Fault]], transport: Transport, ending: str = ""
 ) -> EnvPoolError:
-    """Return one error for `faults`, which maps each env to its worker and what it reported."""
+    """Return one error for `faults`."""
     kinds: dict[str, list[int]] = {}
     for env, (_, fault) in sorted(faults.items()):
         text = fault.doing + fault.traceback if isinstance(fault, Raised) else str(fault.problems)
         kinds.setdefault(re.sub(r"0x\w+|\d+", "#", text), []).append(env)
     parts = []
-    for envs in list(kinds.values())[:_MOST_KINDS]:
+    for envs in list(kinds.values())[:_MAX_KINDS]:
         worker, fault = faults[envs[0]]
         where = _where([faults[env][0] for env in envs], transport)
         if isinstance(fault, Raised):
@@ -43,8 +45,8 @@ def env_error(
         else:
             parts.append(_refusal(envs, where, fault))
         parts += [_block(f"Last output of worker {worker}", transport.last_output(worker)), fault.hint]
-    if len(kinds) > _MOST_KINDS:
-        others = [env for envs in list(kinds.values())[_MOST_KINDS:] for env in envs]
+    if len(kinds) > _MAX_KINDS:
+        others = [env for envs in list(kinds.values())[_MAX_KINDS:] for env in envs]
         parts.append(f"{numbered('env', others)} failed in other ways.")
 
     raised = [fault for _, (_, fault) in sorted(faults.items()) if isinstance(fault, Raised)]
@@ -70,7 +72,7 @@ def death_error(deaths: Mapping[int, Death], transport: Transport, ending: str =
     for worker, death in deaths.items():
         kinds.setdefault((death.cause, death.phase), []).append(worker)
     parts = []
-    for workers in list(kinds.values())[:_MOST_KINDS]:
+    for workers in list(kinds.values())[:_MAX_KINDS]:
         first = workers[0]
         parts += [
             _death_line({worker: deaths[worker] for worker in workers}, transport),
@@ -78,8 +80,11 @@ def death_error(deaths: Mapping[int, Death], transport: Transport, ending: str =
             _block(f"Last output of worker {first}", transport.last_output(first)),
             deaths[first].advice,
         ]
-    kind = WorkerTimeoutError if next(iter(deaths.values())).timed_out else WorkerDiedError
-    return kind(_joined([*parts, ending]), [env for worker in deaths for env in transport.shares[worker]])
+    death = next(iter(deaths.values()))
+    kind = WorkerTimeoutError if death.timed_out else WorkerDiedError
+    error = kind(_joined([*parts, ending]), [env for worker in deaths for env in transport.shares[worker]])
+    error._cause = death.cause
+    return error
 
 
 def again(error: EnvPoolError) -> EnvPoolError:

@@ -6,53 +6,55 @@ from collections.abc import Collection, Sequence
 
 import numpy as np
 
-from envpool_svc.exchange import METERS, WHOLE_INFO, Layout, Table
+from envpool_svc.exchange import METERS, WHOLE_INFO, Layout, Rows, Table
 from envpool_svc.exchange.messages import Revive
 
 
 class Restarts:
-    """Keeps nothing when `most` is 0."""
+    """Keeps nothing when `limit` is 0."""
 
-    def __init__(self, most: int, num_workers: int) -> None:
-        self.most = most
+    def __init__(self, limit: int, num_workers: int) -> None:
+        self.limit = limit
         self.counts = [0] * num_workers
-        self._columns = Table()
+        self._table = Table()
         self._last_good = Table()
         self._seeds: dict[int, int] = {}
         self._entropy: dict[int, tuple[int, ...]] = {}
         self._attributes: dict[int, dict[str, bytes]] = {}
 
-    def attach(self, layout: Layout, columns: Table) -> None:
+    def attach(self, layout: Layout, table: Table) -> None:
         """Make room for the last good rows."""
-        self._columns = columns
-        if self.most:
+        self._table = table
+        self.modes = np.zeros(layout.num_envs, np.uint8)
+        if self.limit:
             keys = [field.key for field in layout.states + layout.counters + layout.flags]
-            self._last_good = Table({key: columns[key].copy() for key in (*keys, WHOLE_INFO)})
+            self._last_good = Table({key: table[key].copy() for key in (*keys, WHOLE_INFO)})
 
     def spend(self, worker: int) -> bool:
         """Count one restart of `worker`, if it has one left."""
-        allowed = self.counts[worker] < self.most
+        allowed = self.counts[worker] < self.limit
         self.counts[worker] += allowed
         return allowed
 
-    def keep_rows(self, envs: Sequence[int] | None) -> None:
-        """Remember the rows of envs that are about to step."""
-        rows = slice(None) if envs is None else np.asarray(envs)
+    def keep_rows(self, envs: Rows, mode: int) -> None:
+        """Remember the rows of envs that are about to step, and the mode of that step."""
+        rows = slice(None) if envs is None else envs
+        self.modes[rows] = mode
         for key, kept in self._last_good.items():
-            kept[rows] = self._columns[key][rows]
+            kept[rows] = self._table[key][rows]
 
     def keep_seeds(
         self, worker: int, envs: Sequence[int], seeds: Sequence[int | None], entropy: tuple[int, ...] | None
     ) -> None:
         """Remember a reset's seeds, from which those after a restart follow."""
-        if self.most:
+        if self.limit:
             self._seeds.update((env, seed) for env, seed in zip(envs, seeds, strict=True) if seed is not None)
             if entropy is not None:
                 self._entropy[worker] = entropy
 
     def keep_attribute(self, env: int, name: str, arguments: bytes) -> None:
         """Remember a `set_attr`, in the order of the last call for each name."""
-        if self.most:
+        if self.limit:
             attributes = self._attributes.setdefault(env, {})
             attributes.pop(name, None)
             attributes[name] = arguments
@@ -64,14 +66,14 @@ class Restarts:
         return self._entropy.get(worker)
 
     def revival(self, envs: Sequence[int], stepping: Collection[int], *, rebuild: bool) -> Revive:
-        """Put back the last good rows of those `stepping`, and return the order to revive `envs`."""
+        """Put back the last good rows of those `stepping`, and return the request to revive `envs`."""
         rows, torn = list(envs), list(stepping)
-        shared = {METERS: self._columns[METERS][rows]}
+        shared = {METERS: self._table[METERS][rows]}
         for key, kept in self._last_good.items():
-            self._columns[key][torn] = kept[torn]
+            self._table[key][torn] = kept[torn]
             if kept.dtype != object:
                 # From `kept`, since a worker that is about to be replaced may still be writing.
-                shared[key] = self._columns[key][rows]
+                shared[key] = self._table[key][rows]
                 shared[key][np.searchsorted(rows, torn)] = kept[torn]
         for env in envs:
             # Each seed follows from the one before, so a run with the same faults repeats.

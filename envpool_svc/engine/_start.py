@@ -9,8 +9,7 @@ import importlib.util
 from envpool_svc.config import Options, Plan
 from envpool_svc.engine._engine import Engine
 from envpool_svc.transports import Transport
-from envpool_svc.transports.local._transport import Local
-from envpool_svc.transports.ray._placement import Needs
+from envpool_svc.transports.local import Local
 
 
 def start(plan: Plan, options: Options) -> Engine:
@@ -25,10 +24,12 @@ def start(plan: Plan, options: Options) -> Engine:
 def _start_on_ray(plan: Plan, options: Options) -> Engine:
     if not plan.num_workers:
         raise ValueError("cluster='ray' needs worker processes, but num_workers is 0")
+    from envpool_svc.transports.ray import Needs
+
     needs = Needs(options.cluster_resources)
     if not importlib.util.find_spec("ray"):
         raise ModuleNotFoundError("cluster='ray' needs Ray. Run: pip install 'envpool-svc[ray]'", name="ray")
-    from envpool_svc.engine._ray_engine import cluster_engine
+    from envpool_svc.engine._on_ray import cluster_engine
 
     # The hosts get the options, and the caller's mapping may be of a kind that does not pickle.
     return cluster_engine(plan, dataclasses.replace(options, cluster_resources=None), needs)

@@ -29,6 +29,7 @@ from envpool_svc.exchange._layout import (
 )
 from envpool_svc.exchange._schema import Schema
 from envpool_svc.exchange._table import Recorder, Rows, Table
+from envpool_svc.exchange._tickets import Tickets
 from envpool_svc.exchange._waiting import patience
 from envpool_svc.exchange.wire import AUTORESET, DEFERRED_AUTORESET, NO_AUTORESET
 
@@ -62,6 +63,7 @@ __all__ = [
     "Rows",
     "Schema",
     "Table",
+    "Tickets",
     "final",
     "name",
     "patience",

@@ -33,7 +33,7 @@ LAST_OBSERVATION: Key = ("", "last_observation")
 # An env's running totals. With its episode's return so far, they fill one cache line.
 STEPS, STEP_SECONDS, RESETS, RESET_SECONDS, EPISODES, RETURN_SUM, LENGTH_SUM, RETURN = range(8)
 
-_ALIGNMENT = 64
+_CACHE_LINE = 64
 _FLAG = Unbounded((1,), np.bool_)
 
 
@@ -157,9 +157,9 @@ def _widened(field: Field) -> Field:
     return Field(field.key, Unbounded(field.spec.shape, np.float64))
 
 
-def aligned(size: int) -> int:
-    """Return the bytes that a column of `size` bytes takes in a segment."""
-    return -(-size // _ALIGNMENT) * _ALIGNMENT
+def aligned(size: int, unit: int = _CACHE_LINE) -> int:
+    """Return `size` rounded up to whole units."""
+    return -(-size // unit) * unit
 
 
 def _require_distinct(keys: list[Key]) -> None:

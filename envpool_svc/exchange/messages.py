@@ -7,6 +7,7 @@ unpickled fails by itself, and never takes the message around it along.
 from __future__ import annotations
 
 import pickle
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import cloudpickle
@@ -37,7 +38,7 @@ class Recipe(NamedTuple):
     registrations: dict[str, bytes]
 
 
-# From the parent. A worker answers each of these with DONE.
+# Requests from the parent. A worker answers each of these with DONE.
 
 
 class Build(NamedTuple):
@@ -59,7 +60,7 @@ class Settings(NamedTuple):
 
 
 class Reset(NamedTuple):
-    envs: list[int]
+    envs: Sequence[int]
     seeds: list[int | None]
     options: list[bytes]
     entropy: tuple[int, ...] | None
@@ -68,21 +69,21 @@ class Reset(NamedTuple):
 class Call(NamedTuple):
     """Runs `function(env, *arguments)` on each env, and answers with the results."""
 
-    envs: list[int]
+    envs: Sequence[int]
     function: bytes
     arguments: list[bytes]
     label: str
 
 
 class Infos(NamedTuple):
-    envs: list[int]
+    envs: Sequence[int]
     final: bool
 
 
 class Revive(NamedTuple):
     """Makes envs usable after a fault. The next step of each is marked as lost."""
 
-    envs: list[int]
+    envs: Sequence[int]
     rebuild: bool
     seeds: list[int]
     attributes: list[list[bytes]]  # The arguments of each `set_attr` so far.
@@ -110,6 +111,13 @@ class Objects(NamedTuple):
 
 class Started(NamedTuple):
     pid: int
+
+
+class Stepped(NamedTuple):
+    """These envs, or all of the worker's, have stepped. An env whose step failed is not among them."""
+
+    envs: Sequence[int] | None
+    when: float
 
 
 class Settled(NamedTuple):
@@ -148,6 +156,7 @@ class Raised(NamedTuple):
     traceback: str
     exception: bytes | None
     hint: str
+    in_step: bool = False  # Whether it belongs to a step, and not to a request.
 
 
 class Refused(NamedTuple):
@@ -156,6 +165,7 @@ class Refused(NamedTuple):
     env: int
     problems: list[Problem]
     hint: str
+    in_step: bool = False  # Whether it belongs to a step, and not to a request.
 
 
 class Warned(NamedTuple):

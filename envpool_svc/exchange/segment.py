@@ -1,4 +1,4 @@
-"""The shared segment: the express lane, a status board for each worker, and then the columns."""
+"""The shared segment: the signals, each worker's status, the tickets, and then the table."""
 
 from __future__ import annotations
 
@@ -9,7 +9,9 @@ import os
 import sys
 import tempfile
 
-from envpool_svc.exchange import _lane
+from envpool_svc.exchange import signals
+from envpool_svc.exchange._layout import aligned
+from envpool_svc.exchange._tickets import Tickets
 
 # A board is one cache line of float64, on which a worker shows what it is doing.
 PHASE, ENV, SINCE = range(3)
@@ -30,15 +32,19 @@ def anonymous_file() -> io.FileIO:
     return io.FileIO(fd, "r+")
 
 
-def boards_size(workers: int) -> int:
-    """Return the bytes that the lane and the boards take, which is where the columns start."""
-    size = _lane.size(workers) + workers * BOARD_BYTES
-    return -(-size // mmap.ALLOCATIONGRANULARITY) * mmap.ALLOCATIONGRANULARITY
+def tickets_offset(workers: int) -> int:
+    """Return where the tickets start, which is after the signals and each worker's status."""
+    return aligned(signals.size(workers) + workers * BOARD_BYTES, mmap.ALLOCATIONGRANULARITY)
+
+
+def table_offset(workers: int, envs: range) -> int:
+    """Return where the table starts, which is after the tickets."""
+    return tickets_offset(workers) + Tickets.size(envs)
 
 
 def map_boards(fd: int, workers: int) -> list[memoryview[float]]:
     """Map the boards of the first `workers` workers."""
-    memory = map_range(fd, 0, boards_size(workers))[_lane.size(workers) :]
+    memory = map_range(fd, 0, tickets_offset(workers))[signals.size(workers) :]
     return [memory[slot * BOARD_BYTES : (slot + 1) * BOARD_BYTES].cast("d") for slot in range(workers)]
 
 

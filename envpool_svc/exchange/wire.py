@@ -12,20 +12,22 @@ import mmap
 import pickle
 import select
 import struct
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
-# The kinds of packet. The first three are the ways to step: their payload lists the envs, or is
-# empty for all of a worker's. A worker answers every command from its pipe, last, with DONE.
-# WAKE only ends a sleep.
-AUTORESET, NO_AUTORESET, DEFERRED_AUTORESET, DONE, MESSAGE, WAKE = range(6)
+from envpool_svc.exchange.messages import Stepped
+
+# The kinds of packet. The first three are the ways to step, and a worker answers them with STEPPED. It
+# answers a request, which is a MESSAGE, with DONE. WAKE only ends the parent's sleep.
+AUTORESET, NO_AUTORESET, DEFERRED_AUTORESET, STEPPED, MESSAGE, DONE, WAKE = range(7)
 
 MODES = (AUTORESET, NO_AUTORESET, DEFERRED_AUTORESET)
 
 READ_SIZE = 16 * mmap.PAGESIZE  # A pipe's capacity: one read takes all, and so ends on a whole packet.
 
 _HEADER = struct.Struct("<IBBH")  # sender, kind, flags, payload bytes
+_TIME = struct.Struct("d")
 _CONTINUES, _UNFINISHED = 1, 2
-_MOST_PAYLOAD = select.PIPE_BUF - _HEADER.size
+_MAX_PAYLOAD = select.PIPE_BUF - _HEADER.size
 
 
 def signal(sender: int, kind: int) -> bytes:
@@ -34,23 +36,35 @@ def signal(sender: int, kind: int) -> bytes:
 
 
 def step_packets(mode: int, envs: Sequence[int]) -> Iterator[bytes]:
-    """Return the packets that ask for a step of `envs`."""
+    """Return the packets that ask for a step of `envs`. A `signal` asks it of all of a worker's."""
     return _packets(0, mode, array.array("I", envs).tobytes())
 
 
-def stepped_envs(payload: bytes) -> Sequence[int]:
-    """Return the envs that a step's payload lists."""
-    return array.array("I", payload)
+def envs_to_step(payload: bytes) -> Sequence[int] | None:
+    """Return the envs that a step's payload lists, or None for all."""
+    return array.array("I", payload) if payload else None
+
+
+def stepped_packets(sender: int, envs: Sequence[int] | None, when: float) -> Iterable[bytes]:
+    """Return the packets that say that `envs`, or all of a worker's, have stepped."""
+    if envs is None:
+        return [_HEADER.pack(sender, STEPPED, 0, _TIME.size) + _TIME.pack(when)]
+    return _packets(sender, STEPPED, _TIME.pack(when) + array.array("I", envs).tobytes()) if envs else ()
+
+
+def read_stepped(payload: bytes) -> Stepped:
+    """Return what `stepped_packets` carry."""
+    return Stepped(envs_to_step(payload[_TIME.size :]), *_TIME.unpack_from(payload))
 
 
 def message_packets(sender: int, message: object) -> Iterator[bytes]:
-    """Return the packets that carry one of `_messages`."""
+    """Return the packets that carry one of `messages`."""
     return _packets(sender, MESSAGE, pickle.dumps(message, pickle.HIGHEST_PROTOCOL))
 
 
 def _packets(sender: int, kind: int, payload: bytes) -> Iterator[bytes]:
-    for start in range(0, len(payload), _MOST_PAYLOAD):
-        part = payload[start : start + _MOST_PAYLOAD]
+    for start in range(0, len(payload), _MAX_PAYLOAD):
+        part = payload[start : start + _MAX_PAYLOAD]
         flags = _CONTINUES * (start > 0) | _UNFINISHED * (start + len(part) < len(payload))
         yield _HEADER.pack(sender, kind, flags, len(part)) + part
 

@@ -39,7 +39,7 @@ class VectorCodec(Codec):
 
     def encode(self, given: Any) -> Request:
         engine = self._engine
-        if engine.is_all_due():
+        if not engine.tickets.all_taken() and engine.tickets.count_due() == engine.num_envs:
             raise PoolStateError("A step is in flight. Call step_wait() first.", engine.all_envs)
         if not self._is_nested:
             return Request(None, [engine.checks[0](as_numpy(given), engine.all_envs)])
@@ -61,7 +61,7 @@ def step_wait(driver: Driver, codec: Codec, timeout: float | None = None) -> Any
     """Finish the step that `step_async` started. After a PoolTimeoutError it can be called again."""
     with driver.engine.lock:
         driver.engine.require_usable()
-        if not driver.engine.is_all_due():
+        if driver.engine.tickets.count_due() < driver.engine.num_envs:
             raise PoolStateError("step_wait() has no step to wait for. Call step_async() first.")
         return driver.recv(codec, driver.engine.num_envs, None, timeout)
 
@@ -69,7 +69,7 @@ def step_wait(driver: Driver, codec: Codec, timeout: float | None = None) -> Any
 def reset(driver: Driver, codec: Codec, rows: Rows, seed: Any, options: Any) -> None:
     """Reset `rows`, and drop the other envs' steps in flight, so that all can step together again."""
     driver.reset(rows, seed, options, codec.remedies)
-    discard(driver, codec, driver.engine.due())
+    discard(driver, codec, driver.engine.tickets.due())
 
 
 def discard(driver: Driver, codec: Codec, rows: np.ndarray) -> None:

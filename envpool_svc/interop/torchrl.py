@@ -17,7 +17,7 @@ from tensordict import TensorDictBase
 from torchrl.envs import EnvBase
 
 from envpool_svc.common import require_timeout
-from envpool_svc.driver import Driver
+from envpool_svc.driver import Driver, calls
 from envpool_svc.engine import READY
 from envpool_svc.errors import EnvPoolError, PoolTimeoutError
 from envpool_svc.exchange import AUTORESET, NO_AUTORESET, Rows
@@ -72,9 +72,8 @@ class TorchRLFace(EnvBase):
             self._mailbox.drop(engine.all_envs)
             _vector.reset(self._driver, self._codec, None, seeds[:-1], None)
             if engine.layout.description.rooted:
-                engine.apply(
-                    "reseed()", _remote.reseed, None, [packed("A seed", (own,)) for own in seeds[:-1]]
-                )
+                each = [packed("A seed", (own,)) for own in seeds[:-1]]
+                calls.apply_each(engine, None, _remote.reseed, each, "reseed()")
         return seeds[-1]
 
     def _set_seed(self, seed: int | None) -> None:
@@ -177,7 +176,7 @@ class TorchRLFace(EnvBase):
         with self._engine.lock:
             batch, envs = self._mailbox.address(tensordict, env_index)
             # A failed `step` leaves results that nobody has asked for.
-            unasked = [env for env in self._engine.due().tolist() if env not in self._mailbox.sent]
+            unasked = [env for env in self._engine.tickets.due().tolist() if env not in self._mailbox.sent]
             _vector.discard(self._driver, self._codec, np.array(unasked, np.intp))
             self._driver.send(self._async_codecs[call], (batch, self._engine.select(envs)))
             self._mailbox.post(call, _is_one(env_index), batch, envs)

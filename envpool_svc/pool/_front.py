@@ -60,7 +60,7 @@ class Front:
         # Recurrent state goes on from the last rollout, unless the envs were stepped in between.
         if self._rolled_to != engine.sends:
             self._carried.forget()
-        elif abandoned := len(engine.due()):
+        elif abandoned := engine.tickets.count_due():
             self._driver.recv(Codec(), abandoned, None)
         engine.require(None, *_NEED_RESET)
         if len(stuck := engine.envs_in(*_NEED_RESET)):

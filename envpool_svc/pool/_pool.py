@@ -110,7 +110,7 @@ class AsyncEnvPool:
     @property
     def worker_pids(self) -> list[int]:
         """The workers' process ids, in order. A worker that is just being restarted has none."""
-        pids = map(self._engine.supervisor.transport.pid, range(self._num_workers))
+        pids = map(self._engine.transport.pid, range(self._num_workers))
         return [pid for pid in pids if pid is not None]
 
     @property
@@ -227,7 +227,7 @@ class AsyncEnvPool:
 
         The dict is empty where there has been no such reset, step or end.
         """
-        return self._engine.infos(self._engine.select(env_indices), final)
+        return calls.infos(self._engine, self._engine.select(env_indices), final)
 
     def render(self, env_indices: Indices = None) -> list[Any]:
         """Return a frame from each env. Only those envs render."""

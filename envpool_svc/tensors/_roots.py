@@ -71,9 +71,9 @@ class Roots:
 
     def store(self) -> None:
         """Store by row whatever is not, if any result is still due."""
-        if self.unstored and len(self._engine.due()):
+        if self.unstored and not self._engine.tickets.all_taken():
             self._put(*self.unstored())
-        elif self._whole and len(self._engine.due()):
+        elif self._whole and not self._engine.tickets.all_taken():
             self._put(self._whole.rows, self._root)
         self._whole, self._root, self.unstored = None, {}, None
 
@@ -83,7 +83,7 @@ class Roots:
             self._by_row.put(rows, root)
         except SpecError:
             # A key may change its shape or dtype only while no other row depends on the old one.
-            if not np.isin(self._engine.due(), rows).all():
+            if not np.isin(self._engine.tickets.due(), rows).all():
                 raise
             self._by_row.forget()
             self._by_row.put(rows, root)

@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
+import abc
+from collections import deque
 from collections.abc import Sequence
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple
 
-from envpool_svc.exchange import Layout, Table
+import numpy as np
+
+from envpool_svc.exchange import Layout, Rows, Table, Tickets
 
 Event = tuple[int, Any]
-"""A worker, and what it sent: one of `_messages`, a Death, or None when it has finished a command."""
-
+"""A worker, and what it sent: one of `messages`, a Death, or None when it has finished a request."""
 
 Usage = tuple[str, float, int]
 """A worker's node, the CPU seconds it has used, and its bytes of memory (PSS where the system has it)."""
@@ -24,58 +27,87 @@ class Death(NamedTuple):
     env: int | None
     stack: str = ""
     timed_out: bool = False
+    status: int | None = None  # An exit code, or a negated signal number.
 
 
-class Transport(Protocol):
-    """Runs workers, each with one share of the envs. Each carries out its commands in order."""
+class Transport(abc.ABC):
+    """Runs workers, each with one share of the envs. Each carries out its steps and requests in order.
 
-    shares: Sequence[range]
+    Attributes:
+        tickets: a transport finishes those of a step itself, or leaves that to whoever reads `Stepped`.
+        pending: for each worker, its unfinished requests, oldest first. Whoever reads events removes them.
+    """
 
+    def __init__(self, shares: Sequence[range], tickets: Tickets) -> None:
+        self.shares, self.tickets = shares, tickets
+        self.pending: list[deque[Any]] = [deque() for _ in shares]
+        self._starts = np.array([share.start for share in shares] + [shares[-1].stop])
+
+    def is_busy(self, worker: int) -> bool:
+        """Whether a worker has a step or a request to finish."""
+        return bool(self.pending[worker]) or self.tickets.is_busy(self.shares[worker])
+
+    def by_worker(self, rows: Rows) -> dict[int, Sequence[int]]:
+        """Return `rows` by worker, and in order, which keeps runs repeatable. A whole share is its range."""
+        if rows is None:
+            return dict(enumerate(self.shares))
+        ordered = np.sort(rows)
+        cuts = ordered.searchsorted(self._starts)
+        workers, edges = (cuts[1:] != cuts[:-1]).nonzero()[0].tolist(), cuts.tolist()
+        groups: dict[int, Sequence[int]] = {}
+        for worker in workers:
+            share, first, end = self.shares[worker], edges[worker], edges[worker + 1]
+            groups[worker] = share if end - first == len(share) else ordered[first:end].tolist()
+        return groups
+
+    def request(self, worker: int, request: Any) -> None:
+        """Send a worker a request from `messages`. This never blocks."""
+        self.pending[worker].append(request)
+        self._send(worker, request)
+
+    @abc.abstractmethod
+    def _send(self, worker: int, request: Any) -> None: ...
+
+    @abc.abstractmethod
     def launch(self, worker: int) -> None:
-        """Start a worker, in place of any earlier one. Commands may be sent to it at once."""
+        """Start a worker, in place of any earlier one. It may be sent steps and requests at once."""
 
+    @abc.abstractmethod
     def allocate(self, layout: Layout) -> Table:
-        """Return the columns. A worker's rows are up to date whenever it has finished a command."""
+        """Return the table. An env's row is up to date whenever its step or request has finished."""
 
-    def step(self, worker: int, mode: int, envs: Sequence[int]) -> None:
-        """Have a worker step some of its envs, with the actions that are in the columns."""
+    @abc.abstractmethod
+    def step(self, rows: Rows, mode: int) -> None:
+        """Have envs step, with the actions in the table. Their tickets have been issued."""
 
-    def step_idle(self, workers: Sequence[int] | None, mode: int, owed: Sequence[Any]) -> None:
-        """Have `workers`, or all, step all their envs. This step is the only command that they owe.
+    @abc.abstractmethod
+    def receive(self, timeout: float, max_in_flight: int = -1) -> Sequence[Event]:
+        """Return the events so far, and watch the busy workers for timeouts.
 
-        It is the last call of each dispatch, even with no workers, so what has gathered is now sent.
+        It first waits, for at most `timeout` seconds, until there is an event or no more than
+        `max_in_flight` steps are in flight. It may return early.
         """
 
-    def await_all(self) -> bool:
-        """Say whether, within a moment, every worker finishes a step of all with nothing to report.
-
-        If so, `receive` brings no word of it. False is always a correct answer.
-        """
-
-    def send(self, worker: int, message: Any) -> None:
-        """Send a command from `_messages`. This never blocks."""
-
-    def receive(self, timeout: float, owed: Sequence[Any], wanted: int = 1) -> list[Event]:
-        """Return the events so far, after waiting at most `timeout` seconds for the first.
-
-        It may return nothing early. The caller needs no word of workers that finish well until `wanted`
-        of them have. Workers whose entry in `owed` is true are watched for timeouts.
-        """
-
+    @abc.abstractmethod
     def forget(self) -> None:
         """Drop half-sent and half-read messages after an interrupt, and report the dead again."""
 
+    @abc.abstractmethod
     def pid(self, worker: int) -> int | None:
         """Return a worker's process id, once it has one."""
 
+    @abc.abstractmethod
     def whereabouts(self, worker: int) -> str:
         """Return how errors name the worker's process, such as `pid 4711`."""
 
+    @abc.abstractmethod
     def last_output(self, worker: int) -> str:
         """Return the last lines that a worker printed."""
 
+    @abc.abstractmethod
     def usage(self) -> list[Usage | None]:
         """Return what each worker uses, or None for one that is not running."""
 
-    def close(self) -> list[Event]:
+    @abc.abstractmethod
+    def close(self) -> Sequence[Event]:
         """End all workers, within a bounded time, and return their last events."""

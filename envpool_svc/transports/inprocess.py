@@ -3,30 +3,30 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
+from time import perf_counter
 from typing import Any
 
 from envpool_svc.common import unpickle
-from envpool_svc.exchange import Layout, Table
-from envpool_svc.exchange import segment as _segment
+from envpool_svc.exchange import Layout, Rows, Table, Tickets, segment
 from envpool_svc.exchange.machine import require_memory
-from envpool_svc.exchange.messages import Close
-from envpool_svc.transports import Event, Usage
-from envpool_svc.transports.local._tree import usage
+from envpool_svc.exchange.messages import Close, Stepped
+from envpool_svc.transports._base import Event, Transport, Usage
+from envpool_svc.transports.local import usage
 from envpool_workers.factories import Factories
 from envpool_workers.stepping import Runner
 
 
-class InProcess:
-    """One share with every env. A command is carried out as it is sent."""
+class InProcess(Transport):
+    """One share with every env. A step or request is carried out as it is sent."""
 
     def __init__(self, factories: Factories, num_envs: int, worker_init: Callable[[], object] | None) -> None:
-        self.shares: Sequence[range] = [range(num_envs)]
+        super().__init__([range(num_envs)], Tickets(range(num_envs)))
         self._events: list[Event] = []
-        self._columns = Table()
-        board = memoryview(bytearray(_segment.BOARD_BYTES)).cast("d")
+        self._table = Table()
+        board = memoryview(bytearray(segment.BOARD_BYTES)).cast("d")
         prepare = worker_init or (lambda: None)
-        self._runner = Runner(factories, board, self._emit, self._map_columns, prepare, load=unpickle)
+        self._runner = Runner(factories, board, self._emit, self._map_table, prepare, load=unpickle)
 
     def launch(self, worker: int) -> None:
         pass
@@ -34,28 +34,21 @@ class InProcess:
     def allocate(self, layout: Layout) -> Table:
         size = layout.nbytes(layout.num_envs)
         require_memory("The schema", size)
-        self._columns = Table.allocate(layout.stored, (layout.num_envs,), bytearray(size))
-        return self._columns
+        self._table = Table.allocate(layout.stored, (layout.num_envs,), bytearray(size))
+        return self._table
 
-    def step(self, worker: int, mode: int, envs: Sequence[int]) -> None:
-        self._runner.step(mode, envs)
+    def step(self, rows: Rows, mode: int) -> None:
+        stepped = self._runner.step(mode, None if rows is None else sorted(rows.tolist()))
+        if not self._events:
+            self.tickets.finish(self.shares[0] if stepped is None else stepped, perf_counter())
+        elif stepped != []:
+            self._emit(Stepped(stepped, perf_counter()))
+
+    def _send(self, worker: int, request: Any) -> None:
+        self._runner.handle(request)
         self._emit(None)
 
-    def step_idle(self, workers: Sequence[int] | None, mode: int, owed: Sequence[Any]) -> None:
-        if workers is None or workers:
-            self._runner.step(mode)
-            self._events.append((0, None))
-
-    def await_all(self) -> bool:
-        if is_quiet := len(self._events) == 1:
-            self._events.clear()
-        return is_quiet
-
-    def send(self, worker: int, message: Any) -> None:
-        self._runner.handle(message)
-        self._emit(None)
-
-    def receive(self, timeout: float, owed: Sequence[Any], wanted: int = 1) -> list[Event]:
+    def receive(self, timeout: float, max_in_flight: int = -1) -> list[Event]:
         events, self._events = self._events, []
         return events
 
@@ -76,10 +69,10 @@ class InProcess:
 
     def close(self) -> list[Event]:
         self._runner.handle(Close())
-        return self.receive(0, ())
+        return self.receive(0)
 
     def _emit(self, message: Any) -> None:
         self._events.append((0, message))
 
-    def _map_columns(self, layout: Layout, envs: range) -> Table:
-        return self._columns.part(slice(None))
+    def _map_table(self, layout: Layout, envs: range) -> Table:
+        return self._table.part(slice(None))

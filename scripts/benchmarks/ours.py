@@ -1,12 +1,13 @@
 """The pool as a contender, by its own calls and through each face. Results are owned, and checks are on."""
 
 import contextlib
+import itertools
 import time
 
 import torch
 
 from benchmarks import loops
-from benchmarks.harness import timed
+from benchmarks.harness import LEAD_IN, timed
 from benchmarks.workloads import action_batches
 from envpool_svc import AsyncEnvPool
 
@@ -15,6 +16,37 @@ from envpool_svc import AsyncEnvPool
 def lockstep(make_env, num_envs, num_workers, **options):
     with AsyncEnvPool(make_env, num_workers, num_envs=num_envs, **options) as pool:
         yield loops.tensordicts(pool, pool.reset(seed=0), action_batches(make_env, num_envs))
+
+
+@contextlib.contextmanager
+def send_and_recv(make_env, num_envs, num_workers):
+    """The same loop as `lockstep`, with each step taken as a `send` and a `recv`."""
+    batches = itertools.cycle(torch.from_numpy(action_batches(make_env, num_envs)).unbind())
+    with AsyncEnvPool(make_env, num_workers, num_envs=num_envs) as pool:
+        td = pool.reset(seed=0)
+
+        def step():
+            nonlocal td
+            td["action"] = next(batches)
+            pool.send(td)
+            _, td = pool.recv(num_envs)
+            return num_envs
+
+        yield timed(step, LEAD_IN)
+
+
+@contextlib.contextmanager
+def lockstep_rollouts(make_env, num_envs, num_workers):
+    """The same loop as `lockstep`, as the policy of a rollout."""
+    batches = itertools.cycle(torch.from_numpy(action_batches(make_env, num_envs)).unbind())
+
+    def policy(td):
+        td["action"] = next(batches)
+        return td
+
+    with AsyncEnvPool(make_env, num_workers, num_envs=num_envs) as pool:
+        pool.reset(seed=0)
+        yield timed(lambda: pool.rollout(128, policy).numel(), LEAD_IN)
 
 
 @contextlib.contextmanager

@@ -14,7 +14,7 @@ from benchmarks import ours, peers
 from benchmarks.bare import bare
 from benchmarks.harness import CORES, Contender
 from benchmarks.report import Row
-from benchmarks.workloads import EmptyEnv, SleepingEnv, cartpole, half_cheetah, pong
+from benchmarks.workloads import EmptyDictEnv, EmptyEnv, SleepingEnv, cartpole, half_cheetah, pong
 
 INSTALL = {
     "ale_py": 'pip install ".[atari]"',
@@ -107,6 +107,15 @@ def setting(env, num_envs, **options):
     return Comparison(row, contenders, env.slice_seconds, [*env.needs])
 
 
+def call_form(name, start, make_env=EmptyEnv):
+    """Another way to step two empty envs, against `step_and_maybe_reset`."""
+    contenders = {
+        "theirs": partial(ours.lockstep, EmptyEnv, 2, CORES),
+        "pool": partial(start, make_env, 2, CORES),
+    }
+    return Comparison(Row(f"{EMPTY.name}, 2/{CORES}", name, is_setting=True), contenders)
+
+
 def every_peer(env, num_envs, targets):
     """The rows of one panel of the chart. `targets` has the peers' that have any."""
     python_peers = [SYNC, ASYNC, SUBPROC, PARALLEL, TORCHRL_POOL, PUFFER]
@@ -144,6 +153,9 @@ GROUPS = {
         rollout("20 ms env and policy", partial(SleepingEnv, 0.02, 0.0), 32, target=1.5, policy_seconds=0.02),
     ],
     "settings": [
+        call_form("`rollout` with a policy", ours.lockstep_rollouts),
+        call_form("`send` and `recv`", ours.send_and_recv),
+        call_form("a Dict of two arrays", ours.lockstep, EmptyDictEnv),
         setting(CARTPOLE, 64, validate="full"),
         setting(PONG, 16, validate="full"),
         setting(EMPTY, 2, step_timeout=10),

@@ -25,6 +25,15 @@ class EmptyEnv(gymnasium.Env):
         return self._observation, 0.0, False, False, {}
 
 
+class EmptyDictEnv(EmptyEnv):
+    """Does nothing, and observes a Dict of two arrays."""
+
+    def __init__(self):
+        super().__init__()
+        self.observation_space = gymnasium.spaces.Dict(a=self.observation_space, b=self.observation_space)
+        self._observation = {"a": self._observation, "b": self._observation}
+
+
 class SleepingEnv(EmptyEnv):
     """A step sleeps `seconds`, or 50 ms with chance `long_chance`."""
 

@@ -203,14 +203,12 @@ def test_first_ready_timeouts_and_interrupts(ray, tmp_path):
 
 
 def test_messages_stats_trace_and_late_workers(ray, tmp_path, monkeypatch, caplog):
-    from envpool_svc.transports.ray import _cluster
+    from envpool_svc.transports.ray import _link
 
     with on_ray(CountingEnv, 4, num_envs=6, env_kwargs={"episode_length": 5}) as pool:
         pool.rollout(2)
-        requests, request = [], _cluster.Link.request
-        monkeypatch.setattr(
-            _cluster.Link, "request", lambda *args: request(*args) or requests.append(args[0])
-        )
+        requests, request = [], _link.Link.request
+        monkeypatch.setattr(_link.Link, "request", lambda *args: request(*args) or requests.append(args[0]))
         pool.rollout(98)
         # One for each host, not each worker. A host answers twice if its workers finish far apart.
         assert 2 * 98 <= len(requests) < 3.5 * 98
@@ -224,7 +222,7 @@ def test_messages_stats_trace_and_late_workers(ray, tmp_path, monkeypatch, caplo
         assert pool.call("observe", 7, env_indices=[5])[0].tolist() == [0, 5, 7]
 
         # Here the driver's clock runs 1,000 s ahead of the nodes'.
-        monkeypatch.setattr(_cluster, "perf_counter", lambda: time.perf_counter() + 1000)
+        monkeypatch.setattr(_link, "perf_counter", lambda: time.perf_counter() + 1000)
         spans, engine = [], pool._engine
         engine.supervisor.on_span = lambda worker, span: spans.append(span)
         engine.configure(spans=True)
@@ -297,7 +295,7 @@ def test_workers_get_their_gpu_and_the_drivers_surroundings(ray, tmp_path, monke
 
 
 def test_a_cluster_that_is_too_small_is_refused_with_the_amounts(ray, monkeypatch):
-    monkeypatch.setattr("envpool_svc.transports.ray._transport._ROOM_SECONDS", 0.2)
+    monkeypatch.setattr("envpool_svc.transports.ray.cluster._ROOM_SECONDS", 0.2)
     with pytest.raises(
         LimitError, match=r"room for 4 of workers 0-4. They need 5 CPU \(1 CPU each\).* 4 CPU free"
     ):
@@ -357,7 +355,7 @@ def test_a_removed_node_is_replaced_elsewhere_or_is_an_error(ray, cluster, monke
 
         with pytest.raises(WorkerDiedError, match=rf"on node \S+/{node.node_id[:8]}, with env 0, was lost"):
             fragile.rollout(1)
-        monkeypatch.setattr("envpool_svc.transports.ray._transport._ROOM_SECONDS", 0.2)
+        monkeypatch.setattr("envpool_svc.transports.ray.cluster._ROOM_SECONDS", 0.2)
         with pytest.raises(WorkerDiedError, match=r"(?s)found no room.*need 0.5 rare"):
             homeless.rollout(1)
 
@@ -367,7 +365,7 @@ def test_a_host_of_two_cpus_gives_one_thread_and_times_out_when_frozen(ray, monk
     with on_ray(Hooked, 1, step_timeout=1, cluster_resources={"CPU": 2}) as pool:
         assert pool.call("run", lambda env: os.environ["OMP_NUM_THREADS"]) == ["1"]
         pool.reset()
-        monkeypatch.setattr("envpool_svc.transports.ray._transport._SILENT_SECONDS", 0)
+        monkeypatch.setattr("envpool_svc.transports.ray.cluster._SILENT_SECONDS", 0)
         actor = actor_of(pool.worker_pids[0])
         actor.suspend()
         try:

@@ -10,7 +10,7 @@ import pytest
 import torch
 
 from envpool_svc import AsyncEnvPool, EnvError, PoolStateError
-from envpool_svc.exchange import _lane
+from envpool_svc.exchange import signals
 from tests.engine.test_lifetime import interrupt_at
 from tests.model.env import FAIL, ModelEnv, episode_length, truncates
 from tests.processes import eventually, is_gone
@@ -247,7 +247,7 @@ def test_every_row_of_a_random_program_has_its_one_right_value(
     monkeypatch, workers, signalling, restarts, nested
 ):
     if signalling == "portable":
-        monkeypatch.setattr(_lane, "IS_AVAILABLE", False)
+        monkeypatch.setattr(signals, "IS_AVAILABLE", False)
     make = partial(ModelEnv, nested)
     with AsyncEnvPool(make, workers, num_envs=len(ALL), max_restarts=10**6 * restarts) as pool:
         seeds = range(int(os.environ.get("MODEL_PROGRAMS", 3)))

@@ -10,7 +10,7 @@ import pytest
 import torch
 
 from envpool_svc import AsyncEnvPool, EnvError, PoolStateError, PoolTimeoutError
-from envpool_svc.exchange import _lane
+from envpool_svc.exchange import signals
 from tests.toy_envs import CountingEnv, Hooked
 
 
@@ -108,9 +108,9 @@ def test_misuse_is_refused_at_once():
             call()
 
 
-@pytest.mark.parametrize("has_lane", [True, False])
-def test_recv_returns_the_first_ready_and_a_timeout_loses_nothing(tmp_path, monkeypatch, has_lane):
-    monkeypatch.setattr(_lane, "IS_AVAILABLE", has_lane and _lane.IS_AVAILABLE)
+@pytest.mark.parametrize("has_signals", [True, False])
+def test_recv_returns_the_first_ready_and_a_timeout_loses_nothing(tmp_path, monkeypatch, has_signals):
+    monkeypatch.setattr(signals, "IS_AVAILABLE", has_signals and signals.IS_AVAILABLE)
     with AsyncEnvPool(gated(tmp_path, [1]), 3) as pool:
         pool.send(pool.rand_action(pool.reset()))
         with pytest.raises(PoolTimeoutError) as caught:

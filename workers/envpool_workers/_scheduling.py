@@ -8,23 +8,23 @@ import sys
 
 import psutil
 
-# Both must have passed. The first steps after a pause are too slow to judge by.
+# A worker moves only after both have passed, because the first steps after a pause are unusually slow.
 SECONDS_BETWEEN_MOVES, STEPS_BETWEEN_MOVES = 0.01, 4
-# Work this short is better done beside another worker's than between the parent's.
+# A step this short runs best on a CPU that it shares with another worker, and not with the parent.
 _BRIEF_SECONDS = 40e-6
-_CROWD = 8
+_MANY_PER_CPU = 8
 
 
-def queue_politely(workers: int) -> None:
-    """With many workers a CPU, wait for a turn on waking, and do not cut into a step or a dispatch."""
-    if sys.platform == "linux" and workers >= _CROWD * len(os.sched_getaffinity(0)):
+def yield_on_waking(workers: int) -> None:
+    """With many workers per CPU, keep a worker that wakes from pre-empting another one, or the parent."""
+    if sys.platform == "linux" and workers >= _MANY_PER_CPU * len(os.sched_getaffinity(0)):
         with contextlib.suppress(OSError):
             if os.sched_getscheduler(0) == os.SCHED_OTHER:
                 os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
 
 
-def take_seat(slot: int, workers: int, caller: int, busy_seconds: float) -> None:
-    """With one worker a CPU, move to the one that suits a step of `busy_seconds`, but do not stay pinned.
+def choose_cpu(slot: int, workers: int, caller: int, busy_seconds: float) -> None:
+    """With one worker per CPU, move to the CPU that suits a step of `busy_seconds`, without pinning.
 
     Processes that poll all look equally busy, so the scheduler leaves them wherever they happen to
     be, even two workers on one CPU.
@@ -35,6 +35,6 @@ def take_seat(slot: int, workers: int, caller: int, busy_seconds: float) -> None
     if len(allowed) == workers > 1:
         with contextlib.suppress(OSError, psutil.Error):
             taken = psutil.Process(caller).cpu_num() if busy_seconds < _BRIEF_SECONDS else None
-            seats = [cpu for cpu in allowed if cpu != taken]
-            os.sched_setaffinity(0, [seats[slot % len(seats)]])
+            cpus = [cpu for cpu in allowed if cpu != taken]
+            os.sched_setaffinity(0, [cpus[slot % len(cpus)]])
             os.sched_setaffinity(0, allowed)

@@ -5,9 +5,8 @@ from __future__ import annotations
 import os
 import pickle
 
-from envpool_svc.exchange import Layout, Table, wire
+from envpool_svc.exchange import Layout, Table
 from envpool_svc.exchange import segment as _segment
-from envpool_svc.exchange.messages import Close
 from envpool_workers._generators import Generators
 from envpool_workers._listener import listen
 from envpool_workers._process import Process
@@ -20,9 +19,9 @@ def work(process: Process, slot: int, commands: int, factories: Factories | None
     inherited, recipe = process.inherited, process.recipe
     os.set_inheritable(commands, False)
 
-    def map_columns(layout: Layout, envs: range) -> Table:
+    def map_table(layout: Layout, envs: range) -> Table:
         held = recipe.envs
-        offset = _segment.boards_size(inherited.boards)
+        offset = _segment.table_offset(inherited.boards, held)
         memory = _segment.map_range(inherited.segment, offset, layout.nbytes(len(held)))
         table = Table.allocate(layout.stored, (len(held),), memory)
         return table.part(slice(envs.start - held.start, envs.stop - held.start))
@@ -31,25 +30,8 @@ def work(process: Process, slot: int, commands: int, factories: Factories | None
         factories or Factories.from_recipe(recipe),
         _segment.map_boards(inherited.segment, inherited.boards)[slot],
         process.send,
-        map_columns,
+        map_table,
         lambda: recipe.worker_init and pickle.loads(recipe.worker_init)(),
         Generators().seed,
     )
-    reader, done = wire.Reader(), wire.signal(process.sender, wire.DONE)
-
-    def serve(data: bytes) -> bool:
-        for _, kind, payload in reader.feed(data):
-            message = None
-            if kind == wire.MESSAGE:
-                runner.handle(message := pickle.loads(payload))
-            elif payload:
-                runner.step(kind, wire.stepped_envs(payload))
-            else:
-                runner.step(kind)
-            process.warnings.flush()
-            if isinstance(message, Close):
-                return False
-            os.write(inherited.replies, done)
-        return True
-
-    listen(process, slot, commands, runner, serve)
+    listen(process, slot, commands, runner)

@@ -8,8 +8,6 @@ from collections.abc import Mapping, Sequence
 from envpool_svc.common import numbered
 from envpool_svc.transports import Death
 
-CLEAN_EXIT = "exited with code 0"
-
 _CRASH = "Native code crashed. To debug it in this process, pass num_workers=0."
 _ADVICE = {
     "SIGKILL": "The kernel's out-of-memory killer is a likely cause: look in `dmesg`, and at memory limits.",
@@ -26,10 +24,16 @@ def exited(status: int | None, phase: str, env: int | None) -> Death:
     if status is None:
         return Death("ended", "", phase, env)
     if status >= 0:
-        return Death(f"exited with code {status}", "Look for a call of os._exit, or of C's exit.", phase, env)
+        return Death(
+            f"exited with code {status}",
+            "Look for a call of os._exit, or of C's exit.",
+            phase,
+            env,
+            status=status,
+        )
     names = {number.value: number.name for number in signal.Signals}
     name = names.get(-status, f"signal {-status}")
-    return Death(f"was killed by {name}", _ADVICE.get(name, ""), phase, env)
+    return Death(f"was killed by {name}", _ADVICE.get(name, ""), phase, env, status=status)
 
 
 def server_exited(status: int, phase: str, env: int | None) -> Death:
@@ -40,7 +44,7 @@ def server_exited(status: int, phase: str, env: int | None) -> Death:
 
 def timed_out(setting: str, stack: str, phase: str, env: int | None) -> Death:
     """Describe a worker that was killed for outlasting `setting`."""
-    advice = "If it is slow and not stuck, raise that timeout." if "=" in setting else ""
+    advice = "If it is slow and not stuck, raise that timeout."
     return Death(f"timed out after {setting} and was killed", advice, phase, env, stack, timed_out=True)
 
 

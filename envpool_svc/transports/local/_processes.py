@@ -19,7 +19,7 @@ from envpool_svc.exchange import segment as _segment
 from envpool_svc.exchange import wire
 from envpool_svc.exchange.messages import Close, Exited, Started
 from envpool_svc.relays import OutputRelay, Printer
-from envpool_svc.transports import Death, Event
+from envpool_svc.transports._base import Death, Event
 from envpool_svc.transports.local import _causes, _tree
 from envpool_svc.transports.local._inbox import Inbox
 from envpool_svc.transports.local._outbox import Outbox
@@ -28,8 +28,8 @@ from envpool_workers.launch import Inherited
 
 _log = logging.getLogger("envpool_svc")
 
-_MOST_UNANSWERED_LAUNCHES = 16  # Few enough that the control socket never fills.
-_MOST_STACKS = 3
+_MAX_UNANSWERED_LAUNCHES = 16  # Few enough that the control socket never fills.
+_MAX_STACKS = 3
 _EXIT_REPORT_SECONDS = 0.5
 _CLOSE_SECONDS = 5.0
 _CLOSE_BUSY_SECONDS = 2.0
@@ -57,7 +57,7 @@ class Processes:
     Attributes:
         current: each worker's latest launch.
         alive: the launches that have not ended, by the id that they sign their packets with.
-        events: what has yet to be handed to the crew.
+        events: what has yet to be handed to the supervisor.
         backlogged: the outboxes that wait for room in their pipes.
     """
 
@@ -83,6 +83,7 @@ class Processes:
         self._boards = _segment.map_boards(inherited.segment, len(shares))
         self._watchdog = Watchdog(self._boards, options.start_timeout, options.step_timeout)
         self._tree: _tree.Tree | None = None
+        self._is_closing = False
         self._senders = itertools.count(1)
         self._unlaunched: deque[_Process] = deque()
 
@@ -105,8 +106,18 @@ class Processes:
             )
         self._ask_for_launches()
 
-    def on_message(self, sender: int, process: _Process | None, message: Any) -> None:
-        """Act on a message from a worker or the fork server, or pass it on."""
+    def on_packet(self, sender: int, kind: int, payload: bytes) -> None:
+        """Act on a packet from a worker or the fork server, or pass it on as an event."""
+        process = self.alive.get(sender)
+        if kind == wire.MESSAGE:
+            self._on_message(sender, process, pickle.loads(payload))
+        elif process and kind == wire.STEPPED:
+            self.events.append((process.worker, wire.read_stepped(payload)))
+        elif process:
+            process.is_built = True
+            self.events.append((process.worker, None))
+
+    def _on_message(self, sender: int, process: _Process | None, message: Any) -> None:
         tree = self._tree
         if tree and sender == tree.sender:
             if isinstance(message, Started):
@@ -125,11 +136,13 @@ class Processes:
         else:
             self.events.append((process.worker, message))
 
-    def supervise(self, now: float, owed: Sequence[Any]) -> None:
-        """Find timeouts among the workers that owe an answer, and deaths that nobody has reported."""
+    def supervise(self, now: float, is_busy: Callable[[int], bool]) -> None:
+        """Find timeouts among the busy workers, and deaths that nobody has reported."""
         if self._tree and (status := self._tree.status()) is not None:
             self._lose_tree(lambda *doing: _causes.server_exited(status, *doing))
-        watched = [p for p in self.alive.values() if owed and owed[p.worker] and not p.verdict]
+        watched = [
+            p for p in self.alive.values() if not (self._is_closing or p.verdict) and is_busy(p.worker)
+        ]
         timed_out, late, seconds = self._watchdog.check(now, [p.worker for p in watched if p.is_built])
         if limit := self._options.start_timeout:
             overdue = [p for p in watched if not p.is_built and now - p.launched > limit]
@@ -139,7 +152,7 @@ class Processes:
             shares = {self._first_worker + worker: self._shares[worker] for worker in late}
             _log.warning(_causes.lateness(shares, doing, seconds))
         for count, (worker, setting) in enumerate(timed_out):
-            self._time_out(self.current[worker], setting, with_stack=count < _MOST_STACKS)
+            self._time_out(self.current[worker], setting, with_stack=count < _MAX_STACKS)
 
         # An interrupt can lose an exit report, and a stopped server sends none.
         for process in list(self.alive.values()):
@@ -151,10 +164,6 @@ class Processes:
                 and not _tree.is_running(process.pid)
             ):
                 process.gone_at = min(process.gone_at, now + _EXIT_REPORT_SECONDS)
-
-    def finished_at(self, worker: int) -> float:
-        """Return when a worker that is now idle finished its step."""
-        return self._boards[worker][_segment.SINCE]
 
     def forget(self) -> None:
         """See Transport."""
@@ -169,9 +178,10 @@ class Processes:
             # Its word that it is up may be lost. Only workers that are being launched depend on it.
             self._end_tree()
 
-    def close(self, receive: Callable[[], list[Event]]) -> list[Event]:
+    def close(self, receive: Callable[[], Sequence[Event]]) -> list[Event]:
         """Ask the workers to close, end the tree, and return what `receive` brought meanwhile."""
         events: list[Event] = []
+        self._is_closing = True
         try:
             self.forget()
             self._unlaunched.clear()
@@ -192,7 +202,7 @@ class Processes:
         if not (self._unlaunched and self._tree and self._tree.is_up):
             return
         unanswered = sum(bool(process.outbox.file and not process.pid) for process in self.alive.values())
-        while self._unlaunched and unanswered < _MOST_UNANSWERED_LAUNCHES:
+        while self._unlaunched and unanswered < _MAX_UNANSWERED_LAUNCHES:
             process = self._unlaunched.popleft()
             if process.sender not in self.alive:
                 continue
@@ -222,10 +232,10 @@ class Processes:
         assert tree is not None
         deaths = {process: cause(*self._doing(process)) for process in self.alive.values()}
         tree.end()
-        for sender, kind, payload in self._inbox.wait(0, 1):
-            message = pickle.loads(payload) if kind == wire.MESSAGE else None
-            if sender in self.alive and not isinstance(message, Started | Exited):
-                self.events.append((self.alive[sender].worker, message))
+        for sender, kind, payload in self._inbox.wait(0):
+            is_life_sign = kind == wire.MESSAGE and isinstance(pickle.loads(payload), Started | Exited)
+            if sender in self.alive and not is_life_sign:
+                self.on_packet(sender, kind, payload)
         self._tree = None
         for process, death in deaths.items():
             if process.pid is None:
@@ -253,11 +263,10 @@ class Processes:
         self._ask_for_launches()
 
     def _release(self, process: _Process) -> None:
-        self._inbox.strike(process.worker)
         self.alive.pop(process.sender, None)
         process.outbox.close()
 
-    def _await_exits(self, receive: Callable[[], list[Event]], events: list[Event]) -> None:
+    def _await_exits(self, receive: Callable[[], Sequence[Event]], events: list[Event]) -> None:
         """Wait while the workers make progress towards closing, and say where the others are stuck."""
         seen, since = None, 0.0
         longest_close = max(_CLOSE_SECONDS, self._options.step_timeout or 0)

@@ -13,17 +13,19 @@ from collections.abc import Sequence
 from time import perf_counter
 from typing import Any
 
-from envpool_svc.exchange.messages import Attach, Described, Raised, Refused, Reset
+import numpy as np
+
+from envpool_svc.exchange.messages import Attach, Described, Raised, Refused, Reset, Stepped
 from envpool_svc.relays import pipe
-from envpool_svc.transports import Death, Event, Usage
-from envpool_svc.transports.local._transport import Local
-from envpool_svc.transports.ray._wire import LOG, Launch, Reply, Request, Rows, Setup, Step
+from envpool_svc.transports._base import Death, Event, Usage
+from envpool_svc.transports.local import Local
+from envpool_svc.transports.ray._wire import LOG, Blocks, Launch, Reply, Request, Setup, Step
 
 _log = logging.getLogger("envpool_svc")
 
 _HEARTBEAT_SECONDS = 1.0
 _LOCKSTEP_SECONDS = 0.05  # How long results wait for the slowest worker, to share its message.
-_MOST_PRINTED = 4 << 20
+_MAX_PRINTED = 4 << 20
 
 
 class _Printed(logging.Handler):
@@ -42,7 +44,7 @@ class _Printed(logging.Handler):
         with self._guard:
             self.parts.append((stream, lines))
             self._size += sum(map(len, lines))
-            while self._size > _MOST_PRINTED:
+            while self._size > _MAX_PRINTED:
                 _, oldest = self.parts.popleft()
                 self._size -= sum(map(len, oldest))
                 self._dropped += len(oldest)
@@ -82,11 +84,9 @@ class Host:
         self._local = Local(
             setup.recipe, setup.shares, setup.options, self._first, self._printed.add, [self._woken.fileno()]
         )
-        self._rows: Rows | None = None
+        self._blocks: Blocks | None = None
         self._generations = [0] * len(setup.shares)
         self._deaths: dict[int, Death] = {}
-        # For each worker's unfinished commands, the envs whose rows they write.
-        self._owed: list[deque[Sequence[int]]] = [deque() for _ in setup.shares]
         self._events: list[tuple[int, int, Any]] = []
         self._news: dict[int, tuple[int, int | None, str]] = {}
         self._written: set[int] = set()
@@ -113,8 +113,11 @@ class Host:
                 if self._inbox:
                     self._carry_out_inbox()
                 left = max(min(heartbeat, self._due + patience) - perf_counter(), 0)
-                self._note(self._local.receive(left, self._owed, len(self._owed) if request.lockstep else 1))
-                if self._newest == place and (not left or (self._events and not any(self._owed))):
+                in_flight = self._local.tickets.count_due()
+                self._note(
+                    self._local.receive(left, min(in_flight - 1, 0) if request.lockstep else in_flight - 1)
+                )
+                if self._newest == place and (not left or (self._events and not self._is_busy())):
                     return self._reply(received)
                 if self._printed.parts:
                     self._due = min(self._due, perf_counter())
@@ -165,56 +168,75 @@ class Host:
 
     def _carry_out(self, request: Request) -> None:
         local = self._local
-        if self._rows is None:
+        if self._blocks is None:
             attach = next((command for _, command in request.commands if type(command) is Attach), None)
             if attach:
                 layout = pickle.loads(attach.layout)
-                self._rows = Rows(layout, local.allocate(layout), self._held, self._held.start)
-        if self._rows and request.actions:
-            self._rows.put_actions(request.actions)
+                self._blocks = Blocks(layout, local.allocate(layout), self._held, self._held.start)
+        if self._blocks and request.actions:
+            self._blocks.put_actions(request.actions)
         if request.step_all is not None:
-            local.step_idle(None, request.step_all, self._owed)
-            for owed, share in zip(self._owed, local.shares, strict=True):
-                owed.append(share)
+            local.tickets.issue(None)
+            local.step(None, request.step_all)
         for number, command in request.commands:
             worker = number - self._first
             if type(command) is Launch:
                 self._generations[worker] = command.generation
                 self._deaths.pop(worker, None)
-                self._owed[worker].clear()
+                self._abandon(worker)
                 local.launch(worker)
             elif type(command) is Step:
-                self._owed[worker].append(command.envs)
-                local.step(worker, *command)
+                local.tickets.issue(rows := np.asarray(command.envs))
+                local.step(rows, command.mode)
             else:
-                # Not for a Revive: its rows came from the driver, which alone has their rewards and finals.
-                self._owed[worker].append(command.envs if type(command) is Reset else ())
-                local.send(worker, command)
+                local.request(worker, command)
         for worker in self._deaths:
-            self._owed[worker].clear()
+            self._abandon(worker)
 
-    def _note(self, events: list[Event]) -> None:
-        for worker, event in events:
+    def _abandon(self, worker: int) -> None:
+        self._local.pending[worker].clear()
+        self._local.tickets.cancel(self._local.shares[worker])
+
+    def _is_busy(self) -> bool:
+        return any(self._local.pending) or not self._local.tickets.all_done()
+
+    def _note(self, events: Sequence[Event]) -> None:
+        """Keep events for the next reply, after those for the steps that finished without a word."""
+        local, tickets = self._local, self._local.tickets
+        quiet = local.by_worker(rows) if len(rows := tickets.finished()) else {}
+        stepped = [
+            (worker, Stepped(envs, float(tickets.finished_at[envs[0]]))) for worker, envs in quiet.items()
+        ]
+        for worker, event in [*stepped, *events]:
             generation = self._generations[worker]
             self._events.append((self._first + worker, generation, event))
             if event is None:
-                self._written.update(self._owed[worker].popleft())
+                # A Revive's rows came from the driver, which alone has their rewards and finals.
+                if type(request := local.pending[worker].popleft()) is Reset:
+                    self._written.update(request.envs)
+            elif type(event) is Stepped:
+                self._written.update(envs := event.envs or local.shares[worker])
+                tickets.cancel(envs)
             elif isinstance(event, Described | Raised | Refused | Death):
-                output = "" if type(event) is Described else self._local.last_output(worker)
-                self._news[self._first + worker] = (generation, self._local.pid(worker), output)
+                output = "" if type(event) is Described else local.last_output(worker)
+                self._news[self._first + worker] = (generation, local.pid(worker), output)
                 if type(event) is Death:
                     self._deaths[worker] = event
-                    self._owed[worker].clear()
-        if events:
+                    self._abandon(worker)
+                elif not isinstance(event, Described | Death) and event.in_step:
+                    self._written.add(event.env)
+                    tickets.cancel([event.env])
+        if stepped or events:
             self._due = min(self._due, perf_counter())
 
     def _reply(self, received: float) -> bytes:
         results, written = None, self._written
-        if any(self._owed):
-            # Rows that a later command is writing go with that command's end.
-            written.difference_update(*(envs for owed in self._owed for envs in owed))
-        if self._rows and written:
-            results = self._rows.results(None if len(written) == len(self._held) else list(written))
+        if self._is_busy():
+            # Blocks that a later command is writing go with that command's end.
+            resets = [each.envs for pending in self._local.pending for each in pending if type(each) is Reset]
+            written.difference_update(self._local.tickets.in_flight().tolist(), *resets)
+        if self._blocks and written:
+            results = self._blocks.results(None if len(written) == len(self._held) else list(written))
         reply = Reply(self._events, results, self._news, self._printed.take(), received, perf_counter())
         self._events, self._news, self._written, self._due = [], {}, set(), math.inf
         return pickle.dumps(reply, pickle.HIGHEST_PROTOCOL)

@@ -48,7 +48,7 @@ class Request(NamedTuple):
     serial: int  # Counts from 0 in each epoch.
     lockstep: bool  # Whether results may wait for the host's other workers.
     step_all: int | None  # A mode.
-    commands: list[tuple[int, Any]]  # A worker, and a Launch, a Step or one of `_messages`.
+    commands: list[tuple[int, Any]]  # A worker, and a Launch, a Step or one of `messages`.
     actions: Block | None
 
 
@@ -64,21 +64,21 @@ class Reply(NamedTuple):
 LOG = "log"
 
 
-class Rows:
-    """Copies blocks into and out of the columns of `held`, whose first row is that of env `first`."""
+class Blocks:
+    """Copies blocks into and out of the table of the envs `held`, whose first row is that of env `first`."""
 
-    def __init__(self, layout: Layout, columns: Table, held: range, first: int) -> None:
+    def __init__(self, layout: Layout, table: Table, held: range, first: int) -> None:
         own = slice(held.start - first, held.stop - first)
 
         def views(fields: Sequence[Field]) -> list[np.ndarray]:
-            return [columns[field.key][own] for field in fields if field.shared]
+            return [table[field.key][own] for field in fields if field.shared]
 
         apart = {field.key for field in layout.actions + layout.finals}
         self._first = held.start
         self._actions = views(layout.actions)
         self._results = views([field for field in layout.stored if field.key not in apart])
         self._finals = views(layout.finals)
-        self._done = columns[DONE][own, 0]
+        self._done = table[DONE][own, 0]
 
     def actions(self, envs: list[int] | None) -> Block:
         """Return the actions of `envs`."""

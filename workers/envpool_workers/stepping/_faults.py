@@ -24,11 +24,15 @@ class Faults:
     Attributes:
         status: the worker's status in the segment, by which the parent also judges timeouts and deaths.
         table: the worker's rows, once there are any.
+        in_step: whether the worker is in a step, and not in a request.
+        failed: the envs that have failed in this step.
     """
 
     def __init__(self, status: memoryview[float], outbox: Outbox, envs: range) -> None:
         self.status, self._outbox, self._envs = status, outbox, envs
         self.table = Table()
+        self.in_step = False
+        self.failed: set[int] = set()
 
     def show(self, row: int, phase: int) -> float:
         """Show that the worker now enters `phase` for the env of `row`, and return the time."""
@@ -62,7 +66,9 @@ class Faults:
             fault = Refused(env, error.problems, str(error))
         else:
             fault = _raised(env, doing or phase, error)
-        self._outbox.emit(fault)
+        if self.in_step:
+            self.failed.add(env)
+        self._outbox.emit(fault._replace(in_step=self.in_step))
 
 
 def _raised(env: int, doing: str, error: BaseException) -> Raised:

@@ -9,7 +9,7 @@ from typing import Any
 
 from envpool_svc.exchange import Layout, Table, messages
 from envpool_svc.exchange.messages import pack
-from envpool_svc.exchange.segment import CALL, FACTORY, IDLE, IMPORT, PHASE, RESET, SINCE
+from envpool_svc.exchange.segment import CALL, FACTORY, IDLE, IMPORT, PHASE, RESET
 from envpool_workers.factories import Factories
 from envpool_workers.stepping._episodes import Episodes
 from envpool_workers.stepping._faults import Faults
@@ -28,6 +28,9 @@ class Runner:
         prepare: called once with no envs built yet.
         seed_globals: seeds the process's global generators.
         load: unpickles what the parent sends.
+
+    Attributes:
+        envs: their numbers in the pool.
     """
 
     def __init__(
@@ -46,20 +49,26 @@ class Runner:
         self._sends_spans = False
         self._take_envs(range(0))
 
-    def step(self, mode: int, envs: Sequence[int] | None = None) -> None:
-        """Step some envs, or all, and send what the side channel has to carry."""
-        start = self._sends_spans and perf_counter()
+    def step(self, mode: int, envs: Sequence[int] | None = None) -> Sequence[int] | None:
+        """Step some envs, or all. Return those that did not fail, with None again for all."""
+        start, faults = self._sends_spans and perf_counter(), self._faults
+        faults.in_step = True
         self._episodes.step(mode, envs and self._rows(envs))
         if self._outbox.writes:
             self._outbox.flush()
         if start:
-            self._emit(messages.Span("step", start, perf_counter(), len(envs or self._envs)))
-        self._status[SINCE] = perf_counter()
+            self._emit(messages.Span("step", start, perf_counter(), len(envs or self.envs)))
         self._status[PHASE] = IDLE
+        if faults.failed:
+            envs = [env for env in envs or self.envs if env not in faults.failed]
+            faults.failed.clear()
+        return envs
 
     def handle(self, request: Any) -> None:
         """Carry out a request from `messages`."""
         name, start = type(request).__name__.lower(), perf_counter()
+        self._faults.in_step = False
+        self._faults.failed.clear()
         getattr(self, f"_on_{name}")(request)
         if self._sends_spans and hasattr(request, "envs"):
             self._emit(messages.Span(name, start, perf_counter(), len(request.envs)))
@@ -68,12 +77,12 @@ class Runner:
         self._status[PHASE] = IDLE
 
     def _take_envs(self, envs: range) -> None:
-        self._envs, self._outbox = envs, Outbox(self._emit, envs)
+        self.envs, self._outbox = envs, Outbox(self._emit, envs)
         self._faults = Faults(self._status, self._outbox, envs)
         self._group: EnvGroup = SingleEnvs(envs, self._factories, self._outbox, self._faults)
 
     def _rows(self, envs: Sequence[int]) -> list[int]:
-        return [env - self._envs.start for env in envs]
+        return [env - self.envs.start for env in envs]
 
     def _on_build(self, build: messages.Build) -> None:
         self._take_envs(build.envs)
@@ -84,7 +93,7 @@ class Runner:
 
     def _on_attach(self, attach: messages.Attach) -> None:
         layout: Layout = self._load(attach.layout)
-        self._table = self._faults.table = self._map_table(layout, self._envs)
+        self._table = self._faults.table = self._map_table(layout, self.envs)
         self._group.attach(layout, self._table, attach.check_bounds)
         self._episodes = Episodes(self._group, layout, self._table, self._faults)
 
@@ -96,9 +105,9 @@ class Runner:
     def _on_objects(self, objects: messages.Objects) -> None:
         for key, env, data in objects.writes:
             try:
-                self._table[key or ()][env - self._envs.start] = self._load(data)
+                self._table[key or ()][env - self.envs.start] = self._load(data)
             except Exception as error:
-                self._episodes.fail_next_step(env - self._envs.start, error)
+                self._episodes.fail_next_step(env - self.envs.start, error)
 
     def _on_reset(self, reset: messages.Reset) -> None:
         if reset.entropy is not None:
@@ -119,12 +128,12 @@ class Runner:
         for row, arguments in zip(self._rows(call.envs), call.arguments, strict=True):
             with self._faults.attempt(row, CALL, call.label):
                 result = self._load(call.function)(self._group.envs[row], *self._load(arguments))
-                self._emit(messages.Answer(self._envs[row], pack(result)))
+                self._emit(messages.Answer(self.envs[row], pack(result)))
 
     def _on_infos(self, infos: messages.Infos) -> None:
         for row in self._rows(infos.envs):
             with self._faults.attempt(row, CALL, "infos()"):
-                self._emit(messages.Answer(self._envs[row], pack(self._group.info(row, infos.final))))
+                self._emit(messages.Answer(self.envs[row], pack(self._group.info(row, infos.final))))
 
     def _on_revive(self, revive: messages.Revive) -> None:
         rows = self._rows(revive.envs)
@@ -144,7 +153,7 @@ class Runner:
                     self._group.envs[row].reset(seed=seed)
 
     def _on_close(self, close: messages.Close) -> None:
-        self._group.close(range(len(self._envs)))
+        self._group.close(range(len(self.envs)))
 
     def _restore_attributes(self, row: int) -> None:
         if (env := self._group.envs[row]) is not None:

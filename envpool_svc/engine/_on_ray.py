@@ -7,9 +7,8 @@ import weakref
 
 from envpool_svc.config import Options, Plan
 from envpool_svc.engine._engine import Engine
-from envpool_svc.transports.ray import _cluster
-from envpool_svc.transports.ray._placement import Needs
-from envpool_svc.transports.ray._transport import Cluster
+from envpool_svc.transports.ray import Needs
+from envpool_svc.transports.ray.cluster import Cluster
 
 _engines: weakref.WeakSet[Engine] = weakref.WeakSet()
 
@@ -17,7 +16,6 @@ _engines: weakref.WeakSet[Engine] = weakref.WeakSet()
 def cluster_engine(plan: Plan, options: Options, needs: Needs) -> Engine:
     """Return an engine whose workers run on the connected Ray cluster."""
     cluster = Cluster(plan.recipe(), plan.shares, options, needs)
-    _cluster.connect()
     _engines.add(engine := Engine(cluster, options))
     return engine
 

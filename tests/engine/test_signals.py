@@ -1,4 +1,4 @@
-"""First-ready steps through the express lane, where a mark in shared memory is the only answer."""
+"""Steps that are started and finished in shared memory, with no packet in either direction."""
 
 import os
 import random
@@ -8,7 +8,6 @@ import pytest
 import torch
 
 from envpool_svc import AsyncEnvPool
-from envpool_svc.transports.local import _inbox
 from envpool_svc.transports.local import _transport as _local
 from tests.toy_envs import CountingEnv, Hooked
 
@@ -58,8 +57,7 @@ def test_no_wake_up_is_lost_in_lockstep(monkeypatch, num_envs, num_workers):
     chance = random.Random(0)
     with AsyncEnvPool(CountingEnv, num_workers, num_envs=num_envs) as pool, monkeypatch.context() as patch:
         td = pool.reset()
-        for module in (_inbox, _local):
-            patch.setattr(module, "CHECK_SECONDS", 3600)
+        patch.setattr(_local, "CHECK_SECONDS", 3600)
         for count in range(1, 1200):
             # Pauses on either side make the other stop polling, and go to sleep.
             if count % 100 == 0:

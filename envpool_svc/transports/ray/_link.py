@@ -16,7 +16,7 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 from envpool_svc.errors import EnvPoolError
 from envpool_svc.transports.ray._host import Host
 from envpool_svc.transports.ray._placement import Node
-from envpool_svc.transports.ray._wire import Block, Reply, Request, Rows, Setup
+from envpool_svc.transports.ray._wire import Block, Blocks, Reply, Request, Setup
 
 _THREADS = 4  # For a waiting call, the one that takes over from it, and `usage` or `close`.
 # Ray would kill the keeper along with its actor, and leave nobody to end what the envs have started.
@@ -76,7 +76,7 @@ class Link:
 
     def __init__(self, node: Node, resources: dict[str, float], setup: Setup) -> None:
         self.node, self.workers, self.envs = node.name, setup.workers, setup.recipe.envs
-        self.rows: Rows
+        self.blocks: Blocks
         self.is_up = False
         self.heard = perf_counter()
         self.silence = self.offset = 0.0

@@ -20,15 +20,15 @@ from ray.exceptions import RayError, RayTaskError
 from envpool_svc.common import numbered, plain
 from envpool_svc.config import Options
 from envpool_svc.errors import LimitError
-from envpool_svc.exchange import Layout, Table, machine
-from envpool_svc.exchange.messages import Call, Infos, Recipe, Reset, Span
-from envpool_svc.relays import _output
-from envpool_svc.transports import Death, Event, Usage
-from envpool_svc.transports.local import _tree
-from envpool_svc.transports.ray import _cluster
-from envpool_svc.transports.ray._cluster import Link
+from envpool_svc.exchange import Layout, Rows, Table, Tickets, machine
+from envpool_svc.exchange.messages import Call, Infos, Recipe, Reset, Span, Stepped
+from envpool_svc.relays import Repeats, show
+from envpool_svc.transports._base import Death, Event, Transport, Usage
+from envpool_svc.transports.local import environment
+from envpool_svc.transports.ray import _link
+from envpool_svc.transports.ray._link import Link
 from envpool_svc.transports.ray._placement import Needs
-from envpool_svc.transports.ray._wire import LOG, Block, Launch, Reply, Rows, Setup, Step
+from envpool_svc.transports.ray._wire import LOG, Block, Blocks, Launch, Reply, Setup, Step
 
 _log = logging.getLogger("envpool_svc")
 
@@ -38,7 +38,7 @@ _SILENT_SECONDS = 5.0  # Beyond step_timeout. A host that lives answers every se
 _USAGE_SECONDS = 3.0
 _CLOSE_SECONDS = 15.0
 _REASON_CHARACTERS = 2000
-_PHASES: dict[type, str] = {type(None): "step", Reset: "reset", Call: "call", Infos: "call"}
+_PHASES: dict[type, str] = {Reset: "reset", Call: "call", Infos: "call"}
 
 
 @dataclass
@@ -52,16 +52,17 @@ class _Worker:
     death: Death | None = None
 
 
-class Cluster:
-    """See Transport. Commands gather until `step_idle` or `receive`, so that each host gets one message."""
+class Cluster(Transport):
+    """See Transport. Commands gather until `step` or `receive`, so that each host gets one message."""
 
     def __init__(self, recipe: Recipe, shares: Sequence[range], options: Options, needs: Needs) -> None:
-        self.shares = shares
+        super().__init__(shares, Tickets(recipe.envs))
+        _link.connect()
         # Whether the last wait was for all envs. The next is taken to be alike, and a host told so.
         self._lockstep = False
         self._recipe, self._options, self._needs = recipe, options, needs
         # Ray would give each worker as many math threads as its whole host has CPUs.
-        variables = _tree.environment(options.threads_per_worker)
+        variables = environment(options.threads_per_worker)
         threads = {name: value for name, value in variables.items() if name.endswith("_THREADS")}
         self._surroundings = ([os.path.abspath(entry) for entry in sys.path], os.getcwd(), threads)
 
@@ -69,9 +70,8 @@ class Cluster:
         self._links: list[Link] = []
         self._outbox: dict[int, list[Any]] = {}
         self._events: list[Event] = []
-        self._owed: Sequence[Any] = ()
         self._allocated: tuple[Layout, Table] | None = None
-        self._repeats = _output.Repeats()
+        self._repeats = Repeats()
         self._checked = 0.0
         self._refused_since = math.inf
         self._has_restarted = False
@@ -88,26 +88,20 @@ class Cluster:
         columns = Table.allocate(layout.stored, (layout.num_envs,), mmap.mmap(-1, size, mmap.MAP_PRIVATE))
         self._allocated = layout, Table(columns)
         for link in self._links:
-            link.rows = Rows(layout, columns, link.envs, 0)
+            link.blocks = Blocks(layout, columns, link.envs, 0)
         return columns
 
-    def step(self, worker: int, mode: int, envs: Sequence[int]) -> None:
-        self.send(worker, Step(mode, envs))
-
-    def step_idle(self, workers: Sequence[int] | None, mode: int, owed: Sequence[Any]) -> None:
-        if workers is None and not (self._outbox or self._events):
+    def step(self, rows: Rows, mode: int) -> None:
+        if rows is None and not (self._outbox or self._events):
             for link in list(self._links):
-                self._request(link, mode, [], link.rows.actions(None))
+                self._request(link, mode, [], link.blocks.actions(None))
             return
-        for worker in range(len(self.shares)) if workers is None else workers:
-            self.step(worker, mode, self.shares[worker])
+        for worker, envs in self.by_worker(rows).items():
+            self._send(worker, Step(mode, envs))
         self._flush()
 
-    def await_all(self) -> bool:
-        return False
-
-    def send(self, worker: int, message: Any) -> None:
-        self._outbox.setdefault(worker, []).append(message)
+    def _send(self, worker: int, request: Any) -> None:
+        self._outbox.setdefault(worker, []).append(request)
 
     def _flush(self) -> None:
         """Send the commands that have gathered, but for those whose host is not up yet."""
@@ -115,12 +109,12 @@ class Cluster:
             commands = [(w, command) for w in link.workers for command in self._outbox.pop(w, ())]
             if commands:
                 envs = [env for _, command in commands if type(command) is Step for env in command.envs]
-                self._request(link, None, commands, link.rows.actions(envs) if envs else None)
+                self._request(link, None, commands, link.blocks.actions(envs) if envs else None)
 
-    def receive(self, timeout: float, owed: Sequence[Any], wanted: int = 1) -> list[Event]:
-        self._owed, self._lockstep = owed, timeout > 0 and wanted >= sum(map(bool, owed))
+    def receive(self, timeout: float, max_in_flight: int = -1) -> list[Event]:
+        self._lockstep = timeout > 0 and max_in_flight <= 0
         try:
-            _cluster.require_connection()
+            _link.require_connection()
         except RayError as error:
             for link in list(self._links):
                 self._lose(link, error)
@@ -193,19 +187,19 @@ class Cluster:
 
     def _collect(self, now: float, timeout: float) -> None:
         """Wait for replies, after seeing to it that each host that may have news has been asked."""
-        owing = 0
+        busy_hosts = 0
         for link in list(self._links):
-            owes = any(self._owed[link.workers.start : link.workers.stop])
-            owing += owes
+            is_busy = any(map(self.is_busy, link.workers))
+            busy_hosts += is_busy
             # A host that was asked for all results at once has to hear that the first will do.
             is_asked = link.calls and (self._lockstep or not link.is_lockstep)
-            if link.is_up and not is_asked and (owes or now > link.heard + _CHECK_SECONDS):
+            if link.is_up and not is_asked and (is_busy or now > link.heard + _CHECK_SECONDS):
                 self._request(link, None, [], None)
         oldest = {link.calls[0][0]: link for link in self._links if link.calls}
         if not oldest:
             time.sleep(0 if self._events else timeout)
             return
-        least = max(min(owing, len(oldest)), 1) if self._lockstep else 1
+        least = max(min(busy_hosts, len(oldest)), 1) if self._lockstep else 1
         arrived, others = ray.wait(list(oldest), num_returns=least, timeout=timeout)
         if arrived and others:
             arrived += ray.wait(others, num_returns=len(others), timeout=0)[0]
@@ -224,7 +218,7 @@ class Cluster:
         if reply is None:
             return
         if reply.results:
-            link.rows.put_results(reply.results)
+            link.blocks.put_results(reply.results)
         for number, (generation, pid, output) in reply.workers.items():
             if (worker := self._workers[number]).generation == generation:
                 worker.node, worker.pid, worker.output = link.node, pid, output
@@ -236,13 +230,15 @@ class Cluster:
                 worker.death = event
             elif type(event) is Span:
                 event = event._replace(start=event.start + link.offset, end=event.end + link.offset)
+            elif type(event) is Stepped:
+                event = event._replace(when=event.when + link.offset)
             self._events.append((number, event))
         for stream, lines in reply.printed:
             if stream == LOG:
                 _log.warning("From node %s: %s", link.node, *lines)
             else:
                 # Each host has dropped its own workers' repeats, so the same rule does for the hosts.
-                _output.show(stream, "".join(self._repeats.drop(link.workers, stream, lines)))
+                show(stream, "".join(self._repeats.drop(link.workers, stream, lines)))
 
     def _supervise(self, now: float) -> None:
         # Time in which this process was suspended, or busy elsewhere, is no fault of a host.
@@ -266,7 +262,7 @@ class Cluster:
         if not homeless:
             return
         try:
-            hosts = self._needs.place(homeless, _cluster.nodes())
+            hosts = self._needs.place(homeless, _link.nodes())
         except LimitError as error:
             self._refuse(homeless, error)
             return
@@ -276,7 +272,7 @@ class Cluster:
             setup = Setup(recipe, workers, shares, self._options, *self._surroundings)
             link = Link(node, self._needs.of(len(workers)), setup)
             if self._allocated:
-                link.rows = Rows(*self._allocated, link.envs, 0)
+                link.blocks = Blocks(*self._allocated, link.envs, 0)
             self._links.append(link)
             for worker in workers:
                 self._workers[worker].node = node.name
@@ -311,9 +307,9 @@ class Cluster:
     def _bury(self, link: Link, cause: str, advice: str, timed_out: bool = False) -> None:
         link.kill()
         for worker in link.workers:
-            phase = "idle"
-            if self._owed and self._owed[worker]:
-                phase = _PHASES.get(type(self._owed[worker][-1].message), "set-up")
+            phase = "step" if self.is_busy(worker) else "idle"
+            if self.pending[worker]:
+                phase = _PHASES.get(type(self.pending[worker][-1]), "set-up")
             self._workers[worker].node = link.node
             self._on_death(worker, Death(cause, advice, phase, None, timed_out=timed_out))
         self._links.remove(link)
