@@ -33,6 +33,14 @@ def pytest_collection_modifyitems(items):
     items.sort(key=lambda item: item.path.name not in SLOW_FILES)
 
 
+@pytest.fixture(params=["fast", "general"])
+def either_codec(request, monkeypatch):
+    """Run a test with the one special case as the library has it, and again with it turned off."""
+    if request.param == "general":
+        monkeypatch.setattr("envpool_svc.tensors._fast_codec.IS_ENABLED", False)
+    return request.param
+
+
 @pytest.fixture(autouse=True)
 def nothing_is_left(request):
     """Fail a test that leaves a process, a descriptor or a segment behind.

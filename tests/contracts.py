@@ -13,6 +13,7 @@ class PrivateModules(Contract):
             if "._" in module
             for importer in sorted(graph.find_modules_that_directly_import(module))
             if not f"{importer}.".startswith(module.partition("._")[0] + ".")
+            and importer != "envpool_svc.__main__"  # Like the console script, it only names the entry point.
         ]
         return ContractCheck(kept=not offences, metadata={"offences": offences})
 

@@ -10,10 +10,10 @@ from tensordict import TensorDict, is_tensor_collection
 
 from envpool_svc.driver import Codec, Driver
 from envpool_svc.engine import FAILED, FINISHED, INTERRUPTED, UNSET
-from envpool_svc.exchange import AUTORESET, NO_AUTORESET, Rows
+from envpool_svc.exchange import NO_AUTORESET, Rows
 from envpool_svc.inputs import bad_input
 from envpool_svc.rollouts import Actor, Policy, evaluate, rollout
-from envpool_svc.tensors import Held, TensorDictCodec, non_tensor, pool_inputs, pool_outputs
+from envpool_svc.tensors import Held, TensorDictCodec, autoreset_codec, non_tensor, pool_inputs, pool_outputs
 
 _NEED_RESET = (FINISHED, UNSET, FAILED, INTERRUPTED)
 
@@ -22,7 +22,7 @@ class Front:
     """See the methods of the same names on AsyncEnvPool, which holds the lock around them."""
 
     def __init__(self, driver: Driver, carry: bool) -> None:
-        self.autoreset = TensorDictCodec(driver, AUTORESET, carry)
+        self.autoreset = autoreset_codec(driver, carry)
         self.no_autoreset = TensorDictCodec(driver, NO_AUTORESET, carry)
         self._driver, self._engine = driver, driver.engine
         self._inputs, self._outputs = driver.part(pool_inputs), driver.part(pool_outputs)

@@ -2,6 +2,7 @@
 
 from envpool_svc.tensors._codec import TensorDictCodec
 from envpool_svc.tensors._device import parse_device, resolve_device
+from envpool_svc.tensors._fast_codec import autoreset_codec
 from envpool_svc.tensors._inputs import Input, Inputs, pool_inputs
 from envpool_svc.tensors._outputs import Outputs, pool_outputs
 from envpool_svc.tensors._roots import Roots
@@ -18,6 +19,7 @@ __all__ = [
     "Roots",
     "TensorDictCodec",
     "as_leaves",
+    "autoreset_codec",
     "flat_key",
     "non_tensor",
     "parse_device",

@@ -36,7 +36,7 @@ class Input(Request):
     __slots__ = ("is_flat", "leaves", "sorting")
 
     def __init__(
-        self, rows: Rows, actions: list[np.ndarray], leaves: Leaves, sorting: Sorting, is_flat: bool
+        self, rows: Rows, actions: Sequence[np.ndarray], leaves: Leaves, sorting: Sorting, is_flat: bool
     ) -> None:
         self.rows, self.actions = rows, actions
         self.leaves, self.sorting, self.is_flat = leaves, sorting, is_flat

@@ -9,10 +9,12 @@ import numpy as np
 from envpool_svc.driver import Driver
 from envpool_svc.errors import SpecError
 from envpool_svc.exchange import Rows
-from envpool_svc.tensors._inputs import Input
+from envpool_svc.tensors._inputs import Input, Sorting
 from envpool_svc.tensors._outputs import pool_outputs
 from envpool_svc.tensors._store import Held
 from envpool_svc.tensors._tensordicts import FlatKey, Leaves
+
+_ALL = Input(None, [], {}, Sorting([], [], []), False)
 
 
 class Roots:
@@ -60,6 +62,16 @@ class Roots:
             outputs, leaves, given = self._outputs, request.leaves, request.sorting.given
             self._root = root = dict(zip(given, map(outputs.recycler.own, map(leaves.get, given))))  # noqa: B905
             root.update(zip(self._supplied[0], outputs.tensors(self._supplied[1])))  # noqa: B905
+
+    def keep(self, root: Leaves) -> None:
+        """Keep a finished root for all envs, in the place of `hold` and `copy`."""
+        self._whole, self._root, self.unstored = _ALL, root, None
+
+    def release(self, root: Leaves) -> bool:
+        """Let go of what `keep` was given, and say whether it was still kept whole."""
+        if is_kept := root is self._root:
+            self._whole, self._root = None, {}
+        return is_kept
 
     def claim(self, rows: Rows) -> tuple[Leaves, bool]:
         """Return the roots of `rows`, and whether they and the schema are all tensors with plain names."""

@@ -237,18 +237,20 @@ class Program:
                 self.pool.send({"env_index": torch.tensor(unfit[:1]), "action": torch.tensor([0])})
 
 
-@pytest.mark.parametrize("nested", [False, True], ids=["array", "dict"])
+@pytest.mark.parametrize("observation", ["array", "array without the fast codec", "dict"])
 @pytest.mark.parametrize(
     ("workers", "signalling", "restarts"),
     [(0, "none", False)]
     + [(len(SHARES), kind, restarts) for kind in ("x86", "portable") for restarts in (False, True)],
 )
 def test_every_row_of_a_random_program_has_its_one_right_value(
-    monkeypatch, workers, signalling, restarts, nested
+    monkeypatch, workers, signalling, restarts, observation
 ):
     if signalling == "portable":
         monkeypatch.setattr(signals, "IS_AVAILABLE", False)
-    make = partial(ModelEnv, nested)
+    if "without" in observation:
+        monkeypatch.setattr("envpool_svc.tensors._fast_codec.IS_ENABLED", False)
+    make = partial(ModelEnv, observation == "dict")
     with AsyncEnvPool(make, workers, num_envs=len(ALL), max_restarts=10**6 * restarts) as pool:
         seeds = range(int(os.environ.get("MODEL_PROGRAMS", 3)))
         seen = sum((Program(pool, restarts, seed).run(250) for seed in seeds), Counter())

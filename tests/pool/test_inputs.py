@@ -7,6 +7,8 @@ from tensordict import TensorDict
 from envpool_svc import AsyncEnvPool, SchemaKeyError, SpecError
 from tests.toy_envs import CountingEnv, Echo
 
+pytestmark = pytest.mark.usefixtures("either_codec")
+
 
 @pytest.fixture
 def pool():

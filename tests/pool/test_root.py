@@ -6,6 +6,7 @@ import torch
 from gymnasium import spaces
 
 from envpool_svc import AsyncEnvPool, SpecError
+from envpool_svc.tensors import Inputs
 from tests.pool.test_data import same
 from tests.toy_envs import CountingEnv, Echo
 
@@ -27,10 +28,21 @@ EDITS = {
 }
 
 
-@pytest.fixture(scope="module")
-def pool():
+pytestmark = pytest.mark.usefixtures("either_codec")
+
+
+@pytest.fixture
+def pool(either_codec):
     with AsyncEnvPool(CountingEnv, 0, num_envs=3, env_kwargs={"episode_length": 2}) as pool:
         yield pool
+
+
+def test_the_common_calls_take_the_fast_codec_unless_it_is_off(pool, either_codec, monkeypatch):
+    td, reads, read = pool.reset(), [], Inputs.read
+    monkeypatch.setattr(Inputs, "read", lambda *arguments: reads.append(1) or read(*arguments))
+    pool.send(pool.step_and_maybe_reset(pool.rand_action(td))[1].set("action", td["action"]))
+    pool.recv(3)
+    assert len(reads) == (0 if either_codec == "fast" else 2)
 
 
 @pytest.mark.parametrize("edit", EDITS)
