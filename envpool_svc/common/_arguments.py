@@ -15,6 +15,8 @@ def require_choice(name: str, value: object, choices: Sequence[object]) -> None:
 
 def require_count(name: str, value: Any, least: int = 1) -> int:
     """Return `value` as an int, or raise unless it is an integer of at least `least`."""
+    if type(value) is int and value >= least:
+        return value  # `recv` comes here on every step, and the check of an abstract class is slow.
     if isinstance(value, bool) or not isinstance(value, numbers.Integral):
         raise TypeError(f"{name} must be an integer, not {value!r}")
     if int(value) < least:

@@ -168,19 +168,8 @@ class Engine:
         supervisor, tickets = self.supervisor, self.tickets
         self.begin()
         due = tickets.count_due(among)
-
-        def missing() -> int:
-            # Nothing more can arrive if too few are due, but an error that has arrived still comes first.
-            if supervisor.faults:
-                return tickets.count_in_flight()
-            return least - due + tickets.count_in_flight(among) if due >= least else 0
-
         if not tickets.all_done():
-            if missing() <= 0 or timeout is not None:
-                supervisor.pump(0)
-            self.lifecycle.wait(
-                missing, self.all_envs, math.inf if timeout is None else monotonic() + timeout
-            )
+            self._await_some(least, due, timeout, among)
         if supervisor.faults or supervisor.warnings.pending:
             self._report(None, remedies.RESUME)
             self.begin()
@@ -269,6 +258,22 @@ class Engine:
     def close(self, deliver_warnings: bool = True) -> None:
         """End the workers."""
         self.lifecycle.close(deliver_warnings)
+
+    def _await_some(self, least: int, due: int, timeout: float | None, among: Rows) -> None:
+        supervisor, tickets = self.supervisor, self.tickets
+        if least == due == self.num_envs and timeout is None:
+            self.lifecycle.wait(None, self.all_envs)
+            return
+
+        def missing() -> int:
+            # Nothing more can arrive if too few are due, but an error that has arrived still comes first.
+            if supervisor.faults:
+                return tickets.count_in_flight()
+            return least - due + tickets.count_in_flight(among) if due >= least else 0
+
+        if missing() <= 0 or timeout is not None:
+            supervisor.pump(0)
+        self.lifecycle.wait(missing, self.all_envs, math.inf if timeout is None else monotonic() + timeout)
 
     def _settle(self, rows: Rows) -> None:
         """Wait until the workers of `rows` have nothing left to do."""

@@ -68,18 +68,22 @@ class Lifecycle:
         `missing` says how many more steps must finish at the least. By default, all in flight must.
         A fault that the pool cannot get past is raised.
         """
-        supervisor = self._supervisor
+        supervisor, max_in_flight = self._supervisor, 0
         while not (supervisor.deaths or supervisor.fatal or self.unusable):
-            # This is counted first, so that a step that finishes meanwhile wakes us early and never late.
-            in_flight = supervisor.tickets.count_in_flight()
-            if (needed := missing() if missing else in_flight) <= 0:
+            if missing:
+                # This is counted first, so that a step that finishes meanwhile wakes us early and never late.
+                in_flight = supervisor.tickets.count_in_flight()
+                if (needed := missing()) <= 0:
+                    break
+                max_in_flight = in_flight - needed
+            elif supervisor.tickets.all_done():
                 break
             now = monotonic()
             if supervisor.faults and any(env in watched for env in supervisor.faults):
                 deadline, watched = min(deadline, now + _FAULT_GRACE_SECONDS), ()
             if now >= deadline:
                 break
-            supervisor.pump(deadline - now, in_flight - needed)
+            supervisor.pump(deadline - now, max_in_flight)
         if not self.unusable and (supervisor.deaths or supervisor.fatal):
             self.unusable = supervisor.fatal or self._death_error()
         if self._must_close:

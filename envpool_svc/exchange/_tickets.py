@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import mmap
 import struct
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
@@ -51,13 +51,23 @@ class Tickets:
     def finish(self, envs: Sequence[int], when: float) -> None:
         """Count steps that ended at the time `when`, once all that they stored can be seen by the parent."""
         if type(envs) is range:
-            memory, times, done = self._memory, 3 * self._stride, self._stride
-            memory[times + 8 * envs.start : times + 8 * envs.stop] = _TIME.pack(when) * len(envs)
-            memory[done + envs.start : done + envs.stop] = memory[envs.start : envs.stop]
+            self.finisher(envs)(when)
         else:
             rows = np.asarray(envs, np.intp)
             self.finished_at[rows] = when
             self._done_array[rows] = self._sent_array[rows]
+
+    def finisher(self, envs: range) -> Callable[[float], None]:
+        """Return `finish` for a run of envs, which touches few objects, since a worker's caches are cold."""
+        memory, count, pack, times = self._memory, len(envs), _TIME.pack, 3 * self._stride
+        sent, done = slice(envs.start, envs.stop), slice(self._stride + envs.start, self._stride + envs.stop)
+        finished_at = slice(times + _TIME.size * envs.start, times + _TIME.size * envs.stop)
+
+        def finish(when: float) -> None:
+            memory[finished_at] = pack(when) * count
+            memory[done] = memory[sent]
+
+        return finish
 
     def take(self, rows: Rows) -> None:
         """Count results that have been handed over, or dropped."""

@@ -163,7 +163,7 @@ class AsyncEnvPool:
 
     def send(self, td: Any) -> None:
         """Start what `step_and_maybe_reset` does, and return at once. `td` may be changed afterwards."""
-        self._driver.send(self._front.autoreset, td)
+        self._driver.send((self._made_front or self._front).autoreset, td)
 
     def recv(
         self, min_get: int = 1, *, max_get: int | None = None, timeout: float | None = None
@@ -176,7 +176,7 @@ class AsyncEnvPool:
         """
         least = require_count("min_get", min_get)
         most = None if max_get is None else require_count("max_get", max_get, least)
-        return self._driver.recv(self._front.autoreset, least, most, timeout)
+        return self._driver.recv((self._made_front or self._front).autoreset, least, most, timeout)
 
     def rand_action(self, td: TensorDict) -> TensorDict:
         """Set a random action in `td`, and return it. Each env's stream follows from its reset seed."""

@@ -22,6 +22,7 @@ class InProcess(Transport):
 
     def __init__(self, factories: Factories, num_envs: int, worker_init: Callable[[], object] | None) -> None:
         super().__init__([range(num_envs)], Tickets(range(num_envs)))
+        self._finish_all = self.tickets.finisher(self.shares[0])
         self._events: list[Event] = []
         self._table = Table()
         board = memoryview(bytearray(segment.BOARD_BYTES)).cast("d")
@@ -39,8 +40,8 @@ class InProcess(Transport):
 
     def step(self, rows: Rows, mode: int) -> None:
         stepped = self._runner.step(mode, None if rows is None else sorted(rows.tolist()))
-        if not self._events:
-            self.tickets.finish(self.shares[0] if stepped is None else stepped, perf_counter())
+        if stepped is None and not self._events:
+            self._finish_all(perf_counter())
         elif stepped != []:
             self._emit(Stepped(stepped, perf_counter()))
 

@@ -42,6 +42,7 @@ def listen(process: Process, slot: int, commands: int, runner: Runner) -> None:
     memory[signals.sleepers.start + slot] = not seconds
     yield_on_waking(inherited.boards)
     seen, was_signalled, lock, reader = memory[command_at], False, threading.Lock(), wire.Reader()
+    finish = None  # It is made once the worker knows its envs.
 
     def answer(stepped: Sequence[int] | None) -> None:
         # The parent finishes these tickets, after it has read all that was sent during the step.
@@ -62,10 +63,13 @@ def listen(process: Process, slot: int, commands: int, runner: Runner) -> None:
             if process.has_spoken:
                 answer(stepped)
             else:
-                tickets.finish(runner.envs, perf_counter())
+                finish = finish or tickets.finisher(runner.envs)
+                finish(perf_counter())
                 with lock:  # This is `fence`, without a new lock each time: no Ctrl-C can leave it held.
                     pass
-                if (limit := wake_below[0]) and tickets.count_in_flight() < limit:
+                if (limit := wake_below[0]) and (
+                    tickets.all_done() if limit == 1 else tickets.count_in_flight() < limit
+                ):
                     os.write(inherited.replies, wire.signal(0, wire.WAKE))
         for _, kind, payload in reader.feed(data) if data else ():
             if kind != wire.MESSAGE:
