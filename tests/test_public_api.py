@@ -40,7 +40,7 @@ PROMISED_MEMBERS = {
     "EnvBase": "reset step observation_spec action_spec reward_spec info_spec check_env_specs auto_specs_",
     "TransformedEnv": "base_env transform",
     "timeit": "start elapsed todict print erase",
-    "ReplayBuffer": "extend sample sample_slices update_priority save load beta",
+    "ReplayBuffer": "extend sample sample_slices episodes update_priority save load beta",
 }
 PROMISED_ARGUMENTS = {
     AsyncEnvPool: "make_env num_workers * num_envs env_kwargs device info_keys extra_keys validate "

@@ -1,13 +1,15 @@
-"""The replay buffer's public face: arguments, locking and sampling."""
+"""The replay buffer's public face: arguments and sampling."""
 
 from __future__ import annotations
 
+import contextlib
+import copy
 import math
 import numbers
 import operator
 import os
-import threading
 import warnings
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -18,11 +20,12 @@ from tensordict import TensorDict, TensorDictBase
 
 from envpool_svc.common import suggestion
 from envpool_svc.errors import PoolStateError
-from envpool_svc.replay import _format, _sequences
+from envpool_svc.replay import _manifest, _sequences
 from envpool_svc.replay._contents import Contents
-from envpool_svc.replay._layout import check_batch
+from envpool_svc.replay._layout import ENV_INDEX, check_batch
 from envpool_svc.replay._ring import Ring
 from envpool_svc.replay._space import Space
+from envpool_svc.replay._transfer import to_host
 from envpool_svc.tensors import parse_device
 
 _SAVED = ("capacity", "batch_size", "device", "n_step", "gamma", "prioritized", "alpha", "beta")
@@ -49,8 +52,9 @@ class ReplayBuffer:
         beta: the exponent of the importance weights; 1 corrects the whole bias. It can be set later.
     """
 
-    # A class attribute, so that a buffer pickled without it has it too.
+    # Class attributes, so that a buffer pickled without them has them too.
     _warned_of_batch_size = False
+    _generator_pid = 0
 
     def __init__(
         self,
@@ -75,7 +79,6 @@ class ReplayBuffer:
         self.beta = beta
         self._generator = np.random.Generator(np.random.PCG64(seed))
         self._contents = Contents(capacity, Space(path), self._alpha if prioritized else None)
-        self._lock = threading.RLock()
 
     @property
     def capacity(self) -> int:
@@ -125,17 +128,12 @@ class ReplayBuffer:
         settings = ", ".join(f"{name}={value!r}" for name, value in self._settings().items())
         return f"<ReplayBuffer of {len(self)} transitions: {settings}>"
 
-    def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name != "_lock"}
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state, _lock=threading.RLock())
-
     def extend(self, transitions: TensorDictBase, source: int | str = 0) -> None:
-        """Store copies of transitions `[n]` or `[N, T]`, except the steps lost to a restart.
+        """Store copies of transitions `[n]` or `[N, T]`, except lost and skipped steps.
 
         Envs may be interleaved in any way, but each env's steps come in the order they were taken.
-        Envs of different `source`s are different envs. After an error, nothing has changed.
+        Envs of different `source`s are different envs, and pools that share one are told apart by their
+        observations. After an error, nothing has changed.
 
         Raises:
             SchemaKeyError: the keys are not those of the first write.
@@ -145,9 +143,19 @@ class ReplayBuffer:
         check_batch(transitions)
         if not isinstance(source, int | str | np.integer):
             raise TypeError(f"source must be an int or a str, but got {source!r}.")
-        if transitions.batch_size.numel():
-            with self._lock:
-                self._contents.extend(transitions, source if isinstance(source, str) else int(source))
+        if not transitions.batch_size.numel():
+            return
+        with self._contents.locked():
+            is_uncertain = self._contents.extend(
+                transitions, source if isinstance(source, str) else int(source)
+            )
+        if is_uncertain:
+            warnings.warn(
+                f"The transitions of source={source!r} seem to come from several pools, and their "
+                "observations do not always show which. Returns and slices stop at such steps. "
+                "Give each pool its own source, as in extend(transitions, source=1).",
+                stacklevel=2,
+            )
 
     def sample(self, batch_size: int | None = None) -> TensorDict:
         """Return transitions `[batch_size]`, drawn with replacement.
@@ -157,11 +165,10 @@ class ReplayBuffer:
         as far as the sequence goes, and its reward is the discounted sum.
 
         Raises:
-            PoolStateError: the buffer is empty.
+            PoolStateError: the buffer is empty, or is a fork's view of files that have changed since.
         """
         count = self._size_of_sample(batch_size)
-        with self._lock:
-            ring = self._filled_ring()
+        with self._sampling() as ring:
             slots = self._draw(count)
             rows = _sequences.read_steps(ring, slots, self._n_step, self._gamma)
             rows["index",] = self._contents.indices(slots)
@@ -178,8 +185,7 @@ class ReplayBuffer:
             PoolStateError: no slice of that length is stored.
         """
         length, count = _count("length", length), self._size_of_sample(batch_size)
-        with self._lock:
-            ring = self._filled_ring()
+        with self._sampling() as ring:
             slots = _sequences.draw_slices(
                 ring, length, count, self._contents.stored, self._draw, self._choose
             )
@@ -187,6 +193,27 @@ class ReplayBuffer:
             rows["index",] = self._contents.indices(slots.ravel())
             rows["weight",] = self._weights(slots[:, 0]).repeat(length)
         return ring.layout.build(rows, (count, length), self._device)
+
+    def episodes(self) -> Iterator[TensorDict]:
+        """Yield each episode that is stored from its first step to its last, as transitions `[T]`.
+
+        They come in the order in which they began, with the keys that were stored. `n_step` does not apply.
+        The buffer may be extended meanwhile: episodes that are overwritten or begun by that are left out.
+        """
+        contents = self._contents
+        with contents.locked():
+            ring = contents.ring
+            if ring is None:
+                return
+            starts = _sequences.episode_starts(ring, contents.stored)
+            contents.require_current()
+        for start in starts:
+            with contents.locked():
+                is_stored = start in contents.stored
+                rows = _sequences.read_episode(ring, start % self.capacity) if is_stored else None
+                contents.require_current()
+            if rows is not None:
+                yield ring.layout.build(rows, (len(rows[ENV_INDEX]),), self._device)
 
     def update_priority(self, index: torch.Tensor | ArrayLike, priority: torch.Tensor | ArrayLike) -> None:
         """Set the priorities of sampled rows. Rows overwritten since they were sampled are ignored.
@@ -197,10 +224,11 @@ class ReplayBuffer:
         """
         if not self.prioritized:
             raise PoolStateError("This buffer has no priorities. Create it with prioritized=True.")
+        index, priority = to_host({"index": index, "priority": priority}).values()
         if isinstance(priority, torch.Tensor):
-            priority = priority.detach().cpu().double().numpy()
+            priority = priority.detach().double().numpy()
         priorities = np.asarray(priority, np.float64).reshape(-1)
-        indices = np.asarray(index.cpu() if isinstance(index, torch.Tensor) else index).reshape(-1)
+        indices = np.asarray(index).reshape(-1)
         if len(priorities) == 1:
             priorities = priorities.repeat(len(indices))
         if len(priorities) != len(indices):
@@ -214,7 +242,7 @@ class ReplayBuffer:
             raise ValueError(
                 f"A priority must be finite and at least 0, as an absolute error is, but got {bad}."
             )
-        with self._lock:
+        with self._contents.locked():
             stop = self._contents.stored.stop
             if indices.dtype.kind not in "iu" or indices.min() < 0 or indices.max() >= stop:
                 raise ValueError(
@@ -228,8 +256,9 @@ class ReplayBuffer:
 
         Raises:
             TypeError: a non-tensor value cannot be saved without pickle. The message lists those that can.
+            FileExistsError: `envpool-run --out` is writing there.
         """
-        with self._lock:
+        with self._contents.locked():
             state = {"settings": self._settings(), "generator": self._generator.bit_generator.state}
             self._contents.save(Path(path).expanduser(), state)
 
@@ -237,7 +266,7 @@ class ReplayBuffer:
     def load(
         cls, path: str | os.PathLike[str], *, mmap_path: str | os.PathLike[str] | None = None, **settings: Any
     ) -> ReplayBuffer:
-        """Return the buffer that `save` or `envpool-run --out` wrote. It runs no pickle, and changes no file.
+        """Return the buffer that `save` or `envpool-run --out` wrote. It runs no pickle, and changes no save.
 
         Args:
             mmap_path: the new buffer's `path`, for data that does not fit in memory.
@@ -254,14 +283,14 @@ class ReplayBuffer:
                 f"load() has no argument {name!r}.{suggestion(name, [*_SAVED, 'seed', 'mmap_path'])}"
             )
         path = Path(path).expanduser()
-        tables, lengths, state = _format.open_saved(path)
-        with _format.reading(path):
-            saved = {name: state["settings"][name] for name in _SAVED} if state else {}
-        buffer = cls(**{"capacity": max(lengths["previous"], 1), **saved, **settings}, path=mmap_path)
-        with _format.reading(path):
-            buffer._contents.load(tables, lengths, state)
-            if state and "seed" not in settings:
-                buffer._generator.bit_generator.state = state["generator"]
+        with _manifest.open_saved(path) as (tables, lengths, state):
+            with _manifest.reading(path):
+                saved = {name: state["settings"][name] for name in _SAVED} if state else {}
+            buffer = cls(**{"capacity": max(lengths["previous"], 1), **saved, **settings}, path=mmap_path)
+            with _manifest.reading(path):
+                buffer._contents.load(tables, lengths, state)
+                if state and "seed" not in settings:
+                    buffer._generator.bit_generator.state = state["generator"]
         return buffer
 
     def _settings(self) -> dict[str, Any]:
@@ -282,10 +311,16 @@ class ReplayBuffer:
             )
         return count
 
-    def _filled_ring(self) -> Ring:
-        if self._contents.ring is None or not len(self):
-            raise PoolStateError("The buffer is empty. Call extend() before sampling.")
-        return self._contents.ring
+    @contextlib.contextmanager
+    def _sampling(self) -> Iterator[Ring]:
+        with self._contents.locked():
+            if self._contents.ring is None or not len(self):
+                raise PoolStateError("The buffer is empty. Call extend() before sampling.")
+            if self._generator_pid != os.getpid():
+                # The generator has a lock of its own, which a thread may have held at a fork.
+                self._generator, self._generator_pid = copy.deepcopy(self._generator), os.getpid()
+            yield self._contents.ring
+            self._contents.require_current()
 
     def _draw(self, count: int) -> np.ndarray:
         contents = self._contents

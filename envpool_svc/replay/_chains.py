@@ -1,36 +1,59 @@
-"""Which stored row each new row follows: the one place that decides what a sequence is."""
+"""Which stored row each new row follows, if its source is one pool. `_rivals` sees to several."""
 
 from __future__ import annotations
+
+from typing import NamedTuple
 
 import numpy as np
 
 from envpool_svc.errors import LimitError
 from envpool_svc.replay._layout import ENDINGS, ENV_INDEX, IS_INIT, RESTARTED, STEP_COUNT, Rows
 
-MOST_ENVS = 2**20
+MAX_ENVS = 2**20
 NO_TAILS = np.empty((2, 0), np.int64)
-"""A column an env: the index of its last row (-1 if nothing can follow), and its next step_count."""
+"""One column per env: the index of its last row (-1 if nothing can follow), and its next step_count."""
+
+
+class Links(NamedTuple):
+    """How the rows of one write join those before them. The arrays have one entry per row, lost or not."""
+
+    envs: np.ndarray
+    steps: np.ndarray
+    is_init: np.ndarray
+    newest: np.ndarray
+    """The index of the row of the same env that came last before it, or -1 if nothing can follow that."""
+    expected: np.ndarray
+    """The `step_count` that would follow `newest`."""
+    previous: np.ndarray
+    """The index of the row that it follows, or -1."""
+    kept: np.ndarray
+    """Only the positions of the rows that were not lost to a restart."""
+    tails: np.ndarray
+    """The source's tails after the write."""
+
+    def to_store(self, rows: Rows) -> tuple[Rows, np.ndarray]:
+        """Return the kept rows, and their `previous`."""
+        if len(self.kept) == len(self.previous):
+            return rows, self.previous
+        return {key: array[self.kept] for key, array in rows.items()}, self.previous[self.kept]
 
 
 def env_indices(rows: Rows) -> np.ndarray:
     """Return the `env_index` of at least one row as int64 `[n]`, or raise if one is out of range."""
     envs = rows[ENV_INDEX].reshape(-1).astype(np.int64, copy=False)
-    if envs.view(np.uint64).max() >= MOST_ENVS:
+    if envs.view(np.uint64).max() >= MAX_ENVS:
         raise LimitError(
-            f"env_index must be from 0 to {MOST_ENVS - 1}, but runs from {envs.min()} to {envs.max()}. "
+            f"env_index must be from 0 to {MAX_ENVS - 1}, but runs from {envs.min()} to {envs.max()}. "
             "Use `source` to keep the envs of several pools apart."
         )
     return envs
 
 
-def link(rows: Rows, start: int, tails: np.ndarray) -> tuple[Rows, np.ndarray, np.ndarray]:
+def link(rows: Rows, start: int, tails: np.ndarray) -> Links:
     """Number `rows` from `start`, leaving out the steps lost to a restart. No argument is changed.
 
     A row follows the previous row of its env if that did not end an episode, and this one is not
     `is_init` and has the next `step_count`.
-
-    Returns:
-        The rows to store, the index of the row that each follows or -1, and the new tails.
     """
     envs = env_indices(rows)
     count = len(envs)
@@ -60,12 +83,9 @@ def link(rows: Rows, start: int, tails: np.ndarray) -> tuple[Rows, np.ndarray, n
     order = (owners.astype(np.uint16) if width <= 2**16 else owners).argsort(kind="stable")
     before = np.empty(width + count, np.int64)
     before[order[1:]] = order[:-1]
-    previous, expected = left.take(before[width:], axis=1)
-    previous[expected != steps] = -1
-    if IS_INIT in rows:
-        previous[rows[IS_INIT].reshape(-1).nonzero()] = -1
+    newest, expected = left.take(before[width:], axis=1)
+    is_init = rows[IS_INIT].reshape(-1).astype(bool) if IS_INIT in rows else np.zeros(count, bool)
+    previous = np.where(is_init | (expected != steps), -1, newest)
     tails = left.take(order[np.bincount(owners).cumsum() - 1], axis=1)
-
-    if kept is not None:
-        return {key: array[kept] for key, array in rows.items()}, previous[kept], tails
-    return rows, previous, tails
+    positions = np.arange(count) if kept is None else kept.nonzero()[0]
+    return Links(envs, steps, is_init, newest, expected, previous, positions, tails)

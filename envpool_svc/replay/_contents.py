@@ -2,25 +2,30 @@
 
 from __future__ import annotations
 
-import shutil
+import contextlib
+import os
+import threading
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from tensordict import TensorDictBase
 
-from envpool_svc.replay import _chains, _values
+from envpool_svc.errors import PoolStateError
+from envpool_svc.replay import _chains, _manifest, _values
 from envpool_svc.replay._format import Lengths, Tables, chunk_rows
-from envpool_svc.replay._layout import Layout, Rows
+from envpool_svc.replay._layout import ENV_INDEX, Layout, Rows
 from envpool_svc.replay._priorities import Priorities
 from envpool_svc.replay._ring import Edit, Ring
-from envpool_svc.replay._space import Space, require_disk, require_memory
+from envpool_svc.replay._rivals import Review, Rivals
+from envpool_svc.replay._space import Space, clear_abandoned, require_disk, require_memory
 
 
 class Contents:
-    """The rows with the indices `stored`, their priorities, and each source's tails.
+    """The rows with the indices `stored`, their priorities, and each source's tails and rivals.
 
-    An index counts the rows ever stored, so it never names another row later.
+    An index counts the rows ever stored, so it never names another row later. Use it within `locked`.
     """
 
     def __init__(self, capacity: int, space: Space, alpha: float | None) -> None:
@@ -30,13 +35,76 @@ class Contents:
         self.ring: Ring | None = None
         self.priorities = None if alpha is None else Priorities(capacity, alpha)
         self.tails: dict[int | str, np.ndarray] = {}
+        self.rivals: dict[int | str, Rivals] = {}
         self._space = space
+        self._locks: dict[int, threading.RLock] = {}
+        self._pending: Sequence[Edit] = ()
 
-    def extend(self, transitions: TensorDictBase, source: int | str) -> None:
+    def __getstate__(self) -> dict[str, Any]:
+        with self.locked():
+            # The last entry is pickled after the arrays, when it can tell whether they changed meanwhile.
+            return {**vars(self), "_locks": {}, "_unchanged": _Unchanged(self)}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        # Earlier releases pickled none of these three.
+        vars(self).update({"rivals": {}, "_locks": {}, "_pending": ()}, **state)
+        vars(self).pop("_unchanged", None)
+
+    @contextlib.contextmanager
+    def locked(self) -> Iterator[None]:
+        """Keep other threads out, and finish a write that a signal handler or a fork has cut into."""
+        # A fork inherits a lock as it was, but not the thread that would release it.
+        pid = os.getpid()
+        with self._locks.get(pid) or self._locks.setdefault(pid, threading.RLock()):
+            if self._pending and not self._space.is_inherited:
+                self._finish()
+            yield
+
+    def require_current(self) -> None:
+        """Raise if what has just been read may be a mixture of rows. Call it after the reading."""
+        if self.ring and self._space.is_inherited and self._space.stop[0] != self.stored.stop:
+            raise PoolStateError(
+                f"This buffer's files in {str(self._space.path)!r} belong to the process from which this one "
+                "was forked, and that has since written other rows to them. Fork after the last extend(), "
+                "share the buffer between threads, or pass it on with save() and load()."
+            )
+
+    def extend(self, transitions: TensorDictBase, source: int | str) -> bool:
+        """Store `transitions`, and return whether they are the first of `source` with an uncertain pool."""
         layout = self.ring.layout if self.ring else Layout.of(transitions)
         rows = layout.flatten(transitions)
-        rows, previous, tails = _chains.link(rows, self.stored.stop, self.tails.get(source, _chains.NO_TAILS))
-        _apply([*self._plan(layout, rows, previous), (self.tails, source, tails)])
+        if not len(rows[ENV_INDEX]):
+            return False
+        links = _chains.link(rows, self.stored.stop, self.tails.get(source, _chains.NO_TAILS))
+        if self._space.is_inherited:
+            self._leave_inherited_files()
+        before = self.rivals.get(source) or Rivals()
+        review = Review(before, layout, self.ring, self.stored, rows, links)
+        edits = self._plan(layout, *links.to_store(rows))
+        if self.ring and review.cuts:
+            edits.insert(1, (self.ring.following, np.array(review.cuts) % self.capacity, -1))
+        self._apply([*edits, (self.tails, source, links.tails), (self.rivals, source, review.rivals)])
+        return review.rivals.has_lost_links and not before.has_lost_links
+
+    def _leave_inherited_files(self) -> None:
+        space = Space(self._space.path)
+        space.stop[0] = self.stored.stop
+        edits = self.ring.plan_move(space) if self.ring else []
+        self.require_current()
+        self._apply([*edits, (vars(self), "_space", space)])
+
+    def _apply(self, edits: list[Edit]) -> None:
+        self._pending = edits
+        try:
+            self._finish()
+        finally:
+            # Ctrl-C, or whatever a signal handler raises, must not leave half a write.
+            self._finish()
+
+    def _finish(self) -> None:
+        for container, key, value in self._pending:
+            container[key] = value
+        self._pending = ()
 
     def set_priorities(self, indices: np.ndarray, priorities: np.ndarray) -> None:
         assert self.priorities is not None
@@ -44,7 +112,7 @@ class Contents:
         slots, priorities = indices[live] % self.capacity, priorities[live]
         highest = float(priorities.max(initial=self.priorities.highest))
         masses = self.priorities.mass(priorities)
-        _apply([(self.priorities, slots, masses), (vars(self.priorities), "highest", highest)])
+        self._apply([(self.priorities, slots, masses), (vars(self.priorities), "highest", highest)])
 
     def _plan(self, layout: Layout, rows: Rows, previous: np.ndarray) -> list[Edit]:
         ring = self.ring or Ring(layout, self.capacity, self._space)
@@ -53,34 +121,51 @@ class Contents:
             edits.append((self.priorities, slots, self.priorities.mass(self.priorities.highest)))
         stop = self.stored.stop + len(previous)
         stored = range(max(self.stored.start, stop - self.capacity), stop)
-        return [*edits, (vars(self), "ring", ring), (vars(self), "stored", stored)]
+        # Forks must learn of the write before the first of their rows changes.
+        return [
+            (self._space.stop, 0, stop),
+            *edits,
+            (vars(self), "ring", ring),
+            (vars(self), "stored", stored),
+        ]
 
     def indices(self, slots: np.ndarray) -> np.ndarray:
         return (slots - self.stored.start) % self.capacity + self.stored.start
 
     def save(self, path: Path, state: dict[str, Any]) -> None:
         """Write new tables under `path`, and publish them with `state` once they are whole."""
-        ring, priorities, first = self.ring, self.priorities, self.stored.start
-        tables, lengths = Tables.create(path, ring.layout if ring else None, priorities is not None)
-        try:
-            if ring is not None:
-                require_disk(ring.nbytes * len(self.stored) // self.capacity, "Saving this buffer", path)
-                slots = np.arange(first, self.stored.stop) % self.capacity
-                following = ring.following[slots]
-                (followed,) = (following >= 0).nonzero()
-                previous = np.full(len(slots), -1)
-                previous[self.indices(following[followed]) - first] = followed
-                for chunk in _chunks(len(slots), ring.layout):
-                    rows = _values.encode(ring.read(slots[chunk], slots[chunk]))
-                    masses = priorities.masses[slots[chunk]] if priorities else None
-                    lengths = tables.append(lengths, rows, previous[chunk], masses)
+        highest = self.priorities.highest if self.priorities else 1.0
+        state = {
+            **state,
+            "first_index": self.stored.start,
+            "tails": [[source, columns.tolist()] for source, columns in self.tails.items()],
+            "rivals": [[source, rivals.to_json()] for source, rivals in self.rivals.items()],
+            "highest_priority": highest,
+        }
+        clear_abandoned(path)
+        layout = self.ring.layout if self.ring else None
+        with _manifest.new_tables(path, layout, self.priorities is not None) as tables:
+            lengths = tables.begin()
+            if self.ring is not None:
+                needed = self.ring.nbytes * len(self.stored) // self.capacity
+                require_disk(needed, "Saving this buffer", path)
+                lengths = self._append_rows(self.ring, tables, lengths)
             tables.commit(lengths, durable=True)
-        except BaseException:
-            shutil.rmtree(tables.directory)
-            raise
-        tails = [[source, columns.tolist()] for source, columns in self.tails.items()]
-        highest = priorities.highest if priorities else 1.0
-        tables.publish({**state, "first_index": first, "tails": tails, "highest_priority": highest})
+            self.require_current()
+            _manifest.require_no_run(path)
+            _manifest.publish(tables, state)
+
+    def _append_rows(self, ring: Ring, tables: Tables, lengths: Lengths) -> Lengths:
+        slots = np.arange(self.stored.start, self.stored.stop) % self.capacity
+        following = ring.following[slots]
+        (followed,) = (following >= 0).nonzero()
+        previous = np.full(len(slots), -1)
+        previous[self.indices(following[followed]) - self.stored.start] = followed
+        for chunk in _chunks(len(slots), ring.layout):
+            rows = _values.encode(ring.read(slots[chunk], slots[chunk]))
+            masses = self.priorities.masses[slots[chunk]] if self.priorities else None
+            lengths = tables.append(lengths, rows, previous[chunk], masses)
+        return lengths
 
     def load(self, tables: Tables, lengths: Lengths, state: dict[str, Any]) -> None:
         """Fill these empty contents from saved tables. A streamed run has an empty `state`."""
@@ -96,8 +181,9 @@ class Contents:
             raise ValueError("the links between rows do not form sequences")
         previous = np.where(previous >= 0, previous + first, -1)
         self.ring = Ring(tables.layout, self.capacity, self._space)
+        self._space.stop[0] = first
         for chunk in _chunks(len(previous), tables.layout):
-            _apply(self._plan(tables.layout, tables.read(lengths, chunk), previous[chunk]))
+            self._apply(self._plan(tables.layout, tables.read(lengths, chunk), previous[chunk]))
         for source, columns in state.get("tails", []):
             self.tails[source] = np.array(columns, np.int64).reshape(2, -1)
             last = self.tails[source][0]
@@ -105,6 +191,8 @@ class Contents:
                 raise ValueError("the last rows of some envs are missing")
             # A larger capacity would take rows that were overwritten before the save for stored ones.
             last[last < first] = -1
+        for source, rivals in state.get("rivals", []):
+            self.rivals[source] = Rivals.from_json(rivals)
         if self.priorities is not None and "mass" in lengths:
             indices = np.arange(self.stored.start, self.stored.stop)
             masses = tables.whole(lengths, "mass")[indices - first]
@@ -116,6 +204,23 @@ class Contents:
             self.priorities[indices % self.capacity] = masses
 
 
+class _Unchanged:
+    """Refuses to be pickled or copied once rows have been added to `contents`."""
+
+    def __init__(self, contents: Contents) -> None:
+        self._contents, self._stored = contents, contents.stored
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        with self._contents.locked():
+            self._contents.require_current()
+            if self._contents.stored != self._stored:
+                raise PoolStateError(
+                    "The buffer was extended while it was being pickled or copied, so the copy would mix "
+                    "rows. Use save(), which makes other threads wait."
+                )
+        return tuple, ()
+
+
 def _integer(value: Any) -> int:
     if type(value) is not int or value < 0:
         raise ValueError(f"{value!r} is not an index")
@@ -125,13 +230,3 @@ def _integer(value: Any) -> int:
 def _chunks(count: int, layout: Layout) -> list[np.ndarray]:
     step = chunk_rows(layout)
     return [np.arange(start, min(start + step, count)) for start in range(0, count, step)]
-
-
-def _apply(edits: list[Edit]) -> None:
-    try:
-        for container, key, value in edits:
-            container[key] = value
-    except KeyboardInterrupt:
-        # Callers catch Ctrl-C in order to save, so it must not leave half a write.
-        _apply(edits)
-        raise

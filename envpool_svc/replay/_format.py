@@ -1,4 +1,4 @@
-"""The saved format, which docs/replay.md describes: a manifest, and tables that only grow.
+"""The tables of the saved format, which docs/replay.md describes. They only grow.
 
 The tables are the files of a memory-mapped TensorDict. They are written here with plain appends, since
 their final lengths are not known, and read without `load_memmap`, which skips missing files and
@@ -7,32 +7,24 @@ follows metadata to pickles.
 
 from __future__ import annotations
 
-import contextlib
 import json
 import math
 import os
 import re
-import secrets
-import shutil
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from envpool_svc.common import plain
-from envpool_svc.errors import LimitError
 from envpool_svc.replay import _values
+from envpool_svc.replay._files import naming
 from envpool_svc.replay._layout import Key, Layout, Leaf, Rows, same
 
-VERSION = 1
-MANIFEST = "envpool-replay.json"
 CHUNK_BYTES = 8 * 2**20
 
 Lengths = dict[str, int]
 """The number of valid rows in each table. Whatever a file holds beyond that is unfinished."""
 
-_TABLES_DIRECTORY = re.compile(r"tables-[0-9a-f]{16}")
 _INT64, _BYTE = np.dtype(np.int64), np.dtype(np.uint8)
 
 
@@ -63,18 +55,21 @@ def _tables(
     return names, tables
 
 
-def _replace(path: Path, content: Any, durable: bool) -> None:
-    temporary = path.with_name(f"{path.name}.partial")
-    temporary.write_text(json.dumps(content, indent=1) + "\n")
+def replace_json(path: Path, content: Any, scratch: Path, durable: bool) -> None:
+    """Replace `path` in one step, by way of the directory `scratch`, to which no other process writes."""
+    temporary = scratch / f"{path.name}.partial"
+    with naming(path):
+        temporary.write_text(json.dumps(content, indent=1) + "\n")
     if durable:
-        _sync(temporary)
+        sync(temporary)
     os.replace(temporary, path)
 
 
-def _sync(path: Path) -> None:
+def sync(path: Path) -> None:
     descriptor = os.open(path, os.O_RDONLY)
     try:
-        os.fsync(descriptor)
+        with naming(path):
+            os.fsync(descriptor)
     finally:
         os.close(descriptor)
 
@@ -85,15 +80,14 @@ class Tables:
     def __init__(self, directory: Path, layout: Layout | None, prioritized: bool) -> None:
         self.directory = directory
         self.layout = layout
+        self.prioritized = prioritized
         self._names, self._tables = _tables(layout, prioritized)
 
-    @classmethod
-    def create(cls, path: Path, layout: Layout | None, prioritized: bool = False) -> tuple[Tables, Lengths]:
-        tables = cls(path / f"tables-{secrets.token_hex(8)}", layout, prioritized)
-        tables.directory.mkdir(parents=True)
-        for table in tables._tables:
-            tables._file(table).touch()
-        return tables, dict.fromkeys(tables._tables, 0)
+    def begin(self) -> Lengths:
+        """Create the files, and return the lengths of empty tables."""
+        for table in self._tables:
+            self._file(table).touch()
+        return dict.fromkeys(self._tables, 0)
 
     def append(
         self, lengths: Lengths, rows: Rows, previous: np.ndarray, masses: np.ndarray | None = None
@@ -142,7 +136,7 @@ class Tables:
             ends = lengths[f"{table}.json"] + sizes.cumsum()
             self._put(lengths, f"{table}.json", np.frombuffer(b"".join(array.flat), _BYTE))
             array = np.stack((ends - sizes, ends), axis=1).reshape(*array.shape, 2)
-        with open(self._file(table), "r+b") as file:
+        with naming(self._file(table)), open(self._file(table), "r+b") as file:
             file.seek(lengths[table] * self._row_bytes(table))
             file.write(np.ascontiguousarray(array).reshape(-1).view(_BYTE).data)
         lengths[table] += len(array)
@@ -191,10 +185,10 @@ class Tables:
                 "is_nested": False,
             }
             if durable:
-                _sync(self._file(table))
-        _replace(self.directory / "meta.json", meta, durable)
+                sync(self._file(table))
+        replace_json(self.directory / "meta.json", meta, self.directory, durable)
         if durable:
-            _sync(self.directory)
+            sync(self.directory)
 
     def _true_dtypes(self) -> dict[str, Any]:
         leaves: dict[Key, Leaf] = self.layout.leaves if self.layout else {}
@@ -210,70 +204,9 @@ class Tables:
                 raise ValueError(f"{self._file(table).name} has {found:,} of its {needed:,} bytes")
         return lengths
 
-    def publish(self, state: dict[str, Any]) -> None:
-        """Point the manifest at these committed tables in one step, then delete those it replaces."""
-        path = self.directory.parent
-        manifest = {
-            "version": VERSION,
-            "tables": self.directory.name,
-            "layout": self.layout and self.layout.to_json(),
-            "prioritized": "mass" in self._tables,
-            "state": state,
-        }
-        _replace(path / MANIFEST, manifest, durable=True)
-        _sync(path)
-        for entry in path.iterdir():
-            if _TABLES_DIRECTORY.fullmatch(entry.name) and entry != self.directory:
-                shutil.rmtree(entry)
-
     def _file(self, table: str) -> Path:
         return self.directory / f"{table}.memmap"
 
     def _row_bytes(self, table: str) -> int:
         dtype, shape = self._tables[table]
         return math.prod(shape) * dtype.itemsize
-
-
-@contextlib.contextmanager
-def reading(path: Path) -> Iterator[None]:
-    """Report whatever goes wrong in interpreting the files under `path` as damage to them."""
-    try:
-        yield
-    except LimitError:
-        raise
-    except (ValueError, LookupError, TypeError, OverflowError, RecursionError, FileNotFoundError) as error:
-        raise ValueError(
-            f"The replay buffer in {str(path)!r} is truncated or damaged "
-            f"({type(error).__name__}: {plain(str(error))}). Copy or save it again."
-        ) from error
-
-
-def remove(path: Path) -> None:
-    """Delete what is saved in `path`. Other files there are the user's, and stay."""
-    (path / MANIFEST).unlink()
-    for entry in list(path.iterdir()):
-        if _TABLES_DIRECTORY.fullmatch(entry.name):
-            shutil.rmtree(entry)
-
-
-def open_saved(path: Path) -> tuple[Tables, Lengths, dict[str, Any]]:
-    """Return the tables under `path`, their lengths, and the state that was published with them."""
-    if not (path / MANIFEST).is_file():
-        raise FileNotFoundError(
-            f"There is no saved replay buffer in {str(path)!r}: it has no {MANIFEST}. "
-            "Give a directory written by ReplayBuffer.save or `envpool-run --out`."
-        )
-    with reading(path):
-        manifest = json.loads((path / MANIFEST).read_bytes())
-        newer = manifest["version"] > VERSION
-    if newer:
-        raise ValueError(
-            f"The replay buffer in {str(path)!r} has format version {manifest['version']}, which is newer "
-            f"than the version {VERSION} that this release reads. Upgrade envpool-svc."
-        )
-    with reading(path):
-        if not _TABLES_DIRECTORY.fullmatch(manifest["tables"]):
-            raise ValueError(f"{manifest['tables']!r} is not the name of a directory of tables")
-        layout = None if manifest["layout"] is None else Layout.from_json(manifest["layout"])
-        tables = Tables(path / manifest["tables"], layout, manifest["prioritized"])
-        return tables, tables.committed(), dict(manifest["state"])

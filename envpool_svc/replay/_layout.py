@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import functools
 import math
 from collections.abc import Mapping
 from typing import Any, NamedTuple
@@ -13,6 +14,7 @@ from tensordict import NonTensorData, NonTensorStack, TensorDict, TensorDictBase
 
 from envpool_svc.common import plain, suggestion, table
 from envpool_svc.errors import Problem, SchemaKeyError, SpecError
+from envpool_svc.replay._transfer import to_device, to_host
 
 Key = tuple[str, ...]
 Rows = dict[Key, np.ndarray]
@@ -20,7 +22,7 @@ Rows = dict[Key, np.ndarray]
 
 ENV_INDEX, STEP_COUNT = ("env_index",), ("step_count",)
 REWARD, TERMINATED = ("next", "reward"), ("next", "terminated")
-IS_INIT, RESTARTED = ("is_init",), ("next", "restarted")
+IS_INIT, RESTARTED, SKIPPED = ("is_init",), ("next", "restarted"), ("next", "skipped")
 ENDINGS = (TERMINATED, ("next", "truncated"), ("next", "done"))
 
 _REQUIRED: tuple[Key, ...] = (ENV_INDEX, STEP_COUNT, REWARD, TERMINATED)
@@ -84,7 +86,7 @@ class Layout:
         nodes: dict[Key, tuple[int, ...]] = {}
         values = _entries(transitions, nodes)
         rank = transitions.batch_dims
-        leaves = {key: _describe(value, rank) for key, value in values.items()}
+        leaves = {key: _describe(value, rank) for key, value in values.items() if key != SKIPPED}
         return cls(leaves, {key: shape[rank:] for key, shape in nodes.items()})
 
     @classmethod
@@ -107,9 +109,20 @@ class Layout:
     def __str__(self) -> str:
         return table([[f"  {name(key)}", str(leaf)] for key, leaf in self.leaves.items()])
 
+    @functools.cached_property
+    def observations(self) -> list[Key]:
+        """The root keys whose values a row takes over from the `next` of the row before it."""
+        twins = [key for key, leaf in self.leaves.items() if self.leaves.get(("next", *key)) == leaf]
+        return [key for key in twins if "observation" in key] or twins
+
     def flatten(self, transitions: TensorDictBase) -> Rows:
-        """Return the rows of `[n]` or `[N, T]` transitions. They may share memory with the input."""
-        values = _entries(transitions, {})
+        """Return the rows of `[n]` or `[N, T]` transitions, without those that only reset their env.
+
+        They may share memory with the input.
+        """
+        values = to_host(_entries(transitions, {}))
+        # A buffer saved by an earlier release may hold a key of this name, which is then the user's own.
+        skipped = None if SKIPPED in self.leaves else values.pop(SKIPPED, None)
         if values.keys() != self.leaves.keys():
             raise self._mismatch(values)
         batch = transitions.batch_size
@@ -124,11 +137,16 @@ class Layout:
             if array.shape[rank:] != leaf.shape and _squeezed(array.shape[rank:]) != _squeezed(leaf.shape):
                 raise _disagreement(key, leaf, _describe(value, rank))
             rows[key] = array.reshape(count, *leaf.shape)
-        return rows
+        if skipped is None:
+            return rows
+        _require_flag(SKIPPED, _describe(skipped, rank))
+        kept = _to_numpy(skipped).reshape(-1) == 0
+        return rows if kept.all() else {key: array[kept] for key, array in rows.items()}
 
     def build(self, rows: Rows, batch: tuple[int, ...], device: torch.device) -> TensorDict:
         """Return `rows`, which it takes over, as a TensorDict. Keys outside the layout join the root."""
         contents: dict[Key, dict[str, Any]] = {key: {} for key in self.nodes}
+        is_host = device.type == "cpu"
         for key, array in rows.items():
             if len(batch) > 1:
                 array = array.reshape(batch + array.shape[1:])
@@ -139,7 +157,7 @@ class Layout:
             tensor = torch.from_numpy(array)
             if leaf is not None and leaf.dtype is not None and leaf.dtype not in _IN_NUMPY:
                 tensor = tensor.view(leaf.dtype)
-            contents[key[:-1]][key[-1]] = tensor
+            contents[key[:-1]][key[-1]] = tensor if is_host else to_device(tensor, device)
         for key in reversed(self.nodes):
             node = TensorDict(contents[key], batch + self.nodes[key], device=device, non_blocking=False)
             if key:
@@ -163,9 +181,8 @@ class Layout:
                     str(self),
                 )
         for key in (ENV_INDEX, STEP_COUNT, IS_INIT, RESTARTED, *ENDINGS):
-            leaf = self.leaves.get(key)
-            if leaf and (leaf.dtype not in _IN_NUMPY or _squeezed(leaf.shape)):
-                raise _disagreement(key, "one integer or flag a row", leaf)
+            if key in self.leaves:
+                _require_flag(key, self.leaves[key])
         if self.leaves[REWARD].dtype not in _IN_NUMPY:
             raise _disagreement(REWARD, "a tensor with a NumPy dtype, such as float32", self.leaves[REWARD])
 
@@ -218,6 +235,11 @@ def _describe(value: Any, rank: int) -> Leaf:
 
 def _squeezed(shape: tuple[int, ...]) -> list[int]:
     return [length for length in shape if length != 1]
+
+
+def _require_flag(key: Key, leaf: Leaf) -> None:
+    if leaf.dtype not in _IN_NUMPY or _squeezed(leaf.shape):
+        raise _disagreement(key, "one integer or flag a row", leaf)
 
 
 def _disagreement(key: Key, expected: Leaf | str, found: Leaf) -> SpecError:

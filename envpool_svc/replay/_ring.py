@@ -148,6 +148,17 @@ class Ring:
         ]
         return move.slots, edits
 
+    def plan_move(self, space: Space) -> list[Edit]:
+        """Copy the values to `space`, and return the edits that put the copies in their place."""
+        space.require(self.nbytes, "A forked process's own copy of this buffer")
+        edits: list[Edit] = [(self._singles, key, space.copy(array)) for key, array in self._singles.items()]
+        for pair in self._pairs.values():
+            edits += [
+                (vars(pair), "root", space.copy(pair.root)),
+                (vars(pair), "spare", space.copy(pair.spare)),
+            ]
+        return [*edits, (vars(self), "_space", space)]
+
     def take(self, key: Key, slots: np.ndarray) -> np.ndarray:
         """Return a copy of one key's values."""
         if key in self._singles:

@@ -1,4 +1,4 @@
-"""Walks along the links between rows: n-step returns and slices."""
+"""Walks along the links between rows: n-step returns, slices and episodes."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ from collections.abc import Callable
 import numpy as np
 
 from envpool_svc.errors import PoolStateError
-from envpool_svc.replay._layout import REWARD, TERMINATED, Key, Layout, Rows
+from envpool_svc.replay._layout import ENDINGS, IS_INIT, REWARD, STEP_COUNT, TERMINATED, Key, Layout, Rows
 from envpool_svc.replay._ring import Ring
 
 
@@ -122,6 +122,27 @@ def draw_slices(
             f"{lengths.max()}. Ask for shorter slices, or store more steps."
         )
     return _walk(ring.following, choose(slots[lengths >= length], count), length).T
+
+
+def episode_starts(ring: Ring, stored: range) -> list[int]:
+    """Return the indices of the stored rows that begin an episode."""
+    indices = np.arange(stored.start, stored.stop)
+    slots = indices % ring.capacity
+    begins = (
+        ring.take(IS_INIT, slots) != 0 if IS_INIT in ring.layout.leaves else ring.take(STEP_COUNT, slots) == 0
+    )
+    return indices[begins.reshape(-1)].tolist()
+
+
+def read_episode(ring: Ring, start: int) -> Rows | None:
+    """Return the rows from the slot `start` to the end of its episode, or None if some are not stored."""
+    path = [start]
+    while (slot := ring.following.item(path[-1])) >= 0:
+        path.append(slot)
+    slots = np.array(path)
+    if not any(ring.take(key, slots[-1:]).any() for key in ENDINGS if key in ring.layout.leaves):
+        return None
+    return ring.read(slots, slots)
 
 
 def _lengths(following: np.ndarray) -> np.ndarray:

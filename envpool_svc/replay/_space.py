@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import mmap
 import os
 import shutil
 import tempfile
@@ -15,6 +16,9 @@ import numpy as np
 from envpool_svc.common import size
 from envpool_svc.errors import LimitError
 from envpool_svc.exchange.machine import available_memory
+from envpool_svc.replay._files import Folders, naming
+
+_LIVE = Folders("live", "lock", needs_locks=True)
 
 
 def require_memory(needed: int, what: str) -> None:
@@ -36,15 +40,29 @@ def require_disk(needed: int, what: str, directory: Path) -> None:
 
 
 class Space:
-    """Allocates arrays in memory, or as files in a new directory under `path` that lasts as long as it."""
+    """Allocates arrays in memory, or as files in a new directory under `path` that lasts as long as it.
+
+    A fork gets a copy of memory, but shares the files. So `stop[0]`, which it shares too, holds the index
+    up to which rows have been written to them.
+    """
 
     def __init__(self, path: str | os.PathLike[str] | None = None) -> None:
+        self.path = None if path is None else Path(path).expanduser().absolute()
+        self.stop = np.zeros(1, np.int64)
         self._directory = None
-        if path is not None:
-            parent = Path(path).expanduser().absolute()
-            parent.mkdir(parents=True, exist_ok=True)
-            self._directory = Path(tempfile.mkdtemp(prefix="live-", dir=parent))
-            weakref.finalize(self, _remove, self._directory, os.getpid())
+        self._owner = os.getpid()
+        if self.path is not None:
+            self.stop = np.frombuffer(mmap.mmap(-1, self.stop.nbytes), np.int64)
+            clear_abandoned(self.path)
+            self._directory, lock = _LIVE.create(self.path, 0o700)
+            weakref.finalize(self, _remove, self._directory, self._owner)
+            # Finalizers run in reverse order at exit, and NFS keeps a folder while a file in it is open.
+            weakref.finalize(self, lock.release)
+
+    @property
+    def is_inherited(self) -> bool:
+        """Whether the files are those of a process from which this one was forked."""
+        return self.path is not None and self._owner != os.getpid()
 
     def __reduce__(self) -> tuple[Any, ...]:
         # Arrays are pickled by value, so a copy lives in memory and never writes to these files.
@@ -62,13 +80,27 @@ class Space:
         if self._directory is None or dtype.hasobject or not nbytes:
             return np.empty(shape, dtype)
         descriptor, filename = tempfile.mkstemp(suffix=".memmap", dir=self._directory)
-        with open(descriptor, "r+b") as file:
-            if hasattr(os, "posix_fallocate"):
-                # Writing to a hole in a mapped file on a full disk is a SIGBUS, so claim the blocks now.
-                os.posix_fallocate(descriptor, 0, nbytes)
-            mapped = np.memmap(file, dtype, "r+", shape=shape)
+        try:
+            with naming(Path(filename)), open(descriptor, "r+b") as file:
+                if hasattr(os, "posix_fallocate"):
+                    # Writing to a hole in a mapped file on a full disk is a SIGBUS, so claim the blocks now.
+                    os.posix_fallocate(descriptor, 0, nbytes)
+                mapped = np.memmap(file, dtype, "r+", shape=shape)
+        except OSError:
+            os.unlink(filename)
+            raise
         weakref.finalize(mapped.base, _remove, Path(filename), os.getpid())
         return np.asarray(mapped)
+
+    def copy(self, array: np.ndarray) -> np.ndarray:
+        copied = self.empty(array.shape, array.dtype)
+        copied[...] = array
+        return copied
+
+
+def clear_abandoned(path: Path) -> None:
+    """Delete the files under `path` of buffers whose processes were killed."""
+    _LIVE.clear(path)
 
 
 def _remove(path: Path, owner: int) -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import time
 from pathlib import Path
@@ -11,9 +12,9 @@ import numpy as np
 from tensordict import TensorDictBase
 
 from envpool_svc.errors import PoolStateError
-from envpool_svc.replay import _chains, _values
-from envpool_svc.replay._format import CHUNK_BYTES, MANIFEST, Lengths, Tables
-from envpool_svc.replay._layout import Layout, Rows, check_batch
+from envpool_svc.replay import _chains, _manifest, _values
+from envpool_svc.replay._format import CHUNK_BYTES, Lengths, Tables
+from envpool_svc.replay._layout import ENV_INDEX, Layout, Rows, check_batch
 
 _SECONDS_BETWEEN_COMMITS = 1.0
 _MOST_PENDING_BATCHES = 512
@@ -42,14 +43,13 @@ class RunWriter:
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self.path = Path(path).expanduser().absolute()
         self.path.mkdir(parents=True, exist_ok=True)
-        if (self.path / MANIFEST).exists():
-            raise FileExistsError(
-                f"{str(self.path)!r} already holds a run. Choose another directory, or delete that one."
-            )
         self._closed = False
         self._pending_bytes = 0
         self._committed_at = time.monotonic()
-        self._progress = self._begin(None)
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(_manifest.running(self.path))
+            self._progress = self._begin(None)
+            self._release = stack.pop_all().close
 
     def __enter__(self) -> RunWriter:
         return self
@@ -59,7 +59,7 @@ class RunWriter:
 
     @property
     def rows(self) -> int:
-        """The number of transitions on disk: after `close`, all but those lost to a restart."""
+        """The number of transitions on disk: after `close`, all but the lost and the skipped ones."""
         return self._progress.lengths["previous"]
 
     def append(self, transitions: TensorDictBase) -> None:
@@ -71,6 +71,8 @@ class RunWriter:
             return
         layout = self._progress.tables.layout or Layout.of(transitions)
         rows = {key: array.copy() for key, array in _values.encode(layout.flatten(transitions)).items()}
+        if not len(rows[ENV_INDEX]):
+            return
         _chains.env_indices(rows)
         if self._progress.tables.layout is None:
             self._progress = self._begin(layout)
@@ -92,20 +94,24 @@ class RunWriter:
         except KeyboardInterrupt:
             self.close()
             raise
+        finally:
+            self._release()
 
     def _begin(self, layout: Layout | None) -> _Progress:
-        tables, lengths = Tables.create(self.path, layout)
-        tables.commit(lengths, durable=True)
-        tables.publish({})
+        # Once published, the tables need no lock, since no save replaces a run that is under way.
+        with _manifest.new_tables(self.path, layout) as tables:
+            lengths = tables.begin()
+            tables.commit(lengths, durable=True)
+            _manifest.publish(tables, {})
         return _Progress(tables, lengths, _chains.NO_TAILS, [])
 
     def _flush(self) -> None:
         tables, lengths, tails, pending = self._progress
         if pending:
             rows = {key: np.concatenate([batch[key] for batch in pending]) for key in pending[0]}
-            rows, previous, tails = _chains.link(rows, lengths["previous"], tails)
-            lengths = tables.append(lengths, rows, previous)
-            self._progress = _Progress(tables, lengths, tails, [])
+            links = _chains.link(rows, lengths["previous"], tails)
+            lengths = tables.append(lengths, *links.to_store(rows))
+            self._progress = _Progress(tables, lengths, links.tails, [])
         # Tables with no layout never change, and an interrupted first append may have replaced them.
         if tables.layout is not None:
             tables.commit(lengths)

@@ -13,6 +13,7 @@ from tensordict import NonTensorData, NonTensorStack, TensorDict, lazy_stack
 
 from envpool_svc import PoolStateError, ReplayBuffer, SchemaKeyError, SpecError
 from envpool_svc.errors import LimitError
+from envpool_svc.replay._transfer import in_one_transfer
 from tests.replay.model import Envs, Model, batch, ctrl_c_at_line, plain
 
 
@@ -466,3 +467,47 @@ def test_an_agents_return_ends_where_the_agent_does(flag, rewards, discount):
     buffer.extend(transitions)
     assert by_index(buffer, ("next", "team", "reward"))[0] == rewards
     assert by_index(buffer, "discount")[0] == [discount]
+
+
+def test_inference_mode_may_come_and_go():
+    def half(start):
+        return numbers(2, start).set("value", torch.ones(2, dtype=torch.bfloat16))
+
+    buffer = ReplayBuffer(4, prioritized=True)
+    with torch.inference_mode():
+        buffer.extend(half(0))
+        inside = buffer.sample(2)
+    buffer.extend(half(2))
+    buffer.update_priority(inside["index"], inside["value"])
+    weight = torch.ones((), requires_grad=True)
+    (buffer.sample(3)["value"] * weight).sum().backward()
+    assert (len(buffer), weight.grad) == (4, 3)
+
+
+def test_tensors_of_any_type_and_stride_survive_one_transfer():
+    grid = torch.arange(12).reshape(3, 4)
+    tensors = {
+        "flags": grid[:, :1] > 3,
+        "half": grid.bfloat16().requires_grad_().T,
+        "column": grid[:, 1],
+        "one": grid[:1, 1],
+        "expanded": torch.tensor(2.0).expand(3),
+        "scalar": torch.tensor(1 + 2j).conj(),
+    }
+    torch.testing.assert_close(in_one_transfer(tensors), tensors, rtol=0, atol=0)
+
+
+@pytest.mark.cuda
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
+def test_a_write_waits_for_the_gpu_once_and_a_sample_never():
+    buffer, transitions = ReplayBuffer(10, device="cuda"), numbers(5).to("cuda")
+    torch.cuda.set_sync_debug_mode("warn")
+    try:
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            buffer.extend(transitions)
+            after_write = len(caught)
+            buffer.sample(4)
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert (after_write, len(caught)) == (1, 1)
