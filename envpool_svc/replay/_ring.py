@@ -167,6 +167,12 @@ class Ring:
             return self._pairs[key].root.take(slots, axis=0)
         return self._twins[key].nexts(slots)
 
+    def last_nexts(self, key: Key, slots: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Return an array, and where in it a root key's next values are for rows that none follows yet."""
+        if key in self._pairs:
+            return self._pairs[key].spare, ~self._pairs[key].where.take(slots)
+        return self._singles[("next", *key)], slots
+
     def read(self, slots: np.ndarray, last: np.ndarray) -> Rows:
         """Return copies of the rows in `slots`, with `next` taken from the rows in `last`."""
         return {key: self.take(key, last if key[0] == "next" else slots) for key in self.layout.leaves}

@@ -13,6 +13,7 @@ From then on a row follows only the one candidate whose next observation it has.
 from __future__ import annotations
 
 import dataclasses
+import functools
 import zlib
 from collections.abc import Iterable
 from typing import Any, NamedTuple
@@ -57,6 +58,11 @@ class Rivals:
     is_shared: bool = False
     has_lost_links: bool = False
 
+    @functools.cached_property
+    def steps(self) -> np.ndarray:
+        """The step counts at which any env has a rival, in order."""
+        return np.array(sorted(set().union(*(env.waiting for env in self.envs.values()))), np.int64)
+
     def to_json(self) -> list[Any]:
         envs = [[number, list(env.waiting.items()), *env[1:]] for number, env in self.envs.items()]
         return [envs, self.is_shared, self.has_lost_links]
@@ -87,30 +93,36 @@ class Review:
         self._keys = layout.observations
         self._roots = [rows[key] for key in self._keys]
         breaks = (links.previous < 0) & ((links.newest >= 0) | ~links.is_init)
-        differs = self._differs_from_earlier_write()
-        if not (rivals.envs or breaks.any() or differs.any()):
-            return
+        differs = self._differing_positions()
+        if not np.count_nonzero(breaks) and not len(differs):
+            # Nothing adds a rival, so only the rows at the step of a known one need a look.
+            (positions,) = _is_among(links.steps, rivals.steps).nonzero()
+            if not len(positions):
+                return
+        else:
+            positions = np.arange(len(breaks))
         self.rivals = dataclasses.replace(rivals, envs=dict(rivals.envs))
-        columns = (column.tolist() for column in (links.envs, links.steps, breaks, differs))
-        for position, (number, step, is_break, is_different) in enumerate(zip(*columns, strict=True)):
+        different = set(differs)
+        columns = (column[positions].tolist() for column in (links.envs, links.steps, breaks))
+        for position, number, step, is_break in zip(positions.tolist(), *columns, strict=True):
             env = self.rivals.envs.get(number, _NEW_ENV)
-            if is_break or (is_different and (step in env.waiting or not env.is_changed)):
+            if is_break or (position in different and (step in env.waiting or not env.is_changed)):
                 self._place(position, number, step)
             elif step in env.waiting:
                 checksum = _checksum(roots[position] for roots in self._roots)
-                if self.rivals.is_shared or any(rival.checksum == checksum for rival in env.waiting[step]):
+                if self.rivals.is_shared or checksum in [rival.checksum for rival in env.waiting[step]]:
                     self._place(position, number, step)
 
-    def _differs_from_earlier_write(self) -> np.ndarray:
-        """Return where a row follows a stored one without having its next observation."""
+    def _differing_positions(self) -> list[int]:
+        """Return the rows that follow a stored one without having its next observation."""
         previous = self._links.previous
-        differs = np.zeros(len(previous), bool)
         (joins,) = ((previous >= self._stored.start) & (previous < self._stored.stop)).nonzero()
+        differs: list[int] = []
         if self._ring is not None and len(joins):
-            slots = previous[joins] % self._ring.capacity
+            slots = previous.take(joins) % self._ring.capacity
             for key, roots in zip(self._keys, self._roots, strict=True):
-                nexts = self._ring.take(("next", *key), slots)
-                differs[joins[~same(nexts, np.arange(len(joins)), roots, joins)]] = True
+                held, at = self._ring.last_nexts(key, slots)
+                differs += joins[~same(held, at, roots, joins)].tolist()
         return differs
 
     def _place(self, position: int, number: int, step: int) -> None:
@@ -178,6 +190,13 @@ class Review:
             return None
         slots = np.array([row % self._ring.capacity])
         return _Rival(row, _checksum(self._ring.take(twin, slots)[0] for twin in twins))
+
+
+def _is_among(values: np.ndarray, ordered: np.ndarray) -> np.ndarray:
+    # np.isin takes several times as long on arrays as small as a write.
+    if not len(ordered):
+        return np.zeros(len(values), bool)
+    return ordered.take(ordered.searchsorted(values), mode="clip") == values
 
 
 def _spent(rivals: list[_Rival], among: list[_Rival], is_suspect: bool = False) -> list[_Rival]:
