@@ -74,6 +74,9 @@ def _run(parser: argparse.ArgumentParser) -> None:
 
     group = parser.add_argument_group("what to keep")
     group.add_argument("--out", type=_path, metavar="DIR", help="the transitions, for ReplayBuffer.load")
+    group.add_argument(
+        "--minari", metavar="ID", help="whole episodes, as a Minari dataset such as maze/random-v0"
+    )
     group.add_argument("--trace", type=_path, metavar="FILE", help="a Chrome trace, for Perfetto")
     group.add_argument("--video", type=_path, metavar="FILE", help="a recording, as .mp4 or .gif")
     _count(group, "--video-envs", 1, "tile the first N envs in the recording")

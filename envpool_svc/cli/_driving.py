@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import random
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import numpy as np
 import torch
@@ -28,10 +28,24 @@ def load_policy(text: str | None, seed: int | None) -> Policy | None:
 
 
 def drive(
-    pool: AsyncEnvPool, batch: TensorDict, policy: Policy | None, steps: int, min_get: int | None
+    pool: AsyncEnvPool,
+    batch: TensorDict,
+    policy: Policy | None,
+    steps: int,
+    min_get: int | None,
+    watch: Callable[[TensorDict], None] | None = None,
 ) -> Iterator[TensorDict]:
-    """Yield the transitions of exactly `steps` env steps, starting from the input batch of all envs."""
-    act = functools.partial(_act_at_random, pool) if policy is None else _Acting(pool, policy)
+    """Yield the transitions of exactly `steps` env steps, starting from the input batch of all envs.
+
+    `watch` sees each input batch before the policy does.
+    """
+    choose = functools.partial(_act_at_random, pool) if policy is None else _Acting(pool, policy)
+
+    def act(inputs: TensorDict) -> TensorDict:
+        if watch:
+            watch(inputs)
+        return choose(inputs)
+
     if min_get is None:
         whole, rest = divmod(steps, pool.num_envs)
         for _ in range(whole):

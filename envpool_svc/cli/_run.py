@@ -11,7 +11,7 @@ import time
 from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING
 
-from envpool_svc.cli import _video
+from envpool_svc.cli import _minari, _video
 from envpool_svc.cli._opening import counted, describe, open_pool
 from envpool_svc.cli._outcome import Outcome, WrongCall, refusing
 from envpool_svc.cli._progress import Update, progress
@@ -46,11 +46,15 @@ def run(options: argparse.Namespace, outcome: Outcome, warnings: Warnings) -> No
         batch = pool.reset(seed=options.seed)
         kept: list[str] = []
         stack.callback(_sum_up, options, pool, startup, kept, outcome)
-        made = provenance(options, pool) if options.out else {}
+        made = provenance(options, pool) if options.out or options.minari else {}
         # Each refusal comes before any file is touched: a repeated command must not cost the last video.
         recorder = _video.Recorder(pool, options, kept) if options.video else None
+        dataset = _minari.Dataset(pool, options, made, kept, outcome) if options.minari else None
         sinks = [stack.enter_context(saving(options.out, made, kept))] if options.out else []
-        transitions = drive(pool, batch, policy, options.steps, options.min_get)
+        if dataset:
+            sinks.append(stack.enter_context(dataset).add)
+        watch = dataset.episodes.see_inputs if dataset else None
+        transitions = drive(pool, batch, policy, options.steps, options.min_get, watch)
         if recorder:
             transitions = stack.enter_context(recorder).watching(transitions)
         if options.trace:
@@ -73,6 +77,8 @@ def _require_possible(options: argparse.Namespace) -> None:
             )
     if options.cluster_resources is not None and not options.cluster:
         raise WrongCall("--cluster-resources needs --cluster ray.")
+    if options.minari is not None:
+        _minari.require_new(options.minari)
     if options.video:
         _video.require_writable(options.video)
     paths = {f"--{name}": getattr(options, name) for name in ("out", "video", "trace")}

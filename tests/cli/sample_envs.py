@@ -100,6 +100,41 @@ class Exotic(Counting):
         return {self.count}
 
 
+class Mixed(Counting):
+    """Observes noise as an image, beside a tuple and a string, and pays a vector."""
+
+    observation_space = spaces.Dict(
+        image=spaces.Box(0, 255, (32, 32, 3), np.uint8),
+        pair=spaces.Tuple([spaces.Discrete(9), spaces.MultiBinary(2)]),
+        word=spaces.Text(9, charset="aé0123456789"),
+    )
+    action_space = spaces.Dict(move=spaces.Discrete(3), say=spaces.Text(4))
+    reward_space = spaces.Box(-9, 9, (2,))
+
+    def step(self, action):
+        observation, reward, *rest = super().step(action["move"])
+        return observation, np.array([reward, len(action["say"])]), *rest
+
+    def observe(self):
+        image = self.np_random.integers(0, 256, (32, 32, 3), np.uint8)
+        return {"image": image, "pair": (self.count, np.int8([1, 0])), "word": f"é{self.count}"}
+
+
+def two_steps_and_a_fault():
+    return gymnasium.wrappers.TimeLimit(Faulty(), 2)
+
+
+def short_pole():
+    env = gymnasium.make("CartPole-v1", max_episode_steps=6)
+    env.unwrapped.gravity = 3.0
+    return env
+
+
+def overwriting(batch):
+    batch["observation"].fill_(99)
+    return by_index(batch)
+
+
 class WithoutSpaces:
     def reset(self, seed=None, options=None):
         return 0, {}
