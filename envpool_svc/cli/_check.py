@@ -18,7 +18,6 @@ from envpool_svc.envs.checking import Report
 from envpool_svc.errors import Problem, WorkerDiedError
 from envpool_svc.pool import AsyncEnvPool
 
-_CAUSE = re.compile(r"killed by \w+|exited with code \d+")
 _OWN_FRAME = re.compile(r'\s*File "(<string>|.*/envpool_(svc|workers)/)')
 
 
@@ -65,8 +64,7 @@ def _after_death(job: Job, error: WorkerDiedError) -> Report:
         where = textwrap.indent("\n".join(frames), "  ")
         hints = [f"{phase}: it was stuck here:\n{where}", f"If it is slow and not stuck, raise {flag}."]
     else:
-        cause = _CAUSE.search(str(error))
-        problem = Problem(phase, "no crash", f"a crash: {cause[0] if cause else 'it ended'}", phase, step)
+        problem = Problem(phase, "no crash", f"a crash: {error._cause.removeprefix('was ') or 'it ended'}", phase, step)
         hints = [f"{phase}: the worker ended. Anything that it printed, such as its stack, is above."]
     report.problems.append(problem)
     report.hints += hints

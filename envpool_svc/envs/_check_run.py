@@ -180,7 +180,7 @@ class _Run:
             with self.generators:
                 result = self.env.reset(seed=seed, options=None) if self.takes_seed else self.env.reset()
         except (Exception, SystemExit) as error:
-            if self.takes_seed and refused_seed(error, self.env):
+            if self.takes_seed and refused_seed(error):
                 self.takes_seed = False
                 findings.problem(
                     "reset", Mismatch("reset(seed=, options=)", str(error), hint=OLD_RESET), "call"

@@ -5,7 +5,7 @@ from __future__ import annotations
 import dis
 import inspect
 import traceback
-from types import TracebackType
+from types import FrameType, TracebackType
 from typing import Any
 
 import gymnasium
@@ -14,6 +14,7 @@ from gymnasium.utils import passive_env_checker
 from envpool_svc.errors import Problem, SpecError
 from envpool_svc.specs.internal import Mismatch, value_text
 
+_LIBRARIES = ("envpool_svc.", "envpool_workers.", "gymnasium.")
 _SHIM = "or wrap the env in Shimmy's GymV21CompatibilityV0."
 OLD_RESET = (
     "This looks like the old Gym API. Define `reset(self, *, seed=None, options=None)` and return "
@@ -88,47 +89,39 @@ def spec_error(subject: str, key: str, mismatch: Mismatch, phase: str = "") -> S
     return error
 
 
-def old_api_hint(error: BaseException, env: object = None) -> str:
+def old_api_hint(error: BaseException) -> str:
     """Return the remedy if `error`, from `reset` or `step`, is due to the old Gym API, and otherwise "".
 
     A wrapper meets a bad result before the caller can see it, and raises. So this looks at what the env
     returned, where a frame still holds that, and otherwise at whether the raising frame is a wrapper's own.
     An `async def` method under a wrapper fails in the same place, and gets its own remedy.
-
-    Args:
-        env: the env that was called. Without it, a `reset` that takes no seed is recognised only under a
-            wrapper, or where the caller's frame has the env in a local variable.
     """
     if isinstance(error, SpecError):
         hint = vars(error).get("_hint")
         return hint if hint in (OLD_RESET, OLD_STEP, *map(_ASYNC.format, ("reset", "step"))) else ""
-    if refused_seed(error, env):
+    if refused_seed(error):
         return OLD_RESET
     return _hint_from_result(error) or _hint_from_unpacking(error)
 
 
-def refused_seed(error: BaseException, env: object = None) -> bool:
+def refused_seed(error: BaseException) -> bool:
     """Say whether `error` arose from calling a `reset` that takes no `seed` or no `options`."""
     if not isinstance(error, TypeError) or (last := _raising_frame(error)) is None:
         return False
     # Arguments that do not fit raise in the caller's frame, since the method never gets one of its own.
-    variables, method = last.tb_frame.f_locals, last.tb_frame.f_code.co_name
-    if last.tb_frame.f_code is passive_env_checker.env_reset_passive_checker.__code__:
-        called = [variables["env"]]
-    elif method == "reset" and (inner := _inner_env(variables.get("self"))) is not None:
-        called = [inner]
-    elif last.tb_frame.f_globals.get("__name__", "").startswith(("envpool_svc.", "envpool_workers.")):
-        called = [each for each in (env, *variables.values()) if isinstance(each, gymnasium.Env)]
-    else:
+    frame = last.tb_frame
+    is_library = frame.f_globals.get("__name__", "").startswith(_LIBRARIES)
+    if "reset" not in frame.f_code.co_names or not (is_library or frame.f_code.co_name == "reset"):
         return False
-    return any(_takes_no_seed(each) for each in called)
+    return any(map(_takes_no_seed, _envs_in_reach(frame)))
 
 
-def _inner_env(layer: object) -> Any:
-    """Return the env inside a wrapper or an adapter, or None."""
-    attributes = getattr(layer, "__dict__", {})
-    inner = attributes.get("env", attributes.get("_inner"))
-    return inner if hasattr(inner, "reset") else None
+def _envs_in_reach(frame: FrameType) -> list[Any]:
+    """Return the envs that a frame may have called, going by the names under which callers keep them."""
+    names = getattr(frame.f_locals.get("self"), "__dict__", {}) | dict(frame.f_locals)
+    group = names.get("envs")
+    found = [names.get("env"), names.get("_inner"), *(group if isinstance(group, list) else ())]
+    return [env for env in found if hasattr(env, "reset")]
 
 
 def _takes_no_seed(env: Any) -> bool:

@@ -306,14 +306,6 @@ def test_a_space_that_changes_is_noted_once(make, change, words):
     assert [words in note for note in notes] == ([True] if words else [])
 
 
-def test_a_list_from_reset_is_accepted():
-    class Listed(Counter):
-        def reset(self, **options):
-            return list(super().reset(**options))
-
-    assert check_env_specs(Listed(), steps=6).notes == []
-
-
 def test_a_tensor_that_needs_grad_is_a_problem_with_its_remedy():
     import torch
 

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from gymnasium import wrappers
 
-from envpool_svc import TransformedEnv
+from envpool_svc import AsyncEnvPool, EnvPoolError, TransformedEnv
 from envpool_svc.envs.checking import inspect_env
 from envpool_svc.envs.internal import old_api_hint
 from tests.envs.samples import Counter
@@ -86,6 +86,34 @@ def test_the_old_api_is_named(env, wrap):
 def test_another_fault_gets_its_own_cause(env, cause, wrap):
     text = str(inspect_env(wrap(env()), steps=5))
     assert cause in text and "old Gym API" not in text
+
+
+@under_wrappers
+@pytest.mark.parametrize(
+    ("env", "cause"),
+    [
+        *((old, "old Gym API") for old in (FourValues, NoSeed, NoInfo)),
+        (OwnUnpacking, "range(4)"),
+        (OwnCall, "reset(seed=seed)"),
+        (AsyncReset, "async def reset"),
+        (AsyncStep, "async def step"),
+    ],
+)
+def test_a_pool_names_the_same_cause(env, cause, wrap):
+    with AsyncEnvPool(lambda: wrap(env()), 0) as pool, pytest.raises(EnvPoolError) as caught:
+        pool.step(pool.rand_action(pool.reset(seed=0)))
+    assert cause in str(caught.value)
+    assert ("old Gym API" in str(caught.value)) == (cause == "old Gym API")
+
+
+def test_a_pool_and_the_checker_accept_a_list_from_reset():
+    class Listed(Counter):
+        def reset(self, **options):
+            return list(super().reset(**options))
+
+    assert inspect_env(Listed(), steps=6).problems == []
+    with AsyncEnvPool(Listed, 0) as pool:
+        assert pool.rollout(6)["observation"][0, :, 0].tolist() == [0, 1, 2, 3, 4, 0]
 
 
 def test_a_wrapper_in_the_old_api_is_named():
