@@ -64,7 +64,9 @@ def _after_death(job: Job, error: WorkerDiedError) -> Report:
         where = textwrap.indent("\n".join(frames), "  ")
         hints = [f"{phase}: it was stuck here:\n{where}", f"If it is slow and not stuck, raise {flag}."]
     else:
-        problem = Problem(phase, "no crash", f"a crash: {error._cause.removeprefix('was ') or 'it ended'}", phase, step)
+        problem = Problem(
+            phase, "no crash", f"a crash: {error._cause.removeprefix('was ') or 'it ended'}", phase, step
+        )
         hints = [f"{phase}: the worker ended. Anything that it printed, such as its stack, is above."]
     report.problems.append(problem)
     report.hints += hints

@@ -15,7 +15,6 @@ from envpool_svc.specs.internal import (
     Mismatch,
     check_values,
     children,
-    conform,
     conform_flag,
     conform_reward,
     key_mismatches,
@@ -109,14 +108,14 @@ class Findings:
 
     def _leaf(self, key: str, spec: Spec, value: Any) -> None:
         try:
-            array, _ = conform(spec, value)
+            array, narrowed = spec._conform(value)
         except Mismatch as mismatch:
             # Shapes that are wrong in different ways are one mistake; a wrong dtype is another.
             kind = (getattr(value, "dtype", type(value)), getattr(value, "shape", None) == spec.shape)
             self.problem(key, mismatch, str(kind))
             return
         self._range(key, spec, array)
-        if rounds_integers(value, array):
+        if narrowed and rounds_integers(value, array):
             self.note(f"{key!r} holds an integer that {spec.dtype} cannot hold exactly. A pool rounds it.")
         if isinstance(spec, NonTensor) or not isinstance(value, np.ndarray):
             return

@@ -8,13 +8,13 @@ import numpy as np
 
 from envpool_svc.common import notice
 from envpool_svc.specs import Spec
-from envpool_svc.specs.internal import conform, rounds_integers
+from envpool_svc.specs.internal import rounds_integers
 
 
 def conform_leaf(key: str, spec: Spec, value: Any) -> np.ndarray:
     """Do `conform`, and warn once if that rounds an integer."""
-    array, _ = conform(spec, value)
-    if array is not value:
+    array, narrowed = spec._conform(value)
+    if narrowed:
         warn_if_rounded(key, value, array)
     return array
 

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from envpool_svc.common import notice
 from envpool_svc.specs._base import Spec
 from envpool_svc.specs._composite import Composite
 from envpool_svc.specs._values import Mismatch, as_numbers, unfit, value_text
@@ -21,11 +22,20 @@ def conform(spec: Spec, value: Any) -> tuple[np.ndarray, bool]:
     """Return `value` as an array of the leaf's shape and dtype, and whether precision was lost.
 
     The array may share memory with `value`. A NonTensor's is an object array that holds the value.
+    The caller warns of a loss, by the value's `dtype`. For a Python integer or list, which has none, the
+    warning is issued here instead.
 
     Raises:
         Mismatch: another shape, another kind of value, or a number that the dtype cannot hold.
     """
-    return spec._conform(value)
+    array, narrowed = spec._conform(value)
+    if narrowed and not hasattr(value, "dtype"):
+        notice(
+            f"An env returned a Python integer for {spec._text()}, which cannot hold it exactly, so it is "
+            "rounded. Declare an integer dtype or float64, or scale it down."
+        )
+        return array, False
+    return array, narrowed
 
 
 def check_values(spec: Spec, array: np.ndarray) -> None:

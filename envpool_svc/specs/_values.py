@@ -95,7 +95,7 @@ def convert(value: Any, shape: tuple[int, ...], dtype: np.dtype[Any]) -> tuple[n
         wider = array.dtype.kind == "f" and array.dtype.itemsize > dtype.itemsize
         if wider and not isinstance(value, float | np.generic | list | tuple):
             return cast, True
-        return cast, isinstance(value, np.ndarray) and rounds_integers(value, cast)
+        return cast, rounds_integers(value, cast)
     if array.size and array.dtype.kind == "f":
         raise unfit(array_text(shape, dtype), value, array)
     if array.size and not np.can_cast(array.dtype, dtype):
@@ -113,7 +113,11 @@ def rounds_integers(value: Any, cast: np.ndarray) -> bool:
     if isinstance(value, int):
         # Python compares an int with a float exactly, and NumPy does not.
         return cast.item() != value
-    if not isinstance(value, list | tuple):
+    if isinstance(value, list | tuple):
+        # The usual list is told apart without NumPy, which is several times slower on so few values.
+        if set(map(type, value)) == {float}:
+            return False
+    else:
         value = np.asarray(value)
         if value.dtype.kind not in "iu" or value.dtype.itemsize < cast.dtype.itemsize:
             return False

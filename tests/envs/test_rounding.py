@@ -28,6 +28,7 @@ def observing(name, value, space):
         (np.array([2**53 + 1]), "float64", True),
         (np.array([2049], "int16"), "float16", True),
         (np.array(ODD), "float32", True),
+        (np.int64(ODD), "float32", True),
         (np.array([ODD]), "float64", False),
         (np.array([2**24, 2**40, -5]), "float32", False),
         (np.zeros(0, "int64"), "float32", False),
@@ -39,9 +40,18 @@ def test_conform_says_whether_an_integer_was_rounded(value, dtype, is_rounded):
     assert conform(Unbounded(np.shape(value), dtype), value)[1] is is_rounded
 
 
-@pytest.mark.parametrize(("name", "value"), [("array", np.array([ODD]))])
+@pytest.mark.parametrize(
+    ("name", "value"),
+    [
+        ("array", np.array([ODD])),
+        ("scalar", np.int64(ODD)),
+        ("int", ODD),
+        ("list", [ODD]),
+        ("mixed", [0.5, ODD]),
+    ],
+)
 def test_a_pool_warns_once(name, value):
-    with pytest.warns(UserWarning, match=f"observation/{name}.*rounded") as caught:
+    with pytest.warns(UserWarning, match="float32.*rounded") as caught:
         with AsyncEnvPool(lambda: observing(name, value, Unbounded(np.shape(value))), 0, num_envs=2) as pool:
             pool.rollout(3)
     assert len(caught) == 1
