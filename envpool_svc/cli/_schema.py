@@ -15,8 +15,8 @@ from envpool_svc.driver import Codec, Driver, Request
 from envpool_svc.errors import EnvPoolError
 from envpool_svc.exchange import DONE
 
-_MOST_STEPS = 1000
-_MOST_SECONDS = 1.0
+_MAX_STEPS = 1000
+_MAX_SECONDS = 1.0
 
 
 def schema(options: argparse.Namespace, outcome: Outcome, warnings: Warnings) -> None:
@@ -40,8 +40,8 @@ def _step_a_little(driver: Driver) -> None:
     """Step to the end of an episode, if that is quick. The Driver does it without importing torch."""
     rows = np.arange(driver.engine.num_envs)
     driver.reset(None, 0)
-    deadline = time.monotonic() + _MOST_SECONDS
-    for _ in range(_MOST_STEPS):
+    deadline = time.monotonic() + _MAX_SECONDS
+    for _ in range(_MAX_STEPS):
         driver.step(Codec(), Request(None, driver.random.draw(rows)))
         if driver.engine.table[DONE].any() or time.monotonic() > deadline:
             return

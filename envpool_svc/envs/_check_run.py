@@ -152,7 +152,11 @@ class _Run:
         return ""
 
     def _note_seeding(self, difference: str) -> None:
-        doubts = [f"The seed seems to be ignored: {difference}."] if difference else []
+        doubts = (
+            [f"The seed seems to be ignored, or some state outlasts a reset: {difference}."]
+            if difference
+            else []
+        )
         if used := " and ".join(f"`{name}`" for name in sorted(self.generators.used)):
             doubts.append(
                 f"The env seeds or draws from the global generator of {used}. Envs in one worker share that "

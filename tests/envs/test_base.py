@@ -1,3 +1,5 @@
+import pickle
+
 import numpy as np
 import pytest
 from gymnasium import spaces
@@ -82,3 +84,21 @@ def test_an_instance_overrides_its_class_in_the_other_form():
     env.observation_spec, env.action_space = Categorical(3), spaces.Discrete(4)
     assert (env.observation_space, env.action_spec) == (spaces.Discrete(3), Categorical(4))
     assert Sized().observation_spec == Sized().action_spec == Categorical(2)
+
+
+def test_public_classes_keep_the_modules_that_pickles_name():
+    homes = {
+        "specs._arrays": "Binary Bounded Categorical MultiCategorical Unbounded",
+        "specs._composite": "Composite",
+        "specs._non_tensor": "NonTensor",
+        "specs._any_space": "AnyObject",
+        "envs._base": "EnvBase",
+        "envs._transformed": "TransformedEnv",
+        "envs._transform": "Compose Transform",
+        "envs._array_transforms": "CatFrames CatTensors DoubleToFloat ObservationNorm RescaleAction",
+        "envs._episode_transforms": "RewardClipping RewardScaling RewardSum StepCounter",
+        "envs._report": "Report",
+    }
+    for home, names in homes.items():
+        for name in names.split():
+            assert pickle.loads(f"cenvpool_svc.{home}\n{name}\n.".encode()).__name__ == name

@@ -30,4 +30,6 @@ def test_no_false_failure(id, tmp_path, monkeypatch):
         pytest.skip(str(error))
     with env:
         report = check_env_specs(env, steps=120)
-    assert [note for note in report.notes if not note.startswith("No episode ended")] == []
+    # BipedalWalker's runs from one seed do differ, by about 0.01, depending on the episodes before them.
+    expected = ("No episode ended", *["The seed seems to be ignored"] * id.startswith("BipedalWalker"))
+    assert [note for note in report.notes if not note.startswith(expected)] == []
