@@ -33,7 +33,7 @@ class TensorDictCodec(Codec):
 
     def decode(self, rows: Rows) -> tuple[TensorDict, TensorDict | None]:
         outputs, size = self._outputs, self._outputs.size(rows)
-        root, is_flat = self._roots.claim(rows)
+        root, is_flat, carried = self._roots.claim(rows)
         arrays = outputs.next(rows)
         if self.mode == AUTORESET:
             arrays += outputs.inputs(rows)
@@ -41,10 +41,9 @@ class TensorDictCodec(Codec):
         tensors = iter(outputs.tensors(arrays))
         after = dict(zip(outputs.next_keys, tensors))  # noqa: B905
         following = dict(zip(outputs.input_keys, tensors))  # noqa: B905
-        if not is_flat:
-            for key in [key for key in root if type(key) is tuple and key[0] == "next"]:
-                after[flat_key(key[1:])] = carried = root.pop(key)
-                following[flat_key(key[1:])] = outputs.recycler.own(carried)
+        for key in carried:
+            after[flat_key(key[1:])] = value = root.pop(key)
+            following[flat_key(key[1:])] = outputs.recycler.own(value)
         root["next"] = outputs.batch(after, size, is_flat)
         transition = outputs.batch(root, size, is_flat)
         return transition, outputs.batch(following, size, is_flat) if self.mode == AUTORESET else None

@@ -8,7 +8,7 @@ import numpy as np
 
 from envpool_svc.driver import Driver
 from envpool_svc.errors import SpecError
-from envpool_svc.exchange import Rows
+from envpool_svc.exchange import Key, Rows
 from envpool_svc.tensors._inputs import Input, Sorting
 from envpool_svc.tensors._outputs import pool_outputs
 from envpool_svc.tensors._store import Held
@@ -60,8 +60,11 @@ class Roots:
         """Make tensors of an input that is kept whole, with copies of the caller's values."""
         if request := self._whole:
             outputs, leaves, given = self._outputs, request.leaves, request.sorting.given
-            self._root = root = dict(zip(given, map(outputs.recycler.own, map(leaves.get, given))))  # noqa: B905
+            root, own = {}, outputs.recycler.own
+            for key in given:
+                root[key] = own(leaves[key])
             root.update(zip(self._supplied[0], outputs.tensors(self._supplied[1])))  # noqa: B905
+            self._root = root
 
     def keep(self, root: Leaves) -> None:
         """Keep a finished root for all envs, in the place of `hold` and `copy`."""
@@ -73,13 +76,14 @@ class Roots:
             self._whole, self._root = None, {}
         return is_kept
 
-    def claim(self, rows: Rows) -> tuple[Leaves, bool]:
-        """Return the roots of `rows`, and whether they and the schema are all tensors with plain names."""
+    def claim(self, rows: Rows) -> tuple[Leaves, bool, list[Key]]:
+        """Return the roots of `rows`, whether no leaf is nested or an object, and the keys under "next"."""
         if (request := self._whole) and request.rows is rows:
             root, self._whole, self._root = self._root, None, {}
-            return root, request.is_flat and self._outputs.is_flat
+            return root, request.is_flat and self._outputs.is_flat, request.sorting.carried
         self.store()
-        return self._by_row.get(self._all_rows if rows is None else rows), False
+        root = self._by_row.get(self._all_rows if rows is None else rows)
+        return root, False, [key for key in root if type(key) is tuple and key[0] == "next"]
 
     def store(self) -> None:
         """Store by row whatever is not, if any result is still due."""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import functools
 from collections.abc import Mapping
 from typing import Any
 
@@ -63,16 +64,35 @@ assemble = assemble_directly if _IS_KNOWN else assemble_publicly
 
 def nest(leaves: Leaves, size: torch.Size, device: torch.device) -> TensorDict:
     """Return the TensorDict of `leaves`, whose keys may be nested and whose values may be object arrays."""
-    entries: dict[Any, Any] = {}
-    branches: dict[str, Leaves] = {}
-    for key, value in leaves.items():
-        if type(key) is str:
-            entries[key] = non_tensor(value, len(size), device) if type(value) is np.ndarray else value
-        else:
-            branches.setdefault(key[0], {})[key[1] if len(key) == 2 else key[1:]] = value
-    for name, branch in branches.items():
-        entries[name] = nest(branch, size, device)
-    return assemble(entries, size, device)
+    values = list(leaves.values())
+    if np.ndarray in map(type, values):
+        values = [
+            non_tensor(each, len(size), device) if type(each) is np.ndarray else each for each in values
+        ]
+    for places in _branches(tuple(leaves)):
+        entries = {}
+        for name, at in places:
+            entries[name] = values[at]
+        values.append(assemble(entries, size, device))
+    return values[-1]
+
+
+@functools.lru_cache(256)
+def _branches(keys: tuple[FlatKey, ...]) -> list[list[tuple[str, int]]]:
+    """Return each branch's names and the places of their values, in a list of leaves and then branches."""
+    found: list[list[tuple[str, int]]] = []
+
+    def add(paths: list[tuple[Key, int]]) -> int:
+        places = [(key[0], at) for key, at in paths if len(key) == 1]
+        for name in dict.fromkeys(key[0] for key, _ in paths if len(key) > 1):
+            places.append(
+                (name, add([(key[1:], at) for key, at in paths if len(key) > 1 and key[0] == name]))
+            )
+        found.append(places)
+        return len(keys) + len(found) - 1
+
+    add([(path(key), at) for at, key in enumerate(keys)])
+    return found
 
 
 def grouped(batch: TensorDict, groups: Mapping[Key, tuple[int, ...]]) -> TensorDict:
