@@ -15,6 +15,10 @@ _Error = TypeVar("_Error", bound=EnvPoolError)
 RESUME = (
     "reset(env_indices=error.env_indices) resumes the failed envs, and recv() has any other envs' results."
 )
+RECV_THEN_RESUME = (
+    "Only the automatic reset failed, so recv() has the episode's last step, and any other envs' results. "
+    "After that, reset(env_indices=error.env_indices) resumes the failed envs."
+)
 RESET_AGAIN = (
     "reset(env_indices=error.env_indices) tries them again, and observe() has any other envs' inputs."
 )
@@ -30,6 +34,9 @@ IS_IN_FLIGHT = "a step is in flight, or its result is waiting. Call recv() first
 IS_FINISHED = "the episode has ended. Call reset(env_indices=...), or use step_and_maybe_reset()."
 IS_UNSET = "not reset yet. Call reset() first."
 HAS_FAILED = "failed earlier. Call reset(env_indices=error.env_indices) first."
+WAS_CALLED = (
+    "a remote call of reset, step or close has left the pool's row behind the env. Call reset() first."
+)
 WAS_INTERRUPTED = "a call was interrupted. Call reset() first."
 
 

@@ -10,7 +10,7 @@ from envpool_svc.driver._codec import Codec
 from envpool_svc.engine import Engine
 from envpool_svc.errors import EnvPoolError
 from envpool_svc.exchange import Rows
-from envpool_svc.inputs import RandomActions
+from envpool_svc.inputs import RandomActions, Seeds, seed_list
 from envpool_svc.stats import Timeline
 
 _Part = TypeVar("_Part")
@@ -28,6 +28,7 @@ class Driver:
         self.engine, self.lifecycle, self.device = engine, engine.lifecycle, device
         self.timeline = Timeline(engine, device, sync_timing)
         self.random = RandomActions(engine.layout, engine.descriptions)
+        self.seeds = Seeds()
         self.on_reset: list[Callable[[Rows], None]] = []
         self._parts: dict[Any, Any] = {}
 
@@ -82,12 +83,25 @@ class Driver:
                 raise
 
     def reset(
-        self, rows: Rows, seed: Any = None, options: Any = None, remedies: Mapping[str, str] = {}
+        self,
+        rows: Rows,
+        seed: Any = None,
+        options: Any = None,
+        remedies: Mapping[str, str] = {},
+        *,
+        temporary: bool = False,
     ) -> None:
-        """Reset envs, with their random actions and whatever else the fronts keep for them."""
+        """Reset envs, with their random actions and whatever else the fronts keep for them.
+
+        A `temporary` seed, which is an evaluation's, holds only until the env's next reset.
+        """
         with self.lifecycle.lock:
             try:
-                self.random.seed(self.engine.listed(rows), self.engine.reset(rows, seed, options))
+                envs = self.engine.listed(rows)
+                seeds = seed_list(seed, envs)
+                seeds = self.engine.reset(rows, seeds if temporary else self.seeds.fill(envs, seeds), options)
+                self.seeds.keep(envs, seeds, temporary)
+                self.random.seed(envs, seeds)
                 for forget in self.on_reset:
                     forget(rows)
                 self.engine.report(rows)

@@ -5,13 +5,15 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from envpool_svc.common import numbered
+from envpool_svc.common import notice, numbered
 from envpool_svc.engine import Engine
-from envpool_svc.errors import EnvError, PoolStateError
+from envpool_svc.errors import PoolStateError
 from envpool_svc.exchange import Rows
 from envpool_svc.exchange.messages import Call, Infos, pack
 from envpool_svc.inputs import packed
 from envpool_workers import remote
+
+_MOVE_THE_ENV = ("reset", "step", "close")
 
 
 def apply(engine: Engine, rows: Rows, function: Callable[..., Any], *args: Any, label: str = "") -> list[Any]:
@@ -22,11 +24,18 @@ def apply(engine: Engine, rows: Rows, function: Callable[..., Any], *args: Any, 
 
 
 def apply_each(
-    engine: Engine, rows: Rows, function: Callable[..., Any], arguments: Sequence[bytes], label: str
+    engine: Engine,
+    rows: Rows,
+    function: Callable[..., Any],
+    arguments: Sequence[bytes],
+    label: str,
+    attribute: str = "",
 ) -> list[Any]:
-    """The same, with each env's own pickled arguments."""
+    """The same, with each env's own pickled arguments. See `Call` for `attribute`."""
     given, code = dict(zip(engine.listed(rows), arguments, strict=True)), pack(function)
-    return engine.request(label, rows, lambda own: Call(own, code, [given[env] for env in own], label))
+    return engine.request(
+        label, rows, lambda own: Call(own, code, [given[env] for env in own], label, attribute)
+    )
 
 
 def infos(engine: Engine, rows: Rows, final: bool) -> list[dict[str, Any]]:
@@ -35,7 +44,23 @@ def infos(engine: Engine, rows: Rows, final: bool) -> list[dict[str, Any]]:
 
 
 def call(engine: Engine, rows: Rows, name: str, args: Any = (), kwargs: Any = None) -> list[Any]:
-    """Call the method `name` of each env. An attribute that is no method is returned."""
+    """Call the method `name` of each env. An attribute that is no method is returned.
+
+    After `reset`, `step` or `close`, the pool's rows no longer match those envs, so they need a reset.
+    """
+    if name not in _MOVE_THE_ENV:
+        return call_unwatched(engine, rows, name, args, kwargs)
+    label = f"call({name!r})"
+    arguments = [packed(f"An argument of {label}", (name, args, kwargs or {}))] * len(engine.listed(rows))
+    with engine.lock:
+        engine.require_usable()
+        # Beforehand, since a call that raises may have moved the env too.
+        engine.outdate(rows)
+        return apply_each(engine, rows, remote.call, arguments, label)
+
+
+def call_unwatched(engine: Engine, rows: Rows, name: str, args: Any = (), kwargs: Any = None) -> list[Any]:
+    """The same, but the envs may step on whatever the method has done to them."""
     return apply(engine, rows, remote.call, name, args, kwargs or {}, label=f"call({name!r})")
 
 
@@ -50,17 +75,11 @@ def set_attr(engine: Engine, rows: Rows, name: str, values: Sequence[Any]) -> No
     pickles = {id(value): value for value in values}
     pickles = {key: packed(f"The value of {label}", (name, value)) for key, value in pickles.items()}
     arguments = [pickles[id(value)] for value in values]
-    refused: list[int] = []
-    with engine.lock:
-        try:
-            apply_each(engine, rows, remote.set_attr, arguments, label)
-        except EnvError as error:
-            refused = error.env_indices
-            raise
-        finally:
-            for env, each in zip(engine.listed(rows), arguments, strict=True):
-                if env not in refused:
-                    engine.supervisor.restarts.keep_attribute(env, name, each)
+    if near := next(filter(None, apply_each(engine, rows, remote.set_attr, arguments, label, name)), None):
+        notice(
+            f"{label} has made a new attribute, which the env did not have. Did you mean {near!r}?",
+            stacklevel=3,
+        )
 
 
 def render(engine: Engine, rows: Rows) -> list[Any]:

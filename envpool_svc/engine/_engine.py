@@ -18,21 +18,22 @@ from envpool_svc.engine._agreement import require_agreement
 from envpool_svc.engine._lifecycle import Lifecycle
 from envpool_svc.engine._supervisor import Supervisor
 from envpool_svc.errors import EnvError, PoolStateError, PoolTimeoutError
-from envpool_svc.exchange import AUTORESET, DEFERRED_AUTORESET, DONE, IS_INIT, Layout, Rows, Schema, messages
+from envpool_svc.exchange import AUTORESET, DEFERRED_AUTORESET, DONE, IS_INIT, Rows, Schema, messages
 from envpool_svc.inputs import ActionCheck, options_list, packed, seed_list, select
-from envpool_svc.specs import Composite
 from envpool_svc.transports import Transport
 
 _log = logging.getLogger("envpool_svc")
 
 # The states of an env. DUE follows from the tickets and FINISHED from the table, so neither is stored.
-READY, DUE, FINISHED, UNSET, FAILED, INTERRUPTED = range(6)
+READY, DUE, FINISHED, UNSET, FAILED, INTERRUPTED, CALLED = range(7)
+NEED_RESET = (FINISHED, UNSET, FAILED, INTERRUPTED, CALLED)
 _WHY_NOT = {
     DUE: remedies.IS_IN_FLIGHT,
     FINISHED: remedies.IS_FINISHED,
     UNSET: remedies.IS_UNSET,
     FAILED: remedies.HAS_FAILED,
     INTERRUPTED: remedies.WAS_INTERRUPTED,
+    CALLED: remedies.WAS_CALLED,
 }
 
 
@@ -45,7 +46,7 @@ class Engine:
     def __init__(self, transport: Transport, options: Options) -> None:
         """Build the envs and allocate their table. The transport is closed if that fails."""
         self.transport, self.tickets = transport, transport.tickets
-        self.supervisor = Supervisor(transport, options.max_restarts)
+        self.supervisor = Supervisor(transport, options.max_restarts, options.info)
         self.lifecycle = Lifecycle(self.supervisor)
         self.num_envs = transport.shares[-1].stop
         self.all_envs = range(self.num_envs)
@@ -68,8 +69,7 @@ class Engine:
         self.descriptions = [supervisor.descriptions[env] for env in self.all_envs]
         first = self.descriptions[0]
         require_agreement(first, supervisor.descriptions)
-        info = Composite({**first.info, **options.info})
-        self.layout = layout = Layout(first, info, self.num_envs, restarts=options.max_restarts > 0)
+        self.layout = layout = supervisor.lay_out(first)
         self.schema = Schema(layout, supervisor.info_keys)
         full = options.validate == "full"
         self.checks = [ActionCheck(field, layout, self.descriptions, full) for field in layout.actions]
@@ -208,6 +208,7 @@ class Engine:
             own_seeds = [given[env][0] for env in own]
             entropy = (worker, *(seed or 0 for seed in own_seeds)) if seeds_all else None
             supervisor.restarts.keep_seeds(worker, own, own_seeds, entropy)
+            supervisor.context.keep_seeds(own, own_seeds)
             self.transport.request(
                 worker, messages.Reset(own, own_seeds, [given[env][1] for env in own], entropy)
             )
@@ -247,6 +248,11 @@ class Engine:
         except Exception as error:
             text = f"The result of {label} cannot be unpickled here: {error!r}"
             raise EnvError(text, self.listed(rows)) from error
+
+    def outdate(self, rows: Rows) -> None:
+        """Have `rows` need a reset, because a remote call is about to move their envs on."""
+        envs = np.asarray(self.listed(rows), np.intp)
+        self._state_array[envs[self._state_array[envs] == READY]] = CALLED
 
     def configure(self, **settings: Any) -> None:
         """Change fields of `messages.Settings` in every worker."""
@@ -304,15 +310,17 @@ class Engine:
         self.begin()
         if faults := self.supervisor.pop_faults(rows):
             self._state_array[list(faults)] = FAILED
-            self.tickets.take(np.array(list(faults)))
+            lost = [env for env, (_, fault) in faults.items() if not fault.after_step]
+            self.tickets.take(np.array(lost, np.intp))
         self.end()
         if faults:
+            remedy = remedies.RECV_THEN_RESUME if len(lost) < len(faults) else remedy
             error = _reports.env_error(faults, self.transport)
             raise remedies.advised(error, remedy) if remedy else error
 
     def _too_few(self, least: int, due: int, arrived: int, timeout: float | None, among: Rows) -> Exception:
         if due < least:
-            self._check_states(None, (DUE, FINISHED, UNSET, FAILED))
+            self._check_states(None, (DUE, FINISHED, UNSET, FAILED, CALLED))
             return PoolStateError(
                 f"recv() would wait for ever: it needs {least} results, and {due} steps are in flight. "
                 "Call send() first, or lower min_get."

@@ -10,7 +10,7 @@ from collections.abc import Mapping, Sequence
 
 from envpool_svc.common import numbered, plain, unpickle
 from envpool_svc.errors import EnvError, EnvPoolError, SpecError, WorkerDiedError, WorkerTimeoutError
-from envpool_svc.exchange.messages import Raised, Refused
+from envpool_svc.exchange.messages import Caught, Raised, Refused
 from envpool_svc.transports import Death, Transport
 
 Fault = Raised | Refused
@@ -44,6 +44,7 @@ def env_error(
             parts.append(_block(f"Traceback from env {envs[0]}", fault.traceback.partition("\n")[2]))
         else:
             parts.append(_refusal(envs, where, fault))
+        parts += [faults[env][1].moment for env in envs[:_MAX_KINDS]]
         parts += [_block(f"Last output of worker {worker}", transport.last_output(worker)), fault.hint]
     if len(kinds) > _MAX_KINDS:
         others = [env for envs in list(kinds.values())[_MAX_KINDS:] for env in envs]
@@ -62,7 +63,8 @@ def env_error(
     error = EnvError(_joined([*parts, ending]), faults)
     # An exception's class may be missing here, or want other arguments than it was pickled with.
     with contextlib.suppress(Exception):
-        error.__cause__ = unpickle(raised[0].exception or b"")
+        cause = raised[0].exception
+        error.__cause__ = cause.error if isinstance(cause, Caught) else unpickle(cause)
     return error
 
 

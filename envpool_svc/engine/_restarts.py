@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+from bisect import bisect_left
 from collections.abc import Collection, Sequence
 
 import numpy as np
 
 from envpool_svc.exchange import METERS, WHOLE_INFO, Layout, Rows, Table
-from envpool_svc.exchange.messages import Revive
+from envpool_svc.exchange.messages import Call, Revive
 
 
 class Restarts:
@@ -52,12 +53,14 @@ class Restarts:
             if entropy is not None:
                 self._entropy[worker] = entropy
 
-    def keep_attribute(self, env: int, name: str, arguments: bytes) -> None:
-        """Remember a `set_attr`, in the order of the last call for each name."""
-        if self.limit:
-            attributes = self._attributes.setdefault(env, {})
-            attributes.pop(name, None)
-            attributes[name] = arguments
+    def keep_call(self, request: object, envs: Sequence[int] | None = None) -> None:
+        """Remember a request if it is a `set_attr`, for some of its envs or for all."""
+        if self.limit and isinstance(request, Call) and request.attribute:
+            for env in request.envs if envs is None else envs:
+                # They are kept in the order of the last call for each name.
+                attributes = self._attributes.setdefault(env, {})
+                attributes.pop(request.attribute, None)
+                attributes[request.attribute] = request.arguments[bisect_left(request.envs, env)]
 
     def next_entropy(self, worker: int) -> tuple[int, ...] | None:
         """Return what seeds the global generators of the worker's replacement."""

@@ -13,12 +13,15 @@ from envpool_svc.common import numbered, plain, unpickle
 from envpool_svc.common.remedies import NEW_POOL, RESTARTED, advised
 from envpool_svc.engine import _reports
 from envpool_svc.engine._agreement import require_agreement
+from envpool_svc.engine._context import Context
+from envpool_svc.engine._rebuilds import Rebuilds
 from envpool_svc.engine._reports import Fault, Faults
 from envpool_svc.engine._restarts import Restarts
-from envpool_svc.errors import EnvPoolError, Problem, SpecError
+from envpool_svc.errors import EnvPoolError, LimitError, Problem, SpecError
 from envpool_svc.exchange import METERS, WHOLE_INFO, Layout, Rows, Table, final, messages, name
 from envpool_svc.exchange.messages import Attach, Build, Raised, Refused, Reset, Revive, Settings
 from envpool_svc.relays import WarningLog
+from envpool_svc.specs import Composite
 from envpool_svc.specs.internal import Description
 from envpool_svc.transports import Death, Transport
 
@@ -26,6 +29,10 @@ _log = logging.getLogger("envpool_svc")
 
 _MAX_INFO_KEYS = 1024
 _SET_UP = (Build, Attach, Settings, Revive)
+_FACTORY_RUNS_AGAIN = (
+    "The factory runs again for each lost env, so a file that it opens for writing, as SB3's Monitor does, "
+    "starts afresh."
+)
 
 
 class Supervisor:
@@ -41,7 +48,7 @@ class Supervisor:
         fatal: a fault other than a death, which the pool cannot get past.
     """
 
-    def __init__(self, transport: Transport, max_restarts: int) -> None:
+    def __init__(self, transport: Transport, max_restarts: int, info: Composite) -> None:
         self.transport, self.tickets, self.shares = transport, transport.tickets, transport.shares
         self.worker_of = [worker for worker, share in enumerate(self.shares) for _ in share]
         self.faults: Faults = {}
@@ -54,9 +61,12 @@ class Supervisor:
         self.on_span: Callable[[int, messages.Span], None] = lambda worker, span: None
         self.warnings = WarningLog()
         self.restarts = Restarts(max_restarts, len(self.shares))
+        self.context = Context(self.shares)
         self.layout: Layout | None = None
 
+        self._info = info
         self._table = Table()
+        self._rebuilds = Rebuilds(self.shares)
         self._unpickled: dict[bytes, Description] = {}
         self._settings = Settings()
         self._reviving: set[int] = set()
@@ -67,7 +77,7 @@ class Supervisor:
             Death: self._on_death,
             Raised: self._on_fault,
             Refused: self._on_fault,
-            messages.Answer: lambda _, answer: self.answers.update([answer]),
+            messages.Answer: self._on_answer,
             messages.Described: self._on_description,
             messages.InfoKeys: self._on_info_keys,
             messages.Objects: self._on_objects,
@@ -82,9 +92,14 @@ class Supervisor:
         self.transport.launch(worker)
         self.transport.request(worker, Build(self.shares[worker], entropy))
 
+    def lay_out(self, description: Description) -> Layout:
+        """Return the pool's layout for envs of this description."""
+        info = Composite({**description.info, **self._info})
+        return Layout(description, info, len(self.worker_of), restarts=self.restarts.limit > 0)
+
     def attach(self, layout: Layout, check_bounds: bool) -> Table:
         """Allocate the table, and have every worker map it."""
-        self._table = self.transport.allocate(layout)
+        self._table = self.context.table = self._rebuilds.table = self.transport.allocate(layout)
         self.layout = layout
         self._attach = Attach(messages.pack(layout), check_bounds)
         self._object_keys = [field.key for field in layout.states if not field.shared] + [WHOLE_INFO]
@@ -118,6 +133,9 @@ class Supervisor:
         self.faults.clear()
         self._unsettled.update(range(len(self.shares)))
         for pending in self.transport.pending:
+            # A worker goes on with an interrupted `set_attr`, but its answers will be ignored.
+            for request in pending:
+                self.restarts.keep_call(request)
             pending.clear()
         self._settings = self._settings._replace(serial=self._settings.serial + 1)
         half_started = set(self._reviving)
@@ -132,9 +150,15 @@ class Supervisor:
     def close(self) -> None:
         """End the workers, and log what went wrong as their envs closed."""
         events = self.transport.close()
-        if faults := {m.env: (w, m) for w, m in events if isinstance(m, Raised) and m.doing == "close"}:
+        faults: Faults = {}
+        for worker, event in events:
+            if isinstance(event, Raised) and event.doing == "close":
+                faults[event.env] = worker, self.context.of_fault(worker, event, faults)
+        if faults:
             _log.warning(_reports.env_error(faults, self.transport))
-        deaths = {w: m for w, m in events if isinstance(m, Death) and w not in self.deaths}
+        deaths = {
+            w: self.context.of_death(w, m) for w, m in events if isinstance(m, Death) and w not in self.deaths
+        }
         if deaths := {
             w: m for w, m in deaths.items() if m.timed_out or (m.phase == "close" and m.status != 0)
         }:
@@ -148,14 +172,30 @@ class Supervisor:
         self._table.update(meters)
 
     def _on_request_done(self, worker: int, _: None) -> None:
-        if worker not in self._unsettled and type(self.transport.pending[worker].popleft()) is Revive:
+        if worker in self._unsettled:
+            return
+        if type(request := self.transport.pending[worker].popleft()) is Revive:
             self._reviving.discard(worker)
+            if request.rebuild:
+                self._rebuilds.finish(worker, request.envs)
+
+    def _on_answer(self, worker: int, answer: messages.Answer) -> None:
+        if worker not in self._unsettled:
+            self.answers[answer.env] = answer.value
+            # At once, since the worker may die while others are still busy with the call.
+            self.restarts.keep_call(self.transport.pending[worker][0], [answer.env])
 
     def _on_stepped(self, worker: int, stepped: messages.Stepped) -> None:
         if worker not in self._unsettled:
             self.tickets.finish(stepped.envs or self.shares[worker], stepped.when)
 
     def _on_death(self, worker: int, death: Death) -> None:
+        death, pending = self.context.of_death(worker, death), self.transport.pending[worker]
+        if (pending and _is_rebuild(pending[0]) and death.phase not in ("step", "idle")) or (
+            self._rebuilds.explain(worker, death.env, death.phase, death.cause)
+        ):
+            self._replace_after_rebuild(worker, _reports.death_error({worker: death}, self.transport))
+            return
         if self.layout is None or not self.restarts.spend(worker):
             self.deaths[worker] = death
             return
@@ -170,16 +210,22 @@ class Supervisor:
     def _on_fault(self, worker: int, fault: Fault) -> None:
         if worker in self._unsettled:
             return
-        env, faults = fault.env, {fault.env: (worker, fault)}
         if isinstance(fault, Raised) and fault.doing == "close":
             # An env that is being replaced often cannot close either.
-            _log.warning(_reports.env_error(faults, self.transport))
+            _log.warning(_reports.env_error({fault.env: (worker, fault)}, self.transport))
             return
+        env, faults = fault.env, {fault.env: (worker, self.context.of_fault(worker, fault, self.faults))}
         request = None if fault.in_step else self.transport.pending[worker][0]
+        if isinstance(fault, Raised) and (
+            _is_rebuild(request) or self._rebuilds.explain(worker, env, fault.doing, fault.origin)
+        ):
+            self._replace_after_rebuild(worker, _reports.env_error(faults, self.transport))
+            return
         has_started, is_call = self.layout is not None, isinstance(request, messages.Call | messages.Infos)
         restarts = has_started and isinstance(fault, Raised) and not is_call and self.restarts.spend(worker)
-        if restarts:
+        if restarts and isinstance(fault, Raised):
             self._log_restart(worker, _reports.env_error(faults, self.transport))
+            self._rebuilds.begin(env, fault.origin)
         if has_started and isinstance(request, _SET_UP):
             if restarts:
                 self._replace(worker)
@@ -192,14 +238,27 @@ class Supervisor:
         elif isinstance(request, Reset):
             self._revive(worker, [env], [], rebuild=True)
             at = request.envs.index(env)
+            self.context.keep_seeds([env], [request.seeds[at]])
             self.transport.request(worker, Reset([env], [request.seeds[at]], [request.options[at]], None))
         else:
-            self._revive(worker, [env], [env], rebuild=True)
+            self._revive(worker, [env], [env], rebuild=True, is_torn=not fault.after_step)
+
+    def _replace_after_rebuild(self, worker: int, cause: EnvPoolError) -> None:
+        """Finish a restart with a new process, since rebuilding an env in the old one did not do."""
+        _log.warning(
+            "Worker %d is replaced as part of restart %d, because rebuilding one env in its process failed "
+            "or harmed another: %s",
+            worker,
+            self.restarts.counts[worker],
+            str(cause),
+        )
+        self._replace(worker)
 
     def _replace(self, worker: int) -> None:
         """Start a new worker, and give it the old one's unfinished work. Its steps come back as lost."""
         self._reviving.add(worker)
         self._replaced.add(worker)
+        self._rebuilds.forget(worker)
         share, pending = self.shares[worker], self.transport.pending[worker]
         unfinished = [request for request in pending if not isinstance(request, _SET_UP)]
         pending.clear()
@@ -212,26 +271,37 @@ class Supervisor:
         for request in unfinished:
             self.transport.request(worker, request)
 
-    def _revive(self, worker: int, envs: Sequence[int], stepping: list[int], *, rebuild: bool) -> None:
-        """Make `envs` usable again. Those `stepping` keep their tickets, and get a lost step."""
-        self.transport.request(worker, self.restarts.revival(envs, stepping, rebuild=rebuild))
+    def _revive(
+        self, worker: int, envs: Sequence[int], stepping: list[int], *, rebuild: bool, is_torn: bool = True
+    ) -> None:
+        """Make `envs` usable again. Those `stepping` keep their tickets, and are sent their steps again.
+
+        Such a step comes back as lost if it `is_torn`. Otherwise it lacks only its automatic reset.
+        """
+        revive = self.restarts.revival(envs, stepping if is_torn else [], rebuild=rebuild)
+        self.context.keep_seeds(envs, revive.seeds, uncounted=1)
+        self.transport.request(worker, revive)
         rows = np.array(stepping, np.intp)
         for mode in set(self.restarts.modes[rows].tolist()):
             self.transport.step(rows[self.restarts.modes[rows] == mode], mode)
 
     def _log_restart(self, worker: int, cause: EnvPoolError) -> None:
         count = self.restarts.counts[worker]
-        _log.warning("Restart %d of %d for worker %d: %s", count, self.restarts.limit, worker, str(cause))
+        text = f"Restart {count} of {self.restarts.limit} for worker {worker}: {cause}\n{_FACTORY_RUNS_AGAIN}"
+        _log.warning("%s", text)
 
     def _on_description(self, worker: int, described: messages.Described) -> None:
         env, data = described
         try:
             if data not in self._unpickled:
                 self._unpickled[data] = unpickle(data)
+                if self.layout is None and env == self.shares[worker].start:
+                    # A pool that is past a limit is refused before its other envs have been built.
+                    self.lay_out(self._unpickled[data])
             if self.layout is not None:
                 require_agreement(self.layout.description, {env: self._unpickled[data]}, "the schema")
             self.descriptions[env] = self._unpickled[data]
-        except SpecError as error:
+        except (SpecError, LimitError) as error:
             self.fatal = self.fatal or error.with_traceback(None)
         except Exception as error:
             text = f"The spaces of {numbered('env', [env])} cannot be unpickled in the parent: {error!r}"
@@ -259,3 +329,7 @@ class Supervisor:
     def _on_settled(self, worker: int, settled: messages.Settled) -> None:
         if settled.serial == self._settings.serial:
             self._unsettled.discard(worker)
+
+
+def _is_rebuild(request: object) -> bool:
+    return isinstance(request, Revive) and request.rebuild

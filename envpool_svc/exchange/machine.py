@@ -53,12 +53,13 @@ def available_memory() -> int:
     return available
 
 
-def require_memory(what: str, needed: int) -> None:
+def require_memory(
+    what: str, needed: int, remedy: str = "Use fewer envs or workers, or smaller observations."
+) -> None:
     """Raise LimitError unless `needed` bytes are available."""
     if needed > (available := available_memory()):
         raise LimitError(
-            f"{what} needs {size(needed)} of memory, but {size(available)} is available. "
-            "Use fewer envs or workers, or smaller observations."
+            f"{what} needs {size(needed)} of memory, but {size(available)} is available. {remedy}"
         )
 
 

@@ -73,6 +73,7 @@ class Call(NamedTuple):
     function: bytes
     arguments: list[bytes]
     label: str
+    attribute: str = ""  # What a `set_attr` sets. An env that has answered gets it again after a restart.
 
 
 class Infos(NamedTuple):
@@ -147,6 +148,19 @@ class Span(NamedTuple):
     envs: int
 
 
+class Caught:
+    """An exception with its frames. In another process it arrives as its pickle, or as no bytes at all."""
+
+    def __init__(self, error: BaseException) -> None:
+        self.error = error
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        try:
+            return bytes, (pack(self.error),)
+        except Exception:
+            return bytes, ()
+
+
 class Raised(NamedTuple):
     """An env, its factory or a call on it raised."""
 
@@ -154,9 +168,12 @@ class Raised(NamedTuple):
     doing: str
     summary: str
     traceback: str
-    exception: bytes | None
+    exception: Caught | bytes
     hint: str
     in_step: bool = False  # Whether it belongs to a step, and not to a request.
+    after_step: bool = False  # Whether that step is complete, and only its automatic reset has failed.
+    moment: str = ""  # The step, the episode and the seed, which the parent fills in.
+    origin: str = ""  # The exception's class, and the line that raised it.
 
 
 class Refused(NamedTuple):
@@ -165,7 +182,9 @@ class Refused(NamedTuple):
     env: int
     problems: list[Problem]
     hint: str
-    in_step: bool = False  # Whether it belongs to a step, and not to a request.
+    in_step: bool = False  # These three are as in Raised.
+    after_step: bool = False
+    moment: str = ""
 
 
 class Warned(NamedTuple):

@@ -94,7 +94,9 @@ class SB3Face(VecEnv):
     def env_method(
         self, method_name: str, *method_args: Any, indices: Any = None, **kwargs: Any
     ) -> list[Any]:
-        return remotely(calls.call, self._engine, self._envs(indices), method_name, method_args, kwargs)
+        # SB3's callers reset single envs this way and step on, and keep the new observation themselves.
+        call = calls.call_unwatched if method_name == "reset" else calls.call
+        return remotely(call, self._engine, self._envs(indices), method_name, method_args, kwargs)
 
     def env_is_wrapped(self, wrapper_class: type, indices: Any = None) -> list[bool]:
         names = wrapper_class.__module__, wrapper_class.__qualname__

@@ -9,13 +9,11 @@ import torch
 from tensordict import TensorDict, is_tensor_collection
 
 from envpool_svc.driver import Codec, Driver
-from envpool_svc.engine import FAILED, FINISHED, INTERRUPTED, UNSET
+from envpool_svc.engine import FINISHED, NEED_RESET
 from envpool_svc.exchange import NO_AUTORESET, Rows
-from envpool_svc.inputs import bad_input
+from envpool_svc.inputs import bad_input, require_evaluation_fits, require_rollout_fits
 from envpool_svc.rollouts import Actor, Policy, evaluate, rollout
 from envpool_svc.tensors import Held, TensorDictCodec, autoreset_codec, non_tensor, pool_inputs, pool_outputs
-
-_NEED_RESET = (FINISHED, UNSET, FAILED, INTERRUPTED)
 
 
 class Front:
@@ -57,13 +55,14 @@ class Front:
     def rollout(self, steps: int, policy: Policy | None, min_get: int | None) -> TensorDict:
         engine, actor = self._engine, self._actor(policy, self._carried)
         engine.require_usable()
+        require_rollout_fits(engine.layout, steps, self._outputs.device.type == "cpu")
         # Recurrent state goes on from the last rollout, unless the envs were stepped in between.
         if self._rolled_to != engine.sends:
             self._carried.forget()
         elif abandoned := engine.tickets.count_due():
             self._driver.recv(Codec(), abandoned, None)
-        engine.require(None, *_NEED_RESET)
-        if len(stuck := engine.envs_in(*_NEED_RESET)):
+        engine.require(None, *NEED_RESET)
+        if len(stuck := engine.envs_in(*NEED_RESET)):
             self._driver.reset(engine.select(stuck))
         try:
             return rollout(self._driver, actor, steps, min_get)
@@ -72,7 +71,8 @@ class Front:
 
     def evaluate(self, policy: Policy | None, episodes: int, seed: Any) -> TensorDict:
         actor = self._actor(policy, Held(self._engine.num_envs, sparse=True))
-        self._driver.reset(None, seed)
+        require_evaluation_fits(self._engine.layout, episodes)
+        self._driver.reset(None, seed, temporary=True)
         result = evaluate(self._driver, actor, episodes)
         self._driver.reset(None)
         return result

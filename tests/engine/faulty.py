@@ -69,6 +69,56 @@ class Faulty(CountingEnv):
         self.visit("close")
 
 
+class Exclusive(CountingEnv):
+    """Opens a simulator at `place`, of which a process can have only one."""
+
+    is_open = False
+
+    def __init__(self, fault, place):
+        super().__init__()
+        self.fault, self.place = fault, place
+        self.open("factory")
+
+    def open(self, place):
+        if place == self.place:
+            if Exclusive.is_open:
+                strike(self.fault)
+            Exclusive.is_open = True
+
+    def reset(self, **options):
+        self.open("reset")
+        return super().reset(**options)
+
+
+class SharesEngine(Faulty):
+    """Env 1 raises once. Any `close` voids the handles of all envs so far, which then meet `harm`."""
+
+    shutdowns = 0
+
+    def __init__(self, harm, harmed_in, once, env_index):
+        super().__init__("exception", "step", once, env_index)
+        self.harm, self.harmed_in, self.handle = harm, harmed_in, SharesEngine.shutdowns
+        self.episode_length = 5
+
+    def visit(self, place):
+        super().visit(place)
+        if place == "reset":
+            self.use(place)
+
+    def use(self, place):
+        if place == self.harmed_in and self.handle != SharesEngine.shutdowns:
+            if self.harm == "exception":
+                raise ConnectionError("not connected")
+            strike("exception" if self.harm == "the first fault" else self.harm)
+
+    def step(self, action):
+        self.use("step")
+        return super().step(action)
+
+    def close(self):
+        SharesEngine.shutdowns += 1
+
+
 class FaultyImport:
     """A factory whose unpickling imports a module that fails."""
 

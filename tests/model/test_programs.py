@@ -25,7 +25,7 @@ class Model:
     def __init__(self, index):
         self.index, self.level = index, 0
         self.sent = deque()  # The action, level and number of each step that has not come back.
-        self.sends = 0
+        self.sends = self.last_failure = 0
         self.may_be_lost = ()  # After a kill, exactly one of the steps with these numbers is marked.
         self.needs_reset = True
 
@@ -139,9 +139,13 @@ class Program:
     def act(self, td, may_fail):
         actions = []
         for env in td["env_index"].tolist():
-            fails = may_fail and not self.models[env].may_be_lost and self.chance.random() < 0.03
+            model = self.models[env]
+            # Neighbours that fail by turns have their worker replaced, which would mark other rows too.
+            is_settled = not model.may_be_lost and model.sends > model.last_failure + 4
+            fails = may_fail and is_settled and self.chance.random() < 0.04
+            model.last_failure = model.sends if fails else model.last_failure
             actions.append(FAIL if fails else self.chance.randrange(FAIL))
-            self.models[env].send(actions[-1])
+            model.send(actions[-1])
             self.seen["error"] += fails
         return td.set("action", torch.tensor(actions))
 

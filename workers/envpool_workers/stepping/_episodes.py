@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
+
 from envpool_svc.exchange import (
     AUTORESET,
     DEFERRED_AUTORESET,
@@ -46,11 +48,14 @@ class Episodes:
         self._rewards = [table[field.key] for field in layout.rewards]
         # The rows whose next step does not reach the env: None marks it as lost, and an error fails it.
         self._replaced: dict[int, Exception | None] = {}
+        # The rows whose step is complete but for its automatic reset, which a restart will have us try again.
+        self._unreset: set[int] = set()
 
     def reset(self, rows: Sequence[int], seeds: Sequence[int | None], options: Sequence[Any]) -> None:
         """Start new episodes at the caller's request."""
         for row in rows if self._replaced else ():
             self._replaced.pop(row, None)
+        self._unreset.difference_update(rows)
         for done in self._group.reset(rows, seeds, options):
             self._start_episode(done)
             self._clear_flags(done)
@@ -90,11 +95,24 @@ class Episodes:
             last[rows] = current[rows]
         try:
             self._group.end_episode(rows, mode == AUTORESET)
-            if mode == AUTORESET:
-                self._group.autoreset(rows)
-                self._start_episode(rows)
         except BaseException as error:
             self._faults.report(rows, error)
+        else:
+            if mode == AUTORESET:
+                self._autoreset(rows)
+
+    def _autoreset(self, rows: Index) -> None:
+        """Start the next episodes. If that fails, the rows stay as the last step left them."""
+        step_writes = len(self._faults.outbox.writes)
+        try:
+            self._group.autoreset(rows)
+        except BaseException as error:
+            for current, last in self._finals:
+                current[rows] = last[rows]
+            self._unreset.update(np.atleast_1d(np.asarray(self._all)[rows]).tolist())
+            self._faults.report(rows, error, step_writes=step_writes)
+        else:
+            self._start_episode(rows)
 
     def _start_episode(self, rows: Index) -> None:
         self._counts[rows], self._is_init[rows], self._returns[rows] = 0, True, 0.0
@@ -111,6 +129,10 @@ class Episodes:
             return False
         if error := self._replaced.pop(row, None):
             self._faults.report(row, error, "unpickling its action")
+            return True
+        if row in self._unreset:
+            self._unreset.remove(row)
+            self._autoreset(row)
             return True
         for column in self._rewards:
             column[row] = 0

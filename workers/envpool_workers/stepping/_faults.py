@@ -10,9 +10,10 @@ from time import perf_counter
 from envpool_svc.envs.internal import old_api_hint
 from envpool_svc.errors import Problem, SpecError
 from envpool_svc.exchange import METERS, STEPS, Table, name
-from envpool_svc.exchange.messages import Raised, Refused, pack
+from envpool_svc.exchange.messages import Caught, Raised, Refused
 from envpool_svc.exchange.segment import ENV, PHASE, PHASE_NAMES, SINCE
 from envpool_svc.specs.internal import Mismatch
+from envpool_workers.stepping._neighbours import SameObjectError
 from envpool_workers.stepping._outbox import Outbox
 
 _MAX_CHARACTERS = 20_000
@@ -23,13 +24,14 @@ class Faults:
 
     Attributes:
         status: the worker's status in the segment, by which the parent also judges timeouts and deaths.
+        outbox: what the worker has yet to send.
         table: the worker's rows, once there are any.
         in_step: whether the worker is in a step, and not in a request.
         failed: the envs that have failed in this step.
     """
 
     def __init__(self, status: memoryview[float], outbox: Outbox, envs: range) -> None:
-        self.status, self._outbox, self._envs = status, outbox, envs
+        self.status, self.outbox, self._envs = status, outbox, envs
         self.table = Table()
         self.in_step = False
         self.failed: set[int] = set()
@@ -50,11 +52,19 @@ class Faults:
         except BaseException as error:
             self.report(row, error, doing)
 
-    def report(self, row: int, error: BaseException, doing: str = "") -> None:
-        """Tell the parent that an env has failed. `doing` is by default the phase that is shown."""
+    def report(self, row: int, error: BaseException, doing: str = "", step_writes: int | None = None) -> None:
+        """Tell the parent that an env has failed. `doing` is by default the phase that is shown.
+
+        `step_writes` is given when only the automatic reset after a step has failed. It is the number of
+        values that the outbox held when that step was complete.
+        """
         if isinstance(error, KeyboardInterrupt | GeneratorExit):
             raise error
-        self._outbox.drop(row)
+        if step_writes is None:
+            self.outbox.drop(row)
+        else:
+            del self.outbox.writes[step_writes:]
+            self.outbox.flush()
         env, phase = self._envs[row], PHASE_NAMES[int(self.status[PHASE])]
         fault: Raised | Refused
         if isinstance(error, Mismatch):
@@ -68,20 +78,20 @@ class Faults:
             fault = _raised(env, doing or phase, error)
         if self.in_step:
             self.failed.add(env)
-        self._outbox.emit(fault._replace(in_step=self.in_step))
+        self.outbox.emit(fault._replace(in_step=self.in_step, after_step=step_writes is not None))
 
 
 def _raised(env: int, doing: str, error: BaseException) -> Raised:
     summary = "".join(traceback.format_exception_only(error)).strip()[:_MAX_CHARACTERS]
-    pickled = None
-    with contextlib.suppress(Exception):
-        pickled = pack(error)
     # Frames of this package come first and tell the user nothing.
     frames = error.__traceback__
     while frames and frames.tb_next and _is_ours(frames.tb_frame.f_globals.get("__name__", "")):
         frames = frames.tb_next
     text = "".join(traceback.format_exception(type(error), error, frames))[-_MAX_CHARACTERS:]
-    return Raised(env, doing, summary, text, pickled, old_api_hint(error))
+    places = [f"{frame.f_code.co_filename}:{line}" for frame, line in traceback.walk_tb(frames)]
+    origin = " ".join([type(error).__qualname__, *places[-1:]])
+    hint = error.hint if isinstance(error, SameObjectError) else old_api_hint(error)
+    return Raised(env, doing, summary, text, Caught(error), hint, origin=origin)
 
 
 def _is_ours(module: str) -> bool:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import pickle
 from collections.abc import Callable, Sequence
 from time import perf_counter
@@ -142,6 +143,8 @@ class Runner:
         self._episodes.mark_lost(rows)
         if revive.rebuild:
             self._group.close(rows)
+            # A finalizer of the old env must run now, and not take a simulator from the new one later.
+            gc.collect()
             self._group.build(rows)
         for row, seed, attributes in zip(rows, revive.seeds, revive.attributes, strict=True):
             self._attributes[row] = attributes

@@ -13,7 +13,8 @@ from typing import Any
 import numpy as np
 from numpy import ndarray
 
-from envpool_svc.envs.internal import adapt, bad_reset, bad_step, describe, is_reset
+from envpool_svc.envs.internal import bad_reset, bad_step, describe, is_reset
+from envpool_svc.errors import LimitError, SpecError
 from envpool_svc.exchange import METERS, RESET_SECONDS, REWARD, STEP_SECONDS, Layout, Table
 from envpool_svc.exchange.messages import Described, pack
 from envpool_svc.exchange.segment import CLOSE, ENV, FACTORY, IMPORT, PHASE, RESET, SINCE, STEP
@@ -21,6 +22,7 @@ from envpool_svc.specs.internal import Description, Mismatch, conform_flag
 from envpool_workers.factories import Factories
 from envpool_workers.stepping._faults import Faults
 from envpool_workers.stepping._group import End
+from envpool_workers.stepping._neighbours import Neighbours
 from envpool_workers.stepping._outbox import Outbox
 from envpool_workers.stepping._values import Writers, action_reader, is_read_in_place
 
@@ -36,6 +38,7 @@ class SingleEnvs:
         self.envs: list[Any] = [None] * len(indices)
         self._indices, self._factories, self._outbox = indices, factories, outbox
         self._faults, self._status = faults, faults.status
+        self._neighbours = Neighbours()
         self._descriptions: list[Description | None] = [None] * len(indices)
         self._infos: list[dict[str, Any] | None] = [None] * len(indices)
         self._final_infos: list[dict[str, Any] | None] = [None] * len(indices)
@@ -46,9 +49,11 @@ class SingleEnvs:
             with self._faults.attempt(row, IMPORT):
                 make = self._factories.bind(self._indices[row])
                 self._faults.show(row, FACTORY)
-                self.envs[row] = env = adapt(make())
+                self.envs[row] = env = self._neighbours.build(self._indices[row], make)
                 self._descriptions[row] = description = describe(env)
                 self._outbox.emit(Described(self._indices[row], _pack_description(description)))
+                if row == 0 and _is_past_a_limit(description, len(rows)):
+                    return  # The parent refuses the pool on reading that description.
 
     def attach(self, layout: Layout, table: Table, check_bounds: bool) -> None:
         # After a restart, a factory may have failed. The parent will ask for that env again.
@@ -204,6 +209,14 @@ class SingleEnvs:
             self._write_declared(row, info)
         if self._outbox.sends_whole_infos:
             self._outbox.whole_info(row, info)
+
+
+def _is_past_a_limit(description: Description, num_envs: int) -> bool:
+    try:
+        Layout(description, description.info, num_envs, restarts=False)
+    except (LimitError, SpecError) as error:
+        return isinstance(error, LimitError)
+    return False
 
 
 def _flag(name: str, value: object) -> bool:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -51,7 +51,7 @@ class Writers:
 
         def write_infos(row: int, info: dict[str, Any]) -> None:
             for key, write, present, paths in parts:
-                value = info.get(key)
+                value = info_value(info, key) if "/" in key else info.get(key)
                 if value is not None:
                     write(row, value)
                 else:
@@ -128,6 +128,18 @@ class Writers:
             "Return the declared dtype, or change the space."
         )
         self._outbox.emit(Warned((("builtins", "UserWarning"),), text, __file__, 1, __name__, (text,), 1))
+
+
+def info_value(info: Any, key: str) -> Any:
+    """Return the value under `key`, or None. Where no key has that very name, slashes lead into dicts."""
+    if not isinstance(info, Mapping):
+        return None
+    if key in info:
+        return info[key]
+    # A name on the way may hold a slash of its own.
+    cuts = (at for at, character in enumerate(key) if character == "/")
+    found = (info_value(info.get(key[:at]), key[at + 1 :]) for at in cuts)
+    return next((value for value in found if value is not None), None)
 
 
 def is_read_in_place(spec: Spec) -> bool:
