@@ -44,8 +44,8 @@ PROMISED_MEMBERS = {
 }
 PROMISED_ARGUMENTS = {
     AsyncEnvPool: "make_env num_workers * num_envs env_kwargs device info_keys extra_keys validate "
-    "start_timeout step_timeout max_restarts start_method worker_init threads_per_worker worker_output "
-    "sync_timing cluster cluster_resources",
+    "start_timeout step_timeout close_timeout max_restarts start_method worker_init threads_per_worker "
+    "worker_output sync_timing cluster cluster_resources",
     AsyncEnvPool.reset: "self seed options * env_indices",
     AsyncEnvPool.recv: "self min_get * max_get timeout",
     AsyncEnvPool.rollout: "self steps policy * min_get",

@@ -7,12 +7,14 @@ import numbers
 import sys
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 
 from envpool_svc.common import require_choice, require_count
 from envpool_svc.specs import Composite, Unbounded
+
+_DEFAULT_CLOSE_SECONDS = 5.0
 
 
 @dataclass(frozen=True)
@@ -27,6 +29,7 @@ class Options:
     start_method: str
     threads_per_worker: int | None
     worker_output: str
+    close_timeout: float | Literal["auto"] | None = "auto"
     cluster: str | None = None
     cluster_resources: Mapping[str, float] | None = None
 
@@ -38,12 +41,19 @@ class Options:
         require_count("max_restarts", self.max_restarts, least=0)
         if self.threads_per_worker is not None:
             require_count("threads_per_worker", self.threads_per_worker)
-        for name in ("start_timeout", "step_timeout"):
+        for name in ("start_timeout", "step_timeout", *["close_timeout"] * (self.close_timeout != "auto")):
             seconds = getattr(self, name)
             if seconds is not None and not (
                 isinstance(seconds, numbers.Real) and 0 < float(seconds) <= math.inf
             ):
                 raise ValueError(f"{name} must be a positive number of seconds or None, not {seconds!r}")
+
+    @property
+    def close_seconds(self) -> float:
+        """The time for each env's `close`, and then for the worker's exit."""
+        if self.close_timeout == "auto":
+            return max(_DEFAULT_CLOSE_SECONDS, self.step_timeout or 0)
+        return float(self.close_timeout or math.inf)
 
 
 def default_start_method() -> str:

@@ -2,18 +2,20 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
-import inspect
-from collections.abc import Callable, Iterable, Mapping, Sequence
+import sys
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
-import cloudpickle
-
-from envpool_svc.common import require_count
+from envpool_svc.common import notice, require_count
+from envpool_svc.config._pickling import Pickled
 from envpool_svc.exchange import limits
 from envpool_svc.exchange.machine import usable_cpus
 from envpool_svc.exchange.messages import Recipe
 from envpool_workers import registry as _registry
+from envpool_workers import script
 
 Factory = Callable[..., Any]
 
@@ -62,21 +64,52 @@ class Plan:
         share, extra = divmod(num_envs, max(num_workers, 1))
         starts = [worker * share + min(worker, extra) for worker in range(max(num_workers, 1) + 1)]
         self.shares = list(map(range, starts, starts[1:]))
+        if not num_workers and any(self.kwargs):
+            # Each env gets a copy of its arguments here too, but they need not be picklable.
+            with contextlib.suppress(TypeError):
+                copied = [Pickled("env_kwargs", dict(kwargs)) for kwargs in self.kwargs]
+                self._warn([copied[choice] for choice in kwargs_choices])
 
     def recipe(self) -> Recipe:
-        """Pickle what workers need.
+        """Pickle what workers need, and warn of what their copies will not do.
 
         Raises:
             TypeError: something cannot be pickled. The message names it.
         """
+        factories = [Pickled(f"The factory {_name(factory)}", factory) for factory in self.factories]
+        kwargs = [Pickled("env_kwargs", dict(kwargs)) for kwargs in self.kwargs]
+        # A worker loads each factory once, and the arguments once for each env.
+        copies = [kwargs[choice] for _, choice in self.choices]
+        copies += [factories[at] for share in self.shares for at in {self.choices[env][0] for env in share}]
+        init = self.worker_init and Pickled(f"worker_init {_name(self.worker_init)}", self.worker_init)
+        copies += [init] * self.num_workers if init else []
+        self._warn(copies)
         return Recipe(
             range(self.num_envs),
-            [_pickled(f"The factory {_name(factory)}", factory) for factory in self.factories],
-            [_pickled("env_kwargs", dict(kwargs)) for kwargs in self.kwargs],
+            [pickled.data for pickled in factories],
+            [pickled.data for pickled in kwargs],
             self.choices,
-            self.worker_init and _pickled(f"worker_init {_name(self.worker_init)}", self.worker_init),
-            _registry.export(),
+            init.data if init else None,
+            _registry.export(self._dump_registration),
+            script.capture(_registry.entry_modules().union(*(pickled.modules for pickled in set(copies)))),
         )
+
+    def _warn(self, copies: list[Pickled]) -> None:
+        for text in self._warnings(Counter(copies)):
+            notice(text, stacklevel=_levels_to_caller())
+
+    def _warnings(self, copies: Counter[Pickled]) -> Iterator[str]:
+        generators: Counter[int] = Counter()
+        for pickled, count in copies.items():
+            yield from pickled.losses()
+            for identity, text in pickled.generators(self.num_envs).items():
+                generators[identity] += count
+                if generators[identity] - count < 2 <= generators[identity]:
+                    yield text
+
+    def _dump_registration(self, what: str, spec: object) -> tuple[bytes, list[str]]:
+        pickled = Pickled(what, spec)
+        return pickled.data, list(self._warnings(Counter({pickled: self.num_workers})))
 
 
 def _factory_list(make_env: Any) -> list[Any]:
@@ -103,31 +136,9 @@ def _name(function: object) -> str:
     return f"{getattr(function, '__qualname__', type(function).__name__)}{place}"
 
 
-def _pickled(what: str, value: object) -> bytes:
-    try:
-        return cloudpickle.dumps(value)
-    except Exception as error:
-        culprits = ", ".join(repr(name) for name, part in _named_parts(value) if not _can_pickle(part))
-        raise TypeError(
-            f"{what} cannot be sent to a worker{f', because of {culprits}' if culprits else ''}: {error}. "
-            "Create that object inside the factory."
-        ) from error
-
-
-def _named_parts(value: Any) -> list[tuple[str, object]]:
-    if isinstance(value, dict):
-        return list(value.items())
-    if isinstance(value, functools.partial):
-        return [*_named_parts(value.func), *value.keywords.items()]
-    if not inspect.isfunction(value):
-        return list(getattr(value, "__dict__", {}).items())
-    variables = inspect.getclosurevars(value)
-    return [*variables.nonlocals.items(), *variables.globals.items()]
-
-
-def _can_pickle(value: object) -> bool:
-    try:
-        cloudpickle.dumps(value)
-    except Exception:
-        return False
-    return True
+def _levels_to_caller() -> int:
+    """Return the `stacklevel` at which this function's caller names the first line outside the library."""
+    frame, levels = sys._getframe(1), 1
+    while frame.f_back and frame.f_globals.get("__name__", "").startswith("envpool_svc."):
+        frame, levels = frame.f_back, levels + 1
+    return levels

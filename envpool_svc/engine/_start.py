@@ -40,6 +40,8 @@ def _transport(plan: Plan, options: Options) -> Transport:
         return Local(plan.recipe(), plan.shares, options)
     if options.step_timeout is not None or options.max_restarts:
         raise ValueError("step_timeout and max_restarts need worker processes, but num_workers is 0")
+    if options.close_timeout not in ("auto", None):
+        raise ValueError("close_timeout needs worker processes, but num_workers is 0")
     # Imported only here, because they import Gymnasium, which changes the warning filters.
     from envpool_svc.transports.inprocess import InProcess
     from envpool_workers.factories import Factories

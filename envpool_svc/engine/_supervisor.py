@@ -20,7 +20,7 @@ from envpool_svc.engine._restarts import Restarts
 from envpool_svc.errors import EnvPoolError, LimitError, Problem, SpecError
 from envpool_svc.exchange import METERS, WHOLE_INFO, Layout, Rows, Table, final, messages, name
 from envpool_svc.exchange.messages import Attach, Build, Raised, Refused, Reset, Revive, Settings
-from envpool_svc.relays import WarningLog
+from envpool_svc.relays import WarningLog, deliver_record
 from envpool_svc.specs import Composite
 from envpool_svc.specs.internal import Description
 from envpool_svc.transports import Death, Transport
@@ -84,6 +84,7 @@ class Supervisor:
             messages.Settled: self._on_settled,
             messages.Span: lambda worker, span: self.on_span(worker, span),
             messages.Stepped: self._on_stepped,
+            messages.Logged: deliver_record,
             messages.Warned: self.warnings.add,
         }
 
@@ -164,8 +165,8 @@ class Supervisor:
         }:
             _log.warning(_reports.death_error(deaths, self.transport))
         for worker, event in events:
-            if isinstance(event, messages.Warned):
-                self.warnings.add(worker, event)
+            if isinstance(event, messages.Warned | messages.Logged):
+                self._handlers[type(event)](worker, event)
         # The segment is unmapped with its last view. Stats still need the meters.
         meters = {key: column.copy() for key, column in self._table.items() if key == METERS}
         self._table.clear()

@@ -35,7 +35,8 @@ class Recipe(NamedTuple):
     kwargs: list[bytes]
     choices: list[tuple[int, int]]  # For each env, its place in `factories` and in `kwargs`.
     worker_init: bytes | None
-    registrations: dict[str, bytes]
+    registrations: Any
+    script: bytes  # The state of the caller's process that envs may read.
 
 
 # Requests from the parent. A worker answers each of these with DONE.
@@ -197,6 +198,16 @@ class Warned(NamedTuple):
     module: str
     group: tuple[str, ...]  # Equal for warnings that count as the same.
     times: int
+    twin: str = ""  # If set, it counts only once two workers have sent the same here.
+
+
+class Logged(NamedTuple):
+    """A log record, for the handlers of one of the caller's loggers."""
+
+    logger: str
+    record: dict[str, Any]
+    handled_by: tuple[str, ...]  # The worker's own handlers on that logger.
+    has_own_level: bool  # Whether the level that let it through was set in the worker.
 
 
 # From the fork server.

@@ -30,6 +30,7 @@ class WarningLog:
     def __init__(self) -> None:
         self.pending: dict[tuple[str, ...], Warned] = {}
         self._records: dict[tuple[str, ...], WarningRecord] = {}
+        self._first_twins: dict[tuple[tuple[str, ...], str], int] = {}
         self._raised: set[tuple[str, ...]] = set()
 
     def records(self) -> list[WarningRecord]:
@@ -38,6 +39,8 @@ class WarningLog:
 
     def add(self, worker: int, warned: Warned) -> None:
         """Count a warning. It is issued by the next `deliver`."""
+        if warned.twin and self._first_twins.setdefault((warned.group, warned.twin), worker) == worker:
+            return
         if warned.group not in self._records and len(self._records) >= _MOST_RECORDS:
             warned = warned._replace(group=("", ""))
         if warned.group not in self._records:

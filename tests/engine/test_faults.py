@@ -86,9 +86,8 @@ def test_every_fault_is_named(fault, place, start_method, tmp_path, monkeypatch)
 
 @both_methods
 @every_fault
-def test_close_returns_and_logs_every_fault(fault, start_method, caplog, monkeypatch):
-    monkeypatch.setattr(_processes, "_CLOSE_SECONDS", 0.4)
-    pool = AsyncEnvPool(partial(Faulty, fault, "close"), 2, start_method=start_method)
+def test_close_returns_and_logs_every_fault(fault, start_method, caplog):
+    pool = AsyncEnvPool(partial(Faulty, fault, "close"), 2, start_method=start_method, close_timeout=1)
     pids = pool.worker_pids
     pool.close()
     (record,) = caplog.records

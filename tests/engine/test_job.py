@@ -5,12 +5,14 @@ import os
 import signal
 import subprocess
 import sys
+import threading
 import time
 
 import psutil
 import pytest
 
 from envpool_svc import AsyncEnvPool
+from envpool_svc.config import _options
 from tests.processes import eventually, is_gone, run_script, start_script
 from tests.toy_envs import Hooked
 
@@ -167,6 +169,63 @@ def test_workers_do_not_share_what_an_import_opened(opening, reading, tmp_path, 
     monkeypatch.syspath_prepend(tmp_path)
     with AsyncEnvPool(Imported("opener", "Env"), 2) as pool:
         assert pool.call("read") == [b"text", b"text"]
+
+
+def test_a_job_that_is_stopped_for_longer_than_its_timeouts_goes_on(tmp_path):
+    source = f"""{IMPORTS}
+    def work(*_):
+        print("working")
+        for _ in range(10):
+            time.sleep(0.1)
+    def make():
+        env = Hooked()
+        env.close = lambda: work() or print("closed")
+        return work() or env
+    with AsyncEnvPool(make, 1, start_timeout=4, step_timeout=2, close_timeout=2) as pool:
+        pool.call("run", work)
+    """
+    with start_script(tmp_path, source) as script:
+        for seconds in (4, 2, 2):
+            assert script.stdout.readline() == "working\n"
+            everyone = job(script)
+            [process.suspend() for process in everyone], time.sleep(seconds)
+            [process.resume() for process in everyone]
+        assert (script.stdout.read(), script.stderr.read(), script.wait()) == ("closed\n", "", 0)
+
+
+def test_the_clock_for_timeouts_runs_while_the_caller_is_busy_elsewhere():
+    def counts_a_gap():
+        before, _ = clock.now(), time.sleep(0.8)
+        return clock.now() - before > 0.4
+
+    with AsyncEnvPool(Hooked, 1) as pool:
+        clock = pool._engine.supervisor.transport._processes._clock
+        assert eventually(counts_a_gap)
+
+
+@pytest.mark.parametrize("place", ["close", "exit"])
+@pytest.mark.parametrize("close_timeout", [0.3, 30, None])
+def test_close_timeout_bounds_an_envs_close_and_the_workers_exit(place, close_timeout, tmp_path, caplog):
+    def encode():
+        time.sleep(600 if close_timeout == 0.3 else 0.5)
+        (tmp_path / "video").touch()
+
+    class Env(Hooked):
+        def close(self):
+            encode() if place == "close" else threading.Thread(target=encode).start()
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(_options, "_DEFAULT_CLOSE_SECONDS", 0.1)
+        AsyncEnvPool(Env, 1, close_timeout=close_timeout).close()
+    assert (tmp_path / "video").exists() == (close_timeout != 0.3) == (not caplog.text)
+    if close_timeout == 0.3:
+        assert "close_timeout=0.3" in caplog.text and place in caplog.text and "in encode" in caplog.text
+
+
+@pytest.mark.parametrize(("workers", "seconds"), [(1, 0), (1, "5"), (0, 5)])
+def test_a_close_timeout_that_cannot_hold_is_refused(workers, seconds):
+    with pytest.raises(ValueError, match="close_timeout"):
+        AsyncEnvPool(Hooked, workers, close_timeout=seconds)
 
 
 class Imported:

@@ -3,6 +3,7 @@
 import _thread
 import functools
 import json
+import logging
 import os
 import signal
 import sys
@@ -279,6 +280,24 @@ def test_warnings_and_lines_appear_once_and_errors_name_the_node(ray, capsys, ca
     out, err = capsys.readouterr()
     assert (out.count("a banner"), out.count("about to fail"), err.count("stepping")) == (1, 1, 3)
     assert "cannot close" in caplog.text
+
+
+def test_close_timeout_and_the_scripts_logging_hold_on_a_node(ray, caplog, monkeypatch):
+    def make_env(env_index):
+        def close():
+            time.sleep(600 if env_index else 2.5)
+            logging.getLogger("sim").info("video saved")
+
+        env = Hooked()
+        env.close = close
+        return env
+
+    monkeypatch.setattr("envpool_svc.transports.ray.cluster._CLOSE_SECONDS", 2)
+    caplog.set_level(logging.INFO, "sim")
+    on_ray(make_env, 2, close_timeout=4).close()
+    assert (
+        "video saved" in caplog.messages and "close_timeout=4 and was killed in close of env 1" in caplog.text
+    )
 
 
 def test_workers_get_their_gpu_and_the_drivers_surroundings(ray, tmp_path, monkeypatch):

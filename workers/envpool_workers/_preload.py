@@ -13,18 +13,19 @@ import gymnasium
 
 from envpool_svc.exchange.messages import Recipe
 from envpool_workers.factories import Factories
+from envpool_workers.script import World
 
 _GYMNASIUM_ID = re.compile(r"(?:(?P<module>[\w.]+):)?(?P<id>[\w./-]+-v\d+)")
 _SEARCH_DEPTH = 4
 
 
-def preload(recipe: Recipe) -> Factories:
+def preload(recipe: Recipe, world: World) -> Factories:
     """Load the factories, and the modules behind the Gymnasium ids that they mention.
 
     Nothing is called and no failure is reported. A worker meets the same failure again, and then it
     belongs to an env.
     """
-    factories = Factories.from_recipe(recipe)
+    factories = Factories.from_recipe(recipe, world)
     names: set[str] = set()
     for index in range(len(recipe.factories)):
         with contextlib.suppress(Exception, SystemExit):

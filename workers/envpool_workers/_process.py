@@ -16,6 +16,7 @@ from envpool_svc.exchange.messages import Recipe
 from envpool_workers import _ending, signals
 from envpool_workers._warnings import WarningRelay
 from envpool_workers.launch import Inherited
+from envpool_workers.script import World
 
 
 class Process:
@@ -36,6 +37,7 @@ class Process:
         self.warnings = WarningRelay(self.send)
         with mmap.mmap(inherited.recipe, 0, access=mmap.ACCESS_READ) as data:
             self.recipe: Recipe = pickle.loads(data)
+        self.world = World(self.recipe.script, self.warnings.warn, self.warnings.post)
 
     def become(self, sender: int) -> None:
         """Take a worker's identity, after a fork."""

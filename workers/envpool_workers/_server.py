@@ -58,7 +58,7 @@ class Server:
 
         self._check = _forking.ForkCheck()
         self._work = _worker.work
-        self._factories = _preload.preload(self._process.recipe)
+        self._factories = _preload.preload(self._process.recipe, self._process.world)
         self._process.warnings.flush()
         self._forks = self._check.allows_forks()
         # A frozen cycle is never freed, so no worker runs `__del__` on its copy of what a factory captured.

@@ -1,4 +1,4 @@
-"""Collects a process's warnings for the parent, grouped and bounded."""
+"""Collects a process's warnings and log records for the parent, grouped and bounded."""
 
 from __future__ import annotations
 
@@ -11,22 +11,23 @@ from collections.abc import Callable
 from typing import TextIO
 
 from envpool_svc.common import NOTICE_MARK
-from envpool_svc.exchange.messages import Warned
+from envpool_svc.exchange.messages import Logged, Warned
 
 _NUMBER = re.compile(r"0x[0-9a-f]+|[-+]?\d+(?:\.\d*)?(?:e[-+]?\d+)?")
 _NUMBER_LIST = re.compile(r"\s*#(?:[\s,]+#)*\s*")
 _MOST_TEXTS_A_LINE = 32
 _MOST_GROUPS = 1024
 _MOST_CHARACTERS = 10_000
+_MAX_PENDING = 10_000
 
 
 class WarningRelay:
     """Takes over warning display. A new warning is sent at once, and repeats at the next `flush`."""
 
-    def __init__(self, send: Callable[[Warned], None]) -> None:
+    def __init__(self, send: Callable[[Warned | Logged], None]) -> None:
         self._send = send
         self._display = warnings.showwarning
-        self.pending: list[Warned] = []
+        self.pending: list[Warned | Logged] = []
         self.restart()
         # The parent's filters decide what is shown. Filters that env code adds here still come first.
         warnings.filters[:] = [entry for entry in warnings.filters if _is_from_library(entry)]  # type: ignore[index]
@@ -44,8 +45,28 @@ class WarningRelay:
     def flush(self) -> None:
         """Send what has been collected."""
         while self.pending:
-            warned = self.pending.pop(0)
-            self._send(warned._replace(times=self._repeats.pop(warned.group, 1)))
+            message = self.pending.pop(0)
+            if isinstance(message, Warned):
+                message = message._replace(times=self._repeats.pop(message.group, 1))
+            self._send(message)
+
+    def warn(self, text: str, twin: str = "") -> None:
+        """Send a warning of the pool's own, which no filter in this process can drop. See `Warned`."""
+        if twin or (text,) not in self._groups:
+            warned = Warned(
+                (("builtins", "UserWarning"),), text, "envpool_svc", 0, "envpool_svc", (text,), 1, twin
+            )
+            self._groups[warned.group] = warned
+            self.post(warned)
+
+    def post(self, message: Warned | Logged) -> bool:
+        """Send `message` now or, from another thread, at the next `flush`. Say whether it will be sent."""
+        if os.getpid() != self._pid or len(self.pending) >= _MAX_PENDING:
+            return False
+        self.pending.append(message)
+        if threading.current_thread() is threading.main_thread():
+            self.flush()
+        return True
 
     def _collect(
         self,

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import pickle
 
 from envpool_svc.exchange import Layout, Table
 from envpool_svc.exchange import segment as _segment
@@ -26,12 +25,14 @@ def work(process: Process, slot: int, commands: int, factories: Factories | None
         table = Table.allocate(layout.stored, (len(held),), memory)
         return table.part(slice(envs.start - held.start, envs.stop - held.start))
 
+    board = _segment.map_boards(inherited.segment, inherited.boards)[slot]
     runner = Runner(
-        factories or Factories.from_recipe(recipe),
-        _segment.map_boards(inherited.segment, inherited.boards)[slot],
+        factories or Factories.from_recipe(recipe, process.world),
+        board,
         process.send,
         map_table,
-        lambda: recipe.worker_init and pickle.loads(recipe.worker_init)(),
-        Generators().seed,
+        lambda: process.world.initialize(recipe.worker_init),
+        Generators(process.world.seeds, (recipe.envs.start, process.sender)).seed,
     )
     listen(process, slot, commands, runner)
+    board[_segment.PHASE] = _segment.EXIT

@@ -10,6 +10,7 @@ from typing import Any
 
 from envpool_svc.exchange.messages import Recipe
 from envpool_workers import registry as _registry
+from envpool_workers.script import World
 
 
 class Factories:
@@ -20,20 +21,23 @@ class Factories:
         load: Callable[[int], Callable[..., object]],
         kwargs: Callable[[int], dict[str, Any]],
         choices: Sequence[tuple[int, int]],
+        building: Callable[[Any], contextlib.AbstractContextManager[object]] = contextlib.nullcontext,
     ) -> None:
         self._load = load
         self._kwargs = kwargs
         self._choices = choices
+        self._building = building
         self._loaded: dict[int, Callable[..., object]] = {}
 
     @classmethod
-    def from_recipe(cls, recipe: Recipe) -> Factories:
+    def from_recipe(cls, recipe: Recipe, world: World) -> Factories:
         """Each env unpickles its own arguments, so that envs of one worker share no mutable value."""
         _registry.install(recipe.registrations)
         return cls(
             lambda index: pickle.loads(recipe.factories[index]),
             lambda index: pickle.loads(recipe.kwargs[index]),
             recipe.choices,
+            world.building,
         )
 
     def load(self, index: int) -> Callable[..., object]:
@@ -48,7 +52,12 @@ class Factories:
         factory, kwargs = self.load(factory_index), self._kwargs(kwargs_index)
         if _wants_index(factory):
             kwargs = {"env_index": env, **kwargs}
-        return lambda: factory(**kwargs)
+
+        def make() -> object:
+            with self._building(factory):
+                return factory(**kwargs)
+
+        return make
 
 
 def _wants_index(factory: Callable[..., object]) -> bool:

@@ -2,26 +2,40 @@
 
 from __future__ import annotations
 
-import contextlib
+import copy
 import pickle
-import re
 import sys
 import warnings
-from typing import Any
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
-import cloudpickle
-
-
-def export() -> dict[str, bytes]:
-    """Return this process's registrations, less any that cannot be pickled."""
-    registrations = {}
-    for env_id, spec in dict(getattr(sys.modules.get("gymnasium"), "registry", {})).items():
-        with contextlib.suppress(Exception):
-            registrations[env_id] = cloudpickle.dumps(spec)
-    return registrations
+from envpool_svc.common import notice
 
 
-def install(registrations: dict[str, bytes]) -> None:
+class Registrations(NamedTuple):
+    specs: dict[str, bytes]
+    notes: dict[str, list[str]]  # Warnings for a worker that uses that id.
+    imported: frozenset[str]  # The modules whose own registrations are among these, as the script left them.
+
+
+def export(dump: Callable[[str, object], tuple[bytes, list[str]]]) -> Registrations:
+    """Return this process's registrations. `dump(what, spec)` gives a pickle and warnings, or a TypeError."""
+    specs, notes = {}, {}
+    for env_id, spec in _own().items():
+        try:
+            specs[env_id], notes[env_id] = dump(f"The registration of {env_id}", _without_main(spec))
+        except TypeError as error:
+            notes[env_id] = [f"{error} Workers have that id only as an import registers it."]
+    return Registrations(specs, notes, frozenset(list(sys.modules)))
+
+
+def entry_modules() -> set[str]:
+    """Return the modules that this process's registrations name as entry points."""
+    entries = [spec.entry_point for spec in _own().values()]
+    return {entry.partition(":")[0] for entry in entries if isinstance(entry, str)}
+
+
+def install(registrations: Registrations) -> None:
     """Add the parent's registrations. Each is unpickled only when used, since that may import torch."""
     from gymnasium.envs.registration import EnvSpec, parse_env_id, registry
 
@@ -34,15 +48,28 @@ def install(registrations: dict[str, bytes]) -> None:
                 object.__setattr__(self, "__class__", EnvSpec)
             return object.__getattribute__(self, name)
 
-    for env_id, pickled in registrations.items():
+    class Registry(dict[str, EnvSpec]):
+        def __setitem__(self, env_id: str, spec: EnvSpec) -> None:
+            # The script has made this import too, and may have changed the registration since.
+            if not (env_id in registrations.specs and _importing() in registrations.imported):
+                super().__setitem__(env_id, spec)
+
+        def get(self, env_id: str, default: Any = None) -> Any:
+            for note in registrations.notes.get(env_id, ()):
+                notice(note)
+            return super().get(env_id, default)
+
+    for env_id, pickled in registrations.specs.items():
         namespace, name, version = parse_env_id(env_id)
         registry[env_id] = spec = object.__new__(Deferred)
         state = object.__getattribute__(spec, "__dict__")
         state.update(id=env_id, namespace=namespace, name=name, version=version, _pickled=pickled)
-    if registrations:
-        # The package that made a registration makes it again when a worker imports it.
-        known = "|".join(map(re.escape, registrations))
-        warnings.filterwarnings("ignore", rf".*Overriding environment ({known}) already in registry")
+    if registrations.notes:
+        kept = Registry(registry)
+        for module in ("gymnasium", "gymnasium.envs", "gymnasium.envs.registration"):
+            vars(sys.modules[module])["registry"] = kept
+        # Gymnasium warns of each registration that an import repeats.
+        warnings.filterwarnings("ignore", r".*Overriding environment \S+ already in registry")
 
 
 def make(env_id: str, /, **kwargs: Any) -> Any:
@@ -50,3 +77,25 @@ def make(env_id: str, /, **kwargs: Any) -> Any:
     import gymnasium
 
     return gymnasium.make(env_id, **kwargs)
+
+
+def _own() -> dict[str, Any]:
+    return dict(getattr(sys.modules.get("gymnasium"), "registry", {}))
+
+
+def _without_main(spec: Any) -> Any:
+    """Replace an entry point such as "__main__:Env" by the object, since workers do not run the script."""
+    for field in ("entry_point", "vector_entry_point"):
+        entry = getattr(spec, field)
+        if isinstance(entry, str) and entry.startswith("__main__:"):
+            spec = copy.copy(spec)
+            setattr(spec, field, getattr(sys.modules["__main__"], entry.partition(":")[2], entry))
+    return spec
+
+
+def _importing() -> str | None:
+    """Return the innermost module whose import is under way."""
+    frame = sys._getframe()
+    while frame.f_code.co_name != "<module>" and frame.f_back:
+        frame = frame.f_back
+    return frame.f_globals.get("__name__") if frame.f_back else None

@@ -48,6 +48,15 @@ def timed_out(setting: str, stack: str, phase: str, env: int | None) -> Death:
     return Death(f"timed out after {setting} and was killed", advice, phase, env, stack, timed_out=True)
 
 
+def not_closed(seconds: float, is_closing: bool, stack: str, phase: str, env: int | None) -> Death:
+    """Describe a worker that `close` gave up on, while it was closing or still busy with other work."""
+    if not is_closing:
+        return timed_out(f"the {seconds:g} s that close() waits", stack, phase, env)._replace(advice="")
+    death = timed_out(f"close_timeout={seconds:g}", stack, phase, env)
+    waits = "A worker waits for its non-daemon threads and exit handlers. " * (phase == "exit")
+    return death._replace(advice=waits + death.advice)
+
+
 def lateness(shares: Mapping[int, range], doing: Sequence[tuple[str, int | None]], seconds: float) -> str:
     """Describe workers that have been busy for very long, given the envs of each and what it is doing."""
     envs = [

@@ -11,19 +11,18 @@ import pickle
 import signal
 from collections import deque
 from collections.abc import Callable, Sequence
-from time import monotonic
 from typing import Any
 
 from envpool_svc.config import Options
 from envpool_svc.exchange import segment as _segment
 from envpool_svc.exchange import wire
-from envpool_svc.exchange.messages import Close, Exited, Started
+from envpool_svc.exchange.messages import Close, Exited, Logged, Started
 from envpool_svc.relays import OutputRelay, Printer
 from envpool_svc.transports._base import Death, Event
 from envpool_svc.transports.local import _causes, _tree
 from envpool_svc.transports.local._inbox import Inbox
 from envpool_svc.transports.local._outbox import Outbox
-from envpool_svc.transports.local._watchdog import Watchdog
+from envpool_svc.transports.local._watchdog import JobClock, Watchdog
 from envpool_workers.launch import Inherited
 
 _log = logging.getLogger("envpool_svc")
@@ -31,8 +30,9 @@ _log = logging.getLogger("envpool_svc")
 _MAX_UNANSWERED_LAUNCHES = 16  # Few enough that the control socket never fills.
 _MAX_STACKS = 3
 _EXIT_REPORT_SECONDS = 0.5
-_CLOSE_SECONDS = 5.0
+_KILL_REPORT_SECONDS = 5.0
 _CLOSE_BUSY_SECONDS = 2.0
+_CLOSING = (_segment.CLOSE, _segment.EXIT)
 
 
 class _Process:
@@ -41,7 +41,7 @@ class _Process:
     def __init__(self, worker: int, sender: int, outbox: Outbox) -> None:
         self.worker = worker
         self.sender = sender
-        self.launched = monotonic()
+        self.launched = 0.0
         self.pid: int | None = None
         self.outbox = outbox
         self.printer = Printer()
@@ -83,6 +83,7 @@ class Processes:
         self._boards = _segment.map_boards(inherited.segment, len(shares))
         self._watchdog = Watchdog(self._boards, options.start_timeout, options.step_timeout)
         self._tree: _tree.Tree | None = None
+        self._clock = JobClock()
         self._is_closing = False
         self._senders = itertools.count(1)
         self._unlaunched: deque[_Process] = deque()
@@ -91,6 +92,7 @@ class Processes:
         """Start a worker, in place of any earlier one."""
         self._release(self.current[worker])
         process = _Process(worker, next(self._senders), Outbox(self._inbox, self.backlogged))
+        process.launched = self._clock.now()
         self.current[worker] = process
         self.alive[process.sender] = process
         self._unlaunched.append(process)
@@ -104,6 +106,7 @@ class Processes:
                 self._directory,
                 self._relay,
             )
+            self._clock.keeper_seconds = self._tree.seconds
         self._ask_for_launches()
 
     def on_packet(self, sender: int, kind: int, payload: bytes) -> None:
@@ -124,8 +127,9 @@ class Processes:
                 tree.is_up, tree.server_pid = tree.server_pid is not None, message.pid
                 self._ask_for_launches()
             else:
-                # A warning at import, which every worker inherits.
-                self.events += [(process.worker, message) for process in self.alive.values()]
+                # Every worker inherits a warning at import, but a log record is for one showing.
+                events = [(process.worker, message) for process in self.alive.values()]
+                self.events += events[:1] if isinstance(message, Logged) else events
         elif process is None:
             pass
         elif isinstance(message, Started):
@@ -136,8 +140,9 @@ class Processes:
         else:
             self.events.append((process.worker, message))
 
-    def supervise(self, now: float, is_busy: Callable[[int], bool]) -> None:
+    def supervise(self, is_busy: Callable[[int], bool]) -> None:
         """Find timeouts among the busy workers, and deaths that nobody has reported."""
+        now = self._clock.now()
         if self._tree and (status := self._tree.status()) is not None:
             self._lose_tree(lambda *doing: _causes.server_exited(status, *doing))
         watched = [
@@ -223,7 +228,7 @@ class Processes:
             self._lose_tree(lambda *doing: _causes.timed_out(setting, stack, *doing))
             return
         process.verdict = _causes.timed_out(setting, stack, *self._doing(process))
-        process.gone_at = monotonic() + _CLOSE_SECONDS
+        process.gone_at = self._clock.now() + _KILL_REPORT_SECONDS
         _tree.kill_group(process.pid)
 
     def _lose_tree(self, cause: Any) -> None:
@@ -252,6 +257,8 @@ class Processes:
     def _doing(self, process: _Process) -> tuple[str, int | None]:
         board = self._boards[process.worker]
         phase = int(board[_segment.PHASE])
+        if phase == _segment.EXIT:
+            return "exit", None
         if phase == _segment.IDLE:
             return ("idle" if process.is_built else "import"), None
         return _segment.PHASE_NAMES[phase], self._shares[process.worker][int(board[_segment.ENV])]
@@ -269,20 +276,22 @@ class Processes:
     def _await_exits(self, receive: Callable[[], Sequence[Event]], events: list[Event]) -> None:
         """Wait while the workers make progress towards closing, and say where the others are stuck."""
         seen, since = None, 0.0
-        longest_close = max(_CLOSE_SECONDS, self._options.step_timeout or 0)
         while self.alive:
             events += receive()
             boards = [self._boards[process.worker] for process in self.alive.values()]
-            closing = [board[_segment.SINCE] for board in boards if board[_segment.PHASE] == _segment.CLOSE]
+            closing = [
+                (b[_segment.PHASE], b[_segment.SINCE]) for b in boards if b[_segment.PHASE] in _CLOSING
+            ]
+            patience = self._options.close_seconds if closing else _CLOSE_BUSY_SECONDS
             if (len(boards), closing) != seen:
-                seen, since = (len(boards), closing), monotonic()
-            elif monotonic() - since > (patience := longest_close if closing else _CLOSE_BUSY_SECONDS):
+                seen, since = (len(boards), closing), self._clock.now()
+            elif self._clock.now() - since > patience:
                 for count, process in enumerate(list(self.alive.values())):
                     stack = _tree.python_stack(process.pid, self._stacks) if process.pid and not count else ""
-                    death = _causes.timed_out(
-                        f"the {patience:g} s that close() waits", stack, *self._doing(process)
+                    is_closing = self._boards[process.worker][_segment.PHASE] in _CLOSING
+                    self._bury(
+                        process, _causes.not_closed(patience, is_closing, stack, *self._doing(process))
                     )
-                    self._bury(process, death)
                 events += self.events
 
 

@@ -109,7 +109,7 @@ class Local(Transport):
             outbox.send()
         if (now := monotonic()) > self._next_check:
             self._next_check = now + CHECK_SECONDS
-            processes.supervise(now, self.is_busy)
+            processes.supervise(self.is_busy)
         events, processes.events = processes.events, []
         return events
 

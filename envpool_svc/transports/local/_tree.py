@@ -19,6 +19,7 @@ from envpool_svc.relays import OutputRelay, Printer
 from envpool_svc.transports import Usage
 from envpool_workers import signals, system
 from envpool_workers.launch import LAUNCH, Inherited, Ledger
+from envpool_workers.script import without_mpi
 
 _THREAD_VARIABLES = (
     "OMP_NUM_THREADS",
@@ -33,10 +34,11 @@ _STACK_BYTES = 8192
 
 
 def environment(threads: int | None) -> dict[str, str]:
-    """Return the workers' environment variables: the caller's, with math libraries' threads limited."""
+    """Return the workers' environment variables: the caller's, less MPI's, with threads limited."""
+    own = without_mpi(os.environ)
     if threads is not None:
-        return {**os.environ, **dict.fromkeys(_THREAD_VARIABLES, str(threads))}
-    return {**dict.fromkeys(_THREAD_VARIABLES, os.environ.get("OMP_NUM_THREADS", "1")), **os.environ}
+        return {**own, **dict.fromkeys(_THREAD_VARIABLES, str(threads))}
+    return {**dict.fromkeys(_THREAD_VARIABLES, os.environ.get("OMP_NUM_THREADS", "1")), **own}
 
 
 class Tree:

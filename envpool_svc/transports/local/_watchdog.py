@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from time import monotonic
 
 from envpool_svc.exchange.segment import ENV, FACTORY, IMPORT, PHASE, SINCE
 
@@ -11,6 +12,27 @@ _LEAST_LATE_SECONDS = 10.0
 _LATE_FACTOR = 10
 _LONGEST_GAP_SECONDS = 0.1  # Between two checks. Beyond that, the caller was away.
 _GRACE_SECONDS = 0.5
+
+
+class JobClock:
+    """A clock for timeouts, which stands still while the whole job is stopped.
+
+    A long gap between two readings means that the caller was either busy elsewhere or stopped. The
+    keeper's own count of seconds tells which.
+
+    Attributes:
+        keeper_seconds: returns that count.
+    """
+
+    def __init__(self) -> None:
+        self.keeper_seconds: Callable[[], float] = float
+        self._seconds = 0.0
+        self._last = (monotonic(), 0.0)
+
+    def now(self) -> float:
+        (then, counted), self._last = self._last, (monotonic(), self.keeper_seconds())
+        self._seconds += min(self._last[0] - then, max(self._last[1] - counted, _LONGEST_GAP_SECONDS))
+        return self._seconds
 
 
 @dataclass

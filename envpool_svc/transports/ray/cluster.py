@@ -36,7 +36,8 @@ _CHECK_SECONDS = 0.05
 _ROOM_SECONDS = 3.0  # Ray takes a moment to count resources as free again.
 _SILENT_SECONDS = 5.0  # Beyond step_timeout. A host that lives answers every second.
 _USAGE_SECONDS = 3.0
-_CLOSE_SECONDS = 15.0
+_CLOSE_SECONDS = 15.0  # With no word from a host.
+_PING_SECONDS = 1.0
 _REASON_CHARACTERS = 2000
 _PHASES: dict[type, str] = {Reset: "reset", Call: "call", Infos: "call"}
 
@@ -167,12 +168,15 @@ class Cluster(Transport):
             for link in closing:
                 with contextlib.suppress(RayError, ValueError):
                     while link.calls:
-                        if not ray.wait([link.calls[0][0]], timeout=max(deadline - perf_counter(), 0))[0]:
-                            _log.warning(
-                                "Node %s did not close its envs within %g s.", link.node, _CLOSE_SECONDS
-                            )
+                        if ray.wait([link.calls[0][0]], timeout=_PING_SECONDS)[0]:
+                            self._on_reply(link, link.take())
+                            continue
+                        # A host enforces close_timeout itself, so it has time for as long as it answers.
+                        patience = max(deadline - perf_counter(), _PING_SECONDS)
+                        if not ray.wait([link.actor.__ray_ready__.remote()], timeout=patience)[0]:
+                            _log.warning("Node %s stopped answering before it closed its envs.", link.node)
                             break
-                        self._on_reply(link, link.take())
+                        deadline = perf_counter() + _CLOSE_SECONDS
         finally:
             for link in links:
                 link.kill()

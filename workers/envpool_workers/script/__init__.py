@@ -1,0 +1,19 @@
+"""Makes a worker the script's world: its state is carried over, or a warning says what was not."""
+
+from envpool_workers.script._imports import after_import
+from envpool_workers.script._logging import handler_signature
+from envpool_workers.script._seeds import Seeds
+from envpool_workers.script._values import is_generator, walk
+from envpool_workers.script._variables import without_mpi
+from envpool_workers.script._world import World, capture
+
+__all__ = [
+    "Seeds",
+    "World",
+    "after_import",
+    "capture",
+    "handler_signature",
+    "is_generator",
+    "walk",
+    "without_mpi",
+]
