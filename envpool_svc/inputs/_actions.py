@@ -43,6 +43,7 @@ class ActionCheck:
         self.field = field
         self._full = full
         self._shape, self._dtype = field.spec.shape, field.spec.dtype
+        self._is_text = not field.shared and field.spec._bounds_text() == "Text" and not self._shape
         self._is_float = self._dtype.kind == "f"
         path = field.key[len(layout.action_root) :]
         self._specs: list[Any] = [own.action[path] if path else own.action for own in descriptions]  # type: ignore[index]
@@ -107,9 +108,17 @@ class ActionCheck:
             self._refuse_where(bad, array, envs, f"a value in {self._specs[first]._bounds_text()}")
 
     def _objects(self, value: Any, envs: Envs) -> np.ndarray:
-        if not isinstance(value, list | tuple | np.ndarray) or len(value) != len(envs):
+        if _is_sequence(value) and len(value) and _is_of_strings(first := value[0]):
+            # A TensorDict gives every row the whole of a tuple or array of strings.
+            is_repeated = len(first) == len(envs) and all(item is first for item in value)
+            if self._is_text and is_repeated and first.ndim == 1:
+                value = first
+            elif self._is_text or (is_repeated and len(envs) > 1):
+                found = f"{value_text(first)} for {'every' if is_repeated else 'one'} env"
+                self._refuse(f"a list of {len(envs)}, with each env's own action", found)
+        if not _is_sequence(value) or len(value) != len(envs):
             self._refuse(f"a list of {len(envs)}, each {spec_text(self.field.spec)}", value_text(value))
-        objects = np.fromiter(value, object, len(envs))
+        objects = np.fromiter(map(_as_str, value), object, len(envs))
         for env, item in zip(envs, objects, strict=True) if self._full else ():
             try:
                 check_values(self._specs[env], conform(self._specs[env], item)[0])
@@ -124,6 +133,21 @@ class ActionCheck:
 
     def _refuse(self, expected: str, found: str, envs: Envs = ()) -> NoReturn:
         raise bad_input(name(self.field.key), expected, found, envs)
+
+
+def _is_sequence(value: Any) -> bool:
+    return isinstance(value, list | tuple) or (isinstance(value, np.ndarray) and value.ndim > 0)
+
+
+def _is_of_strings(value: Any) -> bool:
+    """Whether a value is an array of strings."""
+    return (
+        isinstance(value, np.ndarray) and value.ndim > 0 and value.size > 0 and isinstance(value.flat[0], str)
+    )
+
+
+def _as_str(value: Any) -> Any:
+    return str(value) if type(value) is np.str_ else value
 
 
 def as_numpy(value: Any) -> Any:

@@ -38,6 +38,13 @@ class Front:
         self._engine.require(rows, FINISHED)
         return self._outputs.input_batch(rows)
 
+    def send(self, batch: Any) -> None:
+        if not torch.is_inference_mode_enabled():
+            return self._driver.send(self.autoreset, batch)
+        # Much of the result is made now. It must be fit for training if `recv` is called outside this mode.
+        with torch.inference_mode(False), torch.no_grad():
+            return self._driver.send(self.autoreset, batch)
+
     def rand_action(self, batch: TensorDict) -> TensorDict:
         if not is_tensor_collection(batch):
             raise TypeError(

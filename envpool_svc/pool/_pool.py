@@ -165,7 +165,7 @@ class AsyncEnvPool:
 
     def send(self, td: Any) -> None:
         """Start what `step_and_maybe_reset` does, and return at once. `td` may be changed afterwards."""
-        self._driver.send((self._made_front or self._front).autoreset, td)
+        (self._made_front or self._front).send(td)
 
     def recv(
         self, min_get: int = 1, *, max_get: int | None = None, timeout: float | None = None

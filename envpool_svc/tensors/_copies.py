@@ -14,6 +14,8 @@ LARGE_BYTES = 1 << 16
 # torch copies more than this on all its threads, which then spin on the cores that the workers need.
 _SERIAL_NUMBERS = 1 << 15
 _MAX_SPARES = 6
+# Others, such as bfloat16 and the 8-bit floats, exist only in torch.
+NUMPY_DTYPES = frozenset(torch.from_numpy(np.empty(0, code)).dtype for code in "?bBhHiIlLefdFD")
 
 
 class Recycler:
@@ -51,9 +53,9 @@ class Recycler:
             return own_objects(value)
         if value.requires_grad:
             value = value.detach()
-        if value.numel() < _SERIAL_NUMBERS or not value.is_cpu or value.dtype is torch.bfloat16:
+        if value.numel() < _SERIAL_NUMBERS or not value.is_cpu or value.dtype not in NUMPY_DTYPES:
             return value.clone()
-        return torch.from_numpy(self.copy(value.numpy()))
+        return torch.from_numpy(self.copy(value.numpy(force=True)))
 
 
 def _give_back(spares: list[np.ndarray], block: np.ndarray) -> None:

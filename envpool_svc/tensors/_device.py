@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import logging
 import weakref
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -55,8 +55,8 @@ class Staging:
 
     The arrays are packed into one pinned buffer, and travel in one transfer. torch's host allocator
     hands that buffer out again only after the copy from it has finished. Packing a large array would
-    cost more than sending it, so the large ones among `columns`, which must lie in one block of memory,
-    are pinned where they are and sent from there. Once a call has returned, its arrays may be changed.
+    cost more than sending it, so the large ones among `columns` are pinned where they are, and sent from
+    there. Once a call has returned, its arrays may be changed.
     """
 
     def __init__(self, device: torch.device, columns: Sequence[np.ndarray] = ()) -> None:
@@ -64,8 +64,9 @@ class Staging:
         self._stream = torch.cuda.Stream(device) if device.type == "cuda" else None
         large = [c for c in columns if c.nbytes >= _OWN_TRANSFER_BYTES and not c.dtype.hasobject]
         self._sources = {id(column): torch.from_numpy(column) for column in large}
-        if large and self._stream is not None:
-            self._pin(large)
+        self._spans = _spans(large)
+        for start, length in self._spans if self._stream is not None else ():
+            self._pin(start, length, large)
 
     def __call__(self, arrays: Sequence[np.ndarray]) -> list[Any]:
         """Return the arrays as tensors on the device. Object arrays stay as they are."""
@@ -76,39 +77,42 @@ class Staging:
         for identity, array in small.items():
             places[identity] = slice(end, end + array.nbytes)
             end += -(-array.nbytes // _ALIGNMENT) * _ALIGNMENT
-        is_cuda = self._stream is not None
-        host = torch.empty(max(end, _ALIGNMENT), dtype=torch.uint8, device="cpu", pin_memory=is_cuda)
-        memory = host.numpy()
-        for identity, array in small.items():
-            memory[places[identity]].view(array.dtype).reshape(array.shape)[...] = array
-        packed = self._upload(host, wait=False)
-        # Workers write to a column again on the next step, so its transfer must be over by then.
-        arrived = {key: self._upload(self._sources[key], wait=True) for key in distinct.keys() - small.keys()}
+        with _selected(self._device):
+            is_cuda = self._stream is not None
+            host = torch.empty(max(end, _ALIGNMENT), dtype=torch.uint8, device="cpu", pin_memory=is_cuda)
+            memory = host.numpy()
+            for identity, array in small.items():
+                memory[places[identity]].view(array.dtype).reshape(array.shape)[...] = array
+            large = [identity for identity in distinct if identity not in small]
+            # Workers write to a column again on the next step, so its transfer must be over by then.
+            packed, *moved = self._upload([host, *map(self._sources.__getitem__, large)], wait=bool(large))
+        arrived = dict(zip(large, moved, strict=True))
         for identity, array in small.items():
             arrived[identity] = (
                 packed[places[identity]].view(getattr(torch, array.dtype.name)).view(array.shape)
             )
         return [array if array.dtype.hasobject else arrived[id(array)].clone() for array in arrays]
 
-    def _upload(self, host: torch.Tensor, wait: bool) -> torch.Tensor:
-        """Return `host` on the device. `wait` waits for the side stream, and never for the caller's."""
+    def _upload(self, hosts: list[torch.Tensor], wait: bool) -> list[torch.Tensor]:
+        """Return `hosts` on the device. `wait` waits once for the side stream, and never for the caller's."""
         if self._stream is None:
-            return host
+            return hosts
         current = torch.cuda.current_stream(self._device)
         with torch.cuda.stream(self._stream):
-            moved = host.to(self._device, non_blocking=not wait)
+            moved = [host.to(self._device, non_blocking=True) for host in hosts]
         current.wait_stream(self._stream)
-        # The side stream must not reuse this block while the caller's stream still reads it.
-        moved.record_stream(current)
+        for tensor in moved:
+            # The side stream must not reuse this block while the caller's stream still reads it.
+            tensor.record_stream(current)
+        if wait:
+            self._stream.synchronize()
         return moved
 
-    def _pin(self, columns: list[np.ndarray]) -> None:
-        start = min(column.ctypes.data for column in columns)
-        length = max(column.ctypes.data + column.nbytes for column in columns) - start
-        with torch.cuda.device(self._device):
+    def _pin(self, start: int, length: int, columns: list[np.ndarray]) -> None:
+        with _selected(self._device):
             status = int(torch.cuda.cudart().cudaHostRegister(start, length, _PINNED_FOR_ALL_DEVICES))
         if not status:
-            weakref.finalize(self, _unpin, start, columns).atexit = False
+            weakref.finalize(self, _unpin, self._device, start, columns).atexit = False
             return
         _log.warning(
             "CUDA error %d on pinning %s of observations: transfers are slower.", status, size(length)
@@ -118,6 +122,51 @@ class Staging:
             torch.ones(1, device=self._device)
 
 
-def _unpin(start: int, columns: list[np.ndarray]) -> None:
+def upload(host: torch.Tensor, device: torch.device) -> torch.Tensor:
+    """Return a tensor on `device`. From the CPU this does not wait, and `host` may be changed at once."""
+    if device.type != "cuda" or not host.is_cpu:
+        return host.to(device)
+    # A plain copy to the device would wait for all that is queued on the caller's stream.
+    with _selected(device):
+        pinned = torch.empty(host.shape, dtype=host.dtype, device="cpu", pin_memory=True)
+        return pinned.copy_(host.detach()).to(device, non_blocking=True)
+
+
+def download(values: Mapping[Any, Any], keys: Iterable[Any]) -> dict[Any, Any]:
+    """Return those of `keys` that `values` has, with CUDA tensors on the CPU. It waits once for them all."""
+    found = {key: values[key] for key in keys if key in values}
+    devices = set()
+    for key, value in found.items():
+        if isinstance(value, torch.Tensor) and value.is_cuda:
+            found[key] = value.detach().to("cpu", non_blocking=True)
+            devices.add(value.device)
+    for device in devices:
+        torch.cuda.current_stream(device).synchronize()
+    return found
+
+
+def _selected(device: torch.device) -> contextlib.AbstractContextManager[Any]:
+    """Make `device` the current one for a block.
+
+    Pinning memory, and leaving the block of a stream, each make a context on the current device, which is
+    GPU 0 unless the caller has chosen another. Leaving this block makes none.
+    """
+    return torch.cuda.device(device) if device.type == "cuda" else contextlib.nullcontext()
+
+
+def _spans(columns: Sequence[np.ndarray]) -> list[tuple[int, int]]:
+    """Return the start and length of the memory to pin: one span for the columns of each buffer."""
+    by_buffer: dict[int, list[np.ndarray]] = {}
+    for column in columns:
+        by_buffer.setdefault(id(column if column.base is None else column.base), []).append(column)
+    spans = []
+    for together in by_buffer.values():
+        start = min(column.ctypes.data for column in together)
+        spans.append((start, max(column.ctypes.data + column.nbytes for column in together) - start))
+    return spans
+
+
+def _unpin(device: torch.device, start: int, columns: list[np.ndarray]) -> None:
     # Holding `columns` keeps the memory mapped until now.
-    torch.cuda.cudart().cudaHostUnregister(start)
+    with _selected(device):
+        torch.cuda.cudart().cudaHostUnregister(start)

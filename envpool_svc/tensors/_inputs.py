@@ -17,6 +17,7 @@ from envpool_svc.exchange import DONE, ENV_INDEX, REWARD, Key, Layout, Rows, Sch
 from envpool_svc.inputs import FEW, ActionCheck, as_numpy, bad_input, select, split_actions
 from envpool_svc.specs import Composite
 from envpool_svc.specs.internal import value_text
+from envpool_svc.tensors._device import download, upload
 from envpool_svc.tensors._tensordicts import FlatKey, Leaves, flat_key, flatten, path
 
 _MAX_SORTINGS = 64
@@ -51,6 +52,8 @@ class Inputs:
         self._layout, self._schema, self._envs, self._device = layout, schema, envs, device
         self._few = list(envs) if len(envs) <= FEW else None
         self._checks = [(flat_key(check.field.key), check) for check in checks]
+        # The values that must be read from the device, where that is not the CPU.
+        self._downloaded = ["env_index", *dict(self._checks)] * (device.type != "cpu")
         self._actions = [field.key for field in layout.actions]
         self._passed_back = [field.key for field in layout.states + layout.counters]
         self._outputs = [field.key for field in layout.finals + layout.rewards + layout.flags]
@@ -83,11 +86,12 @@ class Inputs:
             raise bad_input("batch_size", "one dimension, with one row an env", str(list(size)))
         leaves, is_flat = (batch, True) if is_bare else flatten(batch)
         sorting = self._sortings.get((carry, *leaves)) or self._sort(leaves, carry)
-        rows = self.rows_of(leaves.get("env_index"), default)
+        host = download(leaves, self._downloaded) if self._downloaded else leaves
+        rows = self.rows_of(host.get("env_index"), default)
         envs = self._envs if rows is None else rows
         actions = []
         for key, check in self._checks:
-            actions.append(check(as_numpy(leaves[key]), envs))
+            actions.append(check(as_numpy(host[key]), envs))
         if not is_bare and (not size or size[0] != len(envs) or batch.device != self._device):
             leaves = self._conformed(leaves, sorting, len(envs))
         return Input(rows, actions, leaves, sorting, is_flat)
@@ -121,7 +125,7 @@ class Inputs:
             if tuple(value.shape[:1]) != (rows,):
                 raise bad_input(name(path(key)), f"{rows} rows", f"the shape {list(value.shape)}")
             if isinstance(value, torch.Tensor):
-                leaves[key] = value.to(self._device)
+                leaves[key] = upload(value, self._device)
         return leaves
 
     def _sort(self, leaves: Leaves, carry: bool) -> Sorting:

@@ -11,6 +11,8 @@ import torch
 from envpool_svc.exchange import Rows, Table, name
 from envpool_svc.inputs import bad_input
 from envpool_svc.specs.internal import value_text
+from envpool_svc.tensors._copies import NUMPY_DTYPES
+from envpool_svc.tensors._device import upload
 from envpool_svc.tensors._tensordicts import FlatKey, Leaves, flat_key, own_objects, path
 
 Index = tuple[Any, ...]
@@ -35,9 +37,10 @@ class LeafStore:
         Raises:
             SpecError: a value's shape or dtype differs from what its key had before.
         """
+        moved: dict[torch.device, Index] = {}
         for key, value in leaves.items():
             if type(value) is not np.ndarray:
-                is_native = value.is_cpu and value.dtype is not torch.bfloat16
+                is_native = value.is_cpu and value.dtype in NUMPY_DTYPES
                 value = value.numpy(force=True) if is_native else value.detach()
             elif value.dtype.hasobject:
                 value = own_objects(value)
@@ -50,20 +53,24 @@ class LeafStore:
             if type(column) is np.ndarray:
                 column[index] = value
             else:
-                _indexable(column)[index] = _indexable(value)
+                _indexable(column)[_beside(column, index, moved)] = _indexable(value)
 
     def clear(self, key: FlatKey, index: Index) -> None:
         """Put some rows of a column back to zeros."""
-        column = self.columns[key]
-        _indexable(column)[index] = None if column.dtype == object else 0
+        column = _indexable(self.columns[key])
+        if type(column) is np.ndarray:
+            column[index] = None if column.dtype == object else 0
+        else:
+            # torch would wait for the device while it sent a plain 0 there.
+            column[_beside(column, index, {})] = column.new_zeros(())
 
     def read(self, index: Index, keys: Iterable[FlatKey]) -> Leaves:
         """Return copies of some rows. `index` must hold an array."""
-        leaves = {}
+        leaves, moved = {}, dict[torch.device, Index]()
         for key in keys:
             column = self.columns[key]
             if type(column) is not np.ndarray:
-                leaves[key] = _indexable(column)[index].view(column.dtype)
+                leaves[key] = _indexable(column)[_beside(column, index, moved)].view(column.dtype)
             else:
                 rows = column.take(index[0], 0) if len(index) == 1 else column[index]
                 leaves[key] = own_objects(rows) if column.dtype.hasobject else torch.from_numpy(rows)
@@ -128,8 +135,23 @@ def as_leaves(table: Table, device: torch.device) -> Leaves:
 def _blank(lead: tuple[int, ...], like: Any) -> Any:
     shape = (*lead, *like.shape[1:])
     if type(like) is not np.ndarray:
-        return like.new_zeros(shape)
+        # A tensor that is made in inference mode cannot be written to outside it.
+        with torch.inference_mode(False):
+            return torch.zeros(shape, dtype=like.dtype, device=like.device)
     return np.empty(shape, object) if like.dtype.hasobject else np.zeros(shape, like.dtype)
+
+
+def _beside(column: torch.Tensor, index: Index, moved: dict[torch.device, Index]) -> Index:
+    """Return `index` with its arrays on the column's device. `moved` keeps it for the other columns.
+
+    torch would send a NumPy index to the device itself, but would wait for the device at each use.
+    """
+    if (device := column.device) not in moved:
+        moved[device] = tuple(
+            upload(torch.from_numpy(part.copy()), device) if type(part) is np.ndarray else part
+            for part in index
+        )
+    return moved[device]
 
 
 def _indexable(value: Any) -> Any:

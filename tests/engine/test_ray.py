@@ -321,6 +321,24 @@ def test_a_cluster_that_is_too_small_is_refused_with_the_amounts(ray, monkeypatc
         AsyncEnvPool(CountingEnv, 5, cluster="ray")
 
 
+def test_a_failed_automatic_reset_loses_no_step(ray):
+    def on_reset(env, result):
+        if env.index == 1 and len(env.resets) == 3:
+            raise ValueError("no next level")
+
+    make = functools.partial(Hooked, None, on_reset, episode_length=2)
+    with on_ray(make, 1, num_envs=2, max_restarts=1) as pool:
+        # The first failure spends the restart. The new env has been reset twice when it takes over.
+        batch = pool.rollout(5, lambda td: [2, 2])
+        assert batch["observation"][..., 0].tolist() == [[0, 1, 0, 1, 0]] * 2
+        assert batch["next", "observation"][..., 0].tolist() == [[1, 2, 1, 2, 1]] * 2
+        assert (batch["next", "reward"] == 2).all() and not batch["next", "restarted"].any()
+        with pytest.raises(EnvError, match="no next level"):
+            pool.step_and_maybe_reset([1, 1])
+        after = pool.recv(2)[0]["next"]
+    assert after["observation"][:, 0].tolist() == [2, 2] and after["reward"].tolist() == [[1], [1]]
+
+
 def test_workers_and_actors_are_replaced_and_their_steps_marked(ray):
     def step():
         transition, td = pool.step_and_maybe_reset([1] * 4)

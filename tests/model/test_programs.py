@@ -12,7 +12,7 @@ import torch
 from envpool_svc import AsyncEnvPool, EnvError, PoolStateError
 from envpool_svc.exchange import signals
 from tests.engine.test_lifetime import interrupt_at
-from tests.model.env import FAIL, ModelEnv, episode_length, truncates
+from tests.model.env import BRITTLE, FAIL, ModelEnv, episode_length, truncates
 from tests.processes import eventually, is_gone
 
 SHARES = [range(2), range(2, 4), range(4, 5)]
@@ -74,7 +74,7 @@ def observed(row):
 class Program:
     """Each method in CALLS makes one random call of the pool, and checks what comes back."""
 
-    CALLS = ("reset", "step", "step", "send", "send", "recv", "recv", "rollout", "remote", "misuse")
+    CALLS = ("reset", "step", "step", "send", "send", "recv", "recv", "rollout", "remote", "move", "misuse")
 
     def __init__(self, pool, restarts, seed):
         self.pool, self.restarts, self.chance = pool, restarts, random.Random(seed)
@@ -107,7 +107,7 @@ class Program:
         worker = self.chance.randrange(len(SHARES))
         victims = [self.models[env] for env in SHARES[worker]]
         # Two faults of one env may share a mark, and then its rows would have more than one right value.
-        if any(model.may_be_lost or any(sent[0] == FAIL for sent in model.sent) for model in victims):
+        if any(model.may_be_lost or any(sent[0] >= FAIL for sent in model.sent) for model in victims):
             return
         if call == self.rollout and any(model.needs_reset for model in self.models):
             return
@@ -145,6 +145,9 @@ class Program:
             fails = may_fail and is_settled and self.chance.random() < 0.04
             model.last_failure = model.sends if fails else model.last_failure
             actions.append(FAIL if fails else self.chance.randrange(FAIL))
+            # With restarts, a failed automatic reset must change no row at all.
+            if self.restarts and may_fail and is_settled and env == ALL[-1] and self.chance.random() < 0.15:
+                actions[-1] = actions[-1] if fails else BRITTLE
             model.send(actions[-1])
             self.seen["error"] += fails
         return td.set("action", torch.tensor(actions))
@@ -234,6 +237,11 @@ class Program:
         for env in envs:
             self.models[env].level = level
         assert self.pool.get_attr("level") == [model.level for model in self.models]
+
+    def move(self):
+        if envs := self.idle()[:1]:
+            self.given, self.models[envs[0]].needs_reset = None, True
+            self.pool.call("reset", seed=None, env_indices=envs)
 
     def misuse(self):
         if unfit := [env for env in ALL if env not in self.idle()]:

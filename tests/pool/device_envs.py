@@ -43,3 +43,20 @@ def assert_same(found, expected):
         np.testing.assert_equal(
             ours.cpu().to_dict(convert_tensors="numpy"), theirs.to_dict(convert_tensors="numpy")
         )
+
+
+def send_in_and_out_of_inference_mode(pool, dtype):
+    """Send env 0 in that mode and env 1 outside it, with an observation and a carried key of `dtype`."""
+    import torch
+
+    pool.reset()
+    for env, is_inference in enumerate([True, False]):
+        with torch.inference_mode(is_inference):
+            td = pool.rand_action(pool.observe([env]))
+            td["observation"] = td["observation"].to(dtype)
+            td["next", "memory"] = torch.full((1, 1 << 15), env + 1.0).to(dtype)
+            pool.send(td)
+    transition, following = pool.recv(2)
+    order = transition["env_index"].argsort()
+    assert transition["observation"].float()[order].tolist() == [[0, 0, -1], [0, 1, -1]]
+    assert following["memory"].float()[order, -1].tolist() == [1, 2]

@@ -2,16 +2,19 @@
 
 import sys
 import time
+import warnings
 
 import numpy as np
 import pytest
 import torch
+from gymnasium import spaces
 
 from envpool_svc import AsyncEnvPool
 from envpool_svc.tensors._device import Staging, resolve_device
-from tests.pool.device_envs import Frames, assert_same, collect
+from tests.pool.device_envs import Frames, assert_same, collect, send_in_and_out_of_inference_mode
 from tests.pool.test_device import DTYPES
-from tests.toy_envs import CountingEnv, Hooked
+from tests.processes import run_script
+from tests.toy_envs import CountingEnv, Echo, Hooked
 
 pytestmark = [pytest.mark.cuda, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")]
 
@@ -118,3 +121,56 @@ def test_workers_never_load_torch():
 def test_a_device_that_does_not_exist_is_refused():
     with pytest.raises(ValueError, match="does not exist"):
         AsyncEnvPool(CountingEnv, 1, device=torch.cuda.device_count())
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_sends_work_in_and_out_of_inference_mode(dtype):
+    with AsyncEnvPool(CountingEnv, 2, device="cuda", extra_keys="carry") as pool:
+        send_in_and_out_of_inference_mode(pool, dtype)
+
+
+def synchronisations(call):
+    """Return the result of `call`, and how often torch has waited for the device in it."""
+    with warnings.catch_warnings(record=True) as seen:
+        warnings.simplefilter("always")
+        torch.cuda.set_sync_debug_mode("warn")
+        seen.clear()  # Choosing that mode has a warning of its own.
+        try:
+            return call(), len(seen)
+        finally:
+            torch.cuda.set_sync_debug_mode("default")
+
+
+@pytest.mark.parametrize("rows", [None, [3, 1]])
+@pytest.mark.parametrize("size", [3, 1 << 16])
+def test_send_and_recv_wait_for_the_device_at_most_once_each(size, rows):
+    space = spaces.Dict(a=spaces.Box(0, 1, (size,)), b=spaces.Box(0, 1, (size,)))
+    with AsyncEnvPool(lambda: Echo(space), 2, num_envs=4, device="cuda", extra_keys="carry") as pool:
+        td = pool.rand_action(pool.reset(env_indices=rows))
+        td["next", "memory"] = torch.ones(len(td), 8, device="cuda")
+        _, in_send = synchronisations(lambda: pool.send(td))
+        (transition, _), in_recv = synchronisations(lambda: pool.recv(len(td)))
+    assert in_send == 1 and in_recv <= 1
+    assert transition["next", "observation", "b"].equal(transition["action", "b"])
+
+
+@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
+def test_a_pool_on_the_second_gpu_makes_no_context_on_the_first(tmp_path):
+    source = """
+        import gc, torch
+        from envpool_svc import AsyncEnvPool
+        from tests.pool.device_envs import Frames, collect
+        with AsyncEnvPool(Frames, 2, num_envs=8, device="cuda:1", sync_timing=True) as pool:
+            collect(pool)
+        del pool
+        gc.collect()
+        assert [torch._C._cuda_hasPrimaryContext(index) for index in (0, 1)] == [False, True]
+    """
+    run_script(tmp_path, source)
+
+
+def test_32768_envs_are_pinned_without_complaint(caplog):
+    with AsyncEnvPool(CountingEnv, 4, num_envs=32_768, device="cuda") as pool:
+        assert pool.reset()["observation"][:, 1].tolist() == list(range(32_768))
+        assert torch.from_numpy(pool._engine.table["step_count",]).is_pinned()
+    assert not caplog.records

@@ -5,11 +5,13 @@ from gymnasium import spaces
 from hypothesis import given
 from hypothesis import strategies as st
 from hypothesis.extra import numpy as arrays
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from envpool_svc import AsyncEnvPool
 from envpool_svc.inputs import as_numpy
 from envpool_svc.tensors._device import Staging, resolve_device
-from tests.pool.device_envs import Frames, assert_same, collect
+from envpool_svc.tensors._store import Held
+from tests.pool.device_envs import Frames, assert_same, collect, send_in_and_out_of_inference_mode
 from tests.processes import pool_processes
 from tests.toy_envs import CountingEnv
 
@@ -120,3 +122,70 @@ def test_a_pool_that_stages_its_batches_returns_the_same_data(make_env, monkeypa
         assert_same(collect(staged), expected)
         assert staged.stats().phases["transfer"].count > 0
         assert plain.stats().phases["transfer"].count == 0
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float8_e5m2])
+def test_sends_work_in_and_out_of_inference_mode(dtype):
+    with AsyncEnvPool(CountingEnv, 0, num_envs=2, extra_keys="carry") as pool:
+        send_in_and_out_of_inference_mode(pool, dtype)
+
+
+def test_a_result_is_fit_for_training_even_if_it_was_sent_in_inference_mode(either_codec):
+    with AsyncEnvPool(CountingEnv, 0, num_envs=2) as pool:
+        td = pool.rand_action(pool.reset())
+        with torch.inference_mode():
+            pool.send(td)
+        assert not any(leaf.is_inference() for batch in pool.recv(2) for leaf in batch.values(True, True))
+
+
+def test_carried_state_goes_on_from_a_rollout_in_inference_mode():
+    def policy(td):
+        td["next", "memory"] = td.get("memory", torch.zeros(len(td), dtype=torch.bfloat16)) + 1
+        return td.set("action", torch.zeros(len(td), dtype=torch.int64))
+
+    with AsyncEnvPool(CountingEnv, 0) as pool:
+        with torch.inference_mode():
+            pool.rollout(2, policy)
+        assert pool.rollout(2, policy)["next", "memory"].tolist() == [[3, 4]]
+
+
+def test_rows_are_stored_on_a_device_with_one_index_that_is_already_there():
+    class Watch(TorchDispatchMode):
+        def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
+            seen.append(name := operation.overloadpacket.__name__)
+            if name in ("index", "index_put_"):
+                assert all(tensor.is_meta for tensor in [*args[1], *args[2:3]])
+            return operation(*args, **(kwargs or {}))
+
+    seen, held, rows = [], Held(4), np.array([2, 0])
+    leaves = {key: torch.zeros(2, 3, device="meta") for key in "abcde"}
+    with Watch():
+        held.put(rows, leaves)
+        assert held.get(rows).keys() == leaves.keys()
+        assert [seen.count(name) for name in ("_to_copy", "index_put_", "index")] == [2, 5, 5]
+        held.drop(rows)
+
+
+def test_memory_is_pinned_one_buffer_at_a_time():
+    segment = bytearray(3 << 20)
+    first, last = (np.ndarray(1 << 20, np.uint8, segment, offset) for offset in (0, 2 << 20))
+    index = np.arange(32_768)
+    spans = Staging(CPU, [first, index, last])._spans
+    assert spans == [(first.ctypes.data, len(segment)), (index.ctypes.data, index.nbytes)]
+
+
+@pytest.mark.parametrize("num_workers", [0, 1])
+def test_a_pool_pins_no_more_than_its_segment(num_workers, monkeypatch):
+    def watched(*arguments):
+        spans.extend((staging := Staging(*arguments))._spans)
+        return staging
+
+    # Every column counts as large, as the indices and counters do in a pool of 32,768 envs.
+    monkeypatch.setattr("envpool_svc.tensors._device._OWN_TRANSFER_BYTES", 1)
+    monkeypatch.setattr("envpool_svc.tensors._outputs._needs_transfer", lambda device: True)
+    monkeypatch.setattr("envpool_svc.tensors._outputs.Staging", watched)
+    spans = []
+    with AsyncEnvPool(CountingEnv, num_workers, num_envs=4) as pool:
+        pool.reset()
+        ((_, length),) = spans
+        assert length <= pool.schema.to_dict()["segment_bytes"]

@@ -11,14 +11,53 @@ import gymnasium
 import numpy as np
 import pytest
 from gymnasium import spaces
+from tensordict import TensorDict
 
 from envpool_svc import AsyncEnvPool, EnvError, PoolStateError, SpecError, WorkerDiedError
 from tests.engine.faulty import strike
 from tests.engine.test_lifetime import interrupt_at
 from tests.engine.test_restarts import kill
-from tests.toy_envs import CountingEnv, Hooked
+from tests.toy_envs import CountingEnv, Echo, Hooked
 
 anywhere = pytest.mark.parametrize("num_workers", [0, 2])
+
+
+@pytest.mark.parametrize("form", [tuple, list, np.array, partial(np.array, dtype=object)])
+@pytest.mark.parametrize("words", [["ab", "cd"], ["ab"]])
+def test_each_text_env_gets_its_own_string(words, form):
+    with AsyncEnvPool(partial(Echo, spaces.Text(2)), 0, num_envs=len(words)) as pool:
+        td = pool.reset()
+        td["action"] = form(words)
+        for given in (td, {"action": form(words)}, form(words)):
+            transition = pool.step(given)
+            assert [(type(got), got) for got in pool.get_attr("last_action")] == [(str, own) for own in words]
+            assert list(transition["action"]) == words
+
+
+def test_each_text_env_gets_its_own_string_through_torchrl():
+    with AsyncEnvPool(partial(Echo, spaces.Text(2)), 0, num_envs=2) as pool:
+        envs = pool.as_torchrl()
+        td = envs.reset()
+        td["action"] = ("ab", "cd")
+        envs.step(td)
+        assert pool.get_attr("last_action") == ["ab", "cd"]
+
+
+@pytest.mark.parametrize(
+    ("space", "action"),
+    [
+        (spaces.Text(2), ("a", "b", "c")),
+        (spaces.Text(2), np.array([["a"], ["b"]])),
+        (spaces.Sequence(spaces.Text(2)), ("a", "b")),
+    ],
+)
+def test_strings_that_are_not_clearly_one_for_each_env_are_refused(space, action):
+    with AsyncEnvPool(partial(Echo, space), 0, num_envs=2) as pool:
+        pool.reset()
+        td = TensorDict({}, [2])
+        td["action"] = action
+        with pytest.raises(SpecError, match="(?s)a list of 2, with each env's own action.*Nothing was sent"):
+            pool.step(td)
 
 
 class BadSecondReset(CountingEnv):
