@@ -21,7 +21,12 @@ MIN_ROUNDS = 5
 def make_parser():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     add = parser.add_argument
-    add("groups", nargs="*", metavar="GROUP", help="empty, cartpole, cheetah, pong, sleeping or settings")
+    add(
+        "groups",
+        nargs="*",
+        metavar="GROUP",
+        help="empty, cartpole, cheetah, pong, sleeping, policy or settings",
+    )
     add("-k", dest="texts", metavar="TEXT", action="append", help="only rows with TEXT in 'workload: peer'")
     add(
         "--seconds", type=float, default=10, help=f"for each row (default 10), or {MIN_ROUNDS} rounds if more"

@@ -7,6 +7,7 @@ python scripts/ppo.py Hopper-v5 --steps 400000
 import argparse
 import math
 import time
+from collections.abc import Generator
 from pathlib import Path
 
 import torch
@@ -30,6 +31,9 @@ def parse_options() -> argparse.Namespace:
     parser.add_argument("--num-envs", type=int, default=16)
     parser.add_argument("--num-workers", type=int, help="default: one a CPU")
     parser.add_argument("--rollout-steps", type=int, default=128, help="steps of each env an update")
+    where = parser.add_mutually_exclusive_group().add_argument
+    where("--in-workers", action="store_true", help="run the policy in the workers")
+    where("--stream", action="store_true", help="the same, and collect the next batch during each update")
     parser.add_argument("--learning-rate", type=float, default=5e-4)
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--device", default="cpu")
@@ -123,19 +127,29 @@ def train(pool: AsyncEnvPool, options: argparse.Namespace) -> None:
 
     def evaluate() -> float:
         with timed("evaluate"):
-            return pool.evaluate(agent.exploit, options.episodes)["episode_return"].mean().item()
+            result = pool.evaluate(agent.exploit, options.episodes, in_workers=in_workers)
+        return result["episode_return"].mean().item()
+
+    def collect() -> Generator[TensorDict, None, None]:
+        if options.stream:
+            # A batch then comes from the weights before the last update. Its log_prob is theirs too, so
+            # PPO's ratio corrects for that.
+            yield from pool.stream(options.rollout_steps, agent.explore)
+        while True:
+            yield pool.rollout(options.rollout_steps, agent.explore, in_workers=in_workers)
 
     agent = Agent(pool.observation_spec, pool.action_spec).to(options.device)
     optimizer = torch.optim.Adam(agent.parameters(), options.learning_rate, eps=1e-5, fused=True)
     pool.reset(seed=options.seed)
     agent.observation_norm.update(pool.rollout(options.rollout_steps)["observation"])
 
+    in_workers, batches = options.in_workers or options.stream, collect()
     steps, began, curve = 0, time.perf_counter(), ["steps,mean_return"]
     while True:
         optimizer.param_groups[0]["lr"] = options.learning_rate * (1 - steps / options.steps)
         pool.stats(reset=True)
         with timed("rollout"):
-            batch = pool.rollout(options.rollout_steps, agent.explore)
+            batch = next(batches)
         with timed("advantages"):
             add_advantages(agent, batch)
         with timed("learn"):
@@ -150,7 +164,8 @@ def train(pool: AsyncEnvPool, options: argparse.Namespace) -> None:
             print(f"{steps:>9,} steps  mean return {mean_return:7.1f}  {speed:,.0f} steps/s", flush=True)
         is_last = steps >= options.steps
         if is_last or (None not in (options.target, mean_return) and mean_return >= options.target):
-            result = evaluate()
+            batches.close()  # An open stream has the envs.
+            result, batches = evaluate(), collect()
             print(f"Evaluation after {steps:,} steps: {result:.1f} over {options.episodes} episodes")
             if is_last or result >= options.target:
                 break
@@ -171,6 +186,7 @@ def main() -> None:
         options.env,
         options.num_workers,
         num_envs=options.num_envs,
+        worker_imports=["torch"] if options.in_workers or options.stream else [],
         device=options.device,
         sync_timing=options.sync_timing,
     ) as pool:

@@ -17,6 +17,9 @@ from envpool_svc.pool import AsyncEnvPool
 from envpool_svc.rollouts import Policy
 from envpool_svc.tensors import non_tensor, pool_inputs, pool_outputs
 
+_ROLLOUT_BYTES, _MAX_ROLLOUT_STEPS = 128 << 20, 256
+_NO_SAMPLE = "The action space has no `sample` method. Give it one, or pass --policy."
+
 
 def load_policy(text: str | None, seed: int | None) -> Policy | None:
     """Import the policy. The global generators are seeded first, since its weights may be random."""
@@ -64,11 +67,36 @@ def drive(
         yield transition
 
 
+def drive_in_workers(
+    pool: AsyncEnvPool, policy: Policy | None, steps: int, by_step: bool
+) -> Iterator[TensorDict]:
+    """Yield the transitions of exactly `steps` env steps, as whole rollouts or one step at a time."""
+    rounds, rest = divmod(steps, pool.num_envs)
+    step_bytes = pool.schema.to_dict()["segment_bytes"]
+    length, last = min(max(_ROLLOUT_BYTES // step_bytes, 1), _MAX_ROLLOUT_STEPS), None
+    while rounds:
+        try:
+            last = pool.rollout(min(length, rounds), policy, in_workers=True)
+        except TypeError as error:
+            raise WrongCall(str(error)) from None
+        except NotImplementedError:
+            raise WrongCall(_NO_SAMPLE) from None
+        yield from last.unbind(1) if by_step else [last]
+        rounds -= last.batch_size[1]
+    if rest:
+        batch = pool.observe()
+        if last is not None:
+            # The policy's recurrent state is whatever the last rollout has both at its root and under "next".
+            carried = set(last["next"].keys()) & set(last.keys()) - set(batch.keys())
+            batch.update(last["next"].select(*carried)[:, -1])
+        yield from drive(pool, batch, policy, rest, None)
+
+
 def _act_at_random(pool: AsyncEnvPool, batch: TensorDict) -> TensorDict:
     try:
         return pool.rand_action(batch)
     except NotImplementedError:
-        raise WrongCall("The action space has no `sample` method. Give it one, or pass --policy.") from None
+        raise WrongCall(_NO_SAMPLE) from None
 
 
 class _Acting:

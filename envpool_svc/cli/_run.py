@@ -16,6 +16,7 @@ from envpool_svc.cli._opening import counted, describe, open_pool
 from envpool_svc.cli._outcome import Outcome, WrongCall, refusing
 from envpool_svc.cli._progress import Update, progress
 from envpool_svc.cli._provenance import provenance
+from envpool_svc.cli._sources import Source
 from envpool_svc.cli._warnings import Warnings
 from envpool_svc.pool import AsyncEnvPool
 
@@ -33,13 +34,19 @@ def run(options: argparse.Namespace, outcome: Outcome, warnings: Warnings) -> No
     with progress("Starting") as update, contextlib.ExitStack() as stack:
         began = time.perf_counter()
         rendering = options.video_envs if options.video else 0
-        pool = stack.enter_context(open_pool(options, rendering, extra_keys="carry"))
+        imports = []
+        if options.in_workers and options.policy:
+            Source.of_callable(
+                options.policy
+            )  # This puts its folder on the path that workers are about to get.
+            imports = ["torch"]
+        pool = stack.enter_context(open_pool(options, rendering, extra_keys="carry", worker_imports=imports))
         startup = time.perf_counter() - began
         stack.callback(lambda: warnings.count(pool.warnings))
 
         # torch takes seconds to import, so a misspelt ENV is reported before this.
         update("Loading torch", None, "")
-        from envpool_svc.cli._driving import drive, load_policy
+        from envpool_svc.cli._driving import drive, drive_in_workers, load_policy
         from envpool_svc.cli._out import saving
 
         policy = load_policy(options.policy, options.seed)
@@ -55,6 +62,8 @@ def run(options: argparse.Namespace, outcome: Outcome, warnings: Warnings) -> No
             sinks.append(stack.enter_context(dataset).add)
         watch = dataset.episodes.see_inputs if dataset else None
         transitions = drive(pool, batch, policy, options.steps, options.min_get, watch)
+        if options.in_workers:
+            transitions = drive_in_workers(pool, policy, options.steps, by_step=bool(sinks))
         if recorder:
             transitions = stack.enter_context(recorder).watching(transitions)
         if options.trace:
@@ -74,6 +83,11 @@ def _require_possible(options: argparse.Namespace) -> None:
         if count > num_envs:
             raise WrongCall(
                 f"{flag} {count} needs at least that many envs. Raise --num-envs from {num_envs}."
+            )
+    for flag in ("min_get", "video", "minari") if options.in_workers else ():
+        if getattr(options, flag):
+            raise WrongCall(
+                f"--{flag.replace('_', '-')} needs each step in this process. Leave out --in-workers."
             )
     if options.cluster_resources is not None and not options.cluster:
         raise WrongCall("--cluster-resources needs --cluster ray.")
@@ -106,7 +120,7 @@ def _showing(
     update("Stepping", 0.0, "")
     for transition in transitions:
         yield transition
-        done += transition.batch_size[0]
+        done += transition.numel()
         if (now := time.perf_counter()) - shown > _SECONDS_BETWEEN_UPDATES:
             shown = now
             noted = f"  {counted(len(warnings), 'warning')}" if len(warnings) else ""

@@ -8,20 +8,23 @@ from __future__ import annotations
 
 import io
 import pickle
+from collections.abc import Iterable
 from typing import Any
 
 _MAKERS = ("_make_skeleton_class", "_make_skeleton_enum")
 _FILLER = "_class_setstate"
 
 
-def unpickle(data: bytes) -> Any:
+def unpickle(data: bytes, buffers: Iterable[Any] | None = None) -> Any:
     """Return the value in `data`. A class that this process already has stays as it is."""
-    return _Unpickler(io.BytesIO(data)).load() if _FILLER.encode() in data else pickle.loads(data)
+    if _FILLER.encode() in data:
+        return _Unpickler(io.BytesIO(data), buffers).load()
+    return pickle.loads(data, buffers=buffers)
 
 
 class _Unpickler(pickle.Unpickler):
-    def __init__(self, file: io.BytesIO) -> None:
-        super().__init__(file)
+    def __init__(self, file: io.BytesIO, buffers: Iterable[Any] | None) -> None:
+        super().__init__(file, buffers=buffers)
         self._existing: list[type] = []
 
     def find_class(self, module: str, name: str) -> Any:

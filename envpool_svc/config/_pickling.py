@@ -44,12 +44,11 @@ class Pickled:
             try:
                 self._found.dump(value)
             except Exception as error:
-                names = ", ".join(repr(name) for name, part in _named_parts(value) if not _can_pickle(part))
-                raise TypeError(
-                    f"{what} cannot be sent to a worker{f', because of {names}' if names else ''}: {error}. "
+                remedy = (
                     "Create that object inside the factory. To share a queue, lock or value with the script, "
                     "take it from a multiprocessing.Manager()."
-                ) from error
+                )
+                raise unpicklable(what, value, error, remedy) from error
             self.data = file.getvalue()
         self._found.clear_memo()
         self.modules = self._found.modules | (self._found.names & sys.modules.keys())
@@ -89,7 +88,7 @@ class _Pickler(cloudpickle.Pickler):
         self.lost: list[tuple[object, str]] = []
         self._generators: list[Any] = []
         self._drawn_by: dict[int, str] = {}  # Generators that matter only to code that calls this method.
-        self._globals = _global_generators()
+        self._globals = global_generators()
 
     def generators(self) -> list[object]:
         return [g for g in self._generators if self._drawn_by.get(id(g)) in (None, *self.names)]
@@ -127,7 +126,24 @@ class _Pickler(cloudpickle.Pickler):
                 self._drawn_by[id(getattr(value, name, None))] = ""
 
 
-def _global_generators() -> dict[int, str]:
+def unpicklable(what: str, value: object, error: Exception, remedy: str) -> TypeError:
+    """Return the error for a value that cannot be pickled, which names the parts of it that are at fault."""
+    names = ", ".join(repr(name) for name, part in _named_parts(value) if not _can_pickle(part))
+    return TypeError(
+        f"{what} cannot be sent to a worker{f', because of {names}' if names else ''}: {error}. {remedy}"
+    )
+
+
+def name_of(function: object) -> str:
+    """Return a function's name and the place of its source."""
+    function = getattr(function, "func", function)
+    code = getattr(function, "__code__", None)
+    place = f" ({code.co_filename}:{code.co_firstlineno})" if code else ""
+    return f"{getattr(function, '__qualname__', type(function).__name__)}{place}"
+
+
+def global_generators() -> dict[int, str]:
+    """Return, by id, where each process finds its own global random generators."""
     found = {id(random.random.__self__): "random:random.__self__"}  # type: ignore[attr-defined]
     if "numpy.random" in sys.modules:
         found[id(np.random.random.__self__)] = "numpy.random:random.__self__"  # type: ignore[attr-defined]
@@ -157,6 +173,8 @@ def _named_parts(value: Any) -> list[tuple[str, object]]:
         return list(value.items())
     if isinstance(value, functools.partial):
         return [*_named_parts(value.func), *value.keywords.items()]
+    if inspect.ismethod(value):
+        return _named_parts(value.__self__)
     if not inspect.isfunction(value):
         return list(getattr(value, "__dict__", {}).items())
     variables = inspect.getclosurevars(value)

@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from envpool_svc.common import notice, require_count
-from envpool_svc.config._pickling import Pickled
+from envpool_svc.config._pickling import Pickled, name_of
 from envpool_svc.exchange import limits
 from envpool_svc.exchange.machine import usable_cpus
 from envpool_svc.exchange.messages import Recipe
@@ -30,6 +30,7 @@ class Plan:
         num_envs: int | None,
         env_kwargs: Mapping[str, Any] | Sequence[Mapping[str, Any]] | None,
         worker_init: Callable[[], object] | None,
+        worker_imports: Iterable[str] | str = (),
     ) -> None:
         if num_workers is not None:
             num_workers = require_count("num_workers", num_workers, least=0)
@@ -57,6 +58,7 @@ class Plan:
         self.num_envs = num_envs
         self.num_workers = num_workers
         self.worker_init = worker_init
+        self.worker_imports = _module_names(worker_imports)
         distinct, factory_choices = _distinct(factories)
         self.factories = [functools.partial(_registry.make, f) if isinstance(f, str) else f for f in distinct]
         self.kwargs, kwargs_choices = _distinct(kwargs)
@@ -76,12 +78,12 @@ class Plan:
         Raises:
             TypeError: something cannot be pickled. The message names it.
         """
-        factories = [Pickled(f"The factory {_name(factory)}", factory) for factory in self.factories]
+        factories = [Pickled(f"The factory {name_of(factory)}", factory) for factory in self.factories]
         kwargs = [Pickled("env_kwargs", dict(kwargs)) for kwargs in self.kwargs]
         # A worker loads each factory once, and the arguments once for each env.
         copies = [kwargs[choice] for _, choice in self.choices]
         copies += [factories[at] for share in self.shares for at in {self.choices[env][0] for env in share}]
-        init = self.worker_init and Pickled(f"worker_init {_name(self.worker_init)}", self.worker_init)
+        init = self.worker_init and Pickled(f"worker_init {name_of(self.worker_init)}", self.worker_init)
         copies += [init] * self.num_workers if init else []
         self._warn(copies)
         return Recipe(
@@ -92,6 +94,7 @@ class Plan:
             init.data if init else None,
             _registry.export(self._dump_registration),
             script.capture(_registry.entry_modules().union(*(pickled.modules for pickled in set(copies)))),
+            self.worker_imports,
         )
 
     def _warn(self, copies: list[Pickled]) -> None:
@@ -112,6 +115,15 @@ class Plan:
         return pickled.data, list(self._warnings(Counter({pickled: self.num_workers})))
 
 
+def _module_names(given: Iterable[str] | str) -> list[str]:
+    names = [given] if isinstance(given, str) else list(given)
+    for name in names:
+        if not isinstance(name, str):
+            raise TypeError(f"worker_imports takes the names of modules, such as 'torch', not {name!r}")
+    # A policy is given TensorDicts, so a worker that runs one needs more than torch itself.
+    return [*names, "envpool_svc.rollouts"] if "torch" in names else names
+
+
 def _factory_list(make_env: Any) -> list[Any]:
     factories = list(make_env) if isinstance(make_env, Iterable) else [make_env]
     for factory in factories:
@@ -127,13 +139,6 @@ def _distinct(values: Sequence[Any]) -> tuple[list[Any], list[int]]:
     by_identity = {id(value): value for value in values}
     places = {identity: place for place, identity in enumerate(by_identity)}
     return list(by_identity.values()), [places[id(value)] for value in values]
-
-
-def _name(function: object) -> str:
-    function = getattr(function, "func", function)
-    code = getattr(function, "__code__", None)
-    place = f" ({code.co_filename}:{code.co_firstlineno})" if code else ""
-    return f"{getattr(function, '__qualname__', type(function).__name__)}{place}"
 
 
 def _levels_to_caller() -> int:

@@ -9,7 +9,7 @@ from envpool_svc.common import notice, numbered
 from envpool_svc.engine import Engine
 from envpool_svc.errors import PoolStateError
 from envpool_svc.exchange import Rows
-from envpool_svc.exchange.messages import Call, Infos, pack
+from envpool_svc.exchange.messages import Call, Infos
 from envpool_svc.inputs import packed
 from envpool_workers import remote
 
@@ -32,7 +32,10 @@ def apply_each(
     attribute: str = "",
 ) -> list[Any]:
     """The same, with each env's own pickled arguments. See `Call` for `attribute`."""
-    given, code = dict(zip(engine.listed(rows), arguments, strict=True)), pack(function)
+    given, code = (
+        dict(zip(engine.listed(rows), arguments, strict=True)),
+        packed(f"The function of {label}", function),
+    )
     return engine.request(
         label, rows, lambda own: Call(own, code, [given[env] for env in own], label, attribute)
     )

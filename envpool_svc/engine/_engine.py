@@ -7,7 +7,7 @@ import math
 import threading
 from collections.abc import Callable, Sequence
 from time import monotonic
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 
@@ -37,6 +37,15 @@ _WHY_NOT = {
 }
 
 
+class Background(Protocol):
+    """A rollout that the workers run between the caller's calls. `is_open` says that a stream wants it."""
+
+    is_open: bool
+
+    def wait(self) -> None:
+        """Wait until it is over, inside a call that has begun."""
+
+
 class Engine:
     """Steps envs through a transport. Callers hold `lock`, and copy what they want out of `table`.
 
@@ -51,6 +60,7 @@ class Engine:
         self.num_envs = transport.shares[-1].stop
         self.all_envs = range(self.num_envs)
         self.sends = 0
+        self.background: Background | None = None
         self._states, self._all_ready = bytearray([UNSET]) * self.num_envs, bytes(self.num_envs)
         self._state_array = np.frombuffer(self._states, np.uint8)
         self._may_be_finished = False
@@ -96,22 +106,31 @@ class Engine:
         return np.flatnonzero(np.isin(self._current_states(), states))
 
     def require_usable(self) -> None:
-        """Raise if the pool is closed or broken."""
-        self.begin()
-        self.end()
-
-    def require(self, rows: Rows, *also: int) -> None:
-        """Raise unless the pool is usable, and `rows` are ready or in one of the states `also`."""
-        self.require_usable()
-        self._check_states(rows, also)
-
-    def begin(self) -> None:
-        """Begin a call. If the last one never reached `end`, it was interrupted, and all must be reset."""
+        """Raise if the pool is closed or broken. If the last call never reached `end`, all must be reset."""
         lifecycle = self.lifecycle
         if lifecycle.unusable or lifecycle.busy:
             lifecycle.require_usable()
-            self._state_array[:] = INTERRUPTED
+            self._state_array[:], self.background = INTERRUPTED, None
             self.supervisor.start_over()
+            self.end()
+
+    def require(self, rows: Rows, *also: int) -> None:
+        """Raise unless the pool is usable, and `rows` are ready or in one of the states `also`."""
+        self.begin()
+        self.end()
+        self._check_states(rows, also)
+
+    def begin(self, beside_stream: bool = False) -> None:
+        """Begin a call, after any rollout that the workers are running. An open stream refuses most calls."""
+        lifecycle = self.lifecycle
+        if lifecycle.unusable or lifecycle.busy or self.background:
+            self.require_usable()
+            if background := self.background:
+                if background.is_open and not beside_stream:
+                    raise PoolStateError("A stream is open, and it has the envs. Close the stream first.")
+                lifecycle.busy, self.background = True, None
+                background.wait()
+                lifecycle.busy, self.background = True, background if background.is_open else None
         lifecycle.busy = True
 
     def end(self) -> None:
@@ -139,7 +158,7 @@ class Engine:
         mode: int,
     ) -> None:
         """Start a step that `admit` has passed. `actions` holds the results of `checks`."""
-        for at, key in self._action_keys:
+        for at, key in self._action_keys if actions else ():
             self.table[key][... if rows is None else rows] = actions[at]
         if self.supervisor.restarts.limit:
             self.supervisor.restarts.keep_rows(rows, mode)
@@ -226,7 +245,7 @@ class Engine:
         """Send each worker `make(its envs among rows)`, and return the answer for each env."""
         supervisor = self.supervisor
         with self.lock:
-            self.begin()
+            self.begin(beside_stream=True)
             self._settle(rows)
             supervisor.lost_call = None
             # A fault of a step in flight keeps waiting for recv(), apart from the faults of this call.
@@ -257,12 +276,13 @@ class Engine:
     def configure(self, **settings: Any) -> None:
         """Change fields of `messages.Settings` in every worker."""
         with self.lock:
-            self.begin()
+            self.begin(beside_stream=True)
             self.supervisor.configure(**settings)
             self.end()
 
     def close(self, deliver_warnings: bool = True) -> None:
         """End the workers."""
+        self.background = None
         self.lifecycle.close(deliver_warnings)
 
     def _await_some(self, least: int, due: int, timeout: float | None, among: Rows) -> None:

@@ -24,6 +24,7 @@ _DOING = {
     "import": "while importing",
     "factory": "in the factory",
     "call": "in a remote call",
+    "policy": "in the policy",
 }
 
 

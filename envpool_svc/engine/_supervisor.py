@@ -41,6 +41,7 @@ class Supervisor:
     Attributes:
         faults: the envs that failed and were not restarted, each with its worker and report.
         answers: the pickled results of a call, by env.
+        collected: the parts of a rollout, by worker.
         deaths: the workers that ended and were not restarted.
         lost_call: the error for a call that ended its worker, which was then restarted.
         on_span: called with each Span, while the workers' settings ask for them.
@@ -53,6 +54,7 @@ class Supervisor:
         self.worker_of = [worker for worker, share in enumerate(self.shares) for _ in share]
         self.faults: Faults = {}
         self.answers: dict[int, bytes] = {}
+        self.collected: dict[int, messages.Collected] = {}
         self.deaths: dict[int, Death] = {}
         self.fatal: EnvPoolError | None = None
         self.lost_call: EnvPoolError | None = None
@@ -78,6 +80,7 @@ class Supervisor:
             Raised: self._on_fault,
             Refused: self._on_fault,
             messages.Answer: self._on_answer,
+            messages.Collected: self._on_collected,
             messages.Described: self._on_description,
             messages.InfoKeys: self._on_info_keys,
             messages.Objects: self._on_objects,
@@ -115,6 +118,10 @@ class Supervisor:
         for worker in range(len(self.shares)):
             self.transport.request(worker, self._settings)
 
+    @property
+    def sends_whole_infos(self) -> bool:
+        return self._settings.whole_infos
+
     def pump(self, timeout: float, max_in_flight: int = -1) -> None:
         """Take in what has arrived, after waiting as `Transport.receive` does."""
         replaced = self._replaced
@@ -138,7 +145,7 @@ class Supervisor:
             for request in pending:
                 self.restarts.keep_call(request)
             pending.clear()
-        self._settings = self._settings._replace(serial=self._settings.serial + 1)
+        self._settings = self._settings._replace(serial=self._settings.serial + 1, collect=None)
         half_started = set(self._reviving)
         for worker in self._unsettled - half_started:
             self.transport.request(worker, self._settings)
@@ -185,6 +192,10 @@ class Supervisor:
             self.answers[answer.env] = answer.value
             # At once, since the worker may die while others are still busy with the call.
             self.restarts.keep_call(self.transport.pending[worker][0], [answer.env])
+
+    def _on_collected(self, worker: int, part: messages.Collected) -> None:
+        if worker not in self._unsettled:
+            self.collected[worker] = part
 
     def _on_stepped(self, worker: int, stepped: messages.Stepped) -> None:
         if worker not in self._unsettled:
@@ -283,6 +294,7 @@ class Supervisor:
         self.context.keep_seeds(envs, revive.seeds, uncounted=1)
         self.transport.request(worker, revive)
         rows = np.array(stepping, np.intp)
+        self.tickets.reopen(rows)  # In a rollout, a neighbour's earlier fault may have finished them.
         for mode in set(self.restarts.modes[rows].tolist()):
             self.transport.step(rows[self.restarts.modes[rows] == mode], mode)
 

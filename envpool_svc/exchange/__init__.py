@@ -28,6 +28,7 @@ from envpool_svc.exchange._layout import (
     presence,
 )
 from envpool_svc.exchange._schema import Schema
+from envpool_svc.exchange._scores import Scores
 from envpool_svc.exchange._table import Recorder, Rows, Table
 from envpool_svc.exchange._tickets import Tickets
 from envpool_svc.exchange._waiting import patience
@@ -62,6 +63,7 @@ __all__ = [
     "Recorder",
     "Rows",
     "Schema",
+    "Scores",
     "Table",
     "Tickets",
     "final",

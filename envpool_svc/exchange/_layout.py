@@ -78,7 +78,7 @@ class Layout:
 
     Attributes:
         stored: the fields of the segment.
-        outcomes: the fields under "next" in a batch.
+        roots, outcomes: the fields at the root of a transition, and those under "next".
         groups: the branches that have batch dimensions of their own, such as a group of agents.
             Each has them both at the root and under "next".
     """
@@ -102,6 +102,7 @@ class Layout:
         self.flags = [Field(key, _FLAG) for key in (TERMINATED, TRUNCATED, DONE, *[RESTARTED] * restarts)]
 
         rewards = [Field(f.key, Unbounded(f.spec.shape)) if f.key == REWARD else f for f in self.rewards]
+        self.roots = self.states + self.counters + self.actions
         self.outcomes = self.finals + self.flags + rewards
 
         self.stored = [*self.actions, *self.states, *self.finals, *self.counters, *self.flags]

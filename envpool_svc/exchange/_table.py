@@ -34,6 +34,11 @@ class Table(dict[Key, np.ndarray]):
                 offset += aligned(field.row_bytes * math.prod(shape))
         return table
 
+    @staticmethod
+    def size(fields: Sequence[Field], shape: tuple[int, ...]) -> int:
+        """Return the bytes of the buffer that `allocate` needs. It is never 0, so that it can be mapped."""
+        return max(sum(aligned(field.row_bytes * math.prod(shape)) for field in fields), 1)
+
     def part(self, rows: slice) -> Table:
         """Return views of some rows. Columns of objects are copied, so that the other rows can be freed."""
         return Table({key: a[rows].copy() if a.dtype.hasobject else a[rows] for key, a in self.items()})

@@ -69,6 +69,10 @@ class Tickets:
 
         return finish
 
+    def reopen(self, rows: np.ndarray) -> None:
+        """Have steps whose results are due count as in flight, whether or not they had finished."""
+        self._done_array[rows] = self._taken_array[rows]
+
     def take(self, rows: Rows) -> None:
         """Count results that have been handed over, or dropped."""
         if rows is None:

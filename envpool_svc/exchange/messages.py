@@ -16,6 +16,7 @@ from envpool_svc.errors import Problem
 from envpool_svc.exchange import limits
 
 if TYPE_CHECKING:
+    from envpool_svc.exchange._address import Address
     from envpool_svc.exchange._layout import Key
 
 
@@ -37,6 +38,7 @@ class Recipe(NamedTuple):
     worker_init: bytes | None
     registrations: Any
     script: bytes  # The state of the caller's process that envs may read.
+    imports: Sequence[str] = ()
 
 
 # Requests from the parent. A worker answers each of these with DONE.
@@ -52,12 +54,23 @@ class Attach(NamedTuple):
     check_bounds: bool
 
 
+class Collect(NamedTuple):
+    """Makes the next step a whole rollout."""
+
+    serial: int
+    job: Address | bytes  # A Job, in a block. For workers on other machines, it is the bytes of that.
+    size: int  # The bytes of the rollout's table, which has a row for every env of the pool.
+    block: Address | None = None  # Where that table lies. On a cluster, each host fills this in.
+    reusable: tuple[int, ...] = ()  # The inodes of the blocks that are worth keeping mapped.
+
+
 class Settings(NamedTuple):
     """Answered with `Settled`, which marks the point where all earlier commands are over."""
 
     serial: int = 0
     whole_infos: bool = False
     spans: bool = False
+    collect: Collect | None = None
 
 
 class Reset(NamedTuple):
@@ -160,6 +173,14 @@ class Caught:
             return bytes, (pack(self.error),)
         except Exception:
             return bytes, ()
+
+
+class Collected(NamedTuple):
+    """A worker's part of a rollout, as a pickled Result, or else why its policy has failed."""
+
+    result: bytes
+    error: Caught | bytes = b""
+    cause: Caught | bytes = b""
 
 
 class Raised(NamedTuple):

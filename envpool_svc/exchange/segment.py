@@ -15,8 +15,8 @@ from envpool_svc.exchange._tickets import Tickets
 
 # A board is one cache line of float64, on which a worker shows what it is doing.
 PHASE, ENV, SINCE = range(3)
-IDLE, IMPORT, FACTORY, RESET, STEP, CALL, CLOSE, EXIT = range(8)
-PHASE_NAMES = ("idle", "import", "factory", "reset", "step", "call", "close", "exit")
+IDLE, IMPORT, FACTORY, RESET, STEP, CALL, CLOSE, EXIT, POLICY = range(9)
+PHASE_NAMES = ("idle", "import", "factory", "reset", "step", "call", "close", "exit", "policy")
 BOARD_BYTES = 64
 
 _MFD_CLOEXEC = 1

@@ -101,7 +101,7 @@ class ActionCheck:
         return array.astype(self._dtype)
 
     def _check_choices(self, array: np.ndarray, envs: Envs) -> None:
-        rows = slice(None) if isinstance(envs, range) else np.asarray(envs)
+        rows = slice(envs.start, envs.stop) if isinstance(envs, range) else np.asarray(envs)
         bad = (array < self._low[rows]) | (array > self._high[rows])
         if np.count_nonzero(bad):
             first = envs[int(np.argwhere(bad)[0][0])]

@@ -12,7 +12,15 @@ from envpool_svc.driver import Codec, Driver
 from envpool_svc.engine import FINISHED, NEED_RESET
 from envpool_svc.exchange import NO_AUTORESET, Rows
 from envpool_svc.inputs import bad_input, require_evaluation_fits, require_rollout_fits
-from envpool_svc.rollouts import Actor, Policy, evaluate, rollout
+from envpool_svc.rollouts import (
+    Actor,
+    Collection,
+    Policy,
+    ShippedPolicy,
+    evaluate,
+    evaluate_in_workers,
+    rollout,
+)
 from envpool_svc.tensors import Held, TensorDictCodec, autoreset_codec, non_tensor, pool_inputs, pool_outputs
 
 
@@ -60,8 +68,37 @@ class Front:
         return batch
 
     def rollout(self, steps: int, policy: Policy | None, min_get: int | None) -> TensorDict:
-        engine, actor = self._engine, self._actor(policy, self._carried)
-        engine.require_usable()
+        self._prepare_rollout(steps)
+        try:
+            return rollout(self._driver, self._actor(policy, self._carried), steps, min_get)
+        finally:
+            self._rolled_to = self._engine.sends
+
+    def collect(self, steps: int, policy: Policy | None) -> Collection:
+        """Start a rollout in the workers."""
+        shipped = None if policy is None else ShippedPolicy(policy)
+        self._prepare_rollout(steps)
+        collection = Collection(self._driver, shipped, steps, self._carried)
+        self._rolled_to = self._engine.sends
+        return collection
+
+    def evaluate(self, policy: Policy | None, episodes: int, seed: Any, in_workers: bool) -> TensorDict:
+        shipped = ShippedPolicy(policy) if in_workers and policy is not None else None
+        require_evaluation_fits(self._engine.layout, episodes)
+        self._driver.reset(None, seed, temporary=True)
+        if in_workers:
+            result = evaluate_in_workers(self._driver, shipped, episodes)
+        else:
+            result = evaluate(
+                self._driver, self._actor(policy, Held(self._engine.num_envs, sparse=True)), episodes
+            )
+        self._driver.reset(None)
+        return result
+
+    def _prepare_rollout(self, steps: int) -> None:
+        engine = self._engine
+        engine.begin()
+        engine.end()
         require_rollout_fits(engine.layout, steps, self._outputs.device.type == "cpu")
         # Recurrent state goes on from the last rollout, unless the envs were stepped in between.
         if self._rolled_to != engine.sends:
@@ -71,18 +108,6 @@ class Front:
         engine.require(None, *NEED_RESET)
         if len(stuck := engine.envs_in(*NEED_RESET)):
             self._driver.reset(engine.select(stuck))
-        try:
-            return rollout(self._driver, actor, steps, min_get)
-        finally:
-            self._rolled_to = engine.sends
-
-    def evaluate(self, policy: Policy | None, episodes: int, seed: Any) -> TensorDict:
-        actor = self._actor(policy, Held(self._engine.num_envs, sparse=True))
-        require_evaluation_fits(self._engine.layout, episodes)
-        self._driver.reset(None, seed, temporary=True)
-        result = evaluate(self._driver, actor, episodes)
-        self._driver.reset(None)
-        return result
 
     def _actor(self, policy: Policy | None, carried: Held) -> Actor:
         return Actor(self._inputs, self._outputs, self._driver.random, policy, carried)

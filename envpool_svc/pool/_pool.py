@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 import sys
 import weakref
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Literal
 
 from envpool_svc.errors import EnvPoolError
@@ -69,6 +69,7 @@ class AsyncEnvPool:
         max_restarts: int = 0,
         start_method: Literal["forkserver", "spawn"] | None = None,
         worker_init: Callable[[], object] | None = None,
+        worker_imports: Iterable[str] = (),
         threads_per_worker: int | None = None,
         worker_output: Literal["once", "inherit"] = "once",
         sync_timing: bool = False,
@@ -76,7 +77,7 @@ class AsyncEnvPool:
         cluster_resources: Mapping[str, float] | None = None,
     ) -> None:
         require_choice("extra_keys", extra_keys, ("raise", "carry"))
-        plan = Plan(make_env, num_workers, num_envs, env_kwargs, worker_init)
+        plan = Plan(make_env, num_workers, num_envs, env_kwargs, worker_init, worker_imports)
         options = Options(
             info=info_spec(info_keys),
             validate=validate,
@@ -185,35 +186,76 @@ class AsyncEnvPool:
         with self._engine.lock:
             return self._front.rand_action(td)
 
-    def rollout(self, steps: int, policy: Policy | None = None, *, min_get: int | None = None) -> TensorDict:
+    def rollout(
+        self,
+        steps: int,
+        policy: Policy | None = None,
+        *,
+        min_get: int | None = None,
+        in_workers: bool = False,
+    ) -> TensorDict:
         """Return transitions `[num_envs, steps]`, continuing from the pool's current state.
 
         Envs that cannot step are first reset, unseeded. `policy` takes an input batch and returns it
         with `action` set, or returns bare actions; its other outputs are kept, detached. With `min_get`,
-        envs advance at their own pace, and the policy sees them in batches of at least that many.
+        envs advance at their own pace, and the policy sees them in batches of at least that many. With
+        `in_workers`, each worker runs a copy of the policy, as it is now, on its own envs.
 
         Raises:
             PoolStateError: steps are in flight.
+            TypeError: the policy cannot be sent to the workers.
         """
         steps = require_count("steps", steps)
+        _require_policy(policy)
+        if in_workers:
+            if min_get is not None:
+                raise ValueError(
+                    "min_get cannot go with in_workers=True, where no env waits for another worker"
+                )
+            with self._engine.lock:
+                collection = self._front.collect(steps, policy)
+                collection.finish()
+                return collection.batch()
         if min_get is not None:
             min_get = require_count("min_get", min_get)
         with self._engine.lock:
             return self._front.rollout(steps, policy, min_get)
 
-    def evaluate(self, policy: Policy | None, episodes: int, *, seed: Any = None) -> TensorDict:
+    def stream(self, steps: int, policy: Policy | None = None) -> Generator[TensorDict, None, None]:
+        """Return an endless iterator of `rollout(steps, policy, in_workers=True)`, with no step between them.
+
+        When it hands over a batch it starts the next, with the policy as it is then. From the first `next`
+        until it is closed or dropped, calls that step or reset raise PoolStateError.
+        """
+        from envpool_svc.rollouts import stream
+
+        steps = require_count("steps", steps)
+        _require_policy(policy)
+        return stream(self._engine, lambda: self._front.collect(steps, policy))
+
+    def evaluate(
+        self, policy: Policy | None, episodes: int, *, seed: Any = None, in_workers: bool = False
+    ) -> TensorDict:
         """Return `episode_return`, `episode_length` and `env_index` for exactly `episodes` whole episodes.
 
         Each env runs a fixed share of them, so short ones are not favoured. All envs are reset before
-        and after.
+        and after. `in_workers` is as for `rollout`.
         """
         episodes = require_count("episodes", episodes)
+        _require_policy(policy)
         with self._engine.lock:
-            return self._front.evaluate(policy, episodes, seed)
+            return self._front.evaluate(policy, episodes, seed, in_workers)
 
     def call(self, name: str, /, *args: Any, env_indices: Indices = None, **kwargs: Any) -> list[Any]:
         """Call a method of each env, through any wrappers. Steps in flight finish first, and are kept."""
         return calls.call(self._engine, self._engine.select(env_indices), name, args, kwargs)
+
+    def map(self, function: Callable[..., Any], /, *args: Any, env_indices: Indices = None) -> list[Any]:
+        """Return `function(env, *args)` for each env, run in its worker."""
+        if not callable(function):
+            raise TypeError(f"map takes a function of an env, not {type(function).__name__}")
+        label = f"map({getattr(function, '__name__', type(function).__name__)})"
+        return calls.apply(self._engine, self._engine.select(env_indices), function, *args, label=label)
 
     def get_attr(self, name: str, env_indices: Indices = None) -> list[Any]:
         """Return a copy of an attribute of each env, through any wrappers."""
@@ -288,3 +330,8 @@ class AsyncEnvPool:
 
                 self._made_front = self._made_front or Front(self._driver, self._carry)
         return self._made_front
+
+
+def _require_policy(policy: object) -> None:
+    if policy is not None and not callable(policy):
+        raise TypeError(f"policy must be callable or None, not {type(policy).__name__}")

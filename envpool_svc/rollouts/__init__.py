@@ -1,7 +1,19 @@
 """Loops over the Driver that run a policy. Nothing here is public."""
 
 from envpool_svc.rollouts._actor import Actor, Policy
-from envpool_svc.rollouts._evaluate import evaluate
+from envpool_svc.rollouts._collection import Collection
+from envpool_svc.rollouts._evaluate import evaluate, evaluate_in_workers
 from envpool_svc.rollouts._rollout import rollout
+from envpool_svc.rollouts._shipping import ShippedPolicy
+from envpool_svc.rollouts._stream import stream
 
-__all__ = ["Actor", "Policy", "evaluate", "rollout"]
+__all__ = [
+    "Actor",
+    "Collection",
+    "Policy",
+    "ShippedPolicy",
+    "evaluate",
+    "evaluate_in_workers",
+    "rollout",
+    "stream",
+]

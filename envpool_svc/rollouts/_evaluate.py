@@ -7,40 +7,43 @@ import torch
 from tensordict import TensorDict
 
 from envpool_svc.driver import Codec, Driver
-from envpool_svc.exchange import DONE, RESTARTED, REWARD, Rows
+from envpool_svc.exchange import REWARD, Rows, Scores
 from envpool_svc.rollouts._actor import Actor
-from envpool_svc.tensors import Input, Roots
+from envpool_svc.rollouts._collection import Collection
+from envpool_svc.rollouts._shipping import ShippedPolicy
+from envpool_svc.tensors import Held, Input, Roots
+
+# Random actions are drawn this far ahead for the workers. A policy needs no such pauses.
+_RANDOM_STEPS = 256
 
 
 def evaluate(driver: Driver, actor: Actor, episodes: int) -> TensorDict:
-    """Return the first episodes of envs that have just been reset.
-
-    Each env's quota is fixed beforehand. Taking the first episodes to finish would favour short ones.
-    An episode that a restart cut short does not count.
-    """
-    engine, codec = driver.engine, _NoResult(driver)
-    owners = np.arange(episodes) % engine.num_envs
-    returns = np.zeros((episodes, engine.table[REWARD].shape[1]))
-    lengths = np.zeros(episodes, np.int64)
-    # Episode k belongs to env k mod N. These are the episodes under way.
-    running = np.arange(min(episodes, engine.num_envs))
-    while len(running):
-        rows = owners[running]
+    """Return the first episodes of envs that have just been reset."""
+    engine, codec, scores = driver.engine, _NoResult(driver), _new_scores(driver, episodes)
+    while len(rows := scores.active(engine.all_envs)):
         driver.step(codec, actor.ask(engine.select(rows)))
-        returns[running] += engine.table[REWARD][rows]
-        lengths[running] += 1
-        done = engine.table[DONE][rows, 0]
-        if RESTARTED in engine.table:
-            lost = engine.table[RESTARTED][rows, 0]
-            returns[running[lost]], lengths[running[lost]] = 0, 0
-            done = done & ~lost
-        running = running + done * engine.num_envs
-        running = running[running < episodes]
+        scores.add(engine.table, engine.all_envs)
+    return _result(scores, driver)
 
-    totals = returns[:, 0] if returns.shape[1] == 1 else returns
-    result = {"episode_return": totals.astype(np.float32), "episode_length": lengths, "env_index": owners}
+
+def evaluate_in_workers(driver: Driver, policy: ShippedPolicy | None, episodes: int) -> TensorDict:
+    """The same, with each worker running its own envs' episodes."""
+    engine, scores = driver.engine, _new_scores(driver, episodes)
+    while len(scores.active(engine.all_envs)):
+        carried = Held(engine.num_envs, sparse=True)
+        Collection(driver, policy, 1 << 40 if policy else _RANDOM_STEPS, carried, scores).finish()
+    return _result(scores, driver)
+
+
+def _new_scores(driver: Driver, episodes: int) -> Scores:
+    return Scores(episodes, driver.engine.num_envs, driver.engine.table[REWARD].shape[1])
+
+
+def _result(scores: Scores, driver: Driver) -> TensorDict:
+    returns = (scores.returns[:, 0] if scores.returns.shape[1] == 1 else scores.returns).astype(np.float32)
+    result = {"episode_return": returns, "episode_length": scores.lengths, "env_index": scores.owners}
     entries = {key: torch.from_numpy(array) for key, array in result.items()}
-    return TensorDict(entries, [episodes], device=driver.device)
+    return TensorDict(entries, [len(returns)], device=driver.device)
 
 
 class _NoResult(Codec):

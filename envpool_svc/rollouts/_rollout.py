@@ -20,7 +20,7 @@ _MIN_BATCHES = 8
 
 def rollout(driver: Driver, actor: Actor, steps: int, min_get: int | None) -> TensorDict:
     """Return transitions `[N, steps]`. Every env must be ready to step."""
-    codec, roots, num_envs = _RolloutCodec(driver, steps), driver.part(Roots), driver.engine.num_envs
+    codec, roots, num_envs = _RolloutCodec(driver, actor, steps), driver.part(Roots), driver.engine.num_envs
     roots.store()
     roots.unstored = codec.roots_in_flight
     if min_get is None:
@@ -42,9 +42,9 @@ def rollout(driver: Driver, actor: Actor, steps: int, min_get: int | None) -> Te
 class _RolloutCodec(Codec):
     """Stores each input in a LeafStore, since a policy chooses its keys, and each outcome in a Table."""
 
-    def __init__(self, driver: Driver, steps: int) -> None:
+    def __init__(self, driver: Driver, actor: Actor, steps: int) -> None:
         engine, layout = driver.engine, driver.engine.layout
-        self._driver, self._outputs, self._steps = driver, driver.part(pool_outputs), steps
+        self._actor, self._outputs, self._steps = actor, driver.part(pool_outputs), steps
         self._shape = (engine.num_envs, steps)
         self._roots = LeafStore(self._shape)
         self._outcomes = Table.allocate(layout.outcomes, self._shape)
@@ -55,13 +55,7 @@ class _RolloutCodec(Codec):
         self._waits = True
 
     def hold(self, request: Input, waits: bool) -> None:
-        outputs, rows, leaves, self._waits = self._outputs, request.rows, request.leaves, waits
-        keys, arrays = [*request.sorting.missing, *outputs.action_keys], []
-        for key in request.sorting.missing:
-            arrays.append(outputs.columns[key] if rows is None else outputs.columns[key][rows])
-        arrays += request.actions
-        root = {key: leaves[key] for key in request.sorting.given}
-        root.update(zip(keys, arrays if outputs.device.type == "cpu" else outputs.tensors(arrays)))  # noqa: B905
+        root, rows, self._waits = self._actor.root(request), request.rows, waits
         if waits:
             self._roots.write((slice(None) if rows is None else rows, self._lockstep), root)
         else:

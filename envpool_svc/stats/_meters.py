@@ -31,6 +31,7 @@ class Meters:
         self._before = np.zeros_like(self._table[METERS])
         self._early_resets = np.zeros(engine.num_envs)
         self._restarts_before = [0] * len(supervisor.shares)
+        self.policy_seconds = [0.0] * len(supervisor.shares)
         self._cpu_before = [0.0] * len(supervisor.shares)
         self._usage: list[tuple[str, float, int] | None] = [None] * len(supervisor.shares)
 
@@ -50,7 +51,7 @@ class Meters:
         workers = tuple(self._worker(worker, totals, seconds, count) for worker, count in enumerate(restarts))
         if reset:
             self._before, self._restarts_before = reading, restarts
-            self._early_resets = np.zeros(len(reading))
+            self._early_resets, self.policy_seconds = np.zeros(len(reading)), [0.0] * len(restarts)
             self._cpu_before = [usage[1] if usage else 0.0 for usage in self._usage]
         return Stats(
             steps=int(whole[STEPS]),
@@ -88,7 +89,7 @@ class Meters:
         stepping = float(totals[rows, STEP_SECONDS].sum())
         resetting = float((totals[rows, RESET_SECONDS] - self._early_resets[rows]).sum())
         # Work may go on past the last stepping call, and a share is never more than the whole.
-        span = max(seconds, stepping + resetting) if seconds else float("inf")
+        span = max(seconds, stepping + resetting + self.policy_seconds[index]) if seconds else float("inf")
         restarts -= self._restarts_before[index]
         node, cpu, memory = self._usage[index] or (None, None, None)
         # A count that has gone down is that of a new process.
@@ -96,7 +97,17 @@ class Meters:
             cpu -= self._cpu_before[index]
         steps = int(totals[rows, STEPS].sum())
         busy = (stepping + resetting) / span
-        return WorkerStats(index, node, steps, busy, resetting / span, cpu, memory, restarts)
+        return WorkerStats(
+            index,
+            node,
+            steps,
+            busy,
+            resetting / span,
+            cpu,
+            memory,
+            restarts,
+            self.policy_seconds[index] / span,
+        )
 
 
 def _per_episode(row: list[float], column: int) -> float | None:

@@ -50,6 +50,7 @@ class WorkerStats:
     Attributes:
         busy: the share (0 to 1) of the time that it spent in its envs' steps and resets.
         resetting: the part of `busy` that went to resets.
+        policy: the share of the time that it spent running a policy, which `busy` leaves out.
         cpu_seconds: the CPU time of its current process, since that started or the stats were reset.
         memory_bytes: its proportional set size, so pages that workers share count once in a sum.
 
@@ -64,6 +65,7 @@ class WorkerStats:
     cpu_seconds: float | None
     memory_bytes: int | None
     restarts: int
+    policy: float = 0.0
 
 
 @dataclass(frozen=True)

@@ -46,6 +46,8 @@ def bottleneck(stats: Stats) -> str:
     # Explicit resets fall between steps and autoresets inside them, so no one phase shows resets.
     if busiest.resetting > max(largest, busiest.busy) / 2:
         cause = f"env resets ({busiest.resetting:.0%} of the time), at {_duration(mean_reset(stats))} each"
+    elif largest == envs and (policy := max(worker.policy for worker in stats.workers)) > busiest.busy:
+        cause = f"the policy in the workers ({policy:.0%} of the time)"
     elif largest == caller:
         cause = f"the policy and other code between steps ({caller:.0%} of the time)"
     elif largest == envs:
@@ -124,21 +126,22 @@ def _envs(stats: Stats) -> str:
 
 def _workers(stats: Stats) -> str:
     workers = list(stats.workers)
-    hidden = len(workers) - _MAX_ROWS
+    hidden, has_policy = len(workers) - _MAX_ROWS, any(worker.policy for worker in workers)
     if hidden > 1:
         workers.sort(key=lambda worker: -worker.busy)
     rows = [
         [
             "this process" if stats.in_process else numbered("worker", [worker.index]),
             f"{worker.busy:.0%}",
+            *[f"{worker.policy:.0%}"] * has_policy,
             "-" if worker.cpu_seconds is None else f"{worker.cpu_seconds:.2f} s",
             "-" if worker.memory_bytes is None else size(worker.memory_bytes),
         ]
         for worker in workers
     ]
     if hidden > 1:
-        rows[_MAX_ROWS // 2 : -(_MAX_ROWS // 2)] = [[f"... {hidden} more", "", "", ""]]
-    return table([["workers", "busy", "CPU", "memory"], *rows])
+        rows[_MAX_ROWS // 2 : -(_MAX_ROWS // 2)] = [[f"... {hidden} more", *[""] * (3 + has_policy)]]
+    return table([["workers", "busy", *["policy"] * has_policy, "CPU", "memory"], *rows])
 
 
 def _nodes(stats: Stats) -> str:

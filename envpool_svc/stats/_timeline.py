@@ -60,6 +60,10 @@ class Timeline:
         """Record a first-ready batch of `rows`, or with 0 a wait that brought none."""
         self.record(began, began, arrived, ended, rows)
 
+    def add_policy_time(self, worker: int, seconds: float) -> None:
+        """Record how long a worker has run the policy in a rollout."""
+        self._meters.policy_seconds[worker] += seconds
+
     def timed_transfer(self, transfer: _Transfer) -> _Transfer:
         """Return `transfer`, with its time counted as device transfer."""
         now, transfers = self.now, self._transfers

@@ -68,9 +68,11 @@ class Inputs:
         if index is None:
             return default
         listed = index.tolist() if self._few else as_numpy(index)
-        if self._few and listed == (self._few if default is None else default.tolist()):
+        first = self._envs.start  # In a worker, rows count from its first env.
+        if self._few and listed == (self._few if default is None else (default + first).tolist()):
             return default
-        return select(listed, self._envs.stop, "env_index")
+        rows = select(listed, self._envs.stop, "env_index")
+        return (np.arange(self._envs.stop) if rows is None else rows) - first if first else rows
 
     def read(self, batch: Any, carry: bool, default: Rows = None) -> Input:
         """Check an input. Without an `env_index`, its rows are for the envs `default`.
@@ -88,7 +90,7 @@ class Inputs:
         sorting = self._sortings.get((carry, *leaves)) or self._sort(leaves, carry)
         host = download(leaves, self._downloaded) if self._downloaded else leaves
         rows = self.rows_of(host.get("env_index"), default)
-        envs = self._envs if rows is None else rows
+        envs = self._envs if rows is None else rows + self._envs.start
         actions = []
         for key, check in self._checks:
             actions.append(check(as_numpy(host[key]), envs))

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -24,12 +24,13 @@ _SIGNED = {torch.uint16: torch.int16, torch.uint32: torch.int32, torch.uint64: t
 class LeafStore:
     """Columns with the leading dimensions `shape`. Each starts as zeros when its key is first written.
 
-    On the CPU they are NumPy arrays, whose indexing costs a fraction of torch's.
+    On the CPU they are NumPy arrays, whose indexing costs a fraction of torch's. A key whose first
+    value fits its array in `homes` gets that as its column.
     """
 
-    def __init__(self, shape: tuple[int, ...]) -> None:
+    def __init__(self, shape: tuple[int, ...], homes: Mapping[FlatKey, np.ndarray] = {}) -> None:
         self.columns: dict[FlatKey, Any] = {}
-        self._shape = shape
+        self._shape, self._homes = shape, homes
 
     def write(self, index: Index, leaves: Leaves) -> None:
         """Store copies of arrays or tensors, whose first dimension is the rows of `index`.
@@ -44,9 +45,11 @@ class LeafStore:
                 value = value.numpy(force=True) if is_native else value.detach()
             elif value.dtype.hasobject:
                 value = own_objects(value)
-            column = self.columns.get(key)
+            column: Any = self.columns.get(key)
             if column is None:
-                column = self.columns[key] = _blank(self._shape, value)
+                home = self._homes.get(key)
+                is_home = home is not None and (home.dtype, home.shape[2:]) == (value.dtype, value.shape[1:])
+                column = self.columns[key] = home if is_home else _blank(self._shape, value)
             if column.dtype != value.dtype or column.shape[len(self._shape) :] != value.shape[1:]:
                 expected = f"{column.dtype} {[len(value), *column.shape[len(self._shape) :]]}, as before"
                 raise bad_input(name(path(key)), expected, value_text(value))

@@ -38,6 +38,8 @@ class Transport(abc.ABC):
         pending: for each worker, its unfinished requests, oldest first. Whoever reads events removes them.
     """
 
+    is_remote = False  # Whether workers may be on other machines, where this one's memory is out of reach.
+
     def __init__(self, shares: Sequence[range], tickets: Tickets) -> None:
         self.shares, self.tickets = shares, tickets
         self.pending: list[deque[Any]] = [deque() for _ in shares]

@@ -8,6 +8,7 @@ import torch
 
 from benchmarks import loops
 from benchmarks.harness import LEAD_IN, timed
+from benchmarks.policy import Mlp, one_thread
 from benchmarks.workloads import action_batches
 from envpool_svc import AsyncEnvPool
 
@@ -68,6 +69,16 @@ def rollouts(make_env, num_envs, steps, min_get, policy_seconds=0.0):
     with AsyncEnvPool(make_env, num_envs) as pool:
         pool.reset(seed=0)
         yield timed(lambda: pool.rollout(steps, policy, min_get=min_get).numel())
+
+
+@contextlib.contextmanager
+def policy_rollouts(make_env, num_envs, num_workers, steps, has_policy, in_workers):
+    """Rollouts with the MLP, or with random actions."""
+    policy = Mlp(make_env).requires_grad_(False) if has_policy else None
+    imports = ["torch"] * (has_policy and in_workers)
+    with AsyncEnvPool(make_env, num_workers, num_envs=num_envs, worker_imports=imports) as pool, one_thread():
+        pool.reset(seed=0)
+        yield timed(lambda: pool.rollout(steps, policy, in_workers=in_workers).numel())
 
 
 @contextlib.contextmanager

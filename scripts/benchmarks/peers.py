@@ -61,7 +61,7 @@ def _host_async_vector_env(line, make_env, num_envs):
             line.send(run(seconds))
 
 
-def _fork_from_now_on():
+def fork_from_now_on():
     """Let a peer's workers share the caller's torch. To import it would take each seconds, and 300 MiB."""
     import torch
 
@@ -74,7 +74,7 @@ def _fork_from_now_on():
 def subproc_vec_env(make_env, num_envs):
     from stable_baselines3.common.vec_env import SubprocVecEnv
 
-    _fork_from_now_on()
+    fork_from_now_on()
     with contextlib.closing(SubprocVecEnv([make_env] * num_envs, start_method="fork")) as envs:
         envs.seed(0)
         envs.reset()
@@ -97,7 +97,7 @@ def parallel_env(make_env, num_envs):
     """One process an env. A SerialEnv in each of two gained an eighth on CartPole, and lost more on Pong."""
     from torchrl.envs import ParallelEnv
 
-    _fork_from_now_on()
+    fork_from_now_on()
     with contextlib.closing(ParallelEnv(num_envs, partial(_torchrl_env, make_env))) as env:
         env.set_seed(0)
         yield loops.torchrl(env, action_batches(make_env, num_envs))
@@ -108,7 +108,7 @@ def torchrl_pool(make_env, num_envs, min_get=None):
     """One worker a core, each with a thread an env. More workers, and lazy stacks, gain nothing overall."""
     from torchrl.envs import AsyncEnvPool
 
-    _fork_from_now_on()
+    fork_from_now_on()
     env = AsyncEnvPool(
         [partial(_torchrl_env, make_env, seed) for seed in range(num_envs)],
         backend="multiprocessing",
@@ -140,7 +140,7 @@ def puffer(make_env, num_envs, min_get=None):
     """The caller and every worker spin, so a second worker on two cores loses on every lockstep workload."""
     import pufferlib.vector
 
-    _fork_from_now_on()
+    fork_from_now_on()
     options = {"num_workers": CORES - 1}
     if min_get:
         # A worker sleeps through its envs in turn, so this needs more. With one for each env, spinning wins.
@@ -199,11 +199,15 @@ _CPP_ENVS = {
 }
 
 
+def make_cpp_envs(make_env, num_envs):
+    import envpool
+
+    return envpool.make_gymnasium(num_envs=num_envs, seed=0, **_CPP_ENVS[make_env])
+
+
 @contextlib.contextmanager
 def cpp_envpool(make_env, num_envs):
     """It cannot run a Python env, so this steps its own C++ implementation of the same task."""
-    import envpool
-
-    with contextlib.closing(envpool.make_gymnasium(num_envs=num_envs, seed=0, **_CPP_ENVS[make_env])) as envs:
+    with contextlib.closing(make_cpp_envs(make_env, num_envs)) as envs:
         envs.reset()
         yield loops.next_step(envs, action_batches(make_env, num_envs))

@@ -10,8 +10,8 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import NamedTuple
 
-from benchmarks import ours, peers
-from benchmarks.bare import bare
+from benchmarks import collectors, ours, peers
+from benchmarks.bare import bare, bare_with_policy
 from benchmarks.harness import CORES, Contender
 from benchmarks.report import Row
 from benchmarks.workloads import EmptyDictEnv, EmptyEnv, SleepingEnv, cartpole, half_cheetah, pong
@@ -99,6 +99,28 @@ def rollout(name, make_env, steps, target, policy_seconds=0.0):
     return Comparison(row, {"theirs": partial(start, None), "pool": partial(start, 4)})
 
 
+def in_workers(env, num_envs, steps, name, theirs, needs=(), has_policy=True):
+    """`rollout(in_workers=True)` with the MLP, or with random actions, against another way to run that."""
+    start = partial(ours.policy_rollouts, env.make, num_envs, CORES, steps, has_policy)
+    contenders = {
+        "theirs": partial(theirs, env.make, num_envs) if theirs else partial(start, False),
+        "pool": partial(start, True),
+    }
+    row = Row(f"{env.name}, {num_envs}/{CORES}, `rollout({steps}, in_workers=True)`", name)
+    return Comparison(row, contenders, 0.3, [*env.needs, *needs])
+
+
+def policy_rows(env, num_envs, steps, has_policy=True):
+    rows = partial(in_workers, env, num_envs, steps, has_policy=has_policy)
+    options = {"steps": steps, "has_policy": has_policy}
+    return [
+        rows("bare", partial(bare_with_policy if has_policy else bare, num_workers=CORES)),
+        rows("our lockstep rollout", None),
+        rows("TorchRL's collector", partial(collectors.torchrl_collector, **options), ["torchrl"]),
+        rows(CPP.name, partial(collectors.cpp_envpool, has_policy=has_policy), CPP.needs),
+    ]
+
+
 def setting(env, num_envs, **options):
     plain = partial(ours.lockstep, env.make, num_envs, CORES)
     name = ", ".join(f"`{key}={json.dumps(value)}`" for key, value in options.items())
@@ -151,6 +173,11 @@ GROUPS = {
         first_ready(64, BARE, pool=0.87),
         rollout("sleeping env", SleepingEnv, 128, target=4.5),
         rollout("20 ms env and policy", partial(SleepingEnv, 0.02, 0.0), 32, target=1.5, policy_seconds=0.02),
+    ],
+    "policy": [
+        *policy_rows(CARTPOLE, 64, 128),
+        *policy_rows(CHEETAH, 16, 128),
+        *policy_rows(PONG, 16, 32, False),
     ],
     "settings": [
         call_form("`rollout` with a policy", ours.lockstep_rollouts),

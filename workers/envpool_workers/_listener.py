@@ -8,6 +8,7 @@ import pickle
 import select
 import sys
 import threading
+from collections import deque
 from collections.abc import Callable, Sequence
 from time import perf_counter
 
@@ -43,6 +44,8 @@ def listen(process: Process, slot: int, commands: int, runner: Runner) -> None:
     yield_on_waking(inherited.boards)
     seen, was_signalled, lock, reader = memory[command_at], False, threading.Lock(), wire.Reader()
     finish = None  # It is made once the worker knows its envs.
+    unread: deque[tuple[int, int, bytes]] = deque()
+    runner.has_request = lambda: bool(unread) or commands in dict(poll(0, 2))
 
     def answer(stepped: Sequence[int] | None) -> None:
         # The parent finishes these tickets, after it has read all that was sent during the step.
@@ -71,7 +74,10 @@ def listen(process: Process, slot: int, commands: int, runner: Runner) -> None:
                     tickets.all_done() if limit == 1 else tickets.count_in_flight() < limit
                 ):
                     os.write(inherited.replies, wire.signal(0, wire.WAKE))
-        for _, kind, payload in reader.feed(data) if data else ():
+        if data:
+            unread += reader.feed(data)
+        while unread:
+            _, kind, payload = unread.popleft()
             if kind != wire.MESSAGE:
                 stepped = runner.step(kind, wire.envs_to_step(payload))
                 warnings.flush()

@@ -20,12 +20,15 @@ _SEARCH_DEPTH = 4
 
 
 def preload(recipe: Recipe, world: World) -> Factories:
-    """Load the factories, and the modules behind the Gymnasium ids that they mention.
+    """Load the factories, `worker_imports`, and the modules behind the Gymnasium ids that they mention.
 
     Nothing is called and no failure is reported. A worker meets the same failure again, and then it
     belongs to an env.
     """
     factories = Factories.from_recipe(recipe, world)
+    for module in recipe.imports:
+        with contextlib.suppress(Exception, SystemExit):
+            importlib.import_module(module)
     names: set[str] = set()
     for index in range(len(recipe.factories)):
         with contextlib.suppress(Exception, SystemExit):

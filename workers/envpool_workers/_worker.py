@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import importlib
 import os
 
 from envpool_svc.exchange import Layout, Table
@@ -25,13 +26,18 @@ def work(process: Process, slot: int, commands: int, factories: Factories | None
         table = Table.allocate(layout.stored, (len(held),), memory)
         return table.part(slice(envs.start - held.start, envs.stop - held.start))
 
+    def prepare() -> None:
+        process.world.initialize(recipe.worker_init)
+        for module in recipe.imports:
+            importlib.import_module(module)
+
     board = _segment.map_boards(inherited.segment, inherited.boards)[slot]
     runner = Runner(
         factories or Factories.from_recipe(recipe, process.world),
         board,
         process.send,
         map_table,
-        lambda: process.world.initialize(recipe.worker_init),
+        prepare,
         Generators(process.world.seeds, (recipe.envs.start, process.sender)).seed,
     )
     listen(process, slot, commands, runner)

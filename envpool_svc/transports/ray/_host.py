@@ -15,7 +15,8 @@ from typing import Any
 
 import numpy as np
 
-from envpool_svc.exchange.messages import Attach, Described, Raised, Refused, Reset, Stepped
+from envpool_svc.exchange.blocks import Block
+from envpool_svc.exchange.messages import Attach, Described, Raised, Refused, Reset, Settings, Stepped
 from envpool_svc.relays import pipe
 from envpool_svc.transports._base import Death, Event, Usage
 from envpool_svc.transports.local import Local
@@ -86,6 +87,7 @@ class Host:
         )
         self._blocks: Blocks | None = None
         self._generations = [0] * len(setup.shares)
+        self._rollouts: dict[int, Block] = {}
         self._deaths: dict[int, Death] = {}
         self._events: list[tuple[int, int, Any]] = []
         self._news: dict[int, tuple[int, int | None, str]] = {}
@@ -188,7 +190,15 @@ class Host:
             elif type(command) is Step:
                 local.tickets.issue(rows := np.asarray(command.envs))
                 local.step(rows, command.mode)
+            elif type(command) is Settings and (collect := command.collect):
+                # The rollout's rows lie here, and not in a worker, so that they outlast its death.
+                if collect.serial not in self._rollouts:
+                    self._rollouts = {collect.serial: Block(collect.size)}
+                block = self._rollouts[collect.serial].address
+                local.request(worker, command._replace(collect=collect._replace(block=block)))
             else:
+                if type(command) is Settings:
+                    self._rollouts.clear()
                 local.request(worker, command)
         for worker in self._deaths:
             self._abandon(worker)

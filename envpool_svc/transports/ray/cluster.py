@@ -56,6 +56,8 @@ class _Worker:
 class Cluster(Transport):
     """See Transport. Commands gather until `step` or `receive`, so that each host gets one message."""
 
+    is_remote = True
+
     def __init__(self, recipe: Recipe, shares: Sequence[range], options: Options, needs: Needs) -> None:
         super().__init__(shares, Tickets(recipe.envs))
         _link.connect()

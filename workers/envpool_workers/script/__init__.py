@@ -2,6 +2,7 @@
 
 from envpool_workers.script._imports import after_import
 from envpool_workers.script._logging import handler_signature
+from envpool_workers.script._modules import is_scripts_own
 from envpool_workers.script._seeds import Seeds
 from envpool_workers.script._values import is_generator, walk
 from envpool_workers.script._variables import without_mpi
@@ -14,6 +15,7 @@ __all__ = [
     "capture",
     "handler_signature",
     "is_generator",
+    "is_scripts_own",
     "walk",
     "without_mpi",
 ]

@@ -47,7 +47,10 @@ def capture(named: Collection[str]) -> Snapshot:
         for package, modules in packages.items()
         for name, file, module in modules
         if file.endswith(".py")
-        and (name in named or (len(modules) <= _MAX_PACKAGE_MODULES and (package in wanted or _is_own(file))))
+        and (
+            name in named
+            or (len(modules) <= _MAX_PACKAGE_MODULES and (package in wanted or is_scripts_own(file)))
+        )
     }
 
 
@@ -88,7 +91,7 @@ class Audit:
         package = name.partition(".")[0]
         if package in _NEVER_WATCHED or not file.endswith(".py"):
             return False
-        return name in self._snapshot or package in self._packages or _is_own(file)
+        return name in self._snapshot or package in self._packages or is_scripts_own(file)
 
     def _note(self, module: ModuleType) -> None:
         values, theirs = _values(module), self._snapshot.get(module.__name__, {})
@@ -101,7 +104,7 @@ class Audit:
             and not (is_elsewhere and os.sep in text)
             and not _is_incidental(name, values, module)
         }
-        counts = _counts(values) if _is_own(str(module.__file__)) else {}
+        counts = _counts(values) if is_scripts_own(str(module.__file__)) else {}
         if differing or counts or any(map(is_generator, values.values())):
             self._imported.append((module, differing, counts))
 
@@ -145,7 +148,8 @@ def _counts(values: dict[str, Any]) -> dict[str, int]:
     return {name: value for name, value in values.items() if type(value) is int}
 
 
-def _is_own(file: str) -> bool:
+def is_scripts_own(file: str) -> bool:
+    """Whether a module's file is the user's, and not part of Python or of an installed package."""
     return not (file.startswith(_STANDARD_LIBRARY) or "/site-packages/" in file or "/dist-packages/" in file)
 
 

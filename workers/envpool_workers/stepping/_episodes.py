@@ -84,6 +84,10 @@ class Episodes:
         """Have the next step of each row be the marked transition of a restart."""
         self._replaced.update(dict.fromkeys(rows))
 
+    def lacks_only_reset(self, row: int) -> bool:
+        """Whether the row's last step is complete, and only its automatic reset has failed."""
+        return row in self._unreset
+
     def fail_next_step(self, row: int, error: Exception) -> None:
         """Have the next step of a row fail, because its action cannot be unpickled."""
         self._replaced[row] = error

@@ -16,6 +16,7 @@ from envpool_workers.stepping._episodes import Episodes
 from envpool_workers.stepping._faults import Faults
 from envpool_workers.stepping._group import EnvGroup
 from envpool_workers.stepping._outbox import Outbox
+from envpool_workers.stepping._rollouts import Rollouts
 from envpool_workers.stepping._single import SingleEnvs
 
 
@@ -32,6 +33,7 @@ class Runner:
 
     Attributes:
         envs: their numbers in the pool.
+        has_request: says whether the parent has sent something that has yet to be carried out.
     """
 
     def __init__(
@@ -48,17 +50,26 @@ class Runner:
         self._prepare, self._seed_globals, self._load = prepare, seed_globals, load
         self._attributes: dict[int, list[bytes]] = {}
         self._sends_spans = False
+        self._rollouts: Any = None
+        self.has_request: Callable[[], bool] = lambda: False
         self._take_envs(range(0))
 
     def step(self, mode: int, envs: Sequence[int] | None = None) -> Sequence[int] | None:
         """Step some envs, or all. Return those that did not fail, with None again for all."""
         start, faults = self._sends_spans and perf_counter(), self._faults
         faults.in_step = True
-        self._episodes.step(mode, envs and self._rows(envs))
+        self._step(mode, envs and self._rows(envs))
         if self._outbox.writes:
             self._outbox.flush()
         if start:
-            self._emit(messages.Span("step", start, perf_counter(), len(envs or self.envs)))
+            self._emit(
+                messages.Span(
+                    "rollout" if self._rollouts.collect else "step",
+                    start,
+                    perf_counter(),
+                    len(envs or self.envs),
+                )
+            )
         self._status[PHASE] = IDLE
         if faults.failed:
             envs = [env for env in envs or self.envs if env not in faults.failed]
@@ -97,10 +108,16 @@ class Runner:
         self._table = self._faults.table = self._map_table(layout, self.envs)
         self._group.attach(layout, self._table, attach.check_bounds)
         self._episodes = Episodes(self._group, layout, self._table, self._faults)
+        self._rollouts = Rollouts(
+            self._episodes, layout, self._faults, self.envs, self.has_request, self._load
+        )
+        self._step = self._episodes.step
 
     def _on_settings(self, settings: messages.Settings) -> None:
         self._group.send_whole_infos(settings.whole_infos)
         self._sends_spans = settings.spans
+        self._rollouts.expect(settings.collect)
+        self._step = self._rollouts.step if settings.collect else self._episodes.step
         self._emit(messages.Settled(settings.serial))
 
     def _on_objects(self, objects: messages.Objects) -> None:
@@ -157,6 +174,8 @@ class Runner:
 
     def _on_close(self, close: messages.Close) -> None:
         self._group.close(range(len(self.envs)))
+        if self._rollouts:
+            self._rollouts.close()
 
     def _restore_attributes(self, row: int) -> None:
         if (env := self._group.envs[row]) is not None:

@@ -1,0 +1,68 @@
+"""What a worker needs to run a rollout by itself, and what it gives back."""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+
+from envpool_svc.exchange import Field, Key, Layout, Rows, Scores, Table
+
+
+class Agent(Protocol):
+    """Chooses the actions of a worker's envs, and stores each input as the root of its transition."""
+
+    def start(self, layout: Layout, table: Table, rollout: Table, envs: range, steps: int) -> None:
+        """Take the worker's rows of the pool's table and of the rollout, which may lack the root's keys."""
+
+    def act(self, step: int, rows: Rows) -> None:
+        """Put the actions of `rows` in the table, and their roots in the rollout."""
+
+    def save(self, step: int | None) -> Any:
+        """Return what it has stored outside the rollout's table, for one step or for all, and its state."""
+
+    def restore(self, step: int, saved: Any) -> None:
+        """Take back what `save` returned for a step, in a worker's replacement."""
+
+
+class Job(NamedTuple):
+    """One rollout, for all workers. Arrays have a row for every env of the pool."""
+
+    steps: int
+    fields: list[Field]  # The columns to record.
+    agent: Agent
+    objects: dict[Key, np.ndarray]  # The current values outside the segment, which only the parent holds.
+    scores: Scores | None  # In an evaluation, each env stops once it has run its episodes.
+
+
+class Result(NamedTuple):
+    """One worker's part of a rollout."""
+
+    columns: dict[Key, np.ndarray]  # Those that the parent cannot read in shared memory.
+    saved: Any  # From `Agent.save`.
+    scores: Scores | None
+    policy_seconds: float
+
+
+class RandomAgent:
+    """Plays actions `[N, T]` that the parent has drawn from the envs' own streams. It needs no torch."""
+
+    def __init__(self, actions: dict[Key, np.ndarray]) -> None:
+        self._actions = actions
+
+    def start(self, layout: Layout, table: Table, rollout: Table, envs: range, steps: int) -> None:
+        self._plays = [(table[key], drawn[envs.start : envs.stop]) for key, drawn in self._actions.items()]
+        roots = [field.key for field in layout.roots if field.key in rollout]
+        self._copies = [(rollout[key], table[key]) for key in roots]
+
+    def act(self, step: int, rows: Rows) -> None:
+        for column, drawn in self._plays:
+            column[...] = drawn[:, step]
+        for target, source in self._copies:
+            target[:, step] = source
+
+    def save(self, step: int | None) -> None:
+        pass
+
+    def restore(self, step: int, saved: None) -> None:
+        pass
