@@ -11,7 +11,7 @@ import numpy as np
 from envpool_svc.errors import Problem, SpecError
 from envpool_svc.exchange import limits
 from envpool_svc.specs import Composite, NonTensor, Spec, Unbounded
-from envpool_svc.specs.internal import Description, leaves
+from envpool_svc.specs.internal import NEXT_STEP, Description, leaves
 
 Key = tuple[str, ...]
 
@@ -23,6 +23,7 @@ TERMINATED: Key = ("next", "terminated")
 TRUNCATED: Key = ("next", "truncated")
 DONE: Key = ("next", "done")
 RESTARTED: Key = ("next", "restarted")
+SKIPPED: Key = ("next", "skipped")
 
 # Columns under "" are the pool's own, and appear in no batch.
 METERS: Key = ("", "meters")
@@ -77,6 +78,7 @@ class Layout:
     ordinary step writes each observation once.
 
     Attributes:
+        is_batched: whether each worker has one batched env, in the place of single ones.
         stored: the fields of the segment.
         roots, outcomes: the fields at the root of a transition, and those under "next".
         groups: the branches that have batch dimensions of their own, such as a group of agents.
@@ -87,6 +89,7 @@ class Layout:
         self.description = description
         self.info_spec = info
         self.num_envs = num_envs
+        self.is_batched = description.autoreset is not None
         self.observation_root: Key = _root("observation", description.observation, description.rooted)
         self.action_root: Key = _root("action", description.action, description.rooted)
         self.reward_root: Key = ("next",) if isinstance(description.reward, Composite) else REWARD
@@ -100,6 +103,7 @@ class Layout:
         self.finals = [Field(final(field.key), field.spec) for field in self.states]
         self.counters = [Field(STEP_COUNT, Unbounded((1,), np.int64)), Field(IS_INIT, _FLAG)]
         self.flags = [Field(key, _FLAG) for key in (TERMINATED, TRUNCATED, DONE, *[RESTARTED] * restarts)]
+        self.flags += [Field(SKIPPED, _FLAG)] * (description.autoreset == NEXT_STEP)
 
         rewards = [Field(f.key, Unbounded(f.spec.shape)) if f.key == REWARD else f for f in self.rewards]
         self.roots = self.states + self.counters + self.actions

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -10,6 +11,9 @@ from envpool_svc.specs._base import Spec
 from envpool_svc.specs._composite import Composite
 
 SCALAR_REWARD = Unbounded((1,), "float32")
+
+# When a batched env resets a finished episode. These are the values of Gymnasium's AutoresetMode.
+NEXT_STEP, SAME_STEP, DISABLED = "NextStep", "SameStep", "Disabled"
 
 
 @dataclass(frozen=True)
@@ -20,6 +24,8 @@ class Description:
         reward: float32, of shape `(1,)`, or `(k,)` for a vector reward.
         info: the declared info keys.
         rooted: the observation's and action's keys belong at the root of a batch, as a multi-agent env's do.
+        autoreset: the autoreset mode of the batch that the env is a row of, or None for a single env.
+        fixed_seeds: the seeds of a batch that is seeded only when it is built.
     """
 
     observation: Spec
@@ -29,3 +35,5 @@ class Description:
     rooted: bool = False
     render_mode: str | None = None
     metadata: dict[str, Any] = field(default_factory=dict)
+    autoreset: str | None = None
+    fixed_seeds: Sequence[int] = ()

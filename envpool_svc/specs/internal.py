@@ -12,11 +12,14 @@ from envpool_svc.specs._conform import (
     spec_text,
     split,
 )
-from envpool_svc.specs._description import SCALAR_REWARD, Description
+from envpool_svc.specs._description import DISABLED, NEXT_STEP, SAME_STEP, SCALAR_REWARD, Description
 from envpool_svc.specs._tree import children, is_tuple, leaves
 from envpool_svc.specs._values import Mismatch, as_numbers, limits, rounds_integers, value_text
 
 __all__ = [
+    "DISABLED",
+    "NEXT_STEP",
+    "SAME_STEP",
     "SCALAR_REWARD",
     "Array",
     "Choices",
