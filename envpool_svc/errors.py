@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
+from os import PathLike
 from typing import Any
 
 __all__ = [
@@ -43,10 +44,38 @@ class EnvPoolError(Exception):
     """The base of this library's errors. `env_indices` lists the envs concerned, in order."""
 
     _remedy = ""
+    _crashes: Mapping[int, Any] = {}  # By env, what `record_crashes` has kept.
 
     def __init__(self, message: str = "", env_indices: Iterable[int] = ()) -> None:
         super().__init__(message)
         self.env_indices = sorted(int(index) for index in env_indices)
+
+    def reproduce(self, env_index: int | None = None) -> None:
+        """Rebuild a failed env in this process, replay its episode, and raise the original exception.
+
+        Raises:
+            PoolStateError: there is no record, or the crash ended or hung a worker.
+            EnvPoolError: the replay took another course.
+        """
+        self._crash(env_index).reproduce()
+
+    def save(self, path: str | PathLike[str], env_index: int | None = None) -> None:
+        """Write a Python program that replays the crash of a failed env, by default the first."""
+        self._crash(env_index).save(path)
+
+    def _crash(self, env_index: int | None) -> Any:
+        if not self._crashes:
+            raise PoolStateError(
+                "This error has no record to replay. A pool made with record_crashes=True keeps one for an "
+                "env that fails in a step or reset.",
+                self.env_indices,
+            )
+        env = min(self._crashes) if env_index is None else int(env_index)
+        if env not in self._crashes:
+            raise PoolStateError(
+                f"There is no record for env {env}, only for {sorted(self._crashes)}.", [env]
+            )
+        return self._crashes[env]
 
 
 class SchemaKeyError(EnvPoolError, KeyError):

@@ -28,10 +28,11 @@ SPEC = "shape rand zero is_in"
 PROMISED_MEMBERS = {
     "AsyncEnvPool": "reset step_and_maybe_reset step observe send recv rand_action rollout evaluate call "
     "get_attr set_attr infos render stats as_gymnasium as_sb3 as_torchrl close num_envs num_workers "
-    "worker_pids observation_spec action_spec schema warnings",
+    "worker_pids observation_spec action_spec schema warnings state_dict load_state_dict clone",
     "Schema": "to_dict",
     "Stats": "steps steps_per_second restarts to_dict",
     "WarningRecord": "category message count workers",
+    "EnvPoolError": "reproduce save",
     "SchemaKeyError": "schema",
     "SpecError": "problems env_indices",
     **dict.fromkeys(["EnvError", "WorkerDiedError", "PoolTimeoutError", "WorkerTimeoutError"], "env_indices"),
@@ -45,7 +46,7 @@ PROMISED_MEMBERS = {
 PROMISED_ARGUMENTS = {
     AsyncEnvPool: "make_env num_workers * num_envs env_kwargs device info_keys extra_keys validate "
     "start_timeout step_timeout close_timeout max_restarts start_method worker_init threads_per_worker "
-    "worker_output sync_timing cluster cluster_resources",
+    "worker_output sync_timing record_crashes cluster cluster_resources",
     AsyncEnvPool.reset: "self seed options * env_indices",
     AsyncEnvPool.recv: "self min_get * max_get timeout",
     AsyncEnvPool.rollout: "self steps policy * min_get",

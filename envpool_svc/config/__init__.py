@@ -1,11 +1,12 @@
 """A pool's arguments, checked. Nothing here is public."""
 
 from envpool_svc.config._options import Options, default_start_method, info_spec
-from envpool_svc.config._pickling import global_generators, name_of, unpicklable
+from envpool_svc.config._pickling import Pickled, global_generators, name_of, unpicklable
 from envpool_svc.config._plan import Plan
 
 __all__ = [
     "Options",
+    "Pickled",
     "Plan",
     "default_start_method",
     "global_generators",

@@ -30,6 +30,7 @@ class Options:
     threads_per_worker: int | None
     worker_output: str
     close_timeout: float | Literal["auto"] | None = "auto"
+    record_crashes: Any = False
     cluster: str | None = None
     cluster_resources: Mapping[str, float] | None = None
 

@@ -29,13 +29,23 @@ class Context:
     def __init__(self, shares: Sequence[range]) -> None:
         self.table = Table()
         self._shares = shares
-        self._seeded: dict[int, tuple[int, int]] = {}  # Each env's seed, and its count of resets before that.
+        # Each env's seed, and its count of resets before that.
+        self._seeded: dict[int, tuple[int | None, int]] = {}
 
     def keep_seeds(self, envs: Sequence[int], seeds: Sequence[int | None], uncounted: int = 0) -> None:
         """Note the seeds of a reset that is about to be sent. The meters will miss `uncounted` resets."""
         for env, seed in zip(envs, seeds, strict=True):
             if seed is not None:
                 self._seeded[env] = seed, self._resets(env) - uncounted
+
+    def origin(self, env: int) -> tuple[int | None, int]:
+        """Return the env's last seed, and the number of episodes that it has begun since."""
+        seed, before = self._seeded.get(env, (None, 0))
+        return seed, self._resets(env) - before
+
+    def set_origin(self, env: int, seed: int | None, episodes: int) -> None:
+        """Go on counting from what `origin` returned."""
+        self._seeded[env] = seed, self._resets(env) - episodes
 
     def of_fault(self, worker: int, fault: Fault, failed: Container[int]) -> Fault:
         """Return `fault` with its context. `failed` holds the envs that have failed before it."""
@@ -59,8 +69,7 @@ class Context:
     def _moment(self, env: int, phase: str) -> str:
         if phase not in ("step", "reset") or not self.table:
             return ""
-        seed, before = self._seeded.get(env, (None, 0))
-        episode = self._resets(env) - before
+        seed, episode = self.origin(env)
         if phase == "step":
             moment = f"in step {self.table[STEP_COUNT][env, 0] + 1} of episode {episode}"
         else:

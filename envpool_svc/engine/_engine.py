@@ -7,7 +7,7 @@ import math
 import threading
 from collections.abc import Callable, Sequence
 from time import monotonic
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Any, Protocol
 
 import numpy as np
 
@@ -21,6 +21,9 @@ from envpool_svc.errors import EnvError, PoolStateError, PoolTimeoutError
 from envpool_svc.exchange import AUTORESET, DEFERRED_AUTORESET, DONE, IS_INIT, Rows, Schema, messages
 from envpool_svc.inputs import ActionCheck, options_list, packed, seed_list, select
 from envpool_svc.transports import Transport
+
+if TYPE_CHECKING:
+    from envpool_svc.engine._crashes import Crashes
 
 _log = logging.getLogger("envpool_svc")
 
@@ -52,10 +55,10 @@ class Engine:
     A step is `begin`, `admit`, `submit`, then `wait` or `take`, and `release` once its rows are copied.
     """
 
-    def __init__(self, transport: Transport, options: Options) -> None:
+    def __init__(self, transport: Transport, options: Options, crashes: Crashes | None = None) -> None:
         """Build the envs and allocate their table. The transport is closed if that fails."""
         self.transport, self.tickets = transport, transport.tickets
-        self.supervisor = Supervisor(transport, options.max_restarts, options.info)
+        self.supervisor = Supervisor(transport, options.max_restarts, options.info, crashes)
         self.lifecycle = Lifecycle(self.supervisor)
         self.num_envs = transport.shares[-1].stop
         self.all_envs = range(self.num_envs)
@@ -219,10 +222,7 @@ class Engine:
         given = dict(zip(envs, zip(seeds, options_list(options, envs), strict=True), strict=True))
         seeds_all = len(envs) == self.num_envs and None not in seeds
         self.begin()
-        self._settle(rows)
-        self.tickets.take(rows)
-        if unreported := supervisor.pop_faults(rows):
-            _log.warning(_reports.env_error(unreported, self.transport, "A reset discarded that step."))
+        self._discard_steps(rows, "A reset")
         for worker, own in self.transport.by_worker(rows).items():
             own_seeds = [given[env][0] for env in own]
             entropy = (worker, *(seed or 0 for seed in own_seeds)) if seeds_all else None
@@ -273,6 +273,18 @@ class Engine:
         envs = np.asarray(self.listed(rows), np.intp)
         self._state_array[envs[self._state_array[envs] == READY]] = CALLED
 
+    def abandon(self, rows: Rows) -> None:
+        """Wait for and discard the steps of `rows`, which need a reset from now until `resume`."""
+        self.begin()
+        self._discard_steps(rows, "Loading a state")
+        self._state_array[... if rows is None else rows] = INTERRUPTED
+        self.end()
+
+    def resume(self, rows: Rows, ready: Sequence[bool]) -> None:
+        """Note that `rows` have been loaded. Those that were not `ready` when saved need a reset."""
+        self._state_array[... if rows is None else rows] = np.where(ready, READY, UNSET)
+        self._may_be_finished |= bool((self.table[DONE] & ~self.table[IS_INIT]).any())
+
     def configure(self, **settings: Any) -> None:
         """Change fields of `messages.Settings` in every worker."""
         with self.lock:
@@ -300,6 +312,12 @@ class Engine:
         if missing() <= 0 or timeout is not None:
             supervisor.pump(0)
         self.lifecycle.wait(missing, self.all_envs, math.inf if timeout is None else monotonic() + timeout)
+
+    def _discard_steps(self, rows: Rows, cause: str) -> None:
+        self._settle(rows)
+        self.tickets.take(rows)
+        if unreported := self.supervisor.pop_faults(rows):
+            _log.warning(_reports.env_error(unreported, self.transport, f"{cause} discarded that step."))
 
     def _settle(self, rows: Rows) -> None:
         """Wait until the workers of `rows` have nothing left to do."""

@@ -6,7 +6,8 @@ import contextlib
 import copy
 import re
 import textwrap
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from typing import TypeVar
 
 from envpool_svc.common import numbered, plain, unpickle
 from envpool_svc.errors import EnvError, EnvPoolError, SpecError, WorkerDiedError, WorkerTimeoutError
@@ -16,6 +17,8 @@ from envpool_svc.transports import Death, Transport
 Fault = Raised | Refused
 Faults = dict[int, tuple[int, Fault]]
 """For each env that has failed, its worker and what that reported."""
+
+_Error = TypeVar("_Error", bound=EnvPoolError)
 
 _MAX_KINDS = 4
 _DOING = {
@@ -51,7 +54,8 @@ def env_error(
         others = [env for envs in list(kinds.values())[_MAX_KINDS:] for env in envs]
         parts.append(f"{numbered('env', others)} failed in other ways.")
 
-    raised = [fault for _, (_, fault) in sorted(faults.items()) if isinstance(fault, Raised)]
+    reports = [fault for _, (_, fault) in sorted(faults.items())]
+    raised = [fault for fault in reports if isinstance(fault, Raised)]
     if not raised:
         problems = [
             problem
@@ -60,8 +64,8 @@ def env_error(
             for problem in f.problems
         ]
         parts += ["Run `envpool-run check` on this env to list every mismatch.", ending]
-        return SpecError(_joined(parts), dict.fromkeys(problems), faults)
-    error = EnvError(_joined([*parts, ending]), faults)
+        return _with_crashes(SpecError(_joined(parts), dict.fromkeys(problems), faults), reports)
+    error = _with_crashes(EnvError(_joined([*parts, ending]), faults), reports)
     # An exception's class may be missing here, or want other arguments than it was pickled with.
     with contextlib.suppress(Exception):
         cause = raised[0].exception
@@ -87,7 +91,7 @@ def death_error(deaths: Mapping[int, Death], transport: Transport, ending: str =
     kind = WorkerTimeoutError if death.timed_out else WorkerDiedError
     error = kind(_joined([*parts, ending]), [env for worker in deaths for env in transport.shares[worker]])
     error._cause = death.cause
-    return error
+    return _with_crashes(error, deaths.values())
 
 
 def again(error: EnvPoolError) -> EnvPoolError:
@@ -95,6 +99,11 @@ def again(error: EnvPoolError) -> EnvPoolError:
     fresh = copy.copy(error)
     fresh.__cause__ = error.__cause__
     return fresh
+
+
+def _with_crashes(error: _Error, reports: Iterable[Fault | Death]) -> _Error:
+    error._crashes = {report.crash.env: report.crash for report in reports if report.crash}
+    return error
 
 
 def _death_line(deaths: Mapping[int, Death], transport: Transport) -> str:

@@ -12,16 +12,21 @@ from envpool_svc.exchange.messages import Call, Revive
 
 
 class Restarts:
-    """Keeps nothing when `limit` is 0."""
+    """When `limit` is 0, it keeps only `attributes`, which a saved state needs too.
+
+    Attributes:
+        seeds, entropy: what the next seed of each env, and of each worker's generators, follows from.
+        attributes: for each env, the pickled arguments of each `set_attr`, by name.
+    """
 
     def __init__(self, limit: int, num_workers: int) -> None:
         self.limit = limit
         self.counts = [0] * num_workers
         self._table = Table()
         self._last_good = Table()
-        self._seeds: dict[int, int] = {}
-        self._entropy: dict[int, tuple[int, ...]] = {}
-        self._attributes: dict[int, dict[str, bytes]] = {}
+        self.seeds: dict[int, int] = {}
+        self.entropy: dict[int, tuple[int, ...]] = {}
+        self.attributes: dict[int, dict[str, bytes]] = {}
 
     def attach(self, layout: Layout, table: Table) -> None:
         """Make room for the last good rows."""
@@ -49,24 +54,24 @@ class Restarts:
     ) -> None:
         """Remember a reset's seeds, from which those after a restart follow."""
         if self.limit:
-            self._seeds.update((env, seed) for env, seed in zip(envs, seeds, strict=True) if seed is not None)
+            self.seeds.update((env, seed) for env, seed in zip(envs, seeds, strict=True) if seed is not None)
             if entropy is not None:
-                self._entropy[worker] = entropy
+                self.entropy[worker] = entropy
 
     def keep_call(self, request: object, envs: Sequence[int] | None = None) -> None:
         """Remember a request if it is a `set_attr`, for some of its envs or for all."""
-        if self.limit and isinstance(request, Call) and request.attribute:
+        if isinstance(request, Call) and request.attribute:
             for env in request.envs if envs is None else envs:
                 # They are kept in the order of the last call for each name.
-                attributes = self._attributes.setdefault(env, {})
+                attributes = self.attributes.setdefault(env, {})
                 attributes.pop(request.attribute, None)
                 attributes[request.attribute] = request.arguments[bisect_left(request.envs, env)]
 
     def next_entropy(self, worker: int) -> tuple[int, ...] | None:
         """Return what seeds the global generators of the worker's replacement."""
-        if worker in self._entropy:
-            self._entropy[worker] += (1,)
-        return self._entropy.get(worker)
+        if worker in self.entropy:
+            self.entropy[worker] += (1,)
+        return self.entropy.get(worker)
 
     def revival(self, envs: Sequence[int], stepping: Collection[int], *, rebuild: bool) -> Revive:
         """Put back the last good rows of those `stepping`, and return the request to revive `envs`."""
@@ -80,7 +85,7 @@ class Restarts:
                 shared[key][np.searchsorted(rows, torn)] = kept[torn]
         for env in envs:
             # Each seed follows from the one before, so a run with the same faults repeats.
-            entropy = (self._seeds[env], env) if env in self._seeds else None
-            self._seeds[env] = int(np.random.SeedSequence(entropy).generate_state(1)[0]) >> 1
-        attributes = [list(self._attributes.get(env, {}).values()) for env in envs]
-        return Revive(rows, rebuild, [self._seeds[env] for env in envs], attributes, shared)
+            entropy = (self.seeds[env], env) if env in self.seeds else None
+            self.seeds[env] = int(np.random.SeedSequence(entropy).generate_state(1)[0]) >> 1
+        attributes = [list(self.attributes.get(env, {}).values()) for env in envs]
+        return Revive(rows, rebuild, [self.seeds[env] for env in envs], attributes, shared)

@@ -18,12 +18,23 @@ def start(plan: Plan, options: Options) -> Engine:
         return _start_on_ray(plan, options)
     if options.cluster_resources is not None:
         raise ValueError("cluster_resources needs cluster='ray'")
-    return Engine(_transport(plan, options), options)
+    if options.record_crashes in (False, None):
+        return Engine(_transport(plan, options), options)
+    from envpool_svc.engine._crashes import Crashes
+
+    crashes = Crashes(plan, options.record_crashes)
+    try:
+        return Engine(_transport(plan, options), options, crashes)
+    except BaseException:
+        crashes.close()
+        raise
 
 
 def _start_on_ray(plan: Plan, options: Options) -> Engine:
     if not plan.num_workers:
         raise ValueError("cluster='ray' needs worker processes, but num_workers is 0")
+    if options.record_crashes:
+        raise ValueError("record_crashes needs workers on this machine, so it does not go with cluster='ray'")
     from envpool_svc.transports.ray import Needs
 
     needs = Needs(options.cluster_resources)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import logging
 from collections.abc import Callable, Sequence
 from time import perf_counter
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -25,10 +25,14 @@ from envpool_svc.specs import Composite
 from envpool_svc.specs.internal import Description
 from envpool_svc.transports import Death, Transport
 
+if TYPE_CHECKING:
+    from envpool_svc.engine._crashes import Crashes
+
 _log = logging.getLogger("envpool_svc")
 
 _MAX_INFO_KEYS = 1024
 _SET_UP = (Build, Attach, Settings, Revive)
+_CALLS = (messages.Call, messages.Infos, messages.SaveRows, messages.LoadRows)
 _FACTORY_RUNS_AGAIN = (
     "The factory runs again for each lost env, so a file that it opens for writing, as SB3's Monitor does, "
     "starts afresh."
@@ -49,7 +53,9 @@ class Supervisor:
         fatal: a fault other than a death, which the pool cannot get past.
     """
 
-    def __init__(self, transport: Transport, max_restarts: int, info: Composite) -> None:
+    def __init__(
+        self, transport: Transport, max_restarts: int, info: Composite, crashes: Crashes | None
+    ) -> None:
         self.transport, self.tickets, self.shares = transport, transport.tickets, transport.shares
         self.worker_of = [worker for worker, share in enumerate(self.shares) for _ in share]
         self.faults: Faults = {}
@@ -66,7 +72,7 @@ class Supervisor:
         self.context = Context(self.shares)
         self.layout: Layout | None = None
 
-        self._info = info
+        self._info, self._crashes = info, crashes
         self._table = Table()
         self._rebuilds = Rebuilds(self.shares)
         self._unpickled: dict[bytes, Description] = {}
@@ -94,7 +100,8 @@ class Supervisor:
     def launch(self, worker: int, entropy: tuple[int, ...] | None = None) -> None:
         """Start a worker, and have it build its envs."""
         self.transport.launch(worker)
-        self.transport.request(worker, Build(self.shares[worker], entropy))
+        records = self._crashes.folder if self._crashes else None
+        self.transport.request(worker, Build(self.shares[worker], entropy, records))
 
     def lay_out(self, description: Description) -> Layout:
         """Return the pool's layout for envs of this description."""
@@ -158,6 +165,8 @@ class Supervisor:
     def close(self) -> None:
         """End the workers, and log what went wrong as their envs closed."""
         events = self.transport.close()
+        if self._crashes:
+            self._crashes.close()
         faults: Faults = {}
         for worker, event in events:
             if isinstance(event, Raised) and event.doing == "close":
@@ -203,6 +212,8 @@ class Supervisor:
 
     def _on_death(self, worker: int, death: Death) -> None:
         death, pending = self.context.of_death(worker, death), self.transport.pending[worker]
+        if self._crashes:
+            death = self._crashes.of_death(death, self.layout)
         if (pending and _is_rebuild(pending[0]) and death.phase not in ("step", "idle")) or (
             self._rebuilds.explain(worker, death.env, death.phase, death.cause)
         ):
@@ -226,14 +237,17 @@ class Supervisor:
             # An env that is being replaced often cannot close either.
             _log.warning(_reports.env_error({fault.env: (worker, fault)}, self.transport))
             return
-        env, faults = fault.env, {fault.env: (worker, self.context.of_fault(worker, fault, self.faults))}
+        fault = self.context.of_fault(worker, fault, self.faults)
+        if self._crashes:
+            fault = self._crashes.of_fault(fault, self.layout)
+        env, faults = fault.env, {fault.env: (worker, fault)}
         request = None if fault.in_step else self.transport.pending[worker][0]
         if isinstance(fault, Raised) and (
             _is_rebuild(request) or self._rebuilds.explain(worker, env, fault.doing, fault.origin)
         ):
             self._replace_after_rebuild(worker, _reports.env_error(faults, self.transport))
             return
-        has_started, is_call = self.layout is not None, isinstance(request, messages.Call | messages.Infos)
+        has_started, is_call = self.layout is not None, isinstance(request, _CALLS)
         restarts = has_started and isinstance(fault, Raised) and not is_call and self.restarts.spend(worker)
         if restarts and isinstance(fault, Raised):
             self._log_restart(worker, _reports.env_error(faults, self.transport))

@@ -7,6 +7,7 @@ import pickle
 import random
 import sys
 from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 
@@ -47,18 +48,28 @@ class GeneratorWatch:
             torch.rand((), device="cpu")
 
     def __enter__(self) -> None:
-        self._before = _states()
+        self._before = global_generators()
 
     def __exit__(self, *exception: object) -> None:
-        after = _states()
+        after = global_generators()
         self.used.update(name for name, state in self._before.items() if after[name] != state)
 
 
-def _states() -> dict[str, object]:
-    states: dict[str, object] = {
+def global_generators() -> dict[str, Any]:
+    """Return the states of the generators of `random`, NumPy and, if it is imported, torch."""
+    states: dict[str, Any] = {
         "random": random.getstate(),
         "np.random": pickle.dumps(np.random.get_state(legacy=False)),
     }
     if (torch := sys.modules.get("torch")) is not None:
         states["torch"] = torch.get_rng_state().numpy().tobytes()
     return states
+
+
+def set_global_generators(states: dict[str, Any]) -> None:
+    """Set the generators to some or all of what `global_generators` returned. This imports no torch."""
+    if "random" in states:
+        random.setstate(states["random"])
+        np.random.set_state(pickle.loads(states["np.random"]))
+    if "torch" in states and (torch := sys.modules.get("torch")) is not None:
+        torch.set_rng_state(torch.frombuffer(bytearray(states["torch"]), dtype=torch.uint8))

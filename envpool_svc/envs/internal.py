@@ -20,6 +20,7 @@ from envpool_svc.envs._convention import (
 from envpool_svc.envs._describe import describe
 from envpool_svc.envs._duck import Adapter
 from envpool_svc.envs._episode_transforms import RewardClipping, RewardScaling, RewardSum, StepCounter
+from envpool_svc.envs._generators import borrowed_generators, global_generators, set_global_generators
 from envpool_svc.envs._special_specs import FLAGS, RENAMED, OneHot, Total
 from envpool_svc.envs._transform import Compose, Transform
 
@@ -45,8 +46,11 @@ __all__ = [
     "adapt",
     "bad_reset",
     "bad_step",
+    "borrowed_generators",
     "describe",
+    "global_generators",
     "is_reset",
     "is_step",
     "old_api_hint",
+    "set_global_generators",
 ]

@@ -47,6 +47,7 @@ class Recipe(NamedTuple):
 class Build(NamedTuple):
     envs: range
     entropy: tuple[int, ...] | None  # Seeds the worker's global generators.
+    records: str | None = None  # The folder for the records of `record_crashes`.
 
 
 class Attach(NamedTuple):
@@ -93,6 +94,19 @@ class Call(NamedTuple):
 class Infos(NamedTuple):
     envs: Sequence[int]
     final: bool
+
+
+class SaveRows(NamedTuple):
+    """Answers with what the worker keeps about each env, beside the env and its row."""
+
+    envs: Sequence[int]
+
+
+class LoadRows(NamedTuple):
+    """Takes that back for each env, together with its row."""
+
+    envs: Sequence[int]
+    saved: list[bytes]
 
 
 class Revive(NamedTuple):
@@ -196,6 +210,7 @@ class Raised(NamedTuple):
     after_step: bool = False  # Whether that step is complete, and only its automatic reset has failed.
     moment: str = ""  # The step, the episode and the seed, which the parent fills in.
     origin: str = ""  # The exception's class, and the line that raised it.
+    crash: Any = None  # What `record_crashes` has kept, which the parent fills in.
 
 
 class Refused(NamedTuple):
@@ -204,9 +219,10 @@ class Refused(NamedTuple):
     env: int
     problems: list[Problem]
     hint: str
-    in_step: bool = False  # These three are as in Raised.
+    in_step: bool = False  # These four are as in Raised.
     after_step: bool = False
     moment: str = ""
+    crash: Any = None
 
 
 class Warned(NamedTuple):

@@ -41,8 +41,7 @@ class RandomActions:
     def draw(self, rows: np.ndarray) -> list[np.ndarray]:
         """Return the next action of each of `rows`, as one array for each action key."""
         if not self._blocks:
-            lead = (len(self._cursors), self._ahead)
-            self._blocks = [np.empty((*lead, *field.spec.shape), field.spec.dtype) for field in self._fields]
+            self._allocate()
         cursors = self._cursors.take(rows)
         if len(spent := (cursors == self._ahead).nonzero()[0]):
             for env in rows[spent].tolist():
@@ -51,10 +50,31 @@ class RandomActions:
         self._cursors[rows] = cursors + 1
         return [block[rows, cursors] for block in self._blocks]
 
-    def _refill(self, env: int) -> None:
+    def save(self, env: int) -> dict[str, Any]:
+        """Return an env's stream: its generator, and the actions that have been drawn ahead."""
+        ahead = [block[env, self._cursors[env] :] for block in self._blocks]
+        return {"generator": self._generator(env).bit_generator.state, "ahead": ahead}
+
+    def load(self, env: int, saved: dict[str, Any]) -> None:
+        """Go on with a stream that `save` returned."""
+        if not self._blocks:
+            self._allocate()
+        self._generator(env).bit_generator.state = saved["generator"]
+        self._cursors[env] = cursor = self._ahead - max(map(len, saved["ahead"]), default=0)
+        for block, ahead in zip(self._blocks, saved["ahead"], strict=False):
+            block[env, cursor:] = ahead
+
+    def _allocate(self) -> None:
+        lead = (len(self._cursors), self._ahead)
+        self._blocks = [np.empty((*lead, *field.spec.shape), field.spec.dtype) for field in self._fields]
+
+    def _generator(self, env: int) -> np.random.Generator:
         if env not in self._generators:
             sequence = np.random.SeedSequence(self._seeds.get(env), spawn_key=_STREAM)
             self._generators[env] = np.random.default_rng(sequence)
+        return self._generators[env]
+
+    def _refill(self, env: int) -> None:
         own: Any = self._descriptions[env].action
         for path, block in zip(self._paths, self._blocks, strict=True):
-            block[env] = (own[path] if path else own).rand((self._ahead,), rng=self._generators[env])
+            block[env] = (own[path] if path else own).rand((self._ahead,), rng=self._generator(env))

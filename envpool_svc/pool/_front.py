@@ -21,7 +21,15 @@ from envpool_svc.rollouts import (
     evaluate_in_workers,
     rollout,
 )
-from envpool_svc.tensors import Held, TensorDictCodec, autoreset_codec, non_tensor, pool_inputs, pool_outputs
+from envpool_svc.tensors import (
+    Held,
+    Leaves,
+    TensorDictCodec,
+    autoreset_codec,
+    non_tensor,
+    pool_inputs,
+    pool_outputs,
+)
 
 
 class Front:
@@ -109,5 +117,26 @@ class Front:
         if len(stuck := engine.envs_in(*NEED_RESET)):
             self._driver.reset(engine.select(stuck))
 
+    def save(self) -> dict[str, Any]:
+        """Return what this front adds to a state, which is nothing if no keys are carried."""
+        if self._rolled_to != self._engine.sends or not self._carried.keys:
+            return {}
+        rows = np.arange(self._engine.num_envs)[:, None]
+        return {"carried": [_placed(self._carried.get(row), "cpu") for row in rows]}
+
+    def load(self, saved: dict[str, Any]) -> None:
+        """Take in what `save` returned."""
+        for env, leaves in enumerate(saved["carried"]):
+            self._carried.put(np.array([env]), _placed(leaves, self._outputs.device))
+        self._rolled_to = self._engine.sends
+
+    def clone(self, source: int, rows: np.ndarray) -> None:
+        if self._carried.keys and len(rows):
+            self._carried.put(rows, self._carried.get(np.full(len(rows), source)))
+
     def _actor(self, policy: Policy | None, carried: Held) -> Actor:
         return Actor(self._inputs, self._outputs, self._driver.random, policy, carried)
+
+
+def _placed(leaves: Leaves, device: Any) -> Leaves:
+    return {key: leaf.to(device) if torch.is_tensor(leaf) else leaf for key, leaf in leaves.items()}

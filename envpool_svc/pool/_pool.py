@@ -13,6 +13,7 @@ from envpool_svc.errors import EnvPoolError
 if sys.platform == "win32":
     raise EnvPoolError("envpool-svc needs POSIX processes, which Windows lacks. Run it under WSL.")
 
+from envpool_svc import checkpoints
 from envpool_svc.common import require_choice, require_count
 from envpool_svc.config import Options, Plan, default_start_method, info_spec
 from envpool_svc.driver import Driver, calls
@@ -73,6 +74,7 @@ class AsyncEnvPool:
         threads_per_worker: int | None = None,
         worker_output: Literal["once", "inherit"] = "once",
         sync_timing: bool = False,
+        record_crashes: bool | str | os.PathLike[str] = False,
         cluster: Literal["ray"] | None = None,
         cluster_resources: Mapping[str, float] | None = None,
     ) -> None:
@@ -88,6 +90,7 @@ class AsyncEnvPool:
             start_method=start_method or default_start_method(),
             threads_per_worker=threads_per_worker,
             worker_output=worker_output,
+            record_crashes=record_crashes,
             cluster=cluster,
             cluster_resources=cluster_resources,
         )
@@ -276,6 +279,33 @@ class AsyncEnvPool:
     def render(self, env_indices: Indices = None) -> list[Any]:
         """Return a frame from each env. Only those envs render."""
         return calls.render(self._engine, self._engine.select(env_indices))
+
+    def state_dict(self) -> dict[str, Any]:
+        """Return all that decides the next rows, as values that pass through a default `torch.load`.
+
+        Raises:
+            PoolStateError: steps from `send` are in flight.
+            EnvPoolError: an attribute of an env cannot be captured.
+        """
+        with self._engine.lock:
+            return checkpoints.save(self._driver, self._made_front and self._made_front.save())
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Go on from `state`, with no reset. This runs pickled code, and discards steps in flight.
+
+        Raises:
+            EnvPoolError: the state is damaged, too new, or from other envs. No env has changed.
+        """
+        with self._engine.lock:
+            if front := checkpoints.load(self._driver, state, self._num_workers):
+                self._front.load(front)
+
+    def clone(self, source: int, env_indices: Indices) -> None:
+        """Make those envs copies of env `source`. Each keeps its own stream of random actions."""
+        with self._engine.lock:
+            rows = checkpoints.clone(self._driver, source, env_indices)
+            if self._made_front:
+                self._made_front.clone(int(source), rows)
 
     def stats(self, reset: bool = False) -> Stats:
         """Return where the time has gone since the first step, or since the last call with `reset`."""

@@ -28,6 +28,7 @@ class Death(NamedTuple):
     stack: str = ""
     timed_out: bool = False
     status: int | None = None  # An exit code, or a negated signal number.
+    crash: Any = None  # What `record_crashes` has kept, which the supervisor fills in.
 
 
 class Transport(abc.ABC):

@@ -70,7 +70,9 @@ def test_stateful_wrappers_and_transforms():
         env = wrappers.RecordEpisodeStatistics(gym.make("Pendulum-v1", max_episode_steps=25))
         env = wrappers.NormalizeReward(wrappers.NormalizeObservation(wrappers.RescaleAction(env, -1, 1)))
         env = wrappers.FrameStackObservation(wrappers.StickyAction(env, 0.5), 3)
-        return TransformedEnv(env, [transforms.CatFrames(2), transforms.StepCounter(17), transforms.RewardSum()])
+        return TransformedEnv(
+            env, [transforms.CatFrames(2), transforms.StepCounter(17), transforms.RewardSum()]
+        )
 
     assert_exact(make)
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import copy
 import inspect
 import pickle
 from collections.abc import Callable, Sequence
@@ -27,6 +28,7 @@ class Factories:
         self._kwargs = kwargs
         self._choices = choices
         self._building = building
+        self._finish: Callable[[int, object], object] = lambda env, made: made
         self._loaded: dict[int, Callable[..., object]] = {}
 
     @classmethod
@@ -39,6 +41,12 @@ class Factories:
             recipe.choices,
             world.building,
         )
+
+    def finished_by(self, finish: Callable[[int, object], object]) -> Factories:
+        """Return factories that give `finish(env_index, made)` in the place of what these make."""
+        finished = copy.copy(self)
+        finished._finish = finish
+        return finished
 
     def load(self, index: int) -> Callable[..., object]:
         """Return a factory, importing what it refers to on first use."""
@@ -55,7 +63,7 @@ class Factories:
 
         def make() -> object:
             with self._building(factory):
-                return factory(**kwargs)
+                return self._finish(env, factory(**kwargs))
 
         return make
 

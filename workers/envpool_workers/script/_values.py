@@ -76,7 +76,7 @@ def is_generator(value: object) -> bool:
 def _is_generator_class(kind: type) -> bool:
     if issubclass(kind, random.SystemRandom | io.IOBase | itertools.repeat):
         return False
-    bases = {(str(base.__module__).partition(".")[0], base.__name__) for base in kind.__mro__}
+    bases = {(str(getattr(base, "__module__", "")).partition(".")[0], base.__name__) for base in kind.__mro__}
     return bool(bases & _GENERATORS) or issubclass(kind, Iterator)
 
 
@@ -102,7 +102,8 @@ def _parts(name: str, value: Any, home: str) -> list[tuple[str, Any]]:
         return [(name, value.func), (f"{name}.args", value.args), *value.keywords.items()]
     if not home and kind is MethodType:
         return [(name, value.__self__), (name, value.__func__)]
-    package = str(kind.__module__).partition(".")[0]
+    # Some classes that SWIG makes, as for Box2D, have no module.
+    package = str(getattr(kind, "__module__", "")).partition(".")[0]
     if kind.__dictoffset__ and (package in ("argparse", "types") or package not in sys.stdlib_module_names):
         try:
             attributes = members(name, object.__getattribute__(value, "__dict__"))

@@ -57,7 +57,7 @@ def state_of(layer: Any) -> dict[str, Any]:
 
 
 def set_state(layer: Any, state: dict[str, Any], left_out: list[str]) -> None:
-    """Make `state` the state of a layer, without running its properties. Those `left_out` stay as they are."""
+    """Make `state` the state of a layer, without running its properties. Those `left_out` stay."""
     slots = _slots(layer)
     for name in state_of(layer).keys() - state.keys() - set(left_out):
         if name in slots:

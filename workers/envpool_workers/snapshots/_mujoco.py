@@ -18,7 +18,7 @@ def is_struct(value: object) -> bool:
 
 def arrays(struct: Any) -> Iterator[tuple[str, np.ndarray]]:
     """Yield the arrays of a model or of data, with their names."""
-    for name in _fields(type(struct)):
+    for name in _fields(struct.__class__):
         if isinstance(value := getattr(struct, name), np.ndarray):
             yield name, value
 
@@ -28,7 +28,7 @@ def fits(own: Any, saved: Any) -> bool:
     if type(own) is not type(saved):
         return False
     own, saved = getattr(own, "model", own), getattr(saved, "model", saved)
-    values = ((getattr(own, name), getattr(saved, name)) for name in _fields(type(own)))
+    values = ((getattr(own, name), getattr(saved, name)) for name in _fields(own.__class__))
     return all(left == right for left, right in values if isinstance(left, int | bytes))
 
 
@@ -42,7 +42,7 @@ def copy_into(own: Any, saved: Any) -> None:
 
 
 def _copy_fields(own: Any, saved: Any) -> None:
-    for name in _fields(type(own)):
+    for name in _fields(own.__class__):
         target, source = getattr(own, name), getattr(saved, name)
         if isinstance(target, np.ndarray):
             if target.tobytes() != source.tobytes():

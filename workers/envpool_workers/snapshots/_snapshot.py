@@ -52,7 +52,9 @@ def capture(env: Any, *, partial: bool = False) -> Snapshot:
             left_out.append((at, name))
             del states[at][name]
         if not left_out:
-            raise EnvPoolError(f"{type(layers[-1]).__name__} cannot be captured: {whole}. {_REMEDY}") from None
+            raise EnvPoolError(
+                f"{type(layers[-1]).__name__} cannot be captured: {whole}. {_REMEDY}"
+            ) from None
         data = (saver := Saver(anchors)).dumps(states)
     return {
         **_identity(layers),

@@ -88,6 +88,15 @@ class Episodes:
         """Whether the row's last step is complete, and only its automatic reset has failed."""
         return row in self._unreset
 
+    def is_lost(self, row: int) -> bool:
+        """Whether the row's next step is to be marked as lost."""
+        return row in self._replaced and self._replaced[row] is None
+
+    def forget(self, row: int) -> None:
+        """Drop what was due in the place of the row's next step, because another state is loaded into it."""
+        self._replaced.pop(row, None)
+        self._unreset.discard(row)
+
     def fail_next_step(self, row: int, error: Exception) -> None:
         """Have the next step of a row fail, because its action cannot be unpickled."""
         self._replaced[row] = error
@@ -151,6 +160,8 @@ class Episodes:
             self._faults.report(row, error)
             return True
         self._counts[row] += 1
-        self._is_init[row], self._flags[3][row] = False, True
+        self._is_init[row] = False
+        for restarted in self._flags[3:]:  # A pool without restarts has none, and may have loaded this mark.
+            restarted[row] = True
         self._end_episode(row, False, True, mode)
         return True

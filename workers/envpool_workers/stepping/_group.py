@@ -57,5 +57,8 @@ class EnvGroup(Protocol):
     def info(self, row: int, final: bool) -> dict[str, Any]:
         """Return the info of the current input, or of the last episode's end."""
 
+    def set_info(self, row: int, final: bool, info: dict[str, Any]) -> None:
+        """Set what `info` returns, for a state that is being loaded."""
+
     def close(self, rows: Sequence[int]) -> None:
         """Close these rows' envs."""

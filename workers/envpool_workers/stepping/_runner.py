@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import gc
 import pickle
 from collections.abc import Callable, Sequence
@@ -11,12 +12,14 @@ from typing import Any
 from envpool_svc.exchange import Layout, Table, messages
 from envpool_svc.exchange.messages import pack
 from envpool_svc.exchange.segment import CALL, FACTORY, IDLE, IMPORT, PHASE, RESET
+from envpool_workers.crashes.recorder import record, remote_call
 from envpool_workers.factories import Factories
 from envpool_workers.stepping._episodes import Episodes
 from envpool_workers.stepping._faults import Faults
 from envpool_workers.stepping._group import EnvGroup
 from envpool_workers.stepping._outbox import Outbox
 from envpool_workers.stepping._rollouts import Rollouts
+from envpool_workers.stepping._rows import load_row, save_row
 from envpool_workers.stepping._single import SingleEnvs
 
 
@@ -97,6 +100,8 @@ class Runner:
         return [env - self.envs.start for env in envs]
 
     def _on_build(self, build: messages.Build) -> None:
+        if build.records:
+            self._factories = self._factories.finished_by(functools.partial(record, build.records))
         self._take_envs(build.envs)
         with self._faults.attempt(0, IMPORT, "worker_init"):
             self._seed_globals(build.entropy)
@@ -144,14 +149,25 @@ class Runner:
 
     def _on_call(self, call: messages.Call) -> None:
         for row, arguments in zip(self._rows(call.envs), call.arguments, strict=True):
-            with self._faults.attempt(row, CALL, call.label):
-                result = self._load(call.function)(self._group.envs[row], *self._load(arguments))
+            env = self._group.envs[row]
+            with self._faults.attempt(row, CALL, call.label), remote_call(env, call.function, arguments):
+                result = self._load(call.function)(env, *self._load(arguments))
                 self._emit(messages.Answer(self.envs[row], pack(result)))
 
     def _on_infos(self, infos: messages.Infos) -> None:
         for row in self._rows(infos.envs):
             with self._faults.attempt(row, CALL, "infos()"):
                 self._emit(messages.Answer(self.envs[row], pack(self._group.info(row, infos.final))))
+
+    def _on_saverows(self, save: messages.SaveRows) -> None:
+        for row in self._rows(save.envs):
+            self._emit(messages.Answer(self.envs[row], pack(save_row(self._group, self._episodes, row))))
+
+    def _on_loadrows(self, load: messages.LoadRows) -> None:
+        for row, saved in zip(self._rows(load.envs), load.saved, strict=True):
+            load_row(self._group, self._episodes, self._table, row, self._load(saved))
+            self._outbox.resend_info(row)
+            self._emit(messages.Answer(self.envs[row], pack(None)))
 
     def _on_revive(self, revive: messages.Revive) -> None:
         rows = self._rows(revive.envs)

@@ -177,6 +177,9 @@ class SingleEnvs:
     def info(self, row: int, final: bool) -> dict[str, Any]:
         return (self._final_infos if final else self._infos)[row] or {}
 
+    def set_info(self, row: int, final: bool, info: dict[str, Any]) -> None:
+        (self._final_infos if final else self._infos)[row] = info
+
     def close(self, rows: Sequence[int]) -> None:
         for row in rows:
             env, self.envs[row] = self.envs[row], None

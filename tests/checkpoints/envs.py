@@ -1,0 +1,82 @@
+"""Envs for these tests. The kept state names them, so their names and attributes must stay."""
+
+import os
+import random
+import signal
+import threading
+import time
+
+import gymnasium as gym
+import numpy as np
+
+
+class Walk(gym.Env):
+    """A random walk whose episodes have random lengths. `source` says which generator moves it."""
+
+    observation_space = gym.spaces.Box(-np.inf, np.inf, (2,), np.float64)
+    action_space = gym.spaces.Box(-1, 1, (1,), np.float32)
+
+    def __init__(self, source="own"):
+        self.source, self.drift = source, 0.0
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.place, self.left = self.draw(), int(self.np_random.integers(3, 9))
+        return np.array([self.place, self.left]), {"left": self.left}
+
+    def step(self, action):
+        self.place += float(action[0]) + self.drift + self.draw()
+        self.left -= 1
+        return np.array([self.place, self.left]), self.place, self.left == 0, False, {"left": self.left}
+
+    def draw(self):
+        if self.source == "torch":
+            import torch
+
+            return torch.rand(()).item()
+        return random.random() + np.random.random() if self.source == "global" else self.np_random.random()
+
+
+class Locked(Walk):
+    def __init__(self):
+        super().__init__()
+        self.lock = threading.Lock()
+
+
+class SavesItself(Locked):
+    def state_dict(self):
+        return {"place": self.place, "left": self.left}
+
+    def load_state_dict(self, state):
+        vars(self).update(state)
+
+
+class Cliff(Walk):
+    """Fails in the way `how` on the first step, after `safe` of them, on which its walk is beyond `edge`."""
+
+    def __init__(self, how="raise", safe=40, length=None, env_index=0, failing=1):
+        super().__init__()
+        self.how, self.length, self.steps, self.edge = how, length, 0, 1.0
+        self.safe = safe if env_index == failing else np.inf
+
+    def reset(self, **arguments):
+        if self.how == "reset" and self.steps > self.safe:
+            raise LookupError(f"no start after {self.place!r}")
+        result = super().reset(**arguments)
+        self.left = self.length or self.left
+        return result
+
+    def step(self, action):
+        observation, *rest = super().step(action)
+        self.steps += 1
+        if self.steps > self.safe and self.place > self.edge:
+            if self.how == "raise" or (self.how == "elsewhere" and "CLIFF_IS_FENCED" not in os.environ):
+                raise ZeroDivisionError(f"fell at {self.place!r}")
+            if self.how == "shape":
+                observation = observation[:1]
+            if self.how == "segfault":
+                print(f"fell at {self.place!r}", flush=True)
+                os.kill(os.getpid(), signal.SIGSEGV)
+            if self.how == "hang":
+                time.sleep(600)
+        return observation, *rest

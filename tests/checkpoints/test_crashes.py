@@ -1,0 +1,196 @@
+"""`record_crashes`, and the replay of what it keeps."""
+
+import functools
+import os
+import pickle
+import random
+import re
+import signal
+import subprocess
+import sys
+import tempfile
+
+import gymnasium as gym
+import numpy as np
+import pytest
+
+from envpool_svc import AsyncEnvPool, EnvError, EnvPoolError, PoolStateError, SpecError, WorkerDiedError
+from tests.checkpoints.envs import Cliff, Locked, Walk
+
+
+def crash(make=Cliff, workers=0, prepare=lambda pool: pool.reset(seed=0), steps=300, **options):
+    """Return the error of a pool that has been closed since."""
+    with AsyncEnvPool(make, workers, **{"num_envs": 2, "record_crashes": True, **options}) as pool:
+        prepare(pool)
+        with pytest.raises(EnvPoolError) as caught:
+            pool.rollout(steps)
+    return caught.value
+
+
+def run(program):
+    return subprocess.run([sys.executable, program], capture_output=True, text=True, cwd="/", timeout=120)
+
+
+@pytest.fixture(autouse=True)
+def records(tmp_path_factory, monkeypatch):
+    monkeypatch.setattr(tempfile, "tempdir", str(folder := tmp_path_factory.mktemp("records")))
+    yield folder
+    assert not list(folder.glob("envpool-records-*"))
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize(
+    ("how", "kind", "workers"), [("raise", ZeroDivisionError, 2), ("reset", LookupError, 0)]
+)
+def test_the_original_exception_comes_with_live_frames(how, kind, workers):
+    error = crash(workers=workers, env_kwargs={"how": how}, prepare=lambda pool: None)
+    assert "error.reproduce(1)" in str(error)
+    before = random.getstate()
+    for each in (error, pickle.loads(pickle.dumps(error))):
+        with pytest.raises(kind) as caught:
+            each.reproduce()
+        assert str(caught.value) == str(error.__cause__)
+        assert repr(caught.traceback[-1].frame.f_locals["self"].place) in str(error)
+    assert random.getstate() == before
+    with pytest.raises(PoolStateError, match=r"no record for env 0, only for \[1\]"):
+        error.reproduce(0)
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("change", ["set_attr", "clone", "load", "failed call"])
+def test_what_was_done_to_the_env_between_steps_is_replayed(change):
+    def prepare(pool):
+        pool.reset(seed=0), pool.rollout(5)
+        state = pool.state_dict()
+        pool.rollout(5)
+        if change == "set_attr":
+            pool.set_attr("drift", 0.125)
+        elif change == "clone":
+            pool.clone(1, 0)
+        elif change == "load":
+            pool.load_state_dict(state)
+        else:
+            with pytest.raises(EnvError) as caught:
+                pool.get_attr("nothing")
+            with pytest.raises(PoolStateError, match="no record"):
+                caught.value.reproduce()
+
+    error = crash(prepare=prepare, env_kwargs={"length": 1000})
+    with pytest.raises(ZeroDivisionError, match=re.escape(str(error.__cause__))):
+        error.reproduce()
+
+
+class FailsLate(gym.Wrapper):
+    def __init__(self, name, steps):
+        super().__init__(gym.make(name, max_episode_steps=30))
+        self.left = steps
+
+    def step(self, action):
+        result, self.left = self.env.step(action), self.left - 1
+        if not self.left:
+            raise ArithmeticError(repr(result[0].sum()))
+        return result
+
+
+@pytest.mark.filterwarnings("error:The replay")
+@pytest.mark.parametrize("name", ["Hopper-v5", "ale_py:ALE/Pong-v5", "LunarLander-v3"])
+def test_simulators(name, monkeypatch):
+    if name.startswith("Lunar"):
+        pytest.importorskip("Box2D")
+    # Each episode then has its own snapshot, which for Box2D lacks the world.
+    monkeypatch.setattr("envpool_workers.crashes.recorder._MAX_SHARE_OF_TIME", 1)
+    error = crash(functools.partial(FailsLate, name, 80), num_envs=1)
+    with pytest.raises(ArithmeticError, match=re.escape(str(error.__cause__))):
+        error.reproduce()
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_spec_error():
+    error = crash(env_kwargs={"how": "shape"})
+    with pytest.raises(SpecError, match="'observation'") as caught:
+        error.reproduce()
+    assert caught.value.problems == error.problems
+    assert caught.traceback[-1].frame.f_locals["result"][0].shape == (1,)
+
+
+def test_a_replay_that_takes_another_course_says_so(monkeypatch):
+    error = crash(env_kwargs={"how": "elsewhere"})
+    monkeypatch.setenv("CLIFF_IS_FENCED", "1")
+    with pytest.raises(EnvPoolError, match=r"another course: it did not fail at step \d"):
+        error.reproduce()
+
+    def noisy():
+        return gym.wrappers.TransformReward(Cliff(failing=0), lambda reward: os.urandom(8)[0] + os.times()[4])
+
+    with pytest.warns(UserWarning, match="another observation or reward"), pytest.raises(ZeroDivisionError):
+        crash(noisy).reproduce()
+
+
+def test_without_a_record():
+    error = crash(record_crashes=False)
+    for call in (error.reproduce, lambda: error.save("unwritten.py")):
+        with pytest.raises(PoolStateError, match="record_crashes=True"):
+            call()
+
+
+def test_a_segfault_is_replayed_only_by_the_saved_program(tmp_path):
+    error = crash(workers=1, env_kwargs={"how": "segfault"})
+    assert isinstance(error, WorkerDiedError)
+    with pytest.raises(PoolStateError, match=r"SIGSEGV.*error\.save\(path\)"):
+        error.reproduce()
+    error.save(tmp_path / "replay.py")
+    replay = run(tmp_path / "replay.py")
+    assert replay.returncode == -signal.SIGSEGV
+    assert replay.stdout.startswith("fell at") and replay.stdout.strip() in str(error)
+
+
+def test_a_timeout_is_not_replayed_unasked():
+    error = crash(workers=1, env_kwargs={"how": "hang"}, step_timeout=1.0)
+    with pytest.raises(PoolStateError, match=r"timed out.*error\.save\(path\)"):
+        error.reproduce()
+
+
+def test_a_directory_gets_the_crashes_that_restarts_absorb(tmp_path, caplog):
+    with AsyncEnvPool(Cliff, 1, num_envs=2, max_restarts=9, record_crashes=tmp_path / "new") as pool:
+        pool.reset(seed=0)
+        lost = pool.rollout(110)["next", "restarted"].sum()
+    programs = sorted((tmp_path / "new").iterdir())
+    assert len(programs) == lost == 2
+    (logged,) = [text for text in caplog.messages if str(programs[1]) in text]
+    said = run(programs[1]).stderr
+    assert "another course" not in said
+    assert said.splitlines()[-1].startswith("ZeroDivisionError: fell at") and said.splitlines()[-1] in logged
+
+
+@pytest.mark.filterwarnings("error")
+def test_the_record_of_an_endless_episode_is_bounded(records):
+    class Wide(Cliff):
+        action_space = gym.spaces.Box(-1, 1, (1000,), np.float32)
+
+    def prepare(pool):
+        pool.rollout(1000)
+        (sizes,) = [
+            [file.stat().st_size for file in folder.iterdir()] for folder in records.glob("envpool-rec*")
+        ]
+        assert len(sizes) == 2 and max(sizes) < 400_000
+
+    error = crash(Wide, prepare=prepare, env_kwargs={"safe": 1100, "length": 10**9})
+    with pytest.raises(ZeroDivisionError, match=re.escape(str(error.__cause__))):
+        error.reproduce()
+
+
+def test_recording_changes_no_row_and_no_state():
+    with AsyncEnvPool(Walk, 0, record_crashes=True) as pool, AsyncEnvPool(Walk, 0) as plain:
+        pool.reset(seed=0), plain.reset(seed=0)
+        assert (pool.rollout(20) == plain.rollout(20)).all()
+        plain.load_state_dict(pool.state_dict())
+        assert (pool.rollout(20) == plain.rollout(20)).all()
+    with AsyncEnvPool(Locked, 0, record_crashes=True) as pool:
+        pool.rollout(20)
+
+
+def test_refusals():
+    with pytest.raises(ValueError, match="record_crashes.*cluster='ray'"):
+        AsyncEnvPool(Walk, 1, record_crashes=True, cluster="ray")
+    with pytest.raises(TypeError, match="a bool or a directory, not int"):
+        AsyncEnvPool(Walk, 1, record_crashes=3)

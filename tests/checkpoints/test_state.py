@@ -1,0 +1,271 @@
+"""A pool that has loaded a state goes on as the pool that saved it does."""
+
+import io
+import os
+import signal
+
+import gymnasium as gym
+import numpy as np
+import psutil
+import pytest
+import torch
+from gymnasium import wrappers
+
+from envpool_svc import AsyncEnvPool, EnvPoolError, PoolStateError, SpecError
+from tests.checkpoints.envs import Locked, SavesItself, Walk
+from tests.processes import eventually, is_gone, start_script
+
+
+def through_torch(state):
+    torch.save(state, file := io.BytesIO())
+    return torch.load(io.BytesIO(file.getvalue()))
+
+
+def assert_same(left, right):
+    assert set(left.keys(True, True)) == set(right.keys(True, True))
+    np.testing.assert_equal(left.to_dict(convert_tensors="numpy"), right.to_dict(convert_tensors="numpy"))
+
+
+def started(make=Walk, workers=0, num_envs=3, **options):
+    pool = AsyncEnvPool(make, workers, num_envs=num_envs, **options)
+    pool.reset(seed=0)
+    pool.rollout(10)
+    return pool
+
+
+def remembering(td):
+    td["next", "memory"] = memory = (
+        td.get("memory", torch.zeros(len(td), 1)) + td["observation"][:, :1].float()
+    )
+    return td.set("action", memory.sin())
+
+
+@pytest.mark.parametrize(
+    ("make", "workers", "other_workers"),
+    [
+        (Walk, 0, 2),
+        ("HalfCheetah-v5", 2, 1),
+        ("ale_py:ALE/Pong-v5", 1, 0),
+        ("minigrid:MiniGrid-DoorKey-5x5-v0", 1, 0),
+    ],
+)
+def test_another_pool_goes_on_with_no_reset(make, workers, other_workers):
+    with started(make, workers) as pool, AsyncEnvPool(make, other_workers, num_envs=3) as other:
+        state = through_torch(pool.state_dict())
+        other.load_state_dict(state)
+        assert_same(other.observe(), pool.observe())
+        for final in (False, True):
+            np.testing.assert_equal(other.infos(final=final), pool.infos(final=final))
+        assert other.stats().steps == 0
+        assert_same(other.rollout(30), expected := pool.rollout(30))
+        pool.load_state_dict(state)
+        assert_same(pool.rollout(30), expected)
+
+
+def test_pettingzoo():
+    make = pytest.importorskip("mpe2.simple_spread_v4").parallel_env
+    with started(make, num_envs=2) as pool, AsyncEnvPool(make, 0, num_envs=2) as other:
+        other.load_state_dict(pool.state_dict())
+        assert_same(other.rollout(30), pool.rollout(30))
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_a_state_from_any_moment_of_a_random_program(seed):
+    """One pool is never saved, and the other is replaced by a new one at random moments."""
+    rng = np.random.default_rng(seed)
+
+    def finish_an_episode(pool):
+        pool.rollout(1)
+        td = pool.observe()
+        while not (transition := pool.step(pool.rand_action(td)))["next", "done"].any():
+            td = pool.observe()
+        return transition
+
+    moves = [
+        lambda pool: pool.rollout(4),
+        lambda pool: pool.rollout(3, remembering),
+        lambda pool: pool.rollout(3, remembering),
+        lambda pool: pool.evaluate(None, 2, seed=5),
+        lambda pool: pool.reset(env_indices=[1]),
+        lambda pool: pool.set_attr("drift", 0.5, env_indices=[0]),
+        lambda pool: pool.clone(2, [0]),
+        finish_an_episode,
+    ]
+    unbroken, pool = started(info_keys=["left"]), started(info_keys=["left"])
+    for move in rng.choice(moves, 25):
+        if (expected := move(unbroken), result := move(pool))[0] is not None:
+            assert_same(result, expected)
+        state = pool.state_dict()
+        if rng.random() < 0.6:
+            pool.close()
+            (pool := AsyncEnvPool(Walk, 0, num_envs=3, info_keys=["left"])).load_state_dict(state)
+    unbroken.close(), pool.close()
+
+
+def test_an_unseeded_pool_and_one_that_needs_a_reset():
+    with AsyncEnvPool(Walk, 0, num_envs=2) as pool, started(num_envs=2) as other:
+        pool.reset(env_indices=0)
+        other.load_state_dict(pool.state_dict())
+        with pytest.raises(PoolStateError, match="env 1: not reset yet"):
+            other.observe()
+        assert_same(other.rollout(20)[0], pool.rollout(20)[0])
+
+
+@pytest.mark.parametrize("source", ["global", "torch"])
+def test_the_workers_global_generators(source):
+    options = {"env_kwargs": {"source": source}, "num_envs": 2}
+    with started(workers=1, **options) as pool, AsyncEnvPool(Walk, 1, **options) as other:
+        other.load_state_dict(pool.state_dict())
+        # A state that is saved before torch has been imported again still holds torch's generator.
+        other.load_state_dict(state := other.state_dict())
+        assert_same(other.rollout(10), pool.rollout(10))
+    with AsyncEnvPool(Walk, 0, **options) as other:
+        before = torch.get_rng_state(), np.random.get_state()
+        with pytest.warns(UserWarning, match="saved with 1 workers, whose global random generators"):
+            other.load_state_dict(state)
+        np.testing.assert_equal(
+            (torch.get_rng_state().numpy(), np.random.get_state()), (before[0].numpy(), before[1])
+        )
+
+
+def kill_first_worker(pool):
+    os.kill(pid := pool.worker_pids[0], signal.SIGKILL)
+    assert eventually(lambda: is_gone(pid))
+    assert eventually(lambda: pool.observe() is not None and pool.worker_pids not in ([], [pid]))
+
+
+def test_attributes_and_restarts():
+    options = {"num_envs": 2, "max_restarts": 2}
+    with started(SavesItself, 1, **options) as pool, AsyncEnvPool(SavesItself, 1, **options) as other:
+        pool.set_attr("drift", 3.0)
+        kill_first_worker(pool)
+        other.load_state_dict(state := pool.state_dict())
+        assert_same(batch := other.rollout(5), pool.rollout(5))
+        assert batch["next", "restarted"][:, 0].all()
+        for each in (pool, other):
+            kill_first_worker(each)
+        assert_same(other.rollout(5), pool.rollout(5))
+        assert other.get_attr("drift") == [3.0, 3.0]
+    with AsyncEnvPool(SavesItself, 0, num_envs=2) as without_restarts:
+        without_restarts.load_state_dict(state)
+        assert_same(without_restarts.rollout(5), batch.exclude(("next", "restarted")))
+
+
+def test_steps_in_flight_stop_a_save_and_are_discarded_by_a_load():
+    with started(workers=1) as pool:
+        state, expected = pool.state_dict(), pool.rollout(5)
+        pool.send(pool.rand_action(pool.observe([1])))
+        for call in (pool.state_dict, lambda: pool.clone(1, 0), lambda: pool.clone(0, 1)):
+            with pytest.raises(PoolStateError, match=r"env 1: a step is in flight.*recv\(\)"):
+                call()
+        pool.load_state_dict(state)
+        assert_same(pool.rollout(5), expected)
+
+
+def test_what_cannot_be_captured_is_named_with_its_env():
+    with started([Walk, Locked, Walk]) as pool:
+        with pytest.raises(EnvPoolError, match=r"cannot save env 1: Locked\.lock, a lock") as caught:
+            pool.state_dict()
+        assert caught.value.env_indices == [1]
+        pool.rollout(1)
+
+
+def saved(make=Walk, **options):
+    with started(make, **options) as pool:
+        return pool.state_dict()
+
+
+@pytest.mark.parametrize(
+    ("make_state", "said"),
+    [
+        (lambda: saved(num_envs=2), "num_envs=2, and this pool has 3"),
+        (lambda: saved("CartPole-v1"), r"'observation' is float32 \[4\] in it, and float64 \[2\]"),
+        (lambda: saved([Walk, Walk, lambda: wrappers.TimeLimit(Walk(), 5)]), "env 2: .*layers .*TimeLimit"),
+        (lambda: saved() | {"format": 2}, "format 2.*Upgrade"),
+        (lambda: (state := saved()) | {"envs": state["envs"][:2]}, "truncated"),
+        (lambda: (state := saved()) | {"pool": state["pool"][:-9]}, "truncated"),
+        (lambda: {key: value for key, value in saved().items() if key != "pool"}, "lacks 'pool'"),
+        (dict, "no format number"),
+    ],
+)
+def test_a_wrong_state_is_refused_before_any_env_changes(make_state, said):
+    with started() as pool, started() as twin:
+        pool.rollout(3), twin.rollout(3)
+        with pytest.raises(EnvPoolError, match=f"{said}.*No env was changed"):
+            pool.load_state_dict(make_state())
+        assert_same(pool.rollout(5), twin.rollout(5))
+
+
+def test_another_version_of_the_simulator_warns(monkeypatch):
+    with started() as pool:
+        state, version = pool.state_dict(), gym.__version__
+        monkeypatch.setattr(gym, "__version__", "9.0")
+        with pytest.warns(UserWarning, match=rf"gymnasium {version} \(here 9.0\)") as caught:
+            pool.load_state_dict(state)
+        assert caught[0].filename == __file__
+
+
+def test_clones_share_all_but_their_random_actions():
+    with started(workers=2, num_envs=4) as pool, started(num_envs=4) as twin:
+        for each in (pool, twin):
+            each.set_attr("drift", 0.25, env_indices=3)
+            each.rollout(2, remembering)
+        pool.clone(3, [0, 2, 3])
+        batch, expected = (each.rollout(12, remembering).exclude("env_index") for each in (pool, twin))
+        assert_same(batch, expected[[3, 1, 3, 3]])
+        assert torch.equal(pool.rollout(3)["action"], twin.rollout(3)["action"])
+
+
+def test_a_clone_of_an_unlike_env_is_refused():
+    with started([Walk, lambda: wrappers.TimeLimit(Walk(), 5), lambda: wrappers.ClipAction(Walk())]) as pool:
+        with pytest.raises(EnvPoolError, match=r"Env 0 cannot be cloned: for env 1: .*TimeLimit"):
+            pool.clone(0, 1)
+        with pytest.raises(EnvPoolError, match="env 2 have other bounds"):
+            pool.clone(0, 2)
+        with pytest.raises(SpecError, match="source"):
+            pool.clone(3, 0)
+
+
+def test_a_caller_saves_after_a_signal_to_the_whole_job_and_another_resumes(tmp_path):
+    source = """
+    import enum, pickle, signal, sys, threading, time
+    import numpy as np
+    from envpool_svc import AsyncEnvPool
+    from tests.checkpoints.envs import Walk
+
+    class Side(enum.Enum):
+        LEFT, RIGHT = -1, 1
+
+    class Zigzag(Walk):
+        side = Side.LEFT
+        def step(self, action):
+            self.side = Side.RIGHT if self.side is Side.LEFT else Side.LEFT
+            return super().step(action * self.side.value)
+
+    def run(steps):
+        return [envs.step(np.ones((2, 1), np.float32))[1].tolist() for _ in range(steps)]
+
+    signals = set()
+    for number in (signal.SIGTERM, signal.SIGUSR1):
+        signal.signal(number, lambda number, frame: signals.add(number))
+    pool = AsyncEnvPool(Zigzag, 2)
+    envs = pool.as_gymnasium()
+    try:
+        pool.load_state_dict(pickle.load(open("state", "rb")))
+    except FileNotFoundError:
+        envs.reset(seed=0), run(3)
+        print("ready", flush=True)
+        while len(signals) < 2:
+            run(1)
+        with open("state", "wb") as file:
+            pickle.dump(pool.state_dict(), file)
+    print(run(20), "torch" in sys.modules)
+    """
+    with start_script(tmp_path, source) as script:
+        assert script.stdout.readline() == "ready\n"
+        for process in [*psutil.Process(script.pid).children(recursive=True), psutil.Process(script.pid)]:
+            process.terminate(), process.send_signal(signal.SIGUSR1)
+        expected = script.stdout.readline()
+        assert expected.endswith("False\n") and script.wait(60) == 0
+    with start_script(tmp_path, source) as script:
+        assert script.stdout.readline() == expected
