@@ -5,6 +5,7 @@ from __future__ import annotations
 import typing as _typing
 
 from envpool_svc.interop.sb3 import SB3Face as _SB3Face
+from envpool_svc.interop.start_methods import start_method_for as _start_method_for
 from envpool_svc.pool import AsyncEnvPool as _AsyncEnvPool
 
 __all__ = ["PoolVecEnv"]
@@ -17,8 +18,9 @@ class PoolVecEnv(_SB3Face):
         pool: the AsyncEnvPool. Closing this env closes it.
     """
 
-    def __init__(self, env_fns: _typing.Any, **options: _typing.Any) -> None:
-        pool = _AsyncEnvPool(env_fns, **options)
+    def __init__(self, env_fns: _typing.Any, start_method: str | None = None, **options: _typing.Any) -> None:
+        method: _typing.Any = _start_method_for("start_method", start_method)
+        pool = _AsyncEnvPool(env_fns, start_method=method, **options)
         try:
             super().__init__(pool, pool._driver)
         except BaseException:

@@ -12,6 +12,7 @@ import pytest
 import envpool_svc
 import envpool_workers
 from envpool_svc import AsyncEnvPool, EnvBase, ReplayBuffer, TransformedEnv, errors, specs, timeit, transforms
+from envpool_svc.gymnasium import PoolVectorEnv
 from envpool_svc.normalization import RunningNorm
 from envpool_svc.sb3 import PoolVecEnv
 from tests.processes import ROOT
@@ -115,9 +116,11 @@ def objects(tmp_path_factory):
             pool.as_sb3(),
             pool.as_torchrl(),
             PoolVecEnv(CountingEnv, num_workers=0),
+            PoolVectorEnv([CountingEnv], num_workers=0),
         ]
         for face in faces:
             face.reset()
+    faces[-2].close()
     faces[-1].close()
     stock = [
         transforms.Transform(),

@@ -36,10 +36,11 @@ class Codec:
         """Check an input, and return its Request. By default the input is one already."""
         return given
 
-    def hold(self, request: Any, waits: bool) -> None:
+    def hold(self, request: Any, waits: bool) -> dict[int, Any] | None:
         """Keep what the result needs of an input. Nothing has been sent yet, so this may still refuse it.
 
-        `waits` says that the caller does not get control back until the result is there.
+        `waits` says that the caller does not get control back until the result is there. A codec that
+        sends the actions itself returns a message for each worker, which goes ahead of the step.
         """
 
     def prepare(self, request: Any) -> None:

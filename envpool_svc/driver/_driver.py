@@ -130,7 +130,7 @@ class Driver:
         try:
             request = codec.encode(given)
             objects = engine.admit(request.rows, request.actions, codec.mode)
-            codec.hold(request, waits)
+            objects = codec.hold(request, waits) or objects
         except BaseException:
             engine.end()  # Nothing was sent, so no reset is needed even after Ctrl-C.
             raise

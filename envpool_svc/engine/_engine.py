@@ -144,13 +144,13 @@ class Engine:
         self, rows: Rows, actions: Sequence[np.ndarray], mode: int
     ) -> dict[int, messages.Objects] | None:
         """Raise unless `rows` can step. Return, by worker, the pickles of their actions that are objects."""
-        may_be_finished = self._may_be_finished and mode != DEFERRED_AUTORESET
+        may_be_finished = self._may_be_finished and mode < DEFERRED_AUTORESET
         if (
             self._states != self._all_ready
             or (not self.tickets.all_taken() if rows is None else self.tickets.count_due(rows))
             or (may_be_finished and 1 in self.table[DONE].tobytes())
         ):
-            self._check_states(rows, (FINISHED,) if mode == DEFERRED_AUTORESET else ())
+            self._check_states(rows, (FINISHED,) if mode >= DEFERRED_AUTORESET else ())
         return self._pack_objects(rows, actions) if self._has_object_actions else None
 
     def submit(
@@ -236,6 +236,10 @@ class Engine:
         self._state_array[[env for env in supervisor.faults if env in given]] = FAILED
         self.end()
         return seeds
+
+    def waive_first_reset(self) -> None:
+        """Let envs step that have never been reset. Whether that is an error is then up to them."""
+        self._state_array[self._state_array == UNSET] = READY
 
     def report(self, rows: Rows) -> None:
         """Raise what the last `reset` of `rows` left to raise: an env's error, or a warning."""

@@ -286,7 +286,8 @@ class Supervisor:
         self._replaced.add(worker)
         self._rebuilds.forget(worker)
         share, pending = self.shares[worker], self.transport.pending[worker]
-        unfinished = [request for request in pending if not isinstance(request, _SET_UP)]
+        # Actions belong to a step that is now lost, and must not be taken for those of the next.
+        unfinished = [request for request in pending if not isinstance(request, (*_SET_UP, messages.Actions))]
         pending.clear()
         self._unsettled.discard(worker)
         self.launch(worker, self.restarts.next_entropy(worker))

@@ -33,7 +33,7 @@ from envpool_svc.exchange._scores import Scores
 from envpool_svc.exchange._table import Recorder, Rows, Table
 from envpool_svc.exchange._tickets import Tickets
 from envpool_svc.exchange._waiting import patience
-from envpool_svc.exchange.wire import AUTORESET, DEFERRED_AUTORESET, NO_AUTORESET
+from envpool_svc.exchange.wire import AUTORESET, DEFERRED_AUTORESET, NO_AUTORESET, STEP_PAST_END
 
 __all__ = [
     "AUTORESET",
@@ -55,6 +55,7 @@ __all__ = [
     "SKIPPED",
     "STEPS",
     "STEP_COUNT",
+    "STEP_PAST_END",
     "STEP_SECONDS",
     "TERMINATED",
     "TRUNCATED",

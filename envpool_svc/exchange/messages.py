@@ -81,6 +81,16 @@ class Reset(NamedTuple):
     entropy: tuple[int, ...] | None
 
 
+class NoOptions(dict[str, Any]):
+    """In the place of reset options, has `reset` called without that keyword, as Stable-Baselines3 does."""
+
+
+class Actions(NamedTuple):
+    """The next step's actions, one per env of the worker, which it takes in the place of the table's."""
+
+    actions: bytes
+
+
 class Call(NamedTuple):
     """Runs `function(env, *arguments)` on each env, and answers with the results."""
 

@@ -16,11 +16,12 @@ from collections.abc import Iterable, Iterator, Sequence
 
 from envpool_svc.exchange.messages import Stepped
 
-# The kinds of packet. The first three are the ways to step, and a worker answers them with STEPPED. It
+# The kinds of packet. The first four are the ways to step, and a worker answers them with STEPPED. It
 # answers a request, which is a MESSAGE, with DONE. WAKE only ends the parent's sleep.
-AUTORESET, NO_AUTORESET, DEFERRED_AUTORESET, STEPPED, MESSAGE, DONE, WAKE = range(7)
+AUTORESET, NO_AUTORESET, DEFERRED_AUTORESET, STEP_PAST_END, STEPPED, MESSAGE, DONE, WAKE = range(8)
 
-MODES = (AUTORESET, NO_AUTORESET, DEFERRED_AUTORESET)
+# From DEFERRED_AUTORESET on, a finished env may be sent a step. With STEP_PAST_END that reaches the env.
+MODES = (AUTORESET, NO_AUTORESET, DEFERRED_AUTORESET, STEP_PAST_END)
 
 READ_SIZE = 16 * mmap.PAGESIZE  # A pipe's capacity: one read takes all, and so ends on a whole packet.
 

@@ -14,6 +14,11 @@ def has_attr(env: Any, name: str) -> bool:
     return bool(env.has_wrapper_attr(name))
 
 
+def space(env: Any, role: str) -> Any:
+    """Return the env's "observation" or "action" space, if it has one."""
+    return getattr(env, f"{role}_space", None)
+
+
 def is_wrapped(env: Any, module: str, name: str) -> bool:
     """Say whether a wrapper of `env` is an instance of the class so named.
 

@@ -2,25 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
+from gymnasium.error import AlreadyPendingCallError, NoAsyncCallError
 
 from envpool_svc.common import suggestion
 from envpool_svc.driver import Codec, Driver, Request
-from envpool_svc.engine import Engine
-from envpool_svc.errors import EnvError, PoolStateError
+from envpool_svc.errors import PoolStateError
 from envpool_svc.exchange import Rows, name
 from envpool_svc.inputs import as_numpy, bad_input, split_actions
+from envpool_svc.interop._errors import also
 from envpool_svc.interop._remedies import VECTOR
 from envpool_svc.specs import Composite
-
-_Result = TypeVar("_Result")
-
-
-class MissingAttributeError(EnvError, AttributeError):
-    """An env lacks an attribute. Code written for the peers catches AttributeError for that."""
 
 
 class VectorCodec(Codec):
@@ -40,7 +34,8 @@ class VectorCodec(Codec):
     def encode(self, given: Any) -> Request:
         engine = self._engine
         if not engine.tickets.all_taken() and engine.tickets.count_due() == engine.num_envs:
-            raise PoolStateError("A step is in flight. Call step_wait() first.", engine.all_envs)
+            error = PoolStateError("A step is in flight. Call step_wait() first.", engine.all_envs)
+            raise also(error, AlreadyPendingCallError, name="step")
         if not self._is_nested:
             return Request(None, [engine.checks[0](as_numpy(given), engine.all_envs)])
         parts = split_actions(engine.layout.action_root, engine.layout.description.action, given)
@@ -62,7 +57,8 @@ def step_wait(driver: Driver, codec: Codec, timeout: float | None = None) -> Any
     with driver.engine.lock:
         driver.engine.require_usable()
         if driver.engine.tickets.count_due() < driver.engine.num_envs:
-            raise PoolStateError("step_wait() has no step to wait for. Call step_async() first.")
+            error = PoolStateError("step_wait() has no step to wait for. Call step_async() first.")
+            raise also(error, NoAsyncCallError, name="step")
         return driver.recv(codec, driver.engine.num_envs, None, timeout)
 
 
@@ -80,11 +76,6 @@ def discard(driver: Driver, codec: Codec, rows: np.ndarray) -> None:
         driver.recv(dropping, len(rows), None, among=rows)
 
 
-def remotely(call: Callable[..., _Result], engine: Engine, *arguments: Any) -> _Result:
-    """Return `call(engine, *arguments)`, for a function of `driver.calls`."""
-    try:
-        return call(engine, *arguments)
-    except EnvError as error:
-        if isinstance(error.__cause__, AttributeError):
-            raise MissingAttributeError(str(error), error.env_indices) from error.__cause__
-        raise
+def overrides_step(face: Any, base: Any) -> bool:
+    """Whether a subclass replaces a half of the step. As in the peers, `step` must then call both halves."""
+    return any(getattr(type(face), half) is not getattr(base, half) for half in ("step_async", "step_wait"))

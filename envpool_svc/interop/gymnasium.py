@@ -2,17 +2,21 @@
 
 from __future__ import annotations
 
+import math
+import multiprocessing
 import numbers
 from collections.abc import Iterable, Mapping
+from time import monotonic
 from typing import Any
 
 import numpy as np
 from gymnasium import Space
+from gymnasium.error import ClosedEnvironmentError
 from gymnasium.vector import AutoresetMode, VectorEnv
-from gymnasium.vector.utils import batch_differing_spaces, batch_space
 
+from envpool_svc.common import require_timeout
 from envpool_svc.driver import Driver, Request, calls
-from envpool_svc.engine import Engine
+from envpool_svc.errors import EnvPoolError, PoolStateError, PoolTimeoutError
 from envpool_svc.exchange import (
     AUTORESET,
     DEFERRED_AUTORESET,
@@ -26,10 +30,11 @@ from envpool_svc.exchange import (
     final,
 )
 from envpool_svc.exchange import infos as _infos
-from envpool_svc.interop import _vector
+from envpool_svc.interop import _spaces, _vector
+from envpool_svc.interop._errors import also, translating, with_own_class
 from envpool_svc.interop._observations import Observations
-from envpool_svc.interop._vector import VectorCodec, remotely
-from envpool_svc.specs import Composite, Spec, to_gymnasium
+from envpool_svc.interop._vector import VectorCodec
+from envpool_svc.specs import Composite, Spec
 from envpool_svc.specs.internal import children, is_tuple
 
 _MODES = {
@@ -52,13 +57,7 @@ class GymnasiumFace(VectorEnv[Any, Any, Any]):
     """
 
     def __init__(self, pool: Any, driver: Driver, autoreset_mode: AutoresetMode | str) -> None:
-        try:
-            self.autoreset_mode = AutoresetMode(autoreset_mode)
-        except ValueError:
-            names = ", ".join(repr(mode.value) for mode in _MODES)
-            raise ValueError(
-                f"autoreset_mode must be an AutoresetMode or one of {names}, not {autoreset_mode!r}"
-            ) from None
+        self.autoreset_mode = autoreset_mode_of(autoreset_mode)
         engine = driver.engine
         engine.require_usable()
         first = engine.layout.description
@@ -66,11 +65,10 @@ class GymnasiumFace(VectorEnv[Any, Any, Any]):
         self.num_envs = engine.num_envs
         self.metadata = {**first.metadata, "autoreset_mode": self.autoreset_mode}
         self.render_mode = first.render_mode
-        self.single_observation_space, self.observation_space = _spaces(engine, "observation")
-        self.single_action_space, self.action_space = _spaces(engine, "action")
-
         self._driver, self._engine = driver, engine
-        self._codec = _GymnasiumCodec(driver, _MODES[self.autoreset_mode])
+        self.single_observation_space, self.observation_space = self._observation_spaces()
+        self.single_action_space, self.action_space = self._action_spaces()
+        self._codec = self._make_codec(_MODES[self.autoreset_mode])
 
     @property
     def np_random(self) -> Any:
@@ -97,25 +95,35 @@ class GymnasiumFace(VectorEnv[Any, Any, Any]):
                 if len(seeds) != self.num_envs:
                     raise ValueError(f"seed has {len(seeds)} entries, but there are {self.num_envs} envs")
                 seed = [seeds[env] for env in envs]
-        with self._engine.lock:
+        with translating(self._translated), self._engine.lock:
             _vector.reset(self._driver, self._codec, self._engine.select(envs), seed, options)
             return self._codec.decode_reset(envs)
 
     def step(self, actions: Any) -> Step:
         """Step every env. The results are the caller's to keep."""
-        return self._driver.step(self._codec, actions)
+        try:
+            return self._driver.step(self._codec, actions)
+        except EnvPoolError as error:
+            raise self._translated(error)  # noqa: B904
 
     def step_async(self, actions: Any) -> None:
         """Start a step, and return at once."""
-        self._driver.send(self._codec, actions)
+        try:
+            self._driver.send(self._codec, actions)
+        except EnvPoolError as error:
+            raise self._translated(error)  # noqa: B904
 
     def step_wait(self, timeout: float | None = None) -> Step:
         """Return the results of `step_async`. After a PoolTimeoutError, they wait for the next call."""
-        return _vector.step_wait(self._driver, self._codec, timeout)
+        try:
+            return _vector.step_wait(self._driver, self._codec, timeout)
+        except EnvPoolError as error:
+            raise self._translated(error)  # noqa: B904
 
     def call(self, name: str, /, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
         """Call a method of each env, or get an attribute that is no method."""
-        return tuple(remotely(calls.call, self._engine, None, name, args, kwargs))
+        with translating(self._translated):
+            return tuple(calls.call(self._engine, None, name, args, kwargs))
 
     def get_attr(self, name: str) -> tuple[Any, ...]:
         """The same as `call(name)`, as in Gymnasium."""
@@ -130,18 +138,45 @@ class GymnasiumFace(VectorEnv[Any, Any, Any]):
                 f"set_attr({name!r}) got {len(values)} values for {self.num_envs} envs. "
                 "A list or tuple holds one value an env."
             )
-        remotely(calls.set_attr, self._engine, None, name, values)
+        with translating(self._translated):
+            calls.set_attr(self._engine, None, name, values)
 
     def render(self) -> tuple[Any, ...]:
         """Return a frame from each env."""
         return self.call("render")
 
-    def close_extras(self, **kwargs: Any) -> None:
-        """Close the pool, which is bounded in time whatever `timeout` or `terminate` say."""
+    def close_extras(self, timeout: float | None = None, terminate: bool = False, **kwargs: Any) -> None:
+        """Close the pool. Workers are ended after `timeout` seconds or, with `terminate`, at once."""
+        require_timeout(timeout)
+        if terminate or (timeout is not None and timeout < math.inf):
+            self._engine.transport.close_deadline = monotonic() + (0 if terminate else timeout or 0)
         self.pool.close()
 
     def __del__(self) -> None:
         """Leave the pool open for whoever else has it. Gymnasium 1.2's VectorEnv would close it here."""
+
+    def _make_codec(self, mode: int) -> GymnasiumCodec:
+        return GymnasiumCodec(self._driver, mode)
+
+    def _observation_spaces(self) -> tuple[Space[Any], Space[Any]]:
+        """Return the space of env 0, and that of a batch, in which each env has its own bounds."""
+        spaces = _spaces.distinct_spaces(self._engine, "observation")
+        return spaces[0], _spaces.batched(spaces, self.num_envs)
+
+    def _action_spaces(self) -> tuple[Space[Any], Space[Any]]:
+        spaces = _spaces.distinct_spaces(self._engine, "action")
+        return spaces[0], _spaces.batched(spaces, self.num_envs)
+
+    def _is_closed(self) -> bool:
+        return isinstance(self._engine.lifecycle.unusable, PoolStateError)
+
+    def _translated(self, error: EnvPoolError) -> EnvPoolError:
+        """Return `error` as an instance of what AsyncVectorEnv raises for the same fault, too."""
+        if isinstance(error, PoolTimeoutError):
+            return also(error, multiprocessing.TimeoutError)
+        if type(error) is PoolStateError and self._is_closed():
+            return also(error, ClosedEnvironmentError)
+        return with_own_class(error)
 
     def _masked(self, mask: Any) -> list[int]:
         mask = np.asarray(mask)
@@ -156,14 +191,14 @@ class GymnasiumFace(VectorEnv[Any, Any, Any]):
         return np.flatnonzero(mask).tolist()
 
 
-class _GymnasiumCodec(VectorCodec):
+class GymnasiumCodec(VectorCodec):
     """It is apart from the face, so that no reference cycle keeps a dropped pool alive."""
 
     def __init__(self, driver: Driver, mode: int) -> None:
         super().__init__(driver, mode)
         engine = driver.engine
         self._num_envs = engine.num_envs
-        self._observations = Observations(engine)
+        self.observations = Observations(engine)
         self._has_vector_reward = engine.table[REWARD].shape[1] != 1
         self._all_true = np.ones(engine.num_envs, np.bool_)
         batcher: VectorEnv[Any, Any, Any] = VectorEnv()
@@ -177,7 +212,7 @@ class _GymnasiumCodec(VectorCodec):
     def decode_reset(self, envs: list[int] | None) -> tuple[Any, Infos]:
         carried = self._table[WHOLE_INFO].tolist()
         listed = range(self._num_envs) if envs is None else envs
-        return self._observations.batch(), self._batched((env, carried[env]) for env in listed)
+        return self.observations.batch(), self._batched((env, carried[env]) for env in listed)
 
     def decode(self, rows: Rows) -> Step:
         columns = self._table
@@ -187,7 +222,7 @@ class _GymnasiumCodec(VectorCodec):
             self._add_finals(infos, columns[DONE].flatten())
         rewards = columns[REWARD]
         return (
-            self._observations.batch(),
+            self.observations.batch(),
             rewards.copy() if self._has_vector_reward else rewards.flatten(),
             columns[TERMINATED].flatten(),
             columns[TRUNCATED].flatten(),
@@ -198,7 +233,7 @@ class _GymnasiumCodec(VectorCodec):
         ended, final_infos = done.nonzero()[0].tolist(), self._table[_FINAL_INFO]
         last = np.empty(self._num_envs, object)
         for env in ended:
-            last[env] = self._observations.last(env)
+            last[env] = self.observations.last(env)
         infos["final_obs"], infos["_final_obs"] = last, done
         infos["final_info"] = self._batched((env, final_infos[env]) for env in ended)
         infos["_final_info"] = done.copy()
@@ -236,13 +271,15 @@ class _GymnasiumCodec(VectorCodec):
         return True
 
 
-def _spaces(engine: Engine, role: str) -> tuple[Space[Any], Space[Any]]:
-    """Return the space of env 0, and that of a batch, in which each env has its own bounds."""
-    specs = [getattr(description, role) for description in engine.descriptions]
-    single = to_gymnasium(specs[0])
-    if all(spec is specs[0] or spec == specs[0] for spec in specs):
-        return single, batch_space(single, len(specs))
-    return single, batch_differing_spaces([to_gymnasium(spec) for spec in specs])
+def autoreset_mode_of(given: AutoresetMode | str) -> AutoresetMode:
+    """Return the mode that an `autoreset_mode` argument names."""
+    try:
+        return AutoresetMode(given)
+    except ValueError:
+        names = ", ".join(repr(mode.value) for mode in _MODES)
+        raise ValueError(
+            f"autoreset_mode must be an AutoresetMode or one of {names}, not {given!r}"
+        ) from None
 
 
 def _with_tuples(spec: Spec, actions: Any) -> Any:

@@ -4,18 +4,21 @@ from __future__ import annotations
 
 import warnings
 from collections import OrderedDict
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
 from envpool_svc.driver import Driver, calls
-from envpool_svc.errors import Problem, SpecError
+from envpool_svc.errors import EnvError, Problem, SpecError
 from envpool_svc.exchange import AUTORESET, DONE, REWARD, TERMINATED, WHOLE_INFO, Rows, final
 from envpool_svc.exchange import infos as _infos
+from envpool_svc.exchange.messages import NoOptions
 from envpool_svc.interop import _extras, _remote, _vector
+from envpool_svc.interop._errors import also, translating, with_own_class
 from envpool_svc.interop._observations import Observations
-from envpool_svc.interop._vector import VectorCodec, remotely
-from envpool_svc.specs import to_gymnasium
+from envpool_svc.interop._spaces import own_spaces
+from envpool_svc.interop._vector import VectorCodec, overrides_step
 
 _extras.require("stable_baselines3", "sb3")
 
@@ -31,6 +34,7 @@ class SB3Face(VecEnv):
 
     Attributes:
         pool: the AsyncEnvPool, for `stats()` and the like. Closing this env closes it.
+        closed, waiting: whether `close` has run, and whether a `step_async` awaits its `step_wait`.
     """
 
     def __init__(self, pool: Any, driver: Driver) -> None:
@@ -47,7 +51,12 @@ class SB3Face(VecEnv):
         self._engine = engine
         self._codec = _SB3Codec(driver)
         self._driver = driver
-        super().__init__(engine.num_envs, to_gymnasium(first.observation), to_gymnasium(first.action))
+        self._steps_in_halves = overrides_step(self, SB3Face)
+        self.closed = self.waiting = False
+        observation_space, action_space = (
+            own_spaces(engine, role, [0])[0] for role in ("observation", "action")
+        )
+        super().__init__(engine.num_envs, observation_space, action_space)
         self.metadata = {**self.metadata, **first.metadata}
 
     @property
@@ -60,47 +69,58 @@ class SB3Face(VecEnv):
         self._codec.reset_infos = infos
 
     def reset(self) -> Any:
-        with self._engine.lock:
-            _vector.reset(
-                self._driver, self._codec, None, self._seeds, [options or None for options in self._options]
-            )
+        options = [own or NoOptions() for own in self._options]
+        with translating(), self._engine.lock:
+            self.waiting = False
+            _vector.reset(self._driver, self._codec, None, self._seeds, options)
             self._reset_seeds()
             self._reset_options()
             return self._codec.decode_reset()
 
     def step(self, actions: Any) -> Step:
-        return self._driver.step(self._codec, actions)
+        if self._steps_in_halves:
+            return super().step(actions)
+        try:
+            return self._driver.step(self._codec, actions)
+        except EnvError as error:
+            raise with_own_class(error)  # noqa: B904
 
     def step_async(self, actions: Any) -> None:
         self._driver.send(self._codec, actions)
+        self.waiting = True
 
     def step_wait(self) -> Step:
-        return _vector.step_wait(self._driver, self._codec)
+        self.waiting = False
+        try:
+            return _vector.step_wait(self._driver, self._codec)
+        except EnvError as error:
+            raise with_own_class(error)  # noqa: B904
 
     def close(self) -> None:
         self.pool.close()
+        self.closed, self.waiting = True, False
 
     def has_attr(self, attr_name: str) -> bool:
-        return all(calls.apply(self._engine, None, _remote.has_attr, attr_name))
+        return all(self._remotely(calls.apply, None, _remote.has_attr, attr_name))
 
     def get_attr(self, attr_name: str, indices: Any = None) -> list[Any]:
-        return remotely(calls.get_attr, self._engine, self._envs(indices), attr_name)
+        return self._remotely(calls.get_attr, indices, attr_name)
 
     def set_attr(self, attr_name: str, value: Any, indices: Any = None) -> None:
-        envs = self._envs(indices)
-        values = [value] * (self.num_envs if envs is None else len(envs))
-        remotely(calls.set_attr, self._engine, envs, attr_name, values)
+        with translating():
+            for rows in self._rounds(indices):
+                calls.set_attr(self._engine, rows, attr_name, [value] * len(self._engine.listed(rows)))
 
     def env_method(
         self, method_name: str, *method_args: Any, indices: Any = None, **kwargs: Any
     ) -> list[Any]:
         # SB3's callers reset single envs this way and step on, and keep the new observation themselves.
         call = calls.call_unwatched if method_name == "reset" else calls.call
-        return remotely(call, self._engine, self._envs(indices), method_name, method_args, kwargs)
+        return self._remotely(call, indices, method_name, method_args, kwargs)
 
     def env_is_wrapped(self, wrapper_class: type, indices: Any = None) -> list[bool]:
         names = wrapper_class.__module__, wrapper_class.__qualname__
-        return calls.apply(self._engine, self._envs(indices), _remote.is_wrapped, *names)
+        return self._remotely(calls.apply, indices, _remote.is_wrapped, *names)
 
     def get_images(self) -> list[Any]:
         if self.render_mode == "rgb_array":
@@ -111,13 +131,23 @@ class SB3Face(VecEnv):
         )
         return [None] * self.num_envs
 
-    def _envs(self, indices: Any) -> Rows:
+    def _remotely(self, call: Callable[..., list[Any]], indices: Any, *arguments: Any) -> list[Any]:
+        """Return the results of a function of `driver.calls`, one for each of `indices`."""
+        with translating():
+            return [each for rows in self._rounds(indices) for each in call(self._engine, rows, *arguments)]
+
+    def _rounds(self, indices: Any) -> list[Rows]:
+        """Return the rows of each request. SB3 indexes a list, so an index may be negative or repeated."""
         if indices is None:
-            return None
-        # SB3's own classes index a list, so a negative index counts from the end.
+            return [None]
         listed = np.atleast_1d(indices if np.isscalar(indices) else list(indices)).tolist()
         count = self.num_envs
-        return self._engine.select([env + count if -count <= env < 0 else env for env in listed], "indices")
+        envs = [env + count if -count <= env < 0 else env for env in listed]
+        try:
+            rounds = [envs] if len(set(envs)) == len(envs) else [[env] for env in envs]
+            return [self._engine.select(each, "indices") for each in rounds]
+        except SpecError as error:
+            raise also(error, IndexError)  # noqa: B904
 
 
 class _SB3Codec(VectorCodec):

@@ -37,12 +37,14 @@ class Transport(abc.ABC):
     Attributes:
         tickets: a transport finishes those of a step itself, or leaves that to whoever reads `Stepped`.
         pending: for each worker, its unfinished requests, oldest first. Whoever reads events removes them.
+        close_deadline: the `monotonic` time at which `close` ends the workers, if a caller has set one.
     """
 
     is_remote = False  # Whether workers may be on other machines, where this one's memory is out of reach.
 
     def __init__(self, shares: Sequence[range], tickets: Tickets) -> None:
         self.shares, self.tickets = shares, tickets
+        self.close_deadline: float | None = None
         self.pending: list[deque[Any]] = [deque() for _ in shares]
         self._starts = np.array([share.start for share in shares] + [shares[-1].stop])
 

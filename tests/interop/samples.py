@@ -99,3 +99,15 @@ def assert_same(ours, theirs, path=""):
             assert_same(*pair, f"{path}/{index}")
     else:
         assert ours == theirs, path
+
+
+class EvenOnly(spaces.Discrete):
+    def sample(self, mask=None, probability=None):
+        return super().sample() // 2 * 2
+
+
+def seeded(env_index=0):
+    """An env whose action space has a seed and its own `sample`."""
+    env = Sampler(spaces.Box(0, 1, (2,), seed=11))
+    env.action_space = EvenOnly(1000, seed=7)
+    return env

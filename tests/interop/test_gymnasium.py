@@ -1,7 +1,9 @@
+import multiprocessing
 import os
 import signal
 import subprocess
 import sys
+import threading
 from contextlib import closing
 from functools import partial
 
@@ -9,6 +11,7 @@ import gymnasium
 import numpy as np
 import pytest
 from gymnasium import spaces
+from gymnasium.error import AlreadyPendingCallError, ClosedEnvironmentError, NoAsyncCallError
 from gymnasium.vector import AutoresetMode, SyncVectorEnv, VectorEnv
 from gymnasium.wrappers import vector
 from hypothesis import given, settings
@@ -16,7 +19,7 @@ from hypothesis import strategies as st
 
 from envpool_svc import AsyncEnvPool, EnvError, PoolStateError, PoolTimeoutError, SpecError
 from envpool_svc.engine._supervisor import Supervisor
-from tests.interop.samples import Fragile, Gated, Sampler, assert_same, uneven
+from tests.interop.samples import Fragile, Gated, Sampler, assert_same, seeded, uneven
 from tests.specs.spaces import UNSIZED, Words, fixed, nested, unsized
 from tests.toy_envs import CountingEnv, Hooked
 
@@ -129,6 +132,25 @@ def test_envs_with_their_own_bounds_have_them_in_the_batched_space():
         assert envs.observation_space.high.tolist() == [[1], [2], [3]]
 
 
+def test_the_spaces_are_the_envs_own():
+    theirs = SyncVectorEnv([seeded] * 3)
+    with face(seeded, workers=1) as ours:
+        for name in ("single_action_space", "action_space", "single_observation_space", "observation_space"):
+            assert type(getattr(ours, name)) is type(getattr(theirs, name))
+            for _ in range(5):
+                assert_same(getattr(ours, name).sample(), getattr(theirs, name).sample())
+
+
+def test_a_space_that_cannot_be_pickled_is_rebuilt_with_a_warning():
+    def make():
+        env = seeded()
+        env.action_space.lock = threading.Lock()
+        return env
+
+    with pytest.warns(UserWarning, match="action space cannot be pickled"), face(make, workers=0) as envs:
+        assert envs.single_action_space == spaces.Discrete(1000)
+
+
 def test_remote_calls():
     with face(CountingEnv, workers=0) as envs:
         envs.set_attr("index", [4, 5, 6])
@@ -144,17 +166,23 @@ def test_remote_calls():
 def test_step_async_and_step_wait(tmp_path):
     with face(partial(Gated, tmp_path / "gate"), 2) as envs:
         envs.reset()
-        with pytest.raises(PoolStateError, match="step_async"):
+        with pytest.raises(PoolStateError, match="step_async") as raised:
             envs.step_wait()
+        assert isinstance(raised.value, NoAsyncCallError)
         envs.step_async([1, 2])
-        with pytest.raises(PoolStateError, match="step_wait"):
+        with pytest.raises(PoolStateError, match="step_wait") as raised:
             envs.step_async([0, 0])
-        with pytest.raises(PoolTimeoutError):
+        assert isinstance(raised.value, AlreadyPendingCallError)
+        with pytest.raises(PoolTimeoutError) as raised:
             envs.step_wait(timeout=0)
+        assert isinstance(raised.value, multiprocessing.TimeoutError)
         (tmp_path / "gate").touch()
         assert envs.step_wait()[1].tolist() == [1, 2]
         envs.step([0, 0])
         assert envs.pool.stats().steps == 4
+    with pytest.raises(PoolStateError) as raised:
+        envs.step([0, 0])
+    assert isinstance(raised.value, ClosedEnvironmentError)
 
 
 def test_bad_actions_are_refused_before_anything_is_sent():

@@ -15,7 +15,7 @@ from stable_baselines3.common.vec_env import DummyVecEnv, VecEnv, VecFrameStack,
 from envpool_svc import AsyncEnvPool, EnvError, SpecError
 from envpool_svc.sb3 import PoolVecEnv
 from envpool_svc.specs import Unbounded
-from tests.interop.samples import Fragile, Sampler, assert_same
+from tests.interop.samples import Fragile, Sampler, assert_same, seeded
 from tests.toy_envs import CountingEnv, Hooked
 
 
@@ -152,3 +152,44 @@ def test_a_vector_reward_is_refused():
 
     with pytest.raises(SpecError, match="one number"):
         PoolVecEnv([Several], num_workers=0)
+
+
+def test_the_spaces_are_the_envs_own():
+    with face(seeded, workers=1) as envs:
+        expected = seeded().action_space
+        assert type(envs.action_space) is type(expected)
+        assert [envs.action_space.sample() for _ in range(9)] == [expected.sample() for _ in range(9)]
+
+
+def test_subproc_vec_envs_constructor_and_attributes():
+    class WithoutOptions(Fragile):
+        def reset(self, seed=None):
+            return super().reset(seed=seed)
+
+    with pytest.raises(ValueError, match="start_method"):
+        PoolVecEnv([CountingEnv], "thread")
+    envs = PoolVecEnv([WithoutOptions] * 2, "fork")
+    envs.reset()
+    envs.step_async([1, 1])
+    assert (envs.waiting, envs.closed) == (True, False)
+    envs.step_wait()
+    assert not envs.waiting
+    assert envs.get_attr("count", [1, 0, -1]) == [1, 1, 1]
+    assert envs.get_attr("count", []) == []
+    with pytest.raises(IndexError):
+        envs.get_attr("count", 2)
+    with pytest.raises(ZeroDivisionError, match="fragile"):
+        envs.step([2, 0])
+    envs.close()
+    assert envs.closed
+
+
+def test_step_calls_the_halves_that_a_subclass_overrides():
+    class Doubled(PoolVecEnv):
+        def step_wait(self):
+            observations, rewards, dones, infos = super().step_wait()
+            return observations, 2 * rewards, dones, infos
+
+    with closing(Doubled([CountingEnv], num_workers=0)) as envs:
+        envs.reset()
+        assert envs.step([1])[1].tolist() == [2]

@@ -11,6 +11,7 @@ import pickle
 import signal
 from collections import deque
 from collections.abc import Callable, Sequence
+from time import monotonic
 from typing import Any
 
 from envpool_svc.config import Options
@@ -183,19 +184,21 @@ class Processes:
             # Its word that it is up may be lost. Only workers that are being launched depend on it.
             self._end_tree()
 
-    def close(self, receive: Callable[[], Sequence[Event]]) -> list[Event]:
+    def close(self, receive: Callable[[], Sequence[Event]], deadline: float | None = None) -> list[Event]:
         """Ask the workers to close, end the tree, and return what `receive` brought meanwhile."""
         events: list[Event] = []
         self._is_closing = True
         try:
             self.forget()
             self._unlaunched.clear()
+            if deadline is not None and monotonic() >= deadline:
+                return events
             for process in list(self.alive.values()):
                 if process.is_built or self._boards[process.worker][_segment.PHASE] == _segment.FACTORY:
                     process.outbox.send(wire.message_packets(0, Close()))
                 else:
                     self._release(process)
-            self._await_exits(receive, events)
+            self._await_exits(receive, events, deadline)
         finally:
             self._end_tree()
             for process in self.current:
@@ -273,7 +276,9 @@ class Processes:
         self.alive.pop(process.sender, None)
         process.outbox.close()
 
-    def _await_exits(self, receive: Callable[[], Sequence[Event]], events: list[Event]) -> None:
+    def _await_exits(
+        self, receive: Callable[[], Sequence[Event]], events: list[Event], deadline: float | None
+    ) -> None:
         """Wait while the workers make progress towards closing, and say where the others are stuck."""
         seen, since = None, 0.0
         while self.alive:
@@ -283,7 +288,10 @@ class Processes:
                 (b[_segment.PHASE], b[_segment.SINCE]) for b in boards if b[_segment.PHASE] in _CLOSING
             ]
             patience = self._options.close_seconds if closing else _CLOSE_BUSY_SECONDS
-            if (len(boards), closing) != seen:
+            if deadline is not None:
+                if monotonic() >= deadline:
+                    return
+            elif (len(boards), closing) != seen:
                 seen, since = (len(boards), closing), self._clock.now()
             elif self._clock.now() - since > patience:
                 for count, process in enumerate(list(self.alive.values())):

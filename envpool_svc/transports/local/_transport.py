@@ -133,7 +133,7 @@ class Local(Transport):
 
     def close(self) -> list[Event]:
         try:
-            return self._processes.close(lambda: self.receive(CHECK_SECONDS))
+            return self._processes.close(lambda: self.receive(CHECK_SECONDS), self.close_deadline)
         finally:
             if self._relay:
                 self._relay.close()

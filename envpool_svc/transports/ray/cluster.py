@@ -11,7 +11,7 @@ import sys
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass
-from time import perf_counter
+from time import monotonic, perf_counter
 from typing import Any
 
 import ray
@@ -163,14 +163,16 @@ class Cluster(Transport):
         links, self._links, self._events = self._links, [], []
         try:
             closing = [link for link in links if link.is_up] if ray.is_initialized() else []
+            end = math.inf if self.close_deadline is None else self.close_deadline
+            closing = closing if monotonic() < end else []
             for link in closing:
                 with contextlib.suppress(Exception):
                     link.calls.append((link.actor.close.remote(), perf_counter()))
             deadline = perf_counter() + _CLOSE_SECONDS
             for link in closing:
                 with contextlib.suppress(RayError, ValueError):
-                    while link.calls:
-                        if ray.wait([link.calls[0][0]], timeout=_PING_SECONDS)[0]:
+                    while link.calls and (left := end - monotonic()) > 0:
+                        if ray.wait([link.calls[0][0]], timeout=min(left, _PING_SECONDS))[0]:
                             self._on_reply(link, link.take())
                             continue
                         # A host enforces close_timeout itself, so it has time for as long as it answers.

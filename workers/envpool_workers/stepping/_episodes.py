@@ -18,6 +18,7 @@ from envpool_svc.exchange import (
     RETURN,
     RETURN_SUM,
     STEP_COUNT,
+    STEP_PAST_END,
     STEPS,
     Layout,
     Table,
@@ -63,7 +64,7 @@ class Episodes:
     def step(self, mode: int, rows: Sequence[int] | None = None) -> None:
         """Step some rows, or all."""
         rows = self._all if rows is None else rows
-        if self._replaced or (mode == DEFERRED_AUTORESET and 1 in self._done.tobytes()):
+        if self._replaced or (mode >= DEFERRED_AUTORESET and 1 in self._done.tobytes()):
             rows = [row for row in rows if not self._replace_step(row, mode)]
         counts, is_init, steps, returns = self._counts, self._is_init, self._steps, self._returns
         is_batched = self._group.is_batched
@@ -139,6 +140,8 @@ class Episodes:
         """Do what is due in the place of a step, and say whether anything was."""
         reset_is_due = mode == DEFERRED_AUTORESET and self._done[row] and not self._is_init[row]
         if not (reset_is_due or row in self._replaced):
+            if mode == STEP_PAST_END:
+                self._clear_flags(row)
             return False
         if error := self._replaced.pop(row, None):
             self._faults.report(row, error, "unpickling its action")

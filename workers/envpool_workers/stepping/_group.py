@@ -45,6 +45,9 @@ class EnvGroup(Protocol):
     def step(self, rows: Sequence[int]) -> Iterator[tuple[Index, Any, End | None]]:
         """Step envs with the actions in the table. Yield rows as they finish, with their summed rewards."""
 
+    def give_actions(self, actions: Sequence[Any] | None) -> None:
+        """Have the next step take these actions, one per row, or with None the table's."""
+
     def lose_step(self, rows: Index) -> None:
         """Store the info of a step that a restart has lost."""
 

@@ -132,6 +132,13 @@ class Runner:
             except Exception as error:
                 self._episodes.fail_next_step(env - self.envs.start, error)
 
+    def _on_actions(self, given: messages.Actions) -> None:
+        try:
+            self._group.give_actions(self._load(given.actions))
+        except Exception as error:
+            for row in range(len(self.envs)):
+                self._episodes.fail_next_step(row, error)
+
     def _on_reset(self, reset: messages.Reset) -> None:
         if reset.entropy is not None:
             self._seed_globals(reset.entropy)

@@ -16,7 +16,7 @@ from numpy import ndarray
 from envpool_svc.envs.internal import bad_reset, bad_step, describe, is_reset
 from envpool_svc.errors import LimitError, SpecError
 from envpool_svc.exchange import METERS, RESET_SECONDS, REWARD, STEP_SECONDS, Layout, Table
-from envpool_svc.exchange.messages import Described, pack
+from envpool_svc.exchange.messages import Described, NoOptions, pack
 from envpool_svc.exchange.segment import CLOSE, ENV, FACTORY, IMPORT, PHASE, RESET, SINCE, STEP
 from envpool_svc.specs.internal import Description, Mismatch, conform_flag
 from envpool_workers.factories import Factories
@@ -43,6 +43,7 @@ class SingleEnvs:
         self._infos: list[dict[str, Any] | None] = [None] * len(indices)
         self._final_infos: list[dict[str, Any] | None] = [None] * len(indices)
         self._last_observations: dict[int, object] = {}  # Each is kept from a last step until `end_episode`.
+        self._given: list[Sequence[Any]] = []  # Holds the actions from `give_actions` until the step.
 
     def build(self, rows: Sequence[int]) -> None:
         for row in rows:
@@ -81,10 +82,11 @@ class SingleEnvs:
     def reset(
         self, rows: Sequence[int], seeds: Sequence[int | None], options: Sequence[Any]
     ) -> Iterator[int]:
+        self.give_actions(None)  # An interrupt may have come between the actions and their step.
         for row, seed, own in zip(rows, seeds, options, strict=True):
             self._outbox.resend_info(row)
             try:
-                self._reset(row, seed=seed, options=own)
+                self._reset(row, seed=seed, **{} if type(own) is NoOptions else {"options": own})
             except BaseException as error:
                 self._faults.report(row, error)
             else:
@@ -101,6 +103,7 @@ class SingleEnvs:
         plain_reward = float if self._plain_rewards else None
         read_actions = action_reader(layout.action_root, layout.description.action, table)
         plain_actions = table[layout.action_root] if is_read_in_place(layout.description.action) else None
+        given = self._given
         observations: list[np.ndarray] = []
         dtype = shape = None
         if (
@@ -111,7 +114,7 @@ class SingleEnvs:
             observations, dtype, shape = list(column), column.dtype, column.shape[1:]
 
         def step(rows: Sequence[int]) -> Iterator[tuple[int, float, End | None]]:
-            actions = read_actions(rows) if plain_actions is None else plain_actions
+            actions = given.pop() if given else read_actions(rows) if plain_actions is None else plain_actions
             status[SINCE] = start = perf_counter()
             status[PHASE] = STEP
             for row in rows:
@@ -155,6 +158,9 @@ class SingleEnvs:
                     start, status[PHASE] = perf_counter(), STEP
 
         return step
+
+    def give_actions(self, actions: Sequence[Any] | None) -> None:
+        self._given[:] = [] if actions is None else [actions]
 
     def lose_step(self, row: int) -> None:
         self._outbox.resend_info(row)
