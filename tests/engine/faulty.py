@@ -7,6 +7,10 @@ import sys
 import threading
 import time
 
+import numpy as np
+from gymnasium import spaces
+
+from envpool_svc.errors import EnvError
 from tests.toy_envs import CountingEnv
 
 
@@ -117,6 +121,45 @@ class SharesEngine(Faulty):
 
     def close(self):
         SharesEngine.shutdowns += 1
+
+
+class BadSecondReset(CountingEnv):
+    """Env 1's first automatic reset fails, after it has written half of a wrong observation."""
+
+    observation_space = spaces.Dict(a=spaces.Box(-9, 9, (1,)), text=spaces.Text(9), z=spaces.Discrete(9))
+
+    def __init__(self, kind, once, env_index):
+        super().__init__(episode_length=2, env_index=env_index)
+        self.kind, self.once = kind, once
+
+    def reset(self, **options):
+        observation, _ = super().reset(**options)
+        if self.index == 1 and len(self.resets) == 2 and not self.once.exists():
+            self.once.touch()
+            return strike("exception") if self.kind is EnvError else observation | {"z": "bad"}, {}
+        return observation, {"first": True}
+
+    def step(self, action):
+        return *super().step(action)[:4], {"count": self.count}
+
+    def observe(self, action):
+        return {"a": np.float32([self.count]), "text": f"at{self.count}", "z": self.count}
+
+
+class Settable(CountingEnv):
+    """Env 1 is slow to take a level. Env 0's first worker is killed just after it has taken one."""
+
+    level = property(lambda self: vars(self).get("_level", 0))
+
+    @level.setter
+    def level(self, value):
+        self._level = value
+        if value == "deadly":
+            strike("SIGKILL")
+        if self.index == 1:
+            time.sleep(0.5)
+        elif len(self.resets) == 1 and self.resets[0][0] is None:
+            threading.Timer(0.1, os.kill, (os.getpid(), signal.SIGKILL)).start()
 
 
 class FaultyImport:

@@ -145,7 +145,8 @@ def test_a_failed_env_is_finalized_before_its_successor_is_built(tmp_path):
 
     class Licensed(Faulty):
         def __init__(self):
-            assert not alive
+            if alive:
+                raise RuntimeError("the one licence is taken")
             super().__init__("exception", "step", tmp_path / "once", env_index=1)
             alive.append(1)
             self.cycle = self

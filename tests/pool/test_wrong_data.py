@@ -1,10 +1,7 @@
 """Inputs and faults that could give a wrong or lost value in silence."""
 
 import itertools
-import os
-import signal
 import threading
-import time
 from functools import partial
 
 import gymnasium
@@ -14,7 +11,7 @@ from gymnasium import spaces
 from tensordict import TensorDict
 
 from envpool_svc import AsyncEnvPool, EnvError, PoolStateError, SpecError, WorkerDiedError
-from tests.engine.faulty import strike
+from tests.engine.faulty import BadSecondReset, Settable, strike
 from tests.engine.test_lifetime import interrupt_at
 from tests.engine.test_restarts import kill
 from tests.toy_envs import CountingEnv, Echo, Hooked
@@ -58,29 +55,6 @@ def test_strings_that_are_not_clearly_one_for_each_env_are_refused(space, action
         td["action"] = action
         with pytest.raises(SpecError, match="(?s)a list of 2, with each env's own action.*Nothing was sent"):
             pool.step(td)
-
-
-class BadSecondReset(CountingEnv):
-    """Env 1's first automatic reset fails, after it has written half of a wrong observation."""
-
-    observation_space = spaces.Dict(a=spaces.Box(-9, 9, (1,)), text=spaces.Text(9), z=spaces.Discrete(9))
-
-    def __init__(self, kind, once, env_index):
-        super().__init__(episode_length=2, env_index=env_index)
-        self.kind, self.once = kind, once
-
-    def reset(self, **options):
-        observation, _ = super().reset(**options)
-        if self.index == 1 and len(self.resets) == 2 and not self.once.exists():
-            self.once.touch()
-            return strike("exception") if self.kind is EnvError else observation | {"z": "bad"}, {}
-        return observation, {"first": True}
-
-    def step(self, action):
-        return *super().step(action)[:4], {"count": self.count}
-
-    def observe(self, action):
-        return {"a": np.float32([self.count]), "text": f"at{self.count}", "z": self.count}
 
 
 def seen(row):
@@ -229,20 +203,6 @@ def test_sb3_steps_on_after_it_has_reset_an_env_by_a_call():
         envs.step(np.zeros(2, int))
         envs.env_method("reset", indices=[1])
         assert envs.step(np.zeros(2, int))[0][:, 0].tolist() == [2, 1]
-
-
-class Settable(CountingEnv):
-    level = property(lambda self: vars(self).get("_level", 0))
-
-    @level.setter
-    def level(self, value):
-        self._level = value
-        if value == "deadly":
-            strike("SIGKILL")
-        if self.index == 1:
-            time.sleep(0.5)
-        elif len(self.resets) == 1 and self.resets[0][0] is None:
-            threading.Timer(0.1, os.kill, (os.getpid(), signal.SIGKILL)).start()
 
 
 def test_a_worker_that_dies_just_after_it_has_answered_set_attr_keeps_the_value():
