@@ -26,7 +26,7 @@ from envpool_svc.envs._generators import GeneratorWatch, borrowed_generators
 from envpool_svc.envs._report import Report
 from envpool_svc.envs._space_watch import SpaceWatch
 from envpool_svc.errors import Problem, SpecError
-from envpool_svc.specs.internal import Description, Mismatch, as_numbers
+from envpool_svc.specs.internal import Description, Mismatch, Undeclared, as_numbers
 
 Policy = Callable[[Any], Any]
 OnPhase = Callable[[str, int | None], None]
@@ -100,11 +100,15 @@ class _Run:
         resets = failures = 0
         replayable = True
         outcome: tuple[Any, bool] | None = None
+        self._note_missing_spaces()
         while report.steps < steps and failures < _MAX_FAILURES:
             action = None
             if outcome is None or outcome[1]:
                 outcome = self._reset(None if resets else seed)
                 resets += 1
+            elif policy is None and isinstance(self.described.action, Undeclared):
+                findings.note("No step was checked, since no action can be drawn at random. Pass a policy.")
+                return
             else:
                 try:
                     action = self.described.action.rand(rng=rng) if policy is None else policy(outcome[0])
@@ -165,6 +169,14 @@ class _Run:
         if doubts:
             remedy = "Call `super().reset(seed=seed)`, and draw from `self.np_random`."
             self.findings.note(" ".join([*doubts, remedy]))
+
+    def _note_missing_spaces(self) -> None:
+        for role in ("observation", "action"):
+            if isinstance(getattr(self.described, role), Undeclared):
+                self.findings.note(
+                    f"The env has no `{role}_space`, so a pool passes its {role}s as they are, as NonTensor "
+                    "values. To get tensors, declare the space, or subclass EnvBase and call `auto_specs_`."
+                )
 
     def _note_spaces(self, when: str) -> None:
         for note in self.spaces.changes(when):

@@ -80,10 +80,6 @@ class DeclaringEnv(gymnasium.Env[Any, Any]):
     reward_spec: Any = _Declared()
     info_spec: Any = _Info()
 
-    def _class_name(self) -> str:
-        """Return the name of the class that the user wrote, for errors."""
-        return type(self).__name__
-
     def _current_specs(self) -> dict[str, Spec]:
         """Return what the env declares at this moment, by the names that a message gives them."""
         specs = {"observation space": self.observation_spec, "action space": self.action_spec}

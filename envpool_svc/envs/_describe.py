@@ -11,7 +11,7 @@ from envpool_svc.envs._declared import DeclaringEnv
 from envpool_svc.envs._special_specs import Total
 from envpool_svc.errors import Problem, SpecError
 from envpool_svc.specs import Bounded, Composite, NonTensor, Spec, Unbounded, from_gymnasium, to_gymnasium
-from envpool_svc.specs.internal import SCALAR_REWARD, Description, Ranged, as_spec, spec_text
+from envpool_svc.specs.internal import SCALAR_REWARD, Description, Ranged, Undeclared, as_spec, spec_text
 
 Env = gymnasium.Env[Any, Any]
 
@@ -23,11 +23,11 @@ def describe(env: Env) -> Description:
     """Return the specs of an env from `adapt`, as its outermost wrapper presents them.
 
     Raises:
-        SpecError: the observation or action is not declared, or a declaration cannot be used.
+        SpecError: a declaration cannot be used.
     """
     return Description(
-        observation=_required(env, "observation"),
-        action=_required(env, "action"),
+        observation=_role_spec(env, "observation"),
+        action=_role_spec(env, "action"),
         reward=_reward(env),
         info=_info(env),
         rooted=isinstance(env.unwrapped, DeclaringEnv) and env.unwrapped._rooted,
@@ -50,7 +50,7 @@ def declared_spec(layer: Any, name: str) -> Spec | None:
     return as_spec(value) if isinstance(value, Spec | gymnasium.Space | dict | tuple) else None
 
 
-def _required(env: Env, role: str) -> Spec:
+def _role_spec(env: Env, role: str) -> Spec:
     try:
         space = getattr(env, f"{role}_space", None)
         outer = None if space is None else from_gymnasium(space)
@@ -62,15 +62,7 @@ def _required(env: Env, role: str) -> Spec:
     # A spec says more than its space does, but holds only while no wrapper has changed that space.
     if inner is not None and (outer is None or outer == from_gymnasium(to_gymnasium(inner))):
         return inner
-    if outer is not None:
-        return outer
-    made = env.unwrapped
-    name = made._class_name() if isinstance(made, DeclaringEnv) else type(made).__name__
-    raise SpecError(
-        f"{name} has no `{role}_space` and no `{role}_spec`. Declare one, or "
-        "subclass EnvBase and call `env.auto_specs_(policy)`, which infers the specs from a short run.",
-        [Problem(role, f"`{role}_space` or `{role}_spec`", "neither", "spec")],
-    )
+    return Undeclared(role) if outer is None else outer
 
 
 def _reward(env: Env) -> Spec:

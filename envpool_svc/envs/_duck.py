@@ -31,9 +31,9 @@ class Adapter(EnvBase):
     def render(self) -> Any:
         return self._inner.render()
 
-    def close(self) -> None:
-        if hasattr(self._inner, "close"):
-            self._inner.close()
+    def close(self) -> Any:
+        # The result is passed on, since that of an `async def close` has yet to be awaited.
+        return self._inner.close() if hasattr(self._inner, "close") else None
 
     def has_wrapper_attr(self, name: str) -> bool:
         return hasattr(self._inner, name) or hasattr(self, name)
@@ -51,11 +51,8 @@ class Adapter(EnvBase):
         # An adapter reads the declarations only when it is made.
         return EnvBase._current_specs(type(self)(self._inner))
 
-    def _class_name(self) -> str:
-        return type(self._inner).__name__
-
     def __str__(self) -> str:
-        return f"<{self._class_name()} instance>"
+        return f"<{type(self._inner).__name__} instance>"
 
 
 class DuckEnv(Adapter):

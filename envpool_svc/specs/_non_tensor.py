@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from envpool_svc.common import plain, unpickle
-from envpool_svc.errors import SpecError
+from envpool_svc.errors import Problem, SpecError
 from envpool_svc.specs._base import Shape, ShapeLike, Spec, as_shape
 from envpool_svc.specs._values import Mismatch, value_text
 
@@ -134,3 +134,25 @@ class NonTensor(Spec):
     def __repr__(self) -> str:
         parts = [repr(self.space)] if self._kind else []
         return f"NonTensor({', '.join([*parts, f'shape={self._shape}'] if self._shape else parts)})"
+
+
+class Undeclared(NonTensor):
+    """The spec of an env's `role`, "observation" or "action", for which it declares no space."""
+
+    def __init__(self, role: str) -> None:
+        super().__init__()
+        self._role = role
+
+    def __getstate__(self) -> dict[str, Any]:
+        return super().__getstate__() | {"_role": self._role}
+
+    def _rand(self, lead: Shape, rng: np.random.Generator) -> Any:
+        role = self._role
+        raise SpecError(
+            f"The env has no `{role}_space`, so there is nothing to draw random {role}s from. "
+            f"Declare one{', or pass a policy' * (role == 'action')}.",
+            [Problem(role, f"`{role}_space` or `{role}_spec`", "neither", "sample")],
+        )
+
+    def _zero(self, lead: Shape) -> Any:
+        return NonTensor()._zero(lead)

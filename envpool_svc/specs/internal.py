@@ -13,6 +13,7 @@ from envpool_svc.specs._conform import (
     split,
 )
 from envpool_svc.specs._description import DISABLED, NEXT_STEP, SAME_STEP, SCALAR_REWARD, Description
+from envpool_svc.specs._non_tensor import Undeclared
 from envpool_svc.specs._tree import children, is_tuple, leaves
 from envpool_svc.specs._values import Mismatch, as_numbers, limits, rounds_integers, value_text
 
@@ -27,6 +28,7 @@ __all__ = [
     "Mismatch",
     "Ranged",
     "Shape",
+    "Undeclared",
     "as_numbers",
     "as_spec",
     "check_values",

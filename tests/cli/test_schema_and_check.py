@@ -59,9 +59,9 @@ def test_a_crash_on_import(command, tmp_path):
     assert rows(command("check", "crashes.py:make", "--json", status=1)) == [("import", "import", None)]
 
 
-def test_an_env_that_the_pool_would_refuse(command):
-    out = command("check", ":WithoutSpaces", status=1).out
-    assert "1 problem" in out and "auto_specs_" in out
+def test_missing_spaces_are_noted(command):
+    out = " ".join(command("check", ":WithoutSpaces").out.split())
+    assert "no `action_space`" in out and "auto_specs_" in out and "No step was checked" in out
 
 
 def test_gymnasiums_own_checker_hides_nothing_for_an_id_with_no_version(command, tmp_path):

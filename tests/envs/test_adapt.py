@@ -8,7 +8,7 @@ from gymnasium import spaces, wrappers
 
 from envpool_svc import EnvBase, SpecError
 from envpool_svc.envs.internal import adapt, describe
-from envpool_svc.specs import Bounded, Categorical, Composite, Unbounded
+from envpool_svc.specs import Bounded, Categorical, Composite, NonTensor, Unbounded
 from tests.envs.samples import Counter, TwoGoals
 
 
@@ -45,9 +45,11 @@ def test_a_duck_typed_env_gets_gymnasiums_methods():
     env.close()
 
 
-def test_an_env_with_no_specs_points_to_auto_specs():
-    with pytest.raises(SpecError, match="auto_specs_"):
-        describe(EnvBase())
+def test_a_missing_space_is_a_non_tensor_that_cannot_be_sampled():
+    described = describe(EnvBase())
+    assert described.observation == described.action == NonTensor()
+    with pytest.raises(SpecError, match="no `action_space`.*pass a policy"):
+        described.action.rand()
 
 
 def test_specs_are_found_through_wrappers_and_a_changed_space_wins():
