@@ -47,7 +47,8 @@ PROMISED_MEMBERS = {
 PROMISED_ARGUMENTS = {
     AsyncEnvPool: "make_env num_workers * num_envs env_kwargs device info_keys extra_keys validate "
     "start_timeout step_timeout close_timeout max_restarts start_method worker_init threads_per_worker "
-    "worker_output sync_timing record_crashes cluster cluster_resources",
+    "worker_output sync_timing concurrent record_crashes cluster cluster_resources",
+    AsyncEnvPool.episodes: "self policy tasks * repeats seed min_get max_steps",
     AsyncEnvPool.reset: "self seed options * env_indices",
     AsyncEnvPool.recv: "self min_get * max_get timeout",
     AsyncEnvPool.rollout: "self steps policy * min_get",

@@ -33,12 +33,14 @@ class Options:
     record_crashes: Any = False
     cluster: str | None = None
     cluster_resources: Mapping[str, float] | None = None
+    concurrent: bool = False
 
     def __post_init__(self) -> None:
         require_choice("validate", self.validate, ("shape", "full"))
         require_choice("start_method", self.start_method, ("forkserver", "spawn"))
         require_choice("worker_output", self.worker_output, ("once", "inherit"))
         require_choice("cluster", self.cluster, (None, "ray"))
+        require_choice("concurrent", self.concurrent, (False, True))
         require_count("max_restarts", self.max_restarts, least=0)
         if self.threads_per_worker is not None:
             require_count("threads_per_worker", self.threads_per_worker)

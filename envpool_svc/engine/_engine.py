@@ -16,6 +16,7 @@ from envpool_svc.config import Options
 from envpool_svc.engine import _reports
 from envpool_svc.engine._agreement import require_agreement
 from envpool_svc.engine._lifecycle import Lifecycle
+from envpool_svc.engine._loans import Loan
 from envpool_svc.engine._supervisor import Supervisor
 from envpool_svc.errors import EnvError, PoolStateError, PoolTimeoutError
 from envpool_svc.exchange import AUTORESET, DEFERRED_AUTORESET, DONE, IS_INIT, Rows, Schema, messages
@@ -27,8 +28,8 @@ if TYPE_CHECKING:
 
 _log = logging.getLogger("envpool_svc")
 
-# The states of an env. DUE follows from the tickets and FINISHED from the table, so neither is stored.
-READY, DUE, FINISHED, UNSET, FAILED, INTERRUPTED, CALLED = range(7)
+# The states of an env. DUE, FINISHED and LEASED follow from the tickets, the table and the loans.
+READY, DUE, FINISHED, UNSET, FAILED, INTERRUPTED, CALLED, LEASED = range(8)
 NEED_RESET = (FINISHED, UNSET, FAILED, INTERRUPTED, CALLED)
 _WHY_NOT = {
     DUE: remedies.IS_IN_FLIGHT,
@@ -37,6 +38,7 @@ _WHY_NOT = {
     FAILED: remedies.HAS_FAILED,
     INTERRUPTED: remedies.WAS_INTERRUPTED,
     CALLED: remedies.WAS_CALLED,
+    LEASED: remedies.IS_LEASED,
 }
 
 
@@ -58,7 +60,7 @@ class Engine:
     def __init__(self, transport: Transport, options: Options, crashes: Crashes | None = None) -> None:
         """Build the envs and allocate their table. The transport is closed if that fails."""
         self.transport, self.tickets = transport, transport.tickets
-        self.supervisor = Supervisor(transport, options.max_restarts, options.info, crashes)
+        self.supervisor = Supervisor(transport, options, crashes)
         self.lifecycle = Lifecycle(self.supervisor)
         self.num_envs = transport.shares[-1].stop
         self.all_envs = range(self.num_envs)
@@ -151,7 +153,7 @@ class Engine:
             or (may_be_finished and 1 in self.table[DONE].tobytes())
         ):
             self._check_states(rows, (FINISHED,) if mode >= DEFERRED_AUTORESET else ())
-        return self._pack_objects(rows, actions) if self._has_object_actions else None
+        return self.pack_objects(rows, actions) if self._has_object_actions else None
 
     def submit(
         self,
@@ -189,6 +191,8 @@ class Engine:
         require_timeout(timeout)
         supervisor, tickets = self.supervisor, self.tickets
         self.begin()
+        if supervisor.loans:
+            among = np.setdiff1d(self.listed(among), list(supervisor.loans))
         due = tickets.count_due(among)
         if not tickets.all_done():
             self._await_some(least, due, timeout, among)
@@ -221,6 +225,7 @@ class Engine:
         seeds = seed_list(seed, envs)
         given = dict(zip(envs, zip(seeds, options_list(options, envs), strict=True), strict=True))
         seeds_all = len(envs) == self.num_envs and None not in seeds
+        self.require_unleased(rows)
         self.begin()
         self._discard_steps(rows, "A reset")
         for worker, own in self.transport.by_worker(rows).items():
@@ -239,7 +244,8 @@ class Engine:
 
     def waive_first_reset(self) -> None:
         """Let envs step that have never been reset. Whether that is an error is then up to them."""
-        self._state_array[self._state_array == UNSET] = READY
+        if not self.supervisor.loans:
+            self._state_array[self._state_array == UNSET] = READY
 
     def report(self, rows: Rows) -> None:
         """Raise what the last `reset` of `rows` left to raise: an env's error, or a warning."""
@@ -272,6 +278,32 @@ class Engine:
             text = f"The result of {label} cannot be unpickled here: {error!r}"
             raise EnvError(text, self.listed(rows)) from error
 
+    def lend(self, envs: Sequence[int], holder: object, exclusive: bool) -> list[Loan]:
+        """Put envs in the hands of `holder`. For the pool's own calls they then need a reset."""
+        rows, loans = np.array(envs, np.intp), self.supervisor.loans
+        if self.background or any(loans[env].is_exclusive for env in envs if env in loans):
+            self.require(rows, *range(LEASED))
+        self.require_usable()
+        self._state_array[rows] = UNSET
+        self.supervisor.pop_faults(rows)
+        for env in envs:
+            loan = loans.setdefault(env, Loan())
+            loan.holder, loan.is_exclusive = holder, exclusive
+        return [loans[env] for env in envs]
+
+    def require_single_envs(self, call: str) -> None:
+        """Raise if the envs are batched, so that `call` cannot reset and step them one by one."""
+        if self.layout.is_batched:
+            raise PoolStateError(
+                f"{call} resets and steps envs one by one, which batched envs cannot do. Use rollout() or "
+                "evaluate(), or make the pool from single envs, without batched=True."
+            )
+
+    def require_unleased(self, rows: Rows) -> None:
+        """Raise if one of `rows` is leased."""
+        if self.supervisor.loans:
+            self.require(rows, *range(LEASED))
+
     def outdate(self, rows: Rows) -> None:
         """Have `rows` need a reset, because a remote call is about to move their envs on."""
         envs = np.asarray(self.listed(rows), np.intp)
@@ -279,6 +311,7 @@ class Engine:
 
     def abandon(self, rows: Rows) -> None:
         """Wait for and discard the steps of `rows`, which need a reset from now until `resume`."""
+        self.require_unleased(rows)
         self.begin()
         self._discard_steps(rows, "Loading a state")
         self._state_array[... if rows is None else rows] = INTERRUPTED
@@ -320,19 +353,27 @@ class Engine:
     def _discard_steps(self, rows: Rows, cause: str) -> None:
         self._settle(rows)
         self.tickets.take(rows)
+        self.supervisor.loans.end(self.listed(rows))
         if unreported := self.supervisor.pop_faults(rows):
             _log.warning(_reports.env_error(unreported, self.transport, f"{cause} discarded that step."))
 
     def _settle(self, rows: Rows) -> None:
-        """Wait until the workers of `rows` have nothing left to do."""
-        workers = list(self.transport.by_worker(rows))
-        self.lifecycle.wait(lambda: any(map(self.transport.is_busy, workers)))
+        """Wait until the workers of `rows` have nothing left to do that these envs would wait behind."""
+        workers, pending = list(self.transport.by_worker(rows)), self.transport.pending
+        if self.supervisor.is_concurrent:
+            self.lifecycle.wait(
+                lambda: self.tickets.count_in_flight(rows) or any(pending[w] for w in workers)
+            )
+        else:
+            self.lifecycle.wait(lambda: any(map(self.transport.is_busy, workers)))
 
     def _current_states(self) -> np.ndarray:
         states = self._state_array.copy()
         if self._may_be_finished:
             states[(self.table[DONE] & ~self.table[IS_INIT])[:, 0] & (states == READY)] = FINISHED
         states[self.tickets.due()] = DUE
+        if loans := self.supervisor.loans:
+            states[list(loans)], states[loans.exclusive()] = UNSET, LEASED
         return states
 
     def _check_states(self, rows: Rows, also: Sequence[int]) -> None:
@@ -362,7 +403,7 @@ class Engine:
 
     def _too_few(self, least: int, due: int, arrived: int, timeout: float | None, among: Rows) -> Exception:
         if due < least:
-            self._check_states(None, (DUE, FINISHED, UNSET, FAILED, CALLED))
+            self._check_states(None, (DUE, FINISHED, UNSET, FAILED, CALLED, LEASED))
             return PoolStateError(
                 f"recv() would wait for ever: it needs {least} results, and {due} steps are in flight. "
                 "Call send() first, or lower min_get."
@@ -375,7 +416,8 @@ class Engine:
         )
         return remedies.advised(error, remedies.RECV_AGAIN, " ")
 
-    def _pack_objects(self, rows: Rows, actions: Sequence[np.ndarray]) -> dict[int, messages.Objects]:
+    def pack_objects(self, rows: Rows, actions: Sequence[np.ndarray]) -> dict[int, messages.Objects]:
+        """Return, by worker, the pickles of the actions that are objects. This needs no lock."""
         requests: dict[int, messages.Objects] = {}
         for field, values in zip(self.layout.actions, actions, strict=True):
             for env, value in () if field.shared else zip(self.listed(rows), values, strict=True):

@@ -34,12 +34,14 @@ class Lifecycle:
         lock: held by the engine's callers.
         busy: set while a call changes the bookkeeping. If the next call finds it set, that one was cut short.
         unusable: what every call raises from now on.
+        on_close: functions to call once the workers have ended.
     """
 
     def __init__(self, supervisor: Supervisor) -> None:
         self.lock = threading.RLock()
         self.busy = False
         self.unusable: EnvPoolError | None = None
+        self.on_close: list[Callable[[], None]] = []
         self._supervisor = supervisor
         self._must_close = False
         self._is_closed = False
@@ -117,6 +119,8 @@ class Lifecycle:
         finally:
             if has_lock:
                 self.lock.release()
+            while self.on_close:
+                self.on_close.pop()()
 
     def _is_reentered(self) -> bool:
         """Whether another call of this lifecycle or its engine is further down this thread's stack."""

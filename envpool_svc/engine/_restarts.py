@@ -73,8 +73,13 @@ class Restarts:
             self.entropy[worker] += (1,)
         return self.entropy.get(worker)
 
-    def revival(self, envs: Sequence[int], stepping: Collection[int], *, rebuild: bool) -> Revive:
-        """Put back the last good rows of those `stepping`, and return the request to revive `envs`."""
+    def revival(
+        self, envs: Sequence[int], stepping: Collection[int], lent: Collection[int], *, rebuild: bool
+    ) -> Revive:
+        """Put back the last good rows of those `stepping`, and return the request to revive `envs`.
+
+        Those `lent` are not reset, since only their holders know the options that a reset may need.
+        """
         rows, torn = list(envs), list(stepping)
         shared = {METERS: self._table[METERS][rows]}
         for key, kept in self._last_good.items():
@@ -88,4 +93,5 @@ class Restarts:
             entropy = (self.seeds[env], env) if env in self.seeds else None
             self.seeds[env] = int(np.random.SeedSequence(entropy).generate_state(1)[0]) >> 1
         attributes = [list(self.attributes.get(env, {}).values()) for env in envs]
-        return Revive(rows, rebuild, [self.seeds[env] for env in envs], attributes, shared)
+        seeds = [None if env in lent else self.seeds[env] for env in envs]
+        return Revive(rows, rebuild, seeds, attributes, shared)

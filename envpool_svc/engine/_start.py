@@ -60,4 +60,8 @@ def _transport(plan: Plan, options: Options) -> Transport:
     factories = Factories(
         plan.factories.__getitem__, lambda at: copy.deepcopy(dict(plan.kwargs[at])), plan.choices
     )
+    if options.concurrent:
+        from envpool_svc.transports.inprocess_concurrent import ConcurrentInProcess
+
+        return ConcurrentInProcess(factories, plan.num_envs, plan.worker_init, options.close_seconds)
     return InProcess(factories, plan.num_envs, plan.worker_init)

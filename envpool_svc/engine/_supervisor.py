@@ -10,14 +10,16 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from envpool_svc.common import numbered, plain, unpickle
-from envpool_svc.common.remedies import NEW_POOL, RESTARTED, advised
+from envpool_svc.common.remedies import NEW_POOL, RESTARTED, WAS_INTERRUPTED, advised
+from envpool_svc.config import Options
 from envpool_svc.engine import _reports
 from envpool_svc.engine._agreement import require_agreement
 from envpool_svc.engine._context import Context
+from envpool_svc.engine._loans import Loans
 from envpool_svc.engine._rebuilds import Rebuilds
 from envpool_svc.engine._reports import Fault, Faults
 from envpool_svc.engine._restarts import Restarts
-from envpool_svc.errors import EnvPoolError, LimitError, Problem, SpecError
+from envpool_svc.errors import EnvPoolError, LimitError, PoolStateError, Problem, SpecError
 from envpool_svc.exchange import METERS, WHOLE_INFO, Layout, Rows, Table, final, messages, name
 from envpool_svc.exchange.messages import Attach, Build, Raised, Refused, Reset, Revive, Settings
 from envpool_svc.relays import WarningLog, deliver_record
@@ -46,6 +48,7 @@ class Supervisor:
         faults: the envs that failed and were not restarted, each with its worker and report.
         answers: the pickled results of a call, by env.
         collected: the parts of a rollout, by worker.
+        loans: the envs that are lent. What comes back for their tickets goes there instead.
         deaths: the workers that ended and were not restarted.
         lost_call: the error for a call that ended its worker, which was then restarted.
         on_span: called with each Span, while the workers' settings ask for them.
@@ -53,14 +56,14 @@ class Supervisor:
         fatal: a fault other than a death, which the pool cannot get past.
     """
 
-    def __init__(
-        self, transport: Transport, max_restarts: int, info: Composite, crashes: Crashes | None
-    ) -> None:
+    def __init__(self, transport: Transport, options: Options, crashes: Crashes | None) -> None:
+        self.is_concurrent = options.concurrent
         self.transport, self.tickets, self.shares = transport, transport.tickets, transport.shares
         self.worker_of = [worker for worker, share in enumerate(self.shares) for _ in share]
         self.faults: Faults = {}
         self.answers: dict[int, bytes] = {}
         self.collected: dict[int, messages.Collected] = {}
+        self.loans = Loans()
         self.deaths: dict[int, Death] = {}
         self.fatal: EnvPoolError | None = None
         self.lost_call: EnvPoolError | None = None
@@ -68,11 +71,11 @@ class Supervisor:
         self.info_keys: set[str] = set()
         self.on_span: Callable[[int, messages.Span], None] = lambda worker, span: None
         self.warnings = WarningLog()
-        self.restarts = Restarts(max_restarts, len(self.shares))
+        self.restarts = Restarts(options.max_restarts, len(self.shares))
         self.context = Context(self.shares)
         self.layout: Layout | None = None
 
-        self._info, self._crashes = info, crashes
+        self._info, self._crashes = options.info, crashes
         self._table = Table()
         self._rebuilds = Rebuilds(self.shares)
         self._unpickled: dict[bytes, Description] = {}
@@ -146,6 +149,8 @@ class Supervisor:
         self.transport.forget()
         self.tickets.cancel()
         self.faults.clear()
+        for env, loan in self.loans.items():
+            loan.holder, loan.lost = None, PoolStateError(f"env {env}: {WAS_INTERRUPTED}", [env])
         self._unsettled.update(range(len(self.shares)))
         for pending in self.transport.pending:
             # A worker goes on with an interrupted `set_attr`, but its answers will be ignored.
@@ -193,11 +198,16 @@ class Supervisor:
             return
         if type(request := self.transport.pending[worker].popleft()) is Revive:
             self._reviving.discard(worker)
-            if request.rebuild:
+            # Envs that go their own ways often fail between two steps of a neighbour, which proves nothing.
+            if request.rebuild and not (self.is_concurrent or self.loans):
                 self._rebuilds.finish(worker, request.envs)
 
     def _on_answer(self, worker: int, answer: messages.Answer) -> None:
-        if worker not in self._unsettled:
+        if worker in self._unsettled:
+            return
+        if answer.in_step:
+            self.loans[answer.env].answer = answer.value
+        else:
             self.answers[answer.env] = answer.value
             # At once, since the worker may die while others are still busy with the call.
             self.restarts.keep_call(self.transport.pending[worker][0], [answer.env])
@@ -223,12 +233,12 @@ class Supervisor:
             self.deaths[worker] = death
             return
         self._reviving.add(worker)
-        if death.phase == "call" and self.transport.pending[worker]:
+        if death.phase == "call" and (call := next(filter(_is_call, pending), None)):
             # Repeating it would most likely end the replacement too.
-            self.transport.pending[worker].popleft()
+            pending.remove(call)
             self.lost_call = advised(_reports.death_error({worker: death}, self.transport), RESTARTED)
-        self._log_restart(worker, _reports.death_error({worker: death}, self.transport))
-        self._replace(worker)
+        self._log_restart(worker, cause := _reports.death_error({worker: death}, self.transport))
+        self._replace(worker, cause)
 
     def _on_fault(self, worker: int, fault: Fault) -> None:
         if worker in self._unsettled:
@@ -247,19 +257,24 @@ class Supervisor:
         ):
             self._replace_after_rebuild(worker, _reports.env_error(faults, self.transport))
             return
-        has_started, is_call = self.layout is not None, isinstance(request, _CALLS)
+        loan = self.loans.get(env) if fault.in_step else None
+        has_started, is_call = self.layout is not None, loan.is_calling if loan else _is_call(request)
         restarts = has_started and isinstance(fault, Raised) and not is_call and self.restarts.spend(worker)
         if restarts and isinstance(fault, Raised):
-            self._log_restart(worker, _reports.env_error(faults, self.transport))
+            self._log_restart(worker, cause := _reports.env_error(faults, self.transport))
+            self.loans.lose([env], cause)
             self._rebuilds.begin(env, fault.origin)
         if has_started and isinstance(request, _SET_UP):
             if restarts:
-                self._replace(worker)
+                self._replace(worker, cause)
             else:
                 error = _reports.env_error(faults, self.transport, "The env could not be rebuilt.")
                 self.fatal = self.fatal or advised(error, NEW_POOL, " ")
         elif not restarts:
-            self.faults.update(faults)
+            if loan:
+                loan.error = _reports.env_error(faults, self.transport)
+            else:
+                self.faults.update(faults)
             self.tickets.finish([env] * fault.in_step, perf_counter())
         elif isinstance(request, Reset):
             self._revive(worker, [env], [], rebuild=True)
@@ -278,16 +293,19 @@ class Supervisor:
             self.restarts.counts[worker],
             str(cause),
         )
-        self._replace(worker)
+        self._replace(worker, cause)
 
-    def _replace(self, worker: int) -> None:
+    def _replace(self, worker: int, cause: EnvPoolError | None = None) -> None:
         """Start a new worker, and give it the old one's unfinished work. Its steps come back as lost."""
         self._reviving.add(worker)
         self._replaced.add(worker)
         self._rebuilds.forget(worker)
         share, pending = self.shares[worker], self.transport.pending[worker]
-        # Actions belong to a step that is now lost, and must not be taken for those of the next.
-        unfinished = [request for request in pending if not isinstance(request, (*_SET_UP, messages.Actions))]
+        if cause:
+            self.loans.lose(share, cause)
+        # These belong to a step that is now lost, and must not be taken for those of the next.
+        dropped = (*_SET_UP, messages.Actions, messages.Instead)
+        unfinished = [request for request in pending if not isinstance(request, dropped)]
         pending.clear()
         self._unsettled.discard(worker)
         self.launch(worker, self.restarts.next_entropy(worker))
@@ -305,7 +323,7 @@ class Supervisor:
 
         Such a step comes back as lost if it `is_torn`. Otherwise it lacks only its automatic reset.
         """
-        revive = self.restarts.revival(envs, stepping if is_torn else [], rebuild=rebuild)
+        revive = self.restarts.revival(envs, stepping if is_torn else [], self.loans, rebuild=rebuild)
         self.context.keep_seeds(envs, revive.seeds, uncounted=1)
         self.transport.request(worker, revive)
         rows = np.array(stepping, np.intp)
@@ -357,6 +375,10 @@ class Supervisor:
     def _on_settled(self, worker: int, settled: messages.Settled) -> None:
         if settled.serial == self._settings.serial:
             self._unsettled.discard(worker)
+
+
+def _is_call(request: object) -> bool:
+    return isinstance(request, _CALLS)
 
 
 def _is_rebuild(request: object) -> bool:

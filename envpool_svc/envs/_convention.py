@@ -30,7 +30,7 @@ _OLD_WRAPPER = (
     "The wrapper {} looks like the old Gym API. Its `step` must take five values from the env inside: "
     "`observation, reward, terminated, truncated, info`."
 )
-_ASYNC = "The env has an `async def {0}`, and nothing awaits it. Make it a plain `def {0}`."
+_ASYNC = "The env has an `async def {0}`, which only a pool with concurrent=True awaits."
 
 
 def bad_reset(result: Any) -> Mismatch:

@@ -120,6 +120,11 @@ class Tickets:
         rows = is_there.nonzero()[0] if among is None else among[is_there[among]]
         return rows[self.finished_at[rows].argsort(kind="stable")]
 
+    def not_in_flight(self, among: np.ndarray) -> np.ndarray:
+        """Return those of some envs that have no step in flight, the earliest to finish first."""
+        rows = among[self._sent_array[among] == self._done_array[among]]
+        return rows[self.finished_at[rows].argsort(kind="stable")]
+
     def detach(self) -> None:
         """Let go of the segment."""
         self._use(mmap.mmap(-1, self.size(self._envs), mmap.MAP_PRIVATE))

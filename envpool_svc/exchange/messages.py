@@ -28,6 +28,13 @@ def pack(value: object) -> bytes:
     return data
 
 
+class Timeouts(NamedTuple):
+    """The seconds that one env's factory, and its other calls, may take."""
+
+    start: float | None = None
+    step: float | None = None
+
+
 class Recipe(NamedTuple):
     """All that a worker needs before it can build its envs."""
 
@@ -39,6 +46,7 @@ class Recipe(NamedTuple):
     registrations: Any
     script: bytes  # The state of the caller's process that envs may read.
     imports: Sequence[str] = ()
+    concurrent: Timeouts | None = None  # Given if envs wait side by side. The worker then times each.
 
 
 # Requests from the parent. A worker answers each of these with DONE.
@@ -119,12 +127,18 @@ class LoadRows(NamedTuple):
     saved: list[bytes]
 
 
+class Instead(NamedTuple):
+    """Requests, each for one env, that are carried out in the place of that env's next step."""
+
+    requests: list[Reset | Call]
+
+
 class Revive(NamedTuple):
     """Makes envs usable after a fault. The next step of each is marked as lost."""
 
     envs: Sequence[int]
     rebuild: bool
-    seeds: list[int]
+    seeds: list[int | None]  # An env with None is not reset.
     attributes: list[list[bytes]]  # The arguments of each `set_attr` so far.
     rows: dict[Key, Any]  # Their last good rows, which replace any half-written ones.
 
@@ -171,6 +185,16 @@ class Described(NamedTuple):
 class Answer(NamedTuple):
     env: int
     value: bytes
+    in_step: bool = False  # Whether the call took the place of a step.
+
+
+class Stuck(NamedTuple):
+    """An env has outlasted `setting`, and only the end of its worker can stop it."""
+
+    env: int
+    phase: str
+    setting: str
+    stack: str
 
 
 class InfoKeys(NamedTuple):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -9,16 +10,18 @@ import torch
 from tensordict import TensorDict, is_tensor_collection
 
 from envpool_svc.driver import Codec, Driver
-from envpool_svc.engine import FINISHED, NEED_RESET
+from envpool_svc.engine import DUE, FINISHED, NEED_RESET
 from envpool_svc.exchange import NO_AUTORESET, Rows
 from envpool_svc.inputs import bad_input, require_evaluation_fits, require_rollout_fits
 from envpool_svc.rollouts import (
     Actor,
     Collection,
+    EpisodeLoop,
     Policy,
     ShippedPolicy,
     evaluate,
     evaluate_in_workers,
+    plays,
     rollout,
 )
 from envpool_svc.tensors import (
@@ -133,6 +136,20 @@ class Front:
     def clone(self, source: int, rows: np.ndarray) -> None:
         if self._carried.keys and len(rows):
             self._carried.put(rows, self._carried.get(np.full(len(rows), source)))
+
+    def episodes(
+        self,
+        policy: Policy | None,
+        tasks: Iterator[Any],
+        repeats: int,
+        seed: int | None,
+        min_get: int,
+        max_steps: int | None,
+    ) -> EpisodeLoop:
+        self._engine.require(None, DUE, *NEED_RESET)
+        carried = Held(self._engine.num_envs, sparse=True)
+        actor = self._actor(policy, carried)
+        return EpisodeLoop(self._driver, actor, carried, plays(tasks, repeats, seed), min_get, max_steps)
 
     def _actor(self, policy: Policy | None, carried: Held) -> Actor:
         return Actor(self._inputs, self._outputs, self._driver.random, policy, carried)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 import sys
 import weakref
-from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Literal
 
 from envpool_svc.errors import EnvPoolError
@@ -18,6 +18,7 @@ from envpool_svc.common import require_choice, require_count
 from envpool_svc.config import Options, Plan, default_start_method, info_spec
 from envpool_svc.driver import Driver, calls
 from envpool_svc.engine import start
+from envpool_svc.leases import Lease, Lender
 
 if TYPE_CHECKING:
     import os
@@ -74,6 +75,7 @@ class AsyncEnvPool:
         threads_per_worker: int | None = None,
         worker_output: Literal["once", "inherit"] = "once",
         sync_timing: bool = False,
+        concurrent: bool = False,
         record_crashes: bool | str | os.PathLike[str] = False,
         cluster: Literal["ray"] | None = None,
         cluster_resources: Mapping[str, float] | None = None,
@@ -90,6 +92,7 @@ class AsyncEnvPool:
             start_method=start_method or default_start_method(),
             threads_per_worker=threads_per_worker,
             worker_output=worker_output,
+            concurrent=concurrent,
             record_crashes=record_crashes,
             cluster=cluster,
             cluster_resources=cluster_resources,
@@ -103,6 +106,7 @@ class AsyncEnvPool:
         self._made_front: Front | None = None
         self._engine = start(plan, options)
         self._driver = Driver(self._engine, device, sync_timing)
+        self._lender = Lender(self._driver)
         weakref.finalize(self, self._engine.close, deliver_warnings=False)
 
     @property
@@ -211,6 +215,7 @@ class AsyncEnvPool:
         steps = require_count("steps", steps)
         _require_policy(policy)
         if in_workers:
+            self._require_taking_turns("in_workers=True")
             if min_get is not None:
                 raise ValueError(
                     "min_get cannot go with in_workers=True, where no env waits for another worker"
@@ -234,6 +239,7 @@ class AsyncEnvPool:
 
         steps = require_count("steps", steps)
         _require_policy(policy)
+        self._require_taking_turns("stream()")
         return stream(self._engine, lambda: self._front.collect(steps, policy))
 
     def evaluate(
@@ -246,8 +252,47 @@ class AsyncEnvPool:
         """
         episodes = require_count("episodes", episodes)
         _require_policy(policy)
+        if in_workers:
+            self._require_taking_turns("in_workers=True")
         with self._engine.lock:
             return self._front.evaluate(policy, episodes, seed, in_workers)
+
+    def episodes(
+        self,
+        policy: Policy | None,
+        tasks: Iterable[Mapping[str, Any] | None],
+        *,
+        repeats: int = 1,
+        seed: int | None = None,
+        min_get: int = 1,
+        max_steps: int | None = None,
+    ) -> Iterator[TensorDict]:
+        """Play each task `repeats` times, and yield the episodes as they end, as transitions `[T]`.
+
+        A task is the options of a reset, and task `k` is seeded `seed + k`. `tasks` is read as envs become
+        free. The policy sees at least `min_get` rows while that many are playing. Afterwards the envs need
+        a reset.
+
+        Raises:
+            EnvError, SpecError, WorkerDiedError: an env failed. The message names its task.
+        """
+        if isinstance(tasks, Mapping | str) or not isinstance(tasks, Iterable):
+            raise TypeError(f"tasks must be an iterable of reset options, not {type(tasks).__name__}")
+        _require_policy(policy)
+        self._engine.require_single_envs("episodes()")
+        repeats, min_get = require_count("repeats", repeats), require_count("min_get", min_get)
+        seed = None if seed is None else require_count("seed", seed, least=0)
+        max_steps = None if max_steps is None else require_count("max_steps", max_steps)
+        with self._engine.lock:
+            return self._front.episodes(policy, iter(tasks), repeats, seed, min_get, max_steps).run(self)
+
+    def lease(self) -> Lease:
+        """Return an async context manager that waits for a free env, and gives it back afterwards.
+
+        The env has awaitable `reset`, `step` and `call`, with Gymnasium's tuples. Its holder must reset it.
+        """
+        self._engine.require_single_envs("lease()")
+        return Lease(self._lender, self)
 
     def call(self, name: str, /, *args: Any, env_indices: Indices = None, **kwargs: Any) -> list[Any]:
         """Call a method of each env, through any wrappers. Steps in flight finish first, and are kept."""
@@ -349,6 +394,13 @@ class AsyncEnvPool:
 
     def __reduce__(self) -> Any:
         raise TypeError("An AsyncEnvPool cannot be pickled or copied. Make one in the process that uses it.")
+
+    def _require_taking_turns(self, what: str) -> None:
+        if self._engine.supervisor.is_concurrent:
+            raise ValueError(
+                f"{what} steps a worker's envs in lockstep, so it cannot go with concurrent=True. "
+                "Use rollout(min_get=...) or episodes()."
+            )
 
     @property
     def _front(self) -> Front:

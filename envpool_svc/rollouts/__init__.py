@@ -2,6 +2,7 @@
 
 from envpool_svc.rollouts._actor import Actor, Policy
 from envpool_svc.rollouts._collection import Collection
+from envpool_svc.rollouts._episodes import EpisodeLoop, plays
 from envpool_svc.rollouts._evaluate import evaluate, evaluate_in_workers
 from envpool_svc.rollouts._rollout import rollout
 from envpool_svc.rollouts._shipping import ShippedPolicy
@@ -10,10 +11,12 @@ from envpool_svc.rollouts._stream import stream
 __all__ = [
     "Actor",
     "Collection",
+    "EpisodeLoop",
     "Policy",
     "ShippedPolicy",
     "evaluate",
     "evaluate_in_workers",
+    "plays",
     "rollout",
     "stream",
 ]

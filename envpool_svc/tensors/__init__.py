@@ -7,7 +7,7 @@ from envpool_svc.tensors._inputs import Input, Inputs, pool_inputs
 from envpool_svc.tensors._outputs import Outputs, pool_outputs
 from envpool_svc.tensors._roots import Roots
 from envpool_svc.tensors._store import Held, LeafStore, as_leaves
-from envpool_svc.tensors._tensordicts import Leaves, flat_key, non_tensor
+from envpool_svc.tensors._tensordicts import Leaves, flat_key, non_tensor, path
 
 __all__ = [
     "Held",
@@ -23,6 +23,7 @@ __all__ = [
     "flat_key",
     "non_tensor",
     "parse_device",
+    "path",
     "pool_inputs",
     "pool_outputs",
     "resolve_device",

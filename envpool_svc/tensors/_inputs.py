@@ -16,9 +16,10 @@ from envpool_svc.errors import SchemaKeyError
 from envpool_svc.exchange import DONE, ENV_INDEX, REWARD, Key, Layout, Rows, Schema, name
 from envpool_svc.inputs import FEW, ActionCheck, as_numpy, bad_input, select, split_actions
 from envpool_svc.specs import Composite
-from envpool_svc.specs.internal import value_text
+from envpool_svc.specs.internal import Undeclared, value_text
 from envpool_svc.tensors._device import download, upload
 from envpool_svc.tensors._tensordicts import FlatKey, Leaves, flat_key, flatten, path
+from envpool_svc.tensors._undeclared import with_plain_actions
 
 _MAX_SORTINGS = 64
 
@@ -60,6 +61,8 @@ class Inputs:
         spec = layout.description.action
         # The names at the top of nested bare actions, which tell those from a batch.
         self._own_names = set(spec) if isinstance(spec, Composite) and layout.action_root else set()
+        self._is_undeclared = isinstance(spec, Undeclared)
+        self._must_convert = bool(self._own_names) or self._is_undeclared
         self._sortings: dict[tuple[Any, ...], Sorting] = {}
         self._bare = self._sort(dict(self._checks), carry=False)
 
@@ -81,7 +84,7 @@ class Inputs:
             SchemaKeyError: a key is missing or unknown.
             SpecError: a value is wrong.
         """
-        if type(batch) is not TensorDict or self._own_names:
+        if type(batch) is not TensorDict or self._must_convert:
             batch = self._as_batch(batch)
         is_bare = type(batch) is dict
         if not is_bare and len(size := batch.batch_size) > 1:
@@ -106,6 +109,8 @@ class Inputs:
 
     def _as_batch(self, given: Any) -> TensorDictBase | Leaves:
         layout = self._layout
+        if self._is_undeclared:
+            given = with_plain_actions(given, self._device)
         if is_tensor_collection(given):
             if not (self._own_names and set(given.keys()) == self._own_names) or "action" in self._own_names:
                 return given

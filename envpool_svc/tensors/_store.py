@@ -58,6 +58,13 @@ class LeafStore:
             else:
                 _indexable(column)[_beside(column, index, moved)] = _indexable(value)
 
+    def grow(self, rows: int) -> None:
+        """Extend the first dimension to `rows`."""
+        kept, self._shape = self._shape[0], (rows, *self._shape[1:])
+        for key, column in self.columns.items():
+            self.columns[key] = _blank((rows,), column)
+            self.columns[key][:kept] = column
+
     def clear(self, key: FlatKey, index: Index) -> None:
         """Put some rows of a column back to zeros."""
         column = _indexable(self.columns[key])
@@ -100,6 +107,12 @@ class Held:
         self._store = LeafStore((self._num_envs,))
         self.keys = self._store.columns.keys()
         self._present: dict[FlatKey, np.ndarray] = {}  # Only for keys that some write lacked.
+
+    def grow(self, rows: int) -> None:
+        """Make room for `rows` rows. The new ones have not been put."""
+        added, self._num_envs = rows - self._num_envs, rows
+        self._store.grow(rows)
+        self._present = {key: np.pad(present, (0, added)) for key, present in self._present.items()}
 
     def drop(self, rows: Rows) -> None:
         """Drop some rows, or all."""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import abc
+import select
 from collections import deque
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -10,6 +11,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from envpool_svc.exchange import Layout, Rows, Table, Tickets
+
+_POLL_SECONDS = 0.002
 
 Event = tuple[int, Any]
 """A worker, and what it sent: one of `messages`, a Death, or None when it has finished a request."""
@@ -69,6 +72,12 @@ class Transport(abc.ABC):
         """Send a worker a request from `messages`. This never blocks."""
         self.pending[worker].append(request)
         self._send(worker, request)
+
+    def idle(self, timeout: float, waker: int) -> None:
+        """Sleep until `receive` may have events, or the descriptor `waker` can be read. It needs no lock."""
+        poller = select.poll()
+        poller.register(waker, select.POLLIN)
+        poller.poll(min(timeout, _POLL_SECONDS) * 1000)
 
     @abc.abstractmethod
     def _send(self, worker: int, request: Any) -> None: ...

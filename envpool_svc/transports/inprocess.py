@@ -53,6 +53,10 @@ class InProcess(Transport):
         events, self._events = self._events, []
         return events
 
+    def idle(self, timeout: float, waker: int) -> None:
+        if not self._events:
+            super().idle(timeout, waker)
+
     def forget(self) -> None:
         self._events = []
 

@@ -32,13 +32,19 @@ def work(process: Process, slot: int, commands: int, factories: Factories | None
             importlib.import_module(module)
 
     board = _segment.map_boards(inherited.segment, inherited.boards)[slot]
-    runner = Runner(
-        factories or Factories.from_recipe(recipe, process.world),
-        board,
-        process.send,
-        map_table,
-        prepare,
-        Generators(process.world.seeds, (recipe.envs.start, process.sender)).seed,
-    )
-    listen(process, slot, commands, runner)
+    factories = factories or Factories.from_recipe(recipe, process.world)
+    seed = Generators(process.world.seeds, (recipe.envs.start, process.sender)).seed
+    if timeouts := recipe.concurrent:
+        # Imported only here, since no other worker needs asyncio.
+        from envpool_workers import _concurrent_listener, concurrent
+
+        _concurrent_listener.listen(
+            process,
+            commands,
+            lambda emit: concurrent.ConcurrentRunner(
+                factories, board, emit, map_table, timeouts, prepare, seed
+            ),
+        )
+    else:
+        listen(process, slot, commands, Runner(factories, board, process.send, map_table, prepare, seed))
     board[_segment.PHASE] = _segment.EXIT

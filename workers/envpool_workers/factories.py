@@ -45,7 +45,7 @@ class Factories:
     def finished_by(self, finish: Callable[[int, object], object]) -> Factories:
         """Return factories that give `finish(env_index, made)` in the place of what these make."""
         finished = copy.copy(self)
-        finished._finish = finish
+        finished._finish = lambda env, made: finish(env, self._finish(env, made))
         return finished
 
     def load(self, index: int) -> Callable[..., object]:

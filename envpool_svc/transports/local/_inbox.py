@@ -56,6 +56,13 @@ class Inbox:
         self._waited = perf_counter() - began
         return self._read(events) if events else ()
 
+    def idle(self, timeout: float, waker: int, full_pipes: Sequence[int]) -> None:
+        """Sleep until there are packets, `waker` can be read or a pipe has room. Any thread may call this."""
+        poller = select.poll()
+        for fd in (self._replies, waker, *full_pipes):
+            poller.register(fd, select.POLLOUT if fd in full_pipes else select.POLLIN)
+        poller.poll(timeout * 1000)
+
     def _read(self, events: list[tuple[int, int]]) -> Sequence[tuple[int, int, bytes]]:
         if (self._replies, select.POLLIN) in events:
             return self._reader.feed(os.read(self._replies, wire.READ_SIZE))

@@ -17,7 +17,7 @@ from typing import Any
 from envpool_svc.config import Options
 from envpool_svc.exchange import segment as _segment
 from envpool_svc.exchange import wire
-from envpool_svc.exchange.messages import Close, Exited, Logged, Started
+from envpool_svc.exchange.messages import Close, Exited, Logged, Started, Stuck
 from envpool_svc.relays import OutputRelay, Printer
 from envpool_svc.transports._base import Death, Event
 from envpool_svc.transports.local import _causes, _tree
@@ -136,6 +136,8 @@ class Processes:
         elif isinstance(message, Started):
             process.pid = message.pid
             self._ask_for_launches()
+        elif isinstance(message, Stuck):
+            self._kill(process, _causes.timed_out(message.setting, message.stack, message.phase, message.env))
         elif isinstance(message, Exited):
             self._bury(process, process.verdict or _causes.exited(message.status, *self._doing(process)))
         else:
@@ -230,7 +232,11 @@ class Processes:
         if process.pid is None:
             self._lose_tree(lambda *doing: _causes.timed_out(setting, stack, *doing))
             return
-        process.verdict = _causes.timed_out(setting, stack, *self._doing(process))
+        self._kill(process, _causes.timed_out(setting, stack, *self._doing(process)))
+
+    def _kill(self, process: _Process, verdict: Death) -> None:
+        assert process.pid
+        process.verdict = verdict
         process.gone_at = self._clock.now() + _KILL_REPORT_SECONDS
         _tree.kill_group(process.pid)
 
@@ -264,7 +270,9 @@ class Processes:
             return "exit", None
         if phase == _segment.IDLE:
             return ("idle" if process.is_built else "import"), None
-        return _segment.PHASE_NAMES[phase], self._shares[process.worker][int(board[_segment.ENV])]
+        # A worker whose envs wait side by side shows -1 while several are busy.
+        row = int(board[_segment.ENV])
+        return _segment.PHASE_NAMES[phase], None if row < 0 else self._shares[process.worker][row]
 
     def _bury(self, process: _Process, death: Death) -> None:
         process.death = death

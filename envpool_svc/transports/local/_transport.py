@@ -12,7 +12,7 @@ from envpool_svc.common import size
 from envpool_svc.config import Options
 from envpool_svc.errors import LimitError
 from envpool_svc.exchange import Layout, Rows, Table, Tickets, machine, segment, signals, wire
-from envpool_svc.exchange.messages import Recipe
+from envpool_svc.exchange.messages import Recipe, Timeouts
 from envpool_svc.relays import OutputRelay, pipe
 from envpool_svc.transports._base import Event, Transport, Usage
 from envpool_svc.transports.local import _tree
@@ -50,6 +50,9 @@ class Local(Transport):
         machine.require_descriptors(len(shares), len(shares) * each + _SPARE_DESCRIPTORS)
         machine.require_memory(f"Starting {len(shares)} workers", len(shares) * _LEAST_WORKER_BYTES)
         self._held = recipe.envs
+        self._uses_signals = signals.IS_AVAILABLE and not options.concurrent
+        if options.concurrent:
+            recipe = recipe._replace(concurrent=Timeouts(options.start_timeout, options.step_timeout))
 
         heard, replies = pipe()
         self._segment, stacks, recipe_file = (segment.anonymous_file() for _ in range(3))
@@ -84,13 +87,13 @@ class Local(Transport):
         )
 
     def step(self, rows: Rows, mode: int) -> None:
-        if rows is None and signals.IS_AVAILABLE and not any(self.pending):
+        if rows is None and self._uses_signals and not any(self.pending):
             self._signals.start_step(mode)
             return
         groups = self.by_worker(rows)
         # A worker that steps all its envs has no other step in flight, so with no request pending it is idle.
         idle = [w for w, envs in groups.items() if envs is self.shares[w] and not self.pending[w]]
-        if idle and signals.IS_AVAILABLE and self._is_worth_waking_all(len(idle)):
+        if idle and self._uses_signals and self._is_worth_waking_all(len(idle)):
             self._signals.start_step(mode, idle)
             for worker in idle:
                 del groups[worker]
@@ -112,6 +115,10 @@ class Local(Transport):
             processes.supervise(self.is_busy)
         events, processes.events = processes.events, []
         return events
+
+    def idle(self, timeout: float, waker: int) -> None:
+        if not self._processes.events:
+            self._inbox.idle(timeout, waker, list(self._processes.backlogged.values()))
 
     def forget(self) -> None:
         self._processes.forget()

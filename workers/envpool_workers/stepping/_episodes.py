@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -47,8 +47,8 @@ class Episodes:
         self._steps, self._returns = self._meters[STEPS], self._meters[RETURN]
         self._finals = [(table[f.key], table[final(f.key)]) for f in layout.states if f.shared]
         self._rewards = [table[field.key] for field in layout.rewards]
-        # The rows whose next step does not reach the env: None marks it as lost, and an error fails it.
-        self._replaced: dict[int, Exception | None] = {}
+        # The rows whose next step does not reach the env: None marks it as lost, and a function replaces it.
+        self._replaced: dict[int, Callable[[], None] | None] = {}
         # The rows whose step is complete but for its automatic reset, which a restart will have us try again.
         self._unreset: set[int] = set()
 
@@ -98,9 +98,9 @@ class Episodes:
         self._replaced.pop(row, None)
         self._unreset.discard(row)
 
-    def fail_next_step(self, row: int, error: Exception) -> None:
-        """Have the next step of a row fail, because its action cannot be unpickled."""
-        self._replaced[row] = error
+    def replace_next_step(self, row: int, work: Callable[[], None]) -> None:
+        """Have `work` done in the place of a row's next step."""
+        self._replaced[row] = work
 
     def _end_episode(self, rows: Index, terminated: Any, truncated: Any, mode: int) -> None:
         self._terminated[rows], self._truncated[rows], self._done[rows] = terminated, truncated, True
@@ -143,8 +143,8 @@ class Episodes:
             if mode == STEP_PAST_END:
                 self._clear_flags(row)
             return False
-        if error := self._replaced.pop(row, None):
-            self._faults.report(row, error, "unpickling its action")
+        if work := self._replaced.pop(row, None):
+            work()
             return True
         if row in self._unreset:
             self._unreset.remove(row)

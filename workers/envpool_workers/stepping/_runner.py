@@ -12,11 +12,13 @@ from typing import Any
 from envpool_svc.exchange import Layout, Table, messages
 from envpool_svc.exchange.messages import pack
 from envpool_svc.exchange.segment import CALL, FACTORY, IDLE, IMPORT, PHASE, RESET
+from envpool_workers.awaiting import awaited
 from envpool_workers.crashes.recorder import record, remote_call
 from envpool_workers.factories import Factories
 from envpool_workers.stepping._episodes import Episodes
 from envpool_workers.stepping._faults import Faults
 from envpool_workers.stepping._group import EnvGroup
+from envpool_workers.stepping._neighbours import Neighbours
 from envpool_workers.stepping._outbox import Outbox
 from envpool_workers.stepping._rollouts import Rollouts
 from envpool_workers.stepping._rows import load_row, save_row
@@ -33,6 +35,7 @@ class Runner:
         prepare: called once with no envs built yet.
         seed_globals: seeds the process's global generators.
         load: unpickles what the parent sends.
+        neighbours: given where the process has several Runners.
 
     Attributes:
         envs: their numbers in the pool.
@@ -48,7 +51,9 @@ class Runner:
         prepare: Callable[[], object] = lambda: None,
         seed_globals: Callable[[Sequence[int] | None], None] = lambda entropy: None,
         load: Callable[[bytes], Any] = pickle.loads,
+        neighbours: Neighbours | None = None,
     ) -> None:
+        self._neighbours = neighbours or Neighbours()
         self._factories, self._status, self._emit, self._map_table = factories, status, emit, map_table
         self._prepare, self._seed_globals, self._load = prepare, seed_globals, load
         self._attributes: dict[int, list[bytes]] = {}
@@ -94,7 +99,9 @@ class Runner:
     def _take_envs(self, envs: range) -> None:
         self.envs, self._outbox = envs, Outbox(self._emit, envs)
         self._faults = Faults(self._status, self._outbox, envs)
-        self._group: EnvGroup = SingleEnvs(envs, self._factories, self._outbox, self._faults)
+        self._group: EnvGroup = SingleEnvs(
+            envs, self._factories, self._outbox, self._faults, self._neighbours
+        )
 
     def _rows(self, envs: Sequence[int]) -> list[int]:
         return [env - self.envs.start for env in envs]
@@ -130,14 +137,19 @@ class Runner:
             try:
                 self._table[key or ()][env - self.envs.start] = self._load(data)
             except Exception as error:
-                self._episodes.fail_next_step(env - self.envs.start, error)
+                self._fail_next_step(env - self.envs.start, error)
+
+    def _on_instead(self, instead: messages.Instead) -> None:
+        for request in instead.requests:
+            work: Any = self._on_reset if type(request) is messages.Reset else self._on_call
+            self._episodes.replace_next_step(self._rows(request.envs)[0], functools.partial(work, request))
 
     def _on_actions(self, given: messages.Actions) -> None:
         try:
             self._group.give_actions(self._load(given.actions))
         except Exception as error:
             for row in range(len(self.envs)):
-                self._episodes.fail_next_step(row, error)
+                self._fail_next_step(row, error)
 
     def _on_reset(self, reset: messages.Reset) -> None:
         if reset.entropy is not None:
@@ -159,7 +171,7 @@ class Runner:
             env = self._group.envs[row]
             with self._faults.attempt(row, CALL, call.label), remote_call(env, call.function, arguments):
                 result = self._load(call.function)(env, *self._load(arguments))
-                self._emit(messages.Answer(self.envs[row], pack(result)))
+                self._emit(messages.Answer(self.envs[row], pack(awaited(result)), self._faults.in_step))
 
     def _on_infos(self, infos: messages.Infos) -> None:
         for row in self._rows(infos.envs):
@@ -190,7 +202,7 @@ class Runner:
             self._attributes[row] = attributes
             self._outbox.resend_info(row)
             self._restore_attributes(row)
-            if self._group.envs[row] is not None:
+            if seed is not None and self._group.envs[row] is not None:
                 # Later resets go on from this seed, and remote calls meet an env that is ready.
                 with self._faults.attempt(row, RESET):
                     self._group.envs[row].reset(seed=seed)
@@ -199,6 +211,11 @@ class Runner:
         self._group.close(range(len(self.envs)))
         if self._rollouts:
             self._rollouts.close()
+
+    def _fail_next_step(self, row: int, error: Exception) -> None:
+        self._episodes.replace_next_step(
+            row, lambda: self._faults.report(row, error, "unpickling its action")
+        )
 
     def _restore_attributes(self, row: int) -> None:
         if (env := self._group.envs[row]) is not None:

@@ -19,6 +19,7 @@ from envpool_svc.exchange import METERS, RESET_SECONDS, REWARD, STEP_SECONDS, La
 from envpool_svc.exchange.messages import Described, NoOptions, pack
 from envpool_svc.exchange.segment import CLOSE, ENV, FACTORY, IMPORT, PHASE, RESET, SINCE, STEP
 from envpool_svc.specs.internal import Description, Mismatch, conform_flag
+from envpool_workers.awaiting import awaited
 from envpool_workers.factories import Factories
 from envpool_workers.stepping._faults import Faults
 from envpool_workers.stepping._group import End
@@ -34,11 +35,13 @@ class SingleEnvs:
 
     is_batched = False
 
-    def __init__(self, indices: range, factories: Factories, outbox: Outbox, faults: Faults) -> None:
+    def __init__(
+        self, indices: range, factories: Factories, outbox: Outbox, faults: Faults, neighbours: Neighbours
+    ) -> None:
         self.envs: list[Any] = [None] * len(indices)
         self._indices, self._factories, self._outbox = indices, factories, outbox
         self._faults, self._status = faults, faults.status
-        self._neighbours = Neighbours()
+        self._neighbours = neighbours
         self._descriptions: list[Description | None] = [None] * len(indices)
         self._infos: list[dict[str, Any] | None] = [None] * len(indices)
         self._final_infos: list[dict[str, Any] | None] = [None] * len(indices)
@@ -191,7 +194,7 @@ class SingleEnvs:
             env, self.envs[row] = self.envs[row], None
             with self._faults.attempt(row, CLOSE):
                 if env is not None:
-                    env.close()
+                    awaited(env.close())
 
     def _reset(self, row: int, **arguments: Any) -> None:
         start = self._faults.show(row, RESET)

@@ -1,0 +1,114 @@
+import os
+import signal
+import threading
+
+import gymnasium
+import pytest
+from gymnasium import spaces
+
+from envpool_svc import AsyncEnvPool, EnvError, PoolStateError, SpecError, WorkerTimeoutError
+from tests.agents.envs import Agent, AsyncAgent
+
+
+@pytest.mark.parametrize("num_workers", [0, 2])
+def test_the_data_is_that_of_a_plain_pool(num_workers):
+    batches = []
+    for concurrent in (False, True):
+        with AsyncEnvPool("CartPole-v1", num_workers, num_envs=5, concurrent=concurrent) as pool:
+            pool.reset(seed=1)
+            batches.append(pool.rollout(60))
+    assert batches[0]["next", "done"].any() and (batches[0] == batches[1]).all()
+
+
+@pytest.mark.parametrize(("make", "num_workers"), [(Agent, 1), (AsyncAgent, 1), (AsyncAgent, 0)])
+def test_a_waiting_env_holds_up_no_step_reset_or_call_of_another(make, num_workers, tmp_path):
+    gate = str(tmp_path / "gate")
+    with AsyncEnvPool(make, num_workers, num_envs=3, concurrent=True) as pool:
+        pool.reset(options={})
+        pool.send([("wait", gate), "a", "b"])
+        assert sorted(pool.recv(2)[0]["env_index"].tolist()) == [1, 2]
+        pool.reset(options={}, env_indices=1)
+        pool.call("obey", ("touch", gate), env_indices=2)
+        assert pool.recv()[0]["env_index"].tolist() == [0]
+        threads = pool.get_attr("threads")
+    if make is Agent:
+        assert [len(own) for own in threads] == [1, 1, 1] and len(set.union(*threads)) == 3
+
+
+def test_an_async_env_has_one_task_and_its_calls_and_close_are_awaited(tmp_path):
+    with AsyncEnvPool(AsyncAgent, 1, num_envs=2, concurrent=True, env_kwargs={"closed": tmp_path}) as pool:
+        pool.reset(options={})
+        pool.step(["a", "b"])
+        pool.set_attr("left", 1)
+        assert pool.step(["a", "b"])["next", "done"].all()
+        assert pool.call("pause", "x") == ["x", "x"]
+        assert [len(own) for own in pool.get_attr("tasks")] == [1, 1]
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["0", "1"]
+
+
+def test_plain_wrappers_work_round_an_async_env_from_an_async_factory():
+    class Counting(gymnasium.Env):
+        observation_space = action_space = spaces.Discrete(9)
+
+        async def reset(self, *, seed=None, options=None):
+            return 0, {}
+
+        async def step(self, action):
+            return action, 1.0, False, False, {}
+
+    async def make():
+        return gymnasium.wrappers.TimeLimit(Counting(), 2)
+
+    with AsyncEnvPool(make, 0, concurrent=True) as pool:
+        batch = pool.rollout(3, lambda td: td["observation"] + 1)
+    assert batch["next", "observation"].tolist() == [[1, 2, 1]]
+
+
+def test_without_the_flag_the_error_names_it():
+    with AsyncEnvPool(AsyncAgent, 0) as pool:
+        with pytest.raises(SpecError, match="async def reset.*concurrent=True"):
+            pool.reset(options={})
+        with pytest.raises(EnvError, match="concurrent=True"):
+            pool.call("pause", "x")
+
+
+def test_a_stuck_async_step_is_cancelled_alone_unless_it_resists():
+    with AsyncEnvPool(AsyncAgent, 1, num_envs=2, concurrent=True, step_timeout=0.7) as pool:
+        pool.reset(options={})
+        with pytest.raises(EnvError, match=r"(?s)step_timeout=0.7.*in pause") as caught:
+            pool.step(["hang", "a"])
+        assert caught.value.env_indices == [0] and isinstance(caught.value.__cause__, TimeoutError)
+        assert list(pool.recv()[0]["next", "observation"]) == ["a"]
+        pool.reset(options={}, env_indices=0)
+        assert pool.get_attr("resets") == [2, 1]
+        with pytest.raises(WorkerTimeoutError, match=r"(?s)step of env 1.*in pause"):
+            pool.step(["a", "resist"])
+
+
+def test_a_stuck_thread_is_found_while_its_neighbour_goes_on(caplog):
+    with AsyncEnvPool(Agent, 1, num_envs=2, concurrent=True, step_timeout=0.7, max_restarts=1) as pool:
+        episodes = pool.episodes(lambda td: list(td["observation"]), [{"first": "hang"}, {"length": -1}])
+        assert [bool(episode["next", "restarted"][-1]) for episode in episodes] == [True, True]
+    assert "step_timeout=0.7" in caplog.text and "step of env 0" in caplog.text and "in obey" in caplog.text
+
+
+def test_an_interrupt_leaves_no_stale_step(tmp_path):
+    gate = tmp_path / "gate"
+    with AsyncEnvPool(Agent, 1, num_envs=2, concurrent=True) as pool:
+        pool.reset(options={})
+        threading.Timer(0.2, os.kill, (os.getpid(), signal.SIGINT)).start()
+        with pytest.raises(KeyboardInterrupt):
+            pool.step([("wait", str(gate)), "old"])
+        with pytest.raises(PoolStateError, match="interrupted"):
+            pool.step(["a", "b"])
+        gate.touch()
+        pool.reset(options={})
+        assert list(pool.step(["a", "b"])["next", "observation"]) == ["a", "b"]
+
+
+def test_failures_at_the_start_are_reported():
+    shared = Agent()
+    with pytest.raises(EnvError, match="same object"):
+        AsyncEnvPool(lambda: shared, 0, num_envs=2, concurrent=True)
+    with pytest.raises(EnvError, match="worker_init.*ZeroDivisionError"):
+        AsyncEnvPool(Agent, 1, num_envs=2, concurrent=True, worker_init=lambda: 1 / 0)

@@ -1,0 +1,147 @@
+import itertools
+
+import gymnasium
+import numpy as np
+import pytest
+import torch
+
+from envpool_svc import AsyncEnvPool, EnvError, PoolStateError, ReplayBuffer, WorkerDiedError
+from tests.agents.envs import Agent, AsyncAgent
+
+
+def echo(td):
+    return list(td["observation"])
+
+
+def by_play(episodes):
+    found = [((int(e["task_index"][0]), int(e["repeat_index"][0])), e) for e in episodes]
+    assert len(found) == len(dict(found))
+    return dict(found)
+
+
+@pytest.mark.parametrize(
+    ("make", "num_workers", "concurrent"), [(Agent, 0, False), (Agent, 2, False), (AsyncAgent, 2, True)]
+)
+def test_each_repeat_of_each_task_is_one_whole_episode_and_one_reset(make, num_workers, concurrent):
+    lengths = np.random.default_rng(0).integers(1, 12, 15).tolist()
+    with AsyncEnvPool(make, num_workers, num_envs=4, concurrent=concurrent) as pool:
+        played = by_play(pool.episodes(echo, [{"length": n} for n in lengths], repeats=2, seed=10))
+        assert sum(pool.get_attr("resets")) == 30
+        assert pool.stats().steps == 2 * sum(lengths)
+        with pytest.raises(PoolStateError, match="reset"):
+            pool.step(["a"] * 4)
+    assert sorted(played) == list(itertools.product(range(15), range(2)))
+    for (task, _), episode in played.items():
+        steps = lengths[task]
+        assert episode.batch_size == episode["task_index"].shape == (steps,)
+        assert (
+            list(episode["observation"])
+            == list(episode["next", "observation"])
+            == [f"seed {10 + task}"] * steps
+        )
+        assert episode["step_count"][:, 0].tolist() == list(range(steps))
+        assert episode["is_init"][:, 0].tolist() == [True] + [False] * (steps - 1)
+        assert episode["next", "done"][:, 0].tolist() == [False] * (steps - 1) + [True]
+
+
+def test_an_ordinary_env_gives_gymnasiums_own_episodes_whatever_the_pool():
+    runs = []
+    for num_workers, num_envs in ((0, 1), (2, 5)):
+        with AsyncEnvPool("CartPole-v1", num_workers, num_envs=num_envs) as pool:
+            runs.append(by_play(pool.episodes(None, [None, {"low": 0.01, "high": 0.02}], repeats=3, seed=4)))
+    env, buffer = gymnasium.make("CartPole-v1"), ReplayBuffer(1000, 4)
+    for (task, repeat), episode in runs[1].items():
+        assert episode["action"].tolist() == runs[0][task, repeat]["action"].tolist()
+        seen = [env.reset(seed=4 + task, options={"low": 0.01, "high": 0.02} if task else None)[0]]
+        seen += [env.step(action)[0] for action in episode["action"].tolist()]
+        np.testing.assert_array_equal(episode["observation"], seen[:-1])
+        np.testing.assert_array_equal(episode["next", "observation"], seen[1:])
+        buffer.extend(episode)
+    assert len({tuple(episode["action"].tolist()) for episode in runs[1].values()}) == 6
+    assert len(buffer) == sum(map(len, runs[1].values()))
+
+
+def test_carried_keys_start_afresh_and_max_steps_truncates():
+    def policy(td):
+        td["hidden"] = td.get("hidden", torch.zeros(len(td)))
+        td["next", "hidden"] = td["hidden"] + 1
+        td["action"] = ["go"] * len(td)
+
+    with AsyncEnvPool(Agent, 0, num_envs=2) as pool:
+        played = by_play(pool.episodes(policy, [{"length": n} for n in (1, 9, 2, 3)], max_steps=3))
+    for task, steps in enumerate((1, 3, 2, 3)):
+        episode = played[task, 0]
+        assert episode["hidden"].tolist() == list(range(steps))
+        assert episode["next", "done"][-1] and episode["next", "truncated"].sum() == (task == 1)
+
+
+def test_the_policy_sees_min_get_rows_while_that_many_play():
+    sizes = []
+    with AsyncEnvPool(Agent, 0, num_envs=6, concurrent=True) as pool:
+        tasks = [{"length": 3}] * 3
+        assert len(list(pool.episodes(lambda td: sizes.append(len(td)) or echo(td), tasks, min_get=5))) == 3
+    assert sizes == [3, 3, 3]
+
+
+@pytest.mark.parametrize("concurrent", [False, True])
+def test_tasks_are_read_lazily_and_leaving_early_leaves_the_pool_usable(concurrent):
+    counter = itertools.count()
+    with AsyncEnvPool("CartPole-v1", 2, num_envs=4, concurrent=concurrent) as pool:
+        episodes = pool.episodes(None, (None for _ in counter))
+        assert next(counter) == 0
+        next(episodes)
+        assert next(counter) <= 9
+        with pytest.raises(PoolStateError, match="would wait for ever"):
+            pool.recv()
+        assert pool.rollout(2)["step_count"][:, :, 0].tolist() == [[0, 1]] * 4
+        with pytest.raises(PoolStateError, match="cannot go on"):
+            list(episodes)
+        for _ in pool.episodes(None, itertools.repeat(None)):
+            break
+        assert sorted(by_play(pool.episodes(None, [None] * 6))) == [(task, 0) for task in range(6)]
+        assert list(pool.episodes(None, [])) == []
+
+
+def test_a_slow_reset_or_step_delays_no_other_task(tmp_path):
+    gate = ("wait", str(tmp_path / "gate"))
+    tasks = [{"length": 1, "do": gate}, {"length": 1, "first": gate}, *[{"length": 2}] * 5]
+    with AsyncEnvPool(Agent, 1, num_envs=3, concurrent=True) as pool:
+        episodes = pool.episodes(echo, tasks)
+        assert [int(next(episodes)["task_index"][0]) for _ in range(5)] == [2, 3, 4, 5, 6]
+        (tmp_path / "gate").touch()
+        assert sorted(by_play(episodes)) == [(0, 0), (1, 0)]
+
+
+def test_an_error_names_its_task():
+    with AsyncEnvPool(Agent, 2) as pool:
+        for bad in ({"first": "raise"}, {"do": "raise"}):
+            with pytest.raises(EnvError, match=r"(?s)the tool broke.*playing task 2 \(repeat 0\).*'raise'"):
+                list(pool.episodes(echo, [{"length": 2}, {"length": 2}, bad]))
+        with pytest.raises(WorkerDiedError, match="playing task 1"):
+            list(pool.episodes(echo, [{"length": 2}, {"first": "exit"}]))
+
+
+@pytest.mark.parametrize("concurrent", [False, True])
+def test_a_restart_marks_a_lost_episode_and_repeats_a_lost_reset(concurrent, tmp_path):
+    # Agent's reset needs options, so a reset of the pool's own after the restart would fail.
+    tasks = [{"first": "raise"}, {"first": "exit"}, {"length": 2}]
+    tasks += [{"length": 2, "do": ("once", str(tmp_path / how), how)} for how in ("raise", "exit")]
+    with AsyncEnvPool(Agent, 1, max_restarts=4, concurrent=concurrent) as pool:
+        played = by_play(pool.episodes(echo, tasks))
+        assert pool.stats().restarts == 4
+    marks = [played[task, 0]["next", "restarted"][:, 0].tolist() for task in range(5)]
+    assert marks == [[True], [True], [False, False], [False, False], [False, False]]
+
+
+def test_bad_arguments_are_refused():
+    with AsyncEnvPool(Agent, 0) as pool:
+        for tasks in ({"length": 1}, "task", 5):
+            with pytest.raises(TypeError, match="tasks must be an iterable"):
+                pool.episodes(echo, tasks)
+        for name in ("repeats", "min_get", "max_steps"):
+            with pytest.raises(ValueError, match=name):
+                pool.episodes(echo, [], **{name: 0})
+        episodes = pool.episodes(echo, [{"length": 1}, 7])
+        assert len(next(episodes)) == 1
+        with pytest.raises(TypeError, match="Task 1 must be a dict"):
+            next(episodes)

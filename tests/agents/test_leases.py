@@ -1,0 +1,242 @@
+import asyncio
+import random
+
+import gymnasium
+import numpy as np
+import pytest
+from gymnasium import spaces
+
+from envpool_svc import AsyncEnvPool, EnvError, PoolStateError, SpecError, WorkerDiedError
+from tests.agents.envs import Agent, AsyncAgent
+
+
+async def play(pool, *actions, **options):
+    async with pool.lease() as env:
+        await env.reset(options=options)
+        return [(await env.step(action))[0] for action in actions]
+
+
+async def until(condition):
+    while not condition():
+        await asyncio.sleep(0.005)
+
+
+@pytest.mark.parametrize(("num_workers", "concurrent"), [(0, False), (0, True), (2, False), (2, True)])
+def test_a_lease_gives_gymnasiums_tuples_in_one_loop_after_another(num_workers, concurrent):
+    async def compare(seed):
+        own = gymnasium.make("CartPole-v1")
+        async with pool.lease() as env:
+            np.testing.assert_equal(await env.reset(seed=seed), own.reset(seed=seed))
+            result = (None, None, False)
+            while not result[2]:
+                np.testing.assert_equal(result := await env.step(1), own.step(1))
+            assert list(map(type, result)) == [np.ndarray, float, bool, bool, dict]
+            assert await env.call("gravity") == 9.8
+            with pytest.raises(PoolStateError, match="has ended"):
+                await env.step(1)
+
+    async def main():
+        await asyncio.gather(*map(compare, range(5)))
+
+    with AsyncEnvPool("CartPole-v1", num_workers, num_envs=2, concurrent=concurrent) as pool:
+        asyncio.run(main())
+        asyncio.run(main())
+        assert sum(env.resets for env in pool.stats().envs) == 10
+        assert pool.rollout(2).batch_size == (2, 2)
+
+
+def test_nested_spaces_come_and_go_in_their_own_containers():
+    class Nested(gymnasium.Env):
+        observation_space = action_space = spaces.Dict(
+            move=spaces.Tuple([spaces.Discrete(3), spaces.Box(0, 1, (2,))]), say=spaces.Text(9)
+        )
+
+        def reset(self, *, seed=None, options=None):
+            return self.observation_space.sample(), {}
+
+        def step(self, action):
+            return action, 0.5, False, False, {"score": np.float32(2)}
+
+    async def main():
+        action = Nested.action_space.sample()
+        async with pool.lease() as env:
+            await env.reset()
+            for bad in (action | {"move": (3, [0, 0])}, {"say": "a"}, 1):
+                with pytest.raises(SpecError, match="Nothing was sent"):
+                    await env.step(bad)
+            np.testing.assert_equal(await env.step(action), (action, 0.5, False, False, {"score": 2}))
+
+    with AsyncEnvPool(Nested, 0) as pool:
+        asyncio.run(main())
+
+
+def test_waiters_are_served_in_order_and_each_holder_resets():
+    order = []
+
+    async def take(number):
+        async with pool.lease() as env:
+            order.append(number)
+            with pytest.raises(PoolStateError, match="must reset"):
+                await env.step("a")
+            await env.reset(options={})
+            if number == 2:
+                raise KeyError
+        with pytest.raises(PoolStateError, match="lease has ended"):
+            await env.step("a")
+
+    async def main():
+        tasks = [asyncio.ensure_future(take(number)) for number in range(6)]
+        await asyncio.sleep(0)
+        tasks[3].cancel()
+        return await asyncio.gather(*tasks, return_exceptions=True)
+
+    with AsyncEnvPool(Agent, 0) as pool:
+        assert [bool(each) for each in asyncio.run(main())] == [False, False, True, True, False, False]
+    assert order == [0, 1, 2, 4, 5]
+
+
+@pytest.mark.parametrize("make", [Agent, AsyncAgent])
+def test_a_slow_reset_step_or_call_delays_nobody(make, tmp_path):
+    gate = ("wait", str(tmp_path / "gate"))
+
+    async def call():
+        async with pool.lease() as env:
+            return await env.call("obey", gate)
+
+    async def main():
+        slow = asyncio.gather(play(pool, gate), play(pool, "a", do=gate), call())
+        await asyncio.sleep(0)
+        assert await play(pool, [1, 2], "x" * 3_000_000) == [[1, 2], "x" * 3_000_000]
+        assert not slow.done()
+        await play(pool, ("touch", gate[1]))
+        assert await slow == [[gate], ["a"], gate]
+
+    with AsyncEnvPool(make, 1, num_envs=4, concurrent=True) as pool:
+        asyncio.run(main())
+
+
+def test_no_cancellation_loses_an_env_or_crosses_answers():
+    rng = random.Random(0)
+
+    async def holder(number):
+        actions = [f"{number}:{step}" for step in range(4)]
+        assert await play(pool, *actions) == actions
+
+    async def main():
+        tasks = [asyncio.ensure_future(holder(number)) for number in range(300)]
+        for at, task in enumerate(tasks[::2]):
+            await asyncio.wait(tasks[max(2 * at - 6, 0) :][:1])
+            await asyncio.sleep(rng.random() / 2000)
+            task.cancel() if at > 3 else None
+        results = await asyncio.gather(*tasks, return_exceptions=True)
+        assert {type(each) for each in results} == {type(None), asyncio.CancelledError}
+        async with pool.lease() as a, pool.lease() as b, pool.lease() as c:
+            assert {a.env_index, b.env_index, c.env_index} == {0, 1, 2}
+
+    with AsyncEnvPool(Agent, 1, num_envs=3, concurrent=True) as pool:
+        asyncio.run(main())
+
+
+def test_a_cancelled_step_answers_neither_its_holder_nor_the_next(tmp_path):
+    async def main():
+        for number in range(2):
+            gate = tmp_path / str(number)
+            async with pool.lease() as env:
+                await env.reset(options={})
+                with pytest.raises(asyncio.TimeoutError):
+                    await asyncio.wait_for(env.step(("wait", str(gate))), 0.1)
+                asyncio.get_running_loop().call_later(0.05, gate.touch)
+                if number == 0:
+                    assert (await env.step("mine"))[0] == "mine"
+        assert await play(pool, "next") == ["next"]
+
+    with AsyncEnvPool(Agent, 1) as pool:
+        asyncio.run(main())
+
+
+@pytest.mark.parametrize("max_restarts", [0, 2])
+def test_an_error_is_raised_only_in_its_holder(max_restarts):
+    async def main():
+        async with pool.lease() as bystander, pool.lease() as env:
+            await bystander.reset(options={})
+            await env.reset(options={})
+            with pytest.raises(EnvError, match="the tool broke"):
+                await env.call("obey", "raise")
+            with pytest.raises(EnvError, match="the tool broke") as caught:
+                await env.step("raise")
+            assert caught.value.env_indices == [env.env_index] and type(caught.value.__cause__) is ValueError
+            with pytest.raises(PoolStateError, match="has failed"):
+                await env.step("a")
+            assert (await env.reset(options={}))[1] == {"resets": 1 if max_restarts else 2}
+            with pytest.raises(EnvError, match="the tool broke"):
+                await env.reset(options={"do": "raise"})
+            assert (await bystander.step("a"))[4] == {"left": 99}
+
+    with AsyncEnvPool(Agent, 1, num_envs=2, max_restarts=max_restarts) as pool:
+        asyncio.run(main())
+        assert pool.stats().restarts == max_restarts
+
+
+def test_every_holder_hears_of_a_death_and_the_next_ones_go_on():
+    async def main():
+        async with pool.lease() as idle, pool.lease() as calling, pool.lease() as stepping:
+            for env in (idle, calling, stepping):
+                await env.reset(options={})
+            results = await asyncio.gather(
+                calling.call("obey", "hang"),
+                stepping.step("hang"),
+                play(pool, "exit"),
+                return_exceptions=True,
+            )
+            assert list(map(type, results)) == [WorkerDiedError] * 3
+            with pytest.raises(WorkerDiedError, match="episode is lost"):
+                await idle.call("resets")
+        assert await asyncio.gather(*(play(pool, "a") for _ in range(6))) == [["a"]] * 6
+
+    with AsyncEnvPool(Agent, 1, num_envs=5, concurrent=True, max_restarts=1) as pool:
+        asyncio.run(main())
+
+
+@pytest.mark.parametrize("ending", ["close", "death"])
+def test_the_end_of_the_pool_wakes_everyone(ending):
+    async def main():
+        async with pool.lease() as env:
+            await env.reset(options={})
+            others = asyncio.gather(*(play(pool, "hang") for _ in range(3)), return_exceptions=True)
+            await until(lambda: sum(env.resets for env in pool.stats().envs) == 2)
+            pool.close() if ending == "close" else None
+            with pytest.raises(error):
+                await env.step("exit")
+            assert list(map(type, await others)) == [error] * 3
+        with pytest.raises(error):
+            await play(pool)
+
+    error = PoolStateError if ending == "close" else WorkerDiedError
+    with AsyncEnvPool(AsyncAgent, 1, num_envs=2, concurrent=True) as pool:
+        asyncio.run(main())
+
+
+def test_the_pools_own_calls_keep_off_a_leased_env():
+    async def main():
+        pool.reset(options={})
+        pool.send(["a", "b"])
+        with pytest.raises(PoolStateError, match="would wait for ever"):
+            await play(pool)
+        pool.recv(2)
+        async with pool.lease() as env:
+            await env.reset(options={})
+            refused = (lambda: pool.step(["a", "b"]), pool.reset, lambda: pool.rollout(1), pool.observe)
+            for call in (*refused, lambda: pool.episodes(None, [])):
+                with pytest.raises(PoolStateError, match="env 0: leased"):
+                    call()
+            step = asyncio.ensure_future(env.step("leased"))
+            await asyncio.sleep(0)
+            with pytest.raises(PoolStateError, match="one thing at a time"):
+                await env.step("second")
+            pool.send({"action": ["own"], "env_index": [1]})
+            assert list(pool.recv()[0]["next", "observation"]) == ["own"]
+            assert (await step)[0] == "leased" and pool.get_attr("left") == [99, 98]
+        pool.reset(options={})
+
+    with AsyncEnvPool(Agent, 1, num_envs=2) as pool:
+        asyncio.run(main())

@@ -1,0 +1,52 @@
+"""The main loop of a worker whose envs wait side by side. All its commands come by pipe."""
+
+from __future__ import annotations
+
+import asyncio
+import os
+import pickle
+from collections.abc import Callable
+from typing import Any
+
+from envpool_svc.exchange import wire
+from envpool_svc.exchange.messages import Stepped
+from envpool_workers._process import Process
+from envpool_workers.concurrent import ConcurrentRunner, Step
+
+Emit = Callable[[list[Any]], None]
+
+
+def listen(process: Process, commands: int, make_runner: Callable[[Emit], ConcurrentRunner]) -> None:
+    """Serve the descriptor `commands` on an event loop, until told to close or until the pipe ends."""
+    asyncio.run(_listen(process, commands, make_runner))
+
+
+async def _listen(process: Process, commands: int, make_runner: Callable[[Emit], ConcurrentRunner]) -> None:
+    def emit(news: list[Any]) -> None:
+        process.warnings.flush()
+        for message in news:
+            if message is None:
+                os.write(process.inherited.replies, wire.signal(process.sender, wire.DONE))
+            elif type(message) is Stepped:
+                for packet in wire.stepped_packets(process.sender, *message):
+                    os.write(process.inherited.replies, packet)
+            else:
+                process.send(message)
+
+    def read() -> None:
+        if not (data := os.read(commands, wire.READ_SIZE)):
+            runner.closed.set()
+        runner.submit(
+            [
+                pickle.loads(payload) if kind == wire.MESSAGE else Step(kind, wire.envs_to_step(payload))
+                for _, kind, payload in reader.feed(data)
+            ]
+        )
+
+    loop, reader, runner = asyncio.get_running_loop(), wire.Reader(), make_runner(emit)
+    loop.add_reader(commands, read)
+    try:
+        await runner.closed.wait()
+    finally:
+        loop.remove_reader(commands)
+        runner.stop()
