@@ -1,3 +1,4 @@
+import contextlib
 import os
 import signal
 import threading
@@ -7,6 +8,7 @@ import pytest
 from gymnasium import spaces
 
 from envpool_svc import AsyncEnvPool, EnvError, PoolStateError, SpecError, WorkerTimeoutError
+from envpool_svc.gymnasium import PoolVectorEnv
 from tests.agents.envs import Agent, AsyncAgent
 
 
@@ -112,3 +114,34 @@ def test_failures_at_the_start_are_reported():
         AsyncEnvPool(lambda: shared, 0, num_envs=2, concurrent=True)
     with pytest.raises(EnvError, match="worker_init.*ZeroDivisionError"):
         AsyncEnvPool(Agent, 1, num_envs=2, concurrent=True, worker_init=lambda: 1 / 0)
+
+
+def test_checkpoints_map_and_given_actions_work_and_policies_in_workers_are_refused():
+    with AsyncEnvPool("CartPole-v1", 1, num_envs=3, concurrent=True) as pool:
+        pool.reset(seed=0)
+        state = pool.state_dict()
+        first = pool.rollout(30)
+        next(pool.episodes(None, [None] * 9))
+        pool.load_state_dict(state)
+        assert (pool.rollout(30) == first).all()
+        assert pool.map(lambda env: env.unwrapped.gravity) == [9.8] * 3
+        for call in (
+            pool.rollout,
+            lambda n, **flag: pool.evaluate(None, n, **flag),
+            lambda n, **_: pool.stream(n),
+        ):
+            with pytest.raises(ValueError, match="concurrent=True"):
+                call(2, in_workers=True)
+    with contextlib.closing(PoolVectorEnv([Agent] * 2, num_workers=0, concurrent=True)) as envs:
+        envs.reset(options={})
+        assert envs.step([[1], [2, 3]])[0] == ([1], [2, 3])
+
+
+def test_a_crash_is_recorded_for_a_plain_env_and_refused_for_an_async_one():
+    with AsyncEnvPool(Agent, 1, num_envs=2, concurrent=True, record_crashes=True) as pool:
+        with pytest.raises(EnvError) as caught:
+            list(pool.episodes(lambda td: list(td["observation"]), [{"length": 1}, {"first": "raise"}]))
+    with pytest.raises(ValueError, match="the tool broke"):
+        caught.value.reproduce()
+    with pytest.raises(EnvError, match="record_crashes cannot replay"):
+        AsyncEnvPool(AsyncAgent, 0, concurrent=True, record_crashes=True)

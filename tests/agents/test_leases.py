@@ -240,3 +240,26 @@ def test_the_pools_own_calls_keep_off_a_leased_env():
 
     with AsyncEnvPool(Agent, 1, num_envs=2) as pool:
         asyncio.run(main())
+
+
+def test_a_stream_and_a_lease_exclude_each_other():
+    async def main():
+        stream = pool.stream(2)
+        next(stream)
+        with pytest.raises(PoolStateError, match="stream is open"):
+            pool.episodes(None, [None])
+        with pytest.raises(PoolStateError, match="stream is open"):
+            await play(pool)
+        stream.close()
+        state = pool.state_dict()
+        async with pool.lease() as env:
+            await env.reset()
+            for call in (lambda: next(pool.stream(2)), pool.state_dict, lambda: pool.load_state_dict(state)):
+                with pytest.raises(PoolStateError, match="leased"):
+                    call()
+            assert (await env.step(0))[1] == 1.0
+        assert next(pool.stream(2)).batch_size == (2, 2)
+        assert len(list(pool.episodes(None, [None] * 3))) == 3
+
+    with AsyncEnvPool("CartPole-v1", 1, num_envs=2) as pool:
+        asyncio.run(main())
