@@ -29,7 +29,8 @@ SPEC = "shape rand zero is_in"
 PROMISED_MEMBERS = {
     "AsyncEnvPool": "reset step_and_maybe_reset step observe send recv rand_action rollout evaluate call "
     "get_attr set_attr infos render stats as_gymnasium as_sb3 as_torchrl close num_envs num_workers "
-    "worker_pids observation_spec action_spec schema warnings state_dict load_state_dict clone episodes lease",
+    "worker_pids observation_spec action_spec schema warnings state_dict load_state_dict clone "
+    "episodes lease",
     "Schema": "to_dict",
     "Stats": "steps steps_per_second restarts to_dict",
     "WarningRecord": "category message count workers",

@@ -81,6 +81,13 @@ class EpisodeLoop:
 
     def run(self, pool: object) -> Iterator[TensorDict]:
         """Yield the episodes as they end. `pool` is kept alive meanwhile."""
+        try:
+            yield from self._play()
+        finally:
+            # These hold columns, and an error that the caller keeps must not keep the segment mapped.
+            del self._actor, self._outputs, self._unfinished
+
+    def _play(self) -> Iterator[TensorDict]:
         with self._engine.lock:
             self._loans = self._borrower.borrow(self._engine.all_envs, token := object(), exclusive=False)
         while self._has_plays or self._playing:
