@@ -86,6 +86,8 @@ class Plan:
         init = self.worker_init and Pickled(f"worker_init {name_of(self.worker_init)}", self.worker_init)
         copies += [init] * self.num_workers if init else []
         self._warn(copies)
+        named = _registry.entry_modules(pickled.data for pickled in copies)
+        named.update(*(pickled.modules for pickled in set(copies)))
         return Recipe(
             range(self.num_envs),
             [pickled.data for pickled in factories],
@@ -93,7 +95,7 @@ class Plan:
             self.choices,
             init.data if init else None,
             _registry.export(self._dump_registration),
-            script.capture(_registry.entry_modules().union(*(pickled.modules for pickled in set(copies)))),
+            script.capture(named),
             self.worker_imports,
         )
 

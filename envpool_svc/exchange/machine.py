@@ -8,8 +8,6 @@ import os
 import resource
 from pathlib import Path
 
-import psutil
-
 from envpool_svc.common import size
 from envpool_svc.errors import LimitError
 
@@ -43,6 +41,8 @@ def usable_cpus() -> int:
 
 def available_memory() -> int:
     """Return the bytes that can still be taken, within the limit of every cgroup."""
+    import psutil  # Workers load this module too, and start sooner without psutil.
+
     available = psutil.virtual_memory().available
     for folder, (limit, used, cache) in itertools.product(_cgroups("memory"), _MEMORY_FILES):
         # With no limit, the files are missing, or it reads "max".
@@ -73,7 +73,7 @@ def require_descriptors(workers: int, needed: int) -> None:
         os.set_inheritable(fd, True)
     os.close(fd)
     limit, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
-    available = limit - psutil.Process().num_fds()
+    available = limit - len(os.listdir("/dev/fd"))
     if limit != resource.RLIM_INFINITY and needed > available:
         raise LimitError(
             f"{workers} workers need {needed} file descriptors, but {available} are available under the "

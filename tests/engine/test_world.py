@@ -117,7 +117,8 @@ def test_the_scripts_registrations_hold(tmp_path):
 
 
 SETTINGS = """
-    import argparse, os, time
+    import argparse, os, time, rich.rule
+    title = rich.rule.Rule("a")
     LENGTH, CONFIG, LEVELS, options = 5, {"speed": 1.5}, ["a"], argparse.Namespace(hard=False)
     PID, STARTED, _seed, _cache, is_ready = os.getpid(), time.time(), None, {}, False
     def reward(): return 1
@@ -140,8 +141,9 @@ SETTINGS = """
         ("Env.gravity = 2", "Env.gravity is 2"),
         ("Env.step = lambda *_: 0", "Env.step is the function <lambda>"),
         ("reward = lambda: 2", "reward is the function <lambda> of line 1 in the script"),
+        ("reward = make", "reward is the function make of line"),
         ("_seed = 3", "_seed is 3"),
-        ("make(); _cache['map'] = 1", None),
+        ("make(); _cache['map'] = 1; title.cached = True", None),
     ],
 )
 def test_a_change_to_a_module_is_named(change, text, sim):

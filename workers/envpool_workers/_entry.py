@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import sys
 
 from envpool_workers import _ending, _keeper, signals
@@ -9,6 +10,8 @@ from envpool_workers.launch import Inherited, Ledger
 
 
 def main() -> None:
+    # Our own imports leave next to no garbage, and looking for it would slow them down.
+    gc.disable()
     _ending.prepare()
     role, *words = sys.argv[1].split()
     del sys.argv[1:]
@@ -20,6 +23,7 @@ def main() -> None:
         from envpool_workers import _process, _worker
 
         slot, sender, commands = own
+        gc.enable()
         process = _process.Process(inherited, sender)
         process.live(lambda: _worker.work(process, slot, commands))
 

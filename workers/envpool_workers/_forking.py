@@ -6,10 +6,9 @@ import contextlib
 import fcntl
 import os
 import stat
+import sys
 import weakref
 from pathlib import Path
-
-import psutil
 
 from envpool_workers import system
 
@@ -19,7 +18,7 @@ class ForkCheck:
 
     def __init__(self) -> None:
         # NumPy has started its own threads by now, and those are safe to fork.
-        self._threads = psutil.Process().num_threads()
+        self._threads = _count_threads()
         self._descriptors = system.open_descriptors()
         self._input_files: list[int] = []
 
@@ -29,7 +28,7 @@ class ForkCheck:
         for finalizer in list(weakref.finalize._registry):  # type: ignore[attr-defined]
             finalizer.atexit = False
         # A thread that an import started (OpenMP's too) would be missing in a fork, and waited for.
-        return psutil.Process().num_threads() <= self._threads and all(
+        return _count_threads() <= self._threads and all(
             map(self._can_be_inherited, system.open_descriptors() - self._descriptors)
         )
 
@@ -54,3 +53,11 @@ class ForkCheck:
             # Mapped memory is meant to be shared. A scratch file or a database connection is not.
             return path in Path("/proc/self/maps").read_text()
         return False
+
+
+def _count_threads() -> int:
+    if sys.platform == "linux":
+        return len(os.listdir("/proc/self/task"))
+    import psutil  # Only here, since importing it would slow every start.
+
+    return psutil.Process().num_threads()

@@ -12,7 +12,7 @@ from collections import deque
 from collections.abc import Callable, Sequence
 from time import perf_counter
 
-from envpool_svc.exchange import Tickets, patience, segment, wire
+from envpool_svc.exchange import Tickets, segment, wire
 from envpool_svc.exchange.messages import Close
 from envpool_svc.exchange.signals import MODE_MASK, Signals, fence
 from envpool_workers._process import Process
@@ -37,7 +37,7 @@ def listen(process: Process, slot: int, commands: int, runner: Runner) -> None:
     signals = Signals(inherited.segment, inherited.bell, inherited.boards)
     tickets = Tickets(process.recipe.envs, inherited.segment, segment.tickets_offset(inherited.boards))
     memory, command_at, wake_below = signals.memory, signals.commands.start + slot, signals.wake_below
-    poll, seconds = _poller(commands, inherited.bell), patience(inherited.boards)
+    poll, seconds = _poller(commands, inherited.bell), process.patience
     wait = _patient_wait(signals, slot, inherited, poll, seconds) if seconds else None
     # A worker that never polls counts as asleep throughout, and epoll keeps each wake-up for it.
     memory[signals.sleepers.start + slot] = not seconds

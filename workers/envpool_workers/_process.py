@@ -11,7 +11,7 @@ import sys
 from collections.abc import Callable
 from typing import NoReturn
 
-from envpool_svc.exchange import wire
+from envpool_svc.exchange import patience, wire
 from envpool_svc.exchange.messages import Recipe
 from envpool_workers import _ending, signals
 from envpool_workers._warnings import WarningRelay
@@ -26,6 +26,7 @@ class Process:
         self.inherited = inherited
         self.sender = sender
         self.has_spoken = False
+        self.patience = patience(inherited.boards)  # Reads files, so forks inherit the answer.
         for fd in inherited.descriptors:
             os.set_inheritable(fd, False)
         for stream in (sys.stdout, sys.stderr):

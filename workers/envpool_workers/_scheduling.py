@@ -6,8 +6,6 @@ import contextlib
 import os
 import sys
 
-import psutil
-
 # A worker moves only after both have passed, because the first steps after a pause are unusually slow.
 SECONDS_BETWEEN_MOVES, STEPS_BETWEEN_MOVES = 0.01, 4
 # A step this short runs best on a CPU that it shares with another worker, and not with the parent.
@@ -33,8 +31,14 @@ def choose_cpu(slot: int, workers: int, caller: int, busy_seconds: float) -> Non
         return
     allowed = sorted(os.sched_getaffinity(0))
     if len(allowed) == workers > 1:
-        with contextlib.suppress(OSError, psutil.Error):
-            taken = psutil.Process(caller).cpu_num() if busy_seconds < _BRIEF_SECONDS else None
+        with contextlib.suppress(OSError):
+            taken = _last_cpu(caller) if busy_seconds < _BRIEF_SECONDS else None
             cpus = [cpu for cpu in allowed if cpu != taken]
             os.sched_setaffinity(0, [cpus[slot % len(cpus)]])
             os.sched_setaffinity(0, allowed)
+
+
+def _last_cpu(pid: int) -> int:
+    # Field 39 of proc_pid_stat(5). Field 2 is a name in parentheses, which may hold spaces.
+    with open(f"/proc/{pid}/stat", "rb") as file:
+        return int(file.read().rpartition(b")")[2].split()[36])

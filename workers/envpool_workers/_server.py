@@ -35,6 +35,7 @@ class Server:
         self._process.send(Started(os.getpid()))
         if self._forks:
             self._preload()
+        gc.enable()
         self._on_child = signal.getsignal(signal.SIGCHLD)
         self._signals, self._wakeup = signals.pipe(signal.SIGCHLD)
         self._process.send(Started(os.getpid()))
@@ -56,6 +57,8 @@ class Server:
     def _preload(self) -> None:
         from envpool_workers import _forking, _preload, _worker
 
+        gc.freeze()
+        gc.enable()
         self._check = _forking.ForkCheck()
         self._work = _worker.work
         self._factories = _preload.preload(self._process.recipe, self._process.world)

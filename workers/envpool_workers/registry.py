@@ -6,10 +6,12 @@ import copy
 import pickle
 import sys
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 from envpool_svc.common import notice
+
+_MAX_SEARCHED_BYTES = 1 << 16
 
 
 class Registrations(NamedTuple):
@@ -20,18 +22,26 @@ class Registrations(NamedTuple):
 
 def export(dump: Callable[[str, object], tuple[bytes, list[str]]]) -> Registrations:
     """Return this process's registrations. `dump(what, spec)` gives a pickle and warnings, or a TypeError."""
-    specs, notes = {}, {}
+    specs: dict[str, bytes] = {}
+    notes: dict[str, list[str]] = {}
     for env_id, spec in _own().items():
+        spec = _without_main(spec)
         try:
-            specs[env_id], notes[env_id] = dump(f"The registration of {env_id}", _without_main(spec))
+            if _is_plain(spec):
+                specs[env_id], notes[env_id] = pickle.dumps(spec), []
+            else:
+                specs[env_id], notes[env_id] = dump(f"The registration of {env_id}", spec)
         except TypeError as error:
             notes[env_id] = [f"{error} Workers have that id only as an import registers it."]
     return Registrations(specs, notes, frozenset(list(sys.modules)))
 
 
-def entry_modules() -> set[str]:
-    """Return the modules that this process's registrations name as entry points."""
-    entries = [spec.entry_point for spec in _own().values()]
+def entry_modules(pickles: Iterable[bytes]) -> set[str]:
+    """Return the modules behind the ids that these pickles mention or, if they mention none, behind all."""
+    specs, data = _own(), b"".join(set(pickles))
+    searched = specs if len(data) <= _MAX_SEARCHED_BYTES else {}
+    mentioned = [spec for env_id, spec in searched.items() if env_id.encode() in data]
+    entries = [spec.entry_point for spec in mentioned or specs.values()]
     return {entry.partition(":")[0] for entry in entries if isinstance(entry, str)}
 
 
@@ -81,6 +91,13 @@ def make(env_id: str, /, **kwargs: Any) -> Any:
 
 def _own() -> dict[str, Any]:
     return dict(getattr(sys.modules.get("gymnasium"), "registry", {}))
+
+
+def _is_plain(spec: Any) -> bool:
+    """Whether a registration captures nothing. There may be hundreds, so these are pickled the quick way."""
+    parts = [spec.entry_point, spec.vector_entry_point, *spec.additional_wrappers, *spec.kwargs.values()]
+    is_stock = type(spec).__module__.startswith("gymnasium.")
+    return is_stock and all(type(part) in (str, int, float, bool, type(None)) for part in parts)
 
 
 def _without_main(spec: Any) -> Any:

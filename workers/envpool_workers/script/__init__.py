@@ -2,9 +2,8 @@
 
 from envpool_workers.script._imports import after_import
 from envpool_workers.script._logging import handler_signature
-from envpool_workers.script._modules import is_scripts_own
 from envpool_workers.script._seeds import Seeds
-from envpool_workers.script._values import is_generator, walk
+from envpool_workers.script._values import is_generator, is_scripts_own, walk
 from envpool_workers.script._variables import without_mpi
 from envpool_workers.script._world import World, capture
 

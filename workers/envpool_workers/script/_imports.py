@@ -16,18 +16,23 @@ def after_import(name: str, then: Then) -> None:
     if name in sys.modules:
         then(sys.modules[name])
     else:
-        after_imports(lambda found, file: found == name, then)
+        _installed().by_name.setdefault(name, []).append(then)
 
 
 def after_imports(wanted: Wanted, then: Then) -> None:
     """Call `then` with each module that is imported from now on, if `wanted(name, file)`."""
+    _installed().hooks.append((wanted, then))
+
+
+def _installed() -> _Finder:
     if _finder not in sys.meta_path:
         sys.meta_path.insert(0, _finder)
-    _finder.hooks.append((wanted, then))
+    return _finder
 
 
 class _Finder:
     def __init__(self) -> None:
+        self.by_name: dict[str, list[Then]] = {}
         self.hooks: list[tuple[Wanted, Then]] = []
 
     def find_spec(
@@ -38,6 +43,7 @@ class _Finder:
         # Loaders of other kinds may serve many modules.
         if spec and isinstance(loader := spec.loader, SourceFileLoader):
             thens = [then for wanted, then in self.hooks if wanted(name, loader.path)]
+            thens += self.by_name.get(name, ())
 
             def exec_module(module: ModuleType) -> None:
                 del loader.exec_module

@@ -18,14 +18,13 @@ from types import ModuleType
 from typing import Any, Protocol
 
 from envpool_workers.script._imports import after_imports
-from envpool_workers.script._values import describe, is_generator, members, walk
+from envpool_workers.script._values import describe, is_generator, is_scripts_own, members, walk
 
 Snapshot = dict[str, dict[str, str]]
 """For each module, the description of each of its values."""
 
 _NEVER_WATCHED = {"__main__", "__mp_main__", "envpool_svc", "envpool_workers", "cloudpickle", "psutil"}
 _NEVER_WATCHED |= {"numpy", "torch", "tensordict", "torchrl", "pytest", *sys.stdlib_module_names}
-_STANDARD_LIBRARY = os.path.dirname(os.__file__) + os.sep
 _MAX_PACKAGE_MODULES = 200  # Of a larger package, only the modules that a factory names are watched.
 _MAX_SHOWN = 5
 _CLOCK_SECONDS = 600
@@ -77,7 +76,7 @@ class Audit:
         self._find_counters(before, dict(walk("the factory", factory)) if before else {}, (-1, 1))
         while self._imported:
             module, differing, counts = self._imported.pop()
-            values = _values(module)
+            values = _values(module, brief=not differing)
             self._find_settings(module.__name__, differing, values)
             self._find_counters(counts, values, (-1,))
             for name in (name for name, value in values.items() if is_generator(value)):
@@ -95,6 +94,8 @@ class Audit:
 
     def _note(self, module: ModuleType) -> None:
         values, theirs = _values(module), self._snapshot.get(module.__name__, {})
+        if theirs.keys() - values.keys() - {""}:
+            values = _values(module, brief=False)
         is_elsewhere = theirs.get("") != module.__file__  # As on another node, where its paths then differ.
         differing = {
             name: ours
@@ -133,24 +134,19 @@ class Audit:
                 )
 
 
-def _values(module: ModuleType) -> dict[str, Any]:
+def _values(module: ModuleType, brief: bool = True) -> dict[str, Any]:
     home = module.__name__
     return {
         name: value
-        for member, whole in members(home, vars(module))
+        for member, whole in members(home, vars(module), home * brief)
         # The registrations are carried over.
         if not (home.startswith("gymnasium") and member.endswith(".registry"))
-        for name, value in walk(member, whole, home)
+        for name, value in walk(member, whole, home, brief)
     }
 
 
 def _counts(values: dict[str, Any]) -> dict[str, int]:
     return {name: value for name, value in values.items() if type(value) is int}
-
-
-def is_scripts_own(file: str) -> bool:
-    """Whether a module's file is the user's, and not part of Python or of an installed package."""
-    return not (file.startswith(_STANDARD_LIBRARY) or "/site-packages/" in file or "/dist-packages/" in file)
 
 
 def _is_incidental(name: str, values: dict[str, Any], module: ModuleType) -> bool:

@@ -6,6 +6,7 @@ import enum
 import functools
 import io
 import itertools
+import os
 import random
 import sys
 import zlib
@@ -18,6 +19,8 @@ from typing import Any
 _SCALARS = frozenset({type(None), bool, int, float, complex, str, bytes, range})
 _GENERATORS = {("numpy", "Generator"), ("numpy", "RandomState"), ("numpy", "BitGenerator")}
 _GENERATORS |= {("torch", "Generator"), ("random", "Random")}
+_BOOKKEEPING = ("typing", "__future__", "_abc")
+_STANDARD_LIBRARY = os.path.dirname(os.__file__) + os.sep
 _MAX_DEPTH = 4
 _MAX_ITEMS = 256
 _MAX_VALUES = 1024  # Under one name.
@@ -25,17 +28,19 @@ _MAX_TEXT = 60
 _MAX_ARRAY_BYTES = 1 << 16
 
 
-def walk(name: str, value: Any, home: str = "", depth: int = _MAX_DEPTH) -> list[tuple[str, Any]]:
+def walk(
+    name: str, value: Any, home: str = "", brief: bool = False, depth: int = _MAX_DEPTH
+) -> list[tuple[str, Any]]:
     """Return `value` and what it holds, each under the expression that reaches it.
 
     Of functions and classes, only the classes of the module `home` are entered, and whatever is pickled by
-    value. No code of the values' own is run.
+    value. `brief` is as for `members`. No code of the values' own is run.
     """
     found = [(name, value)]
     if depth and type(value) not in _SCALARS:
-        for part_name, part in _parts(name, value, home):
+        for part_name, part in _parts(name, value, home, brief):
             if len(found) < _MAX_VALUES:
-                found += walk(part_name, part, home, depth - 1)
+                found += walk(part_name, part, home, brief, depth - 1)
     return found
 
 
@@ -80,7 +85,7 @@ def _is_generator_class(kind: type) -> bool:
     return bool(bases & _GENERATORS) or issubclass(kind, Iterator)
 
 
-def _parts(name: str, value: Any, home: str) -> list[tuple[str, Any]]:
+def _parts(name: str, value: Any, home: str, brief: bool) -> list[tuple[str, Any]]:
     kind = type(value)
     if kind is FunctionType:
         return [] if home or _is_importable(value) else _captured(value)
@@ -96,15 +101,13 @@ def _parts(name: str, value: Any, home: str) -> list[tuple[str, Any]]:
         items = list(itertools.islice(value, _MAX_ITEMS))
         return [(f"len({name})", len(value)), *((f"{name}[{at}]", item) for at, item in enumerate(items))]
     if issubclass(kind, type):
-        is_entered = value.__module__ == home or not (home or _is_importable(value))
-        return members(value.__name__ if not home else name, vars(value)) if is_entered else []
+        is_entered = _module_of(value) == home or not (home or _is_importable(value))
+        return members(value.__name__ if not home else name, vars(value), home * brief) if is_entered else []
     if not home and kind is functools.partial:
         return [(name, value.func), (f"{name}.args", value.args), *value.keywords.items()]
     if not home and kind is MethodType:
         return [(name, value.__self__), (name, value.__func__)]
-    # Some classes that SWIG makes, as for Box2D, have no module.
-    package = str(getattr(kind, "__module__", "")).partition(".")[0]
-    if kind.__dictoffset__ and (package in ("argparse", "types") or package not in sys.stdlib_module_names):
+    if kind.__dictoffset__ and _holds_settings(kind, home):
         try:
             attributes = members(name, object.__getattribute__(value, "__dict__"))
         except (AttributeError, TypeError):
@@ -113,13 +116,46 @@ def _parts(name: str, value: Any, home: str) -> list[tuple[str, Any]]:
     return []
 
 
-def members(name: str, namespace: Any) -> list[tuple[str, Any]]:
-    """Return what a namespace holds, less modules and Python's own bookkeeping."""
-    return [
-        (f"{name}.{key}", value)
-        for key, value in list(namespace.items())
-        if type(value) is FunctionType or not (str(key).startswith("__") or type(value) is ModuleType)
-    ]
+def _holds_settings(kind: type, home: str) -> bool:
+    module = _module_of(kind)
+    package = module.partition(".")[0]
+    if package in ("argparse", "types") or "__dataclass_fields__" in vars(kind):
+        return True
+    if not home:
+        return package not in sys.stdlib_module_names
+    # The objects of other libraries keep caches in their attributes.
+    file = getattr(sys.modules.get(module), "__file__", None)
+    return package in (home.partition(".")[0], "gymnasium") or (
+        isinstance(file, str) and is_scripts_own(file)
+    )
+
+
+def is_scripts_own(file: str) -> bool:
+    """Whether a module's file is the script's own, and not part of Python or of an installed package."""
+    return not (file.startswith(_STANDARD_LIBRARY) or "/site-packages/" in file or "/dist-packages/" in file)
+
+
+def members(name: str, namespace: Any, home: str = "") -> list[tuple[str, Any]]:
+    """Return what a namespace holds, less modules and Python's own bookkeeping.
+
+    For speed, what cannot be a patch of the module `home` is left out too: its package's functions, and
+    imported classes, under their own names.
+    """
+    found, package = [], home.partition(".")[0]
+    for key, value in list(namespace.items()):
+        kind = type(value)
+        if kind is FunctionType:
+            origin = str(value.__globals__.get("__name__")).partition(".")[0]
+            is_kept = origin != package or value.__code__.co_name != key
+        elif home and _module_of(kind) in _BOOKKEEPING:
+            is_kept = False
+        elif home and issubclass(kind, type):
+            is_kept = _module_of(value) in (home, "__main__") or value.__name__ != key
+        else:
+            is_kept = kind is not ModuleType and not str(key).startswith("__")
+        if is_kept:
+            found.append((f"{name}.{key}", value))
+    return found
 
 
 def _captured(function: FunctionType) -> list[tuple[str, Any]]:
@@ -142,4 +178,9 @@ def _names(code: CodeType) -> list[str]:
 
 
 def _is_importable(value: Any) -> bool:
-    return value.__module__ != "__main__" and "<" not in value.__qualname__
+    return _module_of(value) != "__main__" and "<" not in value.__qualname__
+
+
+def _module_of(value: object) -> str:
+    # Some classes that SWIG makes, as for Box2D, have no module.
+    return str(getattr(value, "__module__", ""))

@@ -33,7 +33,7 @@ class Variables:
     def __init__(self, withheld: set[str], warn: Callable[[str], None]) -> None:
         self._withheld, self._warn = withheld, warn
         self._readers: dict[str, str] = {}
-        self._at_start: dict[str, str] | None = None
+        self._at_start: dict[str, str | None] | None = None
         self._plain = plain = type(os.environ)
         note = self._note
 
@@ -46,7 +46,7 @@ class Variables:
 
     def start(self) -> None:
         """Mark the end of the imports that come before any call of the user's."""
-        self._at_start = dict(os.environ.items())
+        self._at_start = {name: os.getenv(name) for name in [*self._readers, *_READ_AT_START]}
 
     def check(self, native: bool = False) -> None:
         """Warn of what has been set since `start`, but was read before. `native` adds what C code read."""
@@ -71,6 +71,8 @@ class Variables:
                 return  # A copy of all variables.
             frame = frame.f_back
         reader = frame.f_globals.get("__name__", "a module")
+        if reader == __name__:
+            return
         if name in self._withheld and name not in set(os.environ):
             self._warn(
                 f"{reader} read {name}, which workers do not get, so that they cannot join the MPI job. "
