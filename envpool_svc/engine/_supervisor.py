@@ -20,7 +20,7 @@ from envpool_svc.engine._rebuilds import Rebuilds
 from envpool_svc.engine._reports import Fault, Faults
 from envpool_svc.engine._restarts import Restarts
 from envpool_svc.errors import EnvPoolError, LimitError, PoolStateError, Problem, SpecError
-from envpool_svc.exchange import METERS, WHOLE_INFO, Layout, Rows, Table, final, messages, name
+from envpool_svc.exchange import METERS, RECORD, WHOLE_INFO, Layout, Rows, Table, final, messages, name
 from envpool_svc.exchange.messages import Attach, Build, Raised, Refused, Reset, Revive, Settings
 from envpool_svc.relays import WarningLog, deliver_record
 from envpool_svc.specs import Composite
@@ -189,7 +189,7 @@ class Supervisor:
             if isinstance(event, messages.Warned | messages.Logged):
                 self._handlers[type(event)](worker, event)
         # The segment is unmapped with its last view. Stats still need the meters.
-        meters = {key: column.copy() for key, column in self._table.items() if key == METERS}
+        meters = {key: column.copy() for key, column in self._table.items() if key in (METERS, RECORD)}
         self._table.clear()
         self._table.update(meters)
 

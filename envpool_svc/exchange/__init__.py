@@ -8,6 +8,10 @@ from envpool_svc.exchange._layout import (
     LAST_OBSERVATION,
     LENGTH_SUM,
     METERS,
+    RECORD,
+    RECORD_DIFFERS,
+    RECORD_LENGTH,
+    RECORD_RETURN,
     RESET_SECONDS,
     RESETS,
     RESTARTED,
@@ -28,6 +32,7 @@ from envpool_svc.exchange._layout import (
     name,
     presence,
 )
+from envpool_svc.exchange._recorded_scores import RecordedScores
 from envpool_svc.exchange._schema import Schema
 from envpool_svc.exchange._scores import Scores
 from envpool_svc.exchange._table import Recorder, Rows, Table
@@ -46,6 +51,10 @@ __all__ = [
     "LENGTH_SUM",
     "METERS",
     "NO_AUTORESET",
+    "RECORD",
+    "RECORD_DIFFERS",
+    "RECORD_LENGTH",
+    "RECORD_RETURN",
     "RESETS",
     "RESET_SECONDS",
     "RESTARTED",
@@ -63,6 +72,7 @@ __all__ = [
     "Field",
     "Key",
     "Layout",
+    "RecordedScores",
     "Recorder",
     "Rows",
     "Schema",

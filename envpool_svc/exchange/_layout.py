@@ -27,12 +27,16 @@ SKIPPED: Key = ("next", "skipped")
 
 # Columns under "" are the pool's own, and appear in no batch.
 METERS: Key = ("", "meters")
+RECORD: Key = ("", "record")
 WHOLE_INFO: Key = ("", "info")
 # An episode's last observation as the env gave it, where it has scalars: a column forgets their types.
 LAST_OBSERVATION: Key = ("", "last_observation")
 
 # An env's running totals. With its episode's return so far, they fill one cache line.
 STEPS, STEP_SECONDS, RESETS, RESET_SECONDS, EPISODES, RETURN_SUM, LENGTH_SUM, RETURN = range(8)
+# The env's own record of its last episode, whose length is 0 if it left none, and whether one has ever
+# differed from the pool's count.
+RECORD_RETURN, RECORD_LENGTH, RECORD_DIFFERS = range(3)
 
 _CACHE_LINE = 64
 _FLAG = Unbounded((1,), np.bool_)
@@ -112,6 +116,7 @@ class Layout:
         self.stored = [*self.actions, *self.states, *self.finals, *self.counters, *self.flags]
         self.stored += [_widened(field) for field in self.rewards]
         self.stored.append(Field(METERS, Unbounded((8,), np.float64)))
+        self.stored.append(Field(RECORD, Unbounded((3,), np.float64)))
         self.stored += [Field(key, NonTensor()) for key in (WHOLE_INFO, final(WHOLE_INFO), LAST_OBSERVATION)]
         _require_distinct([ENV_INDEX, *(field.key for field in self.stored)])
         limits.require("keys in the schema", len(self.actions + self.states + self.rewards), limits.KEYS)

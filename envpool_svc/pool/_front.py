@@ -21,8 +21,10 @@ from envpool_svc.rollouts import (
     ShippedPolicy,
     evaluate,
     evaluate_in_workers,
+    evaluation_result,
     plays,
     rollout,
+    start_evaluation,
 )
 from envpool_svc.tensors import (
     Held,
@@ -93,18 +95,19 @@ class Front:
         self._rolled_to = self._engine.sends
         return collection
 
-    def evaluate(self, policy: Policy | None, episodes: int, seed: Any, in_workers: bool) -> TensorDict:
+    def evaluate(
+        self, policy: Policy | None, episodes: int, seed: Any, in_workers: bool, recorded: bool
+    ) -> TensorDict:
+        driver = self._driver
         shipped = ShippedPolicy(policy) if in_workers and policy is not None else None
         require_evaluation_fits(self._engine.layout, episodes)
-        self._driver.reset(None, seed, temporary=True)
+        scores = start_evaluation(driver, episodes, seed, recorded)
         if in_workers:
-            result = evaluate_in_workers(self._driver, shipped, episodes)
+            evaluate_in_workers(driver, shipped, scores)
         else:
-            result = evaluate(
-                self._driver, self._actor(policy, Held(self._engine.num_envs, sparse=True)), episodes
-            )
-        self._driver.reset(None)
-        return result
+            evaluate(driver, self._actor(policy, Held(self._engine.num_envs, sparse=True)), scores)
+        driver.reset(None)
+        return evaluation_result(driver, scores)
 
     def _prepare_rollout(self, steps: int) -> None:
         engine = self._engine

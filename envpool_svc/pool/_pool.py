@@ -19,6 +19,7 @@ from envpool_svc.config import Options, Plan, default_start_method, info_spec
 from envpool_svc.driver import Driver, calls
 from envpool_svc.engine import start
 from envpool_svc.leases import Lease, Lender
+from envpool_svc.stats import warn_if_records_differ
 
 if TYPE_CHECKING:
     import os
@@ -243,19 +244,29 @@ class AsyncEnvPool:
         return stream(self._engine, lambda: self._front.collect(steps, policy))
 
     def evaluate(
-        self, policy: Policy | None, episodes: int, *, seed: Any = None, in_workers: bool = False
+        self,
+        policy: Policy | None,
+        episodes: int,
+        *,
+        seed: Any = None,
+        in_workers: bool = False,
+        recorded: bool = False,
     ) -> TensorDict:
         """Return `episode_return`, `episode_length` and `env_index` for exactly `episodes` whole episodes.
 
         Each env runs a fixed share of them, so short ones are not favoured. All envs are reset before
-        and after. `in_workers` is as for `rollout`.
+        and after. `in_workers` is as for `rollout`. With `recorded`, the scores are the envs' own records
+        in `info["episode"]`.
         """
         episodes = require_count("episodes", episodes)
         _require_policy(policy)
         if in_workers:
             self._require_taking_turns("in_workers=True")
         with self._engine.lock:
-            return self._front.evaluate(policy, episodes, seed, in_workers)
+            result = self._front.evaluate(policy, episodes, seed, in_workers, recorded)
+        if not recorded:
+            warn_if_records_differ(self._engine.table, stacklevel=2)
+        return result
 
     def episodes(
         self,
@@ -354,6 +365,7 @@ class AsyncEnvPool:
 
     def stats(self, reset: bool = False) -> Stats:
         """Return where the time has gone since the first step, or since the last call with `reset`."""
+        warn_if_records_differ(self._engine.table, stacklevel=2)
         return self._driver.timeline.stats(reset)
 
     def trace(self, path: str | os.PathLike[str]) -> AbstractContextManager[None]:

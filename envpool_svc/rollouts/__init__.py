@@ -3,7 +3,7 @@
 from envpool_svc.rollouts._actor import Actor, Policy
 from envpool_svc.rollouts._collection import Collection
 from envpool_svc.rollouts._episodes import EpisodeLoop, plays
-from envpool_svc.rollouts._evaluate import evaluate, evaluate_in_workers
+from envpool_svc.rollouts._evaluate import evaluate, evaluate_in_workers, evaluation_result, start_evaluation
 from envpool_svc.rollouts._rollout import rollout
 from envpool_svc.rollouts._shipping import ShippedPolicy
 from envpool_svc.rollouts._stream import stream
@@ -16,7 +16,9 @@ __all__ = [
     "ShippedPolicy",
     "evaluate",
     "evaluate_in_workers",
+    "evaluation_result",
     "plays",
     "rollout",
+    "start_evaluation",
     "stream",
 ]

@@ -2,44 +2,75 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import numpy as np
 import torch
 from tensordict import TensorDict
 
-from envpool_svc.driver import Codec, Driver
-from envpool_svc.exchange import REWARD, Rows, Scores
+from envpool_svc.common import numbered
+from envpool_svc.driver import Codec, Driver, calls
+from envpool_svc.errors import EnvPoolError
+from envpool_svc.exchange import METERS, REWARD, STEPS, RecordedScores, Rows, Scores
 from envpool_svc.rollouts._actor import Actor
 from envpool_svc.rollouts._collection import Collection
 from envpool_svc.rollouts._shipping import ShippedPolicy
 from envpool_svc.tensors import Held, Input, Roots
+from envpool_workers import records
 
 # Random actions are drawn this far ahead for the workers. A policy needs no such pauses.
 _RANDOM_STEPS = 256
+# After this many episode ends in a row without a record, an env is taken not to keep any.
+_MAX_LIVES = 10
+_MAX_LIVES_WITH_RECORDER = 100
 
 
-def evaluate(driver: Driver, actor: Actor, episodes: int) -> TensorDict:
-    """Return the first episodes of envs that have just been reset."""
-    engine, codec, scores = driver.engine, _NoResult(driver), _new_scores(driver, episodes)
+def start_evaluation(driver: Driver, episodes: int, seed: Any, recorded: bool) -> Scores:
+    """Reset all envs, and return the scores to be filled."""
+    engine = driver.engine
+    if not recorded:
+        driver.reset(None, seed, temporary=True)
+        return Scores(episodes, engine.num_envs, engine.table[REWARD].shape[1])
+    engine.require_single_envs("evaluate(recorded=True)")
+    # A wrapper that ends an episode with each life does not pass a reset on in mid-game.
+    before = calls.apply(engine, None, records.recorder_clock)
+    driver.reset(None, seed, temporary=True)
+    after = calls.apply(engine, None, records.recorder_clock)
+    has_stepped = (engine.table[METERS][:, STEPS] > 0).tolist()
+    under_way = [
+        new[1] < old[0] if old and new else stepped
+        for old, new, stepped in zip(before, after, has_stepped, strict=True)
+    ]
+    max_lives = [_MAX_LIVES_WITH_RECORDER if clock else _MAX_LIVES for clock in after]
+    return RecordedScores(episodes, np.array(max_lives), np.array(under_way))
+
+
+def evaluate(driver: Driver, actor: Actor, scores: Scores) -> None:
+    """Fill `scores` with the first episodes of envs that have just been reset."""
+    engine, codec = driver.engine, _NoResult(driver)
     while len(rows := scores.active(engine.all_envs)):
         driver.step(codec, actor.ask(engine.select(rows)))
         scores.add(engine.table, engine.all_envs)
-    return _result(scores, driver)
 
 
-def evaluate_in_workers(driver: Driver, policy: ShippedPolicy | None, episodes: int) -> TensorDict:
+def evaluate_in_workers(driver: Driver, policy: ShippedPolicy | None, scores: Scores) -> None:
     """The same, with each worker running its own envs' episodes."""
-    engine, scores = driver.engine, _new_scores(driver, episodes)
+    engine = driver.engine
     while len(scores.active(engine.all_envs)):
         carried = Held(engine.num_envs, sparse=True)
         Collection(driver, policy, 1 << 40 if policy else _RANDOM_STEPS, carried, scores).finish()
-    return _result(scores, driver)
 
 
-def _new_scores(driver: Driver, episodes: int) -> Scores:
-    return Scores(episodes, driver.engine.num_envs, driver.engine.table[REWARD].shape[1])
-
-
-def _result(scores: Scores, driver: Driver) -> TensorDict:
+def evaluation_result(driver: Driver, scores: Scores) -> TensorDict:
+    """Return filled scores as `evaluate` does, or raise if an env has left no records."""
+    if isinstance(scores, RecordedScores) and (envs := scores.unrecorded().tolist()):
+        raise EnvPoolError(
+            f"{numbered('env', envs)}: {scores.lives[envs[0]]} episodes in a row ended with no "
+            "info['episode'], so evaluate(recorded=True) has nothing to report. Wrap the env in "
+            "gymnasium.wrappers.RecordEpisodeStatistics: inside wrappers that clip rewards or end an episode "
+            "with each life, and outside TimeLimit.",
+            envs,
+        )
     returns = (scores.returns[:, 0] if scores.returns.shape[1] == 1 else scores.returns).astype(np.float32)
     result = {"episode_return": returns, "episode_length": scores.lengths, "env_index": scores.owners}
     entries = {key: torch.from_numpy(array) for key, array in result.items()}

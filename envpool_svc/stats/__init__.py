@@ -1,6 +1,16 @@
 """Counts, times and traces. Nothing here is public."""
 
+from envpool_svc.stats._meters import warn_if_records_differ
 from envpool_svc.stats._stats import EnvStats, NodeStats, Phase, Spread, Stats, WorkerStats
 from envpool_svc.stats._timeline import Timeline
 
-__all__ = ["EnvStats", "NodeStats", "Phase", "Spread", "Stats", "Timeline", "WorkerStats"]
+__all__ = [
+    "EnvStats",
+    "NodeStats",
+    "Phase",
+    "Spread",
+    "Stats",
+    "Timeline",
+    "WorkerStats",
+    "warn_if_records_differ",
+]

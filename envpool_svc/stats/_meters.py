@@ -7,16 +7,20 @@ from collections import defaultdict
 
 import numpy as np
 
+from envpool_svc.common import notice
 from envpool_svc.engine import Engine
 from envpool_svc.exchange import (
     EPISODES,
     LENGTH_SUM,
     METERS,
+    RECORD,
+    RECORD_DIFFERS,
     RESET_SECONDS,
     RESETS,
     RETURN_SUM,
     STEP_SECONDS,
     STEPS,
+    Table,
 )
 from envpool_svc.stats._stats import EnvStats, NodeStats, Phase, Spread, Stats, WorkerStats
 
@@ -107,6 +111,17 @@ class Meters:
             memory,
             restarts,
             self.policy_seconds[index] / span,
+        )
+
+
+def warn_if_records_differ(table: Table, stacklevel: int) -> None:
+    """Warn, once, if an env's own record of an episode has differed from what the pool counted."""
+    if table[RECORD][:, RECORD_DIFFERS].any():
+        notice(
+            "The env's own record, info['episode'], differs from the returns or lengths that evaluate() and "
+            "stats() report. They count what the outermost wrapper gives, such as the clipped rewards of a "
+            "single life. evaluate(..., recorded=True) reports the env's record.",
+            stacklevel=stacklevel + 1,
         )
 
 

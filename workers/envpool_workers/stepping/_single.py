@@ -19,6 +19,7 @@ from envpool_svc.exchange import METERS, RESET_SECONDS, REWARD, STEP_SECONDS, La
 from envpool_svc.exchange.messages import Described, NoOptions, pack
 from envpool_svc.exchange.segment import CLOSE, ENV, FACTORY, IMPORT, PHASE, RESET, SINCE, STEP
 from envpool_svc.specs.internal import Description, Mismatch, conform_flag
+from envpool_workers import records
 from envpool_workers.awaiting import awaited
 from envpool_workers.factories import Factories
 from envpool_workers.stepping._faults import Faults
@@ -76,6 +77,7 @@ class SingleEnvs:
         self._reward_width = table[REWARD].shape[1]
         is_plain = len(layout.rewards) == self._reward_width == 1 and not check_bounds
         self._plain_rewards = _NUMBERS if is_plain else frozenset()
+        self._table = table
         self._reset_seconds: Any = table[METERS][:, RESET_SECONDS].data
         self.step = self._compile_step(layout, table, check_bounds)
 
@@ -178,6 +180,7 @@ class SingleEnvs:
         self._outbox.keep_finals(row, self._has_objects)
         if self._has_scalars and will_reset:
             self._outbox.last_observation(row, observation)
+        records.store(self._table, row, info)
         self._final_infos[row] = _snapshot(info) if info else {}
 
     def autoreset(self, row: int) -> None:
