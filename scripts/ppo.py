@@ -6,6 +6,7 @@ python scripts/ppo.py Hopper-v5 --steps 400000
 
 import argparse
 import math
+import os
 import time
 from collections.abc import Generator
 from pathlib import Path
@@ -40,6 +41,7 @@ def parse_options() -> argparse.Namespace:
     parser.add_argument("--sync-timing", action="store_true", help="time GPU work where it is queued")
     parser.add_argument("--log", type=Path, help="write the learning curve to this CSV file")
     parser.add_argument("--save", type=Path, help="write the agent's state_dict to this file")
+    parser.add_argument("--checkpoint", type=Path, metavar="DIR", help="save each update here, and resume")
     return parser.parse_args()
 
 
@@ -121,6 +123,28 @@ def learn(agent: Agent, optimizer: torch.optim.Optimizer, batch: TensorDict) -> 
             optimizer.step()
 
 
+def save_checkpoint(path: Path, parts: dict, steps: int, curve: list[str]) -> None:
+    state = {name: part.state_dict() for name, part in parts.items()}
+    gpus = torch.cuda.get_rng_state_all() if torch.cuda.is_initialized() else []
+    path.parent.mkdir(parents=True, exist_ok=True)
+    # The file gets its name only once it is whole, so a kill at any moment leaves a whole checkpoint.
+    with path.with_suffix(".partial").open("wb") as file:
+        torch.save(state | {"steps": steps, "curve": curve, "rng": torch.get_rng_state(), "gpus": gpus}, file)
+        file.flush()
+        os.fsync(file.fileno())
+    os.replace(file.name, path)
+
+
+def load_checkpoint(path: Path, parts: dict) -> tuple[int, list[str]]:
+    state = torch.load(path, map_location="cpu")
+    for name, part in parts.items():
+        part.load_state_dict(state[name])
+    torch.set_rng_state(state["rng"])
+    torch.cuda.set_rng_state_all(state["gpus"])
+    print(f"Resuming after {state['steps']:,} steps")
+    return state["steps"], state["curve"]
+
+
 def train(pool: AsyncEnvPool, options: argparse.Namespace) -> None:
     def timed(name: str) -> timeit:
         return timeit(name, sync=options.sync_timing, device=options.device)
@@ -140,11 +164,17 @@ def train(pool: AsyncEnvPool, options: argparse.Namespace) -> None:
 
     agent = Agent(pool.observation_spec, pool.action_spec).to(options.device)
     optimizer = torch.optim.Adam(agent.parameters(), options.learning_rate, eps=1e-5, fused=True)
-    pool.reset(seed=options.seed)
-    agent.observation_norm.update(pool.rollout(options.rollout_steps)["observation"])
+    parts = {"pool": pool, "agent": agent, "optimizer": optimizer}
+    checkpoint = options.checkpoint and options.checkpoint / "checkpoint.pt"
+    if checkpoint and checkpoint.exists():
+        steps, curve = load_checkpoint(checkpoint, parts)
+    else:
+        steps, curve = 0, ["steps,mean_return"]
+        pool.reset(seed=options.seed)
+        agent.observation_norm.update(pool.rollout(options.rollout_steps)["observation"])
 
     in_workers, batches = options.in_workers or options.stream, collect()
-    steps, began, curve = 0, time.perf_counter(), ["steps,mean_return"]
+    first_step, began = steps, time.perf_counter()
     while True:
         optimizer.param_groups[0]["lr"] = options.learning_rate * (1 - steps / options.steps)
         pool.stats(reset=True)
@@ -160,7 +190,7 @@ def train(pool: AsyncEnvPool, options: argparse.Namespace) -> None:
         mean_return = pool.stats().mean_return
         if mean_return is not None:
             curve.append(f"{steps},{mean_return:.2f}")
-            speed = steps / (time.perf_counter() - began)
+            speed = (steps - first_step) / (time.perf_counter() - began)
             print(f"{steps:>9,} steps  mean return {mean_return:7.1f}  {speed:,.0f} steps/s", flush=True)
         is_last = steps >= options.steps
         if is_last or (None not in (options.target, mean_return) and mean_return >= options.target):
@@ -169,6 +199,9 @@ def train(pool: AsyncEnvPool, options: argparse.Namespace) -> None:
             print(f"Evaluation after {steps:,} steps: {result:.1f} over {options.episodes} episodes")
             if is_last or result >= options.target:
                 break
+        if checkpoint:
+            with timed("checkpoint"):
+                save_checkpoint(checkpoint, parts, steps, curve)
 
     timeit.print()
     if options.log:

@@ -1,5 +1,6 @@
 """Short runs of the example scripts. docs/examples.md has the full ones."""
 
+import os
 import re
 import runpy
 import sys
@@ -54,3 +55,22 @@ def test_dqn_learns_cartpole(run_example):
     steps, result = run_example("dqn.py", *options)
     assert result >= 60 and steps < 20_000
     assert set(timeit.todict()) == {"act", "recv", "store", "sample", "learn", "evaluate"}
+
+
+def test_ppo_resumes_with_the_weights_of_an_unbroken_run(run_example, monkeypatch):
+    words = ("ppo.py", "--steps", 512, "--rollout-steps", 32, "--episodes", 2)
+    run_example(*words, "--save", "unbroken.pt")
+    saves = []
+
+    def die_in_the_third_save(descriptor):
+        saves.append(descriptor)
+        if len(saves) == 3:
+            os.ftruncate(descriptor, 100)
+            raise KeyboardInterrupt
+
+    monkeypatch.setattr(os, "fsync", die_in_the_third_save)
+    with pytest.raises(KeyboardInterrupt):
+        run_example(*words, "--checkpoint", "run")
+    run_example(*words, "--checkpoint", "run", "--save", "resumed.pt")
+    assert len(saves) == 4
+    torch.testing.assert_close(torch.load("resumed.pt"), torch.load("unbroken.pt"), rtol=0, atol=0)

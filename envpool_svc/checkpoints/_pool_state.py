@@ -11,7 +11,7 @@ import numpy as np
 from envpool_svc.checkpoints import _books, _format
 from envpool_svc.common import numbered, plain
 from envpool_svc.driver import Driver, calls
-from envpool_svc.engine import NEED_RESET, Engine
+from envpool_svc.engine import DUE, NEED_RESET, Engine
 from envpool_svc.errors import EnvPoolError
 from envpool_svc.exchange import Rows
 from envpool_svc.exchange.messages import LoadRows, SaveRows, pack
@@ -25,11 +25,10 @@ _OTHER_WORKERS = (
 _OTHER_VERSIONS = "This state was saved with {}. The envs may not go on as they would have."
 
 
-def save(driver: Driver, front: Any) -> _format.State:
-    """Return the pool's state, which includes `front`. The caller holds the lock."""
+def save(driver: Driver, save_front: Callable[[], Any]) -> _format.State:
+    """Return the pool's state, with what `save_front` returns as its "front". The caller holds the lock."""
     engine = driver.engine
-    engine.poll()
-    engine.require(None, *NEED_RESET)
+    engine.require(None, *NEED_RESET, beside_stream=True)
     snapshots, envs = _save_envs(driver, None, _SAVE)
     pool = {
         "schema": _books.schema(engine),
@@ -38,15 +37,15 @@ def save(driver: Driver, front: Any) -> _format.State:
         "shares": _shares(engine),
         "generators": calls.apply(engine, _first_envs(engine), saving.save_generators, label=_SAVE),
         "entropy": dict(engine.supervisor.restarts.entropy),
-        "front": front,
+        "front": save_front(),
     }
     return _format.encode(engine.num_envs, snapshots, pool)
 
 
 def load(driver: Driver, state: Any, workers: int) -> Any:
-    """Make a pool of `workers` go on from `state`, and return its `front`. The caller holds the lock."""
+    """Make a pool of `workers` go on from `state`, and return its "front". The caller holds the lock."""
     engine = driver.engine
-    engine.require_usable()
+    engine.require(None, DUE, *NEED_RESET)
     snapshots, pool = _format.decode(state, engine.num_envs)
     if difference := _books.compare_schemas(pool["schema"], _books.schema(engine)):
         raise _format.refusal(difference)

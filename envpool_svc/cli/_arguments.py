@@ -58,6 +58,12 @@ def _run(parser: argparse.ArgumentParser) -> None:
     )
     _count(group, "--max-restarts", 0, "rebuild a failed worker or env up to N times", least=0)
     _seconds(group, "--step-timeout", None, "the longest that one step or reset may take")
+    group.add_argument(
+        "--record-crashes",
+        default=False,
+        metavar="DIR",
+        help="write a program that replays each crash to DIR",
+    )
     group.add_argument("--device", default="cpu", metavar="D", help="where batches go: cpu, cuda or cuda:N")
     group.add_argument(
         "--sync-timing", action="store_true", help="charge GPU work to the phase that queued it"

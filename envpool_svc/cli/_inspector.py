@@ -18,6 +18,7 @@ from typing import Any, BinaryIO
 import gymnasium
 
 from envpool_svc.cli._advice import install_advice, user_traceback
+from envpool_svc.cli._checkpoint_trial import CheckpointTrial
 from envpool_svc.cli._outcome import Failure, WrongCall
 from envpool_svc.cli._sources import Source, build
 from envpool_svc.envs.checking import Findings, Report, inspect_env
@@ -98,11 +99,17 @@ class _Inspection:
         )
         if env is None:
             return findings.report
+        trial = CheckpointTrial(lambda: self._enter("checkpoint"))
+        if not findings.report.problems:
+            trial.run(env, job.steps, job.seed, policy)
         self._enter("close")
         try:
             env.close()
         except (Exception, SystemExit) as error:
             _raised(findings.report, "close", error)
+        if not findings.report.problems:
+            self._enter("factory")
+            findings.report.checkpoints = trial.verdict(lambda: adapt(build(factory, 0, job.env_kwargs)))
         return findings.report
 
     def _enter(self, phase: str, step: int | None = None) -> None:

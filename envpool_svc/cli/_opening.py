@@ -14,7 +14,7 @@ from envpool_svc.pool import AsyncEnvPool
 
 _SETTINGS = (
     *("num_workers", "num_envs", "env_kwargs", "info_keys", "device", "sync_timing"),
-    *("start_timeout", "step_timeout", "max_restarts", "cluster", "cluster_resources"),
+    *("start_timeout", "step_timeout", "max_restarts", "record_crashes", "cluster", "cluster_resources"),
 )
 
 

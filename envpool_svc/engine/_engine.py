@@ -119,9 +119,9 @@ class Engine:
             self.supervisor.start_over()
             self.end()
 
-    def require(self, rows: Rows, *also: int) -> None:
+    def require(self, rows: Rows, *also: int, beside_stream: bool = False) -> None:
         """Raise unless the pool is usable, and `rows` are ready or in one of the states `also`."""
-        self.begin()
+        self.begin(beside_stream)
         self.end()
         self._check_states(rows, also)
 

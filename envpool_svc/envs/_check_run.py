@@ -148,7 +148,7 @@ class _Run:
         """Run the opening again, and return how the two runs differ, or "" if they do not."""
         for step, (action, observation) in enumerate(opening):
             outcome = self._step(action, step) if step else self._reset(seed)
-            if outcome is not None and _differ(outcome[0], observation):
+            if outcome is not None and differ(outcome[0], observation):
                 place = f"on step {step}" if step else "in their first observation"
                 return f"two runs from reset(seed={seed}) differ {place}"
             if outcome is None or outcome[1]:
@@ -257,12 +257,12 @@ def _raised(findings: Findings, error: BaseException) -> None:
     findings.problem(findings.phase, mismatch, (type(error), *place))
 
 
-def _differ(left: Any, right: Any) -> bool:
+def differ(left: Any, right: Any) -> bool:
     """Say whether two observations are known to differ. Objects with no equality are not."""
     if isinstance(left, Mapping) and isinstance(right, Mapping):
-        return left.keys() != right.keys() or any(_differ(left[key], right[key]) for key in left)
+        return left.keys() != right.keys() or any(differ(left[key], right[key]) for key in left)
     if isinstance(left, tuple | list) and isinstance(right, tuple | list):
-        return len(left) != len(right) or any(map(_differ, left, right))
+        return len(left) != len(right) or any(map(differ, left, right))
     if isinstance(left, str | bytes):
         return not isinstance(right, str | bytes) or left != right
     first, second = as_numbers(left), as_numbers(right)

@@ -19,6 +19,7 @@ class Report:
         hints: remedies for the problems, and the tracebacks of exceptions.
         steps: the steps that were taken.
         episodes: the episodes that ended.
+        checkpoints: what `envpool-run check` has found by saving and loading the env, or nothing.
     """
 
     problems: list[Problem] = field(default_factory=list)
@@ -26,6 +27,7 @@ class Report:
     hints: list[str] = field(default_factory=list)
     steps: int = 0
     episodes: int = 0
+    checkpoints: str = ""
 
     def to_dict(self) -> dict[str, Any]:
         """Return the report as plain JSON."""
@@ -40,6 +42,7 @@ class Report:
             rows = [(p.key, p.phase, str(p.step or "-"), p.expected, p.found) for p in self.problems]
             cells = [[" ".join(cell.split()) for cell in row] for row in rows]
             lines += ["", table([("key", "phase", "step", "expected", "found"), *cells]), ""]
+        lines += [f"Checkpoints: {self.checkpoints}"] if self.checkpoints else []
         lines += [*self.hints, *(f"Note: {note}" for note in self.notes)]
         return plain("\n".join(lines).rstrip())
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Iterator
 from typing import Any
 
@@ -49,6 +50,8 @@ class Front:
         self._carried = Held(driver.engine.num_envs, sparse=True)
         self._rolled_to = -1
         driver.on_reset.append(self._carried.drop)
+        self._loaded: Leaves = {}  # The batch of a stream, from a state that has just been loaded.
+        driver.on_reset.append(functools.partial(_drop_all, self._loaded))
 
     def reset(self, rows: Rows, seed: Any, options: Any) -> TensorDict:
         self._driver.reset(rows, seed, options)
@@ -114,6 +117,7 @@ class Front:
         engine.begin()
         engine.end()
         require_rollout_fits(engine.layout, steps, self._outputs.device.type == "cpu")
+        self._loaded.clear()
         # Recurrent state goes on from the last rollout, unless the envs were stepped in between.
         if self._rolled_to != engine.sends:
             self._carried.forget()
@@ -124,17 +128,30 @@ class Front:
             self._driver.reset(engine.select(stuck))
 
     def save(self) -> dict[str, Any]:
-        """Return what this front adds to a state, which is nothing if no keys are carried."""
-        if self._rolled_to != self._engine.sends or not self._carried.keys:
-            return {}
-        rows = np.arange(self._engine.num_envs)[:, None]
-        return {"carried": [_placed(self._carried.get(row), "cpu") for row in rows]}
+        """Return what this front adds to a state: the carried keys, and a stream's next batch."""
+        saved: dict[str, Any] = {}
+        if self._rolled_to != self._engine.sends:
+            return saved
+        if self._carried.keys:
+            rows = np.arange(self._engine.num_envs)[:, None]
+            saved["carried"] = [_placed(self._carried.get(row), "cpu") for row in rows]
+        streamed = self._engine.background
+        if batch := streamed.leaves() if isinstance(streamed, Collection) else self._loaded:
+            saved["batch"] = _placed(batch, "cpu")
+        return saved
 
     def load(self, saved: dict[str, Any]) -> None:
         """Take in what `save` returned."""
-        for env, leaves in enumerate(saved["carried"]):
+        for env, leaves in enumerate(saved.get("carried", ())):
             self._carried.put(np.array([env]), _placed(leaves, self._outputs.device))
+        self._loaded.update(_placed(saved.get("batch", {}), self._outputs.device))
         self._rolled_to = self._engine.sends
+
+    def loaded_batch(self) -> TensorDict | None:
+        """Return the batch of a stream that came with a state, unless the envs have moved on since."""
+        if not self._loaded or self._rolled_to != self._engine.sends:
+            return None
+        return self._outputs.batch(dict(self._loaded), self._loaded["env_index"].shape)
 
     def clone(self, source: int, rows: np.ndarray) -> None:
         if self._carried.keys and len(rows):
@@ -156,6 +173,10 @@ class Front:
 
     def _actor(self, policy: Policy | None, carried: Held) -> Actor:
         return Actor(self._inputs, self._outputs, self._driver.random, policy, carried)
+
+
+def _drop_all(leaves: Leaves, rows: Rows) -> None:
+    leaves.clear()
 
 
 def _placed(leaves: Leaves, device: Any) -> Leaves:

@@ -241,7 +241,9 @@ class AsyncEnvPool:
         steps = require_count("steps", steps)
         _require_policy(policy)
         self._require_taking_turns("stream()")
-        return stream(self._engine, lambda: self._front.collect(steps, policy))
+        return stream(
+            self._engine, lambda: self._front.collect(steps, policy), lambda: self._front.loaded_batch()
+        )
 
     def evaluate(
         self,
@@ -344,7 +346,7 @@ class AsyncEnvPool:
             EnvPoolError: an attribute of an env cannot be captured.
         """
         with self._engine.lock:
-            return checkpoints.save(self._driver, self._made_front and self._made_front.save())
+            return checkpoints.save(self._driver, lambda: self._made_front and self._made_front.save())
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Go on from `state`, with no reset. This runs pickled code, and discards steps in flight.

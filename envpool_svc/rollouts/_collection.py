@@ -19,7 +19,7 @@ from envpool_svc.exchange.messages import Caught, Collect, Collected
 from envpool_svc.rollouts._agent import PolicyAgent
 from envpool_svc.rollouts._handover import Blocks
 from envpool_svc.rollouts._shipping import ShippedPolicy
-from envpool_svc.tensors import Held, LeafStore, as_leaves, pool_outputs
+from envpool_svc.tensors import Held, LeafStore, Leaves, as_leaves, pool_outputs
 from envpool_workers.jobs import Agent, Job, RandomAgent, Result
 
 _log = logging.getLogger("envpool_svc")
@@ -133,10 +133,16 @@ class Collection:
 
     def batch(self) -> TensorDict:
         """Return the transitions of a finished rollout. Call it once."""
-        outputs, shape = self._driver.part(pool_outputs), (self._engine.num_envs, self._steps)
-        table, self._table = self._table, Table()
-        others = LeafStore(shape[:1])
-        for share, result in zip(self._engine.transport.shares, self._results or (), strict=True):
+        leaves, self._table = self.leaves(), Table()
+        return self._driver.part(pool_outputs).batch(leaves, torch.Size((self._engine.num_envs, self._steps)))
+
+    def leaves(self) -> Leaves:
+        """Return what `batch` will hold, with no copy. A rollout that has failed has nothing."""
+        if not self._results:
+            return {}
+        outputs, table = self._driver.part(pool_outputs), self._table
+        others = LeafStore((self._engine.num_envs,))
+        for share, result in zip(self._engine.transport.shares, self._results, strict=True):
             rows = slice(share.start, share.stop)
             for key, column in result.columns.items():
                 table[key][rows] = column
@@ -144,7 +150,7 @@ class Collection:
         table[ENV_INDEX] = self._all_rows[:, None].repeat(self._steps, 1)
         leaves = as_leaves(table, outputs.device)
         leaves.update((key, _placed(column, outputs.device)) for key, column in others.columns.items())
-        return outputs.batch(leaves, torch.Size(shape))
+        return leaves
 
     def _agent(self, policy: ShippedPolicy | None) -> Agent:
         if policy:

@@ -11,16 +11,20 @@ from envpool_svc.errors import PoolStateError
 from envpool_svc.rollouts._collection import Collection
 
 
-def stream(engine: Engine, start: Callable[[], Collection]) -> Generator[TensorDict, None, None]:
-    """Yield the batches of one collection after another."""
+def stream(
+    engine: Engine, start: Callable[[], Collection], loaded: Callable[[], TensorDict | None]
+) -> Generator[TensorDict, None, None]:
+    """Yield the batches of one collection after another, after any that is `loaded` from a state."""
     running: Collection | None = None
 
     def advance() -> TensorDict:
         nonlocal running
         with engine.lock:
             if running is None:
-                running = start()
+                first, running = loaded(), start()
                 running.is_open = True
+                if first is not None:
+                    return first
             engine.require_usable()
             if engine.background is not running:
                 raise PoolStateError("A call was interrupted, which has ended this stream. Open a new one.")

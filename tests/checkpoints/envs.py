@@ -51,6 +51,16 @@ class SavesItself(Locked):
         vars(self).update(state)
 
 
+class Forgetful(Walk):
+    """Keeps a part of its state in its class."""
+
+    steps = 0
+
+    def step(self, action):
+        Forgetful.steps += 1
+        return super().step(action + Forgetful.steps)
+
+
 class Cliff(Walk):
     """Fails in the way `how` on the first step, after `safe` of them, on which its walk is beyond `edge`."""
 

@@ -269,3 +269,19 @@ def test_a_caller_saves_after_a_signal_to_the_whole_job_and_another_resumes(tmp_
         assert expected.endswith("False\n") and script.wait(60) == 0
     with start_script(tmp_path, source) as script:
         assert script.stdout.readline() == expected
+
+
+def test_a_state_holds_the_batch_that_a_stream_has_under_way():
+    with started() as pool, AsyncEnvPool(Walk, 0, num_envs=3) as other:
+        batches = pool.stream(6, remembering)
+        next(batches)
+        other.load_state_dict(state := through_torch(pool.state_dict()))
+        with pytest.raises(PoolStateError, match="A stream is open"):
+            pool.load_state_dict(state)
+        other.load_state_dict(other.state_dict())
+        expected = [next(batches) for _ in range(3)]
+        for batch, own in zip(expected, other.stream(6, remembering), strict=False):
+            assert_same(own, batch)
+        other.load_state_dict(state)
+        assert_same(other.rollout(6, remembering), expected[1])
+        assert_same(next(other.stream(6, remembering)), expected[2])

@@ -187,3 +187,11 @@ def test_mp4_follows_env_0_up_to_the_frame_limit(command):
         frames = list(reader.iter_data())
     assert frames[0].shape == (22, 34, 3)
     assert [round(frame[8, 8, 0] / 40) for frame in frames] == [0, 1, 2, 3, 4, 0, 1]
+
+
+def test_record_crashes(command, tmp_path):
+    err = command(
+        "tests.checkpoints.envs:Cliff", "--record-crashes", "crashes", *HERE, failing=0, status=1
+    ).err
+    (program,) = (tmp_path / "crashes").iterdir()
+    assert f"python {program}" in err

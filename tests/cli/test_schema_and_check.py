@@ -85,3 +85,17 @@ def test_the_policy_takes_one_observation(command, tmp_path):
 def test_a_failed_policy_is_not_the_envs_fault(command):
     err = command("check", ":Counting", "--policy", ":failing", status=1).err
     assert err.startswith("envpool-run: The policy failed") and "_inspector.py" not in err
+
+
+@pytest.mark.parametrize(
+    ("name", "verdict"),
+    [
+        ("Walk", "exact"),
+        ("Locked", "refused: Locked.lock"),
+        ("Forgetful", "inexact: a new env differs on step 1"),
+    ],
+)
+def test_the_verdict_on_checkpoints(command, name, verdict):
+    assert (
+        f"\nCheckpoints: {verdict}" in command("check", f"tests.checkpoints.envs:{name}", "--steps", 50).out
+    )

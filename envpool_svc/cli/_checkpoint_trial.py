@@ -1,0 +1,102 @@
+"""The part of `envpool-run check` that says whether `state_dict` is exact for an env."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from envpool_svc.envs.checking import differ
+from envpool_svc.envs.internal import describe, global_generators, set_global_generators
+from envpool_svc.errors import EnvPoolError
+from envpool_workers.snapshots import Snapshot, capture, prepare_restore
+
+_MAX_STEPS = 100
+_STEPS_PER_SAVE = 20
+
+
+class _Leg(NamedTuple):
+    """A saved state, and the steps that followed it, each as its action and its results."""
+
+    snapshot: Snapshot
+    generators: dict[str, Any]
+    steps: list[tuple[Any, Any]]
+
+
+class CheckpointTrial:
+    """Saves one env a few times as it runs, and then compares a new env that has loaded those states.
+
+    The two halves are apart so that the first env can be closed between them: some simulators allow only one.
+    `on_call` is called before each call into an env.
+    """
+
+    def __init__(self, on_call: Callable[[], None]) -> None:
+        self._on_call = on_call
+        self._legs: list[_Leg] = []
+        self._verdict = ""
+
+    def run(self, env: Any, steps: int, seed: int, policy: Callable[[Any], Any] | None) -> None:
+        """Step and save an env that has passed the checker."""
+        try:
+            self._on_call()
+            rng, spec, observation = (
+                np.random.default_rng(seed),
+                describe(env).action,
+                env.reset(seed=seed)[0],
+            )
+            for step in range(min(steps, _MAX_STEPS) + 1):
+                # The first save comes after a step, since some state exists only then.
+                if step % _STEPS_PER_SAVE == 1:
+                    self._legs.append(_Leg(capture(env), global_generators(), []))
+                generators = global_generators()
+                action = spec.rand(rng=rng) if policy is None else policy(observation)
+                set_global_generators(generators)  # The new env's run will have no policy to draw from them.
+                results, observation = self._step(env, action)
+                if self._legs:
+                    self._legs[-1].steps.append((action, results))
+        except (Exception, SystemExit) as error:
+            self._verdict = _stopped_by(error)
+
+    def verdict(self, make: Callable[[], Any]) -> str:
+        """Return "exact", or "refused", "inexact" or "not tested" with the reason."""
+        if self._verdict:
+            return self._verdict
+        try:
+            env = make()
+            try:
+                return self._compare(env)
+            finally:
+                self._on_call()
+                env.close()
+        except (Exception, SystemExit) as error:
+            return _stopped_by(error)
+
+    def _compare(self, env: Any) -> str:
+        # The last comes first, so that state that is not saved cannot be right by having had the same steps.
+        for leg in reversed(self._legs):
+            prepare_restore(env, leg.snapshot)()
+            set_global_generators(leg.generators)
+            for step, (action, results) in enumerate(leg.steps, 1):
+                if differ(self._step(env, action)[0], results):
+                    return (
+                        f"inexact: a new env differs on step {step} after loading. Some state lies outside "
+                        "the env's attributes. Give it its own `state_dict()` and `load_state_dict(state)`."
+                    )
+        return "exact"
+
+    def _step(self, env: Any, action: Any) -> tuple[list[Any], Any]:
+        """Return copies of the results but for the infos, and the next observation."""
+        self._on_call()
+        observation, reward, terminated, truncated, _ = env.step(copy.deepcopy(action))
+        results = copy.deepcopy([observation, reward, terminated, truncated])
+        if terminated or truncated:
+            results.append(copy.deepcopy(observation := env.reset()[0]))
+        return results, observation
+
+
+def _stopped_by(error: BaseException) -> str:
+    if type(error) is EnvPoolError:
+        return f"refused: {error}"
+    return f"not tested: the trial raised {type(error).__name__}: {error}"
