@@ -32,10 +32,8 @@ def save(options: argparse.Namespace) -> None:
             state = pool.state_dict()
             load = seconds(functools.partial(pool.load_state_dict, state))
         size = sum(map(len, [*state["envs"], state["pool"]]))
-        print(
-            f"{num_envs} envs: save {statistics.median(saves):.2f} s, load {load:.2f} s, {size / 1e6:.1f} MB",
-            flush=True,
-        )
+        median = statistics.median(saves)
+        print(f"{num_envs} envs: save {median:.2f} s, load {load:.2f} s, {size / 1e6:.1f} MB", flush=True)
 
 
 def record(options: argparse.Namespace) -> None:
@@ -50,9 +48,7 @@ def record(options: argparse.Namespace) -> None:
     contenders = {"off": lambda: contender(False), "on": lambda: contender(True)}
     speeds = harness.alternate(contenders, 0.15, rounds=5, seconds=options.seconds)
     low, middle, high = harness.ratio(speeds["on"], speeds["off"])
-    print(
-        f"{statistics.median(speeds['off']):,.0f} steps/s without it; with it {middle:.2f} ({low:.2f}-{high:.2f})"
-    )
+    print(f"{statistics.median(speeds['off']):,.0f} steps/s; ratio {middle:.2f} ({low:.2f}-{high:.2f})")
 
 
 def main() -> None:

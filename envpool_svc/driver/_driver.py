@@ -115,7 +115,9 @@ class Driver:
         Whatever holds columns of the table is such a part, so that closing the pool unmaps the segment.
         """
         if make not in self._parts:
-            self.engine.require_usable()
+            # A part may first be needed inside a call, as when a pool that has loaded a state steps at once.
+            if self.lifecycle.unusable:
+                self.engine.require_usable()
             self._parts[make] = make(self)
         return self._parts[make]
 

@@ -145,6 +145,16 @@ class GymnasiumFace(VectorEnv[Any, Any, Any]):
         """Return a frame from each env."""
         return self.call("render")
 
+    def state_dict(self) -> dict[str, Any]:
+        """Return the pool's state. The caller keeps the last observations."""
+        with translating(self._translated):
+            return self.pool.state_dict()
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Go on from a state, with no reset. This runs pickled code."""
+        with translating(self._translated):
+            self.pool.load_state_dict(state)
+
     def close_extras(self, timeout: float | None = None, terminate: bool = False, **kwargs: Any) -> None:
         """Close the pool. Workers are ended after `timeout` seconds or, with `terminate`, at once."""
         require_timeout(timeout)

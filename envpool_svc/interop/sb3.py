@@ -4,16 +4,17 @@ from __future__ import annotations
 
 import warnings
 from collections import OrderedDict
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
 
+from envpool_svc.common import unpickle
 from envpool_svc.driver import Driver, calls
 from envpool_svc.errors import EnvError, Problem, SpecError
 from envpool_svc.exchange import AUTORESET, DONE, REWARD, TERMINATED, WHOLE_INFO, Rows, final
 from envpool_svc.exchange import infos as _infos
-from envpool_svc.exchange.messages import NoOptions
+from envpool_svc.exchange.messages import NoOptions, pack
 from envpool_svc.interop import _extras, _remote, _vector
 from envpool_svc.interop._errors import also, translating, with_own_class
 from envpool_svc.interop._observations import Observations
@@ -99,6 +100,20 @@ class SB3Face(VecEnv):
     def close(self) -> None:
         self.pool.close()
         self.closed, self.waiting = True, False
+
+    def state_dict(self) -> dict[str, Any]:
+        """Return the pool's state, with `reset_infos` and the seeds and options of the next reset."""
+        with translating(), self._engine.lock:
+            return self.pool.state_dict() | {"sb3": pack((self.reset_infos, self._seeds, self._options))}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Go on from a state, with no reset. This runs pickled code."""
+        with translating(), self._engine.lock:
+            own = unpickle(state["sb3"]) if "sb3" in state else None
+            self.pool.load_state_dict(state)
+            self.waiting = False
+            if own:
+                self.reset_infos, self._seeds, self._options = own
 
     def has_attr(self, attr_name: str) -> bool:
         return all(self._remotely(calls.apply, None, _remote.has_attr, attr_name))

@@ -160,6 +160,22 @@ class TorchRLFace(EnvBase):
         """Return the first observations of `min_get` or more envs that were reset."""
         return self._recv(_RESET, min_get, env_index, max_get, timeout)[0]
 
+    def state_dict(self, *args: Any, **kwargs: Any) -> Any:
+        """Return the pool's state. A torch module that holds this env passes arguments, and gets none."""
+        if args or kwargs:
+            return super().state_dict(*args, **kwargs)
+        with self._engine.lock:
+            self._mailbox.require_free(self._engine.all_envs)
+            return self.pool.state_dict()
+
+    def load_state_dict(self, state_dict: Any, *args: Any, **kwargs: Any) -> None:
+        """Go on from a state, with no reset. This runs pickled code. An empty state changes nothing."""
+        # The first release's `state_dict` was empty, and programs have stored that.
+        if state_dict:
+            with self._engine.lock:
+                self.pool.load_state_dict(state_dict)
+                self._mailbox.drop(self._engine.all_envs)
+
     def close(self, *, raise_if_closed: bool = True) -> None:
         """Close the pool. It may be repeated."""
         self.is_closed = True

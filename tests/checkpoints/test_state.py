@@ -3,6 +3,7 @@
 import io
 import os
 import signal
+from pathlib import Path
 
 import gymnasium as gym
 import numpy as np
@@ -11,7 +12,7 @@ import pytest
 import torch
 from gymnasium import wrappers
 
-from envpool_svc import AsyncEnvPool, EnvPoolError, PoolStateError, SpecError
+from envpool_svc import AsyncEnvPool, EnvPoolError, PoolStateError, SpecError, TransformedEnv, transforms
 from tests.checkpoints.envs import Locked, SavesItself, Walk
 from tests.processes import eventually, is_gone, start_script
 
@@ -285,3 +286,66 @@ def test_a_state_holds_the_batch_that_a_stream_has_under_way():
         other.load_state_dict(state)
         assert_same(other.rollout(6, remembering), expected[1])
         assert_same(next(other.stream(6, remembering)), expected[2])
+
+
+ACTIONS = np.full((3, 1), 0.5, np.float32)
+
+
+@pytest.mark.parametrize("mode", ["NextStep", "SameStep"])
+def test_the_gymnasium_face(mode):
+    envs, other = (started().as_gymnasium(mode) for _ in range(2))
+    # Saving at every step includes those at which an episode has ended and its reset is still due.
+    for _ in range(12):
+        other.load_state_dict(through_torch(envs.state_dict()))
+        results = [each.step(ACTIONS) for each in (envs, other)]
+        finals = [[*result[4].pop("final_obs", ())] for result in results]
+        np.testing.assert_equal((results[1], finals[1]), (results[0], finals[0]))
+        other.step(ACTIONS)
+    envs.close(), other.close()
+
+
+def test_the_sb3_face():
+    envs, other = started().as_sb3(), AsyncEnvPool(Walk, 0, num_envs=3).as_sb3()
+    envs.reset(), envs.step(ACTIONS), envs.seed(7)
+    other.load_state_dict(through_torch(envs.state_dict()))
+    assert other.reset_infos == envs.reset_infos != [{}] * 3
+    for _ in range(12):
+        np.testing.assert_equal(other.step(ACTIONS), envs.step(ACTIONS))
+    np.testing.assert_equal(other.reset(), envs.reset())
+    envs.close(), other.close()
+
+
+def test_the_torchrl_face():
+    env, other = started().as_torchrl(), AsyncEnvPool(Walk, 0, num_envs=3).as_torchrl()
+    first = env.reset()
+    other.load_state_dict(through_torch(env.state_dict()))
+    other.load_state_dict({})
+
+    def roll(each):
+        def policy(td):
+            return td.set("action", torch.tensor(ACTIONS))
+
+        return each.rollout(12, policy, auto_reset=False, tensordict=first.clone(), break_when_any_done=False)
+
+    assert_same(roll(other), roll(env))
+    env.close(), other.close()
+
+
+def make_kept():
+    return TransformedEnv(wrappers.TimeLimit(Walk(), 6), [transforms.CatFrames(2), transforms.RewardSum()])
+
+
+@pytest.mark.filterwarnings("ignore:This state was saved with")
+def test_the_kept_state_of_format_1_still_loads():
+    """The file holds a state with carried keys, a `set_attr` and a stream's batch, and the rows after it."""
+    kept = torch.load(Path(__file__).with_name("format-1.pt"))
+    with AsyncEnvPool(make_kept, 0, num_envs=3) as pool:
+        pool.load_state_dict(kept["state"])
+        batches = pool.stream(4, remembering)
+        rows = [next(batches), next(batches)]
+        batches.close()
+        rows.append(pool.rollout(10))
+    # Another CPU may round the policy's sine differently.
+    torch.testing.assert_close(
+        [batch["next", "observation"] for batch in rows], kept["rows"], rtol=0, atol=1e-3
+    )

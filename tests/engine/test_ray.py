@@ -481,3 +481,16 @@ def test_no_pool_starts_a_cluster_once_the_connection_is_gone(ray, cluster, monk
                     on_ray(CountingEnv, 1)
     finally:
         ray.init(cluster.address, ignore_reinit_error=True)
+
+
+def test_a_state_moves_between_this_machine_and_the_cluster(ray):
+    make, options = varied_envs(), {"num_envs": 4, "info_keys": ["luck"]}
+    with AsyncEnvPool(make, 0, **options) as local, on_ray(make, 2, **options) as pool:
+        local.rollout(5)
+        pool.load_state_dict(local.state_dict())
+        for each in (local, pool):
+            each.clone(0, [3])
+        assert_same(pool.rollout(8), local.rollout(8))
+        local.rollout(2)
+        local.load_state_dict(pool.state_dict())
+        assert_same(pool.rollout(8), local.rollout(8))
