@@ -9,6 +9,9 @@ import sys
 import tempfile
 from typing import Any
 
+import cloudpickle
+
+from envpool_svc.common import unpickle
 from envpool_svc.exchange._address import Address
 from envpool_svc.exchange._layout import aligned
 from envpool_svc.exchange.segment import anonymous_file
@@ -38,7 +41,7 @@ class Block:
 def dump(value: object) -> list[Any]:
     """Return a pickle in pieces, among which large arrays lie as they are, without a copy."""
     buffers: list[pickle.PickleBuffer] = []
-    parts = [memoryview(pickle.dumps(value, 5, buffer_callback=buffers.append))]
+    parts = [memoryview(cloudpickle.dumps(value, 5, buffer_callback=buffers.append))]
     parts += [buffer.raw() for buffer in buffers]
     sizes = pickle.dumps([part.nbytes for part in parts])
     pieces: list[Any] = []
@@ -54,4 +57,4 @@ def load(memory: memoryview) -> Any:
     for size in pickle.loads(memory[_SIZE.size : at]):
         parts.append(memory[aligned(at) : aligned(at) + size])
         at = aligned(at) + size
-    return pickle.loads(parts[0], buffers=parts[1:])
+    return unpickle(bytes(parts[0]), parts[1:])

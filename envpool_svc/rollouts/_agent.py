@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import pickle
 import traceback
 from typing import Any
 
@@ -11,7 +10,7 @@ import numpy as np
 import torch
 from tensordict.nn.probabilistic import interaction_type, set_interaction_type
 
-from envpool_svc.common import notice, numbered, plain
+from envpool_svc.common import notice, numbered, plain, unpickle
 from envpool_svc.errors import EnvPoolError
 from envpool_svc.exchange import Layout, Rows, Table
 from envpool_svc.rollouts._actor import Actor
@@ -56,7 +55,7 @@ class PolicyAgent:
             self._carried.put(
                 self._all_rows, {key: own[envs.start : envs.stop] for key, own in first.items()}
             )
-        schema, checks = pickle.loads(self._checks)
+        schema, checks = unpickle(self._checks)
         inputs = Inputs(layout, schema, checks, envs, _CPU)
         self._actor = Actor(
             inputs, outputs, None, functools.partial(_call, policy, self._interaction, envs), self._carried

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import itertools
 import logging
-import pickle
 from typing import Any
 
 import numpy as np
@@ -15,7 +14,7 @@ from envpool_svc.common import remedies, unpickle
 from envpool_svc.driver import Driver
 from envpool_svc.errors import EnvPoolError
 from envpool_svc.exchange import AUTORESET, ENV_INDEX, WHOLE_INFO, Scores, Table, blocks
-from envpool_svc.exchange.messages import Caught, Collect, Collected
+from envpool_svc.exchange.messages import Caught, Collect, Collected, pack
 from envpool_svc.rollouts._agent import PolicyAgent
 from envpool_svc.rollouts._handover import Blocks
 from envpool_svc.rollouts._shipping import ShippedPolicy
@@ -119,7 +118,7 @@ class Collection:
         arrived = timeline.now()
         try:
             engine.wait(None)
-            self._take([supervisor.collected.get(worker) for worker in range(len(supervisor.shares))])
+            self._take(supervisor.collected)
         except (EnvPoolError, Warning) as error:
             engine.lifecycle.busy = True
             if isinstance(error, EnvPoolError):
@@ -164,10 +163,11 @@ class Collection:
                 )
         return RandomAgent(dict(drawn))
 
-    def _take(self, parts: list[Collected | None]) -> None:
-        if failed := next((part for part in parts if part and part.error), None):
+    def _take(self, parts: dict[int, Collected]) -> None:
+        # The first error to arrive is the cause. Others may only follow from the stop that it led to.
+        if failed := next((part for part in parts.values() if part.error), None):
             raise _caught(failed.error) or EnvPoolError("The policy failed.") from _caught(failed.cause)
-        self._results = [unpickle(part.result) for part in parts if part]
+        self._results = [unpickle(parts[worker].result) for worker in sorted(parts)]
         shape = (self._engine.num_envs, self._steps)
         if self._block:
             self._table = self._driver.part(_blocks).hand_over(self._block, self._fields, shape)
@@ -203,4 +203,4 @@ def _blocks(driver: Driver) -> Blocks:
 
 
 def _pickled_checks(driver: Driver) -> bytes:
-    return pickle.dumps((driver.engine.schema, driver.engine.checks))
+    return pack((driver.engine.schema, driver.engine.checks))

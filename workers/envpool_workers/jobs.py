@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
@@ -59,7 +60,8 @@ class RandomAgent:
         for column, drawn in self._plays:
             column[...] = drawn[:, step]
         for target, source in self._copies:
-            target[:, step] = source
+            # An env may change an action that is an object.
+            target[:, step] = copy.deepcopy(source) if source.dtype.hasobject else source
 
     def save(self, step: int | None) -> None:
         pass
