@@ -32,12 +32,12 @@ class Journal:
         self._step, self._log_bytes = -1, 0
 
     def commit(self, step: int, state: object, entry: object) -> None:
-        """Note that `step` is next, with the state before it, and the log entry of the step before."""
+        """Note that `step` is next, with the state before it, and any log entry of the step before."""
         if step == self._step:
             return  # The worker that this one has replaced got as far.
         self._step, data = step, pack(state)
         self._write(data, self._states[step % 2])
-        if step:
+        if entry is not None:
             logged = pack(entry)
             self._write(_LENGTH.pack(len(logged)) + logged, self._log + self._log_bytes)
             self._log_bytes += _LENGTH.size + len(logged)

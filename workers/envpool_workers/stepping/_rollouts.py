@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import mmap
+import traceback
 from collections.abc import Callable, Sequence
 from time import perf_counter
 from typing import Any
 
 import numpy as np
 
+from envpool_svc.common import numbered, plain
 from envpool_svc.errors import EnvPoolError
 from envpool_svc.exchange import AUTORESET, RESTARTED, WHOLE_INFO, Layout, Recorder, Table, blocks, final
 from envpool_svc.exchange.messages import Caught, Collect, Collected, Objects, pack
@@ -48,6 +50,7 @@ class Rollouts:
             has_request,
             load,
         )
+        self._emit = faults.outbox.emit
         self._objects = [field.key for field in layout.states if not field.shared] + [WHOLE_INFO]
         self._state_keys = [field.key for field in layout.states + layout.counters + layout.flags] + [
             WHOLE_INFO
@@ -58,6 +61,7 @@ class Rollouts:
     def expect(self, collect: Collect | None) -> None:
         """Drop any rollout under way, and have the next step start this one."""
         self.collect, self._run = collect, None
+        self._outbox.emit = self._emit  # Without workers, Ctrl-C may have kept `step` from restoring it.
         if collect:
             self._mappings = {
                 inode: own for inode, own in self._mappings.items() if inode in collect.reusable
@@ -69,21 +73,34 @@ class Rollouts:
 
     def step(self, mode: int, rows: Sequence[int] | None = None) -> None:
         """Start the rollout, or go on with it now that the failed envs `rows` have been rebuilt."""
-        outbox, emit = self._outbox, self._outbox.emit
+        outbox, emit = self._outbox, self._emit
         # The policy needs the objects that envs return. The parent needs only the last of them.
         outbox.emit = lambda message: self._store(message) if type(message) is Objects else emit(message)
         try:
             if (result := self._advance(rows)) is not None:
                 emit(Collected(pack(result)))
                 self._run = None
-        except EnvPoolError as error:
-            emit(Collected(b"", Caught(error), Caught(error.__cause__) if error.__cause__ else b""))
+        except Exception as error:
+            emit(self._failure(error))
+            if self._run is None:
+                return  # No env has stepped, so the parent's objects are current, and ours may not be.
         finally:
             outbox.emit = emit
         for key in self._objects if outbox.sends_whole_infos else self._objects[:-1]:
             for row, value in enumerate(self._table[key]):
                 outbox.resend_info(row)
                 outbox.put(key, row, value)
+
+    def _failure(self, error: Exception) -> Collected:
+        """Report an error that is no env's, as when the policy sets a value that cannot be sent."""
+        if isinstance(error, EnvPoolError):
+            return Collected(b"", Caught(error), Caught(error.__cause__) if error.__cause__ else b"")
+        where = f"in the worker of {numbered('env', self._envs)}"
+        text = "".join(traceback.format_exception(error))
+        text = (
+            f"The rollout, or what its policy set, cannot be stored {where}:\n{text}The pool is still usable."
+        )
+        return Collected(b"", Caught(EnvPoolError(plain(text), self._envs)), Caught(error))
 
     def _advance(self, rebuilt: Sequence[int] | None) -> Result | None:
         if (run := self._run) is None:
@@ -177,16 +194,19 @@ class Rollouts:
         last = run.step - 1
         objects = {key: own[:, last] for key, own in run.private.items() if own.dtype.hasobject}
         entry = (objects, run.job.agent.save(last)) if run.step else None
-        run.journal.commit(run.step, (run.before, run.job.scores), entry)
+        # An evaluation records no steps, so its log would only grow. Its latest entry goes with the state.
+        kept, logged = (entry, None) if run.job.scores else (None, entry)
+        run.journal.commit(run.step, (run.before, run.job.scores, kept), logged)
 
     def _recover(self, run: _Run, journal: Journal) -> None:
         """Take over from the worker that this one has replaced, if that had begun."""
         if latest := journal.latest():
-            run.step, (before, scores) = latest[0], self._load(latest[1])
+            run.step, (before, scores, kept) = latest[0], self._load(latest[1])
             run.job = run.job._replace(scores=scores)
             for key, values in before.items():
                 self._table[key][...] = values
-            for step, (objects, saved) in enumerate(map(self._load, journal.entries())):
+            entries = [(run.step - 1, kept)] if kept else enumerate(map(self._load, journal.entries()))
+            for step, (objects, saved) in entries:
                 run.job.agent.restore(step, saved)
                 for key, values in objects.items():
                     run.private[key][:, step] = values
