@@ -1,6 +1,7 @@
 """The pool on two real Ray nodes, which share this machine and talk over its loopback interface."""
 
 import _thread
+import contextlib
 import functools
 import json
 import logging
@@ -131,6 +132,47 @@ def test_seeded_data_is_that_of_a_local_pool(ray):
     for pair in zip(ours, theirs, strict=True):
         assert_same(*pair)
     assert our_rest == their_rest
+
+
+def test_rollouts_in_the_workers_are_those_of_a_local_pool(ray, monkeypatch):
+    from envpool_svc.transports.ray import _link
+
+    def run(pool, flag):
+        pool.reset(seed=3)
+        batches = [pool.rollout(12, in_workers=flag), pool.rollout(2)]
+        with contextlib.closing(pool.stream(3)) as stream:
+            batches += [next(stream), next(stream)]
+        return [*batches, pool.observe(), pool.evaluate(None, 9, seed=1, in_workers=flag)]
+
+    options = {"num_envs": 7, "info_keys": ["luck"]}
+    with on_ray(varied_envs(), 4, **options) as pool, AsyncEnvPool(varied_envs(), 0, **options) as local:
+        for pair in zip(run(pool, True), run(local, False), strict=True):
+            assert_same(*pair)
+        requests, request = [], _link.Link.request
+        monkeypatch.setattr(_link.Link, "request", lambda *args: request(*args) or requests.append(args[0]))
+        pool.rollout(100, in_workers=True)
+        # One for each host, and another for each time that a host's workers finish far apart.
+        assert 2 <= len(requests) < 20
+
+
+@pytest.mark.parametrize("victim", ["worker", "actor"])
+def test_a_rollout_in_the_workers_is_finished_after_a_kill(ray, victim, tmp_path):
+    def on_step(env, result):
+        if (env.index, env.count) == (1, 3) and not (tmp_path / "struck").exists():
+            (tmp_path / "struck").touch()
+            parents = psutil.Process().parents()
+            actor = next(parent for parent in parents if parent.name().startswith("ray::"))
+            os.kill(actor.pid if victim == "actor" else os.getpid(), signal.SIGKILL)
+            time.sleep(60)
+
+    options = {"num_envs": 2, "max_restarts": 1, "env_kwargs": {"on_step": on_step}}
+    with on_ray(Hooked, 1, **options) as pool:
+        batch = pool.rollout(6, in_workers=True)
+        assert pool.observe()["observation"][:, 0].tolist() == pool.get_attr("count")
+    counts = [0, 1, 2, 0, 1, 2] if victim == "worker" else [0, 0, 1, 2, 3, 4]
+    assert batch["observation"][..., 0].tolist() == [counts] * 2
+    marked = 2 if victim == "worker" else 0
+    assert batch["next", "restarted"][..., 0].nonzero().tolist() == [[0, marked], [1, marked]]
 
 
 def test_the_three_faces_give_what_they_give_locally(ray):

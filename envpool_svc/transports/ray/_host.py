@@ -87,7 +87,7 @@ class Host:
         )
         self._blocks: Blocks | None = None
         self._generations = [0] * len(setup.shares)
-        self._rollouts: dict[int, Block] = {}
+        self._rollouts: dict[int, tuple[int, Block]] = {}  # Each worker's, with its serial.
         self._deaths: dict[int, Death] = {}
         self._events: list[tuple[int, int, Any]] = []
         self._news: dict[int, tuple[int, int | None, str]] = {}
@@ -192,13 +192,13 @@ class Host:
                 local.step(rows, command.mode)
             elif type(command) is Settings and (collect := command.collect):
                 # The rollout's rows lie here, and not in a worker, so that they outlast its death.
-                if collect.serial not in self._rollouts:
-                    self._rollouts = {collect.serial: Block(collect.size)}
-                block = self._rollouts[collect.serial].address
+                if worker not in self._rollouts or self._rollouts[worker][0] != collect.serial:
+                    self._rollouts[worker] = collect.serial, Block(collect.size)
+                block = self._rollouts[worker][1].address
                 local.request(worker, command._replace(collect=collect._replace(block=block)))
             else:
                 if type(command) is Settings:
-                    self._rollouts.clear()
+                    self._rollouts.pop(worker, None)
                 local.request(worker, command)
         for worker in self._deaths:
             self._abandon(worker)
