@@ -73,7 +73,8 @@ def drive_in_workers(
     """Yield the transitions of exactly `steps` env steps, as whole rollouts or one step at a time."""
     rounds, rest = divmod(steps, pool.num_envs)
     step_bytes = pool.schema.to_dict()["segment_bytes"]
-    length, last = min(max(_ROLLOUT_BYTES // step_bytes, 1), _MAX_ROLLOUT_STEPS), None
+    length, carried = min(max(_ROLLOUT_BYTES // step_bytes, 1), _MAX_ROLLOUT_STEPS), None
+    outcomes = [field.key[1:] for field in pool._engine.layout.outcomes]
     while rounds:
         try:
             last = pool.rollout(min(length, rounds), policy, in_workers=True)
@@ -81,15 +82,22 @@ def drive_in_workers(
             raise WrongCall(str(error)) from None
         except NotImplementedError:
             raise WrongCall(_NO_SAMPLE) from None
+        carried = last["next"].exclude(*outcomes).filter_empty_()
+        _add_first_state(last, carried)
         yield from last.unbind(1) if by_step else [last]
         rounds -= last.batch_size[1]
     if rest:
         batch = pool.observe()
-        if last is not None:
-            # The policy's recurrent state is whatever the last rollout has both at its root and under "next".
-            carried = set(last["next"].keys()) & set(last.keys()) - set(batch.keys())
-            batch.update(last["next"].select(*carried)[:, -1])
+        if carried is not None:
+            batch.update(carried[:, -1].clone())
         yield from drive(pool, batch, policy, rest, None)
+
+
+def _add_first_state(batch: TensorDict, carried: TensorDict) -> None:
+    """Recurrent state is missing from an env's first input. Zeros give every transition the same keys."""
+    for key, value in carried.items(True, True):
+        if key not in batch and isinstance(value, torch.Tensor):
+            batch.set(key, torch.zeros_like(value))
 
 
 def _act_at_random(pool: AsyncEnvPool, batch: TensorDict) -> TensorDict:
@@ -109,11 +117,8 @@ class _Acting:
 
     def __call__(self, batch: TensorDict) -> TensorDict:
         batch = self._ask(batch)
-        # Recurrent state is missing from an env's first input. Zeros give every transition the same keys.
-        carried = batch.get("next", None)
-        for key, value in carried.items(True, True) if isinstance(carried, TensorDict) else ():
-            if key not in batch and isinstance(value, torch.Tensor):
-                batch.set(key, torch.zeros_like(value))
+        if isinstance(carried := batch.get("next", None), TensorDict):
+            _add_first_state(batch, carried)
         return batch
 
     def _ask(self, batch: TensorDict) -> TensorDict:

@@ -7,6 +7,7 @@ import torch
 
 from envpool_svc import ReplayBuffer
 from tests.cli.conftest import HERE, SAMPLES
+from tests.pool.test_data import same
 
 
 def saved(path):
@@ -58,6 +59,29 @@ def test_recurrent_state_is_carried_and_saved(command, extra):
         own = rows[rows["env_index"] == env]
         assert own["memory"].tolist() == list(range(len(own)))
         assert own["next", "reward"][:, 0].tolist() == [step % 3 for step in range(len(own))]
+
+
+@pytest.mark.parametrize(
+    ("env", "steps", "extra"),
+    [
+        (":Counting", 23, ("--num-workers", 1, "--policy", ":remembering")),
+        (":Counting", 4, (*HERE, "--policy", ":remembering")),
+        (":Counting", 2, (*HERE, "--policy", ":remembering")),
+        (":Counting", 10, (*HERE, "--policy", ":overwriting")),
+        (":Mixed", 20, HERE),
+    ],
+)
+def test_a_run_in_the_workers_saves_the_same_rows(command, env, steps, extra):
+    for out, flag in (("plain", ()), ("flagged", ("--in-workers",))):
+        words = (env, "--num-envs", 3, "--steps", steps, "--seed", 0, "--out", out, "--json")
+        assert command(*words, *extra, *flag).json["steps"] == steps
+    plain, flagged = saved("plain"), saved("flagged")
+    assert same(plain, flagged) and len(flagged) == steps
+
+
+def test_a_policy_that_fails_in_the_workers_is_shown(command):
+    result = command(":Counting", *HERE, "--steps", 3, "--in-workers", "--policy", ":failing", status=1)
+    assert "policy" in result.err and "[bold]no idea[/bold]" in result.err
 
 
 def test_a_seed_repeats_the_run(command):
