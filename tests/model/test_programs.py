@@ -8,6 +8,7 @@ from functools import partial
 
 import pytest
 import torch
+from tensordict import TensorDict
 
 from envpool_svc import AsyncEnvPool, EnvError, PoolStateError
 from envpool_svc.exchange import signals
@@ -76,7 +77,9 @@ class Program:
 
     CALLS = ("reset", "step", "step", "send", "send", "recv", "recv", "rollout", "remote", "move", "misuse")
 
-    def __init__(self, pool, restarts, seed):
+    def __init__(self, pool, restarts, seed, in_workers=False):
+        self.in_workers = in_workers
+        self.planned = False  # Whether the steps in `sent` are those of a rollout that the workers run.
         self.pool, self.restarts, self.chance = pool, restarts, random.Random(seed)
         self.models = [Model(env) for env in ALL]
         self.seen = Counter()
@@ -118,7 +121,8 @@ class Program:
             assert eventually(lambda: is_gone(pid))
             self.seen["kill"] += 1
             for model in victims:
-                model.may_be_lost = (model.sends, model.sends + 1) if model.sent else (model.sends + 1,)
+                under_way = len(model.sent) if self.planned else bool(model.sent)
+                model.may_be_lost = tuple(range(model.sends + 1 - under_way, model.sends + 2))
 
         interrupt_at(line, partial(call, may_fail=False), kill)
         if is_gone(pid):
@@ -224,12 +228,31 @@ class Program:
             if model.needs_reset:
                 model.reset()
         policy = partial(self.act, may_fail=may_fail and self.restarts)
-        batch = self.pool.rollout(steps, policy, min_get=self.chance.choice([None, None, 1, 3]))
+        if self.in_workers and self.chance.random() < 0.7:
+            batch = self.rollout_in_workers(steps, policy)
+        else:
+            batch = self.pool.rollout(steps, policy, min_get=self.chance.choice([None, None, 1, 3]))
         assert batch.batch_size == (len(ALL), steps)
         for model in self.models:
             for step in range(steps):
                 model.check_transition(batch[model.index, step], autoreset=True)
                 self.seen["row"] += 1
+
+    def rollout_in_workers(self, steps, act):
+        plan = torch.stack([act(TensorDict(env_index=torch.tensor(ALL)))["action"] for _ in range(steps)])
+        first = 10 * self.seen["in workers"]
+        self.seen["in workers"] += 1
+
+        def policy(td):
+            # A carried key counts the steps, since a replacement gets the policy as it was at the call.
+            turn = td.get("turn", torch.zeros_like(td["env_index"])).clamp(min=first)
+            return td.update({"action": plan[turn - first, td["env_index"]], ("next", "turn"): turn + 1})
+
+        self.planned = True
+        try:
+            return self.pool.rollout(steps, policy, in_workers=True)
+        finally:
+            self.planned = False
 
     def remote(self):
         envs, level = self.some(ALL), self.chance.randrange(100)
@@ -267,3 +290,12 @@ def test_every_row_of_a_random_program_has_its_one_right_value(
         seeds = range(int(os.environ.get("MODEL_PROGRAMS", 3)))
         seen = sum((Program(pool, restarts, seed).run(250) for seed in seeds), Counter())
     assert seen["row"] > 300 and seen["error"] and seen["interrupt"] and bool(seen["kill"]) == restarts
+
+
+@pytest.mark.parametrize(("workers", "restarts"), [(0, False), (len(SHARES), True)])
+def test_so_it_has_with_rollouts_in_the_workers(workers, restarts):
+    options = {"num_envs": len(ALL), "max_restarts": 10**6 * restarts, "worker_imports": ["torch"]}
+    with AsyncEnvPool(partial(ModelEnv, True), workers, **options) as pool:
+        seeds = range(int(os.environ.get("MODEL_PROGRAMS", 3)))
+        seen = sum((Program(pool, restarts, seed, in_workers=True).run(250) for seed in seeds), Counter())
+    assert seen["in workers"] > 5 and seen["error"] and seen["interrupt"] and bool(seen["kill"]) == restarts
