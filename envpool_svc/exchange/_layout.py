@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections import Counter
 from dataclasses import dataclass
@@ -49,12 +50,12 @@ class Field:
     key: Key
     spec: Spec
 
-    @property
+    @functools.cached_property
     def shared(self) -> bool:
         """Whether it lies in the segment. Otherwise its values take the side channel."""
         return not isinstance(self.spec, NonTensor)
 
-    @property
+    @functools.cached_property
     def row_bytes(self) -> int:
         return math.prod(self.spec.shape) * np.dtype(self.spec.dtype).itemsize if self.shared else 0
 

@@ -65,6 +65,6 @@ class Recorder:
         if 1 in (done := self._done if rows is None else self._done[rows]).tobytes():
             # After an autoreset the current columns hold the next episode's first values.
             ended = done.nonzero()[0]
-            envs, at = ended if rows is None else rows[ended], steps[ended] if np.ndim(steps) else steps
+            envs, at = ended if rows is None else rows[ended], steps if type(steps) is int else steps[ended]
             for target, source in self._finals:
-                target[envs, at] = source[envs]
+                target[envs, at] = source.take(envs, 0)

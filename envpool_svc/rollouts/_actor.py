@@ -10,7 +10,7 @@ from tensordict import TensorDict
 
 from envpool_svc.exchange import Rows
 from envpool_svc.inputs import RandomActions, bad_input
-from envpool_svc.tensors import Held, Input, Inputs, Leaves, Outputs, flat_key
+from envpool_svc.tensors import Blanks, Held, Input, Inputs, Leaves, Outputs, flat_key
 
 Policy = Callable[[TensorDict], Any]
 
@@ -31,6 +31,8 @@ class Actor:
     ) -> None:
         self._inputs, self._outputs, self._random = inputs, outputs, random
         self._policy, self._carried = policy, carried
+        self._lent: Blanks | None = None  # The tensors that the policy was last given.
+        self._ahead: Blanks | None = None
         self._is_on_cpu = outputs.device.type == "cpu"
         self._all_rows = np.arange(len(outputs.columns["env_index"]))
 
@@ -42,7 +44,15 @@ class Actor:
             if carried.keys:
                 carried.forget()
             return self._inputs.of_actions(rows, self._random.draw(index))
-        batch = self._outputs.input_batch(rows, carried.get(index) if carried.keys else None)
+        outputs, extra = self._outputs, carried.get(index) if carried.keys else None
+        if rows is None and outputs.has_blanks:
+            self._lent = blanks = self._ahead or outputs.blank_inputs()
+            self._ahead = None
+            blanks.fill()
+            leaves = blanks.leaves | extra if extra else blanks.leaves
+            batch = outputs.batch(leaves, outputs.size(None), outputs.is_flat and not extra)
+        else:
+            self._lent, batch = None, outputs.input_batch(rows, extra)
         answer = self._policy(batch)
         request = self._inputs.read(batch if answer is None else answer, True, rows)
         if request.rows is not rows:
@@ -54,15 +64,32 @@ class Actor:
             carried.put(index, {flat_key(key[1:]): request.leaves[key] for key in request.sorting.carried})
         return request
 
-    def root(self, request: Input) -> Leaves:
-        """Return the root of an input's transition, but for `env_index`, for a LeafStore to copy at once."""
+    def prepare(self) -> None:
+        """Make the tensors of the next input batch of all envs, while the workers step."""
+        if self._lent:
+            self._ahead = self._outputs.blank_inputs()
+
+    def root(self, request: Input) -> tuple[Leaves, Leaves]:
+        """Return the root of an input's transition, but for `env_index`, for a LeafStore to copy.
+
+        The first part must be copied before the envs step. The second is arrays that can wait until they do.
+        """
         outputs, rows, leaves, sorting = self._outputs, request.rows, request.leaves, request.sorting
-        keys, arrays = outputs.action_keys, request.actions
+        later = self._lent.arrays_in(leaves) if self._lent else {}
+        now = (
+            {}
+            if len(later) > len(sorting.given)
+            else {key: leaves[key] for key in sorting.given if key not in later}
+        )
+        later.pop("env_index", None)
         if sorting.missing:
-            columns = [outputs.columns[key] for key in sorting.missing]
-            keys = sorting.missing + keys
-            arrays = [*(columns if rows is None else [column[rows] for column in columns]), *arrays]
-        root = dict(zip(keys, arrays if self._is_on_cpu else outputs.tensors(arrays)))  # noqa: B905
-        for key in sorting.given:
-            root[key] = leaves[key]
-        return root
+            columns = [
+                outputs.columns[key] if rows is None else outputs.columns[key][rows]
+                for key in sorting.missing
+            ]
+            now.update(
+                zip(sorting.missing, columns if self._is_on_cpu else outputs.tensors(columns), strict=True)
+            )
+        actions = request.actions if self._is_on_cpu else outputs.tensors(request.actions)
+        later.update(zip(outputs.action_keys, actions))  # noqa: B905
+        return now, later

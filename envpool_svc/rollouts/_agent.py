@@ -73,7 +73,8 @@ class PolicyAgent:
         for column, actions in zip(self._actions, request.actions, strict=True):
             column[index] = actions
         if self._homes:
-            self._roots.write((index, step), self._actor.root(request))
+            now, later = self._actor.root(request)
+            self._roots.write((index, step), now | later if now else later)
 
     def save(self, step: int | None) -> tuple[Leaves, Leaves]:
         own = {

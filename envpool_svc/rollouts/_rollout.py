@@ -53,14 +53,22 @@ class _RolloutCodec(Codec):
         self._lockstep = 0  # The number of steps that all envs have taken together.
         self._taken = np.zeros(engine.num_envs, np.intp)  # The number that each has taken at its own pace.
         self._waits = True
+        self._index: tuple[Any, Any] = (), ()
+        self._later: Leaves = {}
 
     def hold(self, request: Input, waits: bool) -> None:
-        root, rows, self._waits = self._actor.root(request), request.rows, waits
+        (now, self._later), rows, self._waits = self._actor.root(request), request.rows, waits
         if waits:
-            self._roots.write((slice(None) if rows is None else rows, self._lockstep), root)
+            self._index = slice(None) if rows is None else rows, self._lockstep
         else:
             rows = self._all_rows if rows is None else rows
-            self._roots.write((rows, self._taken[rows]), root)
+            self._index = rows, self._taken[rows]
+        if now:
+            self._roots.write(self._index, now)
+
+    def prepare(self, request: Input) -> None:
+        self._roots.write(self._index, self._later)
+        self._actor.prepare()
 
     def decode(self, rows: Rows) -> Any:
         """Return, for a first-ready batch, how many envs have now taken all their steps, and the others."""

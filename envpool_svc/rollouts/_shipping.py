@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import importlib
 import inspect
 import io
@@ -13,6 +14,7 @@ import random
 import sys
 import types
 import uuid
+from collections import OrderedDict
 from typing import Any
 
 import cloudpickle
@@ -76,6 +78,8 @@ class _Pickler(cloudpickle.Pickler):
         super().__init__(file, 5, self.buffers.append)
 
     def reducer_override(self, value: Any) -> Any:
+        if type(value) is OrderedDict:
+            return NotImplemented  # Every module has a dozen of these, for its hooks.
         if type(value) in (torch.Tensor, torch.nn.Parameter) and _is_dense(value):
             data = value.detach().cpu().contiguous().reshape(-1).view(torch.uint8).numpy(force=True)
             is_parameter = type(value) is torch.nn.Parameter
@@ -126,12 +130,14 @@ class _Pickler(cloudpickle.Pickler):
         ]
 
 
+@functools.cache
 def _is_users(module: str | None) -> bool:
     file = getattr(sys.modules.get(module or ""), "__file__", None)
     is_elsewhere = not module or module == "__main__" or module.startswith(("envpool_svc", "envpool_workers"))
     return not is_elsewhere and isinstance(file, str) and is_scripts_own(file)
 
 
+@functools.lru_cache(1024)
 def _global_names(code: types.CodeType) -> set[str]:
     inner = [_global_names(constant) for constant in code.co_consts if isinstance(constant, types.CodeType)]
     return {name for name in code.co_names if not name.startswith("__")}.union(*inner)

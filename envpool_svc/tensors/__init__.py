@@ -1,5 +1,6 @@
 """Between tables and TensorDicts, on any device. Nothing here is public."""
 
+from envpool_svc.tensors._blanks import Blanks
 from envpool_svc.tensors._codec import TensorDictCodec
 from envpool_svc.tensors._device import parse_device, resolve_device
 from envpool_svc.tensors._fast_codec import autoreset_codec
@@ -10,6 +11,7 @@ from envpool_svc.tensors._store import Held, LeafStore, as_leaves
 from envpool_svc.tensors._tensordicts import Leaves, flat_key, non_tensor, path
 
 __all__ = [
+    "Blanks",
     "Held",
     "Input",
     "Inputs",

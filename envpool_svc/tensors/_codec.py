@@ -8,19 +8,28 @@ from tensordict import TensorDict
 
 from envpool_svc.driver import Codec, Driver
 from envpool_svc.exchange import AUTORESET, Rows
+from envpool_svc.tensors._blanks import Blanks
 from envpool_svc.tensors._inputs import Input, pool_inputs
 from envpool_svc.tensors._outputs import pool_outputs
 from envpool_svc.tensors._roots import Roots
-from envpool_svc.tensors._tensordicts import flat_key
+from envpool_svc.tensors._tensordicts import Leaves, flat_key
+
+Result = tuple[TensorDict, Any]
+"""A transition and, with autoreset, the next input."""
 
 
 class TensorDictCodec(Codec):
-    """A transition's root is the caller's input, and the rest comes from the table."""
+    """A transition's root is the caller's input, and the rest comes from the table.
+
+    Where it can, it makes the result of a step of all envs while they step, and then only fills that.
+    """
 
     def __init__(self, driver: Driver, mode: int, carry: bool) -> None:
         self.mode, self._carry = mode, carry
         self._inputs, self._outputs = driver.part(pool_inputs), driver.part(pool_outputs)
         self._roots = driver.part(Roots)
+        self._lent: Blanks | None = None
+        self._ahead: tuple[Leaves, Blanks, Blanks | None, Result] | None = None
 
     def encode(self, given: Any) -> Input:
         return self._inputs.read(given, self._carry)
@@ -29,10 +38,28 @@ class TensorDictCodec(Codec):
         self._roots.hold(request, waits)
 
     def prepare(self, request: Input) -> None:
-        self._roots.copy()
+        outputs, root = self._outputs, self._roots.copy(self._lent)
+        if request.rows is None and outputs.has_blanks and not request.sorting.carried:
+            after, following = (
+                outputs.blank_next(),
+                outputs.blank_inputs() if self.mode == AUTORESET else None,
+            )
+            result = self._result(
+                root.copy(),
+                after.leaves,
+                following.leaves if following else None,
+                None,
+                request.is_flat and outputs.is_flat,
+            )
+            self._ahead, self._lent = (root, after, following, result), following
 
-    def decode(self, rows: Rows) -> tuple[TensorDict, TensorDict | None]:
-        outputs, size = self._outputs, self._outputs.size(rows)
+    def decode(self, rows: Rows) -> Result:
+        outputs, ahead, self._ahead = self._outputs, self._ahead, None
+        if ahead and rows is None and self._roots.release(ahead[0]):
+            outputs.fill_next(ahead[1])
+            if ahead[2]:
+                ahead[2].fill()
+            return ahead[3]
         root, is_flat, carried = self._roots.claim(rows)
         arrays = outputs.next(rows)
         if self.mode == AUTORESET:
@@ -44,6 +71,11 @@ class TensorDictCodec(Codec):
         for key in carried:
             after[flat_key(key[1:])] = value = root.pop(key)
             following[flat_key(key[1:])] = outputs.recycler.own(value)
-        root["next"] = outputs.batch(after, size, is_flat)
-        transition = outputs.batch(root, size, is_flat)
-        return transition, outputs.batch(following, size, is_flat) if self.mode == AUTORESET else None
+        return self._result(root, after, following, rows, is_flat)
+
+    def _result(
+        self, root: Leaves, after: Leaves, following: Leaves | None, rows: Rows, is_flat: bool
+    ) -> Result:
+        batch, size = self._outputs.batch, self._outputs.size(rows)
+        root["next"] = batch(after, size, is_flat)
+        return batch(root, size, is_flat), batch(following, size, is_flat) if following else None

@@ -85,7 +85,7 @@ class FastCodec(TensorDictCodec):
         self._shapes = self._observations.shape, self._counts.shape, self._done.shape
         # The leaves of the last input that was handed out, their addresses, and the arrays behind them.
         # Those arrays show whatever the caller has written, and copying them is far cheaper than `clone`.
-        self._lent: tuple[Any, ...] = (None,) * 7
+        self._last: tuple[Any, ...] = (None,) * 7
         self._prepared: Any = None
 
     def encode(self, given: Any) -> Input:
@@ -118,10 +118,10 @@ class FastCodec(TensorDictCodec):
 
     def prepare(self, request: Input) -> None:
         if request is not self._request:
-            self._roots.copy()
+            super().prepare(request)
             return
         leaves, request.leaves, size, device = request.leaves, {}, self._size, self._device
-        seen, count, first, lent = leaves["observation"], leaves["step_count"], leaves["is_init"], self._lent
+        seen, count, first, lent = leaves["observation"], leaves["step_count"], leaves["is_init"], self._last
         if (
             seen is lent[0]
             and count is lent[1]
@@ -157,7 +157,7 @@ class FastCodec(TensorDictCodec):
             "is_init": (first := from_numpy(is_init := new_flags())),
         }
         addresses = seen.data_ptr(), count.data_ptr(), first.data_ptr()
-        self._lent = seen, count, first, addresses, current, counts, is_init
+        self._last = seen, count, first, addresses, current, counts, is_init
         result = assemble(root, size, device), assemble(following, size, device)
         blanks = reached, current, rewards, counts, (terminated, truncated, done, is_init)
         self._prepared = root, after, assemble(after, size, device), result, blanks
@@ -171,11 +171,14 @@ class FastCodec(TensorDictCodec):
         reached[...] = current[...] = self._observations
         rewards[...] = self._rewards
         counts[...] = self._counts
-        if 1 in self._done.tobytes():
-            for blank, column in zip(flags, self._flags, strict=True):
-                blank[...] = column
-            ended = self._done.nonzero()[0]
-            reached[ended] = self._finals.take(ended, 0)
+        if (env := (ended := self._done.tobytes()).find(1)) >= 0:
+            flags[0][...], flags[1][...], flags[2][...], flags[3][...] = self._flags
+            if len(ended) > FEW:
+                rows, env = self._done.nonzero()[0], -1
+                reached[rows] = self._finals.take(rows, 0)
+            while env >= 0:
+                reached[env] = self._finals[env]
+                env = ended.find(1, env + 1)
         if self._restarted is not None:
             after["restarted"] = from_numpy(self._restarted.copy())
         return result

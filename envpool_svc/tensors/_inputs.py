@@ -93,7 +93,7 @@ class Inputs:
         sorting = self._sortings.get((carry, *leaves)) or self._sort(leaves, carry)
         host = download(leaves, self._downloaded) if self._downloaded else leaves
         rows = self.rows_of(host.get("env_index"), default)
-        envs = self._envs if rows is None else rows + self._envs.start
+        envs = self._envs if rows is None else rows + self._envs.start if self._envs.start else rows
         actions = []
         for key, check in self._checks:
             actions.append(check(as_numpy(host[key]), envs))

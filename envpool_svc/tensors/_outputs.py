@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
@@ -11,6 +12,7 @@ from tensordict import TensorDict
 
 from envpool_svc.driver import Driver
 from envpool_svc.exchange import DONE, ENV_INDEX, REWARD, Layout, Rows, Table
+from envpool_svc.tensors._blanks import Blanks
 from envpool_svc.tensors._copies import LARGE_BYTES, Recycler
 from envpool_svc.tensors._device import Staging
 from envpool_svc.tensors._tensordicts import Leaves, assemble, flat_key, grouped, nest
@@ -29,6 +31,7 @@ class Outputs:
         columns: those of an input batch, by key.
         input_keys: the keys of an input batch.
         next_keys: the keys under "next", without that prefix.
+        has_blanks: whether tensors can be made ahead of their values, which they can for arrays on the CPU.
     """
 
     def __init__(
@@ -63,11 +66,14 @@ class Outputs:
         self.is_flat = not has_objects and all(type(key) is str for key in keys)
 
         self.tensors = transfer or (_wrap_arrays if has_objects else _wrap)
-        self._copy: Callable[[np.ndarray], np.ndarray] = (
-            self._copy_objects if transfer else self.recycler.copy
-        )
+        self.copy: Callable[[np.ndarray], np.ndarray] = self._copy_objects if transfer else self.recycler.copy
         if not (transfer or has_objects or any(column.nbytes >= LARGE_BYTES for column in self._inputs)):
-            self._copy = np.ndarray.copy
+            self.copy = np.ndarray.copy
+        self.has_blanks = not (transfer or has_objects)
+        self._next_columns = self._next + [column for column, _ in self._rewards]
+        self._next_makers = [self._maker(column) for column in self._next]
+        self._next_makers += [np.zeros(column.shape, dtype).copy for column, dtype in self._rewards]
+        self._input_makers = [self._maker(column) for column in self._inputs]
 
     def size(self, rows: Rows) -> torch.Size:
         """Return the batch size for `rows`."""
@@ -75,11 +81,11 @@ class Outputs:
 
     def inputs(self, rows: Rows) -> list[np.ndarray]:
         """Return the current values of `input_keys`."""
-        return list(map(self._copy, self._inputs)) if rows is None else self._take(self._inputs, rows)
+        return list(map(self.copy, self._inputs)) if rows is None else self._take(self._inputs, rows)
 
     def next(self, rows: Rows) -> list[np.ndarray]:
         """Return the values of `next_keys` for the step that has just finished."""
-        arrays = list(map(self._copy, self._next)) if rows is None else self._take(self._next, rows)
+        arrays = list(map(self.copy, self._next)) if rows is None else self._take(self._next, rows)
         if 1 in (done := arrays[self._done_at]).tobytes():
             ended = done.nonzero()[0]
             for at, final in enumerate(self._finals):
@@ -89,6 +95,22 @@ class Outputs:
         for column, dtype in self._rewards:
             arrays.append((column if rows is None else column.take(rows, 0)).astype(dtype))
         return arrays
+
+    def blank_inputs(self) -> Blanks:
+        """Return tensors for `input_keys`, to be filled after the step. This needs `has_blanks`."""
+        return Blanks(self.input_keys, self._input_makers, self._inputs)
+
+    def blank_next(self) -> Blanks:
+        """The same for `next_keys`. Fill them with `fill_next`."""
+        return Blanks(self.next_keys, self._next_makers, self._next_columns)
+
+    def fill_next(self, blanks: Blanks) -> None:
+        """Fill the tensors from `blank_next` with the step that has just finished."""
+        blanks.fill()
+        if 1 in (done := blanks.arrays[self._done_at]).tobytes():
+            ended = done.nonzero()[0]
+            for array, final in zip(blanks.arrays, self._finals):  # noqa: B905
+                array[ended] = final.take(ended, 0)
 
     def batch(self, leaves: Leaves, size: torch.Size, is_flat: bool = False) -> TensorDict:
         """Return `leaves` as a TensorDict. `is_flat` promises that each is a tensor with a plain name."""
@@ -102,8 +124,12 @@ class Outputs:
         leaves = dict(zip(self.input_keys, self.tensors(self.inputs(rows))))  # noqa: B905
         return self.batch(leaves | extra if extra else leaves, self.size(rows), self.is_flat and not extra)
 
+    def _maker(self, column: np.ndarray) -> Callable[[], np.ndarray]:
+        is_large = column.nbytes >= LARGE_BYTES
+        return functools.partial(self.recycler.like, column) if is_large else np.zeros_like(column).copy
+
     def _take(self, columns: list[np.ndarray], rows: np.ndarray) -> list[np.ndarray]:
-        if self._copy is np.ndarray.copy:
+        if self.copy is np.ndarray.copy:
             return [column.take(rows, 0) for column in columns]
         return [self.recycler.copy(column, rows) for column in columns]
 

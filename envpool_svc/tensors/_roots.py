@@ -5,10 +5,12 @@ from __future__ import annotations
 from collections.abc import Callable
 
 import numpy as np
+from torch import from_numpy
 
 from envpool_svc.driver import Driver
 from envpool_svc.errors import SpecError
 from envpool_svc.exchange import Key, Rows
+from envpool_svc.tensors._blanks import Blanks
 from envpool_svc.tensors._inputs import Input, Sorting
 from envpool_svc.tensors._outputs import pool_outputs
 from envpool_svc.tensors._store import Held
@@ -56,22 +58,27 @@ class Roots:
         )
         self._put(rows, root)
 
-    def copy(self) -> None:
-        """Make tensors of an input that is kept whole, with copies of the caller's values."""
+    def copy(self, lent: Blanks | None = None) -> Leaves:
+        """Make tensors of an input that is kept whole, with copies of the caller's values, and return them.
+
+        `lent` is the last input batch that was handed out, which the caller has most likely passed back.
+        """
         if request := self._whole:
             outputs, leaves, given = self._outputs, request.leaves, request.sorting.given
             root, own = {}, outputs.recycler.own
+            arrays, copy = lent.arrays_in(leaves) if lent else {}, outputs.copy
             for key in given:
-                root[key] = own(leaves[key])
+                root[key] = from_numpy(copy(arrays[key])) if key in arrays else own(leaves[key])
             root.update(zip(self._supplied[0], outputs.tensors(self._supplied[1])))  # noqa: B905
             self._root = root
+        return self._root
 
     def keep(self, root: Leaves) -> None:
         """Keep a finished root for all envs, in the place of `hold` and `copy`."""
         self._whole, self._root, self.unstored = _ALL, root, None
 
     def release(self, root: Leaves) -> bool:
-        """Let go of what `keep` was given, and say whether it was still kept whole."""
+        """Let go of a root from `keep` or `copy`, and say whether it was still kept whole."""
         if is_kept := root is self._root:
             self._whole, self._root = None, {}
         return is_kept

@@ -31,6 +31,7 @@ class LeafStore:
     def __init__(self, shape: tuple[int, ...], homes: Mapping[FlatKey, np.ndarray] = {}) -> None:
         self.columns: dict[FlatKey, Any] = {}
         self._shape, self._homes = shape, homes
+        self._checked: dict[FlatKey, object] = {}  # The dtype and shape of each key's last plain array.
 
     def write(self, index: Index, leaves: Leaves) -> None:
         """Store copies of arrays or tensors, whose first dimension is the rows of `index`.
@@ -40,6 +41,9 @@ class LeafStore:
         """
         moved: dict[torch.device, Index] = {}
         for key, value in leaves.items():
+            if type(value) is np.ndarray and self._checked.get(key) == (value.dtype, value.shape):
+                self.columns[key][index] = value
+                continue
             if type(value) is not np.ndarray:
                 is_native = value.is_cpu and value.dtype in NUMPY_DTYPES
                 value = value.numpy(force=True) if is_native else value.detach()
@@ -55,6 +59,7 @@ class LeafStore:
                 raise bad_input(name(path(key)), expected, value_text(value))
             if type(column) is np.ndarray:
                 column[index] = value
+                self._checked[key] = None if value.dtype.hasobject else (value.dtype, value.shape)
             else:
                 _indexable(column)[_beside(column, index, moved)] = _indexable(value)
 

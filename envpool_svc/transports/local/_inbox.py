@@ -10,6 +10,8 @@ from time import perf_counter
 from envpool_svc.exchange import Tickets, patience, wire
 from envpool_svc.exchange.signals import Signals, fence
 
+_LOOKS_PER_POLL = 8
+
 
 class Inbox:
     """Waits for answers, or until one of `others` can be read.
@@ -23,7 +25,7 @@ class Inbox:
     ) -> None:
         self._replies, self._signals, self._tickets, self._others = replies, signals, tickets, others
         self._patience = patience(workers)
-        self._waited = 0.0
+        self._waited, self._was_pipe = 0.0, True
         self.forget()
 
     def forget(self) -> None:
@@ -43,6 +45,7 @@ class Inbox:
         )
         deadline = began + min(self._patience, timeout) if self._waited < self._patience else 0.0
         events: list[tuple[int, int]] = []
+        looks = 0
         while not is_enough():
             if perf_counter() > deadline:
                 self._signals.wake_below[0] = max_in_flight + 1
@@ -50,10 +53,12 @@ class Inbox:
                 events = [] if is_enough() else poll(timeout * 1000)
                 self._signals.wake_below[0] = 0
                 break
-            if events := poll(0):
+            # Looking at the pipe is a system call, so it is done often only if the last wait ended there.
+            looks += 1
+            if (self._was_pipe or not looks % _LOOKS_PER_POLL) and (events := poll(0)):
                 break
             os.sched_yield()
-        self._waited = perf_counter() - began
+        self._waited, self._was_pipe = perf_counter() - began, bool(events)
         return self._read(events) if events else ()
 
     def idle(self, timeout: float, waker: int, full_pipes: Sequence[int]) -> None:
