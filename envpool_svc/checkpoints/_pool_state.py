@@ -28,6 +28,7 @@ _OTHER_VERSIONS = "This state was saved with {}. The envs may not go on as they 
 def save(driver: Driver, save_front: Callable[[], Any]) -> _format.State:
     """Return the pool's state, with what `save_front` returns as its "front". The caller holds the lock."""
     engine = driver.engine
+    engine.require_single_envs(_SAVE)
     engine.require(None, *NEED_RESET, beside_stream=True)
     snapshots, envs = _save_envs(driver, None, _SAVE)
     pool = {
@@ -45,6 +46,7 @@ def save(driver: Driver, save_front: Callable[[], Any]) -> _format.State:
 def load(driver: Driver, state: Any, workers: int) -> Any:
     """Make a pool of `workers` go on from `state`, and return its "front". The caller holds the lock."""
     engine = driver.engine
+    engine.require_single_envs(_LOAD)
     engine.require(None, DUE, *NEED_RESET)
     snapshots, pool = _format.decode(state, engine.num_envs)
     if difference := _books.compare_schemas(pool["schema"], _books.schema(engine)):
@@ -72,6 +74,7 @@ def load(driver: Driver, state: Any, workers: int) -> Any:
 def clone(driver: Driver, source: Any, indices: Any) -> np.ndarray:
     """Make envs copies of env `source`, and return those that have changed. The caller holds the lock."""
     engine = driver.engine
+    engine.require_single_envs("clone()")
     own = engine.select([source], "source")
     source = engine.listed(own)[0]
     rows = np.setdiff1d(engine.listed(engine.select(indices)), source).astype(np.intp)

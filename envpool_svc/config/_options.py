@@ -34,8 +34,14 @@ class Options:
     cluster: str | None = None
     cluster_resources: Mapping[str, float] | None = None
     concurrent: bool = False
+    batched: bool = False
 
     def __post_init__(self) -> None:
+        if self.batched and (self.concurrent or self.record_crashes):
+            raise ValueError(
+                f"{'concurrent' if self.concurrent else 'record_crashes'} works on single envs, so it does "
+                "not go with batched=True. Leave out one of the two."
+            )
         require_choice("validate", self.validate, ("shape", "full"))
         require_choice("start_method", self.start_method, ("forkserver", "spawn"))
         require_choice("worker_output", self.worker_output, ("once", "inherit"))

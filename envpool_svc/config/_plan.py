@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import itertools
 import sys
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -31,7 +32,10 @@ class Plan:
         env_kwargs: Mapping[str, Any] | Sequence[Mapping[str, Any]] | None,
         worker_init: Callable[[], object] | None,
         worker_imports: Iterable[str] | str = (),
+        batched: bool = False,
     ) -> None:
+        if batched:
+            _require_batchable(make_env, num_envs, env_kwargs)
         if num_workers is not None:
             num_workers = require_count("num_workers", num_workers, least=0)
             limits.require("workers", num_workers, limits.WORKERS)
@@ -47,25 +51,36 @@ class Plan:
         if num_envs < num_workers:
             raise ValueError(f"{num_workers} workers need at least as many envs, but there are {num_envs}")
 
-        factories = several if several is not None else [make_env] * num_envs
-        kwargs = [env_kwargs or {}] * num_envs if isinstance(env_kwargs, Mapping | None) else list(env_kwargs)
+        share, extra = divmod(num_envs, max(num_workers, 1))
+        starts = [worker * share + min(worker, extra) for worker in range(max(num_workers, 1) + 1)]
+        self.shares = list(map(range, starts, starts[1:]))
+        # For each worker, the envs for which it calls a factory. A batch is made for its first.
+        self._owners = [share[:1] for share in self.shares] if batched else self.shares
+        owners = list(itertools.chain.from_iterable(self._owners))
+
+        factories = several if several is not None else [make_env] * len(owners)
+        kwargs = (
+            [env_kwargs or {}] * len(owners) if isinstance(env_kwargs, Mapping | None) else list(env_kwargs)
+        )
         for name, values in (("make_env", factories), ("env_kwargs", kwargs)):
-            if len(values) != num_envs:
+            if len(values) != len(owners):
                 raise ValueError(f"{name} has {len(values)} entries, but there are {num_envs} envs")
         if not all(isinstance(entry, Mapping) for entry in kwargs):
             raise TypeError("env_kwargs must be a dict, or a sequence of one dict an env")
 
+        if batched:
+            kwargs = [{**own, "num_envs": len(share)} for own, share in zip(kwargs, self.shares, strict=True)]
+
+        self.batched = batched
         self.num_envs = num_envs
         self.num_workers = num_workers
         self.worker_init = worker_init
         self.worker_imports = _module_names(worker_imports)
         distinct, factory_choices = _distinct(factories)
-        self.factories = [functools.partial(_registry.make, f) if isinstance(f, str) else f for f in distinct]
+        make = _registry.make_batch if batched else _registry.make
+        self.factories = [functools.partial(make, f) if isinstance(f, str) else f for f in distinct]
         self.kwargs, kwargs_choices = _distinct(kwargs)
-        self.choices = list(zip(factory_choices, kwargs_choices, strict=True))
-        share, extra = divmod(num_envs, max(num_workers, 1))
-        starts = [worker * share + min(worker, extra) for worker in range(max(num_workers, 1) + 1)]
-        self.shares = list(map(range, starts, starts[1:]))
+        self.choices = dict(zip(owners, zip(factory_choices, kwargs_choices, strict=True), strict=True))
         if not num_workers and any(self.kwargs):
             # Each env gets a copy of its arguments here too, but they need not be picklable.
             with contextlib.suppress(TypeError):
@@ -81,8 +96,8 @@ class Plan:
         factories = [Pickled(f"The factory {name_of(factory)}", factory) for factory in self.factories]
         kwargs = [Pickled("env_kwargs", dict(kwargs)) for kwargs in self.kwargs]
         # A worker loads each factory once, and the arguments once for each env.
-        copies = [kwargs[choice] for _, choice in self.choices]
-        copies += [factories[at] for share in self.shares for at in {self.choices[env][0] for env in share}]
+        copies = [kwargs[choice] for _, choice in self.choices.values()]
+        copies += [factories[at] for share in self._owners for at in {self.choices[env][0] for env in share}]
         init = self.worker_init and Pickled(f"worker_init {name_of(self.worker_init)}", self.worker_init)
         copies += [init] * self.num_workers if init else []
         self._warn(copies)
@@ -97,6 +112,7 @@ class Plan:
             _registry.export(self._dump_registration),
             script.capture(named),
             self.worker_imports,
+            batched=self.batched,
         )
 
     def _warn(self, copies: list[Pickled]) -> None:
@@ -115,6 +131,20 @@ class Plan:
     def _dump_registration(self, what: str, spec: object) -> tuple[bytes, list[str]]:
         pickled = Pickled(what, spec)
         return pickled.data, list(self._warnings(Counter({pickled: self.num_workers})))
+
+
+def _require_batchable(make_env: object, num_envs: int | None, env_kwargs: object) -> None:
+    if num_envs is None:
+        raise ValueError("batched=True needs num_envs, the number of envs in all the workers' batches")
+    if not (isinstance(make_env, str) or callable(make_env)):
+        raise TypeError(
+            f"batched=True takes one factory or Gymnasium id, not a {type(make_env).__name__}. The factory "
+            "is called once per worker, with `num_envs`, and with `env_index` if it has that parameter."
+        )
+    if not isinstance(env_kwargs, Mapping | None):
+        raise TypeError("With batched=True, env_kwargs must be one dict for all batches")
+    if env_kwargs and "num_envs" in env_kwargs:
+        raise ValueError("With batched=True, the pool gives the factory num_envs: drop it from env_kwargs")
 
 
 def _module_names(given: Iterable[str] | str) -> list[str]:

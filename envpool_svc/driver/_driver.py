@@ -10,7 +10,7 @@ from envpool_svc.driver._codec import Codec
 from envpool_svc.engine import Engine
 from envpool_svc.errors import EnvPoolError
 from envpool_svc.exchange import Rows
-from envpool_svc.inputs import RandomActions, Seeds, seed_list
+from envpool_svc.inputs import BatchActions, RandomActions, Seeds, seed_list
 from envpool_svc.stats import Timeline
 
 _Part = TypeVar("_Part")
@@ -27,7 +27,11 @@ class Driver:
     def __init__(self, engine: Engine, device: Any, sync_timing: bool) -> None:
         self.engine, self.lifecycle, self.device = engine, engine.lifecycle, device
         self.timeline = Timeline(engine, device, sync_timing)
-        self.random = RandomActions(engine.layout, engine.descriptions)
+        self.random = (
+            BatchActions(engine.layout, engine.descriptions, engine.batches.shares)
+            if engine.batches
+            else RandomActions(engine.layout, engine.descriptions)
+        )
         self.seeds = Seeds()
         self.on_reset: list[Callable[[Rows], None]] = []
         self._parts: dict[Any, Any] = {}
@@ -97,7 +101,9 @@ class Driver:
         """
         with self.lifecycle.lock:
             try:
-                envs = self.engine.listed(rows)
+                if self.engine.batches:
+                    seed, options = self.engine.batches.reset_arguments(rows, seed, options)
+                envs = self.engine.listed(self.engine.owners(rows))
                 seeds = seed_list(seed, envs)
                 seeds = self.engine.reset(rows, seeds if temporary else self.seeds.fill(envs, seeds), options)
                 self.seeds.keep(envs, seeds, temporary)

@@ -15,12 +15,14 @@ from envpool_svc.common import numbered, remedies, require_timeout, unpickle
 from envpool_svc.config import Options
 from envpool_svc.engine import _reports
 from envpool_svc.engine._agreement import require_agreement
+from envpool_svc.engine._batches import Batches
 from envpool_svc.engine._lifecycle import Lifecycle
 from envpool_svc.engine._loans import Loan
 from envpool_svc.engine._supervisor import Supervisor
 from envpool_svc.errors import EnvError, PoolStateError, PoolTimeoutError
-from envpool_svc.exchange import AUTORESET, DEFERRED_AUTORESET, DONE, IS_INIT, Rows, Schema, messages
+from envpool_svc.exchange import AUTORESET, DEFERRED_AUTORESET, DONE, IS_INIT, Rows, Schema, Tickets, messages
 from envpool_svc.inputs import ActionCheck, options_list, packed, seed_list, select
+from envpool_svc.specs.internal import Description
 from envpool_svc.transports import Transport
 
 if TYPE_CHECKING:
@@ -81,7 +83,11 @@ class Engine:
             supervisor.launch(worker)
         self.lifecycle.wait(lambda: any(self.transport.pending), self.all_envs)
         self._report(None)
-        self.descriptions = [supervisor.descriptions[env] for env in self.all_envs]
+        shares, described = self.transport.shares, supervisor.descriptions
+        self.batches = Batches(shares, described) if options.batched else None
+        self.descriptions: list[Description] = []
+        for envs in shares if self.batches else zip(self.all_envs):
+            self.descriptions += [described[envs[0]]] * len(envs)
         first = self.descriptions[0]
         require_agreement(first, supervisor.descriptions)
         self.layout = layout = supervisor.lay_out(first)
@@ -105,6 +111,10 @@ class Engine:
     def listed(self, rows: Rows) -> Sequence[int]:
         """Return `rows` as Python's ints."""
         return self.all_envs if rows is None else rows.tolist()
+
+    def owners(self, rows: Rows) -> Rows:
+        """Return the envs by which the env objects of `rows` are addressed: each, or each batch's first."""
+        return self.batches.owners(rows) if self.batches else rows
 
     def envs_in(self, *states: int) -> np.ndarray:
         """Return the envs that are in one of `states`."""
@@ -146,6 +156,8 @@ class Engine:
         self, rows: Rows, actions: Sequence[np.ndarray], mode: int
     ) -> dict[int, messages.Objects] | None:
         """Raise unless `rows` can step. Return, by worker, the pickles of their actions that are objects."""
+        if self.batches:
+            self.batches.admit(rows, mode)
         may_be_finished = self._may_be_finished and mode < DEFERRED_AUTORESET
         if (
             self._states != self._all_ready
@@ -201,7 +213,14 @@ class Engine:
             self.begin()
         if least <= due == self.num_envs <= (most or due) and tickets.all_done():
             return None
-        rows = tickets.finished(among)[:most]
+        try:
+            batches = self.batches
+            rows = (
+                batches.finished(tickets, least, most, among) if batches else tickets.finished(among)[:most]
+            )
+        except ValueError:
+            self.end()
+            raise
         if len(rows) < least:
             self.end()
             raise self._too_few(least, due, len(rows), timeout, among)
@@ -220,21 +239,27 @@ class Engine:
         self.end()
 
     def reset(self, rows: Rows, seed: Any = None, options: Any = None) -> list[int | None]:
-        """Reset `rows`, after waiting for and discarding their steps in flight. Return their seeds."""
-        envs, supervisor = self.listed(rows), self.supervisor
+        """Reset `rows`, after waiting for and discarding their steps in flight. Return their seeds.
+
+        Lists of seeds and options have one entry for each of `owners(rows)`.
+        """
+        envs, supervisor = self.listed(self.owners(rows)), self.supervisor
+        if self.batches and rows is not None:
+            self.require(np.setdiff1d(self._whole(rows), rows, assume_unique=True), FINISHED)  # type: ignore[arg-type]
         seeds = seed_list(seed, envs)
         given = dict(zip(envs, zip(seeds, options_list(options, envs), strict=True), strict=True))
-        seeds_all = len(envs) == self.num_envs and None not in seeds
+        seeds_all = (rows is None or len(rows) == self.num_envs) and None not in seeds
         self.require_unleased(rows)
         self.begin()
         self._discard_steps(rows, "A reset")
         for worker, own in self.transport.by_worker(rows).items():
-            own_seeds = [given[env][0] for env in own]
+            owners = self.transport.shares[worker][:1] if self.batches else own
+            own_seeds = [given[env][0] for env in owners]
             entropy = (worker, *(seed or 0 for seed in own_seeds)) if seeds_all else None
-            supervisor.restarts.keep_seeds(worker, own, own_seeds, entropy)
-            supervisor.context.keep_seeds(own, own_seeds)
+            supervisor.restarts.keep_seeds(worker, owners, own_seeds, entropy)
+            supervisor.context.keep_seeds(owners, own_seeds)
             self.transport.request(
-                worker, messages.Reset(own, own_seeds, [given[env][1] for env in own], entropy)
+                worker, messages.Reset(own, own_seeds, [given[env][1] for env in owners], entropy)
             )
         self._settle(rows)
         self._state_array[... if rows is None else rows] = READY
@@ -249,11 +274,11 @@ class Engine:
 
     def report(self, rows: Rows) -> None:
         """Raise what the last `reset` of `rows` left to raise: an env's error, or a warning."""
-        self._report(rows, remedies.RESET_AGAIN)
+        self._report(self._whole(rows), remedies.RESET_AGAIN)
 
     def request(self, label: str, rows: Rows, make: Callable[[Sequence[int]], Any]) -> list[Any]:
-        """Send each worker `make(its envs among rows)`, and return the answer for each env."""
-        supervisor = self.supervisor
+        """Send each worker `make(its envs among rows)`, and return the answer for each env or batch."""
+        supervisor, rows = self.supervisor, self.owners(rows)
         with self.lock:
             self.begin(beside_stream=True)
             self._settle(rows)
@@ -292,10 +317,10 @@ class Engine:
         return [loans[env] for env in envs]
 
     def require_single_envs(self, call: str) -> None:
-        """Raise if the envs are batched, so that `call` cannot reset and step them one by one."""
+        """Raise if the envs are batched, so that `call` cannot treat them one by one."""
         if self.layout.is_batched:
             raise PoolStateError(
-                f"{call} resets and steps envs one by one, which batched envs cannot do. Use rollout() or "
+                f"{call} works on envs one by one, which batched envs cannot do. Use rollout() or "
                 "evaluate(), or make the pool from single envs, without batched=True."
             )
 
@@ -306,7 +331,7 @@ class Engine:
 
     def outdate(self, rows: Rows) -> None:
         """Have `rows` need a reset, because a remote call is about to move their envs on."""
-        envs = np.asarray(self.listed(rows), np.intp)
+        envs = np.asarray(self.listed(self._whole(rows)), np.intp)
         self._state_array[envs[self._state_array[envs] == READY]] = CALLED
 
     def abandon(self, rows: Rows) -> None:
@@ -344,7 +369,8 @@ class Engine:
             # Nothing more can arrive if too few are due, but an error that has arrived still comes first.
             if supervisor.faults:
                 return tickets.count_in_flight()
-            return least - due + tickets.count_in_flight(among) if due >= least else 0
+            count = self.batches.count_in_flight if self.batches else Tickets.count_in_flight
+            return least - due + count(tickets, among) if due >= least else 0
 
         if missing() <= 0 or timeout is not None:
             supervisor.pump(0)
@@ -356,6 +382,9 @@ class Engine:
         self.supervisor.loans.end(self.listed(rows))
         if unreported := self.supervisor.pop_faults(rows):
             _log.warning(_reports.env_error(unreported, self.transport, f"{cause} discarded that step."))
+
+    def _whole(self, rows: Rows) -> Rows:
+        return self.batches.whole(rows) if self.batches else rows
 
     def _settle(self, rows: Rows) -> None:
         """Wait until the workers of `rows` have nothing left to do that these envs would wait behind."""

@@ -81,7 +81,7 @@ class Lifecycle:
             elif supervisor.tickets.all_done():
                 break
             now = monotonic()
-            if supervisor.faults and any(env in watched for env in supervisor.faults):
+            if supervisor.faults and not supervisor.faults.keys().isdisjoint(watched):
                 deadline, watched = min(deadline, now + _FAULT_GRACE_SECONDS), ()
             if now >= deadline:
                 break

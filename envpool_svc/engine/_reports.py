@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import copy
+import itertools
 import re
 import textwrap
 from collections.abc import Iterable, Mapping, Sequence
@@ -36,9 +37,11 @@ def env_error(
 ) -> EnvPoolError:
     """Return one error for `faults`."""
     kinds: dict[str, list[int]] = {}
-    for env, (_, fault) in sorted(faults.items()):
+    # All envs of a batch have one and the same fault.
+    for _, group in itertools.groupby(sorted(faults), lambda env: id(faults[env][1])):
+        fault = faults[(envs := list(group))[0]][1]
         text = fault.doing + fault.traceback if isinstance(fault, Raised) else str(fault.problems)
-        kinds.setdefault(re.sub(r"0x\w+|\d+", "#", text), []).append(env)
+        kinds.setdefault(re.sub(r"0x\w+|\d+", "#", text), []).extend(envs)
     parts = []
     for envs in list(kinds.values())[:_MAX_KINDS]:
         worker, fault = faults[envs[0]]

@@ -74,10 +74,17 @@ class Restarts:
         return self.entropy.get(worker)
 
     def revival(
-        self, envs: Sequence[int], stepping: Collection[int], lent: Collection[int], *, rebuild: bool
+        self,
+        envs: Sequence[int],
+        owners: Sequence[int],
+        stepping: Collection[int],
+        lent: Collection[int],
+        *,
+        rebuild: bool,
     ) -> Revive:
         """Put back the last good rows of those `stepping`, and return the request to revive `envs`.
 
+        `owners` are those of them that have a seed and attributes: all, or a batch's first.
         Those `lent` are not reset, since only their holders know the options that a reset may need.
         """
         rows, torn = list(envs), list(stepping)
@@ -88,10 +95,10 @@ class Restarts:
                 # From `kept`, since a worker that is about to be replaced may still be writing.
                 shared[key] = self._table[key][rows]
                 shared[key][np.searchsorted(rows, torn)] = kept[torn]
-        for env in envs:
+        for env in owners:
             # Each seed follows from the one before, so a run with the same faults repeats.
             entropy = (self.seeds[env], env) if env in self.seeds else None
             self.seeds[env] = int(np.random.SeedSequence(entropy).generate_state(1)[0]) >> 1
-        attributes = [list(self.attributes.get(env, {}).values()) for env in envs]
-        seeds = [None if env in lent else self.seeds[env] for env in envs]
+        attributes = [list(self.attributes.get(env, {}).values()) for env in owners]
+        seeds = [None if env in lent else self.seeds[env] for env in owners]
         return Revive(rows, rebuild, seeds, attributes, shared)

@@ -58,7 +58,10 @@ def _transport(plan: Plan, options: Options) -> Transport:
     from envpool_workers.factories import Factories
 
     factories = Factories(
-        plan.factories.__getitem__, lambda at: copy.deepcopy(dict(plan.kwargs[at])), plan.choices
+        plan.factories.__getitem__,
+        lambda at: copy.deepcopy(dict(plan.kwargs[at])),
+        plan.choices,
+        batched=plan.batched,
     )
     if options.concurrent:
         from envpool_svc.transports.inprocess_concurrent import ConcurrentInProcess

@@ -59,7 +59,8 @@ class Supervisor:
     def __init__(self, transport: Transport, options: Options, crashes: Crashes | None) -> None:
         self.is_concurrent = options.concurrent
         self.transport, self.tickets, self.shares = transport, transport.tickets, transport.shares
-        self.worker_of = [worker for worker, share in enumerate(self.shares) for _ in share]
+        self.worker_of = np.arange(len(self.shares)).repeat(list(map(len, self.shares))).tolist()
+        self._is_batched = options.batched
         self.faults: Faults = {}
         self.answers: dict[int, bytes] = {}
         self.collected: dict[int, messages.Collected] = {}
@@ -142,7 +143,8 @@ class Supervisor:
 
     def pop_faults(self, rows: Rows) -> Faults:
         """Return the faults of `rows`, and forget them."""
-        return {env: self.faults.pop(env) for env in list(self.faults) if rows is None or env in rows}
+        wanted = self.faults if rows is None or not self.faults else set(rows.tolist())
+        return {env: self.faults.pop(env) for env in list(self.faults) if env in wanted}
 
     def start_over(self) -> None:
         """Get in step with the workers again, after an interrupt may have lost or split any message."""
@@ -221,6 +223,8 @@ class Supervisor:
             self.tickets.finish(stepped.envs or self.shares[worker], stepped.when)
 
     def _on_death(self, worker: int, death: Death) -> None:
+        if self._is_batched:
+            death = death._replace(env=None)  # No one env of a batch was at work.
         death, pending = self.context.of_death(worker, death), self.transport.pending[worker]
         if self._crashes:
             death = self._crashes.of_death(death, self.layout)
@@ -247,11 +251,13 @@ class Supervisor:
             # An env that is being replaced often cannot close either.
             _log.warning(_reports.env_error({fault.env: (worker, fault)}, self.transport))
             return
-        fault = self.context.of_fault(worker, fault, self.faults)
+        if not self._is_batched:
+            fault = self.context.of_fault(worker, fault, self.faults)
         if self._crashes:
             fault = self._crashes.of_fault(fault, self.layout)
-        env, faults = fault.env, {fault.env: (worker, fault)}
-        request = None if fault.in_step else self.transport.pending[worker][0]
+        env, request = fault.env, None if fault.in_step else self.transport.pending[worker][0]
+        envs = self.shares[worker] if self._is_batched and not _is_call(request) else [env]
+        faults = dict.fromkeys(envs, (worker, fault))
         if isinstance(fault, Raised) and (
             _is_rebuild(request) or self._rebuilds.explain(worker, env, fault.doing, fault.origin)
         ):
@@ -275,14 +281,14 @@ class Supervisor:
                 loan.error = _reports.env_error(faults, self.transport)
             else:
                 self.faults.update(faults)
-            self.tickets.finish([env] * fault.in_step, perf_counter())
+            self.tickets.finish(envs if fault.in_step else [], perf_counter())
         elif isinstance(request, Reset):
-            self._revive(worker, [env], [], rebuild=True)
-            at = request.envs.index(env)
+            self._revive(worker, envs, [], rebuild=True)
+            at, again = (0, request.envs) if self._is_batched else (request.envs.index(env), [env])
             self.context.keep_seeds([env], [request.seeds[at]])
-            self.transport.request(worker, Reset([env], [request.seeds[at]], [request.options[at]], None))
+            self.transport.request(worker, Reset(again, [request.seeds[at]], [request.options[at]], None))
         else:
-            self._revive(worker, [env], [env], rebuild=True, is_torn=not fault.after_step)
+            self._revive(worker, envs, list(envs), rebuild=True, is_torn=not fault.after_step)
 
     def _replace_after_rebuild(self, worker: int, cause: EnvPoolError) -> None:
         """Finish a restart with a new process, since rebuilding an env in the old one did not do."""
@@ -323,8 +329,9 @@ class Supervisor:
 
         Such a step comes back as lost if it `is_torn`. Otherwise it lacks only its automatic reset.
         """
-        revive = self.restarts.revival(envs, stepping if is_torn else [], self.loans, rebuild=rebuild)
-        self.context.keep_seeds(envs, revive.seeds, uncounted=1)
+        owners = envs[:1] if self._is_batched else envs
+        revive = self.restarts.revival(envs, owners, stepping if is_torn else [], self.loans, rebuild=rebuild)
+        self.context.keep_seeds(owners, revive.seeds, uncounted=1)
         self.transport.request(worker, revive)
         rows = np.array(stepping, np.intp)
         self.tickets.reopen(rows)  # In a rollout, a neighbour's earlier fault may have finished them.

@@ -3,12 +3,17 @@
 from __future__ import annotations
 
 import sys
+from collections.abc import Callable
 from typing import Any
 
 import gymnasium
 
+from envpool_svc.envs._batch import Batch, VectorBatch
+from envpool_svc.envs._batch_envpool import EnvPoolBatch
+from envpool_svc.envs._batch_sb3 import VecEnvBatch
+from envpool_svc.envs._convention import spec_error
 from envpool_svc.envs._duck import DuckEnv
-from envpool_svc.specs.internal import value_text
+from envpool_svc.specs.internal import Mismatch, value_text
 
 
 def adapt(made: object) -> gymnasium.Env[Any, Any]:
@@ -17,9 +22,15 @@ def adapt(made: object) -> gymnasium.Env[Any, Any]:
     Raises:
         TypeError: `made` is not one env.
     """
+    name = type(made).__name__
+    # This comes first, because an env of the C++ envpool is also a gymnasium.Env.
+    if _batch_adapter(made):
+        raise TypeError(
+            f"Expected one env, but found {name}, which is already vectorised. Pass batched=True "
+            "(--batched for the command) with a factory that takes `num_envs`, or make a single env."
+        )
     if isinstance(made, gymnasium.Env):
         return made
-    name = type(made).__name__
     if made is None:
         raise TypeError("Expected an env, but found None. Is the factory's `return` missing?")
     if isinstance(made, type):
@@ -27,12 +38,7 @@ def adapt(made: object) -> gymnasium.Env[Any, Any]:
     if isinstance(made, str):
         raise TypeError(f"Expected an env, but found the string {made!r}. Use gymnasium.make({made!r}).")
     is_torchrl = _is_a(made, "torchrl.envs.common", "EnvBase")
-    if (
-        isinstance(made, gymnasium.vector.VectorEnv)
-        or (is_torchrl and made.batch_size)  # type: ignore[attr-defined]
-        or (hasattr(made, "num_envs") and hasattr(made, "step_wait"))
-        or (hasattr(made, "num_envs") and hasattr(made, "step_and_maybe_reset") and not is_torchrl)
-    ):
+    if hasattr(made, "num_envs") and hasattr(made, "step_and_maybe_reset") and not is_torchrl:
         raise TypeError(
             f"Expected one env, but found {name}, which is already vectorised. "
             "Make a single env, and let the pool's `num_envs` say how many there are."
@@ -59,6 +65,52 @@ def adapt(made: object) -> gymnasium.Env[Any, Any]:
         advice = "Call it to make the env." if callable(made) else "Subclass gymnasium.Env or EnvBase."
         raise TypeError(f"Expected an env with `reset` and `step`, but found {value_text(made)}. {advice}")
     return DuckEnv(made)
+
+
+def build_batch(make: Callable[[], object], num_envs: int) -> Batch:
+    """Return what `make` makes as a batch of `num_envs` envs.
+
+    Raises:
+        TypeError: that is not a batched env, or does not say when it resets.
+        ValueError: it has a setting that a pool cannot work with.
+        SpecError: it has another size.
+    """
+    # ALE leaves its mode in the dict that every VectorEnv inherits, where another would seem to declare it.
+    inherited = gymnasium.vector.VectorEnv.metadata
+    left = inherited.pop("autoreset_mode", None)
+    try:
+        return _adapt_batch(make(), num_envs)
+    finally:
+        if left is not None:
+            inherited.setdefault("autoreset_mode", left)
+
+
+def _adapt_batch(made: object, num_envs: int) -> Batch:
+    if not (adapter := _batch_adapter(made)):
+        raise TypeError(
+            f"With batched=True the factory must return a batched env, but it gave {value_text(made)}. "
+            "That is a Gymnasium VectorEnv, an SB3 VecEnv, an envpool env or a TorchRL env with a batch "
+            "size. For single envs, leave out batched=True (--batched for the command)."
+        )
+    if (batch := adapter(made)).num_envs != num_envs:
+        mismatch = Mismatch(f"{num_envs}, the worker's share", str(batch.num_envs))
+        mismatch.hint = "Build the batch with the `num_envs` that the factory is called with."
+        raise spec_error("The factory's batch has", "num_envs", mismatch, "spec")
+    return batch
+
+
+def _batch_adapter(made: Any) -> Callable[[Any], Batch] | None:
+    if isinstance(made, gymnasium.vector.VectorEnv):
+        return (
+            EnvPoolBatch if _is_a(made.unwrapped, "envpool.python.envpool", "EnvPoolMixin") else VectorBatch
+        )
+    if _is_a(made, "envpool.python.envpool", "EnvPoolMixin"):
+        raise TypeError("Make the envpool env with env_type='gymnasium', and pass batched=True.")
+    if _is_a(made, "torchrl.envs.common", "EnvBase"):
+        from envpool_svc.envs._batch_torchrl import TorchRLBatch
+
+        return TorchRLBatch if made.batch_size else None
+    return VecEnvBatch if hasattr(made, "num_envs") and hasattr(made, "step_wait") else None
 
 
 def _is_a(made: object, module: str, name: str) -> bool:

@@ -27,28 +27,32 @@ from envpool_svc.specs.internal import Mismatch, leaves, spec_text
 
 
 class TorchRLEnv(Adapter):
-    """The env's state keys stay in the worker, and go from each step to the next."""
+    """The env's state keys stay in the worker, and go from each step to the next.
+
+    For an env with a batch size, the specs are those of one row, and the values have all rows.
+    """
 
     _rooted = True
 
     def __init__(self, inner: Any) -> None:
         super().__init__(inner)
-        self._observation = _tree("observation", inner.full_observation_spec)
-        self._actions = [path for path, _ in leaves(_spec("action", inner.full_action_spec))]
-        rewards = _tree("reward", inner.full_reward_spec)
+        self._observation = _tree("observation", inner.full_observation_spec_unbatched)
+        self._actions = [path for path, _ in leaves(_spec("action", inner.full_action_spec_unbatched))]
+        rewards = _tree("reward", inner.full_reward_spec_unbatched)
         self._rewards = [path for path, _ in leaves(rewards)]
         # The root's flags are the step's own. Those of groups travel beside the rewards.
         self._outcome = rewards.copy()
-        dones = _tree("done", inner.full_done_spec)
+        dones = _tree("done", inner.full_done_spec_unbatched)
         for key, flags in dones.items(True):
             if key not in FLAGS and key not in self._outcome:
                 self._outcome[key] = flags
         self._ends = _ends([path for path, _ in leaves(dones)])
         self._is_plain = list(self._outcome) == ["reward"]
-        self._next_input: Any = None
+        self.next_input: Any = None
+        self._lead = tuple(inner.batch_size)
 
         self.observation_spec = {RENAMED.get(key, key): spec for key, spec in self._observation.items()}
-        self.action_spec = _spec("action", inner.full_action_spec)
+        self.action_spec = _spec("action", inner.full_action_spec_unbatched)
         self.reward_spec = rewards["reward"] if self._is_plain else {"reward": Total(), **self._outcome}
 
     def reseed(self, seed: int) -> None:
@@ -57,11 +61,11 @@ class TorchRLEnv(Adapter):
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> Any:
         if seed is not None:
             self.reseed(seed)
-        self._next_input = self._inner.reset(**options or {})
-        return self._observe(self._next_input, "reset"), {}
+        self.next_input = self._inner.reset(**options or {})
+        return self._observe(self.next_input, "reset"), {}
 
     def step(self, action: Any) -> Any:
-        given = self._next_input
+        given = self.next_input
         for path in self._actions:
             value = action
             for name in path:
@@ -69,15 +73,17 @@ class TorchRLEnv(Adapter):
             is_numeric = isinstance(value, np.ndarray | np.generic) and value.dtype.kind in "biuf"
             given.set(path, torch.tensor(value) if is_numeric else NonTensorData(value))
         transition = self._inner.step(given)
-        self._next_input = self._inner.step_mdp(transition)
+        self.next_input = self._inner.step_mdp(transition)
         after = transition.get("next")
 
         outcome = _read(self._outcome, after, (), "step")
         if "reward" not in outcome:
-            outcome["reward"] = sum(float(after.get(path).sum()) for path in self._rewards)
+            outcome["reward"] = sum(self._by_row(after.get(path).double()).sum(-1) for path in self._rewards)
         done = self._ended(after, "done")
-        terminated = done and self._ended(after, "terminated")
-        truncated = done and (not terminated or self._ended(after, "truncated"))
+        terminated = done & self._ended(after, "terminated")
+        truncated = done & (~terminated | self._ended(after, "truncated"))
+        if not self._lead:
+            terminated, truncated = bool(terminated), bool(truncated)
         reward = outcome["reward"] if self._is_plain else outcome
         return self._observe(after, "step"), reward, terminated, truncated, {}
 
@@ -86,9 +92,14 @@ class TorchRLEnv(Adapter):
             RENAMED.get(key, key): value for key, value in _read(self._observation, batch, (), phase).items()
         }
 
-    def _ended(self, after: Any, flag: str) -> bool:
-        flags = (after.get((*group, flag), None) for group in self._ends)
-        return all(values is not None and bool(values.all()) for values in flags)
+    def _ended(self, after: Any, flag: str) -> Any:
+        ended = np.ones(self._lead, np.bool_)
+        for values in (after.get((*group, flag), None) for group in self._ends):
+            ended &= values is not None and self._by_row(values).all(-1)
+        return ended
+
+    def _by_row(self, values: Any) -> np.ndarray:
+        return values.numpy(force=True).reshape(*self._lead, -1)
 
 
 def _ends(paths: list[tuple[str, ...]]) -> list[tuple[str, ...]]:

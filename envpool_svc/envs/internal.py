@@ -1,6 +1,6 @@
 """What the library's other packages use of envs, beyond the public names. Nothing here is public."""
 
-from envpool_svc.envs._adapt import adapt
+from envpool_svc.envs._adapt import adapt, build_batch
 from envpool_svc.envs._array_transforms import (
     CatFrames,
     CatTensors,
@@ -8,6 +8,7 @@ from envpool_svc.envs._array_transforms import (
     ObservationNorm,
     RescaleAction,
 )
+from envpool_svc.envs._batch import stack, take_rows
 from envpool_svc.envs._convention import (
     OLD_RESET,
     OLD_STEP,
@@ -47,10 +48,13 @@ __all__ = [
     "bad_reset",
     "bad_step",
     "borrowed_generators",
+    "build_batch",
     "describe",
     "global_generators",
     "is_reset",
     "is_step",
     "old_api_hint",
     "set_global_generators",
+    "stack",
+    "take_rows",
 ]

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from envpool_svc.exchange._layout import DONE, RESTARTED, REWARD
+from envpool_svc.exchange._layout import DONE, RESTARTED, REWARD, SKIPPED
 from envpool_svc.exchange._table import Table
 
 
@@ -15,7 +15,8 @@ class Scores:
     not count. Methods take a `table` whose rows are the `envs`.
     """
 
-    def __init__(self, episodes: int, num_envs: int, reward_width: int) -> None:
+    def __init__(self, episodes: int, num_envs: int, reward_width: int, is_batched: bool = False) -> None:
+        self._is_batched = is_batched
         self.owners = np.arange(episodes) % num_envs
         self.returns = np.zeros((episodes, reward_width))
         self.lengths = np.zeros(episodes, np.int64)
@@ -25,9 +26,16 @@ class Scores:
         """Return the rows that have episodes left to run."""
         return (self._running[envs.start : envs.stop] < len(self.owners)).nonzero()[0]
 
+    def stepping(self, envs: range) -> np.ndarray:
+        """Return the rows to step next. A batch steps as a whole, and its surplus rows are ignored."""
+        rows = self.active(envs)
+        return np.arange(len(envs)) if self._is_batched and len(rows) else rows
+
     def add(self, table: Table, envs: range) -> None:
         """Count the step that the active rows have just taken."""
         rows = self.active(envs)
+        if SKIPPED in table:
+            rows = rows[~table[SKIPPED][rows, 0]]
         running = self._running[rows + envs.start]
         self.returns[running] += table[REWARD][rows]
         self.lengths[running] += 1

@@ -41,12 +41,13 @@ class Recipe(NamedTuple):
     envs: range  # The envs whose rows the segment holds.
     factories: list[bytes]
     kwargs: list[bytes]
-    choices: list[tuple[int, int]]  # For each env, its place in `factories` and in `kwargs`.
+    choices: dict[int, tuple[int, int]]  # For each env or batch, its place in `factories` and in `kwargs`.
     worker_init: bytes | None
     registrations: Any
     script: bytes  # The state of the caller's process that envs may read.
     imports: Sequence[str] = ()
     concurrent: Timeouts | None = None  # Given if envs wait side by side. The worker then times each.
+    batched: bool = False
 
 
 # Requests from the parent. A worker answers each of these with DONE.
@@ -83,6 +84,8 @@ class Settings(NamedTuple):
 
 
 class Reset(NamedTuple):
+    """`seeds` and `options` have one entry per env, or one for a whole batch."""
+
     envs: Sequence[int]
     seeds: list[int | None]
     options: list[bytes]

@@ -2,13 +2,14 @@
 
 from envpool_svc.inputs._actions import FEW, ActionCheck, as_numpy, bad_input, split_actions
 from envpool_svc.inputs._arguments import options_list, packed, seed_list, select
-from envpool_svc.inputs._random import RandomActions
+from envpool_svc.inputs._random import BatchActions, RandomActions
 from envpool_svc.inputs._seeds import Seeds
 from envpool_svc.inputs._sizes import require_evaluation_fits, require_rollout_fits
 
 __all__ = [
     "FEW",
     "ActionCheck",
+    "BatchActions",
     "RandomActions",
     "Seeds",
     "as_numpy",

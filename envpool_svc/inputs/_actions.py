@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Mapping, Sequence
 from typing import Any, NoReturn
@@ -46,12 +47,16 @@ class ActionCheck:
         self._is_text = not field.shared and field.spec._bounds_text() == "Text" and not self._shape
         self._is_float = self._dtype.kind == "f"
         path = field.key[len(layout.action_root) :]
-        self._specs: list[Any] = [own.action[path] if path else own.action for own in descriptions]  # type: ignore[index]
+        # Neighbouring envs mostly share one description, and those of a batch always do.
+        runs = [list(run) for _, run in itertools.groupby(descriptions, id)]
+        specs: list[Any] = [run[0].action[path] if path else run[0].action for run in runs]  # type: ignore[index]
+        counts = list(map(len, runs))
+        self._specs = np.fromiter(specs, object, len(specs)).repeat(counts)
         self.choices: frozenset[int] = frozenset()
         self._has_choices = isinstance(field.spec, Choices | Binary)
         if self._has_choices:
-            self._low = np.stack([spec.low for spec in self._specs])
-            self._high = np.stack([spec.high for spec in self._specs])
+            self._low = np.stack([spec.low for spec in specs]).repeat(counts, 0)
+            self._high = np.stack([spec.high for spec in specs]).repeat(counts, 0)
             if self._low.size:
                 low, high = int(self._low.max()), int(self._high.min())
                 self.choices = frozenset(range(low, min(high + 1, low + 1024)))

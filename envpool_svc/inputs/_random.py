@@ -1,7 +1,8 @@
-"""Random actions, from one stream per env."""
+"""Random actions, from one stream per env, or per batch of envs."""
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Sequence
 from typing import Any
 
@@ -78,3 +79,22 @@ class RandomActions:
         own: Any = self._descriptions[env].action
         for path, block in zip(self._paths, self._blocks, strict=True):
             block[env] = (own[path] if path else own).rand((self._ahead,), rng=self._generator(env))
+
+
+class BatchActions(RandomActions):
+    """Draws the actions of a whole batch at once, from the stream of its first env."""
+
+    def __init__(self, layout: Layout, descriptions: Sequence[Description], shares: Sequence[range]) -> None:
+        super().__init__(layout, descriptions)
+        self._shares, self._starts = shares, [share.start for share in shares]
+        self._latest = [np.empty((len(descriptions), *f.spec.shape), f.spec.dtype) for f in self._fields]
+
+    def draw(self, rows: np.ndarray) -> list[np.ndarray]:
+        is_asked = np.zeros(len(self._descriptions), np.bool_)
+        is_asked[rows] = True
+        for share in itertools.compress(self._shares, np.logical_or.reduceat(is_asked, self._starts)):
+            own: Any = self._descriptions[share.start].action
+            for path, column in zip(self._paths, self._latest, strict=True):
+                spec, generator = own[path] if path else own, self._generator(share.start)
+                column[share.start : share.stop] = spec.rand((len(share),), rng=generator)
+        return [column.take(rows, 0) for column in self._latest]

@@ -21,6 +21,8 @@ from envpool_svc.specs.internal import leaves
 def own_spaces(engine: Engine, role: str, envs: Sequence[int]) -> list[Space[Any]]:
     """Return a copy of each env's "observation" or "action" space, or else the space of its spec."""
     rebuilt = [to_gymnasium(getattr(engine.descriptions[env], role)) for env in envs]
+    if engine.batches:
+        return rebuilt
     try:
         given = calls.apply(engine, np.array(envs, np.intp), _remote.space, role)
     except EnvError as error:
@@ -34,6 +36,11 @@ def own_spaces(engine: Engine, role: str, envs: Sequence[int]) -> list[Space[Any
 
 def distinct_spaces(engine: Engine, role: str) -> list[Space[Any]]:
     """Return the space of every env or, if their specs are equal, only the first: an image's is large."""
+    if engine.batches:
+        # A batch has only the space of one row, and the pool's batches may differ in its bounds.
+        own = [getattr(engine.descriptions[share.start], role) for share in engine.batches.shares]
+        if all(spec == own[0] for spec in own):
+            return [to_gymnasium(own[0])]
     specs: list[Spec] = [getattr(description, role) for description in engine.descriptions]
     are_equal = all(spec is specs[0] or spec == specs[0] for spec in specs)
     return own_spaces(engine, role, range(1 if are_equal else len(specs)))

@@ -31,6 +31,7 @@ from envpool_svc.exchange import (
 )
 from envpool_svc.exchange import infos as _infos
 from envpool_svc.interop import _spaces, _vector
+from envpool_svc.interop._batch_infos import joined
 from envpool_svc.interop._errors import also, translating, with_own_class
 from envpool_svc.interop._observations import Observations
 from envpool_svc.interop._vector import VectorCodec
@@ -61,6 +62,11 @@ class GymnasiumFace(VectorEnv[Any, Any, Any]):
         engine = driver.engine
         engine.require_usable()
         first = engine.layout.description
+        if first.autoreset not in (None, self.autoreset_mode.value):
+            raise PoolStateError(
+                f"The batches' own autoreset mode is {first.autoreset}. Call as_gymnasium() with that or no "
+                f"mode, or build them with {self.autoreset_mode.value}."
+            )
         self.pool = pool
         self.num_envs = engine.num_envs
         self.metadata = {**first.metadata, "autoreset_mode": self.autoreset_mode}
@@ -166,7 +172,7 @@ class GymnasiumFace(VectorEnv[Any, Any, Any]):
         """Leave the pool open for whoever else has it. Gymnasium 1.2's VectorEnv would close it here."""
 
     def _make_codec(self, mode: int) -> GymnasiumCodec:
-        return GymnasiumCodec(self._driver, mode)
+        return (_BatchCodec if self._engine.batches else GymnasiumCodec)(self._driver, mode)
 
     def _observation_spaces(self) -> tuple[Space[Any], Space[Any]]:
         """Return the space of env 0, and that of a batch, in which each env has its own bounds."""
@@ -207,7 +213,7 @@ class GymnasiumCodec(VectorCodec):
     def __init__(self, driver: Driver, mode: int) -> None:
         super().__init__(driver, mode)
         engine = driver.engine
-        self._num_envs = engine.num_envs
+        self._num_envs, self._has_finals = engine.num_envs, mode == AUTORESET
         self.observations = Observations(engine)
         self._has_vector_reward = engine.table[REWARD].shape[1] != 1
         self._all_true = np.ones(engine.num_envs, np.bool_)
@@ -226,9 +232,8 @@ class GymnasiumCodec(VectorCodec):
 
     def decode(self, rows: Rows) -> Step:
         columns = self._table
-        carried = columns[WHOLE_INFO].tolist()
-        infos = self._batched(enumerate(carried)) if any(carried) else {}
-        if self.mode == AUTORESET and 1 in columns[DONE].tobytes():
+        infos = self._step_infos()
+        if self._has_finals and 1 in columns[DONE].tobytes():
             self._add_finals(infos, columns[DONE].flatten())
         rewards = columns[REWARD]
         return (
@@ -239,13 +244,20 @@ class GymnasiumCodec(VectorCodec):
             infos,
         )
 
+    def _step_infos(self) -> Infos:
+        carried = self._table[WHOLE_INFO].tolist()
+        return self._batched(enumerate(carried)) if any(carried) else {}
+
+    def _final_infos(self, ended: list[int]) -> Infos:
+        return self._batched((env, self._table[_FINAL_INFO][env]) for env in ended)
+
     def _add_finals(self, infos: Infos, done: np.ndarray) -> None:
-        ended, final_infos = done.nonzero()[0].tolist(), self._table[_FINAL_INFO]
+        ended = done.nonzero()[0].tolist()
         last = np.empty(self._num_envs, object)
         for env in ended:
             last[env] = self.observations.last(env)
         infos["final_obs"], infos["_final_obs"] = last, done
-        infos["final_info"] = self._batched((env, final_infos[env]) for env in ended)
+        infos["final_info"] = self._final_infos(ended)
         infos["_final_info"] = done.copy()
 
     def _batched(self, carried: Iterable[tuple[int, _infos.Carried]]) -> Infos:
@@ -290,6 +302,26 @@ def autoreset_mode_of(given: AutoresetMode | str) -> AutoresetMode:
         raise ValueError(
             f"autoreset_mode must be an AutoresetMode or one of {names}, not {given!r}"
         ) from None
+
+
+class _BatchCodec(GymnasiumCodec):
+    """Each worker's infos are arrays already, and a batch does its own next-step autoreset."""
+
+    def __init__(self, driver: Driver, mode: int) -> None:
+        super().__init__(driver, mode)
+        self.mode = AUTORESET if mode == DEFERRED_AUTORESET else mode
+
+    def decode_reset(self, envs: list[int] | None) -> tuple[Any, Infos]:
+        return self.observations.batch(), joined(self._engine, WHOLE_INFO, self._mask(envs))
+
+    def _step_infos(self) -> Infos:
+        return joined(self._engine, WHOLE_INFO, self._all_true)
+
+    def _final_infos(self, ended: list[int]) -> Infos:
+        return joined(self._engine, _FINAL_INFO, self._mask(ended))
+
+    def _mask(self, envs: list[int] | None) -> np.ndarray:
+        return self._all_true if envs is None else np.bincount(envs, minlength=self._num_envs) > 0
 
 
 def _with_tuples(spec: Spec, actions: Any) -> Any:

@@ -11,15 +11,18 @@ import numpy as np
 
 from envpool_svc.common import unpickle
 from envpool_svc.driver import Driver, calls
-from envpool_svc.errors import EnvError, Problem, SpecError
-from envpool_svc.exchange import AUTORESET, DONE, REWARD, TERMINATED, WHOLE_INFO, Rows, final
+from envpool_svc.errors import EnvError, PoolStateError, Problem, SpecError
+from envpool_svc.exchange import AUTORESET, DONE, REWARD, TERMINATED, WHOLE_INFO, Key, Rows, final
 from envpool_svc.exchange import infos as _infos
+from envpool_svc.exchange.batch_infos import as_dicts
 from envpool_svc.exchange.messages import NoOptions, pack
 from envpool_svc.interop import _extras, _remote, _vector
+from envpool_svc.interop._batch_infos import joined
 from envpool_svc.interop._errors import also, translating, with_own_class
 from envpool_svc.interop._observations import Observations
 from envpool_svc.interop._spaces import own_spaces
 from envpool_svc.interop._vector import VectorCodec, overrides_step
+from envpool_svc.specs.internal import NEXT_STEP
 
 _extras.require("stable_baselines3", "sb3")
 
@@ -41,6 +44,11 @@ class SB3Face(VecEnv):
     def __init__(self, pool: Any, driver: Driver) -> None:
         engine = driver.engine
         engine.require_usable()
+        if engine.layout.description.autoreset == NEXT_STEP:
+            raise PoolStateError(
+                "as_sb3() needs batches with same-step or disabled autoreset, but theirs is next-step. Build "
+                "them with AutoresetMode.SAME_STEP or DISABLED, or use as_gymnasium()."
+            )
         if (width := engine.table[REWARD].shape[1]) != 1:
             raise SpecError(
                 f"Stable-Baselines3 needs one number as the reward, but the env gives {width}. "
@@ -70,7 +78,8 @@ class SB3Face(VecEnv):
         self._codec.reset_infos = infos
 
     def reset(self) -> Any:
-        options = [own or NoOptions() for own in self._options]
+        nothing = None if self._engine.batches else NoOptions()
+        options = [own or nothing for own in self._options]
         with translating(), self._engine.lock:
             self.waiting = False
             _vector.reset(self._driver, self._codec, None, self._seeds, options)
@@ -174,24 +183,31 @@ class _SB3Codec(VectorCodec):
         self._observations = Observations(driver.engine)
 
     def decode_reset(self) -> Any:
-        self.reset_infos[:] = map(_infos.unpack, self._table[WHOLE_INFO])
+        self.reset_infos[:] = map(_infos.unpack, self._carried(WHOLE_INFO))
         return self._observe()
 
     def decode(self, rows: Rows) -> Step:
         unpack, columns = _infos.unpack, self._table
-        carried, dones = columns[WHOLE_INFO].tolist(), columns[DONE].flatten()
+        carried, dones = self._carried(WHOLE_INFO), columns[DONE].flatten()
         infos = [
             {**unpack(info), "TimeLimit.truncated": False} if info else {"TimeLimit.truncated": False}
             for info in carried
         ]
-        for env in dones.nonzero()[0].tolist() if 1 in dones.tobytes() else ():
+        finals = self._carried(_FINAL_INFO) if 1 in dones.tobytes() else None
+        for env in dones.nonzero()[0].tolist() if finals else ():
             self.reset_infos[env] = unpack(carried[env])
             infos[env] = {
-                **unpack(columns[_FINAL_INFO][env]),
+                **unpack(finals and finals[env]),
                 "TimeLimit.truncated": not columns[TERMINATED][env, 0],
                 "terminal_observation": self._observations.last(env),
             }
         return self._observe(), columns[REWARD].ravel().astype(np.float32), dones, infos
+
+    def _carried(self, key: Key) -> list[Any]:
+        engine = self._engine
+        if not engine.batches:
+            return self._table[key].tolist()
+        return as_dicts(joined(engine, key, np.ones(engine.num_envs, np.bool_)), engine.num_envs)
 
     def _observe(self) -> Any:
         batch = self._observations.batch()

@@ -44,6 +44,10 @@ class TorchRLFace(EnvBase):
     def __init__(self, pool: Any, driver: Driver) -> None:
         engine = driver.engine
         engine.require_usable()
+        if engine.batches:
+            engine.batches.require_disabled(
+                "as_torchrl()", "Use the pool's own calls, which give TensorDicts"
+            )
         super().__init__(device=driver.device, batch_size=(engine.num_envs,))
         self.pool, self.num_envs, self.min_get = pool, engine.num_envs, 1
         self._driver, self._engine, self._batches = driver, engine, Batches(driver)

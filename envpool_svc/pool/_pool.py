@@ -61,6 +61,7 @@ class AsyncEnvPool:
         num_workers: int | None = None,
         *,
         num_envs: int | None = None,
+        batched: bool = False,
         env_kwargs: Mapping[str, Any] | Sequence[Mapping[str, Any]] | None = None,
         device: torch.device | str | int = "cpu",
         info_keys: Iterable[str] | Mapping[str, Any] = (),
@@ -82,7 +83,7 @@ class AsyncEnvPool:
         cluster_resources: Mapping[str, float] | None = None,
     ) -> None:
         require_choice("extra_keys", extra_keys, ("raise", "carry"))
-        plan = Plan(make_env, num_workers, num_envs, env_kwargs, worker_init, worker_imports)
+        plan = Plan(make_env, num_workers, num_envs, env_kwargs, worker_init, worker_imports, batched)
         options = Options(
             info=info_spec(info_keys),
             validate=validate,
@@ -97,6 +98,7 @@ class AsyncEnvPool:
             record_crashes=record_crashes,
             cluster=cluster,
             cluster_resources=cluster_resources,
+            batched=batched,
         )
         if device != "cpu":
             from envpool_svc.tensors import resolve_device
@@ -374,10 +376,15 @@ class AsyncEnvPool:
         """Return a context manager that records the parent and each worker, and writes a Chrome trace."""
         return self._driver.timeline.trace(path)
 
-    def as_gymnasium(self, autoreset_mode: AutoresetMode | str = "NextStep") -> VectorEnv[Any, Any, Any]:
-        """Return this pool as a Gymnasium VectorEnv. Closing that closes the pool."""
+    def as_gymnasium(self, autoreset_mode: AutoresetMode | str | None = None) -> VectorEnv[Any, Any, Any]:
+        """Return this pool as a Gymnasium VectorEnv. Closing that closes the pool.
+
+        The default mode is "NextStep" or, for batched envs, their own, which is the only one that they take.
+        """
         from envpool_svc.interop.gymnasium import GymnasiumFace
 
+        if autoreset_mode is None:
+            autoreset_mode = self._engine.layout.description.autoreset or "NextStep"
         return GymnasiumFace(self, self._driver, autoreset_mode)
 
     def as_sb3(self) -> VecEnv:

@@ -30,7 +30,7 @@ def start_evaluation(driver: Driver, episodes: int, seed: Any, recorded: bool) -
     engine = driver.engine
     if not recorded:
         driver.reset(None, seed, temporary=True)
-        return Scores(episodes, engine.num_envs, engine.table[REWARD].shape[1])
+        return Scores(episodes, engine.num_envs, engine.table[REWARD].shape[1], engine.layout.is_batched)
     engine.require_single_envs("evaluate(recorded=True)")
     # A wrapper that ends an episode with each life does not pass a reset on in mid-game.
     before = calls.apply(engine, None, records.recorder_clock)
@@ -48,7 +48,7 @@ def start_evaluation(driver: Driver, episodes: int, seed: Any, recorded: bool) -
 def evaluate(driver: Driver, actor: Actor, scores: Scores) -> None:
     """Fill `scores` with the first episodes of envs that have just been reset."""
     engine, codec = driver.engine, _NoResult(driver)
-    while len(rows := scores.active(engine.all_envs)):
+    while len(rows := scores.stepping(engine.all_envs)):
         driver.step(codec, actor.ask(engine.select(rows)))
         scores.add(engine.table, engine.all_envs)
 

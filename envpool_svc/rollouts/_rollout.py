@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -28,8 +29,11 @@ def rollout(driver: Driver, actor: Actor, steps: int, min_get: int | None) -> Te
             driver.step(codec, actor.ask(None))
     else:
         most, in_flight = max(min_get, num_envs // _MIN_BATCHES), num_envs
-        for first in range(0, num_envs, most):
-            driver.send(codec, actor.ask(driver.engine.select(np.arange(first, min(first + most, num_envs)))))
+        groups: Sequence[range] = [range(at, min(at + most, num_envs)) for at in range(0, num_envs, most)]
+        if batches := driver.engine.batches:
+            groups, most = batches.shares, max(most, min_get + len(batches.shares[0]) - 1)
+        for group in groups:
+            driver.send(codec, actor.ask(driver.engine.select(np.arange(group.start, group.stop))))
         while in_flight:
             finished, going_on = driver.recv(codec, min(min_get, in_flight), most)
             in_flight -= finished

@@ -16,13 +16,13 @@ from envpool_svc.exchange import (
     RECORD,
     RECORD_DIFFERS,
     RESET_SECONDS,
-    RESETS,
     RETURN_SUM,
     STEP_SECONDS,
     STEPS,
     Table,
 )
-from envpool_svc.stats._stats import EnvStats, NodeStats, Phase, Spread, Stats, WorkerStats
+from envpool_svc.stats._env_table import EnvTable, per_episode
+from envpool_svc.stats._stats import NodeStats, Phase, Spread, Stats, WorkerStats
 
 
 class Meters:
@@ -30,7 +30,7 @@ class Meters:
 
     def __init__(self, engine: Engine) -> None:
         self._supervisor = supervisor = engine.supervisor
-        self._table = engine.table
+        self._table, self._is_batched = engine.table, engine.layout.is_batched
         self._in_process = supervisor.transport.pid(0) == os.getpid()
         self._before = np.zeros_like(self._table[METERS])
         self._early_resets = np.zeros(engine.num_envs)
@@ -57,34 +57,22 @@ class Meters:
             self._before, self._restarts_before = reading, restarts
             self._early_resets, self.policy_seconds = np.zeros(len(reading)), [0.0] * len(restarts)
             self._cpu_before = [usage[1] if usage else 0.0 for usage in self._usage]
+        envs = EnvTable(totals, self._supervisor.worker_of)
         return Stats(
             steps=int(whole[STEPS]),
             seconds=seconds,
             steps_per_second=whole[STEPS] / seconds if seconds and phases["waiting"].count else 0.0,
             episodes=int(whole[EPISODES]),
-            mean_return=_per_episode(whole, RETURN_SUM),
-            mean_length=_per_episode(whole, LENGTH_SUM),
+            mean_return=per_episode(whole, RETURN_SUM),
+            mean_length=per_episode(whole, LENGTH_SUM),
             restarts=sum(worker.restarts for worker in workers),
             memory_bytes=sum(worker.memory_bytes or 0 for worker in workers),
             phases=phases,
             batch_sizes=batch_sizes,
-            envs=tuple(map(self._env, range(len(totals)), totals.tolist())),
+            envs=envs if self._is_batched else tuple(envs),
             workers=workers,
             nodes=_by_node(workers),
             in_process=self._in_process,
-        )
-
-    def _env(self, index: int, row: list[float]) -> EnvStats:
-        return EnvStats(
-            index=index,
-            worker=self._supervisor.worker_of[index],
-            steps=int(row[STEPS]),
-            step_seconds=row[STEP_SECONDS] / max(row[STEPS], 1),
-            resets=int(row[RESETS]),
-            reset_seconds=row[RESET_SECONDS] / max(row[RESETS], 1),
-            episodes=int(row[EPISODES]),
-            mean_return=_per_episode(row, RETURN_SUM),
-            mean_length=_per_episode(row, LENGTH_SUM),
         )
 
     def _worker(self, index: int, totals: np.ndarray, seconds: float, restarts: int) -> WorkerStats:
@@ -123,10 +111,6 @@ def warn_if_records_differ(table: Table, stacklevel: int) -> None:
             "single life. evaluate(..., recorded=True) reports the env's record.",
             stacklevel=stacklevel + 1,
         )
-
-
-def _per_episode(row: list[float], column: int) -> float | None:
-    return row[column] / row[EPISODES] if row[EPISODES] else None
 
 
 def _by_node(workers: tuple[WorkerStats, ...]) -> dict[str, NodeStats]:

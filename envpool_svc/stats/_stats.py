@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from envpool_svc.stats import _text
@@ -103,7 +104,7 @@ class Stats:
     memory_bytes: int
     phases: dict[str, Phase]
     batch_sizes: Spread
-    envs: tuple[EnvStats, ...]
+    envs: Sequence[EnvStats]
     workers: tuple[WorkerStats, ...]
     nodes: dict[str, NodeStats]
     in_process: bool

@@ -24,6 +24,7 @@ from envpool_svc.exchange import (
     IS_INIT,
     RESTARTED,
     REWARD,
+    SKIPPED,
     STEP_COUNT,
     TERMINATED,
     TRUNCATED,
@@ -62,7 +63,7 @@ class FastCodec(TensorDictCodec):
         self._index_list = self._index.tolist() if engine.num_envs <= FEW else None
         self._observations, self._finals = table[_OBSERVATION], table[final(_OBSERVATION)]
         self._actions, self._rewards, self._counts = table[_ACTION], table[REWARD], table[STEP_COUNT]
-        self._done, self._restarted = table[DONE], table.get(RESTARTED)
+        self._done, self._restarted, self._skipped = table[DONE], table.get(RESTARTED), table.get(SKIPPED)
         self._flags = table[TERMINATED], table[TRUNCATED], self._done, table[IS_INIT]
 
         self._new_flags, self._new_counts = np.zeros_like(self._done).copy, np.zeros_like(self._counts).copy
@@ -181,6 +182,9 @@ class FastCodec(TensorDictCodec):
                 env = ended.find(1, env + 1)
         if self._restarted is not None:
             after["restarted"] = from_numpy(self._restarted.copy())
+        if self._skipped is not None:
+            # Only here can an episode start without one having ended in the same step.
+            after["skipped"], flags[3][...] = from_numpy(self._skipped.copy()), self._flags[3]
         return result
 
     def _is_all(self, index: Tensor) -> bool:

@@ -39,7 +39,7 @@ class InProcess(Transport):
         return self._table
 
     def step(self, rows: Rows, mode: int) -> None:
-        stepped = self._runner.step(mode, None if rows is None else sorted(rows.tolist()))
+        stepped = self._runner.step(mode, None if rows is None else self.by_worker(rows).get(0, []))
         if stepped is None and not self._events:
             self._finish_all(perf_counter())
         elif stepped != []:

@@ -6,7 +6,7 @@ import contextlib
 import copy
 import inspect
 import pickle
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from envpool_svc.exchange.messages import Recipe
@@ -21,9 +21,11 @@ class Factories:
         self,
         load: Callable[[int], Callable[..., object]],
         kwargs: Callable[[int], dict[str, Any]],
-        choices: Sequence[tuple[int, int]],
+        choices: Mapping[int, tuple[int, int]],
         building: Callable[[Any], contextlib.AbstractContextManager[object]] = contextlib.nullcontext,
+        batched: bool = False,
     ) -> None:
+        self.batched = batched
         self._load = load
         self._kwargs = kwargs
         self._choices = choices
@@ -40,6 +42,7 @@ class Factories:
             lambda index: pickle.loads(recipe.kwargs[index]),
             recipe.choices,
             world.building,
+            recipe.batched,
         )
 
     def finished_by(self, finish: Callable[[int, object], object]) -> Factories:
@@ -61,11 +64,29 @@ class Factories:
         if _wants_index(factory):
             kwargs = {"env_index": env, **kwargs}
 
+        _require_fit(factory, kwargs, self.batched)
+
         def make() -> object:
             with self._building(factory):
                 return self._finish(env, factory(**kwargs))
 
         return make
+
+
+def _require_fit(factory: Callable[..., object], kwargs: dict[str, Any], batched: bool) -> None:
+    """Raise TypeError if the factory's parameters show that `batched` is set wrongly."""
+    try:
+        parameters = inspect.signature(factory).parameters
+    except ValueError:
+        return
+    count = parameters.get("num_envs")
+    if batched and not count and not any(each.kind is each.VAR_KEYWORD for each in parameters.values()):
+        raise TypeError(
+            "With batched=True (--batched for the command) the factory is called with `num_envs`, but it has "
+            "no such parameter. Add it and return a batched env, or leave that flag out for single envs."
+        )
+    if count and count.default is count.empty and "num_envs" not in kwargs:
+        raise TypeError("The factory needs `num_envs`. For a batched env, pass batched=True (--batched).")
 
 
 def _wants_index(factory: Callable[..., object]) -> bool:

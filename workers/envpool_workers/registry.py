@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import importlib
 import pickle
 import sys
 import warnings
@@ -87,6 +88,21 @@ def make(env_id: str, /, **kwargs: Any) -> Any:
     import gymnasium
 
     return gymnasium.make(env_id, **kwargs)
+
+
+def make_batch(env_id: str, /, num_envs: int, **kwargs: Any) -> Any:
+    """The factory behind a Gymnasium id in a batched pool, which is the id's vector entry point."""
+    import gymnasium
+
+    module, _, name = env_id.rpartition(":")
+    if module:
+        importlib.import_module(module)
+    if name in gymnasium.registry and gymnasium.registry[name].vector_entry_point is None:
+        raise ValueError(
+            f"{name} has no vector entry point, so it is not natively batched. Leave out batched=True "
+            "(--batched for the command), and the pool steps its single envs."
+        )
+    return gymnasium.make_vec(name, num_envs, "vector_entry_point", **kwargs)
 
 
 def _own() -> dict[str, Any]:

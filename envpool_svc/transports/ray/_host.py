@@ -79,6 +79,7 @@ class Host:
         _log.propagate = False
 
         self._first, self._held = setup.workers.start, setup.recipe.envs
+        self._is_batched = setup.recipe.batched
         self._woken, self._wake = pipe()  # Lets a later call cut short the wait of the one inside.
         for end in (self._woken, self._wake):
             os.set_blocking(end.fileno(), False)
@@ -234,8 +235,8 @@ class Host:
                     self._deaths[worker] = event
                     self._abandon(worker)
                 elif not isinstance(event, Described | Death) and event.in_step:
-                    self._written.add(event.env)
-                    tickets.cancel([event.env])
+                    self._written.update(envs := local.shares[worker] if self._is_batched else [event.env])
+                    tickets.cancel(envs)
         if stepped or events:
             self._due = min(self._due, perf_counter())
 

@@ -11,6 +11,7 @@ import sys
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import chain
 from time import monotonic, perf_counter
 from typing import Any
 
@@ -111,7 +112,7 @@ class Cluster(Transport):
         for link in [link for link in self._links if link.is_up] if self._outbox else ():
             commands = [(w, command) for w in link.workers for command in self._outbox.pop(w, ())]
             if commands:
-                envs = [env for _, command in commands if type(command) is Step for env in command.envs]
+                envs = list(chain.from_iterable(each.envs for _, each in commands if type(each) is Step))
                 self._request(link, None, commands, link.blocks.actions(envs) if envs else None)
 
     def receive(self, timeout: float, max_in_flight: int = -1) -> list[Event]:

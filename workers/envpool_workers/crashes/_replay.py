@@ -25,7 +25,7 @@ def replay(crash: Any) -> NoReturn:
     with borrowed_generators():
         if worker_init := unpickle(crash.worker_init):
             worker_init()
-        choices = [(0, 0)] * (crash.env + 1)
+        choices = {crash.env: (0, 0)}
         factories = Factories(lambda _: unpickle(crash.factory), lambda _: unpickle(crash.kwargs), choices)
         env = adapt(factories.bind(crash.env)())
         # After an exception the env stays open, for the debugger.

@@ -14,9 +14,12 @@ from envpool_svc.exchange import (
     IS_INIT,
     LENGTH_SUM,
     METERS,
+    NO_AUTORESET,
     RESETS,
+    RESTARTED,
     RETURN,
     RETURN_SUM,
+    SKIPPED,
     STEP_COUNT,
     STEP_PAST_END,
     STEPS,
@@ -25,7 +28,7 @@ from envpool_svc.exchange import (
     final,
 )
 from envpool_workers.stepping._faults import Faults
-from envpool_workers.stepping._group import EnvGroup, Index
+from envpool_workers.stepping._group import ALL, EnvGroup, Index
 
 
 class Episodes:
@@ -47,27 +50,39 @@ class Episodes:
         self._steps, self._returns = self._meters[STEPS], self._meters[RETURN]
         self._finals = [(table[f.key], table[final(f.key)]) for f in layout.states if f.shared]
         self._rewards = [table[field.key] for field in layout.rewards]
+        self._skipped = column(table[SKIPPED]) if SKIPPED in table else None
+        self._restarted = [column(table[RESTARTED])] if RESTARTED in table else []
         # The rows whose next step does not reach the env: None marks it as lost, and a function replaces it.
+        # Row 0 stands for a whole batch.
         self._replaced: dict[int, Callable[[], None] | None] = {}
         # The rows whose step is complete but for its automatic reset, which a restart will have us try again.
         self._unreset: set[int] = set()
 
     def reset(self, rows: Sequence[int], seeds: Sequence[int | None], options: Sequence[Any]) -> None:
         """Start new episodes at the caller's request."""
-        for row in rows if self._replaced else ():
+        is_batched, is_all = self._group.is_batched, len(rows) == len(self._all)
+        for row in rows if self._replaced and (is_all or not is_batched) else ():
             self._replaced.pop(row, None)
-        self._unreset.difference_update(rows)
-        for done in self._group.reset(rows, seeds, options):
+        if self._unreset:
+            self._unreset.difference_update(rows)
+        index = (ALL if is_all else np.asarray(rows)) if is_batched else rows
+        for done in self._group.reset(index, seeds, options):
             self._start_episode(done)
             self._clear_flags(done)
 
     def step(self, mode: int, rows: Sequence[int] | None = None) -> None:
         """Step some rows, or all."""
         rows = self._all if rows is None else rows
-        if self._replaced or (mode >= DEFERRED_AUTORESET and 1 in self._done.tobytes()):
+        due = None
+        if is_batched := self._group.is_batched:
+            if self._skipped is not None:
+                # Such a batch resets those rows itself, in the place of their steps.
+                mode, due = NO_AUTORESET, self._done.nonzero()[0]
+            if self._replaced and self._replace_step(0, mode):
+                return
+        elif self._replaced or (mode >= DEFERRED_AUTORESET and 1 in self._done.tobytes()):
             rows = [row for row in rows if not self._replace_step(row, mode)]
         counts, is_init, steps, returns = self._counts, self._is_init, self._steps, self._returns
-        is_batched = self._group.is_batched
         for row, reward, end in self._group.step(rows):
             if is_batched or is_init[row]:
                 is_init[row] = False
@@ -75,6 +90,8 @@ class Episodes:
             counts[row] += 1
             steps[row] += 1.0
             returns[row] += reward
+            if due is not None and len(due):
+                self._skip_steps(due)
             if end:
                 self._meters[EPISODES][end[0]] += 1.0
                 self._meters[RETURN_SUM][end[0]] += returns[end[0]]
@@ -123,7 +140,8 @@ class Episodes:
         except BaseException as error:
             for current, last in self._finals:
                 current[rows] = last[rows]
-            self._unreset.update(np.atleast_1d(np.asarray(self._all)[rows]).tolist())
+            if not self._group.is_batched:
+                self._unreset.add(rows)
             self._faults.report(rows, error, step_writes=step_writes)
         else:
             self._start_episode(rows)
@@ -131,6 +149,14 @@ class Episodes:
     def _start_episode(self, rows: Index) -> None:
         self._counts[rows], self._is_init[rows], self._returns[rows] = 0, True, 0.0
         self._meters[RESETS][rows] += 1.0
+
+    def _skip_steps(self, rows: np.ndarray) -> None:
+        """Take back the step that was counted for rows which have only been reset, and mark them."""
+        self._start_episode(rows)
+        self._steps[rows] -= 1.0
+        self._skipped[rows] = True  # type: ignore[index]
+        for column in self._rewards:
+            column[rows] = 0
 
     def _clear_flags(self, rows: Index) -> None:
         for flag in self._flags:
@@ -150,21 +176,23 @@ class Episodes:
             self._unreset.remove(row)
             self._autoreset(row)
             return True
+        rows: Index = ALL if self._group.is_batched else row
         for column in self._rewards:
-            column[row] = 0
+            column[rows] = 0
         try:
             if reset_is_due:
                 self._group.autoreset(row)
                 self._start_episode(row)
                 self._clear_flags(row)
                 return True
-            self._group.lose_step(row)
+            self._group.lose_step(rows)
         except BaseException as error:
             self._faults.report(row, error)
             return True
-        self._counts[row] += 1
-        self._is_init[row] = False
-        for restarted in self._flags[3:]:  # A pool without restarts has none, and may have loaded this mark.
-            restarted[row] = True
-        self._end_episode(row, False, True, mode)
+        self._clear_flags(rows)
+        self._counts[rows] += 1
+        self._is_init[rows] = False
+        for restarted in self._restarted:  # A pool without restarts has none, and may have loaded this mark.
+            restarted[rows] = True
+        self._end_episode(rows, False, True, mode)
         return True

@@ -30,7 +30,10 @@ class Faults:
         failed: the envs that have failed in this step.
     """
 
-    def __init__(self, status: memoryview[float], outbox: Outbox, envs: range) -> None:
+    def __init__(
+        self, status: memoryview[float], outbox: Outbox, envs: range, is_batched: bool = False
+    ) -> None:
+        self._is_batched = is_batched
         self.status, self.outbox, self._envs = status, outbox, envs
         self.table = Table()
         self.in_step = False
@@ -60,7 +63,11 @@ class Faults:
         """
         if isinstance(error, KeyboardInterrupt | GeneratorExit):
             raise error
-        if step_writes is None:
+        if self._is_batched:
+            # A batch fails as a whole, under the name of its first env, and its step fails with it.
+            row, step_writes = 0, None
+            self.outbox.writes.clear()
+        elif step_writes is None:
             self.outbox.drop(row)
         else:
             del self.outbox.writes[step_writes:]
@@ -77,7 +84,7 @@ class Faults:
         else:
             fault = _raised(env, doing or phase, error)
         if self.in_step:
-            self.failed.add(env)
+            self.failed.update(self._envs if self._is_batched else [env])
         self.outbox.emit(fault._replace(in_step=self.in_step, after_step=step_writes is not None))
 
 

@@ -10,6 +10,8 @@ from envpool_svc.exchange import Layout, Table
 Index = Any
 """Rows of a worker's table, which count from its first env: one int, or a slice or array of them."""
 
+ALL = slice(None)
+
 End = tuple[Index, Any, Any]
 """The rows whose episodes have ended, and their `terminated` and `truncated`."""
 
@@ -22,7 +24,7 @@ class EnvGroup(Protocol):
 
     Attributes:
         is_batched: whether it yields slices and arrays of rows, and not ints.
-        envs: for each row, the object that remote calls reach, or None while there is none.
+        envs: for each row, the object that remote calls reach, or None while there is none. A batch has one.
     """
 
     is_batched: bool
@@ -37,9 +39,7 @@ class EnvGroup(Protocol):
     def send_whole_infos(self, wanted: bool) -> None:
         """Choose whether each step and reset sends its info dict to the parent."""
 
-    def reset(
-        self, rows: Sequence[int], seeds: Sequence[int | None], options: Sequence[Any]
-    ) -> Iterator[Index]:
+    def reset(self, rows: Index, seeds: Sequence[int | None], options: Sequence[Any]) -> Iterator[Index]:
         """Reset envs at the caller's request, and yield rows as their first observations are stored."""
 
     def step(self, rows: Sequence[int]) -> Iterator[tuple[Index, Any, End | None]]:

@@ -111,7 +111,7 @@ class Rollouts:
         while True:
             if run.journal:
                 self._commit(run)
-            rows = None if job.scores is None else job.scores.active(self._envs)
+            rows = None if job.scores is None else job.scores.stepping(self._envs)
             if run.step == job.steps or (rows is not None and not len(rows)):
                 return Result(run.private, job.agent.save(None), job.scores, run.policy_seconds)
             if rows is not None and len(rows) == len(self._envs):

@@ -15,6 +15,7 @@ from envpool_svc.exchange.segment import CALL, FACTORY, IDLE, IMPORT, PHASE, RES
 from envpool_workers.awaiting import awaited
 from envpool_workers.crashes.recorder import record, remote_call
 from envpool_workers.factories import Factories
+from envpool_workers.stepping._batched import BatchedEnv
 from envpool_workers.stepping._episodes import Episodes
 from envpool_workers.stepping._faults import Faults
 from envpool_workers.stepping._group import EnvGroup
@@ -98,13 +99,18 @@ class Runner:
 
     def _take_envs(self, envs: range) -> None:
         self.envs, self._outbox = envs, Outbox(self._emit, envs)
-        self._faults = Faults(self._status, self._outbox, envs)
-        self._group: EnvGroup = SingleEnvs(
-            envs, self._factories, self._outbox, self._faults, self._neighbours
+        self._faults = Faults(self._status, self._outbox, envs, self._factories.batched)
+        parts = envs, self._factories, self._outbox, self._faults
+        self._group: EnvGroup = (
+            BatchedEnv(*parts) if self._factories.batched else SingleEnvs(*parts, self._neighbours)
         )
 
-    def _rows(self, envs: Sequence[int]) -> list[int]:
-        return [env - self.envs.start for env in envs]
+    def _rows(self, envs: Sequence[int]) -> Sequence[int]:
+        return range(len(envs)) if envs == self.envs else [env - self.envs.start for env in envs]
+
+    def _owners(self, rows: Sequence[int]) -> Sequence[int]:
+        """Return the rows that hold the env objects of `rows`."""
+        return [0] if self._group.is_batched else rows
 
     def _on_build(self, build: messages.Build) -> None:
         if build.records:
@@ -137,7 +143,7 @@ class Runner:
             try:
                 self._table[key or ()][env - self.envs.start] = self._load(data)
             except Exception as error:
-                self._fail_next_step(env - self.envs.start, error)
+                self._fail_next_step(self._owners([env - self.envs.start])[0], error)
 
     def _on_instead(self, instead: messages.Instead) -> None:
         for request in instead.requests:
@@ -154,8 +160,8 @@ class Runner:
     def _on_reset(self, reset: messages.Reset) -> None:
         if reset.entropy is not None:
             self._seed_globals(reset.entropy)
-        rows, seeds, options = [], [], []
-        for row, seed, packed in zip(self._rows(reset.envs), reset.seeds, reset.options, strict=True):
+        asked, rows, seeds, options = self._rows(reset.envs), [], [], []
+        for row, seed, packed in zip(self._owners(asked), reset.seeds, reset.options, strict=True):
             if self._group.envs[row] is None:
                 self._group.build([row])
                 self._restore_attributes(row)
@@ -164,7 +170,8 @@ class Runner:
                     options.append(self._load(packed))
                     rows.append(row)
                     seeds.append(seed)
-        self._episodes.reset(rows, seeds, options)
+        if rows:
+            self._episodes.reset(asked if self._group.is_batched else rows, seeds, options)
 
     def _on_call(self, call: messages.Call) -> None:
         for row, arguments in zip(self._rows(call.envs), call.arguments, strict=True):
@@ -192,13 +199,13 @@ class Runner:
         rows = self._rows(revive.envs)
         for key, values in revive.rows.items():
             self._table[key][rows] = values
-        self._episodes.mark_lost(rows)
+        self._episodes.mark_lost(self._owners(rows))
         if revive.rebuild:
             self._group.close(rows)
             # A finalizer of the old env must run now, and not take a simulator from the new one later.
             gc.collect()
             self._group.build(rows)
-        for row, seed, attributes in zip(rows, revive.seeds, revive.attributes, strict=True):
+        for row, seed, attributes in zip(self._owners(rows), revive.seeds, revive.attributes, strict=True):
             self._attributes[row] = attributes
             self._outbox.resend_info(row)
             self._restore_attributes(row)

@@ -1,0 +1,156 @@
+"""Each kind of batch, and each face, against the library itself."""
+
+import functools
+
+import gymnasium
+import numpy as np
+import pytest
+import torch
+from gymnasium.utils.env_checker import data_equivalence
+
+from envpool_svc import AsyncEnvPool, EnvError, PoolStateError
+from tests.batched.envs import Counter, counters
+from tests.batched.test_pool import MODES, batched, ones, same
+
+
+def assert_rows_are_those_of(batch, env, first):
+    """`env` has next-step autoreset, and has just been reset to the observations `first`."""
+    assert np.array_equal(batch["observation"][:, 0], first)
+    assert batch["next", "skipped"].any()
+    for rows in batch.unbind(1):
+        given = env.step(rows["action"].numpy())
+        for key, value in zip(("observation", "reward", "terminated", "truncated"), given, strict=False):
+            assert np.array_equal(rows["next", key].reshape(value.shape), value), key
+    env.close()
+
+
+def test_an_id_is_its_vector_entry_point_and_each_batch_has_the_seed_of_its_first_env():
+    with AsyncEnvPool("CartPole-v1", 2, num_envs=7, batched=True) as pool:
+        pool.reset(seed=5)
+        batch = pool.rollout(40)
+        pool.set_attr("gravity", 1.0)
+        assert pool.get_attr("gravity") == [1.0, 1.0]
+    for rows, seed in ((batch[:4], 5), (batch[4:], 9)):
+        env = gymnasium.make_vec("CartPole-v1", len(rows))
+        assert_rows_are_those_of(rows, env, env.reset(seed=seed)[0])
+
+
+def test_atari_keeps_the_last_observation_in_both_its_modes():
+    vector_env = pytest.importorskip("ale_py.vector_env")
+    make = functools.partial(vector_env.AtariVectorEnv, "pong", max_num_frames_per_episode=100, num_threads=2)
+    batches = {}
+    for mode in ("NextStep", "SameStep"):
+
+        def make_in_mode(num_envs, mode=mode):
+            env = make(num_envs=num_envs, autoreset_mode=mode)
+            env.metadata["autoreset_mode"] = "Disabled"  # Any other instance may overwrite this.
+            return env
+
+        with AsyncEnvPool(make_in_mode, 0, num_envs=2, batched=True, info_keys=["lives"]) as pool:
+            pool.reset(seed=1)
+            batches[mode] = pool.rollout(60, ones).exclude(("next", "info"))
+    env = make(num_envs=2)
+    assert_rows_are_those_of(batches["NextStep"], env, env.reset(seed=1)[0])
+    skipped = batches["NextStep"]["next"].pop("skipped")[0, :, 0]
+    real = batches["NextStep"][0][~skipped]
+    same(real, batches["SameStep"][0, : len(real)])
+    with pytest.raises(EnvError, match="Leave `batch_size` out"):
+        AsyncEnvPool(make, 0, num_envs=2, batched=True, env_kwargs={"batch_size": 1})
+
+
+@pytest.mark.filterwarnings("ignore:.*precision lowered")
+def test_the_cpp_envpool():
+    envpool = pytest.importorskip("envpool")
+
+    def make(num_envs, env_index, **options):
+        return envpool.make_gymnasium("CartPole-v1", num_envs=num_envs, **{"seed": 3 + env_index} | options)
+
+    with AsyncEnvPool(make, 2, num_envs=6, batched=True, info_keys=["elapsed_step"]) as pool:
+        pool.reset(seed=0)
+        batch = pool.rollout(40)
+    env = make(6, 0)
+    assert_rows_are_those_of(batch, env, env.reset()[0])
+    assert torch.equal(batch["info", "elapsed_step"].long(), batch["step_count"][..., 0])
+    with pytest.warns(UserWarning, match="same seed.*env_index"):
+        AsyncEnvPool(make, 2, num_envs=6, batched=True, env_kwargs={"seed": 1}).close()
+    with pytest.raises(EnvError, match="Pass batched=True"):
+        AsyncEnvPool(lambda: make(2, 0), 0)
+    with pytest.raises(EnvError, match="env_type='gymnasium'"):
+        AsyncEnvPool(functools.partial(envpool.make_dm, "CartPole-v1"), 0, num_envs=2, batched=True)
+
+
+@pytest.mark.parametrize("kind", ["serial", "vector"])
+def test_a_batched_torchrl_env_gives_the_rows_of_its_single_envs(kind):
+    envs = pytest.importorskip("torchrl.envs")
+
+    def single(env_index):
+        return envs.GymWrapper(Counter(env_index), categorical_action_encoding=True)
+
+    def make(num_envs):
+        if kind == "vector":
+            return envs.GymWrapper(counters(num_envs, 0, "SameStep"), categorical_action_encoding=True)
+        return envs.SerialEnv(num_envs, [functools.partial(single, at) for at in range(num_envs)])
+
+    with AsyncEnvPool(make, 0, num_envs=3, batched=True) as pool, AsyncEnvPool(single, 0, num_envs=3) as twin:
+        batch, expected = pool.rollout(9, ones), twin.rollout(9, ones)
+    # TorchRL's wrappers reset an env as they are built, and do not all do so equally often.
+    for rows in (batch, expected):
+        first = rows["observation"][:, :1, 1].clone()
+        rows["observation"][..., 1] -= first
+        rows["next", "observation"][..., 1] -= first
+    same(batch, expected)
+
+
+@pytest.mark.parametrize("mode", MODES)
+def test_the_gymnasium_face_equals_the_whole_batch_alone(mode):
+    alone = counters(5, 0, mode)
+    with batched(mode, 2) as pool:
+        face = pool.as_gymnasium()
+        assert (face.autoreset_mode, face.action_space) == (alone.autoreset_mode, alone.action_space)
+        assert data_equivalence(face.reset(seed=4), alone.reset(seed=4))
+        for _ in range(9):
+            given, expected = face.step(np.ones(5, int)), alone.step(np.ones(5, int))
+            assert data_equivalence(given, expected)
+            if mode == "Disabled" and (done := given[2] | given[3]).any():
+                assert data_equivalence(*(env.reset(options={"reset_mask": done}) for env in (face, alone)))
+        with pytest.raises(PoolStateError, match=f"own autoreset mode is {mode}"):
+            pool.as_gymnasium(MODES[MODES.index(mode) - 1])
+
+
+@pytest.mark.parametrize("mode", ["SameStep", "Disabled", "SB3"])
+def test_the_sb3_face_equals_a_dummy_vec_env(mode):
+    pytest.importorskip("stable_baselines3")
+    alone = counters(5, 0, "SB3")
+    with batched(mode) as pool:
+        face = pool.as_sb3()
+        face.seed(4)
+        alone.seed(4)
+        np.testing.assert_equal(face.reset(), alone.reset())
+        for _ in range(9):
+            np.testing.assert_equal(face.step(np.ones(5, int)), alone.step(np.ones(5, int)))
+            assert face.reset_infos == alone.reset_infos
+
+
+def test_the_torchrl_face_with_autoreset_disabled():
+    pytest.importorskip("torchrl")
+    with batched("Disabled") as pool:
+        batch = pool.as_torchrl().rollout(5, lambda td: td.set("action", ones(td)), break_when_any_done=False)
+    assert batch["next", "observation"][:2, :, 2].tolist() == [[1, 2, 1, 2, 1], [1, 2, 3, 1, 2]]
+
+
+def test_what_needs_single_envs_or_another_mode_is_refused():
+    with batched() as pool:
+        pool.reset()
+        for call, remedy in [
+            (pool.as_sb3, "SAME_STEP"),
+            (pool.as_torchrl, "DISABLED"),
+            (pool.state_dict, "without batched=True"),
+            (lambda: pool.load_state_dict({}), "without batched=True"),
+            (lambda: pool.clone(0, [1]), "without batched=True"),
+            (lambda: next(pool.episodes(None, [None])), "without batched=True"),
+        ]:
+            with pytest.raises(PoolStateError, match=remedy):
+                call()
+    for option in ("concurrent", "record_crashes"):
+        with pytest.raises(ValueError, match=f"{option}.*batched=True"):
+            batched(**{option: True})
