@@ -25,7 +25,7 @@ def make_parser():
         "groups",
         nargs="*",
         metavar="GROUP",
-        help="empty, cartpole, cheetah, pong, sleeping, policy or settings",
+        help="empty, cartpole, cheetah, pong, sleeping, policy, batched or settings",
     )
     add("-k", dest="texts", metavar="TEXT", action="append", help="only rows with TEXT in 'workload: peer'")
     add(

@@ -59,9 +59,10 @@ def drive(
         return
     unsent, in_flight = steps, 0
     while unsent or in_flight:
-        if rows := min(len(batch), unsent):
+        # A batched pool takes only whole batches, which may be a few steps too many.
+        if rows := len(batch) if unsent and pool._engine.batches else min(len(batch), unsent):
             pool.send(act(batch if rows == len(batch) else batch[:rows]))
-            unsent, in_flight = unsent - rows, in_flight + rows
+            unsent, in_flight = max(unsent - rows, 0), in_flight + rows
         transition, batch = pool.recv(min(min_get, in_flight))
         in_flight -= len(batch)
         yield transition

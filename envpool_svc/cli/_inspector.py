@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import contextlib
 import faulthandler
+import functools
 import json
 import os
 import pickle
@@ -18,6 +19,7 @@ from typing import Any, BinaryIO
 import gymnasium
 
 from envpool_svc.cli._advice import install_advice, user_traceback
+from envpool_svc.cli._batch_check import check_batch
 from envpool_svc.cli._checkpoint_trial import CheckpointTrial
 from envpool_svc.cli._outcome import Failure, WrongCall
 from envpool_svc.cli._sources import Source, build
@@ -82,6 +84,9 @@ class _Inspection:
         self._enter(phase := "import")
         policy = _load_policy(job.policy) if job.policy else None
         try:
+            if job.env.batched:
+                make = functools.partial(job.env.load(), **job.env_kwargs)
+                return check_batch(make, job.steps, job.seed, findings.report, self._enter)
             # Gymnasium's own checker would raise at the first problem, and hide the others.
             factory = job.env.load(disable_env_checker=True)
             self._enter(phase := "factory")

@@ -13,7 +13,7 @@ from envpool_svc.exchange import limits
 from envpool_svc.pool import AsyncEnvPool
 
 _SETTINGS = (
-    *("num_workers", "num_envs", "env_kwargs", "info_keys", "device", "sync_timing"),
+    *("num_workers", "num_envs", "batched", "env_kwargs", "info_keys", "device", "sync_timing"),
     *("start_timeout", "step_timeout", "max_restarts", "record_crashes", "cluster", "cluster_resources"),
 )
 
@@ -21,12 +21,14 @@ _SETTINGS = (
 def open_pool(options: argparse.Namespace, rendering: int = 0, **overrides: Any) -> AsyncEnvPool:
     """Return a pool with each setting that `options` has, whose first `rendering` envs can render."""
     settings = {name: getattr(options, name) for name in _SETTINGS if name in options} | overrides
-    source = Source.of_env(options.env)
+    source = Source.of_env(options.env, options.batched)
     num_envs = settings["num_envs"] or settings["num_workers"] or 1
     limits.require("envs", num_envs, limits.ENVS)
     factories = [Factory(source, renders=True)] * min(rendering, num_envs)
     factories += [Factory(source)] * (num_envs - len(factories))
     try:
+        if options.batched:
+            return AsyncEnvPool(Factory(source), **settings | {"num_envs": num_envs})
         return AsyncEnvPool(factories, **settings)
     except ModuleNotFoundError as error:
         raise WrongCall(install_advice(error) or str(error)) from None

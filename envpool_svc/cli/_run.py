@@ -49,6 +49,8 @@ def run(options: argparse.Namespace, outcome: Outcome, warnings: Warnings) -> No
         from envpool_svc.cli._driving import drive, drive_in_workers, load_policy
         from envpool_svc.cli._out import saving
 
+        if options.batched:
+            options.steps += -options.steps % pool.num_envs
         policy = load_policy(options.policy, options.seed)
         batch = pool.reset(seed=options.seed)
         kept: list[str] = []
@@ -89,6 +91,11 @@ def _require_possible(options: argparse.Namespace) -> None:
             raise WrongCall(
                 f"--{flag.replace('_', '-')} needs each step in this process. Leave out --in-workers."
             )
+    for flag in ("video", "minari") if options.batched else ():
+        if getattr(options, flag):
+            raise WrongCall(f"--{flag} needs single envs. Leave out --batched.")
+    if options.batched and not options.num_envs:
+        raise WrongCall("--batched needs --num-envs, the number of envs in all batches.")
     if options.cluster_resources is not None and not options.cluster:
         raise WrongCall("--cluster-resources needs --cluster ray.")
     if options.minari is not None:

@@ -13,7 +13,7 @@ import os
 import re
 import sys
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -23,6 +23,7 @@ from envpool_svc.cli._arguments import expand_home
 from envpool_svc.cli._ids import is_registered, package_of, register_known_packages, suggest_id
 from envpool_svc.cli._outcome import Failure, WrongCall
 from envpool_svc.common import suggestion
+from envpool_workers.registry import make_batch
 
 _ATTRIBUTE = re.compile(r"[^\W\d]\w*(\.[^\W\d]\w*)*")
 
@@ -34,15 +35,19 @@ class Source:
     Attributes:
         module: the module or the file's absolute path. It is empty for an id.
         folder: where that module's own imports are looked for first.
+        batched: whether an id means its vector entry point.
     """
 
     name: str
     module: str = ""
     folder: str = ""
+    batched: bool = False
 
     @classmethod
-    def of_env(cls, text: str) -> Source:
+    def of_env(cls, text: str, batched: bool = False) -> Source:
         """Parse ENV."""
+        if batched:
+            return replace(cls.of_env(text), batched=True)
         module, _, name = text.rpartition(":")
         if (
             text.startswith("~")
@@ -77,7 +82,7 @@ class Source:
 
     def load(self, **make_options: Any) -> Callable[..., Any]:
         """Import the callable in this process. `make_options` go to `gymnasium.make`, if this is an id."""
-        from_id = functools.partial(_make, self.name, **make_options)
+        from_id = functools.partial(_make, self.name, self.batched, **make_options)
         if not self.module:
             return from_id
         sys.path[:] = [self.folder, *(entry for entry in sys.path if entry != self.folder)]
@@ -193,7 +198,7 @@ def _import_file(path: str) -> ModuleType:
     return module
 
 
-def _make(env_id: str, /, **kwargs: Any) -> Any:
+def _make(env_id: str, batched: bool, /, **kwargs: Any) -> Any:
     import gymnasium
 
     module, _, name = env_id.rpartition(":")
@@ -207,6 +212,6 @@ def _make(env_id: str, /, **kwargs: Any) -> Any:
             "ENV is a Gymnasium id, package:ID, package.module:factory or file.py:factory."
         )
     try:
-        return gymnasium.make(name, **kwargs)
+        return make_batch(name, **kwargs) if batched else gymnasium.make(name, **kwargs)
     except (gymnasium.error.DependencyNotInstalled, ModuleNotFoundError) as error:
         raise WrongCall(f"{name} cannot be built. {install_advice(error) or error}") from None

@@ -130,6 +130,7 @@ def _code(options: argparse.Namespace, setting: Setting) -> str:
     factory = source.name if source.module else f'"{source.name}"'
     kwargs = f", env_kwargs={options.env_kwargs!r}" if options.env_kwargs else ""
     layout = f"num_workers={setting.num_workers}, num_envs={setting.num_envs}"
+    layout += ", batched=True" * options.batched
     lines.append(f"pool = AsyncEnvPool({factory}, {layout}{kwargs})")
     if setting.min_get:
         lines.append(f"# Collect with pool.send(td) and pool.recv(min_get={setting.min_get}).")

@@ -115,9 +115,9 @@ class VectorBatch(Batch):
 
     def episode_ends(self, info: Any, ended: np.ndarray) -> tuple[Any, Any, Any]:
         if not isinstance(info, dict):
-            last, final = ([each.get(key) for each in info] for key in ("final_obs", "final_info"))
+            lasts, final = ([each.get(key) for each in info] for key in ("final_obs", "final_info"))
             return (
-                stack_last(self.description, last, ended, "final_obs"),
+                stack_last(self.description, lasts, ended, "final_obs"),
                 [each or {} for each in final],
                 info,
             )

@@ -193,11 +193,11 @@ class _SB3Codec(VectorCodec):
             {**unpack(info), "TimeLimit.truncated": False} if info else {"TimeLimit.truncated": False}
             for info in carried
         ]
-        finals = self._carried(_FINAL_INFO) if 1 in dones.tobytes() else None
+        finals = self._carried(_FINAL_INFO) if 1 in dones.tobytes() else []
         for env in dones.nonzero()[0].tolist() if finals else ():
             self.reset_infos[env] = unpack(carried[env])
             infos[env] = {
-                **unpack(finals and finals[env]),
+                **unpack(finals[env]),
                 "TimeLimit.truncated": not columns[TERMINATED][env, 0],
                 "terminal_observation": self._observations.last(env),
             }

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import NamedTuple
 
-from benchmarks import collectors, ours, peers
+from benchmarks import batches, collectors, ours, peers
 from benchmarks.bare import bare, bare_with_policy
 from benchmarks.harness import CORES, Contender
 from benchmarks.report import Row
@@ -121,6 +121,17 @@ def policy_rows(env, num_envs, steps, has_policy=True):
     ]
 
 
+def batched(name, make, num_envs, against, needs=(), start=batches.lockstep, theirs=None, **targets):
+    contenders = {
+        "theirs": partial(theirs or partial(batches.alone, make), num_envs),
+        "pool": partial(start, make, num_envs),
+    }
+    call = ", `rollout(64, in_workers=True)`" if start is batches.in_workers else ""
+    return Comparison(
+        Row(f"{name}, {num_envs}/{CORES}{call}", against, None, targets), contenders, 0.1, [*needs]
+    )
+
+
 def setting(env, num_envs, **options):
     plain = partial(ours.lockstep, env.make, num_envs, CORES)
     name = ", ".join(f"`{key}={json.dumps(value)}`" for key, value in options.items())
@@ -178,6 +189,30 @@ GROUPS = {
         *policy_rows(CARTPOLE, 64, 128),
         *policy_rows(CHEETAH, 16, 128),
         *policy_rows(PONG, 16, 32, False),
+    ],
+    "batched": [
+        batched("batched CartPole-v1", batches.cartpole, 4096, "itself alone", pool=0.65),
+        batched(
+            "batched CartPole-v1", batches.cartpole, 4096, "itself alone", start=batches.in_workers, pool=0.80
+        ),
+        batched(
+            "batched CartPole-v1",
+            batches.cartpole,
+            4096,
+            CPP.name,
+            CPP.needs,
+            theirs=partial(batches.at_its_best, partial(batches.cpp, "CartPole-v1")),
+            pool=5,
+        ),
+        batched("AtariVectorEnv", batches.atari, 16, "itself alone, two threads", ["ale_py"], pool=0.90),
+        batched(
+            "envpool's HalfCheetah-v4",
+            partial(batches.cpp, "HalfCheetah-v4"),
+            64,
+            "itself alone, two threads",
+            CPP.needs,
+            pool=0.85,
+        ),
     ],
     "settings": [
         call_form("`rollout` with a policy", ours.lockstep_rollouts),

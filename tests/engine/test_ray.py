@@ -536,3 +536,20 @@ def test_a_state_moves_between_this_machine_and_the_cluster(ray):
         local.rollout(2)
         local.load_state_dict(pool.state_dict())
         assert_same(pool.rollout(8), local.rollout(8))
+
+
+def test_a_batch_fails_and_restarts_as_a_whole(ray):
+    from tests.batched.envs import counters
+
+    with AsyncEnvPool(
+        counters, 2, num_envs=5, batched=True, max_restarts=1, cluster="ray", cluster_resources={"CPU": 0.01}
+    ) as pool:
+        pool.reset(seed=0)
+        batch = pool.rollout(4, lambda td: [0] * 5)
+        assert batch["next", "skipped"][:2, :, 0].nonzero().tolist() == [[0, 2], [1, 3]]
+        lost, _ = pool.step_and_maybe_reset([0, 0, 0, 2, 0])
+        assert lost["next", "restarted"][:, 0].tolist() == [False] * 3 + [True] * 2
+        pool.reset(seed=0)
+        with pytest.raises(EnvError, match="envs 3-4 failed"):
+            pool.step_and_maybe_reset([0, 0, 0, 2, 0])
+        assert pool.reset(seed=7)["observation"][:, 1].tolist() == [7, 8, 9, 10, 11]

@@ -22,7 +22,7 @@ from envpool_svc.specs.internal import (
 )
 from envpool_workers.stepping._outbox import Outbox
 
-Write = Callable[[int, Any], None]
+Write = Callable[[Any, Any], None]
 """Checks a value and stores it in a row. It raises Mismatch, with the value's whole key as its path."""
 
 
