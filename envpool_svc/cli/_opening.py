@@ -28,7 +28,8 @@ def open_pool(options: argparse.Namespace, rendering: int = 0, **overrides: Any)
     factories += [Factory(source)] * (num_envs - len(factories))
     try:
         if options.batched:
-            return AsyncEnvPool(Factory(source), **settings | {"num_envs": num_envs})
+            settings["num_envs"] = num_envs
+            return AsyncEnvPool(Factory(source), **settings)
         return AsyncEnvPool(factories, **settings)
     except ModuleNotFoundError as error:
         raise WrongCall(install_advice(error) or str(error)) from None

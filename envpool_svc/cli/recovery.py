@@ -40,7 +40,7 @@ def env_spec_json(pool: AsyncEnvPool, options: argparse.Namespace) -> str:
     ).to_json()
 
 
-def make(envpool_source: dict[str, str], **kwargs: Any) -> Any:
+def make(envpool_source: dict[str, Any], **kwargs: Any) -> Any:
     """Build a Gymnasium env from the `name`, `module` and `folder` of its source."""
     from envpool_svc.envs.internal import adapt
 

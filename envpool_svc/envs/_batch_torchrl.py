@@ -53,4 +53,5 @@ class TorchRLBatch(Batch):
         return self._env.step(actions)
 
     def close(self) -> None:
-        self._env.close()
+        if not self.inner.is_closed:
+            self.inner.close()

@@ -35,7 +35,11 @@ class TorchRLEnv(Adapter):
     _rooted = True
 
     def __init__(self, inner: Any) -> None:
-        super().__init__(inner)
+        if inner.batch_size:
+            # SerialEnv and ParallelEnv pass unknown attributes on to envs that they may not have started.
+            self._inner, self.render_mode, self.metadata = inner, vars(inner).get("render_mode"), {}
+        else:
+            super().__init__(inner)
         self._observation = _tree("observation", inner.full_observation_spec_unbatched)
         self._actions = [path for path, _ in leaves(_spec("action", inner.full_action_spec_unbatched))]
         rewards = _tree("reward", inner.full_reward_spec_unbatched)

@@ -83,12 +83,17 @@ def test_the_cpp_envpool():
 def test_a_batched_torchrl_env_gives_the_rows_of_its_single_envs(kind):
     envs = pytest.importorskip("torchrl.envs")
 
+    class Harmless(Counter):
+        action_space = gymnasium.spaces.Discrete(2)  # TorchRL tries an env out with random actions.
+
     def single(env_index):
-        return envs.GymWrapper(Counter(env_index), categorical_action_encoding=True)
+        return envs.GymWrapper(Harmless(env_index), categorical_action_encoding=True)
 
     def make(num_envs):
         if kind == "vector":
-            return envs.GymWrapper(counters(num_envs, 0, "SameStep"), categorical_action_encoding=True)
+            return envs.GymWrapper(
+                counters(num_envs, 0, "SameStep", Harmless), categorical_action_encoding=True
+            )
         return envs.SerialEnv(num_envs, [functools.partial(single, at) for at in range(num_envs)])
 
     with AsyncEnvPool(make, 0, num_envs=3, batched=True) as pool, AsyncEnvPool(single, 0, num_envs=3) as twin:
@@ -98,7 +103,7 @@ def test_a_batched_torchrl_env_gives_the_rows_of_its_single_envs(kind):
         first = rows["observation"][:, :1, 1].clone()
         rows["observation"][..., 1] -= first
         rows["next", "observation"][..., 1] -= first
-    same(batch, expected)
+    same(batch.select(*expected.keys(True, True)), expected)
 
 
 @pytest.mark.parametrize("mode", MODES)
