@@ -89,8 +89,8 @@ def _adapt_batch(made: object, num_envs: int) -> Batch:
     if not (adapter := _batch_adapter(made)):
         raise TypeError(
             f"With batched=True the factory must return a batched env, but it gave {value_text(made)}. "
-            "That is a Gymnasium VectorEnv, an SB3 VecEnv or an envpool env. "
-            "For single envs, leave out batched=True (--batched for the command)."
+            "That is a Gymnasium VectorEnv, an SB3 VecEnv, an envpool env or a TorchRL env with a batch "
+            "size. For single envs, leave out batched=True (--batched for the command)."
         )
     if (batch := adapter(made)).num_envs != num_envs:
         mismatch = Mismatch(f"{num_envs}, the worker's share", str(batch.num_envs))
@@ -107,12 +107,10 @@ def _batch_adapter(made: Any) -> Callable[[Any], Batch] | None:
     if _is_a(made, "envpool.python.envpool", "EnvPoolMixin"):
         raise TypeError("Make the envpool env with env_type='gymnasium', and pass batched=True.")
     if _is_a(made, "torchrl.envs.common", "EnvBase"):
-        return _refuse_torchrl if made.batch_size else None
+        from envpool_svc.envs._batch_torchrl import TorchRLBatch
+
+        return TorchRLBatch if made.batch_size else None
     return VecEnvBatch if hasattr(made, "num_envs") and hasattr(made, "step_wait") else None
-
-
-def _refuse_torchrl(made: Any) -> Batch:
-    raise TypeError("A batched TorchRL env is not supported. Make single envs, and leave out batched=True.")
 
 
 def _is_a(made: object, module: str, name: str) -> bool:

@@ -9,7 +9,7 @@ import torch
 from gymnasium.utils.env_checker import data_equivalence
 
 from envpool_svc import AsyncEnvPool, EnvError, PoolStateError
-from tests.batched.envs import counters
+from tests.batched.envs import Counter, counters
 from tests.batched.test_pool import MODES, batched, ones, same
 
 
@@ -77,6 +77,28 @@ def test_the_cpp_envpool():
         AsyncEnvPool(lambda: make(2, 0), 0)
     with pytest.raises(EnvError, match="env_type='gymnasium'"):
         AsyncEnvPool(functools.partial(envpool.make_dm, "CartPole-v1"), 0, num_envs=2, batched=True)
+
+
+def test_a_batched_torchrl_env_gives_the_rows_of_its_single_envs():
+    envs = pytest.importorskip("torchrl.envs")
+
+    class Harmless(Counter):
+        action_space = gymnasium.spaces.Discrete(2)  # TorchRL tries an env out with random actions.
+
+    def single(env_index):
+        return envs.GymWrapper(Harmless(env_index), categorical_action_encoding=True)
+
+    def make(num_envs):
+        return envs.SerialEnv(num_envs, [functools.partial(single, at) for at in range(num_envs)])
+
+    with AsyncEnvPool(make, 0, num_envs=3, batched=True) as pool, AsyncEnvPool(single, 0, num_envs=3) as twin:
+        batch, expected = pool.rollout(9, ones), twin.rollout(9, ones)
+    # TorchRL's wrappers reset an env as they are built, and do not all do so equally often.
+    for rows in (batch, expected):
+        first = rows["observation"][:, :1, 1].clone()
+        rows["observation"][..., 1] -= first
+        rows["next", "observation"][..., 1] -= first
+    same(batch.select(*expected.keys(True, True)), expected)
 
 
 @pytest.mark.parametrize("mode", MODES)
