@@ -161,7 +161,8 @@ class Lender:
             self._borrower.borrow(self.engine.envs_in(UNSET).tolist(), None, exclusive=False)
             self._has_begun = True
         # Work that an ended lease has left behind is for whoever gets the env next to discard.
-        self._in_flight = {env: command for env, command in self._in_flight.items() if command.holder.loan}
+        for env in list(self._free):
+            self._in_flight.pop(env, None)
         for env in self._borrower.collect(list(self._in_flight), wait=False).tolist():
             command = self._in_flight.pop(env)
             if loan := command.holder.loan:

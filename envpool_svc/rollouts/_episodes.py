@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import reprlib
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
@@ -72,7 +73,7 @@ class EpisodeLoop:
         self._outputs = driver.part(pool_outputs)
         self._unfinished = Unfinished(self._outputs, driver.engine.num_envs)
         self._playing: dict[int, _Episode] = {}
-        self._ended: list[TensorDict] = []
+        self._ended: list[tuple[_Episode, bool]] = []  # Each with whether `max_steps` has cut it.
         # Each env is free, or ready for an action, or in flight, which may be with an earlier caller's work.
         self._free: list[int] = []
         self._ready: list[int] = []
@@ -104,7 +105,8 @@ class EpisodeLoop:
                 failure = self._explained(error)
             # Episodes that ended before a failure are not lost to it.
             ended, self._ended = self._ended, []
-            yield from ended
+            # The batches are made only now, while the envs have work again.
+            yield from itertools.starmap(self._batch, ended)
             if failure:
                 raise failure
 
@@ -145,7 +147,7 @@ class EpisodeLoop:
         self._unfinished.put_outcomes([self._playing[env].steps[-1] for env in envs], rows)
         for env, is_done in zip(envs, self._engine.table[DONE][rows, 0].tolist(), strict=True):
             if is_done or len(self._playing[env].steps) == self._max_steps:
-                self._ended.append(self._batch(self._playing.pop(env), is_cut=not is_done))
+                self._ended.append((self._playing.pop(env), not is_done))
                 self._free.append(env)
             else:
                 self._ready.append(env)

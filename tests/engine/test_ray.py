@@ -1,6 +1,7 @@
 """The pool on two real Ray nodes, which share this machine and talk over its loopback interface."""
 
 import _thread
+import asyncio
 import contextlib
 import functools
 import json
@@ -553,3 +554,31 @@ def test_a_batch_fails_and_restarts_as_a_whole(ray):
         with pytest.raises(EnvError, match="envs 3-4 failed"):
             pool.step_and_maybe_reset([0, 0, 0, 2, 0])
         assert pool.reset(seed=7)["observation"][:, 1].tolist() == [7, 8, 9, 10, 11]
+
+
+def test_episodes_and_leases_of_concurrent_envs(ray):
+    class Echo:
+        def reset(self, *, seed=None, options=None):
+            return options["say"], {}
+
+        async def step(self, action):
+            if action == "exit":
+                os._exit(3)
+            return action, 1.0, True, False, {"said": action}
+
+    async def play(action):
+        async with pool.lease() as env:
+            assert await env.reset(options={"say": "hello"}) == ("hello", {})
+            assert await env.call("render_mode") is None
+            return await env.step(action)
+
+    async def main():
+        with pytest.raises(WorkerDiedError, match="episode is lost"):
+            await play("exit")
+        return await asyncio.gather(*(play([number]) for number in range(9)))
+
+    with on_ray(Echo, 2, num_envs=4, concurrent=True, max_restarts=1) as pool:
+        episodes = pool.episodes(lambda td: list(td["observation"]), [{"say": str(k)} for k in range(9)])
+        said = {int(each["task_index"]): each["next", "observation"][0] for each in episodes}
+        assert said == {k: str(k) for k in range(9)}
+        assert asyncio.run(main()) == [([k], 1.0, True, False, {"said": [k]}) for k in range(9)]

@@ -10,14 +10,22 @@ from typing import Any
 
 from envpool_svc.exchange import wire
 from envpool_svc.exchange.messages import Stepped
+from envpool_workers import system
 from envpool_workers._process import Process
+from envpool_workers._scheduling import yield_on_waking
 from envpool_workers.concurrent import ConcurrentRunner, Step
+
+_MANY_THREADS = 64
 
 Emit = Callable[[list[Any]], None]
 
 
 def listen(process: Process, commands: int, make_runner: Callable[[Emit], ConcurrentRunner]) -> None:
     """Serve the descriptor `commands` on an event loop, until told to close or until the pipe ends."""
+    envs = len(process.recipe.envs)
+    yield_on_waking(envs)
+    if envs // process.inherited.boards >= _MANY_THREADS:
+        system.expect_threads(envs // process.inherited.boards)
     asyncio.run(_listen(process, commands, make_runner))
 
 

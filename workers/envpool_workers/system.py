@@ -13,6 +13,7 @@ from types import ModuleType
 
 _PR_SET_PDEATHSIG = 1
 _PR_SET_CHILD_SUBREAPER = 36
+_PR_FUTEX_HASH, _PR_FUTEX_HASH_SET_SLOTS = 78, 1
 _FLAGS = {"optimize": "-O", "bytes_warning": "-b", "no_user_site": "-s", "ignore_environment": "-E"}
 
 
@@ -74,6 +75,14 @@ def adopt_orphans() -> None:
     _prctl(_PR_SET_CHILD_SUBREAPER, 1)
 
 
+def expect_threads(count: int) -> None:
+    """Size the kernel's table of this process's waiting threads. A kernel without such a table refuses.
+
+    By default it is sized for the number of CPUs, and then each lock operation walks past dozens of sleepers.
+    """
+    _prctl(_PR_FUTEX_HASH, _PR_FUTEX_HASH_SET_SLOTS, 4 << count.bit_length())
+
+
 def open_descriptors() -> set[int]:
     """Return this process's open file descriptors."""
     found = set()
@@ -103,6 +112,6 @@ def has_children() -> bool:
     return True
 
 
-def _prctl(option: int, value: int) -> None:
+def _prctl(option: int, value: int, second: int = 0) -> None:
     if sys.platform == "linux":
-        ctypes.CDLL(None).prctl(option, *map(ctypes.c_ulong, (value, 0, 0, 0)))
+        ctypes.CDLL(None).prctl(option, *map(ctypes.c_ulong, (value, second, 0, 0)))

@@ -27,6 +27,8 @@ _PHASES: dict[type, int] = {
     messages.Close: CLOSE,
 }
 _SPARE_THREADS = 32
+# While this many envs are busy, results gather for a moment, because a message costs more than a result does.
+_MANY_BUSY, _GATHER_SECONDS = 64, 0.003
 
 
 class Step(NamedTuple):
@@ -109,7 +111,6 @@ class ConcurrentRunner:
 
     def _advance(self) -> None:
         """Take in the results so far, start the commands that can start, and tell the parent."""
-        self._is_woken = False
         news: list[Any] = []
         stepped: list[int] = []
         for _ in range(len(self._results)):
@@ -264,7 +265,14 @@ class ConcurrentRunner:
         self._results.append(result)
         if not self._is_woken:
             self._is_woken = True
-            self._loop.call_soon_threadsafe(self._advance)
+            self._loop.call_soon_threadsafe(self._on_wake)
+
+    def _on_wake(self) -> None:
+        if self._results and len(self._busy) >= _MANY_BUSY:
+            self._loop.call_later(_GATHER_SECONDS, self._on_wake)
+        else:
+            self._is_woken = False
+        self._advance()
 
     def _watch(self) -> None:
         self._show()
