@@ -33,12 +33,12 @@ WORKLOADS = {
 }
 PARTS = ("envs", "worker loop", "imbalance", "signalling", "parent")
 SLICE_SECONDS = 0.15
-MOST_STEPS = 1 << 16
+MAX_STEPS = 1 << 16
 
 
 def stamps_in(path):
     """Return the start and end of each worker's steps, `[worker, step, 2]`."""
-    return np.memmap(path, np.float64, "r+", shape=(WORKERS, MOST_STEPS, 2))
+    return np.memmap(path, np.float64, "r+", shape=(WORKERS, MAX_STEPS, 2))
 
 
 class Stamped(gymnasium.Wrapper):
@@ -94,7 +94,7 @@ def stamped_pool(make_env, num_envs):
         factory = functools.partial(make_stamped, make_env, num_envs // WORKERS, file.name)
         with AsyncEnvPool(factory, WORKERS, num_envs=num_envs) as pool:
             engine = pool._engine
-            engine.send = noting(engine.send, sends)
+            engine.submit = noting(engine.submit, sends)
             engine.wait = noting(engine.wait, waits)
             pool.reset(seed=0)
 

@@ -35,6 +35,7 @@ from envpool_svc.inputs import FEW
 from envpool_svc.tensors._codec import TensorDictCodec
 from envpool_svc.tensors._copies import LARGE_BYTES
 from envpool_svc.tensors._inputs import Input, Sorting
+from envpool_svc.tensors._outputs import pool_outputs
 from envpool_svc.tensors._tensordicts import Leaves, assemble, assemble_directly
 
 IS_ENABLED = True  # Tests turn this off, to run the general codec on the same inputs.
@@ -47,7 +48,7 @@ def autoreset_codec(driver: Driver, carry: bool) -> TensorDictCodec:
     """Return the fastest codec for `step_and_maybe_reset` and `send` that suits the pool."""
     layout = driver.engine.layout
     keys = [field.key if field.shared else None for field in layout.states + layout.actions + layout.rewards]
-    fits = keys == [_OBSERVATION, _ACTION, REWARD] and str(driver.device) == "cpu"
+    fits = keys == [_OBSERVATION, _ACTION, REWARD] and driver.part(pool_outputs).has_blanks
     is_fast = IS_ENABLED and fits and assemble is assemble_directly
     return (FastCodec if is_fast else TensorDictCodec)(driver, AUTORESET, carry)
 
