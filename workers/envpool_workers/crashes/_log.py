@@ -24,7 +24,8 @@ UNFINISHED, RETURNED, RAISED = range(3)
 HEAD = struct.Struct("<BI")  # The kind, and the size of the data.
 OUTCOME = struct.Struct("<BId")  # How it ended, a checksum of the observation, and the reward.
 _ROOM = struct.Struct("<Q")
-_MAX_CHECKED_NUMBERS = 1024
+_MAX_CHECKED_NUMBERS = 512
+_ARRAYS = (np.ndarray, np.generic)
 _REWARDS = frozenset({float, int, np.float64, np.float32, np.int64})
 
 
@@ -77,7 +78,7 @@ def _entries(data: bytes, end: int) -> Iterator[Entry]:
 
 
 def _checksum(value: Any) -> int:
-    if isinstance(value, np.ndarray | np.generic):
+    if isinstance(value, _ARRAYS):
         if value.dtype.hasobject:
             return 0
         if value.size > _MAX_CHECKED_NUMBERS:

@@ -84,6 +84,7 @@ class _Replay:
             return self.env.reset(**unpickle(entry.data))
         if entry.kind == RAW_STEP:
             action = np.frombuffer(entry.data, self._like.dtype).reshape(self._like.shape).copy()
+            action = action[()] if isinstance(self._like, np.generic) else action
         else:
             action = self._like = unpickle(entry.data)
         self._steps += 1

@@ -6,10 +6,9 @@ import contextlib
 import mmap
 import pickle
 from collections.abc import Callable, Iterator
-from time import perf_counter
 from typing import Any
 
-from numpy import ndarray
+from numpy import int64, ndarray
 
 from envpool_svc.envs.internal import adapt, global_generators
 from envpool_svc.exchange.messages import pack
@@ -31,7 +30,7 @@ _MIN_ROOM = 256 << 10
 _MIN_ENTRIES = 16
 _OVERHEAD = HEAD.size + OUTCOME.size
 # A snapshot at every reset would cost more than short episodes do, so a record may hold several episodes.
-_MAX_SHARE_OF_TIME = 0.01
+_MIN_BYTES_PER_START = 64 << 10
 _RAISED = OUTCOME.pack(RAISED, 0, 0.0)
 
 
@@ -58,14 +57,14 @@ class _Recorder:
         self._step, self._reset = env.step, env.reset
         self._log: mmap.mmap | None = None
         self._room = 0
-        self._next_start = 0.0
-        self._form: object = None  # The dtype and shape of the last STEP's action, if that was an array.
+        self._form: object = None  # The type, dtype and shape of the last STEP's action, if it has them.
         self._is_inside = False  # An env may call its own `step` or `reset`, and a replay will too.
 
     def step(self, action: Any) -> Any:
         if self._is_inside:
             return self._step(action)
-        form = type(action) is ndarray and (action.dtype, action.shape)
+        kind = type(action)
+        form = (kind is ndarray or kind is int64) and (kind, action.dtype, action.shape)
         if form == self._form and action.nbytes + _OVERHEAD <= self._room:
             log = self._write(RAW_STEP, action.tobytes())
         else:
@@ -77,7 +76,7 @@ class _Recorder:
         if self._is_inside:
             return self._reset(**arguments)
         # A seeded reset may come with new seeds for the global generators, which only a start holds.
-        if arguments.get("seed") is not None or perf_counter() > self._next_start:
+        if arguments.get("seed") is not None or (self._log and self._log.tell() > _MIN_BYTES_PER_START):
             self._room = 0
         return self._run(self._write(RESET, pack(arguments)), lambda given: self._reset(**given), arguments)
 
@@ -111,7 +110,7 @@ class _Recorder:
         return self._log
 
     def _start(self, room: int) -> mmap.mmap:
-        began, snapshot = perf_counter(), None
+        snapshot = None
         # An env that is never seeded makes its generator on first use, which must not be after the snapshot.
         getattr(self._env.unwrapped, "np_random", None)
         # Without a snapshot the replay starts from a new env, and says so if that takes another course.
@@ -119,5 +118,4 @@ class _Recorder:
             snapshot = capture(self._env, partial=True)
         log = begin_record(self._folder, self._index, pickle.dumps((snapshot, global_generators())), room)
         self._room, self._form = room, None
-        self._next_start = began + (perf_counter() - began) / _MAX_SHARE_OF_TIME
         return log
