@@ -18,7 +18,7 @@ from envpool_svc.exchange.messages import Caught, Collect, Collected, pack
 from envpool_svc.rollouts._agent import PolicyAgent
 from envpool_svc.rollouts._handover import Blocks
 from envpool_svc.rollouts._shipping import ShippedPolicy
-from envpool_svc.tensors import Held, LeafStore, Leaves, as_leaves, pool_outputs
+from envpool_svc.tensors import Held, LeafStore, Leaves, as_leaves, flat_key, pool_outputs
 from envpool_workers.jobs import Agent, Job, RandomAgent, Result
 
 _log = logging.getLogger("envpool_svc")
@@ -141,11 +141,15 @@ class Collection:
             return {}
         outputs, table = self._driver.part(pool_outputs), self._table
         others = LeafStore((self._engine.num_envs,))
+        sent = {key for result in self._results if result.saved for key in result.saved[0]}
+        # If only some workers' policies have changed a root's dtype or shape, `others` refuses the mixture.
+        changed = {flat_key(key): column for key, column in table.items() if sent and flat_key(key) in sent}
         for share, result in zip(self._engine.transport.shares, self._results, strict=True):
             rows = slice(share.start, share.stop)
             for key, column in result.columns.items():
                 table[key][rows] = column
-            others.write((rows,), result.saved[0] if result.saved else {})
+            if result.saved:
+                others.write((rows,), {key: own[rows] for key, own in changed.items()} | result.saved[0])
         table[ENV_INDEX] = self._all_rows[:, None].repeat(self._steps, 1)
         leaves = as_leaves(table, outputs.device)
         leaves.update((key, _placed(column, outputs.device)) for key, column in others.columns.items())

@@ -13,7 +13,7 @@ import pytest
 import torch
 from gymnasium import spaces
 
-from envpool_svc import AsyncEnvPool, EnvError, EnvPoolError
+from envpool_svc import AsyncEnvPool, EnvError, EnvPoolError, SpecError
 from tests.engine.test_lifetime import interrupt_at
 from tests.envs.foreign import Shifts
 from tests.pool.test_data import same
@@ -112,6 +112,18 @@ def test_an_output_that_cannot_be_sent_is_an_error_and_the_pool_goes_on():
         with pytest.raises(EnvPoolError, match="(?s)policy.*lock.*still usable"):
             pool.rollout(2, policy, in_workers=True)
         assert not check_chain(pool.rollout(6, in_workers=True), 5).any()
+
+
+def test_a_root_whose_dtype_differs_between_workers_is_refused():
+    def policy(td):
+        if td["env_index"][0] == 1:
+            td["observation"] = td["observation"].double()
+        return td.set("action", td["env_index"])
+
+    with AsyncEnvPool(CountingEnv, 2, worker_imports=["torch"]) as pool:
+        with pytest.raises(SpecError, match="(?s)'observation'.*float32.*float64"):
+            pool.rollout(2, policy, in_workers=True)
+        assert pool.rollout(1)["step_count"].flatten().tolist() == [2, 2]
 
 
 def kill_soon(pid, chance):
