@@ -27,9 +27,10 @@ def anonymous_file() -> io.FileIO:
     if sys.platform != "linux":
         return tempfile.TemporaryFile(buffering=0)
     # Through libc, since conda's builds of Python lack `os.memfd_create`.
-    if (fd := ctypes.CDLL(None, use_errno=True).memfd_create(b"envpool-svc", _MFD_CLOEXEC)) < 0:
-        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
-    return io.FileIO(fd, "r+")
+    try:
+        return io.FileIO(ctypes.CDLL(None, use_errno=True).memfd_create(b"envpool-svc", _MFD_CLOEXEC), "r+")
+    except ValueError:  # The call has returned -1.
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno())) from None
 
 
 def tickets_offset(workers: int) -> int:
