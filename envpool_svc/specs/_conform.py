@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from envpool_svc.common import notice
+from envpool_svc.specs._arrays import Array
 from envpool_svc.specs._base import Spec
 from envpool_svc.specs._composite import Composite
 from envpool_svc.specs._values import Mismatch, as_numbers, unfit, value_text
@@ -45,6 +46,15 @@ def check_values(spec: Spec, array: np.ndarray) -> None:
         Mismatch: a value is NaN, infinite, out of bounds, or not in a NonTensor's space.
     """
     spec._check_values(array)
+
+
+def finite_bounds(spec: Spec) -> tuple[np.ndarray, np.ndarray]:
+    """Return the least and greatest values that `check_values` passes. They broadcast to the leaf's shape."""
+    assert isinstance(spec, Array)
+    if spec._dtype.kind != "f":
+        return spec._low, spec._high
+    most = np.finfo(spec._dtype).max
+    return np.asarray(np.maximum(spec._low, -most)), np.asarray(np.minimum(spec._high, most))
 
 
 def key_mismatches(composite: Composite, value: Any) -> list[Mismatch]:

@@ -6,7 +6,7 @@ import contextlib
 import copy
 import dataclasses
 import pickle
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from time import perf_counter
 from typing import Any
 
@@ -22,6 +22,7 @@ from envpool_svc.specs.internal import Description, Mismatch, conform_flag
 from envpool_workers import records
 from envpool_workers.awaiting import awaited
 from envpool_workers.factories import Factories
+from envpool_workers.stepping._bounds import Step, with_bounds
 from envpool_workers.stepping._faults import Faults
 from envpool_workers.stepping._group import End
 from envpool_workers.stepping._neighbours import Neighbours
@@ -64,10 +65,11 @@ class SingleEnvs:
         # After a restart, a factory may have failed. The parent will ask for that env again.
         own, shared = [each or layout.description for each in self._descriptions], layout.description
         writers = Writers(table, check_bounds, self._outbox)
-        self._write_observation = writers.tree(
-            layout.observation_root, shared.observation, [each.observation for each in own]
-        )
-        self._write_reward = writers.tree(
+        observations = layout.observation_root, shared.observation, [each.observation for each in own]
+        self._write_first_observation = writers.tree(*observations)
+        step_writers = writers.without_array_bounds()  # `with_bounds` checks those, by the column.
+        self._write_observation = step_writers.tree(*observations)
+        self._write_reward = step_writers.tree(
             layout.reward_root, shared.reward, [each.reward for each in own], reward=True
         )
         self._write_declared = writers.infos(layout.info_spec, [each.info for each in own])
@@ -75,11 +77,12 @@ class SingleEnvs:
         self._has_scalars = any(field.shared and not field.spec.shape for field in layout.observations)
         self._rewards: Any = table[REWARD].reshape(-1).data
         self._reward_width = table[REWARD].shape[1]
-        is_plain = len(layout.rewards) == self._reward_width == 1 and not check_bounds
+        is_plain = len(layout.rewards) == self._reward_width == 1
         self._plain_rewards = _NUMBERS if is_plain else frozenset()
         self._table = table
         self._reset_seconds: Any = table[METERS][:, RESET_SECONDS].data
-        self.step = self._compile_step(layout, table, check_bounds)
+        step = self._compile_step(layout, table)
+        self.step = with_bounds(step, layout, table, own, self._faults) if check_bounds else step
 
     def send_whole_infos(self, wanted: bool) -> None:
         self._outbox.send_whole_infos(wanted)
@@ -97,9 +100,7 @@ class SingleEnvs:
             else:
                 yield row
 
-    def _compile_step(
-        self, layout: Layout, table: Table, check_bounds: bool
-    ) -> Callable[[Sequence[int]], Iterator[tuple[int, float, End | None]]]:
+    def _compile_step(self, layout: Layout, table: Table) -> Step:
         # An env's step leaves the CPU's caches cold, so each object that this loop touches has a price.
         # The common case therefore uses only these locals, and calls nothing but the env.
         envs, status, infos, rewards = self.envs, self._status, self._infos, self._rewards
@@ -111,11 +112,7 @@ class SingleEnvs:
         given = self._given
         observations: list[np.ndarray] = []
         dtype = shape = None
-        if (
-            not check_bounds
-            and (column := table.get(layout.observation_root)) is not None
-            and column.ndim > 1
-        ):
+        if (column := table.get(layout.observation_root)) is not None and column.ndim > 1:
             observations, dtype, shape = list(column), column.dtype, column.shape[1:]
 
         def step(rows: Sequence[int]) -> Iterator[tuple[int, float, End | None]]:
@@ -204,7 +201,7 @@ class SingleEnvs:
         if not is_reset(result := self.envs[row].reset(**arguments)):
             raise bad_reset(result)
         observation, info = result
-        self._write_observation(row, observation)
+        self._write_first_observation(row, observation)
         self._store_info(row, info)
         self._infos[row] = info
         self._reset_seconds[row] += perf_counter() - start

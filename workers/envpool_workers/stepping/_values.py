@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -31,7 +32,14 @@ class Writers:
 
     def __init__(self, table: Table, check_bounds: bool, outbox: Outbox) -> None:
         self._table, self._check_bounds, self._outbox = table, check_bounds, outbox
+        self._check_array_bounds = check_bounds
         self._narrowed: set[Key] = set()
+
+    def without_array_bounds(self) -> Writers:
+        """Return writers that leave the bounds of arrays, but not the spaces of objects, to the caller."""
+        writers = copy.copy(self)
+        writers._check_array_bounds = False
+        return writers
 
     def tree(self, key: Key, spec: Spec, own: Sequence[Any], *, reward: bool = False) -> Write:
         """Return the writer of a value of `spec`, nested or not."""
@@ -94,7 +102,7 @@ class Writers:
         def write_converted(row: int, value: Any) -> None:
             try:
                 array, narrowed = (conform_reward(spec, value), False) if as_reward else conform(spec, value)
-                if self._check_bounds:
+                if self._check_array_bounds:
                     check_values(own[row], array)
             except Mismatch as mismatch:
                 raise _at(key, mismatch) from None
@@ -108,7 +116,7 @@ class Writers:
             else:
                 write_converted(row, value)
 
-        return write_converted if self._check_bounds else write
+        return write_converted if self._check_array_bounds else write
 
     def _object(self, key: Key, own: Sequence[Spec]) -> Write:
         def write(row: int, value: Any) -> None:
