@@ -33,6 +33,33 @@ def pytest_collection_modifyitems(items):
     items.sort(key=lambda item: item.path.name not in SLOW_FILES)
 
 
+# scripts/check_versions.py names the modules that do not install there. Otherwise a missing one is a failure.
+MISSING = os.environ.get("ENVPOOL_TEST_MISSING", "").split()
+
+
+def skip_if_missing(report, node, error):
+    while error is not None and report.failed:
+        if isinstance(error, ModuleNotFoundError) and (error.name or "").partition(".")[0] in MISSING:
+            report.outcome = "skipped"
+            report.longrepr = (str(node.path), 0, f"{node.name} needs {error.name}")
+        error = error.__cause__
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item, call):
+    report = yield
+    skip_if_missing(report, item, call.excinfo and call.excinfo.value)
+    return report
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_make_collect_report(collector):
+    report = yield
+    if report.failed:
+        skip_if_missing(report, collector, report.call.excinfo.value)
+    return report
+
+
 @pytest.fixture(params=["fast", "general"])
 def either_codec(request, monkeypatch):
     """Run a test with the one special case as the library has it, and again with it turned off."""

@@ -6,17 +6,20 @@ from envpool_svc.common._histogram import Histogram
 from envpool_svc.common._once import NOTICE_MARK, issue, notice
 from envpool_svc.common._text import numbered, plain, size, suggestion, table
 from envpool_svc.common._unpickling import unpickle
+from envpool_svc.common._versions import minor_version, require_torchrl
 
 __all__ = [
     "NOTICE_MARK",
     "Histogram",
     "issue",
+    "minor_version",
     "notice",
     "numbered",
     "plain",
     "require_choice",
     "require_count",
     "require_timeout",
+    "require_torchrl",
     "size",
     "started_backend",
     "suggestion",

@@ -8,6 +8,7 @@ from typing import Any
 
 import gymnasium
 
+from envpool_svc.common import require_torchrl
 from envpool_svc.envs._batch import Batch, VectorBatch
 from envpool_svc.envs._batch_envpool import EnvPoolBatch
 from envpool_svc.envs._batch_sb3 import VecEnvBatch
@@ -44,6 +45,7 @@ def adapt(made: object) -> gymnasium.Env[Any, Any]:
             "Make a single env, and let the pool's `num_envs` say how many there are."
         )
     if is_torchrl:
+        require_torchrl("A TorchRL env")
         from envpool_svc.envs._torchrl import TorchRLEnv
 
         return TorchRLEnv(made)

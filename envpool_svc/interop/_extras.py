@@ -5,10 +5,10 @@ from __future__ import annotations
 import importlib.util
 
 
-def require(module: str, extra: str) -> None:
+def require(module: str, extra: str, title: str = "") -> None:
     """Raise ModuleNotFoundError, with the install command, unless `module` can be imported."""
     if importlib.util.find_spec(module) is None:
         raise ModuleNotFoundError(
-            f"This needs {module}, which is not installed. Run: pip install 'envpool-svc[{extra}]'",
+            f"This needs {title or module}, which is not installed. Run: pip install 'envpool-svc[{extra}]'",
             name=module,
         )

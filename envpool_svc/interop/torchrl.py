@@ -4,9 +4,11 @@
 
 from __future__ import annotations
 
+from envpool_svc.common import require_torchrl
 from envpool_svc.interop import _extras
 
-_extras.require("torchrl", "torchrl")
+_extras.require("torchrl", "torchrl", "TorchRL 0.15 or later")
+require_torchrl("as_torchrl()")
 
 import numbers
 from typing import Any

@@ -8,6 +8,7 @@ from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
+import tensordict
 import torch
 from tensordict import (
     NonTensorData,
@@ -18,6 +19,7 @@ from tensordict import (
     is_tensor_collection,
 )
 
+from envpool_svc.common import minor_version
 from envpool_svc.exchange import Key
 
 FlatKey = str | tuple[str, ...]
@@ -58,7 +60,9 @@ def _has_known_attributes() -> bool:
 
 _ONLY_TENSORS = frozenset({torch.Tensor})
 _new = object.__new__
-_IS_KNOWN = _has_known_attributes()
+# The tests have passed with the direct way on these releases. Any other takes the public way.
+_VERIFIED: tuple[tuple[int, ...], ...] = ((0, 15), (0, 16))
+_IS_KNOWN = minor_version(tensordict.__version__ or "") in _VERIFIED and _has_known_attributes()
 assemble = assemble_directly if _IS_KNOWN else assemble_publicly
 
 

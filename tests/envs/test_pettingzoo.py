@@ -5,7 +5,6 @@ import numpy as np
 import pytest
 import torch
 from gymnasium import spaces
-from torchrl.envs.utils import check_env_specs as torchrl_check
 
 from envpool_svc import AsyncEnvPool, EnvError, ReplayBuffer, SpecError, TransformedEnv, check_env_specs
 from envpool_svc.envs._adapt import adapt
@@ -159,6 +158,8 @@ def test_transforms_work_on_each_agent_and_the_total_follows():
 
 
 def test_through_the_torchrl_and_gymnasium_faces():
+    from torchrl.envs.utils import check_env_specs as torchrl_check
+
     with closing(AsyncEnvPool(Shifts, 0, num_envs=2).as_torchrl()) as env:
         torchrl_check(env, break_when_any_done="both")
         assert (env.reward_key, env.action_key) == (("agents", "reward"), ("agents", "action"))

@@ -5,6 +5,7 @@ from functools import partial
 import gymnasium
 import numpy as np
 import pytest
+import tensordict
 import torch
 from gymnasium import spaces
 from hypothesis import given, settings
@@ -12,6 +13,7 @@ from hypothesis import strategies as st
 from tensordict import TensorDict
 
 from envpool_svc import AsyncEnvPool, SpecError
+from envpool_svc.common import minor_version
 from envpool_svc.tensors import _tensordicts
 from tests.toy_envs import CountingEnv, Echo, Hooked
 
@@ -160,7 +162,8 @@ def test_results_are_the_callers_to_keep(space):
 def test_every_shared_dtype_goes_both_ways():
     space = spaces.Dict({name: spaces.Box(0, 1 if name == "bool" else 99, (2,), name) for name in DTYPES})
     with AsyncEnvPool(lambda: Echo(space), 2, num_envs=3) as pool:
-        pool.send(pool.rand_action(pool.reset(seed=0))[[2, 0]])
+        inputs = pool.rand_action(pool.reset(seed=0))
+        pool.send(torch.stack([inputs[2], inputs[0]]))  # torch 2.5 cannot index uint16 with a list.
         for batch in (pool.recv(2)[0], pool.rollout(3), pool.rollout(3, min_get=1)):
             assert same(batch["next", "observation"], batch["action"])
             assert {name: str(leaf.dtype) for name, leaf in batch["action"].items()} == {
@@ -309,6 +312,9 @@ def test_the_schema_lists_every_key_of_a_batch():
 
 
 def test_the_direct_tensordict_is_the_public_one():
+    if minor_version(tensordict.__version__) not in _tensordicts._VERIFIED:
+        assert _tensordicts.assemble is _tensordicts.assemble_publicly
+        return
     assert _tensordicts.assemble is _tensordicts.assemble_directly
     arguments = torch.Size([2]), torch.device("cpu")
     leaf = torch.zeros(2)
