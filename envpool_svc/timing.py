@@ -25,7 +25,7 @@ if _typing.TYPE_CHECKING:
 __all__ = ["timeit"]
 
 _Function = _typing.TypeVar("_Function", bound="Callable[..., Any]")
-_MOST_UNRESOLVED = 4096
+_MAX_UNRESOLVED = 4096
 
 
 class _Records:
@@ -96,7 +96,7 @@ class _Span:
                 _records.durations[name].add(self.last - self.first)
             else:
                 _records.unresolved.append((name, self.first, self.last))
-                _records.resolve(leave=_MOST_UNRESOLVED)
+                _records.resolve(leave=_MAX_UNRESOLVED)
 
 
 class _ThreadSpans(_threading.local):

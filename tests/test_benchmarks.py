@@ -48,8 +48,7 @@ def test_the_table_and_chart_show_the_ratios_within_rounds(tmp_path):
     table, _ = benchmark("--load", saved, "--chart", chart)
 
     assert table.splitlines()[2] == (
-        "| toy, 2/2 | A & B | 200 | 800 | 4.00 (3.50-4.50), target 4 met "
-        "| `as_sb3()` | 0.50 (0.50-0.50), target 1 **missed** |"
+        "| toy, 2/2 | A & B | 200 | 800 | 4.00 (3.50-4.50) | `as_sb3()` | 0.50 (0.50-0.50) |"
     )
     picture = ElementTree.parse(chart)
     texts = {text.text.rstrip("\N{MULTIPLICATION SIGN}") for text in picture.findall("{*}text")}

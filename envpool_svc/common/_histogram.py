@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-_MOST_PENDING = 512
+_MAX_PENDING = 512
 # A bucket is a float64's sign, exponent and top 6 mantissa bits, so its middle is within 0.8% of its values.
 _DROPPED_BITS = 46
 
@@ -35,7 +35,7 @@ class Histogram:
         """Record one number. It costs a list append: the arithmetic is done later, in bulk."""
         pending = self._pending
         pending.append(value)
-        if len(pending) >= _MOST_PENDING:
+        if len(pending) >= _MAX_PENDING:
             self._flush()
 
     def extend(self, values: ArrayLike) -> None:

@@ -10,7 +10,7 @@ from collections.abc import Hashable
 NOTICE_MARK = "_envpool_notice"
 """The attribute that marks a notice: it is the same warning wherever it is raised."""
 
-_MOST_REMEMBERED = 10_000
+_MAX_REMEMBERED = 10_000
 _shown: dict[Hashable, None] = {}
 
 
@@ -36,7 +36,7 @@ def issue(key: Hashable, warning: Warning, filename: str, lineno: int, module: s
         return
     warnings.warn_explicit(warning, type(warning), filename, lineno, module)
     _shown[key] = None
-    if len(_shown) > _MOST_REMEMBERED:
+    if len(_shown) > _MAX_REMEMBERED:
         del _shown[next(iter(_shown))]
 
 

@@ -9,7 +9,7 @@ from collections.abc import Iterable, Sequence
 
 _COLOUR = re.compile(r"\x1b\[[0-9;]*m")
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
-_MOST_RUNS = 12
+_MAX_RUNS = 12
 
 
 def plain(text: str) -> str:
@@ -24,8 +24,8 @@ def numbered(noun: str, indices: Iterable[int]) -> str:
     for _, pairs in itertools.groupby(enumerate(ordered), lambda pair: pair[1] - pair[0]):
         run = [index for _, index in pairs]
         runs.append(f"{run[0]}-{run[-1]}" if len(run) > 1 else str(run[0]))
-    if len(runs) > _MOST_RUNS:
-        runs[_MOST_RUNS:] = [f"... ({len(ordered)} in all)"]
+    if len(runs) > _MAX_RUNS:
+        runs[_MAX_RUNS:] = [f"... ({len(ordered)} in all)"]
     return f"{noun}{'' if len(ordered) == 1 else 's'} {', '.join(runs)}"
 
 

@@ -9,7 +9,7 @@ from envpool_svc.errors import Problem, SpecError
 from envpool_svc.specs import Composite, Spec
 from envpool_svc.specs.internal import Choices, Description, is_tuple, spec_text
 
-_MOST_SHOWN = 10
+_MAX_SHOWN = 10
 
 
 def require_agreement(
@@ -27,7 +27,7 @@ def require_agreement(
     if not found:
         return
     lines = []
-    for problem, envs in list(found.items())[:_MOST_SHOWN]:
+    for problem, envs in list(found.items())[:_MAX_SHOWN]:
         lines += [
             f"{numbered('env', envs)} and {whose} differ in {problem.key!r}",
             f"  expected  {problem.expected}, as in {whose}",

@@ -16,7 +16,7 @@ from typing import Any
 import numpy as np
 
 _CODES = {float: "d", int: "q", bool: "?", np.float64: "d", np.float32: "f", np.int64: "q", np.int32: "i"}
-_MOST_FORMS = 256
+_MAX_FORMS = 256
 
 Carried = dict[str, Any] | tuple[bytes, bytes] | None
 """What a whole-info column holds. None is an empty dict."""
@@ -56,13 +56,13 @@ def unpack(carried: Carried) -> dict[str, Any]:
     return {key: kind(value) for key, kind, value in parts}
 
 
-@functools.lru_cache(_MOST_FORMS)
+@functools.lru_cache(_MAX_FORMS)
 def form_named(name: bytes) -> Form:
     """Return the form of a carried pair."""
     return Form(*pickle.loads(name))
 
 
-@functools.lru_cache(_MOST_FORMS)
+@functools.lru_cache(_MAX_FORMS)
 def _form_of(keys: tuple[Any, ...], types: tuple[type, ...]) -> Form | None:
     is_plain = all(type(key) is str for key in keys) and all(kind in _CODES for kind in types)
     return Form(keys, types) if is_plain else None

@@ -13,11 +13,11 @@ from envpool_svc.exchange import signals
 from envpool_svc.exchange._layout import aligned
 from envpool_svc.exchange._tickets import Tickets
 
-# A board is one cache line of float64, on which a worker shows what it is doing.
+# A worker's status is one cache line of float64, on which it shows what it is doing.
 PHASE, ENV, SINCE = range(3)
 IDLE, IMPORT, FACTORY, RESET, STEP, CALL, CLOSE, EXIT, POLICY = range(9)
 PHASE_NAMES = ("idle", "import", "factory", "reset", "step", "call", "close", "exit", "policy")
-BOARD_BYTES = 64
+STATUS_BYTES = 64
 
 _MFD_CLOEXEC = 1
 
@@ -35,7 +35,7 @@ def anonymous_file() -> io.FileIO:
 
 def tickets_offset(workers: int) -> int:
     """Return where the tickets start, which is after the signals and each worker's status."""
-    return aligned(signals.size(workers) + workers * BOARD_BYTES, mmap.ALLOCATIONGRANULARITY)
+    return aligned(signals.size(workers) + workers * STATUS_BYTES, mmap.ALLOCATIONGRANULARITY)
 
 
 def table_offset(workers: int, envs: range) -> int:
@@ -43,10 +43,10 @@ def table_offset(workers: int, envs: range) -> int:
     return tickets_offset(workers) + Tickets.size(envs)
 
 
-def map_boards(fd: int, workers: int) -> list[memoryview[float]]:
-    """Map the boards of the first `workers` workers."""
+def map_statuses(fd: int, workers: int) -> list[memoryview[float]]:
+    """Map the statuses of the first `workers` workers."""
     memory = map_range(fd, 0, tickets_offset(workers))[signals.size(workers) :]
-    return [memory[slot * BOARD_BYTES : (slot + 1) * BOARD_BYTES].cast("d") for slot in range(workers)]
+    return [memory[slot * STATUS_BYTES : (slot + 1) * STATUS_BYTES].cast("d") for slot in range(workers)]
 
 
 def map_range(fd: int, offset: int, size: int) -> memoryview:

@@ -14,7 +14,7 @@ from collections import OrderedDict, deque
 from collections.abc import Callable, Iterable
 
 _LINE = re.compile(r"[^\r\n]*(?:\r\n|\r|\n)")
-_MOST_REMEMBERED = 8192
+_MAX_REMEMBERED = 8192
 _LONGEST_LINE = 1 << 16
 _TAIL_LINES = 30
 _TAIL_WIDTH = 400
@@ -61,7 +61,7 @@ class Repeats:
     def _is_new(self, printer: object, key: int) -> bool:
         counts = self._counts.setdefault(key, {None: 0})
         self._counts.move_to_end(key)
-        if len(self._counts) > _MOST_REMEMBERED:
+        if len(self._counts) > _MAX_REMEMBERED:
             self._counts.popitem(last=False)
         counts[printer] = printed = counts.get(printer, 0) + 1
         if printed <= counts[None]:

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field, replace
 from envpool_svc.common import NOTICE_MARK, issue, plain
 from envpool_svc.exchange.messages import Warned
 
-_MOST_RECORDS = 2048
+_MAX_RECORDS = 2048
 _stand_ins: dict[tuple[str, str], type[Warning]] = {}
 
 
@@ -41,7 +41,7 @@ class WarningLog:
         """Count a warning. It is issued by the next `deliver`."""
         if warned.twin and self._first_twins.setdefault((warned.group, warned.twin), worker) == worker:
             return
-        if warned.group not in self._records and len(self._records) >= _MOST_RECORDS:
+        if warned.group not in self._records and len(self._records) >= _MAX_RECORDS:
             warned = warned._replace(group=("", ""))
         if warned.group not in self._records:
             text = plain(warned.message)

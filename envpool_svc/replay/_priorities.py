@@ -6,9 +6,9 @@ import numpy as np
 
 # A wide tree under a flat top has few levels, and each level costs a few NumPy calls.
 _FAN = 16
-_MOST_AT_TOP = 4096
+_MAX_AT_TOP = 4096
 _EPSILON = 1e-8
-_LEAST_MASS, _MOST_MASS = 1e-150, 1e150
+_MIN_MASS, _MAX_MASS = 1e-150, 1e150
 
 
 class Priorities:
@@ -22,7 +22,7 @@ class Priorities:
         self.alpha = alpha
         self.highest = 1.0
         lengths = [capacity]
-        while lengths[-1] > _MOST_AT_TOP:
+        while lengths[-1] > _MAX_AT_TOP:
             lengths.append(-(-lengths[-1] // _FAN))
         lengths = [-(-length // _FAN) * _FAN for length in lengths]
         self._sums = [np.zeros(length) for length in lengths]
@@ -35,7 +35,7 @@ class Priorities:
     def mass(self, priority: np.ndarray | float) -> np.ndarray:
         # The limits keep sums and ratios finite, and every stored row drawable.
         with np.errstate(over="ignore", under="ignore"):
-            return np.minimum(np.maximum(np.power(priority + _EPSILON, self.alpha), _LEAST_MASS), _MOST_MASS)
+            return np.minimum(np.maximum(np.power(priority + _EPSILON, self.alpha), _MIN_MASS), _MAX_MASS)
 
     def __setitem__(self, slots: np.ndarray, masses: np.ndarray | float) -> None:
         if not len(slots):

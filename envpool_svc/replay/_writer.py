@@ -17,7 +17,7 @@ from envpool_svc.replay._format import CHUNK_BYTES, Lengths, Tables
 from envpool_svc.replay._layout import ENV_INDEX, Layout, Rows, check_batch
 
 _SECONDS_BETWEEN_COMMITS = 1.0
-_MOST_PENDING_BATCHES = 512
+_MAX_PENDING_BATCHES = 512
 
 
 class _Progress(NamedTuple):
@@ -81,7 +81,7 @@ class RunWriter:
             self._pending_bytes += sum(map(len, array.flat)) if array.dtype == object else array.nbytes
         if (
             self._pending_bytes >= CHUNK_BYTES
-            or len(self._progress.pending) >= _MOST_PENDING_BATCHES
+            or len(self._progress.pending) >= _MAX_PENDING_BATCHES
             or time.monotonic() - self._committed_at >= _SECONDS_BETWEEN_COMMITS
         ):
             self._flush()

@@ -1,7 +1,8 @@
 """Counts, times and traces. Nothing here is public."""
 
+from envpool_svc.stats._figures import EnvStats, NodeStats, Phase, Spread, WorkerStats
 from envpool_svc.stats._meters import warn_if_records_differ
-from envpool_svc.stats._stats import EnvStats, NodeStats, Phase, Spread, Stats, WorkerStats
+from envpool_svc.stats._stats import Stats
 from envpool_svc.stats._timeline import Timeline
 
 __all__ = [

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from envpool_svc.exchange import EPISODES, LENGTH_SUM, RESET_SECONDS, RESETS, RETURN_SUM, STEP_SECONDS, STEPS
-from envpool_svc.stats._stats import EnvStats
+from envpool_svc.stats._figures import EnvStats
 
 
 class EnvTable(Sequence[EnvStats]):

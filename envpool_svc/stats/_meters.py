@@ -22,7 +22,8 @@ from envpool_svc.exchange import (
     Table,
 )
 from envpool_svc.stats._env_table import EnvTable, per_episode
-from envpool_svc.stats._stats import NodeStats, Phase, Spread, Stats, WorkerStats
+from envpool_svc.stats._figures import NodeStats, Phase, Spread, WorkerStats
+from envpool_svc.stats._stats import Stats
 
 
 class Meters:

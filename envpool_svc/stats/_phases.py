@@ -5,7 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 from envpool_svc.common import Histogram
-from envpool_svc.stats._stats import Phase, Spread
+from envpool_svc.stats._figures import Phase, Spread
 
 # A call is a row of five numbers: its kind, then when it began, had sent, had its results, and ended.
 # The kind is one of these two, or else the number of rows in a first-ready batch.

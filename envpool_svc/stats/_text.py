@@ -3,11 +3,9 @@
 from __future__ import annotations
 
 import statistics
-from typing import Any
 
 from envpool_svc.common import numbered, size, table
-
-Stats = Any  # The class imports this module, for its text.
+from envpool_svc.stats._figures import Figures
 
 _MAX_ROWS = 6
 # Below this much work a command, waking a worker and hearing back costs about as much as the work.
@@ -15,24 +13,24 @@ _QUICK_SECONDS = 200e-6
 _STRAGGLER_RATIO = 2
 
 
-def mean_step(stats: Stats) -> float:
+def mean_step(stats: Figures) -> float:
     """Return the mean seconds of an env step."""
     return sum(env.step_seconds * env.steps for env in stats.envs) / max(stats.steps, 1)
 
 
-def mean_reset(stats: Stats) -> float:
+def mean_reset(stats: Figures) -> float:
     """Return the mean seconds of an env reset."""
     resets = sum(env.resets for env in stats.envs)
     return sum(env.reset_seconds * env.resets for env in stats.envs) / max(resets, 1)
 
 
-def report(stats: Stats) -> str:
+def report(stats: Figures) -> str:
     """Return the whole table. Its length does not grow with the number of envs or workers."""
     sections = [_totals(stats), _phases(stats), _envs(stats), _workers(stats), _nodes(stats)]
     return "\n\n".join([*filter(None, sections), bottleneck(stats)])
 
 
-def bottleneck(stats: Stats) -> str:
+def bottleneck(stats: Figures) -> str:
     """Return one sentence on the largest share of the time."""
     if not (stats.steps and stats.phases["waiting"].count):
         return "No step has been timed, so there is no bottleneck to name."
@@ -59,7 +57,7 @@ def bottleneck(stats: Stats) -> str:
     return f"The bottleneck is {cause}."
 
 
-def _slow_envs(stats: Stats, share: float, busy: float) -> str:
+def _slow_envs(stats: Figures, share: float, busy: float) -> str:
     part = f"({share:.0%} of the time)"
     slowest = stats.slowest_envs(1)[0]
     usual = statistics.median_low(env.step_seconds for env in stats.envs if env.steps)
@@ -79,7 +77,7 @@ def _slow_envs(stats: Stats, share: float, busy: float) -> str:
     )
 
 
-def _totals(stats: Stats) -> str:
+def _totals(stats: Figures) -> str:
     episodes = f"{stats.episodes:,}"
     if stats.episodes:
         episodes += f", mean return {stats.mean_return:.6g}, mean length {stats.mean_length:.6g}"
@@ -97,7 +95,7 @@ def _totals(stats: Stats) -> str:
     return table(rows)
 
 
-def _phases(stats: Stats) -> str:
+def _phases(stats: Figures) -> str:
     labels = {"caller": "caller or policy", "transfer": "device transfer"}
     if stats.in_process:
         labels["dispatch"] = "dispatch and envs"
@@ -109,7 +107,7 @@ def _phases(stats: Stats) -> str:
     return table([["parent", "share", "p50", "p95", "p99"], *rows]) if rows else ""
 
 
-def _envs(stats: Stats) -> str:
+def _envs(stats: Figures) -> str:
     if not stats.steps:
         return ""
     rows = [
@@ -124,7 +122,7 @@ def _envs(stats: Stats) -> str:
     return table(rows)
 
 
-def _workers(stats: Stats) -> str:
+def _workers(stats: Figures) -> str:
     workers = list(stats.workers)
     hidden, has_policy = len(workers) - _MAX_ROWS, any(worker.policy for worker in workers)
     if hidden > 1:
@@ -144,7 +142,7 @@ def _workers(stats: Stats) -> str:
     return table([["workers", "busy", *["policy"] * has_policy, "CPU", "memory"], *rows])
 
 
-def _nodes(stats: Stats) -> str:
+def _nodes(stats: Figures) -> str:
     if len(stats.nodes) < 2:
         return ""
     rows = [

@@ -25,9 +25,9 @@ class InProcess(Transport):
         self._finish_all = self.tickets.finisher(self.shares[0])
         self._events: list[Event] = []
         self._table = Table()
-        board = memoryview(bytearray(segment.BOARD_BYTES)).cast("d")
+        status = memoryview(bytearray(segment.STATUS_BYTES)).cast("d")
         prepare = worker_init or (lambda: None)
-        self._runner = Runner(factories, board, self._emit, self._map_table, prepare, load=unpickle)
+        self._runner = Runner(factories, status, self._emit, self._map_table, prepare, load=unpickle)
 
     def launch(self, worker: int) -> None:
         pass

@@ -38,7 +38,7 @@ class ConcurrentInProcess(InProcess):
         started: queue.SimpleQueue[Callable[[Any], object]] = queue.SimpleQueue()
 
         async def serve() -> None:
-            status, loop = memoryview(bytearray(segment.BOARD_BYTES)).cast("d"), asyncio.get_running_loop()
+            status, loop = memoryview(bytearray(segment.STATUS_BYTES)).cast("d"), asyncio.get_running_loop()
             prepare = worker_init or (lambda: None)
             runner = ConcurrentRunner(
                 factories, status, self._news.put, self._map_table, Timeouts(), prepare, load=unpickle

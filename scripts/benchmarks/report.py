@@ -13,13 +13,11 @@ class Row:
     """One workload against one peer, or with one setting against the defaults.
 
     `speeds` has each round's env steps a second for "theirs", "pool" and, if `face` names one, "face".
-    `targets` has the ratios to "theirs" that the last two aim for.
     """
 
     workload: str
     against: str
     face: str | None = None
-    targets: dict[str, float] = dataclasses.field(default_factory=dict)
     charted: bool = False
     is_setting: bool = False
     speeds: dict[str, list[float]] = dataclasses.field(default_factory=dict)
@@ -40,7 +38,9 @@ def save(rows: list[Row], path: Path) -> None:
 
 
 def load(path: Path) -> list[Row]:
-    return [Row(**fields) for fields in json.loads(path.read_text())]
+    # Files from earlier releases have a further field, which is not shown.
+    rows = [dict(fields) for fields in json.loads(path.read_text())]
+    return [Row(**{name: value for name, value in row.items() if name != "targets"}) for row in rows]
 
 
 def line(*cells: str) -> str:
@@ -61,7 +61,7 @@ def ratio(ours: list[float], theirs: list[float]) -> str:
 def tables(rows: list[Row]) -> str:
     """Return the table of comparisons and that of settings, leaving out one that has no rows."""
     comparisons = [_comparison(row) for row in rows if not row.is_setting]
-    settings = [line(row.against, row.workload, _verdict(row, "pool")) for row in rows if row.is_setting]
+    settings = [line(row.against, row.workload, _ratio(row, "pool")) for row in rows if row.is_setting]
     parts = [(_COMPARISONS_HEAD, comparisons), (_SETTINGS_HEAD, settings)]
     return "\n\n".join("\n".join([head, *lines]) for head, lines in parts if lines)
 
@@ -76,12 +76,9 @@ _SETTINGS_HEAD = """\
 
 def _comparison(row: Row) -> str:
     speeds = speed(row.speeds["theirs"]), speed(row.speeds["pool"])
-    face = (f"`{row.face}()`", _verdict(row, "face")) if row.face else ("", "")
-    return line(row.workload, row.against, *speeds, _verdict(row, "pool"), *face)
+    face = (f"`{row.face}()`", _ratio(row, "face")) if row.face else ("", "")
+    return line(row.workload, row.against, *speeds, _ratio(row, "pool"), *face)
 
 
-def _verdict(row: Row, ours: str) -> str:
-    text = ratio(row.speeds[ours], row.speeds["theirs"])
-    if target := row.targets.get(ours):
-        text += f", target {target:g} {'met' if row.median_ratio(ours) >= target else '**missed**'}"
-    return text
+def _ratio(row: Row, ours: str) -> str:
+    return ratio(row.speeds[ours], row.speeds["theirs"])

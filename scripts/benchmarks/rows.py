@@ -65,7 +65,7 @@ CPP = Peer("envpool (its own C++ envs)", peers.cpp_envpool, ours.as_gymnasium, (
 BARE = Peer("bare", partial(bare, num_workers=CORES))
 
 
-def lockstep(env, num_envs, peer, num_workers=CORES, charted=False, **targets):
+def lockstep(env, num_envs, peer, num_workers=CORES, charted=False):
     contenders = {
         "theirs": partial(peer.start, env.make, num_envs),
         "pool": partial(ours.lockstep, env.make, num_envs, num_workers),
@@ -73,11 +73,11 @@ def lockstep(env, num_envs, peer, num_workers=CORES, charted=False, **targets):
     if peer.face:
         contenders["face"] = partial(peer.face, env.make, num_envs, num_workers)
     face = peer.face and peer.face.__name__
-    row = Row(f"{env.name}, {num_envs}/{num_workers}", peer.name, face, targets, charted)
+    row = Row(f"{env.name}, {num_envs}/{num_workers}", peer.name, face, charted)
     return Comparison(row, contenders, env.slice_seconds, [*env.needs, *peer.needs])
 
 
-def first_ready(num_envs, peer, charted=False, **targets):
+def first_ready(num_envs, peer, charted=False):
     """The uneven sleeping env with one worker each, received a quarter at a time."""
     min_get = num_envs // 4
     options = {"num_workers": num_envs} if peer is BARE else {"min_get": min_get}
@@ -90,12 +90,12 @@ def first_ready(num_envs, peer, charted=False, **targets):
     if peer.face is ours.as_torchrl:
         face, contenders["face"] = "as_torchrl", partial(peer.face, SleepingEnv, num_envs, num_envs, min_get)
     workload = f"sleeping env, {num_envs}/{num_envs}, `recv(min_get={min_get})`"
-    return Comparison(Row(workload, peer.name, face, targets, charted), contenders, 0.3, [*peer.needs])
+    return Comparison(Row(workload, peer.name, face, charted), contenders, 0.3, [*peer.needs])
 
 
-def rollout(name, make_env, steps, target, policy_seconds=0.0):
+def rollout(name, make_env, steps, policy_seconds=0.0):
     start = partial(ours.rollouts, make_env, 64, steps, policy_seconds=policy_seconds)
-    row = Row(f"{name}, 64/64, `rollout({steps}, min_get=4)`", "our lockstep rollout", None, {"pool": target})
+    row = Row(f"{name}, 64/64, `rollout({steps}, min_get=4)`", "our lockstep rollout")
     return Comparison(row, {"theirs": partial(start, None), "pool": partial(start, 4)})
 
 
@@ -121,15 +121,13 @@ def policy_rows(env, num_envs, steps, has_policy=True):
     ]
 
 
-def batched(name, make, num_envs, against, needs=(), start=batches.lockstep, theirs=None, **targets):
+def batched(name, make, num_envs, against, needs=(), start=batches.lockstep, theirs=None):
     contenders = {
         "theirs": partial(theirs or partial(batches.alone, make), num_envs),
         "pool": partial(start, make, num_envs),
     }
     call = ", `rollout(64, in_workers=True)`" if start is batches.in_workers else ""
-    return Comparison(
-        Row(f"{name}, {num_envs}/{CORES}{call}", against, None, targets), contenders, 0.1, [*needs]
-    )
+    return Comparison(Row(f"{name}, {num_envs}/{CORES}{call}", against), contenders, 0.1, [*needs])
 
 
 def setting(env, num_envs, **options):
@@ -149,41 +147,41 @@ def call_form(name, start, make_env=EmptyEnv):
     return Comparison(Row(f"{EMPTY.name}, 2/{CORES}", name, is_setting=True), contenders)
 
 
-def every_peer(env, num_envs, targets):
-    """The rows of one panel of the chart. `targets` has the peers' that have any."""
+def every_peer(env, num_envs):
+    """The rows of one panel of the chart."""
     python_peers = [SYNC, ASYNC, SUBPROC, PARALLEL, TORCHRL_POOL, PUFFER]
     return [
-        lockstep(env, num_envs, peer, charted=True, **targets.get(peer, {}))
+        lockstep(env, num_envs, peer, charted=True)
         for peer in (python_peers if env is EMPTY else [*python_peers, CPP])
     ]
 
 
 GROUPS = {
     "empty": [
-        *every_peer(EMPTY, 2, {ASYNC: {"pool": 4, "face": 10}, SUBPROC: {"face": 10}}),
+        *every_peer(EMPTY, 2),
         lockstep(EMPTY, 2, SYNC, num_workers=0),
         lockstep(EMPTY, 2, PUFFER, num_workers=0),
     ],
     "cartpole": [
-        *every_peer(CARTPOLE, 16, {SUBPROC: {"face": 6}}),
+        *every_peer(CARTPOLE, 16),
         lockstep(CARTPOLE, 16, SYNC, num_workers=0),
-        lockstep(CARTPOLE, 64, ASYNC, pool=15, face=10),
+        lockstep(CARTPOLE, 64, ASYNC),
         lockstep(CARTPOLE, 64, PUFFER),
-        lockstep(CARTPOLE, 64, BARE, pool=0.70),
-        lockstep(CARTPOLE, 64, ASYNC, num_workers=64, pool=3.5),
+        lockstep(CARTPOLE, 64, BARE),
+        lockstep(CARTPOLE, 64, ASYNC, num_workers=64),
     ],
     "cheetah": [
-        *every_peer(CHEETAH, 16, {ASYNC: {"face": 3.5}, SUBPROC: {"face": 3.5}}),
-        lockstep(CHEETAH, 16, BARE, pool=0.80),
-        lockstep(CHEETAH, 8, PARALLEL, face=5),
+        *every_peer(CHEETAH, 16),
+        lockstep(CHEETAH, 16, BARE),
+        lockstep(CHEETAH, 8, PARALLEL),
     ],
-    "pong": [*every_peer(PONG, 16, {}), lockstep(PONG, 16, BARE, pool=0.85)],
+    "pong": [*every_peer(PONG, 16), lockstep(PONG, 16, BARE)],
     "sleeping": [
         first_ready(16, TORCHRL_POOL, charted=True),
         first_ready(16, PUFFER, charted=True),
-        first_ready(64, BARE, pool=0.87),
-        rollout("sleeping env", SleepingEnv, 128, target=4.5),
-        rollout("20 ms env and policy", partial(SleepingEnv, 0.02, 0.0), 32, target=1.5, policy_seconds=0.02),
+        first_ready(64, BARE),
+        rollout("sleeping env", SleepingEnv, 128),
+        rollout("20 ms env and policy", partial(SleepingEnv, 0.02, 0.0), 32, policy_seconds=0.02),
     ],
     "policy": [
         *policy_rows(CARTPOLE, 64, 128),
@@ -191,10 +189,8 @@ GROUPS = {
         *policy_rows(PONG, 16, 32, False),
     ],
     "batched": [
-        batched("batched CartPole-v1", batches.cartpole, 4096, "itself alone", pool=0.65),
-        batched(
-            "batched CartPole-v1", batches.cartpole, 4096, "itself alone", start=batches.in_workers, pool=0.80
-        ),
+        batched("batched CartPole-v1", batches.cartpole, 4096, "itself alone"),
+        batched("batched CartPole-v1", batches.cartpole, 4096, "itself alone", start=batches.in_workers),
         batched(
             "batched CartPole-v1",
             batches.cartpole,
@@ -202,16 +198,14 @@ GROUPS = {
             CPP.name,
             CPP.needs,
             theirs=partial(batches.at_its_best, partial(batches.cpp, "CartPole-v1")),
-            pool=5,
         ),
-        batched("AtariVectorEnv", batches.atari, 16, "itself alone, two threads", ["ale_py"], pool=0.90),
+        batched("AtariVectorEnv", batches.atari, 16, "itself alone, two threads", ["ale_py"]),
         batched(
             "envpool's HalfCheetah-v4",
             partial(batches.cpp, "HalfCheetah-v4"),
             64,
             "itself alone, two threads",
             CPP.needs,
-            pool=0.85,
         ),
     ],
     "settings": [

@@ -6,7 +6,7 @@ from soaking.env import RAISE, State
 
 INPUT_KEYS = ("env_index", "step_count", "is_init")
 NEXT_KEYS = ("reward", "terminated", "truncated", "done", "restarted")
-MOST_SHOWN = 10
+MAX_SHOWN = 10
 
 
 def states(batch):
@@ -102,5 +102,5 @@ class Verifier:
 
     def _complain(self, text):
         self.bad_rows += 1
-        if len(self.complaints) < MOST_SHOWN:
+        if len(self.complaints) < MAX_SHOWN:
             self.complaints.append(text)

@@ -91,7 +91,7 @@ def test_a_streamed_run_equals_the_list_model(writes, capacity, batches_a_flush)
     with tempfile.TemporaryDirectory() as directory:
         path = Path(directory, "run")
         with (
-            mock.patch.object(_writer, "_MOST_PENDING_BATCHES", batches_a_flush),
+            mock.patch.object(_writer, "_MAX_PENDING_BATCHES", batches_a_flush),
             _writer.RunWriter(path) as run,
         ):
             for moves in writes:

@@ -211,7 +211,7 @@ def test_a_run_is_written_in_bounded_memory_with_frames_once(tmp_path):
 
 
 def test_ctrl_c_at_any_line_of_a_run_keeps_every_finished_append(tmp_path, monkeypatch):
-    monkeypatch.setattr("envpool_svc.replay._writer._MOST_PENDING_BATCHES", 2)
+    monkeypatch.setattr("envpool_svc.replay._writer._MAX_PENDING_BATCHES", 2)
     steps = numbers(6)
     steps["observation"], steps["next", "observation"] = steps["step_count"], steps["step_count"] + 1
     pieces, seen = steps.split(2), set()

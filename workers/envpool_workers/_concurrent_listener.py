@@ -24,8 +24,8 @@ def listen(process: Process, commands: int, make_runner: Callable[[Emit], Concur
     """Serve the descriptor `commands` on an event loop, until told to close or until the pipe ends."""
     envs = len(process.recipe.envs)
     yield_on_waking(envs)
-    if envs // process.inherited.boards >= _MANY_THREADS:
-        system.expect_threads(envs // process.inherited.boards)
+    if envs // process.inherited.slots >= _MANY_THREADS:
+        system.expect_threads(envs // process.inherited.slots)
     asyncio.run(_listen(process, commands, make_runner))
 
 

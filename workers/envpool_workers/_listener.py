@@ -34,14 +34,14 @@ _LOOKS_PER_POLL = 8
 def listen(process: Process, slot: int, commands: int, runner: Runner) -> None:
     """Serve the signals and the descriptor `commands`, until told to close or until the pipe ends."""
     inherited, warnings = process.inherited, process.warnings
-    signals = Signals(inherited.segment, inherited.bell, inherited.boards)
-    tickets = Tickets(process.recipe.envs, inherited.segment, segment.tickets_offset(inherited.boards))
+    signals = Signals(inherited.segment, inherited.wake_fd, inherited.slots)
+    tickets = Tickets(process.recipe.envs, inherited.segment, segment.tickets_offset(inherited.slots))
     memory, command_at, wake_below = signals.memory, signals.commands.start + slot, signals.wake_below
-    poll, seconds = _poller(commands, inherited.bell), process.patience
+    poll, seconds = _poller(commands, inherited.wake_fd), process.patience
     wait = _patient_wait(signals, slot, inherited, poll, seconds) if seconds else None
     # A worker that never polls counts as asleep throughout, and epoll keeps each wake-up for it.
     memory[signals.sleepers.start + slot] = not seconds
-    yield_on_waking(inherited.boards)
+    yield_on_waking(inherited.slots)
     seen, was_signalled, lock, reader = memory[command_at], False, threading.Lock(), wire.Reader()
     finish = None  # It is made once the worker knows its envs.
     unread: deque[tuple[int, int, bytes]] = deque()
@@ -106,7 +106,7 @@ def _patient_wait(
                 shortest_step = began - woke
             steps += 1
             if steps >= STEPS_BETWEEN_MOVES and began - moved > SECONDS_BETWEEN_MOVES:
-                choose_cpu(slot, inherited.boards, inherited.caller, shortest_step)
+                choose_cpu(slot, inherited.slots, inherited.caller, shortest_step)
                 shortest_step, moved, steps = math.inf, began, 0
         if waited < patience:
             while memory[command_at] == seen and not events and perf_counter() - began < patience:

@@ -26,7 +26,7 @@ class Process:
         self.inherited = inherited
         self.sender = sender
         self.has_spoken = False
-        self.patience = patience(inherited.boards)  # Reads files, so forks inherit the answer.
+        self.patience = patience(inherited.slots)  # Reads files, so forks inherit the answer.
         for fd in inherited.descriptors:
             os.set_inheritable(fd, False)
         for stream in (sys.stdout, sys.stderr):

@@ -15,9 +15,9 @@ from envpool_svc.exchange.messages import Logged, Warned
 
 _NUMBER = re.compile(r"0x[0-9a-f]+|[-+]?\d+(?:\.\d*)?(?:e[-+]?\d+)?")
 _NUMBER_LIST = re.compile(r"\s*#(?:[\s,]+#)*\s*")
-_MOST_TEXTS_A_LINE = 32
-_MOST_GROUPS = 1024
-_MOST_CHARACTERS = 10_000
+_MAX_TEXTS_A_LINE = 32
+_MAX_GROUPS = 1024
+_MAX_CHARACTERS = 10_000
 _MAX_PENDING = 10_000
 
 
@@ -81,7 +81,7 @@ class WarningRelay:
             # A process that an env forked has no line to the parent but its standard error.
             self._display(message, category, filename, lineno, file, line)
             return
-        text = str(message)[:_MOST_CHARACTERS]
+        text = str(message)[:_MAX_CHARACTERS]
         is_notice = hasattr(message, NOTICE_MARK)
         group = (text,) if is_notice else self._group((category.__qualname__, filename, str(lineno)), text)
         is_new = group not in self._groups
@@ -100,10 +100,10 @@ class WarningRelay:
         group = (*site, _NUMBER_LIST.sub("#", _NUMBER.sub("#", text)))
         if group in self._groups:
             return group
-        if len(self._groups) >= _MOST_GROUPS:
+        if len(self._groups) >= _MAX_GROUPS:
             return (site[0], "", "", "")
         self._texts[site] = self._texts.get(site, 0) + 1
-        return group if self._texts[site] <= _MOST_TEXTS_A_LINE else (*site, "")
+        return group if self._texts[site] <= _MAX_TEXTS_A_LINE else (*site, "")
 
 
 def _is_from_library(entry: tuple[object, ...]) -> bool:

@@ -5,8 +5,7 @@ from __future__ import annotations
 import importlib
 import os
 
-from envpool_svc.exchange import Layout, Table
-from envpool_svc.exchange import segment as _segment
+from envpool_svc.exchange import Layout, Table, segment
 from envpool_workers._generators import Generators
 from envpool_workers._listener import listen
 from envpool_workers._process import Process
@@ -21,8 +20,8 @@ def work(process: Process, slot: int, commands: int, factories: Factories | None
 
     def map_table(layout: Layout, envs: range) -> Table:
         held = recipe.envs
-        offset = _segment.table_offset(inherited.boards, held)
-        memory = _segment.map_range(inherited.segment, offset, layout.nbytes(len(held)))
+        offset = segment.table_offset(inherited.slots, held)
+        memory = segment.map_range(inherited.segment, offset, layout.nbytes(len(held)))
         table = Table.allocate(layout.stored, (len(held),), memory)
         return table.part(slice(envs.start - held.start, envs.stop - held.start))
 
@@ -31,7 +30,7 @@ def work(process: Process, slot: int, commands: int, factories: Factories | None
         for module in recipe.imports:
             importlib.import_module(module)
 
-    board = _segment.map_boards(inherited.segment, inherited.boards)[slot]
+    status = segment.map_statuses(inherited.segment, inherited.slots)[slot]
     factories = factories or Factories.from_recipe(recipe, process.world)
     seed = Generators(process.world.seeds, (recipe.envs.start, process.sender)).seed
     if timeouts := recipe.concurrent:
@@ -42,9 +41,9 @@ def work(process: Process, slot: int, commands: int, factories: Factories | None
             process,
             commands,
             lambda emit: concurrent.ConcurrentRunner(
-                factories, board, emit, map_table, timeouts, prepare, seed
+                factories, status, emit, map_table, timeouts, prepare, seed
             ),
         )
     else:
-        listen(process, slot, commands, Runner(factories, board, process.send, map_table, prepare, seed))
-    board[_segment.PHASE] = _segment.EXIT
+        listen(process, slot, commands, Runner(factories, status, process.send, map_table, prepare, seed))
+    status[segment.PHASE] = segment.EXIT

@@ -7,7 +7,7 @@ import struct
 from typing import NamedTuple
 
 LAUNCH = struct.Struct("<II")
-"""A request to the fork server: the worker's board, and the id that it signs its packets with."""
+"""A request to the fork server: the worker's slot, and the id that it signs its packets with."""
 
 
 class Inherited(NamedTuple):
@@ -17,8 +17,8 @@ class Inherited(NamedTuple):
     segment: int
     recipe: int
     stacks: int
-    bell: int
-    boards: int
+    wake_fd: int
+    slots: int
     caller: int  # The pid of the process that owns the pool.
 
     @property

@@ -15,8 +15,7 @@ from time import monotonic
 from typing import Any
 
 from envpool_svc.config import Options
-from envpool_svc.exchange import segment as _segment
-from envpool_svc.exchange import wire
+from envpool_svc.exchange import segment, wire
 from envpool_svc.exchange.messages import Close, Exited, Logged, Started, Stuck
 from envpool_svc.relays import OutputRelay, Printer
 from envpool_svc.transports._base import Death, Event
@@ -33,7 +32,7 @@ _MAX_STACKS = 3
 _EXIT_REPORT_SECONDS = 0.5
 _KILL_REPORT_SECONDS = 5.0
 _CLOSE_BUSY_SECONDS = 2.0
-_CLOSING = (_segment.CLOSE, _segment.EXIT)
+_CLOSING = (segment.CLOSE, segment.EXIT)
 
 
 class _Process:
@@ -81,8 +80,8 @@ class Processes:
         self._keeps_readers = needs_readers()
         self._variables = _tree.environment(options.threads_per_worker)
         self._directory = os.getcwd()
-        self._boards = _segment.map_boards(inherited.segment, len(shares))
-        self._watchdog = Watchdog(self._boards, options.start_timeout, options.step_timeout)
+        self._statuses = segment.map_statuses(inherited.segment, len(shares))
+        self._watchdog = Watchdog(self._statuses, options.start_timeout, options.step_timeout)
         self._tree: _tree.Tree | None = None
         self._clock = JobClock()
         self._is_closing = False
@@ -97,7 +96,7 @@ class Processes:
         self.current[worker] = process
         self.alive[process.sender] = process
         self._unlaunched.append(process)
-        self._boards[worker][_segment.PHASE] = _segment.IDLE
+        self._statuses[worker][segment.PHASE] = segment.IDLE
         if self._tree is None:
             self._tree = _tree.Tree(
                 self._options.start_method,
@@ -196,7 +195,7 @@ class Processes:
             if deadline is not None and monotonic() >= deadline:
                 return events
             for process in list(self.alive.values()):
-                if process.is_built or self._boards[process.worker][_segment.PHASE] == _segment.FACTORY:
+                if process.is_built or self._statuses[process.worker][segment.PHASE] == segment.FACTORY:
                     process.outbox.send(wire.message_packets(0, Close()))
                 else:
                     self._release(process)
@@ -205,7 +204,7 @@ class Processes:
             self._end_tree()
             for process in self.current:
                 self._release(process)
-            self._boards.clear()
+            self._statuses.clear()
         return events
 
     def _ask_for_launches(self) -> None:
@@ -264,15 +263,15 @@ class Processes:
             self._tree = None
 
     def _doing(self, process: _Process) -> tuple[str, int | None]:
-        board = self._boards[process.worker]
-        phase = int(board[_segment.PHASE])
-        if phase == _segment.EXIT:
+        status = self._statuses[process.worker]
+        phase = int(status[segment.PHASE])
+        if phase == segment.EXIT:
             return "exit", None
-        if phase == _segment.IDLE:
+        if phase == segment.IDLE:
             return ("idle" if process.is_built else "import"), None
         # A worker whose envs wait side by side shows -1 while several are busy.
-        row = int(board[_segment.ENV])
-        return _segment.PHASE_NAMES[phase], None if row < 0 else self._shares[process.worker][row]
+        row = int(status[segment.ENV])
+        return segment.PHASE_NAMES[phase], None if row < 0 else self._shares[process.worker][row]
 
     def _bury(self, process: _Process, death: Death) -> None:
         process.death = death
@@ -291,20 +290,18 @@ class Processes:
         seen, since = None, 0.0
         while self.alive:
             events += receive()
-            boards = [self._boards[process.worker] for process in self.alive.values()]
-            closing = [
-                (b[_segment.PHASE], b[_segment.SINCE]) for b in boards if b[_segment.PHASE] in _CLOSING
-            ]
+            statuses = [self._statuses[process.worker] for process in self.alive.values()]
+            closing = [(s[segment.PHASE], s[segment.SINCE]) for s in statuses if s[segment.PHASE] in _CLOSING]
             patience = self._options.close_seconds if closing else _CLOSE_BUSY_SECONDS
             if deadline is not None:
                 if monotonic() >= deadline:
                     return
-            elif (len(boards), closing) != seen:
-                seen, since = (len(boards), closing), self._clock.now()
+            elif (len(statuses), closing) != seen:
+                seen, since = (len(statuses), closing), self._clock.now()
             elif self._clock.now() - since > patience:
                 for count, process in enumerate(list(self.alive.values())):
                     stack = _tree.python_stack(process.pid, self._stacks) if process.pid and not count else ""
-                    is_closing = self._boards[process.worker][_segment.PHASE] in _CLOSING
+                    is_closing = self._statuses[process.worker][segment.PHASE] in _CLOSING
                     self._bury(
                         process, _causes.not_closed(patience, is_closing, stack, *self._doing(process))
                     )

@@ -37,7 +37,7 @@ class JobClock:
 
 @dataclass
 class _Stall:
-    stamp: tuple[float, float]  # From the board. It changes with every call into an env.
+    stamp: tuple[float, float]  # From the status. It changes with every call into an env.
     first_seen: float
     watched: float = 0.0  # The part of it that the parent spent waiting.
     grace: float = 0.0
@@ -45,16 +45,16 @@ class _Stall:
 
 
 class Watchdog:
-    """Compares the boards from one check to the next.
+    """Compares the statuses from one check to the next.
 
-    Time counts from when the parent first saw a worker stand still while it owed an answer. That
+    Time counts from when the parent first saw a worker stand still while an answer was pending. That
     costs the workers nothing, and also catches one that was stopped before it took up its command.
     """
 
     def __init__(
-        self, boards: Sequence[memoryview[float]], start_timeout: float | None, step_timeout: float | None
+        self, statuses: Sequence[memoryview[float]], start_timeout: float | None, step_timeout: float | None
     ) -> None:
-        self._boards = boards
+        self._statuses = statuses
         self._start_timeout = start_timeout
         self._step_timeout = step_timeout
         self._stalls: dict[int, _Stall] = {}
@@ -67,13 +67,13 @@ class Watchdog:
         before, self._stalls = self._stalls, {}
         gap, self._checked = min(now - self._checked, _LONGEST_GAP_SECONDS), now
         for worker in owing:
-            board = self._boards[worker]
-            stall, stamp = before.get(worker), (board[SINCE], board[ENV])
+            status = self._statuses[worker]
+            stall, stamp = before.get(worker), (status[SINCE], status[ENV])
             if stall is None or stall.stamp != stamp:
                 self._stalls[worker] = _Stall(stamp, now)
                 continue
             self._stalls[worker] = before.pop(worker)
-            building = board[PHASE] in (IMPORT, FACTORY)
+            building = status[PHASE] in (IMPORT, FACTORY)
             name = "start_timeout" if building else "step_timeout"
             limit = self._start_timeout if building else self._step_timeout
             allowed = limit or max(_LEAST_LATE_SECONDS, _LATE_FACTOR * self._longest)

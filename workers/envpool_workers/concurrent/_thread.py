@@ -11,7 +11,7 @@ from collections.abc import Awaitable, Callable
 from typing import Any, NamedTuple
 
 from envpool_svc.exchange.messages import Close, Raised
-from envpool_svc.exchange.segment import BOARD_BYTES, PHASE, PHASE_NAMES
+from envpool_svc.exchange.segment import PHASE, PHASE_NAMES, STATUS_BYTES
 from envpool_workers.awaiting import this_thread
 from envpool_workers.stepping import Runner
 
@@ -49,7 +49,7 @@ class EnvThread:
         self, env: int, make_runner: Callable[[Any, Any], Runner], finish: Callable[[Result], None]
     ) -> None:
         self.env, self._finish = env, finish
-        self.status = memoryview(bytearray(BOARD_BYTES)).cast("d")
+        self.status = memoryview(bytearray(STATUS_BYTES)).cast("d")
         self.before: list[Any] = []
         self._loop = asyncio.get_running_loop()
         self._messages: list[Any] = []
