@@ -8,12 +8,12 @@ from typing import Any
 
 import numpy as np
 import torch
-from tensordict.nn.probabilistic import interaction_type, set_interaction_type
 
 from envpool_svc.common import notice, numbered, plain, unpickle
 from envpool_svc.errors import EnvPoolError
 from envpool_svc.exchange import Layout, Rows, Table
 from envpool_svc.rollouts._actor import Actor
+from envpool_svc.rollouts._modes import Modes
 from envpool_svc.rollouts._shipping import ShippedPolicy, state_of
 from envpool_svc.tensors import Held, Inputs, LeafStore, Leaves, Outputs, flat_key
 
@@ -39,8 +39,7 @@ class PolicyAgent:
 
     def __init__(self, policy: ShippedPolicy, checks: bytes, carried: Leaves) -> None:
         self._shipped, self._checks, self._first_carried = policy, checks, to_arrays(carried)
-        # TorchRL's policies read from this global whether to sample their actions or to take the mode.
-        self._interaction = interaction_type()
+        self._modes = Modes.current()
 
     def start(self, layout: Layout, table: Table, rollout: Table, envs: range, steps: int) -> None:
         self._all_rows = np.arange(len(envs))
@@ -58,7 +57,7 @@ class PolicyAgent:
         schema, checks = unpickle(self._checks)
         inputs = Inputs(layout, schema, checks, envs, _CPU)
         self._actor = Actor(
-            inputs, outputs, None, functools.partial(_call, policy, self._interaction, envs), self._carried
+            inputs, outputs, None, functools.partial(_call, self._modes.wrap(policy), envs), self._carried
         )
         self._actions = [table[field.key] for field in layout.actions]
         # A root that fits its column of the rollout goes straight there. Any other is sent at the end.
@@ -94,14 +93,11 @@ class PolicyAgent:
         self._carried.put(self._all_rows, saved[1])
 
 
-def _call(policy: Any, interaction: Any, envs: range, batch: Any) -> Any:
+def _call(policy: Any, envs: range, batch: Any) -> Any:
     was_enabled = torch.is_grad_enabled()
     torch.set_grad_enabled(False)
     try:
-        if interaction is None:
-            return policy(batch)
-        with set_interaction_type(interaction):
-            return policy(batch)
+        return policy(batch)
     except (Exception, SystemExit) as error:
         raise _failure("raised", error, envs) from error
     finally:

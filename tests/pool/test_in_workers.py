@@ -151,6 +151,26 @@ def test_the_policy_is_taken_as_it_is_at_the_call(pool, monkeypatch):
     assert torch.is_grad_enabled()
 
 
+def test_the_callers_default_dtype_and_autocast_hold_for_the_policy(pool):
+    def policy(td):
+        td["action"] = torch.zeros(len(td), dtype=torch.int64)
+        td["made"] = torch.ones(len(td), 1)
+        td["product"] = torch.ones(len(td), 2, dtype=torch.float32) @ torch.ones(2, 2, dtype=torch.float32)
+        return td
+
+    def dtypes():
+        batch = pool.rollout(2, policy, in_workers=True)
+        return batch["made"].dtype, batch["product"].dtype
+
+    torch.set_default_dtype(torch.float64)
+    try:
+        with torch.autocast("cpu", torch.bfloat16):
+            assert dtypes() == (torch.float64, torch.bfloat16)
+    finally:
+        torch.set_default_dtype(torch.float32)
+    assert dtypes() == (torch.float32, torch.float32)
+
+
 def test_what_a_policy_changes_in_itself_stays_there_with_one_warning(pool):
     norm, rng = torch.nn.BatchNorm1d(3), np.random.default_rng(0)
 
