@@ -14,6 +14,7 @@ from tests.processes import ROOT
 
 SCRIPT = ROOT / "scripts" / "soak.py"
 FAULTS = {"kill", "raise", "interrupt", "pause", "stop", "server_kill"}
+MODES = {"first_ready", "in_workers", "stream", "episodes", "checkpoint"}
 
 
 @pytest.fixture(scope="module")
@@ -34,12 +35,15 @@ def test_a_short_soak_survives_every_kind_of_fault():
     assert report["kills_survived"] == report["kills"] >= 3
     assert report["transitions"] > report["marked_transitions"] > 0
     assert report["growth"]["processes"] == 0
+    assert report["transitions_by_mode"].keys() == MODES and all(report["transitions_by_mode"].values())
 
 
 @pytest.fixture(scope="module")
 def recorded(soak):
     """A verifier, and a true step that it has yet to see: row 0 is ordinary, and row 1 was lost."""
-    verifier, actions = soak.Verifier(), [7, soak.RAISE]
+    from soaking.env import RAISE
+
+    verifier, actions = soak.Verifier(), [7, RAISE]
     with AsyncEnvPool(soak.CountingEnv, 1, num_envs=2, max_restarts=1) as pool:
         verifier.reset(pool.reset(seed=0))
         verifier.sent([0, 1], actions)
@@ -79,6 +83,36 @@ def test_a_mark_on_an_env_that_was_not_lost_is_a_bad_row(recorded):
     following["observation"] = torch.cat([following["observation"][:1], transition["observation"][1:]])
     verifier.received(transition, following)
     assert verifier.bad_rows == 1 and verifier.complaints[0].startswith("env 1: next input has observation")
+
+
+def test_a_rollout_passes_only_in_its_place(soak):
+    verifier = soak.Verifier()
+    with AsyncEnvPool(soak.CountingEnv, 1, num_envs=2, max_restarts=9) as pool:
+        verifier.reset(pool.reset(seed=0))
+        first, second = (pool.rollout(7, in_workers=True) for _ in range(2))
+    saved = verifier.state_dict()
+    verifier.rollout(first, 7, None)
+    verifier.rollout(second, 7, None)
+    assert (verifier.transitions, verifier.bad_rows) == (28, 0)
+    # A pool whose load did nothing would go on with later rows than the saved ones.
+    verifier.load_state_dict(saved)
+    verifier.rollout(second, 7, None)
+    assert verifier.bad_rows == 14
+
+
+def test_an_episode_passes_only_whole_and_for_its_own_task(soak):
+    with AsyncEnvPool(soak.CountingEnv, 1, max_restarts=1) as pool:
+        (episode,) = pool.episodes(lambda batch: [7], [{"episode": 40}])
+    for batch, task, actions, is_right in [
+        (episode, 40, [7] * 5, True),
+        (episode, 42, [7] * 5, False),
+        (episode, 40, [7, 7, 8, 7, 7], False),
+        (episode[1:], 40, [7] * 4, False),
+        (episode[:-1], 40, [7] * 4, False),
+    ]:
+        verifier = soak.Verifier()
+        verifier.episode(batch, task, actions)
+        assert (verifier.bad_rows == 0) == is_right
 
 
 def test_a_bad_row_fails_the_run(soak, monkeypatch, capsys, caplog):

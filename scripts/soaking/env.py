@@ -38,6 +38,11 @@ class State(NamedTuple):
         return self._replace(episode=self.episode + 1, count=0, action=-1)
 
 
+def follow_observation(batch):
+    """A policy whose action the verifier can work out again. About one in a thousand is RAISE."""
+    return batch["observation", "numbers"][..., -1] % (RAISE + 1)
+
+
 class CountingEnv(gymnasium.Env):
     """Observes its State, partly through shared memory and partly through the side channel."""
 
@@ -51,6 +56,8 @@ class CountingEnv(gymnasium.Env):
     def reset(self, *, seed=None, options=None):
         super().reset(seed=seed)
         self.state = self.state.next_episode()
+        if options:
+            self.state = self.state._replace(episode=options["episode"], pid=os.getpid())
         return self.state.observation(), {}
 
     def step(self, action):

@@ -26,6 +26,11 @@ def rows(batch, *keys):
     return [dict(zip(columns, values, strict=True)) for values in zip(*columns.values(), strict=True)]
 
 
+def steps_of(batch):
+    """Return the root and the `next` of each transition."""
+    return list(zip(rows(batch, *INPUT_KEYS, "action"), rows(batch["next"], *NEXT_KEYS), strict=True))
+
+
 def input_row(state):
     return {
         "observation": state,
@@ -45,12 +50,14 @@ class Verifier:
     def __init__(self):
         self.current = {}
         self.in_flight = {}
+        self._lost = set()  # These envs were marked, and their replacements have not been seen yet.
         self.transitions = self.marked = self.bad_rows = 0
         self.complaints = []
 
     def reset(self, batch):
         """Take the input batch of a reset of all envs."""
         self.in_flight.clear()
+        self._lost.clear()
         for env, row in enumerate(rows(batch, *INPUT_KEYS)):
             self.current[env] = state = self._beginning(env, row["observation"])
             self._judge(env, {"reset": (row, input_row(state))})
@@ -60,30 +67,74 @@ class Verifier:
 
     def received(self, transition, following):
         """Take what `recv` returned."""
-        roots, afters = rows(transition, *INPUT_KEYS, "action"), rows(transition["next"], *NEXT_KEYS)
-        for root, after, then in zip(roots, afters, rows(following, *INPUT_KEYS), strict=True):
-            self.transitions += 1
+        for (root, after), then in zip(steps_of(transition), rows(following, *INPUT_KEYS), strict=True):
             env = root["env_index"]
-            if env not in self.in_flight:
+            if env in self.in_flight:
+                self._step(env, self.in_flight.pop(env), root, after, then)
+            else:
                 self._complain(f"env {env}: a transition that was not in flight")
-                continue
-            before, action = self.current[env], self.in_flight.pop(env)
-            if is_lost := after["restarted"] or action == RAISE:
-                self.marked += after["restarted"]
-                last, reward, terminated, truncated = before, 0.0, False, True
+
+    def rollout(self, batch, steps, policy):
+        """Take a rollout of all envs. The env repeats each action, so even a random one is checked."""
+        if batch.shape != (len(self.current), steps):
+            self._complain(f"a rollout of {steps} steps has the shape {list(batch.shape)}")
+            return
+        for env, own in enumerate(batch.unbind(0)):
+            actions = (policy(own) if policy else own["action"]).tolist()
+            for action, (root, after) in zip(actions, steps_of(own), strict=True):
+                self._step(env, action, root, after)
+
+    def episode(self, batch, number, actions):
+        """Take the episode whose task was `number`, and for which the policy gave `actions`."""
+        steps = steps_of(batch)
+        env, seen = steps[0][0]["env_index"], steps[0][0]["observation"]
+        self._lost.discard(env)
+        self.current[env] = self._beginning(env, seen)._replace(episode=number)
+        for action, (root, after) in zip(actions, steps, strict=False):
+            self._step(env, action, root, after)
+        if [after["done"] for _, after in steps] != [False] * (len(actions) - 1) + [True]:
+            self._complain(f"env {env}: an episode of {len(steps)} rows does not end at step {len(actions)}")
+
+    def played(self, task_indices, tasks):
+        """Take the tasks of all episodes of one call."""
+        if sorted(task_indices) != list(range(tasks)):
+            self._complain(f"{tasks} tasks gave the episodes {sorted(task_indices)}")
+
+    def state_dict(self):
+        return dict(self.current), set(self._lost)
+
+    def load_state_dict(self, state):
+        self.current, self._lost = state
+
+    def _step(self, env, action, root, after, then=None):
+        """Judge one transition, and the next input if that came with it."""
+        self.transitions += 1
+        before = self.current[env]
+        if env in self._lost:
+            self._lost.remove(env)
+            before = self._beginning(env, root["observation"], unlike=before.life)
+        if is_lost := after["restarted"] or action == RAISE:
+            self.marked += after["restarted"]
+            last, reward, terminated, truncated = before, 0.0, False, True
+            if then:
                 state = self._beginning(env, then["observation"], unlike=before.life)
             else:
-                last, reward, terminated, truncated = before.stepped(action)
-                state = last.next_episode() if terminated or truncated else last
-            outcome = (reward, terminated, truncated, terminated or truncated, is_lost)
-            parts = {
-                "root": (root, input_row(before) | {"action": action}),
-                "next": (after, {"observation": last, **dict(zip(NEXT_KEYS, outcome, strict=True))}),
-                "next input": (then, input_row(state)),
-            }
-            self._judge(env, parts)
+                state = before
+                self._lost.add(env)
+        else:
+            last, reward, terminated, truncated = before.stepped(action)
+            state = last.next_episode() if terminated or truncated else last
+        outcome = (reward, terminated, truncated, terminated or truncated, is_lost)
+        parts = {
+            "root": (root, input_row(before) | {"action": action}),
+            "next": (after, {"observation": last, **dict(zip(NEXT_KEYS, outcome, strict=True))}),
+        }
+        if then:
+            parts["next input"] = (then, input_row(state))
             # Going on from what was seen keeps one fault from counting on every later step.
-            self.current[env] = then["observation"] or state
+            state = then["observation"] or state
+        self._judge(env, parts)
+        self.current[env] = state
 
     def _beginning(self, env, seen, unlike=None):
         """Return the first state of an episode, with the life and pid that only `seen` can tell."""
