@@ -69,12 +69,12 @@ def drive(
 
 
 def drive_in_workers(
-    pool: AsyncEnvPool, policy: Policy | None, steps: int, by_step: bool
+    pool: AsyncEnvPool, policy: Policy | None, steps: int, by_step: bool, longest: int = _MAX_ROLLOUT_STEPS
 ) -> Iterator[TensorDict]:
     """Yield the transitions of exactly `steps` env steps, as whole rollouts or one step at a time."""
     rounds, rest = divmod(steps, pool.num_envs)
     step_bytes = pool.schema.to_dict()["segment_bytes"]
-    length, carried = min(max(_ROLLOUT_BYTES // step_bytes, 1), _MAX_ROLLOUT_STEPS), None
+    length, carried = min(max(_ROLLOUT_BYTES // step_bytes, 1), longest), None
     outcomes = [field.key[1:] for field in pool._engine.layout.outcomes]
     while rounds:
         try:

@@ -21,13 +21,13 @@ _SETTINGS = (
 def open_pool(options: argparse.Namespace, rendering: int = 0, **overrides: Any) -> AsyncEnvPool:
     """Return a pool with each setting that `options` has, whose first `rendering` envs can render."""
     settings = {name: getattr(options, name) for name in _SETTINGS if name in options} | overrides
-    source = Source.of_env(options.env, options.batched)
+    source = Source.of_env(options.env, settings["batched"])
     num_envs = settings["num_envs"] or settings["num_workers"] or 1
     limits.require("envs", num_envs, limits.ENVS)
     factories = [Factory(source, renders=True)] * min(rendering, num_envs)
     factories += [Factory(source)] * (num_envs - len(factories))
     try:
-        if options.batched:
+        if settings["batched"]:
             settings["num_envs"] = num_envs
             return AsyncEnvPool(Factory(source), **settings)
         return AsyncEnvPool(factories, **settings)

@@ -48,16 +48,29 @@ class Search:
         self.skipped: dict[Setting, str] = {}
         self._cpus, self._max_workers = cpus, max_workers
         self._max_envs, self._num_envs = max_envs, num_envs
+        self._start: Setting | None = None
+        self._in_workers = False
+
+    def branch(self, in_workers: bool) -> Search:
+        """Return a search for another mode, which starts from the best pool of this one."""
+        search = Search(self._cpus, self._max_workers, self._max_envs, self._num_envs)
+        workers, envs, _ = self.best().setting
+        if in_workers:
+            workers = max(workers, min(self._cpus, _GROWTH))
+        search._start, search._in_workers = self._allowed(workers, 1, envs=envs), in_workers
+        return search
 
     def next(self, seconds: float, memory_bytes: int) -> Setting | None:
         """Return an untried setting that should fit in `seconds` and `memory_bytes`, if there is one."""
         if not self.trials:
-            return self._allowed(self._cpus if self._num_envs else 1, 1)
+            return self._start or self._allowed(self._cpus if self._num_envs else 1, 1)
         tried = {trial.setting for trial in self.trials}
         to_beat = self.best().steps_per_second if len(self.trials) > _OPENING else 0
         quickest_step = min(trial.step_seconds for trial in self.trials)
         for near, setting in self._candidates():
             if setting in tried or setting in self.skipped:
+                continue
+            if self._in_workers and (setting.min_get or not setting.num_workers):
                 continue
             # No pool beats its workers all stepping without a pause.
             if max(setting.num_workers, 1) < to_beat * quickest_step:
@@ -79,11 +92,15 @@ class Search:
         close = [trial for trial in self.trials if trial.steps_per_second >= fastest * (1 - _TIE)]
         return min(close, key=lambda trial: (trial.setting.min_get is not None, trial.setting[:2]))
 
+    def beats(self, other: Search) -> bool:
+        """Return whether this search's best is clearly faster than the other's."""
+        return self.best().steps_per_second * (1 - _TIE) > other.best().steps_per_second
+
     def _candidates(self) -> Iterator[tuple[Trial, Setting]]:
         ranked = sorted(self.trials, key=lambda trial: -trial.steps_per_second)
         first = self.trials[0]
         # Whether processes pay at all is the first question, so both ends are always tried.
-        for workers in (min(self._cpus, _GROWTH), 0):
+        for workers in () if self._start else (min(self._cpus, _GROWTH), 0):
             yield first, self._allowed(workers, _GROWTH)
         for trial in ranked:
             for setting in self._neighbours(trial):

@@ -7,23 +7,26 @@ import os
 import sys
 from pathlib import Path
 from time import perf_counter
-from typing import Any
+from typing import Any, NamedTuple
 
 import psutil
 
 from envpool_svc.cli._opening import describe, open_pool
-from envpool_svc.cli._outcome import Outcome
-from envpool_svc.cli._progress import progress
+from envpool_svc.cli._outcome import Failure, Outcome, WrongCall
+from envpool_svc.cli._progress import Update, progress
 from envpool_svc.cli._search import Search, Setting, Trial
 from envpool_svc.cli._sources import Source
 from envpool_svc.cli._warnings import Warnings
-from envpool_svc.common import size, table
-from envpool_svc.errors import LimitError
+from envpool_svc.common import plain, size, table
+from envpool_svc.errors import EnvPoolError, LimitError
 from envpool_svc.exchange.machine import available_memory, usable_cpus
 
 _DEFAULT_MAX_WORKERS = 64
 _TRIALS_A_BUDGET = 30
 _WARM_UP_SHARE = 0.2
+# Each further mode starts from the best pool so far, so it needs only this share of the budget.
+_MODE_SHARE = 0.2
+_ROLLOUTS_PER_TRIAL, _MAX_ROLLOUT_STEPS = 4, 128
 # The learner needs memory too, and envs grow as they run.
 _MEMORY_SHARE = 0.5
 _LEFT_OUT = {
@@ -31,87 +34,172 @@ _LEFT_OUT = {
     "memory": "Larger pools were left out, since they would take over half of the free memory.",
     "limit": "Larger pools were refused, for lack of memory or file descriptors.",
 }
+_CONDITIONS = {
+    "batched": "if the id's vector entry point is the task that you want",
+    "in_workers": "if the policy can run in the workers",
+}
+
+
+class _Mode(NamedTuple):
+    """How a pool's envs are built and stepped. Each mode has a search of its own."""
+
+    name: str
+    batched: bool
+    in_workers: bool
 
 
 def tune(options: argparse.Namespace, outcome: Outcome, warnings: Warnings) -> None:
-    """Time pool settings until the budget is spent, and report them with the one to use."""
-    cpus = usable_cpus()
-    most = max(_DEFAULT_MAX_WORKERS, cpus) if options.max_workers is None else options.max_workers
-    search = Search(cpus, most, options.max_envs, options.num_envs)
+    """Time pool settings until the budget is spent, and report them with the ones to use."""
     with progress("Loading torch") as update:
         from envpool_svc.cli._driving import load_policy
 
-        policy = load_policy(options.policy, seed=0)
-        began, window = perf_counter(), options.seconds / _TRIALS_A_BUDGET
+        _Tuner(options, load_policy(options.policy, seed=0), outcome, warnings, update).run()
+
+
+class _Tuner:
+    """Searches step by step first, since any program can use that result, and then in the other modes."""
+
+    def __init__(
+        self, options: argparse.Namespace, policy: Any, outcome: Outcome, warnings: Warnings, update: Update
+    ) -> None:
+        self._options, self._policy = options, policy
+        self._outcome, self._warnings, self._update = outcome, warnings, update
+        cpus = usable_cpus()
+        most = max(_DEFAULT_MAX_WORKERS, cpus) if options.max_workers is None else options.max_workers
+        self._first = Search(cpus, most, options.max_envs, options.num_envs)
+        self._searches: dict[_Mode, Search] = {}
+        self._notes: list[str] = []
+        self._began, self._window = perf_counter(), options.seconds / _TRIALS_A_BUDGET
+
+    def run(self) -> None:
+        options, others = self._options, []
+        # Only an id can have a vector entry point, and only a worker finds out whether it does.
+        if not options.batched and not Source.of_env(options.env).module:
+            others.append(_Mode("batched", batched=True, in_workers=False))
+        if options.max_workers != 0:
+            others.append(_Mode("in_workers", options.batched, in_workers=True))
+        self._search(_Mode("", options.batched, in_workers=False), self._first, len(others))
+        while others:
+            mode = others.pop(0)
+            if self._first.best().startup_seconds > self._seconds_left(0):
+                self._notes.append(_LEFT_OUT["time"])
+                break
+            try:
+                self._search(mode, self._first.branch(mode.in_workers), len(others))
+            except (EnvPoolError, Failure, WrongCall) as error:
+                self._searches.pop(mode)
+                reason = str(error.__cause__ or error).partition("\n")[0]
+                self._notes.append(plain(f"{mode.name}=True was left out: {reason}"))
+        _sum_up(options, self._searches, self._notes, self._outcome)
+
+    def _seconds_left(self, later_modes: int) -> float:
+        budget = self._options.seconds * (1 - later_modes * _MODE_SHARE)
+        return self._began + budget - self._window - perf_counter()
+
+    def _search(self, mode: _Mode, search: Search, later_modes: int) -> None:
+        self._searches[mode] = search
         while setting := search.next(
-            began + options.seconds - window - perf_counter(), int(available_memory() * _MEMORY_SHARE)
+            self._seconds_left(later_modes), int(available_memory() * _MEMORY_SHARE)
         ):
             best = f"best {search.best().steps_per_second:,.0f}/s" if search.trials else ""
-            fraction = (perf_counter() - began) / options.seconds
-            update(describe(setting.num_envs, setting.num_workers), fraction, best)
+            fraction = (perf_counter() - self._began) / self._options.seconds
+            self._update(f"{describe(setting.num_envs, setting.num_workers)} {mode.name}", fraction, best)
             try:
-                search.trials.append(_try(options, setting, policy, window, warnings))
+                search.trials.append(self._try(mode, setting))
             except LimitError:
                 if not search.trials:
                     raise
                 search.skipped[setting] = "limit"
-            _sum_up(options, search, outcome)
-        _sum_up(options, search, outcome)
+            _sum_up(self._options, self._searches, self._notes, self._outcome)
+
+    def _try(self, mode: _Mode, setting: Setting) -> Trial:
+        from envpool_svc.cli._driving import drive, drive_in_workers
+
+        options, policy, window = self._options, self._policy, self._window
+        # In this process, the envs' memory is what comes on top of torch's.
+        baseline = 0 if setting.num_workers else psutil.Process().memory_info().rss
+        began = perf_counter()
+        timeout = options.step_timeout if setting.num_workers else None
+        arguments = _arguments(options, mode, setting)
+        with open_pool(options, **arguments, step_timeout=timeout, extra_keys="carry") as pool:
+            batch = pool.reset(seed=0)
+            if mode.in_workers:
+                # A rollout cannot be cut short, so it must be a small part of the trial.
+                rounds = self._first.best().steps_per_second * window / setting.num_envs
+                length = min(max(int(rounds / _ROLLOUTS_PER_TRIAL), 1), _MAX_ROLLOUT_STEPS)
+                transitions = drive_in_workers(pool, policy, sys.maxsize, by_step=False, longest=length)
+            else:
+                transitions = drive(pool, batch, policy, sys.maxsize, setting.min_get)
+            startup = perf_counter() - began
+            for seconds in (window * _WARM_UP_SHARE, window):
+                pool.stats(reset=True)
+                # Counted here, since the stats also count steps that have finished but were not received.
+                began, steps = perf_counter(), 0
+                while steps < setting.num_envs or perf_counter() < began + seconds:
+                    steps += _count_steps(next(transitions), mode)
+                elapsed = perf_counter() - began
+            stats = pool.stats()
+            memory = psutil.Process().memory_info().rss - baseline if baseline else stats.memory_bytes
+            self._warnings.count(pool.warnings)
+        cpu = sum(worker.cpu_seconds or 0 for worker in stats.workers)
+        return Trial(
+            setting,
+            steps_per_second=steps / elapsed,
+            memory_bytes=max(memory, 0),
+            startup_seconds=startup,
+            step_seconds=sum(env.step_seconds for env in stats.envs) / setting.num_envs,
+            busy=cpu / elapsed / len(stats.workers),
+        )
 
 
-def _try(
-    options: argparse.Namespace, setting: Setting, policy: Any, window: float, warnings: Warnings
-) -> Trial:
-    from envpool_svc.cli._driving import drive
-
-    # In this process, the envs' memory is what comes on top of torch's.
-    baseline = 0 if setting.num_workers else psutil.Process().memory_info().rss
-    began = perf_counter()
-    layout = {"num_workers": setting.num_workers, "num_envs": setting.num_envs}
-    timeout = options.step_timeout if setting.num_workers else None
-    with open_pool(options, **layout, step_timeout=timeout, extra_keys="carry") as pool:
-        transitions = drive(pool, pool.reset(seed=0), policy, sys.maxsize, setting.min_get)
-        startup = perf_counter() - began
-        for seconds in (window * _WARM_UP_SHARE, window):
-            pool.stats(reset=True)
-            # Counted here, since the stats also count steps that have finished but were not received.
-            began, steps = perf_counter(), 0
-            while steps < setting.num_envs or perf_counter() < began + seconds:
-                steps += len(next(transitions))
-            elapsed = perf_counter() - began
-        stats = pool.stats()
-        memory = psutil.Process().memory_info().rss - baseline if baseline else stats.memory_bytes
-        warnings.count(pool.warnings)
-    cpu = sum(worker.cpu_seconds or 0 for worker in stats.workers)
-    return Trial(
-        setting,
-        steps_per_second=steps / elapsed,
-        memory_bytes=max(memory, 0),
-        startup_seconds=startup,
-        step_seconds=sum(env.step_seconds for env in stats.envs) / setting.num_envs,
-        busy=cpu / elapsed / len(stats.workers),
-    )
+def _count_steps(transitions: Any, mode: _Mode) -> int:
+    """Count the rows, but for those in which a batched env only reset."""
+    skipped = transitions.get(("next", "skipped"), None) if mode.batched else None
+    return transitions.numel() - (0 if skipped is None else int(skipped.sum()))
 
 
-def _sum_up(options: argparse.Namespace, search: Search, outcome: Outcome) -> None:
-    best = search.best()
-    ranked = sorted(search.trials, key=lambda trial: -trial.steps_per_second)
-    rows = [["", "workers", "envs", "min_get", "steps/s", "workers' memory", "start-up"]]
-    width = len(f"{ranked[0].steps_per_second:,.0f}")
-    for trial in ranked:
-        workers, envs, min_get = trial.setting
-        rate = f"{trial.steps_per_second:>{width},.0f}"
-        memory = size(trial.memory_bytes) if workers else "-"
-        cells = [workers, envs, min_get or "lockstep", rate, memory, f"{trial.startup_seconds:.2f} s"]
-        rows.append(["*" if trial is best else "", *map(str, cells)])
-    notes = sorted({_LEFT_OUT[reason] for reason in search.skipped.values()})
-    if best is not ranked[0]:
-        notes.append("* is the simplest setting within 5% of the fastest.")
+def _sum_up(
+    options: argparse.Namespace, searches: dict[_Mode, Search], left_out: list[str], outcome: Outcome
+) -> None:
+    (mode, first), *others = searches.items()
+    best = first.best()
+    reasons = {_LEFT_OUT[reason] for search in searches.values() for reason in search.skipped.values()}
+    notes = sorted(reasons.union(left_out))
+    if any(search.best() is not _ranked(search)[0] for search in searches.values()):
+        notes.append("* is the simplest setting within 5% of the fastest in its mode.")
     if not best.setting.num_workers:
-        notes.append("Worker processes do not pay for this env here, so step it in your own process.")
-    code = _code(options, best.setting)
-    outcome.text = "\n\n".join(filter(None, [table(rows), "\n".join(notes), code]))
-    outcome.data = {"best": _as_json(best), "code": code, "trials": list(map(_as_json, ranked))}
+        notes.append("Step by step, worker processes do not pay for this env here, so use your own process.")
+    outcome.data = _findings(options, mode, first) | {"modes": {}}
+    codes = [outcome.data["code"]]
+    for mode, search in others:
+        outcome.data["modes"][mode.name] = found = _findings(options, mode, search)
+        if search.beats(first):
+            gain = search.best().steps_per_second / best.steps_per_second
+            codes.append(f"# Or {gain:.1f} times as fast, {_CONDITIONS[mode.name]}:\n{found['code']}")
+    outcome.text = "\n\n".join(filter(None, [_table(searches), "\n".join(notes), *codes]))
+
+
+def _ranked(search: Search) -> list[Trial]:
+    return sorted(search.trials, key=lambda trial: -trial.steps_per_second)
+
+
+def _table(searches: dict[_Mode, Search]) -> str:
+    rows = [["", "workers", "envs", "mode", "steps/s", "workers' memory", "start-up"]]
+    width = max(len(f"{_ranked(search)[0].steps_per_second:,.0f}") for search in searches.values())
+    for mode, search in searches.items():
+        for trial in _ranked(search):
+            workers, envs, min_get = trial.setting
+            how = ", ".join(filter(None, [mode.name, f"min_get={min_get}" if min_get else ""])) or "lockstep"
+            rate = f"{trial.steps_per_second:>{width},.0f}"
+            memory = size(trial.memory_bytes) if workers else "-"
+            cells = [workers, envs, how, rate, memory, f"{trial.startup_seconds:.2f} s"]
+            rows.append(["*" if trial is search.best() else "", *map(str, cells)])
+    return table(rows)
+
+
+def _findings(options: argparse.Namespace, mode: _Mode, search: Search) -> dict[str, Any]:
+    best, trials = search.best(), list(map(_as_json, _ranked(search)))
+    return {"best": _as_json(best), "code": _code(options, mode, best.setting), "trials": trials}
 
 
 def _as_json(trial: Trial) -> dict[str, Any]:
@@ -121,7 +209,17 @@ def _as_json(trial: Trial) -> dict[str, Any]:
     return trial.setting._asdict() | measured
 
 
-def _code(options: argparse.Namespace, setting: Setting) -> str:
+def _arguments(options: argparse.Namespace, mode: _Mode, setting: Setting) -> dict[str, Any]:
+    """Return the pool's arguments that a trial and the line to paste share."""
+    arguments: dict[str, Any] = {"num_workers": setting.num_workers, "num_envs": setting.num_envs}
+    if mode.batched:
+        arguments["batched"] = True
+    if mode.in_workers and options.policy:
+        arguments["worker_imports"] = ["torch"]
+    return arguments
+
+
+def _code(options: argparse.Namespace, mode: _Mode, setting: Setting) -> str:
     """Return the Python that makes the pool."""
     source, lines = Source.of_env(options.env), []
     if source.module:
@@ -129,9 +227,10 @@ def _code(options: argparse.Namespace, setting: Setting) -> str:
         lines.append(f"from {module} import {source.name.partition('.')[0]}")
     factory = source.name if source.module else f'"{source.name}"'
     kwargs = f", env_kwargs={options.env_kwargs!r}" if options.env_kwargs else ""
-    layout = f"num_workers={setting.num_workers}, num_envs={setting.num_envs}"
-    layout += ", batched=True" * options.batched
+    layout = ", ".join(f"{name}={value!r}" for name, value in _arguments(options, mode, setting).items())
     lines.append(f"pool = AsyncEnvPool({factory}, {layout}{kwargs})")
     if setting.min_get:
         lines.append(f"# Collect with pool.send(td) and pool.recv(min_get={setting.min_get}).")
+    if mode.in_workers:
+        lines.append("# Collect with pool.rollout(steps, policy, in_workers=True).")
     return "\n".join(lines)

@@ -1,3 +1,4 @@
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -55,6 +56,42 @@ def test_every_trial_is_new_and_within_the_limits(cpus, workers, envs, num_envs,
         assert setting.num_workers <= min(workers, setting.num_envs)
         assert setting.num_envs == num_envs if num_envs else 1 <= setting.num_envs <= envs
         assert setting.min_get is None or 1 <= setting.min_get < setting.num_envs
+
+
+def test_a_search_in_workers_starts_from_the_best_pool_and_always_has_workers():
+    first = search_model(lambda s: s.num_envs / (1 + s.num_workers), 1e-6)
+    assert first.best().setting == first.branch(in_workers=False).next(1e9, 1 << 40) == Setting(0, 256)
+    search = first.branch(in_workers=True)
+    while setting := search.next(1e9, 1 << 40):
+        assert setting.num_workers and setting.min_get is None
+        search.trials.append(Trial(setting, 1000 / setting.num_workers, MIB, 0.1, 1e-6, 1))
+    assert search.trials[0].setting == Setting(4, 256) and search.best().setting.num_workers == 1
+    assert search.beats(first) and not first.beats(search) and not search.beats(search)
+
+
+@pytest.fixture
+def short_trials(monkeypatch):
+    """With a long budget, every mode gets its turn however loaded the machine is."""
+    monkeypatch.setattr("envpool_svc.cli._tune._TRIALS_A_BUDGET", 10_000)
+    return "--seconds", 500, "--max-workers", 1, "--num-envs", 4
+
+
+def test_each_mode_gets_a_line_that_makes_its_pool(command, short_trials):
+    data = command("tune", "CartPole-v1", *short_trials, "--json").json
+    assert data["modes"].keys() == {"batched", "in_workers"} and "batched" not in data["code"]
+    for name, found in data["modes"].items():
+        assert found["best"] in found["trials"] and f"{name}=True" in found["code"]
+        exec(found["code"], scope := {"AsyncEnvPool": AsyncEnvPool})
+        with scope["pool"] as pool:
+            assert pool.num_workers == found["best"]["num_workers"]
+            batch = pool.rollout(2, in_workers=name == "in_workers")
+            assert batch.shape == (4, 2) and ("skipped" in batch["next"]) == (name == "batched")
+
+
+def test_an_id_without_a_vector_entry_point_is_tuned_in_the_other_modes(command, short_trials):
+    table, notes, *_ = command("tune", "Pendulum-v1", *short_trials).out.split("\n\n")
+    assert "lockstep" in table and "in_workers" in table and "batched" not in table
+    assert "batched=True was left out" in notes and "vector entry point" in notes
 
 
 def test_the_printed_line_makes_the_best_pool(command, monkeypatch):
