@@ -49,6 +49,15 @@ def test_everything_that_envs_start_goes_with_the_pool(ending, tmp_path):
         script.kill()
 
 
+def test_a_child_that_an_env_leaves_running_is_named_and_does_not_hold_up_close(tmp_path):
+    source = f"""{FAMILY}
+    AsyncEnvPool(make, 1, close_timeout=100).close()
+    """
+    printed = run_script(tmp_path, source).stderr
+    assert "The process 'ForkProcess-1' was still running" in printed
+    assert "timed out" not in printed
+
+
 @pytest.mark.parametrize("place", ["step", "import"])
 def test_stuck_workers_go_when_the_parent_is_killed_though_its_fork_lives(place, tmp_path):
     (tmp_path / "doomed.py").write_text("from tests.engine.faulty import strike\nstrike('GIL hang')")

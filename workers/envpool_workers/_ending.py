@@ -7,13 +7,16 @@ import contextlib
 import fcntl
 import gc
 import os
+import signal
 import stat
 import sys
 from collections.abc import Callable
 from typing import NoReturn
 
+from envpool_svc.common import notice
 from envpool_workers import system
 
+_CHILD_GRACE_SECONDS = 1.0
 _last_acts: list[Callable[[], object]] = []
 
 
@@ -26,7 +29,26 @@ def end(last_act: Callable[[], object]) -> NoReturn:
     """Unwind to the interpreter's own exit. `last_act` runs after all threads and exit handlers."""
     pid = os.getpid()
     _last_acts.append(lambda: os.getpid() == pid and last_act())
+    atexit.register(_limit_wait_for_children)
     raise system.Finished
+
+
+def _limit_wait_for_children() -> None:
+    """multiprocessing's exit handler joins its children, and one that an env has left may never end."""
+    multiprocessing = sys.modules.get("multiprocessing")
+    if not (multiprocessing and multiprocessing.active_children()):
+        return
+
+    def end_children(*_: object) -> None:
+        for child in multiprocessing.active_children():
+            notice(
+                f"The process {child.name!r} was still running after the envs had closed, and was ended. "
+                "If it has work to finish, join it in the env's close()."
+            )
+            child.terminate()
+
+    signal.signal(signal.SIGALRM, end_children)
+    signal.setitimer(signal.ITIMER_REAL, _CHILD_GRACE_SECONDS)
 
 
 def _finish() -> None:
