@@ -46,6 +46,11 @@ class PoolVectorEnv(_async_vector.AsyncVectorFace, _typing.Generic[_Observation,
                 "PoolVectorEnv cannot run a custom `worker`, since it has no pipe per env. "
                 "Move what it does into a wrapper, or choose an autoreset_mode."
             )
+        if options.get("batched"):
+            raise ValueError(
+                "PoolVectorEnv takes single envs, as AsyncVectorEnv does. "
+                "For batched=True, use AsyncEnvPool(..., batched=True).as_gymnasium()."
+            )
         _check_observation_mode(observation_mode)
         autoreset_mode = _autoreset_mode_of(autoreset_mode)
         self.env_fns, self.shared_memory, self.copy, self.context = env_fns, shared_memory, copy, context

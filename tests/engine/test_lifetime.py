@@ -53,7 +53,7 @@ def test_a_child_that_an_env_leaves_running_is_named_and_does_not_hold_up_close(
     source = f"""{FAMILY}
     AsyncEnvPool(make, 1, close_timeout=100).close()
     """
-    printed = run_script(tmp_path, source).stderr
+    _, printed = run_script(tmp_path, source)
     assert "The process 'ForkProcess-1' was still running" in printed
     assert "timed out" not in printed
 

@@ -122,6 +122,8 @@ SETTINGS = """
     LENGTH, CONFIG, LEVELS, options = 5, {"speed": 1.5}, ["a"], argparse.Namespace(hard=False)
     PID, STARTED, _seed, _cache, is_ready = os.getpid(), time.time(), None, {}, False
     def reward(): return 1
+    import gymnasium
+    SPACE = gymnasium.spaces.Box(0, 1)
     class Env(Hooked):
         gravity = 10
     def make():
@@ -144,6 +146,7 @@ SETTINGS = """
         ("reward = make", "reward is the function make of line"),
         ("_seed = 3", "_seed is 3"),
         ("make(); _cache['map'] = 1; title.cached = True", None),
+        ("repr(SPACE)", None),
     ],
 )
 def test_a_change_to_a_module_is_named(change, text, sim):

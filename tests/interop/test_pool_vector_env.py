@@ -276,3 +276,8 @@ def test_calls_go_through_the_halves_that_a_subclass_overrides():
         envs.reset()
         assert envs.step([1])[1].tolist() == [2]
         assert envs.get_attr("resets") == ([(7, None)],)
+
+
+def test_a_batched_env_is_pointed_to_the_pools_own_face():
+    with pytest.raises(ValueError, match=r"batched=True\).as_gymnasium"):
+        PoolVectorEnv("CartPole-v1", num_envs=4, batched=True)

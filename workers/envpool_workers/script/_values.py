@@ -112,6 +112,8 @@ def _parts(name: str, value: Any, home: str, brief: bool) -> list[tuple[str, Any
             attributes = members(name, object.__getattribute__(value, "__dict__"))
         except (AttributeError, TypeError):
             return []
+        # A Box caches its text in `low_repr` and `high_repr`.
+        attributes = [pair for pair in attributes if not pair[0].endswith((".low_repr", ".high_repr"))]
         return [pair for pair in attributes if not (home and pair[0].startswith("_", len(name) + 1))]
     return []
 
