@@ -139,7 +139,6 @@ def _values(module: ModuleType, brief: bool = True) -> dict[str, Any]:
     return {
         name: value
         for member, whole in members(home, vars(module), home * brief)
-        # The registrations are carried over.
         # Gymnasium's registry is sent to the workers. One that lacks an entry of PettingZoo's says so itself.
         if not (home.startswith(("gymnasium", "pettingzoo")) and member.endswith("registry"))
         for name, value in walk(member, whole, home, brief)
