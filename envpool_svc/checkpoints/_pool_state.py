@@ -28,13 +28,13 @@ _OTHER_VERSIONS = "This state was saved with {}. The envs may not go on as they 
 def save(driver: Driver, save_front: Callable[[], Any]) -> _format.State:
     """Return the pool's state, with what `save_front` returns as its "front". The caller holds the lock."""
     engine = driver.engine
-    engine.require_single_envs(_SAVE)
     engine.require(None, *NEED_RESET, beside_stream=True)
     snapshots, envs = _save_envs(driver, None, _SAVE)
     pool = {
         "schema": _books.schema(engine),
+        "batches": _books.batches(engine),
         "envs": envs,
-        "streams": [_books.save_streams(driver, env) for env in engine.all_envs],
+        "streams": [_books.save_streams(driver, env) for env in _books.owners(engine, None)],
         "shares": _shares(engine),
         "generators": calls.apply(engine, _first_envs(engine), saving.save_generators, label=_SAVE),
         "entropy": dict(engine.supervisor.restarts.entropy),
@@ -46,10 +46,10 @@ def save(driver: Driver, save_front: Callable[[], Any]) -> _format.State:
 def load(driver: Driver, state: Any, workers: int) -> Any:
     """Make a pool of `workers` go on from `state`, and return its "front". The caller holds the lock."""
     engine = driver.engine
-    engine.require_single_envs(_LOAD)
     engine.require(None, DUE, *NEED_RESET)
     snapshots, pool = _format.decode(state, engine.num_envs)
-    if difference := _books.compare_schemas(pool["schema"], _books.schema(engine)):
+    difference = _books.compare_batches(pool.get("batches"), _books.batches(engine))
+    if difference := difference or _books.compare_schemas(pool["schema"], _books.schema(engine)):
         raise _format.refusal(difference)
     versions = _check_envs(engine, None, snapshots, _LOAD, _format.refusal)
     generators = [each for each in pool["generators"] if each]
@@ -61,7 +61,7 @@ def load(driver: Driver, state: Any, workers: int) -> Any:
         warnings.warn(_OTHER_WORKERS.format(len(generators), workers), stacklevel=3)
 
     _load_envs(driver, None, snapshots, pool["envs"], _LOAD)
-    for env, streams in enumerate(pool["streams"]):
+    for env, streams in zip(_books.owners(engine, None), pool["streams"], strict=True):
         _books.load_streams(driver, env, streams)
     engine.supervisor.restarts.entropy = pool["entropy"] if same_workers else {}
     if same_workers and generators:
@@ -95,7 +95,7 @@ def clone(driver: Driver, source: Any, indices: Any) -> np.ndarray:
 
 
 def _save_envs(driver: Driver, rows: Rows, label: str) -> tuple[list[Any], list[Any]]:
-    """Return the snapshot of each env, and what the pool and its worker keep about it."""
+    """Return the snapshot of each env or batch, and what the pool and its worker keep about it."""
     engine = driver.engine
     snapshots = calls.apply(engine, rows, saving.save_env, label=label)
     if refused := _refused(engine, rows, snapshots):
@@ -122,7 +122,7 @@ def _load_envs(driver: Driver, rows: Rows, snapshots: list[bytes], envs: list[An
         forget(rows)
     given = {
         env: pack(_books.load_env(engine, env, saved))
-        for env, saved in zip(engine.listed(rows), envs, strict=True)
+        for env, saved in zip(_books.owners(engine, rows), envs, strict=True)
     }
     # The rows go first, so that the mark of a restart that comes between the two is not overwritten.
     engine.request(label, rows, lambda own: LoadRows(own, [given[env] for env in own]))
@@ -133,13 +133,17 @@ def _load_envs(driver: Driver, rows: Rows, snapshots: list[bytes], envs: list[An
 
 def _refused(engine: Engine, rows: Rows, answers: list[Any]) -> tuple[str, list[int]] | None:
     """Return the first refusal's envs and reason as text, and all the envs that refused."""
-    pairs = zip(engine.listed(rows), answers, strict=True)
+    pairs = zip(_books.owners(engine, rows), answers, strict=True)
     reasons = {env: answer.reason for env, answer in pairs if isinstance(answer, saving.Refusal)}
     if not reasons:
         return None
     first = next(iter(reasons.values()))
-    alike = [env for env, reason in reasons.items() if reason == first]
-    return plain(f"{numbered('env', alike)}: {first}"), list(reasons)
+    alike = _whole(engine, [env for env, reason in reasons.items() if reason == first])
+    return plain(f"{numbered('env', alike)}: {first}"), _whole(engine, list(reasons))
+
+
+def _whole(engine: Engine, owners: list[int]) -> list[int]:
+    return list(engine.listed(engine.batches.whole(np.array(owners)))) if engine.batches else owners
 
 
 def _shares(engine: Engine) -> list[int]:

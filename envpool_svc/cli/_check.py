@@ -10,7 +10,7 @@ import textwrap
 from pathlib import Path
 
 from envpool_svc.cli._inspector import Inspector, Job
-from envpool_svc.cli._outcome import FAILED, Outcome, WrongCall
+from envpool_svc.cli._outcome import FAILED, Outcome
 from envpool_svc.cli._progress import progress
 from envpool_svc.cli._sources import Source
 from envpool_svc.cli._warnings import Warnings
@@ -23,8 +23,6 @@ _OWN_FRAME = re.compile(r'\s*File "(<string>|.*/envpool_(svc|workers)/)')
 
 def check(options: argparse.Namespace, outcome: Outcome, warnings: Warnings) -> None:
     """Report every problem of the env. It runs in a worker, so a crash or a hang is one of them."""
-    if options.batched and options.policy is not None:
-        raise WrongCall("`check --batched` takes random actions. Leave out --policy.")
     with progress("Checking"), tempfile.TemporaryDirectory(prefix="envpool-check-") as folder:
         job = Job(
             env=Source.of_env(options.env, options.batched),

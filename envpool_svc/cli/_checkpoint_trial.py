@@ -9,8 +9,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from envpool_svc.envs.checking import differ
-from envpool_svc.envs.internal import describe, global_generators, set_global_generators
+from envpool_svc.envs.internal import Batch, batch_flags, describe, global_generators, set_global_generators
 from envpool_svc.errors import EnvPoolError
+from envpool_svc.specs.internal import DISABLED
 from envpool_workers.snapshots import Snapshot, capture, prepare_restore
 
 _MAX_STEPS = 100
@@ -41,11 +42,9 @@ class CheckpointTrial:
         """Step and save an env that has passed the checker."""
         try:
             self._on_call()
-            rng, spec, observation = (
-                np.random.default_rng(seed),
-                describe(env).action,
-                env.reset(seed=seed)[0],
-            )
+            is_batch, rng = isinstance(env, Batch), np.random.default_rng(seed)
+            spec = env.description.action.expand(env.num_envs) if is_batch else describe(env).action
+            observation = env.reset(seed=seed)[0]
             for step in range(min(steps, _MAX_STEPS) + 1):
                 # The first save comes after a step, since some state exists only then.
                 if step % _STEPS_PER_SAVE == 1:
@@ -91,7 +90,11 @@ class CheckpointTrial:
         self._on_call()
         observation, reward, terminated, truncated, _ = env.step(copy.deepcopy(action))
         results = copy.deepcopy([observation, reward, terminated, truncated])
-        if terminated or truncated:
+        if isinstance(env, Batch):
+            done = batch_flags(terminated, env.num_envs) | batch_flags(truncated, env.num_envs)
+            if env.description.autoreset == DISABLED and done.any():
+                results.append(copy.deepcopy(observation := env.reset(mask=done)[0]))
+        elif terminated or truncated:
             results.append(copy.deepcopy(observation := env.reset()[0]))
         return results, observation
 

@@ -19,15 +19,16 @@ from typing import Any, BinaryIO
 import gymnasium
 
 from envpool_svc.cli._advice import install_advice, user_traceback
-from envpool_svc.cli._batch_check import check_batch
 from envpool_svc.cli._checkpoint_trial import CheckpointTrial
 from envpool_svc.cli._outcome import Failure, WrongCall
 from envpool_svc.cli._sources import Source, build
-from envpool_svc.envs.checking import Findings, Report, inspect_env
-from envpool_svc.envs.internal import adapt
+from envpool_svc.envs.checking import Findings, Report, inspect_batch, inspect_env
+from envpool_svc.envs.internal import adapt, build_batch
 from envpool_svc.errors import Problem
+from envpool_workers.factories import require_fit
 
 _RECORD_BYTES = 128
+_BATCH_SIZE = 5  # Few observations have this size, so a missing leading dimension shows.
 
 
 @dataclass(frozen=True)
@@ -84,13 +85,10 @@ class _Inspection:
         self._enter(phase := "import")
         policy = _load_policy(job.policy) if job.policy else None
         try:
-            if job.env.batched:
-                make = functools.partial(job.env.load(), **job.env_kwargs)
-                return check_batch(make, job.steps, job.seed, findings.report, self._enter)
             # Gymnasium's own checker would raise at the first problem, and hide the others.
-            factory = job.env.load(disable_env_checker=True)
+            factory = job.env.load() if job.env.batched else job.env.load(disable_env_checker=True)
             self._enter(phase := "factory")
-            made = build(factory, 0, job.env_kwargs)
+            made = self._make(factory)
         except WrongCall:
             raise
         except (Exception, SystemExit) as error:
@@ -98,10 +96,9 @@ class _Inspection:
         env: Any = None
         # `inspect_env` meets the same error, and makes it a finding.
         with contextlib.suppress(Exception):
-            made = env = adapt(made)
-        inspect_env(
-            made, steps=job.steps, seed=job.seed, policy=policy, on_phase=self._enter, findings=findings
-        )
+            made = env = self._adapt(made)
+        inspect: Any = inspect_batch if job.env.batched else inspect_env
+        inspect(made, steps=job.steps, seed=job.seed, policy=policy, on_phase=self._enter, findings=findings)
         if env is None:
             return findings.report
         trial = CheckpointTrial(lambda: self._enter("checkpoint"))
@@ -114,8 +111,18 @@ class _Inspection:
             _raised(findings.report, "close", error)
         if not findings.report.problems:
             self._enter("factory")
-            findings.report.checkpoints = trial.verdict(lambda: adapt(build(factory, 0, job.env_kwargs)))
+            findings.report.checkpoints = trial.verdict(lambda: self._adapt(self._make(factory)))
         return findings.report
+
+    def _make(self, factory: Callable[..., Any]) -> Any:
+        if not self._job.env.batched:
+            return build(factory, 0, self._job.env_kwargs)
+        kwargs = {**self._job.env_kwargs, "num_envs": _BATCH_SIZE}
+        require_fit(factory, kwargs, batched=True)
+        return build_batch(functools.partial(build, factory, 0, kwargs), _BATCH_SIZE)
+
+    def _adapt(self, made: Any) -> Any:
+        return made if self._job.env.batched else adapt(made)
 
     def _enter(self, phase: str, step: int | None = None) -> None:
         report = self._findings.report

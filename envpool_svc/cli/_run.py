@@ -93,7 +93,9 @@ def _require_possible(options: argparse.Namespace) -> None:
             )
     for flag in ("video", "minari") if options.batched else ():
         if getattr(options, flag):
-            raise WrongCall(f"--{flag} needs single envs. Leave out --batched.")
+            raise WrongCall(
+                f"--{flag} needs single envs. Leave out --batched, or use --out to keep the steps."
+            )
     if options.batched and not options.num_envs:
         raise WrongCall("--batched needs --num-envs, the number of envs in all batches.")
     if options.cluster_resources is not None and not options.cluster:

@@ -40,7 +40,7 @@ class Options:
         if self.batched and (self.concurrent or self.record_crashes):
             raise ValueError(
                 f"{'concurrent' if self.concurrent else 'record_crashes'} works on single envs, so it does "
-                "not go with batched=True. Leave out one of the two."
+                "not go with batched=True. Leave it out, or make the pool from single envs."
             )
         require_choice("validate", self.validate, ("shape", "full"))
         require_choice("start_method", self.start_method, ("forkserver", "spawn"))

@@ -22,7 +22,7 @@ from envpool_svc.engine._supervisor import Supervisor
 from envpool_svc.errors import EnvError, PoolStateError, PoolTimeoutError
 from envpool_svc.exchange import AUTORESET, DEFERRED_AUTORESET, DONE, IS_INIT, Rows, Schema, Tickets, messages
 from envpool_svc.inputs import ActionCheck, options_list, packed, seed_list, select
-from envpool_svc.specs.internal import Description
+from envpool_svc.specs.internal import NEXT_STEP, Description
 from envpool_svc.transports import Transport
 
 if TYPE_CHECKING:
@@ -345,7 +345,8 @@ class Engine:
     def resume(self, rows: Rows, ready: Sequence[bool]) -> None:
         """Note that `rows` have been loaded. Those that were not `ready` when saved need a reset."""
         self._state_array[... if rows is None else rows] = np.where(ready, READY, UNSET)
-        self._may_be_finished |= bool((self.table[DONE] & ~self.table[IS_INIT]).any())
+        if not (self.batches and self.batches.autoreset == NEXT_STEP):
+            self._may_be_finished |= bool((self.table[DONE] & ~self.table[IS_INIT]).any())
 
     def configure(self, **settings: Any) -> None:
         """Change fields of `messages.Settings` in every worker."""

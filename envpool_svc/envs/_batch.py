@@ -35,6 +35,7 @@ class Batch(abc.ABC):
     """
 
     description: Description
+    _is_batch = True  # By this the workers' `layers` knows a batch, without importing Gymnasium.
 
     def __init__(self, inner: Any, num_envs: int) -> None:
         self.inner, self.num_envs = inner, num_envs
@@ -57,6 +58,15 @@ class Batch(abc.ABC):
     def layers(self) -> Iterator[Any]:
         """Yield the outermost wrapper, and each env inside it."""
         yield self.inner
+
+    def single_envs(self) -> list[Any]:
+        """Return the env of each row if the batch steps those in turn, as SyncVectorEnv does, or none."""
+        held = map(getattr(self.unwrapped, "__dict__", {}).get, ("envs", "_envs"))
+        return next((envs for envs in held if isinstance(envs, list) and len(envs) == self.num_envs), [])
+
+    def state_holders(self) -> list[Any]:
+        """Return the objects whose attributes decide the next steps, with those of whatever they wrap."""
+        return [*self.layers(), *self.single_envs()]
 
     @property
     def unwrapped(self) -> Any:

@@ -37,6 +37,9 @@ class TorchRLBatch(Batch):
         while hasattr(type(layer), "base_env"):
             yield (layer := layer.base_env)
 
+    def state_holders(self) -> list[Any]:
+        return [self._env, *super().state_holders()]
+
     def reset(self, seed: int | None = None, options: Any = None, mask: np.ndarray | None = None) -> Any:
         if mask is None:
             return self._env.reset(seed=seed, options=options)

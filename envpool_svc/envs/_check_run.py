@@ -30,6 +30,8 @@ from envpool_svc.specs.internal import Description, Mismatch, Undeclared, as_num
 
 Policy = Callable[[Any], Any]
 OnPhase = Callable[[str, int | None], None]
+Outcome = tuple[Any, int]
+"""An observation, and the number of episodes that have ended with it."""
 
 _REPLAYED_STEPS = 10
 _MAX_FAILURES = 3
@@ -70,7 +72,7 @@ def run_check(
         except Exception as error:
             record_unusable(findings, error)
         else:
-            _Run(env, described, findings, on_phase).check(steps, seed, policy)
+            Run(env, described, findings, on_phase).check(steps, seed, policy)
     return findings.report
 
 
@@ -83,11 +85,17 @@ def record_unusable(findings: Findings, error: Exception) -> None:
         _raised(findings, error)
 
 
-class _Run:
-    """Drives one env, and goes on past its faults where it can, so that one report has them all."""
+class Run:
+    """Drives one env, and goes on past its faults where it can, so that one report has them all.
+
+    Attributes:
+        lead: the leading dimension of a batch, which resets its finished envs within `judge_step`.
+    """
+
+    lead: tuple[int, ...] = ()
 
     def __init__(
-        self, env: Env, described: Description, findings: Findings, on_phase: OnPhase | None
+        self, env: Any, described: Description, findings: Findings, on_phase: OnPhase | None
     ) -> None:
         self.env, self.described, self.findings, self.on_phase = env, described, findings, on_phase
         self.takes_seed = True
@@ -99,19 +107,23 @@ class _Run:
         opening: list[tuple[Any, Any]] = []
         resets = failures = 0
         replayable = True
-        outcome: tuple[Any, bool] | None = None
+        outcome: Outcome | None = None
         self._note_missing_spaces()
         while report.steps < steps and failures < _MAX_FAILURES:
             action = None
-            if outcome is None or outcome[1]:
-                outcome = self._reset(None if resets else seed)
+            if outcome is None or (outcome[1] and not self.lead):
+                outcome = self.reset(None if resets else seed)
                 resets += 1
             elif policy is None and isinstance(self.described.action, Undeclared):
                 findings.note("No step was checked, since no action can be drawn at random. Pass a policy.")
                 return
             else:
                 try:
-                    action = self.described.action.rand(rng=rng) if policy is None else policy(outcome[0])
+                    action = (
+                        self.described.action.rand(self.lead, rng=rng)
+                        if policy is None
+                        else policy(outcome[0])
+                    )
                 except NotImplementedError:
                     if policy is not None:
                         raise
@@ -135,7 +147,8 @@ class _Run:
         if failures >= _MAX_FAILURES:
             findings.note(f"The check ended early, after {failures} failures in a row.")
             return
-        self._note_seeding(self._replay(opening, seed) if replayable and self.takes_seed else "")
+        replayable = replayable and self.takes_seed and not self.described.fixed_seeds
+        self._note_seeding(self._replay(opening, seed) if replayable else "")
         if not report.episodes:
             findings.note(
                 f"No episode ended in {steps} steps, so an episode's end is unchecked. Try more steps."
@@ -147,7 +160,7 @@ class _Run:
     def _replay(self, opening: list[tuple[Any, Any]], seed: int) -> str:
         """Run the opening again, and return how the two runs differ, or "" if they do not."""
         for step, (action, observation) in enumerate(opening):
-            outcome = self._step(action, step) if step else self._reset(seed)
+            outcome = self._step(action, step) if step else self.reset(seed)
             if outcome is not None and differ(outcome[0], observation):
                 place = f"on step {step}" if step else "in their first observation"
                 return f"two runs from reset(seed={seed}) differ {place}"
@@ -187,24 +200,28 @@ class _Run:
         if self.on_phase is not None:
             self.on_phase(phase, step)
 
-    def _reset(self, seed: int | None) -> tuple[Any, bool] | None:
-        """Return the observation and False, or None if there is nothing to go on with."""
+    def reset(self, seed: int | None, **arguments: Any) -> Outcome | None:
+        """Reset the env. Return None if there is nothing to go on with."""
         self._enter("reset", None)
         findings = self.findings
-        result: Any
+        seeded = {"seed": seed, "options": None} if self.takes_seed else {}
         try:
             with self.generators:
-                result = self.env.reset(seed=seed, options=None) if self.takes_seed else self.env.reset()
+                result = self.env.reset(**seeded, **arguments)
         except (Exception, SystemExit) as error:
             if self.takes_seed and refused_seed(error):
                 self.takes_seed = False
                 findings.problem(
                     "reset", Mismatch("reset(seed=, options=)", str(error), hint=OLD_RESET), "call"
                 )
-                return self._reset(seed)
+                return self.reset(seed, **arguments)
             _raised(findings, error)
             return None
         self._note_spaces("in reset")
+        return self.judge_reset(result)
+
+    def judge_reset(self, result: Any) -> Outcome | None:
+        findings = self.findings
         if is_reset(result):
             findings.info(self.described, result[1])
             observation = result[0]
@@ -217,16 +234,23 @@ class _Run:
         findings.value("observation", self.described.observation, observation)
         return observation, False
 
-    def _step(self, action: Any, step: int) -> tuple[Any, bool] | None:
-        """Return the observation and whether the episode ended, or None if there is nothing to go on with."""
+    def _step(self, action: Any, step: int) -> Outcome | None:
+        """Step the env. Return None if there is nothing to go on with."""
         self._enter("step", step)
-        findings = self.findings
         try:
             with self.generators:
                 result: Any = self.env.step(action)
         except (Exception, SystemExit) as error:
-            _raised(findings, error)
+            _raised(self.findings, error)
             return None
+        outcome = self.judge_step(result)
+        # Not on every step, since reading the bounds of an image space takes longer than most steps.
+        if outcome and (outcome[1] or step.bit_count() == 1):
+            self._note_spaces("in step")
+        return outcome
+
+    def judge_step(self, result: Any) -> Outcome | None:
+        findings = self.findings
         if not is_step(result):
             findings.problem("step", bad_step(result), "result")
             if not (isinstance(result, tuple | list) and len(result) in (4, 5)):
@@ -237,13 +261,13 @@ class _Run:
         findings.reward(self.described, reward)
         done = findings.flag("terminated", terminated) | findings.flag("truncated", truncated)
         findings.info(self.described, info)
-        # Not on every step, since reading the bounds of an image space takes longer than most steps.
-        if done or step.bit_count() == 1:
-            self._note_spaces("in step")
         return observation, done
 
 
 def _raised(findings: Findings, error: BaseException) -> None:
+    if isinstance(error, Mismatch):
+        findings.problem("", error, "adapter")
+        return
     if isinstance(error, SpecError) and error.problems:
         # A transform met data that does not fit the specs of the env inside it.
         for problem in error.problems:
@@ -265,5 +289,7 @@ def differ(left: Any, right: Any) -> bool:
         return len(left) != len(right) or any(map(differ, left, right))
     if isinstance(left, str | bytes):
         return not isinstance(right, str | bytes) or left != right
+    if all(getattr(each, "dtype", None) == np.dtype(object) and each.ndim for each in (left, right)):
+        return differ(list(left), list(right))
     first, second = as_numbers(left), as_numbers(right)
     return first is not None and second is not None and not np.array_equal(first, second, equal_nan=True)

@@ -14,6 +14,8 @@ from gymnasium.utils import passive_env_checker
 from envpool_svc.errors import Problem, SpecError
 from envpool_svc.specs.internal import Mismatch, value_text
 
+_RESULTS = (tuple, list)
+_INFOS = {False: (dict,), True: (dict, list)}
 _LIBRARIES = ("envpool_svc.", "envpool_workers.", "gymnasium.")
 _SHIM = "or wrap the env in Shimmy's GymV21CompatibilityV0."
 OLD_RESET = (
@@ -65,14 +67,14 @@ def _never_awaited(expected: str, coroutine: Any, method: str) -> Mismatch:
     return Mismatch(expected, "a coroutine", hint=_ASYNC.format(method))
 
 
-def is_reset(result: Any) -> bool:
-    """Say whether a result of `reset` follows the convention."""
-    return isinstance(result, tuple | list) and len(result) == 2 and isinstance(result[1], dict)
+def is_reset(result: Any, batched: bool = False) -> bool:
+    """Say whether a result of `reset` follows the convention. A batch may give a list of one info per env."""
+    return isinstance(result, _RESULTS) and len(result) == 2 and isinstance(result[1], _INFOS[batched])
 
 
-def is_step(result: Any) -> bool:
+def is_step(result: Any, batched: bool = False) -> bool:
     """Say whether a result of `step` follows the convention."""
-    return isinstance(result, tuple | list) and len(result) == 5 and isinstance(result[4], dict)
+    return isinstance(result, _RESULTS) and len(result) == 5 and isinstance(result[4], _INFOS[batched])
 
 
 def spec_error(subject: str, key: str, mismatch: Mismatch, phase: str = "") -> SpecError:

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable
+import contextlib
+from collections.abc import Callable, Hashable, Iterator
 from typing import Any
 
 import numpy as np
@@ -37,7 +38,7 @@ class Findings:
 
     def problem(self, key: str, mismatch: Mismatch, kind: Hashable) -> None:
         """Record a problem, unless `key` has had one of this kind."""
-        key = "/".join((key, *mismatch.path))
+        key = "/".join((key, *mismatch.path) if key else mismatch.path)
         if (key, kind) in self._phases:
             if self._phases[key, kind] != self.phase:
                 self.hint(f"{key!r} is wrong in the same way in both reset and step.")
@@ -51,6 +52,14 @@ class Findings:
             if mismatch.hint:
                 self.hint(f"{key}: {mismatch.hint}")
 
+    @contextlib.contextmanager
+    def judging(self, key: str, kind: Hashable) -> Iterator[None]:
+        """Record the Mismatch that a block raises."""
+        try:
+            yield
+        except Mismatch as mismatch:
+            self.problem(key, mismatch, kind)
+
     def hint(self, text: str) -> None:
         if text not in self.report.hints:
             self.report.hints.append(text)
@@ -62,11 +71,12 @@ class Findings:
     def value(self, key: str, spec: Spec, value: Any) -> None:
         """Judge an observation or an info value, at every depth."""
         if isinstance(spec, Composite):
-            self._parts(key, spec, value, self.value)
+            self.parts(key, spec, value, self.value)
         else:
             self._leaf(key, spec, value)
 
-    def _parts(self, key: str, spec: Composite, value: Any, judge: Callable[[str, Spec, Any], None]) -> None:
+    def parts(self, key: str, spec: Composite, value: Any, judge: Callable[[str, Spec, Any], None]) -> None:
+        """Judge the keys of a nested value, and have `judge` look at each part."""
         mismatches = key_mismatches(spec, value)
         for mismatch in mismatches:
             self.problem(key, mismatch, "keys")
@@ -87,7 +97,7 @@ class Findings:
 
     def _reward(self, key: str, spec: Spec, reward: Any) -> None:
         if isinstance(spec, Composite):
-            self._parts(key, spec, reward, self._reward)
+            self.parts(key, spec, reward, self._reward)
         elif spec.dtype.kind != "f":
             self._leaf(key, spec, reward)
         else:
@@ -96,7 +106,7 @@ class Findings:
             except Mismatch as mismatch:
                 self.problem(key, mismatch, type(reward).__name__)
             else:
-                self._range(key, spec, array)
+                self.bounds(key, spec, array)
 
     def flag(self, key: str, flag: Any) -> bool:
         """Judge `terminated` or `truncated`, and return what the env meant by it."""
@@ -114,7 +124,7 @@ class Findings:
             kind = (getattr(value, "dtype", type(value)), getattr(value, "shape", None) == spec.shape)
             self.problem(key, mismatch, str(kind))
             return
-        self._range(key, spec, array)
+        self.bounds(key, spec, array)
         if narrowed and rounds_integers(value, array):
             self.note(f"{key!r} holds an integer that {spec.dtype} cannot hold exactly. A pool rounds it.")
         if isinstance(spec, NonTensor) or not isinstance(value, np.ndarray):
@@ -133,7 +143,8 @@ class Findings:
             )
         self._arrays[key] = value
 
-    def _range(self, key: str, spec: Spec, array: np.ndarray) -> None:
+    def bounds(self, key: str, spec: Spec, array: np.ndarray) -> None:
+        """Judge the numbers in an array of the right shape."""
         parts = {"bounds": (spec, array)}
         if spec.dtype.kind == "f" and not np.isfinite(array).all():
             # One at a time, so that a NaN does not hide a value that is out of bounds.
@@ -144,7 +155,5 @@ class Findings:
                 "bounds": (spec, np.where(np.isfinite(array), array, spec.zero())),
             }
         for kind, part in parts.items():
-            try:
+            with self.judging(key, kind):
                 check_values(*part)
-            except Mismatch as mismatch:
-                self.problem(key, mismatch, kind)

@@ -8,7 +8,14 @@ from envpool_svc.envs._array_transforms import (
     ObservationNorm,
     RescaleAction,
 )
-from envpool_svc.envs._batch import stack, take_rows
+from envpool_svc.envs._batch import Batch, stack, take_rows
+from envpool_svc.envs._batch_convention import (
+    batch_flags,
+    batch_rewards,
+    ended_twice,
+    ignored_mask,
+    require_one_per_env,
+)
 from envpool_svc.envs._convention import (
     OLD_RESET,
     OLD_STEP,
@@ -31,6 +38,7 @@ __all__ = [
     "OLD_STEP",
     "RENAMED",
     "Adapter",
+    "Batch",
     "CatFrames",
     "CatTensors",
     "Compose",
@@ -47,13 +55,18 @@ __all__ = [
     "adapt",
     "bad_reset",
     "bad_step",
+    "batch_flags",
+    "batch_rewards",
     "borrowed_generators",
     "build_batch",
     "describe",
+    "ended_twice",
     "global_generators",
+    "ignored_mask",
     "is_reset",
     "is_step",
     "old_api_hint",
+    "require_one_per_env",
     "set_global_generators",
     "stack",
     "take_rows",

@@ -18,8 +18,8 @@ class RecordedScores(Scores):
         lives: each env's episode ends since its last record.
     """
 
-    def __init__(self, episodes: int, max_lives: np.ndarray, under_way: np.ndarray) -> None:
-        super().__init__(episodes, len(max_lives), 1)
+    def __init__(self, episodes: int, max_lives: np.ndarray, under_way: np.ndarray, is_batched: bool) -> None:
+        super().__init__(episodes, len(max_lives), 1, is_batched)
         self.max_lives, self.under_way = max_lives, under_way
         self.lives = np.zeros(len(max_lives), np.int64)
 
@@ -28,28 +28,22 @@ class RecordedScores(Scores):
         return (self.lives >= self.max_lives).nonzero()[0]
 
     def add(self, table: Table, envs: range) -> None:
-        rows = self.active(envs)
+        rows = self._counted(table, envs)
         self.lengths[self._running[rows + envs.start]] += 1
-        for row in rows[table[DONE][rows, 0]].tolist():
-            env = envs[row]
-            episode, record = self._running[env], table[RECORD][row]
-            if RESTARTED in table and table[RESTARTED][row, 0]:
-                self.lengths[episode], self.under_way[env], self.lives[env] = 0, False, 0
-            elif not record[RECORD_LENGTH]:
-                self.lives[env] += 1
-                if self.lives[env] >= self.max_lives[env]:
-                    self._running[env] = len(self.owners)
-            else:
-                # A game that has just the steps counted here has begun here, whatever was in doubt.
-                if self.under_way[env] and record[RECORD_LENGTH] != self.lengths[episode]:
-                    self.lengths[episode] = 0
-                else:
-                    self.returns[episode], self.lengths[episode] = (
-                        record[RECORD_RETURN],
-                        record[RECORD_LENGTH],
-                    )
-                    self._running[env] += len(self._running)
-                self.under_way[env], self.lives[env] = False, 0
+        if not len(rows := rows[table[DONE][rows, 0]]):
+            return
+        ended, records = rows + envs.start, table[RECORD][rows]
+        episodes, lengths = self._running[ended], records[:, RECORD_LENGTH]
+        is_lost = table[RESTARTED][rows, 0] if RESTARTED in table else np.zeros(len(rows), np.bool_)
+        is_over = is_lost | (lengths != 0)
+        # A game that has just the steps counted here has begun here, whatever was in doubt.
+        counts = is_over & ~is_lost & (~self.under_way[ended] | (lengths == self.lengths[episodes]))
+        self.lengths[episodes[is_over]] = np.where(counts, lengths, 0)[is_over]
+        self.returns[episodes[counts], 0] = records[counts, RECORD_RETURN]
+        self._running[ended[counts]] += len(self._running)
+        self.under_way[ended[is_over]] = False
+        self.lives[ended] = np.where(is_over, 0, self.lives[ended] + 1)
+        self._running[ended[self.lives[ended] >= self.max_lives[ended]]] = len(self.owners)
 
     def merge(self, other: Scores, envs: range) -> None:
         assert isinstance(other, RecordedScores)

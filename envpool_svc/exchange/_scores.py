@@ -33,9 +33,7 @@ class Scores:
 
     def add(self, table: Table, envs: range) -> None:
         """Count the step that the active rows have just taken."""
-        rows = self.active(envs)
-        if SKIPPED in table:
-            rows = rows[~table[SKIPPED][rows, 0]]
+        rows = self._counted(table, envs)
         running = self._running[rows + envs.start]
         self.returns[running] += table[REWARD][rows]
         self.lengths[running] += 1
@@ -51,3 +49,8 @@ class Scores:
         own = (self.owners >= envs.start) & (self.owners < envs.stop)
         self.returns[own], self.lengths[own] = other.returns[own], other.lengths[own]
         self._running[envs.start : envs.stop] = other._running[envs.start : envs.stop]
+
+    def _counted(self, table: Table, envs: range) -> np.ndarray:
+        """Return the active rows, but for those in which a batch has only reset."""
+        rows = self.active(envs)
+        return rows[~table[SKIPPED][rows, 0]] if SKIPPED in table else rows

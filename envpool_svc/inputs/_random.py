@@ -87,6 +87,7 @@ class BatchActions(RandomActions):
     def __init__(self, layout: Layout, descriptions: Sequence[Description], shares: Sequence[range]) -> None:
         super().__init__(layout, descriptions)
         self._shares, self._starts = shares, [share.start for share in shares]
+        self._ahead = 0  # A batch draws nothing ahead, so its saved stream is only its generator.
         self._latest = [np.empty((len(descriptions), *f.spec.shape), f.spec.dtype) for f in self._fields]
 
     def draw(self, rows: np.ndarray) -> list[np.ndarray]:

@@ -31,18 +31,13 @@ def start_evaluation(driver: Driver, episodes: int, seed: Any, recorded: bool) -
     if not recorded:
         driver.reset(None, seed, temporary=True)
         return Scores(episodes, engine.num_envs, engine.table[REWARD].shape[1], engine.layout.is_batched)
-    engine.require_single_envs("evaluate(recorded=True)")
     # A wrapper that ends an episode with each life does not pass a reset on in mid-game.
-    before = calls.apply(engine, None, records.recorder_clock)
+    before, _ = np.concatenate(calls.apply(engine, None, records.recorder_clocks)).T
     driver.reset(None, seed, temporary=True)
-    after = calls.apply(engine, None, records.recorder_clock)
-    has_stepped = (engine.table[METERS][:, STEPS] > 0).tolist()
-    under_way = [
-        new[1] < old[0] if old and new else stepped
-        for old, new, stepped in zip(before, after, has_stepped, strict=True)
-    ]
-    max_lives = [_MAX_LIVES_WITH_RECORDER if clock else _MAX_LIVES for clock in after]
-    return RecordedScores(episodes, np.array(max_lives), np.array(under_way))
+    _, began = np.concatenate(calls.apply(engine, None, records.recorder_clocks)).T
+    under_way = np.where(np.isnan(before + began), engine.table[METERS][:, STEPS] > 0, began < before)
+    max_lives = np.where(np.isnan(began), _MAX_LIVES, _MAX_LIVES_WITH_RECORDER)
+    return RecordedScores(episodes, max_lives, under_way, engine.layout.is_batched)
 
 
 def evaluate(driver: Driver, actor: Actor, scores: Scores) -> None:
@@ -64,10 +59,11 @@ def evaluate_in_workers(driver: Driver, policy: ShippedPolicy | None, scores: Sc
 def evaluation_result(driver: Driver, scores: Scores) -> TensorDict:
     """Return filled scores as `evaluate` does, or raise if an env has left no records."""
     if isinstance(scores, RecordedScores) and (envs := scores.unrecorded().tolist()):
+        module = "gymnasium.wrappers.vector" if driver.engine.batches else "gymnasium.wrappers"
         raise EnvPoolError(
             f"{numbered('env', envs)}: {scores.lives[envs[0]]} episodes in a row ended with no "
             "info['episode'], so evaluate(recorded=True) has nothing to report. Wrap the env in "
-            "gymnasium.wrappers.RecordEpisodeStatistics: inside wrappers that clip rewards or end an episode "
+            f"{module}.RecordEpisodeStatistics: inside wrappers that clip rewards or end an episode "
             "with each life, and outside TimeLimit.",
             envs,
         )

@@ -36,6 +36,12 @@ class EnvTable(Sequence[EnvStats]):
             mean_length=per_episode(row, LENGTH_SUM),
         )
 
+    def column(self, name: str) -> np.ndarray:
+        """Return `steps`, `step_seconds`, `resets` or `reset_seconds` for all envs."""
+        count, seconds = (STEPS, STEP_SECONDS) if name.startswith("step") else (RESETS, RESET_SECONDS)
+        counts = self._totals[:, count]
+        return self._totals[:, seconds] / np.maximum(counts, 1) if name.endswith("seconds") else counts
+
 
 def per_episode(row: list[float], column: int) -> float | None:
     """Return the mean of a meter over the episodes that have ended."""

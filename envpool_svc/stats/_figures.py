@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+import numpy as np
+
 
 @dataclass(frozen=True)
 class Spread:
@@ -108,4 +110,11 @@ class Figures:
 
     def slowest_envs(self, count: int = 3) -> list[EnvStats]:
         """Return the envs with the longest mean step, slowest first."""
-        return sorted((env for env in self.envs if env.steps), key=lambda env: -env.step_seconds)[:count]
+        stepped = self._per_env("steps").nonzero()[0]
+        order = (-self._per_env("step_seconds")[stepped]).argsort(kind="stable")
+        return [self.envs[index] for index in stepped[order][:count].tolist()]
+
+    def _per_env(self, name: str) -> np.ndarray:
+        """Return one figure of all envs. A batched pool's `envs` has them as columns."""
+        column = getattr(self.envs, "column", None)
+        return column(name) if column else np.array([getattr(env, name) for env in self.envs], np.float64)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import statistics
+import numpy as np
 
 from envpool_svc.common import numbered, size, table
 from envpool_svc.stats._figures import Figures
@@ -15,13 +15,13 @@ _STRAGGLER_RATIO = 2
 
 def mean_step(stats: Figures) -> float:
     """Return the mean seconds of an env step."""
-    return sum(env.step_seconds * env.steps for env in stats.envs) / max(stats.steps, 1)
+    return float((stats._per_env("step_seconds") * stats._per_env("steps")).sum()) / max(stats.steps, 1)
 
 
 def mean_reset(stats: Figures) -> float:
     """Return the mean seconds of an env reset."""
-    resets = sum(env.resets for env in stats.envs)
-    return sum(env.reset_seconds * env.resets for env in stats.envs) / max(resets, 1)
+    resets = stats._per_env("resets")
+    return float((stats._per_env("reset_seconds") * resets).sum() / max(resets.sum(), 1))
 
 
 def report(stats: Figures) -> str:
@@ -60,7 +60,9 @@ def bottleneck(stats: Figures) -> str:
 def _slow_envs(stats: Figures, share: float, busy: float) -> str:
     part = f"({share:.0%} of the time)"
     slowest = stats.slowest_envs(1)[0]
-    usual = statistics.median_low(env.step_seconds for env in stats.envs if env.steps)
+    usual = float(
+        np.quantile(stats._per_env("step_seconds")[stats._per_env("steps") > 0], 0.5, method="lower")
+    )
     is_quick = mean_step(stats) * len(stats.envs) / len(stats.workers) < _QUICK_SECONDS
     if slowest.step_seconds > max(_STRAGGLER_RATIO * usual, _QUICK_SECONDS) and busy > share / 2:
         return (

@@ -46,6 +46,48 @@ def counters(num_envs, env_index, mode="NextStep", make=Counter):
     return SyncVectorEnv(singles(num_envs, env_index, make), autoreset_mode=mode)
 
 
+def mild_counters(num_envs, env_index, mode="NextStep"):
+    """No action makes these fail."""
+
+    class Mild(Counter):
+        action_space = Discrete(2)
+
+    return counters(num_envs, env_index, mode, Mild)
+
+
+def drift(num_envs):
+    """Return a natively batched TorchRL env, whose simulator keeps a view of its own state."""
+    import torch
+    from tensordict import TensorDict
+    from torchrl import data, envs
+
+    class Drift(envs.EnvBase):
+        def __init__(self):
+            super().__init__(batch_size=[num_envs])
+            self.observation_spec = data.Composite(
+                observation=data.Unbounded((num_envs, 2)), shape=[num_envs]
+            )
+            self.action_spec = data.Categorical(2, (num_envs,))
+            self.reward_spec = data.Unbounded((num_envs, 1))
+            self.rows, self.generator = torch.zeros(num_envs, 2), torch.Generator()
+            self.place = self.rows[:, 0]
+
+        def _set_seed(self, seed):
+            self.generator.manual_seed(seed)
+
+        def _reset(self, given, **kwargs):
+            mask = given["_reset"][:, 0] if given is not None and "_reset" in given else slice(None)
+            self.rows[mask] = torch.rand(num_envs, 2, generator=self.generator)[mask]
+            return TensorDict(observation=self.rows.clone(), batch_size=[num_envs])
+
+        def _step(self, given):
+            self.place += given["action"]
+            after = {"observation": self.rows.clone(), "reward": self.rows[:, :1].clone()}
+            return TensorDict(after | {"terminated": self.rows[:, :1] > 3}, [num_envs])
+
+    return Drift()
+
+
 class Scripted(VectorEnv):
     """Returns zeros, but for the parts of a step that are given. Each reset changes all rows."""
 

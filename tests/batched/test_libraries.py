@@ -8,8 +8,8 @@ import pytest
 import torch
 from gymnasium.utils.env_checker import data_equivalence
 
-from envpool_svc import AsyncEnvPool, EnvError, PoolStateError
-from tests.batched.envs import Counter, counters
+from envpool_svc import AsyncEnvPool, EnvError, EnvPoolError, PoolStateError
+from tests.batched.envs import Counter, counters, drift
 from tests.batched.test_pool import MODES, batched, ones, same
 
 
@@ -101,6 +101,59 @@ def test_a_batched_torchrl_env_gives_the_rows_of_its_single_envs():
     same(batch.select(*expected.keys(True, True)), expected)
 
 
+def test_a_natively_batched_torchrl_env_gives_the_rows_of_its_own_rollout():
+    pytest.importorskip("torchrl")
+    with AsyncEnvPool(drift, 0, num_envs=4, batched=True, validate="full") as pool:
+        pool.reset(seed=2)
+        batch = pool.rollout(20)
+    actions, env = iter(batch["action"].unbind(1)), drift(4)
+    env.set_seed(2)
+    expected = env.rollout(20, lambda td: td.set("action", next(actions)), break_when_any_done=False)
+    assert 0 < expected["next", "done"].sum(0).max() < 4
+    for key in ("observation", ("next", "observation"), ("next", "reward"), ("next", "terminated")):
+        assert torch.equal(batch[key], expected[key]), key
+
+
+@pytest.mark.parametrize("in_workers", [False, True])
+@pytest.mark.parametrize("outside", [False, True])
+@pytest.mark.parametrize("mode", [*MODES, "SB3"])
+def test_evaluate_reports_the_records_of_a_batch_or_of_its_envs(mode, outside, in_workers):
+    wrappers = gymnasium.wrappers
+    own, whole = wrappers.RecordEpisodeStatistics, wrappers.vector.RecordEpisodeStatistics
+    if mode == "SB3":
+        own = pytest.importorskip("stable_baselines3.common.monitor").Monitor
+        whole = pytest.importorskip("stable_baselines3.common.vec_env").VecMonitor
+
+    class Silent(Counter):
+        def step(self, action):
+            return *super().step(action)[:4], {}
+
+    def single(index):
+        env = Silent(index)
+        return env if outside else wrappers.TransformReward(own(env), lambda reward: 0.0)
+
+    def make(num_envs):
+        batch = counters(num_envs, 0, mode, single)
+        return whole(batch) if outside else batch
+
+    with AsyncEnvPool(make, 0, num_envs=3, batched=True) as pool:
+        pool.rollout(1, ones)
+        if outside and mode == "Disabled":
+            # Gymnasium's wrapper counts wrongly there.
+            with pytest.raises(EnvError, match="Wrap each single env"):
+                pool.evaluate(ones, 7, recorded=True, in_workers=in_workers)
+            return
+        scores = pool.evaluate(ones, 7, recorded=True, in_workers=in_workers)
+    assert scores["episode_length"].tolist() == [2, 3, 4, 2, 3, 4, 2]
+    assert scores["episode_return"].tolist() == [5, 9, 14, 5, 9, 14, 5]
+
+
+def test_a_batch_without_records_names_the_wrapper():
+    with AsyncEnvPool("CartPole-v1", 0, num_envs=2, batched=True) as pool:
+        with pytest.raises(EnvPoolError, match=r"wrappers\.vector\.RecordEpisodeStatistics"):
+            pool.evaluate(None, 2, recorded=True)
+
+
 @pytest.mark.parametrize("mode", MODES)
 def test_the_gymnasium_face_equals_the_whole_batch_alone(mode):
     alone = counters(5, 0, mode)
@@ -144,8 +197,6 @@ def test_what_needs_single_envs_or_another_mode_is_refused():
         for call, remedy in [
             (pool.as_sb3, "SAME_STEP"),
             (pool.as_torchrl, "DISABLED"),
-            (pool.state_dict, "without batched=True"),
-            (lambda: pool.load_state_dict({}), "without batched=True"),
             (lambda: pool.clone(0, [1]), "without batched=True"),
             (lambda: next(pool.episodes(None, [None])), "without batched=True"),
         ]:

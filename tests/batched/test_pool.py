@@ -1,9 +1,10 @@
+import functools
 import sys
 
 import numpy as np
 import pytest
 import torch
-from gymnasium.spaces import Dict, Text
+from gymnasium.spaces import Box, Dict, Text
 from gymnasium.wrappers import TransformObservation
 
 from envpool_svc import AsyncEnvPool, EnvError, PoolStateError, ReplayBuffer, SpecError
@@ -175,6 +176,63 @@ def test_a_restart_marks_one_row_of_the_whole_batch(mode):
             assert td["is_init"][3:].all()
             assert pool.step_and_maybe_reset([0] * 5)[0]["next", "observation"][3:, 2].tolist() == [1, 1]
         assert pool.get_attr("copy") == [False, False]
+
+
+def failing_to_reset(marker):
+    """Return a factory of batches with autoreset disabled, whose env 0 fails in one automatic reset."""
+
+    class Failing(Counter):
+        def reset(self, *, seed=None, options=None):
+            if self.index == 0 and getattr(self, "count", 0) and not marker.exists():
+                marker.touch()
+                raise RuntimeError("no reset")
+            return super().reset(seed=seed)
+
+    return functools.partial(counters, mode="Disabled", make=Failing)
+
+
+def test_a_failed_automatic_reset_keeps_the_last_step(tmp_path):
+    with AsyncEnvPool(failing_to_reset(tmp_path / "failed"), 2, num_envs=4, batched=True) as pool:
+        pool.reset(seed=0)
+        pool.step_and_maybe_reset([0] * 4)
+        with pytest.raises(EnvError, match=r"envs 0-1 failed in reset.*no reset"):
+            pool.step_and_maybe_reset([1] * 4)
+        last = pool.recv(4)[0]["next"]
+        assert last["observation"].tolist() == [[env, env, 2] for env in range(4)]
+        assert last["reward"][:, 0].tolist() == [3] * 4
+        assert last["done"][:, 0].tolist() == [True, False, False, True]
+        with pytest.raises(PoolStateError, match="envs 0-1"):
+            pool.step_and_maybe_reset([0] * 4)
+        pool.reset(env_indices=[0, 1])
+        assert pool.step_and_maybe_reset([0] * 4)[0]["next", "observation"][:, 2].tolist() == [1, 1, 3, 1]
+
+
+@pytest.mark.parametrize("in_workers", [False, True])
+def test_with_restarts_that_step_is_kept_and_the_next_is_the_lost_one(tmp_path, in_workers):
+    with AsyncEnvPool(
+        failing_to_reset(tmp_path / "failed"), 1, num_envs=2, batched=True, max_restarts=1
+    ) as pool:
+        batch = pool.rollout(4, ones, in_workers=in_workers)
+    assert batch["next", "restarted"][..., 0].tolist() == [[False, False, True, False]] * 2
+    assert batch["next", "reward"][..., 0].tolist() == [[2, 3, 0, 2]] * 2
+    assert batch["observation"][..., 2].tolist() == [[0, 1, 0, 0], [0, 1, 2, 0]]
+    assert batch["next", "observation"][..., 2].tolist() == [[1, 2, 0, 1], [1, 2, 2, 1]]
+
+
+def test_a_lost_step_keeps_its_objects_and_full_validation_goes_on_after_it():
+    def make(index):
+        space = Dict(count=Box(0, 2, ()), text=Text(9))
+        return TransformObservation(Counter(index), lambda o: {"count": o[2], "text": f"at{o[2]:.0f}"}, space)
+
+    options = {"env_kwargs": {"mode": "SameStep", "make": make}, "max_restarts": 1, "validate": "full"}
+    with AsyncEnvPool(counters, 1, num_envs=2, batched=True, **options) as pool:
+        pool.reset()
+        pool.step_and_maybe_reset([0, 0])
+        lost, _ = pool.step_and_maybe_reset([0, 3])
+        assert lost["next", "restarted"].all()
+        assert list(lost["next", "observation", "text"]) == ["at1", "at1"]
+        with pytest.raises(SpecError, match=r"envs 0-1 .*'observation/count'"):
+            pool.rollout(3, ones)
 
 
 def test_a_worker_that_dies_in_its_own_rollout_is_replaced(tmp_path):

@@ -64,7 +64,7 @@ class Factories:
         if _wants_index(factory):
             kwargs = {"env_index": env, **kwargs}
 
-        _require_fit(factory, kwargs, self.batched)
+        require_fit(factory, kwargs, self.batched)
 
         def make() -> object:
             with self._building(factory):
@@ -73,7 +73,7 @@ class Factories:
         return make
 
 
-def _require_fit(factory: Callable[..., object], kwargs: dict[str, Any], batched: bool) -> None:
+def require_fit(factory: Callable[..., object], kwargs: dict[str, Any], batched: bool) -> None:
     """Raise TypeError if the factory's parameters show that `batched` is set wrongly."""
     try:
         parameters = inspect.signature(factory).parameters

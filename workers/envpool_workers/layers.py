@@ -10,6 +10,8 @@ _INNER = ("env", "_inner", "aec_env", "base_env", "_env", "_environment")
 
 def layers(env: Any) -> list[Any]:
     """Return `env` and the envs that it wraps, outermost first."""
+    if is_batch(env):
+        return list(env.layers())
     found = [env]
     for layer in found:
         parts = attributes(layer)
@@ -17,6 +19,17 @@ def layers(env: Any) -> list[Any]:
         if inner is not None and not any(inner is outer for outer in found):
             found.append(inner)
     return found
+
+
+def layers_with_state(env: Any) -> list[Any]:
+    """Return the layers of an env. For a batch, those of any single envs in it follow its own."""
+    holders = env.state_holders() if is_batch(env) else [env]
+    return list({id(layer): layer for holder in holders for layer in layers(holder)}.values())
+
+
+def is_batch(env: Any) -> bool:
+    """Whether `env` is the adapter of a batched env."""
+    return hasattr(type(env), "_is_batch")
 
 
 def attributes(layer: Any) -> dict[str, Any]:

@@ -8,6 +8,8 @@ from typing import Any
 
 _SETTINGS = frozenset(
     {"spec", "_cached_spec", "_saved_kwargs", "_ezpickle_args", "_ezpickle_kwargs", "render_mode"}
+    # Gymnasium's, TorchRL's and SB3's batches keep their factories, or the members of their own class.
+    | {"env_fns", "create_env_fn", "class_attributes"}
 )
 # These draw or log, and decide no step. Each is the name of a package, and that of a class in it.
 _OUTPUTS = frozenset(

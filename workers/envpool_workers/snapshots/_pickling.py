@@ -1,7 +1,8 @@
 """Pickles an env's attributes so that they fit into another env, and keep what plain pickling loses.
 
 Plain pickling would copy the layers and simulators that the attributes refer to, cut views off from their
-arrays, rebuild an `EzPickle` from its arguments, and make a second class of each class from `__main__`.
+arrays and tensors, rebuild an `EzPickle` from its arguments, and make a second class of each class from
+`__main__`.
 """
 
 from __future__ import annotations
@@ -46,6 +47,7 @@ class Saver(cloudpickle.Pickler):
         self.has_bytecode = False
         self._positions = {id(anchor): at for at, anchor in enumerate(anchors)}
         self._structs = [anchor for anchor in anchors if _mujoco.is_struct(anchor)]
+        self._tensors: dict[Any, Any] = {}  # The first tensor that was seen of each storage.
         self._copied_struct = self._copied_foreign_array = False
 
     def dumps(self, value: object) -> bytes:
@@ -63,6 +65,8 @@ class Saver(cloudpickle.Pickler):
             return NotImplemented if value.base is None else self._reduce_view(value)
         if isinstance(value, type):
             return self._reduce_class(value)
+        if (kind.__module__, kind.__name__) == ("torch", "Tensor"):
+            return self._reduce_tensor(value)
         if package(kind) in _INEXACT:
             raise pickle.PicklingError(f"{package(kind)} has no way to save a simulation exactly")
         if (package(kind), kind.__name__) == ("pygame", "Surface"):
@@ -102,6 +106,16 @@ class Saver(cloudpickle.Pickler):
             return NotImplemented
         return rebuild, ("view", root, *_place(view, root))
 
+    def _reduce_tensor(self, tensor: Any) -> Any:
+        # A tensor pickles with all of its storage, so the first of each storage serves as the root.
+        if tensor.requires_grad or str(tensor.layout) != "torch.strided" or not tensor.numel():
+            return NotImplemented
+        storage = tensor.untyped_storage()
+        key = storage.data_ptr(), storage.nbytes(), tensor.device, tensor.dtype
+        if (root := self._tensors.setdefault(key, tensor)) is tensor:
+            return NotImplemented
+        return rebuild, ("tensor", root, tuple(tensor.shape), tensor.stride(), tensor.storage_offset())
+
     @functools.cached_property
     def _struct_arrays(self) -> list[tuple[Any, str, np.ndarray]]:
         return [(struct, *field) for struct in self._structs for field in _mujoco.arrays(struct)]
@@ -134,6 +148,9 @@ class Loader(pickle.Unpickler):
 
     def _rebuild_view(self, root: np.ndarray, offset: int, shape: Any, strides: Any, dtype: Any) -> Any:
         return np.ndarray(shape, dtype, root, offset, strides)
+
+    def _rebuild_tensor(self, root: Any, *place: Any) -> Any:
+        return root.as_strided(*place)
 
     def _rebuild_field(self, struct: Any, name: str, *place: Any) -> Any:
         return self._rebuild_view(getattr(struct, name), *place)

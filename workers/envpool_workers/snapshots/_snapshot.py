@@ -6,11 +6,12 @@ import contextlib
 import functools
 import pickle
 import sys
+import textwrap
 from collections.abc import Callable, Iterator
 from typing import Any
 
 from envpool_svc.errors import EnvPoolError
-from envpool_workers.layers import layers as layers_of
+from envpool_workers.layers import layers_with_state
 from envpool_workers.snapshots import _ale, _mujoco
 from envpool_workers.snapshots._attributes import is_native, package, saves_itself, set_state, state_of
 from envpool_workers.snapshots._pickling import Loader, Saver
@@ -18,6 +19,7 @@ from envpool_workers.snapshots._pickling import Loader, Saver
 Snapshot = dict[str, Any]
 """Builtin values only, since it is part of a stored format."""
 
+_MAX_CHARACTERS = 400  # A batch may have thousands of layers.
 _OWN_STATE = "state_dict()"
 _PYTHON = "{}.{}".format(*sys.version_info)
 _REMEDY = "Give that class its own `state_dict()` and `load_state_dict(state)`."
@@ -32,7 +34,7 @@ def capture(env: Any, *, partial: bool = False) -> Snapshot:
     Raises:
         EnvPoolError: an attribute cannot be captured. The message names it.
     """
-    layers = layers_of(env)
+    layers = layers_with_state(env)
     states = [state_of(layer) for layer in layers]
     simulators = _simulators(states)
     anchors = layers + [states[at][name] for at, name in simulators]
@@ -76,10 +78,11 @@ def prepare_restore(env: Any, snapshot: Snapshot, *, any_arguments: bool = False
     Raises:
         EnvPoolError: the snapshot is of another env.
     """
-    layers = layers_of(env)
+    layers = layers_with_state(env)
     for key, own in _identity(layers).items():
         if snapshot[key] != own and not (key == "arguments" and any_arguments):
-            raise EnvPoolError(f"it was saved with the {key} {snapshot[key]}, and here has {own}")
+            there, here = (textwrap.shorten(str(each), _MAX_CHARACTERS) for each in (snapshot[key], own))
+            raise EnvPoolError(f"it was saved with the {key} {there}, and here has {here}")
     if snapshot["python"] not in (None, _PYTHON):
         raise EnvPoolError(f"it holds a function that only Python {snapshot['python']} can run")
     anchors, changes = list(layers), []

@@ -7,19 +7,17 @@ from typing import Any
 
 import numpy as np
 
-from envpool_svc.envs.internal import stack, take_rows
+from envpool_svc.envs.internal import batch_rewards, require_one_per_env, stack, take_rows
 from envpool_svc.exchange import Key, Table, presence
 from envpool_svc.specs import Composite, Spec
 from envpool_svc.specs.internal import (
     Mismatch,
-    as_numbers,
     check_values,
     children,
     conform,
     is_tuple,
     leaves,
     rounds_integers,
-    value_text,
 )
 from envpool_workers.stepping._group import ALL
 from envpool_workers.stepping._values import Write, Writers, _at, info_value
@@ -54,10 +52,7 @@ class BatchWriters(Writers):
 
         def convert(value: Any, count: int) -> np.ndarray:
             if as_reward:
-                array, shape = as_numbers(value), (count, *spec.shape)
-                if array is None or array.shape not in (shape, shape[: 1 + (spec.shape != (1,))]):
-                    raise Mismatch(f"numbers of the shape {list(shape)}", value_text(value))
-                return array.reshape(shape)
+                return batch_rewards(spec, value, count)
             array, narrowed = conform(spec.expand(count), value)
             if key not in self._narrowed and (narrowed or rounds_integers(value, array)):
                 self._report_narrowing(key, np.asarray(value).dtype, column.dtype)
@@ -82,8 +77,7 @@ class BatchWriters(Writers):
         def write(rows: Any, values: Any) -> None:
             count = len(column if rows is ALL else rows)
             try:
-                if not isinstance(values, list | tuple | np.ndarray) or len(values) != count:
-                    raise Mismatch(f"{count} values, one per env", value_text(values))
+                require_one_per_env(values, count)
                 for value in values if self._check_bounds else ():
                     check_values(own[0], conform(own[0], value)[0])
             except Mismatch as mismatch:
@@ -124,14 +118,3 @@ def batch_action_reader(key: Key, spec: Spec, table: Table) -> Callable[[], Any]
     if is_tuple(spec):
         return lambda: tuple(read() for read in parts.values())
     return lambda: {native: read() for native, read in parts.items()}
-
-
-def flags(name: str, value: Any, shape: tuple[int, ...]) -> np.ndarray:
-    """Return terminations or truncations as bools. The integers 0 and 1 serve, and so does `[n, 1]`."""
-    if type(value) is np.ndarray and value.dtype.kind == "b" and value.shape == shape:
-        return value
-    array = as_numbers(value)
-    fits = array is not None and array.shape in (shape, (*shape, 1)) and array.dtype.kind != "f"
-    if array is None or not fits or ((array != 0) & (array != 1)).any():
-        raise Mismatch(f"bool {list(shape)}", value_text(value), ("next", name))
-    return array.astype(np.bool_).reshape(shape)

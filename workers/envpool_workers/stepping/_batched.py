@@ -8,13 +8,24 @@ from typing import Any
 
 import numpy as np
 
-from envpool_svc.envs.internal import bad_reset, bad_step, build_batch
+from envpool_svc.envs.internal import (
+    bad_reset,
+    bad_step,
+    batch_flags,
+    build_batch,
+    ended_twice,
+    ignored_mask,
+    is_reset,
+    is_step,
+)
 from envpool_svc.exchange import (
     DONE,
     METERS,
     RESET_SECONDS,
     REWARD,
     STEP_SECONDS,
+    TERMINATED,
+    TRUNCATED,
     WHOLE_INFO,
     Layout,
     Table,
@@ -23,15 +34,14 @@ from envpool_svc.exchange import (
 from envpool_svc.exchange.batch_infos import as_columns, names, place
 from envpool_svc.exchange.messages import Described
 from envpool_svc.exchange.segment import CLOSE, FACTORY, IMPORT, RESET, STEP
-from envpool_svc.specs.internal import NEXT_STEP, SAME_STEP, Mismatch
+from envpool_svc.specs.internal import NEXT_STEP, SAME_STEP
+from envpool_workers import records
 from envpool_workers.factories import Factories
-from envpool_workers.stepping._batch_values import BatchWriters, batch_action_reader, flags
+from envpool_workers.stepping._batch_values import BatchWriters, batch_action_reader
 from envpool_workers.stepping._faults import Faults
 from envpool_workers.stepping._group import ALL, End, Index
 from envpool_workers.stepping._outbox import Outbox
 from envpool_workers.stepping._single import _pack_description, _snapshot
-
-_INFOS = (dict, list)
 
 
 class BatchedEnv:
@@ -52,14 +62,14 @@ class BatchedEnv:
         self._infos: list[tuple[np.ndarray, Any]] = []
         self._final_infos: list[tuple[np.ndarray, Any]] = []
         self._firsts: tuple[list[np.ndarray], Any] | None = None
-        self._is_new = True  # Whether the table's rows are still those of the batch's predecessor.
+        self.is_new = True  # Whether the table's rows are still those of the batch's predecessor.
 
     def build(self, rows: Sequence[int]) -> None:
         first, count = self._indices.start, len(self._indices)
         with self._faults.attempt(0, IMPORT):
             make = self._factories.bind(first)
             self._faults.show(0, FACTORY)
-            self.envs[0], self._is_new = build_batch(make, count), True
+            self.envs[0], self.is_new = build_batch(make, count), True
             self._outbox.emit(Described(first, _pack_description(self.envs[0].description)))
 
     def attach(self, layout: Layout, table: Table, check_bounds: bool) -> None:
@@ -73,6 +83,7 @@ class BatchedEnv:
         self._write_rewards = writers.tree(layout.reward_root, shared.reward, [own.reward], reward=True)
         self._write_declared = writers.batch_infos(layout.info_spec, own.info)
         self._read_actions = batch_action_reader(layout.action_root, shared.action, table)
+        self._table = table
         self._mode, self._done, self._rewards = shared.autoreset, table[DONE][:, 0], table[REWARD]
         self._observations = [table[field.key] for field in layout.observations]
         self._objects = {field.key: table[field.key] for field in layout.states if not field.shared}
@@ -93,7 +104,7 @@ class BatchedEnv:
 
     def step(self, rows: Sequence[int]) -> Iterator[tuple[Index, Any, End | None]]:
         try:
-            if self._is_new and self._mode == NEXT_STEP:
+            if self.is_new and self._mode == NEXT_STEP:
                 # A restart has ended every episode, so this step is the one that resets them.
                 self._reset(ALL)
                 end = None
@@ -109,19 +120,22 @@ class BatchedEnv:
         raise NotImplementedError("Only PoolVectorEnv passes actions apart from the table, to single envs.")
 
     def set_info(self, row: int, final: bool, info: dict[str, Any]) -> None:
-        raise NotImplementedError("The parent refuses to load a state into a batch.")
+        (self._final_infos if final else self._infos)[:] = [(self._every, info)]
 
     def lose_step(self, rows: Index) -> None:
-        self._firsts, self._is_new = None, True
+        self._firsts, self.is_new = None, True
         self._store_info(self._every, {})
         # A face that takes whole infos has no batch in which to find `next/restarted`.
         self._infos = [(self._every, {"restarted": self._every})]
         self._send_info()
 
     def end_episode(self, rows: Index, will_reset: bool) -> None:
-        for key, column in self._objects.items():
-            self._send_objects(final(key), column, rows)
+        # The parent copies its own objects, since after a restart we may have none.
+        for row in self._mask(rows).nonzero()[0].tolist() if self._objects else ():
+            self._outbox.keep_finals(row, has_objects=True)
         mask, info = self._infos[-1]
+        # With same-step autoreset, a wrapper around the batch puts its records beside the resets' infos.
+        records.store_batch(self._table, rows, [info, self._firsts and self._firsts[1]])
         # Libraries that give one dict per env make new ones on each step.
         kept = info and (list(info) if isinstance(info, list) else _snapshot(info))
         self._final_infos = [(mask & self._mask(rows), kept)] if kept else []
@@ -155,23 +169,18 @@ class BatchedEnv:
     def _step(self) -> End | None:
         start, batch, every = self._faults.show(0, STEP), self.envs[0], self._every
         result = batch.step(self._read_actions())
-        if not (isinstance(result, tuple | list) and len(result) == 5 and isinstance(result[4], _INFOS)):
+        if not is_step(result, batched=True):
             raise bad_step(result)
         observations, rewards, terminated, truncated, info = result
-        self._is_new, self._firsts = False, None
+        self.is_new, self._firsts = False, None
         self._write_observations(ALL, observations)
         self._write_rewards(ALL, rewards)
-        terminated = flags("terminated", terminated, every.shape)
-        truncated = flags("truncated", truncated, every.shape)
+        terminated = batch_flags(terminated, len(every), TERMINATED)
+        truncated = batch_flags(truncated, len(every), TRUNCATED)
         self._store_info(every, info)
         ended = (done := terminated | truncated).nonzero()[0]
         if self._mode == NEXT_STEP and np.count_nonzero(self._done[ended]):
-            raise Mismatch(
-                "False in the step after an episode's end, which only resets",
-                "True",
-                ("next", "done"),
-                "The batch declares next-step autoreset, but does not follow it. Correct its autoreset_mode.",
-            )
+            raise ended_twice()
         if self._mode == SAME_STEP and len(ended):
             last, last_info, first_info = batch.episode_ends(info, ended)
             self._firsts = [column[ended] for column in self._observations], first_info
@@ -185,21 +194,19 @@ class BatchedEnv:
         start, mask = self._faults.show(0, RESET), self._mask(rows)
         others = (~mask).nonzero()[0]
         result = self.envs[0].reset(seed, options, mask if len(others) else None)
-        if not (isinstance(result, tuple | list) and len(result) == 2 and isinstance(result[1], _INFOS)):
+        if not is_reset(result, batched=True):
             raise bad_reset(result)
         kept = [column[others] for column in self._observations]
-        self._write_observations(ALL, result[0])
-        for column, before in zip(self._observations, kept, strict=True):
-            if not (self._is_new or column.dtype.hasobject or column[others].tobytes() == before.tobytes()):
-                raise Mismatch(
-                    "the same observations as before, for the envs outside `reset_mask`",
-                    "new ones",
-                    ("observation",),
-                    "With autoreset disabled, `reset` must reset only the envs of options['reset_mask']. "
-                    "Make it do so, or use next-step or same-step autoreset.",
-                )
-            column[others] = before
-        self._is_new = self._is_new and bool(len(others))
+        try:
+            self._write_observations(ALL, result[0])
+            for column, before in () if self.is_new else zip(self._observations, kept, strict=True):
+                if not (column.dtype.hasobject or column[others].tobytes() == before.tobytes()):
+                    raise ignored_mask()
+        finally:
+            # Also after a fault, since the step that has led to an automatic reset is still handed out.
+            for column, before in zip(self._observations, kept, strict=True):
+                column[others] = before
+        self.is_new = self.is_new and bool(len(others))
         self._store_info(mask if len(others) else self._every, result[1])
         self._send(rows)
         self._reset_seconds[rows] += (perf_counter() - start) / (len(mask) - len(others))
@@ -223,13 +230,10 @@ class BatchedEnv:
 
     def _send(self, rows: Index) -> None:
         for key, column in self._objects.items():
-            self._send_objects(key, column, rows)
+            for row in self._mask(rows).nonzero()[0].tolist():
+                self._outbox.put(key, row, column[row])
         self._send_info()
 
     def _send_info(self) -> None:
         if self._outbox.sends_whole_infos:
             self._outbox.put(WHOLE_INFO, 0, self.info(0, False), ("info",))
-
-    def _send_objects(self, key: tuple[str, ...], column: np.ndarray, rows: Index) -> None:
-        for row in self._mask(rows).nonzero()[0].tolist():
-            self._outbox.put(key, row, column[row])

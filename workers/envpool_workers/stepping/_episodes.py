@@ -104,7 +104,7 @@ class Episodes:
 
     def lacks_only_reset(self, row: int) -> bool:
         """Whether the row's last step is complete, and only its automatic reset has failed."""
-        return row in self._unreset
+        return (0 if self._group.is_batched else row) in self._unreset
 
     def is_lost(self, row: int) -> bool:
         """Whether the row's next step is to be marked as lost."""
@@ -140,8 +140,7 @@ class Episodes:
         except BaseException as error:
             for current, last in self._finals:
                 current[rows] = last[rows]
-            if not self._group.is_batched:
-                self._unreset.add(rows)
+            self._unreset.add(0 if self._group.is_batched else rows)
             self._faults.report(rows, error, step_writes=step_writes)
         else:
             self._start_episode(rows)
@@ -172,11 +171,14 @@ class Episodes:
         if work := self._replaced.pop(row, None):
             work()
             return True
+        rows: Index = ALL if self._group.is_batched else row
         if row in self._unreset:
             self._unreset.remove(row)
-            self._autoreset(row)
+            if rows is ALL and not self._done.all():
+                # The new batch lacks the episodes that were going on, so its next step is the lost one.
+                rows, self._replaced[0] = self._done.nonzero()[0], None
+            self._autoreset(rows)
             return True
-        rows: Index = ALL if self._group.is_batched else row
         for column in self._rewards:
             column[rows] = 0
         try:

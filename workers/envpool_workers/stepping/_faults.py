@@ -64,14 +64,15 @@ class Faults:
         if isinstance(error, KeyboardInterrupt | GeneratorExit):
             raise error
         if self._is_batched:
-            # A batch fails as a whole, under the name of its first env, and its step fails with it.
-            row, step_writes = 0, None
-            self.outbox.writes.clear()
-        elif step_writes is None:
-            self.outbox.drop(row)
-        else:
+            # A batch fails as a whole, under the name of its first env.
+            row = 0
+        if step_writes is not None:
             del self.outbox.writes[step_writes:]
             self.outbox.flush()
+        elif self._is_batched:
+            self.outbox.writes.clear()
+        else:
+            self.outbox.drop(row)
         env, phase = self._envs[row], PHASE_NAMES[int(self.status[PHASE])]
         fault: Raised | Refused
         if isinstance(error, Mismatch):

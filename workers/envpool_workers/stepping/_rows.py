@@ -8,21 +8,26 @@ from typing import Any
 from envpool_svc.common import unpickle
 from envpool_svc.exchange import METERS, RETURN, Table
 from envpool_svc.exchange.messages import pack
+from envpool_workers.stepping._batched import BatchedEnv
 from envpool_workers.stepping._episodes import Episodes
-from envpool_workers.stepping._group import EnvGroup
+from envpool_workers.stepping._group import ALL, EnvGroup, Index
 
 
 def save_row(group: EnvGroup, episodes: Episodes, row: int) -> dict[str, Any]:
     """Return the answer to `SaveRows`."""
     infos = [_converted(pack, group.info(row, final)) for final in (False, True)]
-    return {"infos": infos, "is_lost": episodes.is_lost(row)}
+    saved = {"infos": infos, "is_lost": episodes.is_lost(row)}
+    return saved | {"is_new": group.is_new} if isinstance(group, BatchedEnv) else saved
 
 
 def load_row(group: EnvGroup, episodes: Episodes, table: Table, row: int, saved: dict[str, Any]) -> None:
-    """Carry out `LoadRows` for one env."""
+    """Carry out `LoadRows` for one env, or one batch."""
+    rows: Index = row
+    if isinstance(group, BatchedEnv):
+        rows, group.is_new = ALL, saved["is_new"]
     for key, value in saved["columns"].items():
-        table[key][row] = value
-    table[METERS][row, RETURN] = saved["return"]
+        table[key][rows] = value
+    table[METERS][rows, RETURN] = saved["return"]
     for final, info in zip((False, True), saved["infos"], strict=True):
         group.set_info(row, final, _converted(unpickle, info))
     episodes.forget(row)
