@@ -106,10 +106,15 @@ class Collection:
     def _wait(self) -> None:
         engine, supervisor, timeline = self._engine, self._engine.supervisor, self._driver.timeline
         began = timeline.now()
+        raised: list[Warning] = []
 
         def missing() -> int:
+            try:
+                supervisor.warnings.deliver()
+            except Warning as warning:  # An `error` filter has raised it, which ends the rollout.
+                raised.append(warning)
             has_failed = supervisor.faults or any(part.error for part in supervisor.collected.values())
-            return 0 if has_failed else engine.tickets.count_in_flight()
+            return 0 if has_failed or raised else engine.tickets.count_in_flight()
 
         engine.lifecycle.wait(missing)
         # This also stops the workers that are still running, after the step that they are in.
@@ -118,6 +123,8 @@ class Collection:
         arrived = timeline.now()
         try:
             engine.wait(None)
+            if raised:
+                raise raised.pop()
             self._take(supervisor.collected)
         except (EnvPoolError, Warning) as error:
             engine.lifecycle.busy = True

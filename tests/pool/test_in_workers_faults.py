@@ -5,6 +5,8 @@ import os
 import random
 import signal
 import threading
+import time
+import warnings
 from contextlib import closing
 from functools import partial
 
@@ -124,6 +126,20 @@ def test_a_root_whose_dtype_differs_between_workers_is_refused():
         with pytest.raises(SpecError, match="(?s)'observation'.*float32.*float64"):
             pool.rollout(2, policy, in_workers=True)
         assert pool.rollout(1)["step_count"].flatten().tolist() == [2, 2]
+
+
+def test_a_warning_is_issued_in_mid_rollout_and_an_error_filter_ends_it():
+    def on_step(env, result):
+        time.sleep(0.01)
+        if (env.index, len(env.resets), env.count) == (1, 1, 2):
+            warnings.warn("the battery is low", stacklevel=1)
+
+    with AsyncEnvPool(partial(Hooked, on_step, episode_length=4), 2) as pool, warnings.catch_warnings():
+        warnings.simplefilter("error")
+        with pytest.raises(UserWarning, match="the battery is low"):
+            pool.rollout(4000, in_workers=True)
+        assert pool.stats().steps < 4000
+        assert pool.rollout(2, in_workers=True).shape == (2, 2)
 
 
 def kill_soon(pid, chance):
