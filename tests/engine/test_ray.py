@@ -4,6 +4,7 @@ import _thread
 import asyncio
 import contextlib
 import functools
+import itertools
 import json
 import logging
 import os
@@ -30,6 +31,7 @@ from envpool_svc.errors import (
     WorkerDiedError,
     WorkerTimeoutError,
 )
+from envpool_svc.exchange.messages import Reset
 from scripts.benchmark_ray import SMALL_NODE, loopback_cluster
 from tests.processes import eventually, is_gone, pool_processes, start_script
 from tests.toy_envs import CountingEnv, Hooked
@@ -135,9 +137,7 @@ def test_seeded_data_is_that_of_a_local_pool(ray):
     assert our_rest == their_rest
 
 
-def test_rollouts_in_the_workers_are_those_of_a_local_pool(ray, monkeypatch):
-    from envpool_svc.transports.ray import _link
-
+def test_rollouts_in_the_workers_are_those_of_a_local_pool(ray):
     def run(pool, flag):
         pool.reset(seed=3)
         batches = [pool.rollout(12, in_workers=flag), pool.rollout(2)]
@@ -149,11 +149,64 @@ def test_rollouts_in_the_workers_are_those_of_a_local_pool(ray, monkeypatch):
     with on_ray(varied_envs(), 4, **options) as pool, AsyncEnvPool(varied_envs(), 0, **options) as local:
         for pair in zip(run(pool, True), run(local, False), strict=True):
             assert_same(*pair)
-        requests, request = [], _link.Link.request
-        monkeypatch.setattr(_link.Link, "request", lambda *args: request(*args) or requests.append(args[0]))
-        pool.rollout(100, in_workers=True)
-        # One for each host, and another for each time that a host's workers finish far apart.
-        assert 2 <= len(requests) < 20
+
+
+def test_a_rollout_in_the_workers_is_one_round_trip_to_each_host(ray, monkeypatch):
+    from envpool_svc.transports.ray import _link
+
+    def on_step(env, result):
+        time.sleep(0.06 * (env.index == 0))  # The other workers, and the other host, finish long before.
+
+    def policy(td):
+        return torch.full((len(td),), int(weight))
+
+    def record(link, lockstep, step_all, commands, actions):
+        requests.append((link, actions is not None, any(type(each) is Reset for _, each in commands)))
+        request(link, lockstep, step_all, commands, actions)
+
+    def count(call, *args):
+        requests.clear()
+        result = call(*args, in_workers=True)
+        from_step = itertools.dropwhile(lambda each: not each[1], requests)
+        links = [link for link, *_ in itertools.takewhile(lambda each: not each[2], from_step)]
+        assert len(set(links)) == 2
+        return max(map(links.count, links)), result
+
+    weight, requests, request = torch.zeros(()), [], _link.Link.request
+    env_kwargs = {"on_step": on_step, "episode_length": 4}
+    with on_ray(Hooked, 3, env_kwargs=env_kwargs, worker_imports=["torch"], step_timeout=120) as pool:
+        pool.rollout(1, policy, in_workers=True)
+        monkeypatch.setattr(_link.Link, "request", record)
+        assert count(pool.rollout, 20)[0] == 1
+        weight += 1
+        trips, batch = count(pool.rollout, 3, policy)
+        assert trips == 1 and batch["action"].tolist() == [[1] * 3] * 3
+        # An evaluation also resets the envs before and after, which is not counted here.
+        trips, scores = count(pool.evaluate, policy, 6)
+        assert trips == 1 and scores["episode_return"].tolist() == [4] * 6
+
+
+@pytest.mark.filterwarnings("error:the tank is empty")
+@pytest.mark.parametrize("last", ["death", "hang"])
+def test_a_host_reports_a_fault_or_warning_in_mid_rollout(ray, last):
+    def nap(env, result):
+        time.sleep(0.02)
+
+    def strike(fault, error, match):
+        # Env 2 shares its host with an env that goes on, and would do so for 100 s.
+        pool.set_attr("on_step", lambda env, result: fault(), env_indices=[2])
+        with pytest.raises(error, match=match):
+            pool.rollout(5000, in_workers=True)
+        assert pool.stats().steps < 5000
+
+    timeout = 3 if last == "hang" else None
+    with on_ray(Hooked, 4, env_kwargs={"on_step": nap}, step_timeout=timeout) as pool:
+        if last == "hang":
+            strike(lambda: time.sleep(600), WorkerTimeoutError, "(?s)step_timeout=3.*in <lambda>")
+            return
+        strike(lambda: 1 / 0, EnvError, "ZeroDivisionError")
+        strike(lambda: warnings.warn("the tank is empty", stacklevel=1), UserWarning, "the tank is empty")
+        strike(lambda: os._exit(7), WorkerDiedError, "exited with code 7")
 
 
 @pytest.mark.parametrize("victim", ["worker", "actor"])

@@ -16,7 +16,18 @@ from typing import Any
 import numpy as np
 
 from envpool_svc.exchange.blocks import Block
-from envpool_svc.exchange.messages import Attach, Described, Raised, Refused, Reset, Settings, Stepped
+from envpool_svc.exchange.messages import (
+    Attach,
+    Collected,
+    Described,
+    Logged,
+    Raised,
+    Refused,
+    Reset,
+    Settings,
+    Stepped,
+    Warned,
+)
 from envpool_svc.relays import pipe
 from envpool_svc.transports._base import Death, Event, Usage
 from envpool_svc.transports.local import Local
@@ -89,6 +100,8 @@ class Host:
         self._blocks: Blocks | None = None
         self._generations = [0] * len(setup.shares)
         self._rollouts: dict[int, tuple[int, Block]] = {}  # Each worker's, with its serial.
+        # The driver bears a silence of more than step_timeout, so most rollouts need no reply but the last.
+        self._rollout_heartbeat = max((setup.options.step_timeout or math.inf) / 2, _HEARTBEAT_SECONDS)
         self._deaths: dict[int, Death] = {}
         self._events: list[tuple[int, int, Any]] = []
         self._news: dict[int, tuple[int, int | None, str]] = {}
@@ -110,11 +123,12 @@ class Host:
         if not self._enter(place, [request]):
             return b""
         try:
-            heartbeat = received + _HEARTBEAT_SECONDS
             patience = _LOCKSTEP_SECONDS if request.lockstep else 0
             while self._newest == place:
                 if self._inbox:
                     self._carry_out_inbox()
+                is_rolling = self._rollouts and self._is_busy()
+                heartbeat = received + (self._rollout_heartbeat if is_rolling else _HEARTBEAT_SECONDS)
                 left = max(min(heartbeat, self._due + patience) - perf_counter(), 0)
                 in_flight = self._local.tickets.count_due()
                 self._note(
@@ -237,7 +251,8 @@ class Host:
                 elif not isinstance(event, Described | Death) and event.in_step:
                     self._written.update(envs := local.shares[worker] if self._is_batched else [event.env])
                     tickets.cancel(envs)
-        if stepped or events:
+        has_news = any(_is_urgent(event) for _, event in events) if self._rollouts else stepped or events
+        if has_news:
             self._due = min(self._due, perf_counter())
 
     def _reply(self, received: float) -> bytes:
@@ -251,3 +266,10 @@ class Host:
         reply = Reply(self._events, results, self._news, self._printed.take(), received, perf_counter())
         self._events, self._news, self._written, self._due = [], {}, set(), math.inf
         return pickle.dumps(reply, pickle.HIGHEST_PROTOCOL)
+
+
+def _is_urgent(event: object) -> bool:
+    """Whether the driver must hear of `event` in mid-rollout. It can use the others only at the end."""
+    if type(event) is Collected:
+        return bool(event.error)
+    return isinstance(event, Raised | Refused | Death | Warned | Logged)

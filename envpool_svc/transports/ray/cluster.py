@@ -22,7 +22,7 @@ from envpool_svc.common import numbered, plain
 from envpool_svc.config import Options
 from envpool_svc.errors import LimitError
 from envpool_svc.exchange import Layout, Rows, Table, Tickets, machine
-from envpool_svc.exchange.messages import Call, Infos, Recipe, Reset, Span, Stepped
+from envpool_svc.exchange.messages import Call, Infos, Recipe, Reset, Settings, Span, Stepped
 from envpool_svc.relays import Repeats, show
 from envpool_svc.transports._base import Death, Event, Transport, Usage
 from envpool_svc.transports.local import environment
@@ -35,7 +35,7 @@ _log = logging.getLogger("envpool_svc")
 
 _CHECK_SECONDS = 0.05
 _ROOM_SECONDS = 3.0  # Ray takes a moment to count resources as free again.
-_SILENT_SECONDS = 5.0  # Beyond step_timeout. A host that lives answers every second.
+_SILENT_SECONDS = 5.0  # Beyond step_timeout. A host that lives answers well within that.
 _USAGE_SECONDS = 3.0
 _CLOSE_SECONDS = 15.0  # With no word from a host.
 _PING_SECONDS = 1.0
@@ -64,6 +64,7 @@ class Cluster(Transport):
         _link.connect()
         # Whether the last wait was for all envs. The next is taken to be alike, and a host told so.
         self._lockstep = False
+        self._is_rolling = False  # Whether the workers are running a rollout by themselves.
         self._recipe, self._options, self._needs = recipe, options, needs
         # Ray would give each worker as many math threads as its whole host has CPUs.
         variables = environment(options.threads_per_worker)
@@ -86,6 +87,11 @@ class Cluster(Transport):
         self._workers[worker] = _Worker(generation)
         self._outbox[worker] = [Launch(generation)]
 
+    def is_busy(self, worker: int) -> bool:
+        # New settings go with the next command, since waiting for them alone would cost a round trip.
+        unsent = sum(type(request) is Settings for request in self._outbox.get(worker, ()))
+        return len(self.pending[worker]) > unsent or self.tickets.is_busy(self.shares[worker])
+
     def allocate(self, layout: Layout) -> Table:
         size = layout.nbytes(layout.num_envs)
         machine.require_memory("The driver's copy of the columns", size)
@@ -105,6 +111,8 @@ class Cluster(Transport):
         self._flush()
 
     def _send(self, worker: int, request: Any) -> None:
+        if type(request) is Settings:
+            self._is_rolling = request.collect is not None
         self._outbox.setdefault(worker, []).append(request)
 
     def _flush(self) -> None:
@@ -201,8 +209,10 @@ class Cluster(Transport):
             is_busy = any(map(self.is_busy, link.workers))
             busy_hosts += is_busy
             # A host that was asked for all results at once has to hear that the first will do.
-            is_asked = link.calls and (self._lockstep or not link.is_lockstep)
-            if link.is_up and not is_asked and (is_busy or now > link.heard + _CHECK_SECONDS):
+            is_asked = link.calls and (self._lockstep or self._is_rolling or not link.is_lockstep)
+            # An idle host is asked so that deaths are noticed. In a rollout that can wait for the next call.
+            is_overdue = now > link.heard + _CHECK_SECONDS and not self._is_rolling
+            if link.is_up and not is_asked and (is_busy or is_overdue):
                 self._request(link, None, [], None)
         oldest = {link.calls[0][0]: link for link in self._links if link.calls}
         if not oldest:
