@@ -49,6 +49,7 @@ class Borrower:
         for request in requests:
             loan = self._loans[env := request.envs[0]]
             loan.error, loan.answer, loan.lost, loan.is_calling = None, None, None, type(request) is Call
+            loan.is_to_blame = False
             by_worker.setdefault(self._worker_of[env], Instead([])).requests.append(request)
             if type(request) is Reset and request.seeds[0] is not None:
                 engine.supervisor.context.keep_seeds([env], request.seeds)

@@ -19,6 +19,7 @@ class Loan:
         answer: the pickled result of that call.
         error: why the work of the env's ticket has failed.
         lost: why the env's episode is gone, after a restart or an interrupt.
+        is_to_blame: whether that restart was for the env's own fault, and not for a neighbour's.
     """
 
     holder: object = None
@@ -27,6 +28,7 @@ class Loan:
     answer: bytes | None = None
     error: EnvPoolError | None = None
     lost: EnvPoolError | None = None
+    is_to_blame: bool = False
 
 
 class Loans(dict[int, Loan]):
@@ -37,6 +39,11 @@ class Loans(dict[int, Loan]):
         for env in envs if self else ():
             if env in self:
                 self[env].lost = cause
+
+    def blame(self, env: int | None) -> None:
+        """Tell the holder of `env`, if it has one, that the env has caused a restart."""
+        if env is not None and env in self:
+            self[env].is_to_blame = True
 
     def end(self, envs: Iterable[int]) -> None:
         """Take `envs` back from their holders."""

@@ -237,6 +237,7 @@ class Supervisor:
             self.deaths[worker] = death
             return
         self._reviving.add(worker)
+        self.loans.blame(death.env)
         if death.phase == "call" and (call := next(filter(_is_call, pending), None)):
             # Repeating it would most likely end the replacement too.
             pending.remove(call)
@@ -269,6 +270,7 @@ class Supervisor:
         if restarts and isinstance(fault, Raised):
             self._log_restart(worker, cause := _reports.env_error(faults, self.transport))
             self.loans.lose([env], cause)
+            self.loans.blame(env)
             self._rebuilds.begin(env, fault.origin)
         if has_started and isinstance(request, _SET_UP):
             if restarts:

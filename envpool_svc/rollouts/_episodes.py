@@ -14,6 +14,7 @@ from tensordict import TensorDict
 
 from envpool_svc.common import plain, remedies
 from envpool_svc.driver import Borrower, Driver, packed_options
+from envpool_svc.engine import again
 from envpool_svc.errors import EnvPoolError, PoolStateError
 from envpool_svc.exchange import DONE, RESTARTED, TRUNCATED
 from envpool_svc.exchange.messages import Reset
@@ -22,6 +23,7 @@ from envpool_svc.rollouts._unfinished import Unfinished
 from envpool_svc.tensors import Held, pool_outputs
 
 _MAX_TASKS_NAMED = 16
+_FAILED_TWICE = "This reset has now failed twice, so it is not tried again."
 
 
 class Play(NamedTuple):
@@ -38,6 +40,7 @@ class Play(NamedTuple):
 class _Episode:
     play: Play
     has_begun: bool = False
+    has_failed: bool = False  # Whether its reset has caused a restart.
     steps: list[int] = field(default_factory=list)  # Their places in Unfinished.
 
 
@@ -131,6 +134,10 @@ class EpisodeLoop:
             elif episode.has_begun:
                 stepped.append(env)
             elif RESTARTED in table and table[RESTARTED][env, 0]:
+                # A reset that fails twice is taken for a bad task, which would use up every restart.
+                if loans[env].is_to_blame and episode.has_failed and (cause := loans[env].lost):
+                    errors.append(remedies.advised(again(cause), _FAILED_TWICE))
+                episode.has_failed |= loans[env].is_to_blame
                 lost_resets.append(env)
             else:
                 episode.has_begun = True

@@ -133,6 +133,27 @@ def test_a_restart_marks_a_lost_episode_and_repeats_a_lost_reset(concurrent, tmp
     assert marks == [[True], [True], [False, False], [False, False], [False, False]]
 
 
+@pytest.mark.parametrize(
+    ("how", "kind", "concurrent"),
+    [("raise", EnvError, False), ("exit", WorkerDiedError, False), ("raise", EnvError, True)],
+)
+def test_a_task_whose_reset_fails_twice_is_an_error_and_spares_the_other_restarts(how, kind, concurrent):
+    with AsyncEnvPool(Agent, 1, num_envs=2, max_restarts=9, concurrent=concurrent) as pool:
+        with pytest.raises(kind, match=rf"(?s)failed twice.*task 1 \(repeat 0\).*'{how}'.*still usable"):
+            list(pool.episodes(echo, [{"length": 2}, {"do": how}]))
+        assert len(list(pool.episodes(echo, [{"length": 2}] * 3))) == 3
+        assert pool.stats().restarts == 2
+
+
+def test_a_reset_that_is_lost_twice_to_its_neighbours_is_tried_again(tmp_path):
+    # Each of the first two tasks kills the worker once, and the last waits behind them each time.
+    tasks = [{"length": 1, "do": ("once", str(tmp_path / name), "exit")} for name in "ab"] + [{"length": 1}]
+    with AsyncEnvPool(Agent, 1, num_envs=3, max_restarts=2) as pool:
+        played = by_play(pool.episodes(echo, tasks))
+        assert pool.stats().restarts == 2
+    assert [bool(played[task, 0]["next", "restarted"]) for task in range(3)] == [False] * 3
+
+
 def test_bad_arguments_are_refused():
     with AsyncEnvPool(Agent, 0) as pool:
         for tasks in ({"length": 1}, "task", 5):
