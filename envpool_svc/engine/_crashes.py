@@ -1,13 +1,11 @@
-"""Turns the record of an env that has failed into a Crash, and keeps the folder that the records lie in."""
+"""Turns the record of an env that has failed into a Crash, and keeps the file that the records lie in."""
 
 from __future__ import annotations
 
 import itertools
 import logging
 import os
-import shutil
 import sys
-import tempfile
 import time
 from pathlib import Path
 from typing import Any
@@ -16,10 +14,11 @@ from envpool_svc.config import Pickled, Plan
 from envpool_svc.engine._reports import Fault
 from envpool_svc.errors import Problem
 from envpool_svc.exchange import Layout
+from envpool_svc.exchange.blocks import Block
 from envpool_svc.exchange.messages import Raised, pack
 from envpool_svc.transports import Death
 from envpool_workers import registry
-from envpool_workers.crashes import Crash, read_record
+from envpool_workers.crashes import Crash, index_size, read_record
 
 _log = logging.getLogger("envpool_svc")
 _serials = itertools.count(1)
@@ -32,7 +31,7 @@ class Crashes:
         where: True, or the directory that gets a program for each crash.
 
     Attributes:
-        folder: where the workers keep their records.
+        records: the file in which the workers keep their records.
     """
 
     def __init__(self, plan: Plan, where: Any) -> None:
@@ -47,7 +46,7 @@ class Crashes:
         self._directory = None if where is True else Path(where).expanduser().absolute()
         if self._directory:
             self._directory.mkdir(parents=True, exist_ok=True)
-        self.folder = tempfile.mkdtemp(prefix="envpool-records-")
+        self.records = Block(index_size(plan.num_envs))
 
     def of_fault(self, fault: Fault, layout: Layout | None) -> Fault:
         """Return `fault` with its crash, if it is from a step or reset."""
@@ -69,14 +68,14 @@ class Crashes:
         return death._replace(crash=crash, advice=f"{death.advice}\n{line}".strip())
 
     def close(self) -> None:
-        """Remove the records."""
-        shutil.rmtree(self.folder, ignore_errors=True)
+        """Free the records."""
+        self.records.file.close()
 
     def _read(
         self, env: int, layout: Layout | None, summary: str, problems: list[Problem], is_fatal: bool
     ) -> tuple[Crash | None, str]:
         """Return the crash, and the sentence that tells of it."""
-        if layout is None or not (record := read_record(self.folder, env)):
+        if layout is None or not (record := read_record(self.records.address, env)):
             return None, ""
         factory, kwargs = self._choices[env]
         recipe = self._factories[factory], self._kwargs[kwargs], self._worker_init, self._registrations

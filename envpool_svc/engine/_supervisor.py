@@ -104,7 +104,7 @@ class Supervisor:
     def launch(self, worker: int, entropy: tuple[int, ...] | None = None) -> None:
         """Start a worker, and have it build its envs."""
         self.transport.launch(worker)
-        records = self._crashes.folder if self._crashes else None
+        records = self._crashes.records.address if self._crashes else None
         self.transport.request(worker, Build(self.shares[worker], entropy, records))
 
     def lay_out(self, description: Description) -> Layout:

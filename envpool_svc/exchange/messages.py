@@ -56,7 +56,7 @@ class Recipe(NamedTuple):
 class Build(NamedTuple):
     envs: range
     entropy: tuple[int, ...] | None  # Seeds the worker's global generators.
-    records: str | None = None  # The folder for the records of `record_crashes`.
+    records: Address | None = None  # The file for the records of `record_crashes`.
 
 
 class Attach(NamedTuple):

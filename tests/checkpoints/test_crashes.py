@@ -8,7 +8,6 @@ import re
 import signal
 import subprocess
 import sys
-import tempfile
 
 import gymnasium as gym
 import numpy as np
@@ -16,6 +15,7 @@ import pytest
 
 from envpool_svc import AsyncEnvPool, EnvError, EnvPoolError, PoolStateError, SpecError, WorkerDiedError
 from tests.checkpoints.envs import Cliff, Locked, Walk
+from tests.processes import run_script
 
 
 def crash(make=Cliff, workers=0, prepare=lambda pool: pool.reset(seed=0), steps=300, **options):
@@ -29,13 +29,6 @@ def crash(make=Cliff, workers=0, prepare=lambda pool: pool.reset(seed=0), steps=
 
 def run(program):
     return subprocess.run([sys.executable, program], capture_output=True, text=True, cwd="/", timeout=120)
-
-
-@pytest.fixture(autouse=True)
-def records(tmp_path_factory, monkeypatch):
-    monkeypatch.setattr(tempfile, "tempdir", str(folder := tmp_path_factory.mktemp("records")))
-    yield folder
-    assert not list(folder.glob("envpool-records-*"))
 
 
 @pytest.mark.filterwarnings("error")
@@ -163,20 +156,48 @@ def test_a_directory_gets_the_crashes_that_restarts_absorb(tmp_path, caplog):
 
 
 @pytest.mark.filterwarnings("error")
-def test_the_record_of_an_endless_episode_is_bounded(records):
+def test_the_record_of_an_endless_episode_is_bounded():
     class Wide(Cliff):
         action_space = gym.spaces.Box(-1, 1, (1000,), np.float32)
 
     def prepare(pool):
         pool.rollout(1000)
-        (sizes,) = [
-            [file.stat().st_size for file in folder.iterdir()] for folder in records.glob("envpool-rec*")
-        ]
-        assert len(sizes) == 2 and max(sizes) < 400_000
+        used = os.fstat(pool._engine.supervisor._crashes.records.file.fileno()).st_blocks * 512
+        assert 2 * 256 * 1024 < used < 2 * 400_000
 
     error = crash(Wide, prepare=prepare, env_kwargs={"safe": 1100, "length": 10**9})
     with pytest.raises(ZeroDivisionError, match=re.escape(str(error.__cause__))):
         error.reproduce()
+
+
+def test_a_killed_program_leaves_no_records(tmp_path):
+    source = """
+        import os, tempfile
+        from envpool_svc.gymnasium import PoolVectorEnv
+        from tests.toy_envs import CountingEnv
+
+        os.mkdir("temporary")
+        tempfile.tempdir = "temporary"
+        envs = PoolVectorEnv([CountingEnv] * 2, record_crashes=True)
+        envs.reset()
+        os.kill(os.getpid(), 9)
+    """
+    run_script(tmp_path, source, status=-signal.SIGKILL)
+    assert list((tmp_path / "temporary").iterdir()) == []
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_record_that_outgrows_its_place_leaves_its_neighbours_whole():
+    def prepare(pool):
+        pool.reset(seed=0)
+        for size in (1 << 20, 10, 8 << 20):
+            pool.map(setattr, "ballast", b"x" * size, env_indices=[0, 3])
+            pool.reset(seed=0)
+
+    error = crash(workers=2, prepare=prepare, num_envs=4)
+    for env in error.env_indices:
+        with pytest.raises(ZeroDivisionError, match="fell at"):
+            error.reproduce(env)
 
 
 def test_recording_changes_no_row_and_no_state():

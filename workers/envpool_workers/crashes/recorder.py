@@ -11,6 +11,7 @@ from typing import Any
 from numpy import int64, ndarray
 
 from envpool_svc.envs.internal import adapt, global_generators
+from envpool_svc.exchange.blocks import Address
 from envpool_svc.exchange.messages import pack
 from envpool_workers.crashes._log import (
     CALL,
@@ -34,10 +35,10 @@ _MIN_BYTES_PER_START = 64 << 10
 _RAISED = OUTCOME.pack(RAISED, 0, 0.0)
 
 
-def record(folder: str, index: int, made: object) -> Any:
-    """Return what a factory made as an env that keeps its record in `folder`."""
+def record(records: Address, index: int, made: object) -> Any:
+    """Return what a factory made as an env that keeps its record in the file `records`."""
     env = adapt(made)
-    recorder = _Recorder(env, folder, index)
+    recorder = _Recorder(env, records, index)
     # A wrapper would change what remote calls and snapshots find as the outermost layer.
     vars(env).update(step=recorder.step, reset=recorder.reset)
     return env
@@ -52,8 +53,8 @@ def remote_call(env: Any, function: bytes, arguments: bytes) -> contextlib.Abstr
 class _Recorder:
     """Starts the record anew, from a snapshot, at some resets and whenever its room is full."""
 
-    def __init__(self, env: Any, folder: str, index: int) -> None:
-        self._env, self._folder, self._index = env, folder, index
+    def __init__(self, env: Any, records: Address, index: int) -> None:
+        self._env, self._records, self._index = env, records, index
         self._step, self._reset = env.step, env.reset
         self._log: mmap.mmap | None = None
         self._room = 0
@@ -116,6 +117,6 @@ class _Recorder:
         # Without a snapshot the replay starts from a new env, and says so if that takes another course.
         with contextlib.suppress(Exception):
             snapshot = capture(self._env, partial=True)
-        log = begin_record(self._folder, self._index, pickle.dumps((snapshot, global_generators())), room)
+        log = begin_record(self._records, self._index, pickle.dumps((snapshot, global_generators())), room)
         self._room, self._form = room, None
         return log
