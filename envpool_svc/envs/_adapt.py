@@ -45,7 +45,6 @@ def adapt(made: object) -> gymnasium.Env[Any, Any]:
             "Make a single env, and let the pool's `num_envs` say how many there are."
         )
     if is_torchrl:
-        require_torchrl("A TorchRL env")
         from envpool_svc.envs._torchrl import TorchRLEnv
 
         return TorchRLEnv(made)
@@ -109,6 +108,8 @@ def _batch_adapter(made: Any) -> Callable[[Any], Batch] | None:
     if _is_a(made, "envpool.python.envpool", "EnvPoolMixin"):
         raise TypeError("Make the envpool env with env_type='gymnasium', and pass batched=True.")
     if _is_a(made, "torchrl.envs.common", "EnvBase"):
+        # Single envs come by here too, before either adapter is imported.
+        require_torchrl("A TorchRL env")
         from envpool_svc.envs._batch_torchrl import TorchRLBatch
 
         return TorchRLBatch if made.batch_size else None

@@ -218,9 +218,13 @@ class AsyncVectorFace(GymnasiumFace):
             raise also(error, NoAsyncCallError, name=name)
 
 
+class _SpacesDiffer(RuntimeError, TypeError):
+    """For spaces that cannot be batched, AsyncVectorEnv raises either, depending on `observation_mode`."""
+
+
 def start_error(error: EnvPoolError) -> EnvPoolError:
     """Return an error from a pool's constructor with the class that AsyncVectorEnv's would raise."""
-    return also(error, RuntimeError) if isinstance(error, SpecError) else with_own_class(error)
+    return also(error, _SpacesDiffer) if isinstance(error, SpecError) else with_own_class(error)
 
 
 def _require_all(spaces: list[Space[Any]], is_right: Callable[[Space[Any]], bool], fault: str) -> None:

@@ -32,7 +32,10 @@ from envpool_svc.errors import (
     WorkerTimeoutError,
 )
 from envpool_svc.exchange.messages import Reset
+from envpool_svc.gymnasium import PoolVectorEnv
 from scripts.benchmark_ray import SMALL_NODE, loopback_cluster
+from tests.interop.samples import assert_same as assert_equal
+from tests.interop.samples import seeded
 from tests.processes import eventually, is_gone, pool_processes, start_script
 from tests.toy_envs import CountingEnv, Hooked
 
@@ -248,6 +251,40 @@ def test_the_three_faces_give_what_they_give_locally(ray):
 
     with on_ray("CartPole-v1", 1, num_envs=4) as pool, AsyncEnvPool("CartPole-v1", 0, num_envs=4) as local:
         np.testing.assert_equal(run(pool), run(local))
+
+
+def test_the_drop_in_classes_pass_on_spaces_actions_and_exceptions(ray):
+    from envpool_svc.sb3 import PoolVecEnv
+
+    class Refusal(Exception):
+        pass
+
+    class Refusing(gymnasium.Wrapper):
+        def step(self, action):
+            if np.array_equal(action, 13):
+                raise Refusal("unlucky")
+            return super().step(action)
+
+    def make():
+        return Refusing(seeded())
+
+    options = {"num_workers": 2, "cluster": "ray", "cluster_resources": {"CPU": 0.5}}
+    samples = [space.sample() for space in [seeded().action_space] for _ in range(5)]
+    theirs = gymnasium.vector.SyncVectorEnv([make] * 3)
+    with contextlib.closing(PoolVectorEnv([make] * 3, **options)) as envs:
+        assert [envs.single_action_space.sample() for _ in samples] == samples
+        assert_equal(envs.reset(seed=0), theirs.reset(seed=0))
+        for actions in [np.array([1, 2000, -1]), [0.5, "up", None], np.ones((3, 2), np.int8)] * 3:
+            assert_equal(envs.step(actions), theirs.step(actions))
+        assert_equal(envs.get_attr("actions"), theirs.get_attr("actions"))
+        envs.reset()
+        with pytest.raises(Refusal, match=NODE):
+            envs.step([0, 0, 13])
+    with contextlib.closing(PoolVecEnv([make] * 2, **options)) as envs:
+        assert [envs.action_space.sample() for _ in samples] == samples
+        envs.reset()
+        with pytest.raises(Refusal, match=NODE):
+            envs.step(np.array([13, 0]))
 
 
 def test_first_ready_timeouts_and_interrupts(ray, tmp_path):

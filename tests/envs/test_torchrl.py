@@ -1,3 +1,4 @@
+import sys
 from contextlib import closing
 
 import pytest
@@ -124,3 +125,20 @@ def test_a_batched_env_is_refused():
         AsyncEnvPool(lambda: SerialEnv(2, Team), 0)
     with AsyncEnvPool(Team, 0) as pool, pytest.raises(TypeError, match="already vectorised"):
         check_env_specs(pool)
+
+
+def test_only_what_needs_torchrl_refuses_an_older_one(tmp_path, monkeypatch):
+    record = tmp_path / "torchrl-0.9.2.dist-info"
+    record.mkdir()
+    (record / "METADATA").write_text("Name: torchrl\nVersion: 0.9.2\n")
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.delitem(sys.modules, "envpool_svc.interop.torchrl", raising=False)
+    words = "needs TorchRL 0.15 or later, but 0.9.2 is installed"
+    with pytest.raises(EnvError, match=f"A TorchRL env {words}"):
+        AsyncEnvPool(Team, 0)
+    with pytest.raises(EnvError, match=f"A TorchRL env {words}"):
+        AsyncEnvPool(lambda num_envs: SerialEnv(num_envs, Team), 0, num_envs=2, batched=True)
+    with AsyncEnvPool("CartPole-v1", 0) as pool:
+        assert pool.rollout(2).shape == (1, 2)
+        with pytest.raises(ImportError, match=rf"as_torchrl\(\) {words}"):
+            pool.as_torchrl()

@@ -107,6 +107,8 @@ def test_observation_modes():
         with pytest.raises(RuntimeError) as raised:
             ours(refused, observation_mode=mode)
         assert isinstance(raised.value, SpecError)
+    with pytest.raises(TypeError, match="differ in 'observation'"):
+        ours([partial(Sampler, BOX), partial(Sampler, CHOICE)], observation_mode="different")
 
 
 def test_a_custom_space_needs_shared_memory_off():
