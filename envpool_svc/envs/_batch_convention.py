@@ -23,6 +23,8 @@ def batch_flags(value: Any, count: int, path: tuple[str, ...] = ()) -> np.ndarra
 
 def batch_rewards(spec: Spec, value: Any, count: int) -> np.ndarray:
     """Return `count` rewards as an array. `[n]` serves for `[n, 1]`."""
+    if type(value) is np.ndarray and value.dtype.kind == "f" and (*value.shape, 1) == (count, *spec.shape):
+        return value[:, None]
     array, shape = as_numbers(value), (count, *spec.shape)
     if array is None or array.shape not in (shape, (count,) if spec.shape == (1,) else shape):
         raise Mismatch(f"numbers of the shape {list(shape)}", value_text(value))

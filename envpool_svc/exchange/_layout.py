@@ -6,6 +6,7 @@ import functools
 import math
 from collections import Counter
 from dataclasses import dataclass
+from typing import Literal
 
 import numpy as np
 
@@ -45,10 +46,11 @@ _FLAG = Unbounded((1,), np.bool_)
 
 @dataclass(frozen=True)
 class Field:
-    """One column: its key in a batch, and the spec of one row."""
+    """One column: its key in a batch, the spec of one row, and NumPy's name for its order in memory."""
 
     key: Key
     spec: Spec
+    order: Literal["C", "F"] = "C"
 
     @functools.cached_property
     def shared(self) -> bool:
@@ -116,7 +118,8 @@ class Layout:
 
         self.stored = [*self.actions, *self.states, *self.finals, *self.counters, *self.flags]
         self.stored += [_widened(field) for field in self.rewards]
-        self.stored.append(Field(METERS, Unbounded((8,), np.float64)))
+        # A single env counts up its own row of meters, and a batch counts up whole columns.
+        self.stored.append(Field(METERS, Unbounded((8,), np.float64), "F" if self.is_batched else "C"))
         self.stored.append(Field(RECORD, Unbounded((3,), np.float64)))
         self.stored += [Field(key, NonTensor()) for key in (WHOLE_INFO, final(WHOLE_INFO), LAST_OBSERVATION)]
         _require_distinct([ENV_INDEX, *(field.key for field in self.stored)])

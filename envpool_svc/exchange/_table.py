@@ -30,7 +30,8 @@ class Table(dict[Key, np.ndarray]):
             elif memory is None:
                 table[field.key] = np.zeros((*shape, *field.spec.shape), field.spec.dtype)
             else:
-                table[field.key] = np.ndarray((*shape, *field.spec.shape), field.spec.dtype, memory, offset)
+                whole = (*shape, *field.spec.shape)
+                table[field.key] = np.ndarray(whole, field.spec.dtype, memory, offset, order=field.order)
                 offset += aligned(field.row_bytes * math.prod(shape))
         return table
 

@@ -73,7 +73,12 @@ class ActionCheck:
         if type(value) is not np.ndarray or value.shape != shape or value.dtype != self._dtype:
             value = self._convert(value, shape, envs)
         if self._has_choices:
-            if value.size > FEW or not self.choices.issuperset(value.ravel().tolist()):
+            # `choices` has no gaps, so the least and the greatest of many numbers stand for them all.
+            if not self.choices.issuperset(
+                (value.item(value.argmin()), value.item(value.argmax()))
+                if value.size > FEW
+                else value.ravel().tolist()
+            ):
                 self._check_choices(value, envs)
         elif self._is_float and (value.size > FEW or math.isnan(sum(value.ravel().tolist()))):
             self._refuse_where(np.isnan(value), value, envs, "a number")

@@ -176,7 +176,7 @@ class FastCodec(TensorDictCodec):
         if (env := (ended := self._done.tobytes()).find(1)) >= 0:
             flags[0][...], flags[1][...], flags[2][...], flags[3][...] = self._flags
             if len(ended) > FEW:
-                rows, env = self._done.nonzero()[0], -1
+                rows, env = self._done[:, 0].nonzero()[0], -1
                 reached[rows] = self._finals.take(rows, 0)
             while env >= 0:
                 reached[env] = self._finals[env]
@@ -189,4 +189,5 @@ class FastCodec(TensorDictCodec):
         return result
 
     def _is_all(self, index: Tensor) -> bool:
-        return np.array_equal(index.numpy(), self._index)
+        is_alike = index.dtype is torch.int64 and index.shape == self._size
+        return is_alike and index.numpy().tobytes() == self._index.tobytes()

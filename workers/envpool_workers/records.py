@@ -50,7 +50,7 @@ def store(table: Table, row: int, info: dict[str, Any] | None) -> None:
 def store_batch(table: Table, rows: Any, infos: list[Any]) -> None:
     """Do `store` for the `rows` of a batch. A record in a later one of `infos` replaces an earlier one's."""
     record = table[RECORD]
-    record[rows, RECORD_LENGTH] = 0
+    record[:, RECORD_LENGTH][rows] = 0
     for info in infos:
         if isinstance(info, list):
             for row in np.arange(len(record))[rows].tolist():

@@ -22,6 +22,8 @@ from envpool_svc.specs.internal import (
 from envpool_workers.stepping._group import ALL
 from envpool_workers.stepping._values import Write, Writers, _at, info_value
 
+_MAX_NARROW, _MANY_ROWS = 6, 512
+
 
 class BatchWriters(Writers):
     """Each writer takes `ALL` or an array of rows, and a value with exactly that many rows.
@@ -49,6 +51,9 @@ class BatchWriters(Writers):
 
     def _array(self, key: Key, spec: Spec, own: Sequence[Spec], as_reward: bool) -> Write:
         column, check_bounds = self._table[key], self._check_bounds
+        # NumPy copies a transposed array row by row, which is slow if the rows are short.
+        is_narrow = column.ndim == 2 and column.shape[1] <= _MAX_NARROW and len(column) >= _MANY_ROWS
+        narrow = list(column.T) if is_narrow else []
 
         def convert(value: Any, count: int) -> np.ndarray:
             if as_reward:
@@ -67,7 +72,11 @@ class BatchWriters(Writers):
                     check_values(own[0], value)
             except Mismatch as mismatch:
                 raise _at(key, mismatch) from None
-            column[rows] = value
+            if narrow and rows is ALL and not value.flags.c_contiguous:
+                for target, source in zip(narrow, value.T, strict=True):
+                    target[...] = source
+            else:
+                column[rows] = value
 
         return write
 
