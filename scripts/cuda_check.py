@@ -2,7 +2,11 @@
 
     python scripts/cuda_check.py [--wheels DIR]
 
-The exit status is 0 if every test passes and the transfer meets its target, 1 if not, and 2 without a GPU.
+The exit status is 0 if every test passes and the pool's transfer is at least 1.5 times as fast as a plain
+copy, 1 if not, and 2 without a GPU. It needs pytest, pytest-timeout and hypothesis. On a machine with no
+network, --wheels supplies missing packages. Fill DIR elsewhere with:
+
+    pip download --no-deps -d DIR "tensordict<0.16" pyvers gymnasium farama-notifications cloudpickle
 """
 
 import argparse
@@ -15,7 +19,7 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
 TESTS = ["tests/test_timing.py", "tests/pool/test_cuda.py", "tests/replay/test_buffer.py"]
-TARGET = 1.5
+MIN_SPEED_UP = 1.5
 
 
 def benchmark(device, rounds=200):
@@ -63,10 +67,9 @@ def check(folders):
     tests = subprocess.run(command, cwd=ROOT, env=variables)
     ratio = benchmark("cuda")
     print(f"tests: {'FAILED' if tests.returncode else 'passed'}")
-    print(
-        f"transfer: {ratio:.2f}x a pageable copy; target {TARGET}x {'met' if ratio >= TARGET else 'MISSED'}"
-    )
-    return int(tests.returncode != 0 or ratio < TARGET)
+    verdict = "passed" if ratio >= MIN_SPEED_UP else f"FAILED, since it is below {MIN_SPEED_UP}"
+    print(f"transfer: {ratio:.2f} times as fast as a pageable copy: {verdict}")
+    return int(tests.returncode != 0 or ratio < MIN_SPEED_UP)
 
 
 def main():
