@@ -18,6 +18,7 @@ from typing import Any
 import cloudpickle
 import numpy as np
 
+from envpool_svc.exchange.pickler import Pickler
 from envpool_workers.script import is_generator, walk
 
 _ITEM = re.compile(r"\[[^][]*\](?=[^[]*$)")
@@ -80,7 +81,7 @@ class Pickled:
         return f"{self._what} holds a {type(part).__name__}{name}"
 
 
-class _Pickler(cloudpickle.Pickler):
+class _Pickler(Pickler):
     def __init__(self, file: io.BytesIO) -> None:
         super().__init__(file)
         self.modules: set[str] = set()

@@ -6,14 +6,14 @@ unpickled fails by itself, and never takes the message around it along.
 
 from __future__ import annotations
 
+import io
 import pickle
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-import cloudpickle
-
 from envpool_svc.errors import Problem
 from envpool_svc.exchange import limits
+from envpool_svc.exchange.pickler import Pickler
 
 if TYPE_CHECKING:
     from envpool_svc.exchange._address import Address
@@ -23,7 +23,11 @@ if TYPE_CHECKING:
 def pack(value: object) -> bytes:
     """Pickle a user's value for the side channel."""
     # Lambdas and classes from `__main__` need cloudpickle, which costs more than a short string does.
-    data = pickle.dumps(value) if type(value) is str else cloudpickle.dumps(value)
+    if type(value) is str:
+        data = pickle.dumps(value)
+    else:
+        Pickler(file := io.BytesIO()).dump(value)
+        data = file.getvalue()
     limits.require("bytes in one side-channel message", len(data), limits.MESSAGE_BYTES)
     return data
 

@@ -17,12 +17,12 @@ import uuid
 from collections import OrderedDict
 from typing import Any
 
-import cloudpickle
 import numpy as np
 import torch
 
 from envpool_svc.common import unpickle
 from envpool_svc.config import global_generators, name_of, unpicklable
+from envpool_svc.exchange.pickler import Pickler
 from envpool_workers.script import is_scripts_own
 
 _PROCESS = uuid.uuid4()
@@ -64,7 +64,7 @@ class _ModuleValues:
     """
 
 
-class _Pickler(cloudpickle.Pickler):
+class _Pickler(Pickler):
     def __init__(self, file: io.BytesIO) -> None:
         self.buffers: list[pickle.PickleBuffer] = []
         self.stateful: list[Any] = []

@@ -228,6 +228,19 @@ def test_a_bad_policy_is_named_and_the_pool_goes_on(pool):
     assert pool.rollout(2, in_workers=True).batch_size == (5, 2)
 
 
+def test_a_traceback_from_a_worker_shows_the_file_and_line_of_code_sent_by_value(pool):
+    def divide(*_):
+        return 1 / 0
+
+    for call in (
+        lambda: pool.rollout(1, divide, in_workers=True),
+        lambda: pool.map(divide),
+        lambda: AsyncEnvPool(lambda: divide(), 1),
+    ):
+        with pytest.raises(EnvPoolError, match=r'test_in_workers.py", line \d+, in divide\s+return 1 / 0'):
+            call()
+
+
 def test_a_stream_loses_no_step_and_lags_by_one_version(pool):
     version = [0]
 
