@@ -13,6 +13,8 @@ from envpool_svc.exchange._layout import DONE, Field, Key, Layout, aligned, fina
 Rows = np.ndarray | None
 """Distinct env indices, in the caller's order. None stands for all envs, in order."""
 
+_FEW_ENDS = 6  # Up to this many rows are copied faster one by one than through an array of indices.
+
 
 class Table(dict[Key, np.ndarray]):
     """Columns with the leading shape `[N]`, for the current step of each env, or `[N, T]`, for a rollout."""
@@ -63,8 +65,14 @@ class Recorder:
         else:
             for target, source in self._copies:
                 target[rows, steps] = source.take(rows, 0)
-        if 1 in (done := self._done if rows is None else self._done[rows]).tobytes():
-            # After an autoreset the current columns hold the next episode's first values.
+        # After an autoreset the current columns hold the next episode's first values.
+        flags = (done := self._done if rows is None else self._done[rows]).tobytes()
+        if rows is None and type(steps) is int and flags.count(1) <= _FEW_ENDS:
+            env = -1
+            while (env := flags.find(1, env + 1)) >= 0:
+                for target, source in self._finals:
+                    target[env, steps] = source[env]
+        elif 1 in flags:
             ended = done.nonzero()[0]
             envs, at = ended if rows is None else rows[ended], steps if type(steps) is int else steps[ended]
             for target, source in self._finals:

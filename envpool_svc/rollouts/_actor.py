@@ -10,7 +10,7 @@ from tensordict import TensorDict
 
 from envpool_svc.exchange import Rows
 from envpool_svc.inputs import RandomActions, bad_input
-from envpool_svc.tensors import Blanks, Held, Input, Inputs, Leaves, Outputs, flat_key
+from envpool_svc.tensors import LARGE_BYTES, Blanks, Held, Input, Inputs, Leaves, Outputs, flat_key
 
 Policy = Callable[[TensorDict], Any]
 
@@ -18,7 +18,10 @@ Policy = Callable[[TensorDict], Any]
 class Actor:
     """Asks `policy`, or chance, for actions. A `next/KEY` that it sets is `KEY` in that env's next input.
 
-    `carried` holds those values, and may come from an earlier Actor.
+    Args:
+        carried: holds those values, and may come from an earlier Actor.
+        ahead: how many small input batches get their tensors at once. Envs' steps drive torch's code out of
+            the CPU's caches, so making and freeing tensors in bulk costs a fraction.
     """
 
     def __init__(
@@ -28,11 +31,14 @@ class Actor:
         random: RandomActions | None,
         policy: Policy | None,
         carried: Held,
+        ahead: int = 1,
     ) -> None:
         self._inputs, self._outputs, self._random = inputs, outputs, random
         self._policy, self._carried = policy, carried
         self._lent: Blanks | None = None  # The tensors that the policy was last given.
-        self._ahead: Blanks | None = None
+        is_small = sum(column.nbytes for column in outputs.columns.values()) < LARGE_BYTES
+        self._stock: list[Blanks] = []
+        self._stock_size, self._unused = ahead if is_small else 1, 0
         self._is_on_cpu = outputs.device.type == "cpu"
         self._all_rows = np.arange(len(outputs.columns["env_index"]))
 
@@ -46,8 +52,10 @@ class Actor:
             return self._inputs.of_actions(rows, self._random.draw(index))
         outputs, extra = self._outputs, carried.get(index) if carried.keys else None
         if rows is None and outputs.has_blanks:
-            self._lent = blanks = self._ahead or outputs.blank_inputs()
-            self._ahead = None
+            if not self._unused:
+                self._restock()
+            self._unused -= 1
+            self._lent = blanks = self._stock[self._unused]
             blanks.fill()
             leaves = blanks.leaves | extra if extra else blanks.leaves
             batch = outputs.batch(leaves, outputs.size(None), outputs.is_flat and not extra)
@@ -66,8 +74,8 @@ class Actor:
 
     def prepare(self) -> None:
         """Make the tensors of the next input batch of all envs, while the workers step."""
-        if self._lent:
-            self._ahead = self._outputs.blank_inputs()
+        if self._lent and not self._unused:
+            self._restock()
 
     def root(self, request: Input) -> tuple[Leaves, Leaves]:
         """Return the root of an input's transition, but for `env_index`, for a LeafStore to copy.
@@ -93,3 +101,7 @@ class Actor:
         actions = request.actions if self._is_on_cpu else outputs.tensors(request.actions)
         later.update(zip(outputs.action_keys, actions))  # noqa: B905
         return now, later
+
+    def _restock(self) -> None:
+        self._stock = [self._outputs.blank_inputs() for _ in range(self._stock_size)]
+        self._unused = self._stock_size

@@ -12,12 +12,13 @@ import torch
 from envpool_svc.common import notice, numbered, plain, unpickle
 from envpool_svc.errors import EnvPoolError
 from envpool_svc.exchange import Layout, Rows, Table
-from envpool_svc.rollouts._actor import Actor
+from envpool_svc.rollouts._actor import Actor, Policy
 from envpool_svc.rollouts._modes import Modes
 from envpool_svc.rollouts._shipping import ShippedPolicy, state_of
 from envpool_svc.tensors import Held, Inputs, LeafStore, Leaves, Outputs, flat_key
 
 _CPU = torch.device("cpu")
+_MAX_INPUTS_AHEAD = 32
 _CHANGED_BUFFERS = (
     "The policy changed the buffers of its {} in a worker, where that change is lost. Put the module in "
     "eval mode for the rollout, and update it from the batch."
@@ -54,11 +55,10 @@ class PolicyAgent:
             self._carried.put(
                 self._all_rows, {key: own[envs.start : envs.stop] for key, own in first.items()}
             )
-        schema, checks = unpickle(self._checks)
+        schema, checks = _load_checks(self._checks)
         inputs = Inputs(layout, schema, checks, envs, _CPU)
-        self._actor = Actor(
-            inputs, outputs, None, functools.partial(_call, self._modes.wrap(policy), envs), self._carried
-        )
+        guarded = _guarded(self._modes.wrap(policy), envs)
+        self._actor = Actor(inputs, outputs, None, guarded, self._carried, min(steps, _MAX_INPUTS_AHEAD))
         self._actions = [table[field.key] for field in layout.actions]
         # A root that fits its column of the rollout goes straight there. Any other is sent at the end.
         self._homes = {
@@ -93,15 +93,23 @@ class PolicyAgent:
         self._carried.put(self._all_rows, saved[1])
 
 
-def _call(policy: Any, envs: range, batch: Any) -> Any:
-    was_enabled = torch.is_grad_enabled()
-    torch.set_grad_enabled(False)
-    try:
-        return policy(batch)
-    except (Exception, SystemExit) as error:
-        raise _failure("raised", error, envs) from error
-    finally:
-        torch.set_grad_enabled(was_enabled)
+_load_checks = functools.lru_cache(1)(unpickle)
+
+
+def _guarded(policy: Policy, envs: range) -> Policy:
+    """Return `policy` with autograd off, which the envs beside it may need, and with its errors named."""
+    # Making this context costs several times as much as entering it again.
+    with (no_grad := torch.set_grad_enabled(False)):
+        pass
+
+    def call(batch: Any) -> Any:
+        try:
+            with no_grad:
+                return policy(batch)
+        except (Exception, SystemExit) as error:
+            raise _failure("raised", error, envs) from error
+
+    return call
 
 
 def _failure(what: str, error: BaseException, envs: range) -> EnvPoolError:

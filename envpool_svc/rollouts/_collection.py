@@ -19,7 +19,7 @@ from envpool_svc.rollouts._agent import PolicyAgent
 from envpool_svc.rollouts._handover import Blocks
 from envpool_svc.rollouts._shipping import ShippedPolicy
 from envpool_svc.tensors import Held, LeafStore, Leaves, as_leaves, flat_key, pool_outputs
-from envpool_workers.jobs import Agent, Job, RandomAgent, Result
+from envpool_workers.jobs import Agent, Job, RandomAgent, Result, recorded_fields
 
 _log = logging.getLogger("envpool_svc")
 
@@ -49,7 +49,7 @@ class Collection:
         engine, layout = driver.engine, driver.engine.layout
         self._driver, self._engine, self._steps = driver, engine, steps
         self._carried, self._scores = carried, scores
-        self._fields = [] if scores else layout.roots + layout.outcomes
+        self._fields = recorded_fields(layout, scores)
         self._all_rows = np.arange(engine.num_envs)
         self._results: list[Result] | None = None
         self._error: BaseException | None = None
@@ -66,7 +66,7 @@ class Collection:
         objects = {
             key: engine.table[key] for key in keys + [WHOLE_INFO] * engine.supervisor.sends_whole_infos
         }
-        pieces = blocks.dump(Job(steps, self._fields, self._agent(policy), objects, scores))
+        pieces = blocks.dump(Job(steps, self._agent(policy), objects, scores))
         if self._block:
             self._job: blocks.Block | None = blocks.Block()
             with open(self._job.file.fileno(), "wb", closefd=False) as file:

@@ -79,7 +79,8 @@ class _Pickler(Pickler):
 
     def reducer_override(self, value: Any) -> Any:
         if type(value) is OrderedDict:
-            return NotImplemented  # Every module has a dozen of these, for its hooks.
+            # Every module has a dozen empty ones, for its hooks, and their own way to be pickled is slow.
+            return NotImplemented if value or vars(value) else (OrderedDict, ())
         if type(value) in (torch.Tensor, torch.nn.Parameter) and _is_dense(value):
             data = value.detach().cpu().contiguous().reshape(-1).view(torch.uint8).numpy(force=True)
             is_parameter = type(value) is torch.nn.Parameter

@@ -2,6 +2,7 @@
 
 from envpool_svc.tensors._blanks import Blanks
 from envpool_svc.tensors._codec import TensorDictCodec
+from envpool_svc.tensors._copies import LARGE_BYTES
 from envpool_svc.tensors._device import parse_device, resolve_device
 from envpool_svc.tensors._fast_codec import autoreset_codec
 from envpool_svc.tensors._inputs import Input, Inputs, pool_inputs
@@ -11,6 +12,7 @@ from envpool_svc.tensors._store import Held, LeafStore, as_leaves
 from envpool_svc.tensors._tensordicts import Leaves, flat_key, non_tensor, path
 
 __all__ = [
+    "LARGE_BYTES",
     "Blanks",
     "Held",
     "Input",

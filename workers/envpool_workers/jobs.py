@@ -30,10 +30,14 @@ class Job(NamedTuple):
     """One rollout, for all workers. Arrays have a row for every env of the pool."""
 
     steps: int
-    fields: list[Field]  # The columns to record.
     agent: Agent
     objects: dict[Key, np.ndarray]  # The current values outside the segment, which only the parent holds.
     scores: Scores | None  # In an evaluation, each env stops once it has run its episodes.
+
+
+def recorded_fields(layout: Layout, scores: Scores | None) -> list[Field]:
+    """Return the columns of a job's table. An evaluation records none."""
+    return [] if scores else layout.roots + layout.outcomes
 
 
 class Result(NamedTuple):

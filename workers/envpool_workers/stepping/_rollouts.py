@@ -15,7 +15,7 @@ from envpool_svc.errors import EnvPoolError
 from envpool_svc.exchange import AUTORESET, RESTARTED, WHOLE_INFO, Layout, Recorder, Table, blocks, final
 from envpool_svc.exchange.messages import Caught, Collect, Collected, Objects, pack
 from envpool_svc.exchange.segment import IMPORT, POLICY
-from envpool_workers.jobs import Job, Result
+from envpool_workers.jobs import Job, Result, recorded_fields
 from envpool_workers.stepping._episodes import Episodes
 from envpool_workers.stepping._faults import Faults
 from envpool_workers.stepping._journal import Journal
@@ -183,9 +183,8 @@ class Rollouts:
         file = collect.block.open()
         if collect.block.inode not in self._mappings:
             self._mappings[collect.block.inode] = mmap.mmap(file.fileno(), collect.size)
-        table = Table.allocate(
-            job.fields, (self._layout.num_envs, job.steps), self._mappings[collect.block.inode]
-        )
+        fields, shape = recorded_fields(self._layout, job.scores), (self._layout.num_envs, job.steps)
+        table = Table.allocate(fields, shape, self._mappings[collect.block.inode])
         return job, table.part(slice(self._envs.start, self._envs.stop)), file
 
     def _commit(self, run: _Run) -> None:

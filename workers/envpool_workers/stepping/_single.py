@@ -15,7 +15,16 @@ from numpy import ndarray
 
 from envpool_svc.envs.internal import bad_reset, bad_step, describe, is_reset
 from envpool_svc.errors import LimitError, SpecError
-from envpool_svc.exchange import METERS, RESET_SECONDS, REWARD, STEP_SECONDS, Layout, Table
+from envpool_svc.exchange import (
+    METERS,
+    RECORD,
+    RECORD_LENGTH,
+    RESET_SECONDS,
+    REWARD,
+    STEP_SECONDS,
+    Layout,
+    Table,
+)
 from envpool_svc.exchange.messages import Described, NoOptions, pack
 from envpool_svc.exchange.segment import CLOSE, ENV, FACTORY, IMPORT, PHASE, RESET, SINCE, STEP
 from envpool_svc.specs.internal import Description, Mismatch, conform_flag
@@ -81,6 +90,7 @@ class SingleEnvs:
         self._plain_rewards = _NUMBERS if is_plain else frozenset()
         self._table = table
         self._reset_seconds: Any = table[METERS][:, RESET_SECONDS].data
+        self._record_lengths: Any = table[RECORD][:, RECORD_LENGTH].data
         step = self._compile_step(layout, table)
         self.step = with_bounds(step, layout, table, own, self._faults) if check_bounds else step
 
@@ -94,7 +104,7 @@ class SingleEnvs:
         for row, seed, own in zip(rows, seeds, options, strict=True):
             self._outbox.resend_info(row)
             try:
-                self._reset(row, seed=seed, **{} if type(own) is NoOptions else {"options": own})
+                self.autoreset(row, {"seed": seed} if type(own) is NoOptions else {"seed": seed, "options": own})
             except BaseException as error:
                 self._faults.report(row, error)
             else:
@@ -146,7 +156,10 @@ class SingleEnvs:
                         self._store_info(row, info)
                     infos[row] = info
                     if terminated is not False or truncated is not False:
-                        terminated, truncated = _flag("terminated", terminated), _flag("truncated", truncated)
+                        if type(terminated) is not bool:
+                            terminated = _flag("terminated", terminated)
+                        if type(truncated) is not bool:
+                            truncated = _flag("truncated", truncated)
                         if terminated or truncated:
                             end, self._last_observations[row] = (row, terminated, truncated), observation
                 except BaseException as error:
@@ -174,14 +187,26 @@ class SingleEnvs:
 
     def end_episode(self, row: int, will_reset: bool) -> None:
         observation, info = self._last_observations.pop(row, None), self._infos[row]
-        self._outbox.keep_finals(row, self._has_objects)
-        if self._has_scalars and will_reset:
-            self._outbox.last_observation(row, observation)
-        records.store(self._table, row, info)
-        self._final_infos[row] = _snapshot(info) if info else {}
+        if self._has_objects or self._outbox.sends_whole_infos:
+            self._outbox.keep_finals(row, self._has_objects)
+            if self._has_scalars and will_reset:
+                self._outbox.last_observation(row, observation)
+        self._record_lengths[row], self._final_infos[row] = 0.0, None
+        if info:
+            records.store(self._table, row, info)
+            self._final_infos[row] = _snapshot(info)
 
-    def autoreset(self, row: int) -> None:
-        self._reset(row)
+    def autoreset(self, row: int, arguments: dict[str, Any] | None = None) -> None:
+        """See EnvGroup. A reset at the caller's request is the same, with `arguments`."""
+        env, start = self.envs[row], self._faults.show(row, RESET)
+        if not is_reset(result := env.reset(**arguments) if arguments else env.reset()):
+            raise bad_reset(result)
+        observation, info = result
+        self._write_first_observation(row, observation)
+        if info or self._write_declared or self._outbox.holding:
+            self._store_info(row, info)
+        self._infos[row] = info
+        self._reset_seconds[row] += perf_counter() - start
 
     def info(self, row: int, final: bool) -> dict[str, Any]:
         return (self._final_infos if final else self._infos)[row] or {}
@@ -195,16 +220,6 @@ class SingleEnvs:
             with self._faults.attempt(row, CLOSE):
                 if env is not None:
                     awaited(env.close())
-
-    def _reset(self, row: int, **arguments: Any) -> None:
-        start = self._faults.show(row, RESET)
-        if not is_reset(result := self.envs[row].reset(**arguments)):
-            raise bad_reset(result)
-        observation, info = result
-        self._write_first_observation(row, observation)
-        self._store_info(row, info)
-        self._infos[row] = info
-        self._reset_seconds[row] += perf_counter() - start
 
     def _store_reward(self, row: int, reward: Any) -> float:
         """Store a reward that is not a plain float, and return its sum."""
@@ -232,7 +247,7 @@ def _is_past_a_limit(description: Description, num_envs: int) -> bool:
 
 
 def _flag(name: str, value: object) -> bool:
-    if type(value) is bool or type(value) is np.bool_:
+    if type(value) is np.bool_:
         return bool(value)
     try:
         return conform_flag(value)
