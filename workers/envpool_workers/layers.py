@@ -1,7 +1,12 @@
-"""The objects that make up one env: its wrappers, any adapter, and what lies inside."""
+"""The objects that make up one env: its wrappers, any adapter, and what lies inside.
+
+Once an object's `__dict__` has been read, Python 3.11 and 3.12 look its attributes up more slowly for good,
+which costs CartPole's step 7%. So nothing here reads it unless it must.
+"""
 
 from __future__ import annotations
 
+import gc
 from typing import Any
 
 # Where the wrappers of Gymnasium, this library, PettingZoo, TorchRL and dm_env keep what they wrap.
@@ -14,8 +19,7 @@ def layers(env: Any) -> list[Any]:
         return list(env.layers())
     found = [env]
     for layer in found:
-        parts = attributes(layer)
-        inner = next((parts[name] for name in _INNER if acts_as_env(parts.get(name))), None)
+        inner = next(filter(acts_as_env, (_attribute(layer, name) for name in _INNER)), None)
         if inner is not None and not any(inner is outer for outer in found):
             found.append(inner)
     return found
@@ -32,12 +36,31 @@ def is_batch(env: Any) -> bool:
     return hasattr(type(env), "_is_batch")
 
 
-def attributes(layer: Any) -> dict[str, Any]:
-    """Return what a layer holds, without running its properties. A torch module keeps its children apart."""
-    own = getattr(layer, "__dict__", {})
-    return {**own, **own["_modules"]} if isinstance(own.get("_modules"), dict) else own
+def held_envs(layer: Any, kind: type, besides: list[Any]) -> dict[str, Any]:
+    """Return, by name, the attributes of a layer that are of this `kind`, other than those `besides`."""
+
+    def is_wanted(value: object) -> bool:
+        return issubclass(type(value), kind) and not any(value is each for each in besides)
+
+    # These are the attributes' values, or else the dict that has them.
+    values = gc.get_referents(layer)
+    values += [value for each in values if type(each) is dict for value in list(each.values())]
+    found = getattr(layer, "__dict__", {}) if any(map(is_wanted, values)) else {}
+    return {name: value for name, value in found.items() if is_wanted(value)}
 
 
 def acts_as_env(value: object) -> bool:
     """Whether a value has the methods of an env."""
     return hasattr(type(value), "step") and hasattr(type(value), "reset")
+
+
+def _attribute(layer: Any, name: str) -> Any:
+    """Return what a layer holds under `name`, or None, without running its properties or `__getattr__`."""
+    if hasattr(getattr(type(layer), name, None), "__get__"):
+        return getattr(layer, "__dict__", {}).get(name)
+    try:
+        return object.__getattribute__(layer, name)
+    except AttributeError:
+        # A torch module keeps its children apart.
+        children = None if name == "_modules" else _attribute(layer, "_modules")
+        return children.get(name) if isinstance(children, dict) else None

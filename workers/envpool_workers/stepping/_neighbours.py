@@ -12,7 +12,7 @@ import gymnasium
 
 from envpool_svc.common import notice
 from envpool_svc.envs.internal import adapt
-from envpool_workers.layers import attributes, layers
+from envpool_workers.layers import held_envs, layers
 
 # A factory that gives each env its own setting shows that at once, and reading all settings takes time.
 _MAX_WATCHED_FACTORIES = 4
@@ -63,8 +63,7 @@ class Neighbours:
         held = {
             id(value): (f"{type(layer).__name__}.{name}", value)
             for layer in own
-            for name, value in attributes(layer).items()
-            if isinstance(value, gymnasium.Env) and not any(value is each for each in own)
+            for name, value in held_envs(layer, gymnasium.Env, besides=own).items()
         }
         for identity, (name, value) in held.items():
             if identity in self._held:

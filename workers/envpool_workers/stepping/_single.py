@@ -11,7 +11,6 @@ from time import perf_counter
 from typing import Any
 
 import numpy as np
-from numpy import ndarray
 
 from envpool_svc.envs.internal import bad_reset, bad_step, describe, is_reset
 from envpool_svc.errors import LimitError, SpecError
@@ -120,10 +119,12 @@ class SingleEnvs:
         read_actions = action_reader(layout.action_root, layout.description.action, table)
         plain_actions = table[layout.action_root] if is_read_in_place(layout.description.action) else None
         given = self._given
-        observations: list[np.ndarray] = []
-        dtype = shape = None
-        if (column := table.get(layout.observation_root)) is not None and column.ndim > 1:
-            observations, dtype, shape = list(column), column.dtype, column.shape[1:]
+        # A memoryview checks a vector's dtype and length, and stores it, faster than NumPy only stores it.
+        vectors: list[Any] = []
+        column = table.get(layout.observation_root)
+        if column is not None and column.ndim == 2 and column.dtype.kind in "biuf":
+            vectors = [row.data for row in column]
+        vector, whole = np.ndarray if vectors else None, slice(None)
 
         def step(rows: Sequence[int]) -> Iterator[tuple[int, float, End | None]]:
             actions = given.pop() if given else read_actions(rows) if plain_actions is None else plain_actions
@@ -138,12 +139,11 @@ class SingleEnvs:
                         observation, reward, terminated, truncated, info = result
                     except (TypeError, ValueError):
                         raise bad_step(result) from None
-                    if (
-                        type(observation) is ndarray
-                        and observation.dtype is dtype
-                        and observation.shape == shape
-                    ):
-                        observations[row][...] = observation
+                    if type(observation) is vector:
+                        try:
+                            vectors[row][whole] = observation
+                        except ValueError:
+                            self._write_observation(row, observation)
                     else:
                         self._write_observation(row, observation)
                     if type(reward) is plain_reward:
