@@ -1,5 +1,6 @@
 """What the parent and its workers share. Nothing here is public."""
 
+from envpool_svc.exchange._address import Address
 from envpool_svc.exchange._layout import (
     DONE,
     ENV_INDEX,
@@ -69,6 +70,7 @@ __all__ = [
     "TERMINATED",
     "TRUNCATED",
     "WHOLE_INFO",
+    "Address",
     "Field",
     "Key",
     "Layout",

@@ -12,6 +12,11 @@ class Address(NamedTuple):
     path: str
     inode: int
 
+    @classmethod
+    def of_descriptor(cls, pid: int, fd: int, inode: int) -> Address:
+        """Return the address of a file that a process has open. This needs Linux."""
+        return cls(f"/proc/{pid}/fd/{fd}", inode)
+
     def open(self) -> Any:
         """Return the block as a file.
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import os
 import pickle
 import struct
@@ -16,6 +17,8 @@ from envpool_svc.exchange._address import Address
 from envpool_svc.exchange._layout import aligned
 from envpool_svc.exchange.segment import anonymous_file
 
+# A smaller column is copied. That takes little time, and keeping it then does not keep a whole block.
+MIN_HANDED_BYTES = 1 << 20
 _SIZE = struct.Struct("<Q")
 
 
@@ -26,11 +29,11 @@ class Block:
         self.file: Any
         if sys.platform == "linux":
             self.file = anonymous_file()
-            path = f"/proc/{os.getpid()}/fd/{self.file.fileno()}"
+            named = functools.partial(Address.of_descriptor, os.getpid(), self.file.fileno())
         else:
             self.file = tempfile.NamedTemporaryFile(buffering=0)  # noqa: SIM115
-            path = self.file.name
-        self.size, self.address = size, Address(path, os.fstat(self.file.fileno()).st_ino)
+            named = functools.partial(Address, self.file.name)
+        self.size, self.address = size, named(os.fstat(self.file.fileno()).st_ino)
         self.file.truncate(size)
 
     def __del__(self) -> None:

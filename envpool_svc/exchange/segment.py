@@ -14,7 +14,8 @@ from envpool_svc.exchange._layout import aligned
 from envpool_svc.exchange._tickets import Tickets
 
 # A worker's status is one cache line of float64, on which it shows what it is doing.
-PHASE, ENV, SINCE = range(3)
+# From FRAMES on, it holds the request of `frames`.
+PHASE, ENV, SINCE, FRAMES = range(4)
 IDLE, IMPORT, FACTORY, RESET, STEP, CALL, CLOSE, EXIT, POLICY = range(9)
 PHASE_NAMES = ("idle", "import", "factory", "reset", "step", "call", "close", "exit", "policy")
 STATUS_BYTES = 64

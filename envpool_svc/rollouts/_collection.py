@@ -16,13 +16,13 @@ from envpool_svc.errors import EnvPoolError
 from envpool_svc.exchange import AUTORESET, ENV_INDEX, WHOLE_INFO, Scores, Table, blocks
 from envpool_svc.exchange.messages import Caught, Collect, Collected, pack
 from envpool_svc.rollouts._agent import PolicyAgent
-from envpool_svc.rollouts._handover import Blocks
 from envpool_svc.rollouts._shipping import ShippedPolicy
-from envpool_svc.tensors import Held, LeafStore, Leaves, as_leaves, flat_key, pool_outputs
+from envpool_svc.tensors import Blocks, Held, LeafStore, Leaves, as_leaves, flat_key, pool_outputs
 from envpool_workers.jobs import Agent, Job, RandomAgent, Result, recorded_fields
 
 _log = logging.getLogger("envpool_svc")
 
+_MAX_BLOCKS = 3  # A stream fills one block while the caller holds the last batch, and briefly the one before.
 _serials = itertools.count(1)
 _REMEDY = "The rollout is dropped. The next one resets the failed envs by itself."
 _REMEDIES = {remedies.RESUME: _REMEDY, remedies.RECV_THEN_RESUME: _REMEDY}
@@ -71,7 +71,7 @@ class Collection:
             self._job: blocks.Block | None = blocks.Block()
             with open(self._job.file.fileno(), "wb", closefd=False) as file:
                 file.writelines(pieces)
-            reusable = (self._block.address.inode, *driver.part(_blocks).reusable())
+            reusable = (self._block.address.inode, *driver.part(_blocks).inodes())
             collect = Collect(next(_serials), self._job.address, size, self._block.address, reusable)
         else:
             collect = Collect(next(_serials), b"".join(pieces), size)
@@ -181,7 +181,11 @@ class Collection:
         self._results = [unpickle(parts[worker].result) for worker in sorted(parts)]
         shape = (self._engine.num_envs, self._steps)
         if self._block:
-            self._table = self._driver.part(_blocks).hand_over(self._block, self._fields, shape)
+            self._table = Table.allocate(self._fields, shape, self._block.lend())
+            self._driver.part(_blocks).keep(self._block)
+            for key, column in self._table.items():
+                if column.nbytes < blocks.MIN_HANDED_BYTES and not column.dtype.hasobject:
+                    self._table[key] = column.copy()
         else:
             self._table = Table.allocate(self._fields, shape)
         self._carried.forget()
@@ -210,7 +214,7 @@ def _caught(error: Caught | bytes) -> BaseException | None:
 
 
 def _blocks(driver: Driver) -> Blocks:
-    return Blocks()
+    return Blocks(_MAX_BLOCKS)
 
 
 def _pickled_checks(driver: Driver) -> bytes:

@@ -5,6 +5,7 @@ from envpool_svc.tensors._codec import TensorDictCodec
 from envpool_svc.tensors._copies import LARGE_BYTES
 from envpool_svc.tensors._device import parse_device, resolve_device
 from envpool_svc.tensors._fast_codec import autoreset_codec
+from envpool_svc.tensors._handover import Blocks
 from envpool_svc.tensors._inputs import Input, Inputs, pool_inputs
 from envpool_svc.tensors._outputs import Outputs, pool_outputs
 from envpool_svc.tensors._roots import Roots
@@ -14,6 +15,7 @@ from envpool_svc.tensors._tensordicts import Leaves, flat_key, non_tensor, path
 __all__ = [
     "LARGE_BYTES",
     "Blanks",
+    "Blocks",
     "Held",
     "Input",
     "Inputs",

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
 
 import numpy as np
 import torch
@@ -13,7 +13,7 @@ _address, _is_contiguous = torch.Tensor.data_ptr, torch.Tensor.is_contiguous
 
 
 class Blanks:
-    """One CPU tensor for each key, with a row for every env.
+    """One CPU tensor for each key, with a row for every env. Its array is `given`, or comes from its maker.
 
     Attributes:
         leaves: the tensors, in a dict that a TensorDict may take over.
@@ -27,17 +27,19 @@ class Blanks:
         keys: Sequence[FlatKey],
         makers: Sequence[Callable[[], np.ndarray]],
         columns: Sequence[np.ndarray],
+        given: Mapping[FlatKey, np.ndarray],
     ) -> None:
         self._keys, self._columns = keys, columns
-        self.arrays = [make() for make in makers]
+        self.arrays = [given[key] if key in given else make() for key, make in zip(keys, makers)]  # noqa: B905
         self._tensors = list(map(torch.from_numpy, self.arrays))
         self._addresses = list(map(_address, self._tensors))
         self.leaves: Leaves = dict(zip(keys, self._tensors))  # noqa: B905
 
-    def fill(self) -> None:
-        """Copy the columns into the tensors."""
-        for array, column in zip(self.arrays, self._columns):  # noqa: B905
-            array[...] = column
+    def fill(self, written: Container[FlatKey] = ()) -> None:
+        """Copy the columns into the tensors, but for those that are `written` already."""
+        for key, array, column in zip(self._keys, self.arrays, self._columns):  # noqa: B905
+            if key not in written:
+                array[...] = column
 
     def arrays_in(self, leaves: Leaves) -> Leaves:
         """Return, by key, the array behind each of these tensors that the caller has passed back in `leaves`.

@@ -9,6 +9,7 @@ from tensordict import TensorDict
 from envpool_svc.driver import Codec, Driver
 from envpool_svc.exchange import AUTORESET, Rows
 from envpool_svc.tensors._blanks import Blanks
+from envpool_svc.tensors._frames import Frames
 from envpool_svc.tensors._inputs import Input, pool_inputs
 from envpool_svc.tensors._outputs import pool_outputs
 from envpool_svc.tensors._roots import Roots
@@ -29,21 +30,24 @@ class TensorDictCodec(Codec):
         self._inputs, self._outputs = driver.part(pool_inputs), driver.part(pool_outputs)
         self._roots = driver.part(Roots)
         self._lent: Blanks | None = None
-        self._ahead: tuple[Leaves, Blanks, Blanks | None, Result] | None = None
+        self._ahead: tuple[Leaves, Blanks, Blanks | None, Result, list[Leaves]] | None = None
+        self._frames = Frames(driver.engine, 2 if mode == AUTORESET else 1)
+        self._framed: list[Leaves] = []  # The arrays that the workers have been asked to fill.
 
     def encode(self, given: Any) -> Input:
         return self._inputs.read(given, self._carry)
 
     def hold(self, request: Input, waits: bool) -> None:
         self._roots.hold(request, waits)
+        if self._frames.is_on and self._is_made_ahead(request):
+            self._framed = self._frames.ask()
 
     def prepare(self, request: Input) -> None:
         outputs, root = self._outputs, self._roots.copy(self._lent)
-        if request.rows is None and outputs.has_blanks and not request.sorting.carried:
-            after, following = (
-                outputs.blank_next(),
-                outputs.blank_inputs() if self.mode == AUTORESET else None,
-            )
+        framed, self._framed = self._framed, []
+        if self._is_made_ahead(request):
+            after = outputs.blank_next(*framed[:1])
+            following = outputs.blank_inputs(*framed[1:]) if self.mode == AUTORESET else None
             result = self._result(
                 root.copy(),
                 after.leaves,
@@ -51,15 +55,17 @@ class TensorDictCodec(Codec):
                 None,
                 request.is_flat and outputs.is_flat,
             )
-            self._ahead, self._lent = (root, after, following, result), following
+            self._ahead, self._lent = (root, after, following, result, framed), following
 
     def decode(self, rows: Rows) -> Result:
         outputs, ahead, self._ahead = self._outputs, self._ahead, None
         if ahead and rows is None and self._roots.release(ahead[0]):
-            outputs.fill_next(ahead[1])
-            if ahead[2]:
-                ahead[2].fill()
-            return ahead[3]
+            _, blank_after, blank_following, result, framed = ahead
+            written = framed if framed and self._frames.are_written() else []
+            outputs.fill_next(blank_after, *written[:1])
+            if blank_following:
+                blank_following.fill(*written[1:])
+            return result
         root, is_flat, carried = self._roots.claim(rows)
         arrays = outputs.next(rows)
         if self.mode == AUTORESET:
@@ -72,6 +78,9 @@ class TensorDictCodec(Codec):
             after[flat_key(key[1:])] = value = root.pop(key)
             following[flat_key(key[1:])] = outputs.recycler.own(value)
         return self._result(root, after, following, rows, is_flat)
+
+    def _is_made_ahead(self, request: Input) -> bool:
+        return request.rows is None and self._outputs.has_blanks and not request.sorting.carried
 
     def _result(
         self, root: Leaves, after: Leaves, following: Leaves | None, rows: Rows, is_flat: bool

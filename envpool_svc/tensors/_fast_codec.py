@@ -30,6 +30,7 @@ from envpool_svc.exchange import (
     TRUNCATED,
     Rows,
     final,
+    frames,
 )
 from envpool_svc.inputs import FEW
 from envpool_svc.tensors._codec import TensorDictCodec
@@ -49,7 +50,7 @@ def autoreset_codec(driver: Driver, carry: bool) -> TensorDictCodec:
     layout = driver.engine.layout
     keys = [field.key if field.shared else None for field in layout.states + layout.actions + layout.rewards]
     fits = keys == [_OBSERVATION, _ACTION, REWARD] and driver.part(pool_outputs).has_blanks
-    is_fast = IS_ENABLED and fits and assemble is assemble_directly
+    is_fast = IS_ENABLED and fits and not frames.fields(layout) and assemble is assemble_directly
     return (FastCodec if is_fast else TensorDictCodec)(driver, AUTORESET, carry)
 
 

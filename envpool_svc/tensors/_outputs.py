@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Container, Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -15,7 +15,9 @@ from envpool_svc.exchange import DONE, ENV_INDEX, REWARD, Layout, Rows, Table
 from envpool_svc.tensors._blanks import Blanks
 from envpool_svc.tensors._copies import LARGE_BYTES, Recycler
 from envpool_svc.tensors._device import Staging
-from envpool_svc.tensors._tensordicts import Leaves, assemble, flat_key, grouped, nest
+from envpool_svc.tensors._tensordicts import FlatKey, Leaves, assemble, flat_key, grouped, nest
+
+_NONE: Leaves = {}
 
 
 class Outputs:
@@ -96,17 +98,17 @@ class Outputs:
             arrays.append((column if rows is None else column.take(rows, 0)).astype(dtype))
         return arrays
 
-    def blank_inputs(self) -> Blanks:
+    def blank_inputs(self, given: Leaves = _NONE) -> Blanks:
         """Return tensors for `input_keys`, to be filled after the step. This needs `has_blanks`."""
-        return Blanks(self.input_keys, self._input_makers, self._inputs)
+        return Blanks(self.input_keys, self._input_makers, self._inputs, given)
 
-    def blank_next(self) -> Blanks:
+    def blank_next(self, given: Leaves = _NONE) -> Blanks:
         """The same for `next_keys`. Fill them with `fill_next`."""
-        return Blanks(self.next_keys, self._next_makers, self._next_columns)
+        return Blanks(self.next_keys, self._next_makers, self._next_columns, given)
 
-    def fill_next(self, blanks: Blanks) -> None:
+    def fill_next(self, blanks: Blanks, written: Container[FlatKey] = ()) -> None:
         """Fill the tensors from `blank_next` with the step that has just finished."""
-        blanks.fill()
+        blanks.fill(written)
         if 1 in (done := blanks.arrays[self._done_at]).tobytes():
             ended = done.nonzero()[0]
             for array, final in zip(blanks.arrays, self._finals):  # noqa: B905

@@ -424,7 +424,8 @@ def test_memory_and_descriptors_are_bounded():
         del kept
         gc.collect()
         addresses = {pool.rollout(8, in_workers=True)["observation"].sum().item() for _ in range(5)}
-        assert len(addresses) > 1 and blocks(os.getpid()) == 0 and blocks(pool.worker_pids[0]) <= 3
+        assert len(addresses) > 1 and blocks(os.getpid()) <= 3 and blocks(pool.worker_pids[0]) <= 3
+    assert blocks(os.getpid()) == 0
 
 
 def test_random_actions_need_no_torch_in_workers_and_a_trace_shows_the_rollout(tmp_path):

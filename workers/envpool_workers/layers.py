@@ -19,7 +19,7 @@ def layers(env: Any) -> list[Any]:
         return list(env.layers())
     found = [env]
     for layer in found:
-        inner = next(filter(acts_as_env, (_attribute(layer, name) for name in _INNER)), None)
+        inner = next(filter(acts_as_env, (own_attribute(layer, name) for name in _INNER)), None)
         if inner is not None and not any(inner is outer for outer in found):
             found.append(inner)
     return found
@@ -54,7 +54,7 @@ def acts_as_env(value: object) -> bool:
     return hasattr(type(value), "step") and hasattr(type(value), "reset")
 
 
-def _attribute(layer: Any, name: str) -> Any:
+def own_attribute(layer: Any, name: str) -> Any:
     """Return what a layer holds under `name`, or None, without running its properties or `__getattr__`."""
     if hasattr(getattr(type(layer), name, None), "__get__"):
         return getattr(layer, "__dict__", {}).get(name)
@@ -62,5 +62,5 @@ def _attribute(layer: Any, name: str) -> Any:
         return object.__getattribute__(layer, name)
     except AttributeError:
         # A torch module keeps its children apart.
-        children = None if name == "_modules" else _attribute(layer, "_modules")
+        children = None if name == "_modules" else own_attribute(layer, "_modules")
         return children.get(name) if isinstance(children, dict) else None

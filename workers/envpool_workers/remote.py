@@ -7,7 +7,7 @@ import inspect
 from typing import Any
 
 from envpool_svc.common import suggestion
-from envpool_workers.layers import layers
+from envpool_workers.layers import layers, own_attribute
 
 # Setting a new name is allowed, so only one that is nearly the same as another counts as a slip.
 _MIN_LIKENESS = 0.8
@@ -42,7 +42,7 @@ def set_attr(env: Any, name: str, value: Any) -> str | None:
 
 def _meant(env: Any, name: str) -> str | None:
     own = layers(env)
-    if any(name in getattr(layer, "__dict__", ()) or hasattr(type(layer), name) for layer in own):
+    if any(hasattr(type(layer), name) or own_attribute(layer, name) is not None for layer in own):
         return None
     known = {
         each

@@ -80,8 +80,8 @@ class Processes:
         self._keeps_readers = needs_readers()
         self._variables = _tree.environment(options.threads_per_worker)
         self._directory = os.getcwd()
-        self._statuses = segment.map_statuses(inherited.segment, len(shares))
-        self._watchdog = Watchdog(self._statuses, options.start_timeout, options.step_timeout)
+        self.statuses = segment.map_statuses(inherited.segment, len(shares))
+        self._watchdog = Watchdog(self.statuses, options.start_timeout, options.step_timeout)
         self._tree: _tree.Tree | None = None
         self._clock = JobClock()
         self._is_closing = False
@@ -96,7 +96,7 @@ class Processes:
         self.current[worker] = process
         self.alive[process.sender] = process
         self._unlaunched.append(process)
-        self._statuses[worker][segment.PHASE] = segment.IDLE
+        self.statuses[worker][segment.PHASE] = segment.IDLE
         if self._tree is None:
             self._tree = _tree.Tree(
                 self._options.start_method,
@@ -195,7 +195,7 @@ class Processes:
             if deadline is not None and monotonic() >= deadline:
                 return events
             for process in list(self.alive.values()):
-                if process.is_built or self._statuses[process.worker][segment.PHASE] == segment.FACTORY:
+                if process.is_built or self.statuses[process.worker][segment.PHASE] == segment.FACTORY:
                     process.outbox.send(wire.message_packets(0, Close()))
                 else:
                     self._release(process)
@@ -204,7 +204,7 @@ class Processes:
             self._end_tree()
             for process in self.current:
                 self._release(process)
-            self._statuses.clear()
+            self.statuses.clear()
         return events
 
     def _ask_for_launches(self) -> None:
@@ -263,7 +263,7 @@ class Processes:
             self._tree = None
 
     def _doing(self, process: _Process) -> tuple[str, int | None]:
-        status = self._statuses[process.worker]
+        status = self.statuses[process.worker]
         phase = int(status[segment.PHASE])
         if phase == segment.EXIT:
             return "exit", None
@@ -290,7 +290,7 @@ class Processes:
         seen, since = None, 0.0
         while self.alive:
             events += receive()
-            statuses = [self._statuses[process.worker] for process in self.alive.values()]
+            statuses = [self.statuses[process.worker] for process in self.alive.values()]
             closing = [(s[segment.PHASE], s[segment.SINCE]) for s in statuses if s[segment.PHASE] in _CLOSING]
             patience = self._options.close_seconds if closing else _CLOSE_BUSY_SECONDS
             if deadline is not None:
@@ -301,7 +301,7 @@ class Processes:
             elif self._clock.now() - since > patience:
                 for count, process in enumerate(list(self.alive.values())):
                     stack = _tree.python_stack(process.pid, self._stacks) if process.pid and not count else ""
-                    is_closing = self._statuses[process.worker][segment.PHASE] in _CLOSING
+                    is_closing = self.statuses[process.worker][segment.PHASE] in _CLOSING
                     self._bury(
                         process, _causes.not_closed(patience, is_closing, stack, *self._doing(process))
                     )

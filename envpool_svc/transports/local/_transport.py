@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import pickle
+import sys
 from collections.abc import Callable, Sequence
 from time import monotonic
 from typing import Any
@@ -71,6 +72,8 @@ class Local(Transport):
             shares, options, inherited, self._inbox, stacks, self._relay, first_worker
         )
         self._next_check = 0.0
+        if sys.platform == "linux" and not options.concurrent:
+            self.statuses = self._processes.statuses
 
     def launch(self, worker: int) -> None:
         self._processes.launch(worker)

@@ -46,7 +46,7 @@ def record(records: Address, index: int, made: object) -> Any:
 
 def remote_call(env: Any, function: bytes, arguments: bytes) -> contextlib.AbstractContextManager[None]:
     """Return a context that records a remote call, which may change the env, if that env keeps a record."""
-    recorder = getattr(getattr(env, "__dict__", {}).get("step"), "__self__", None)
+    recorder = getattr(getattr(env, "step", None), "__self__", None)
     return recorder.call(function, arguments) if isinstance(recorder, _Recorder) else contextlib.nullcontext()
 
 

@@ -9,15 +9,16 @@ from collections.abc import Callable, Sequence
 from time import perf_counter
 from typing import Any
 
-from envpool_svc.exchange import Layout, Table, messages
+from envpool_svc.exchange import Layout, Table, frames, messages
 from envpool_svc.exchange.messages import pack
-from envpool_svc.exchange.segment import CALL, FACTORY, IDLE, IMPORT, PHASE, RESET
+from envpool_svc.exchange.segment import CALL, FACTORY, FRAMES, IDLE, IMPORT, PHASE, RESET
 from envpool_workers.awaiting import awaited
 from envpool_workers.crashes.recorder import record, remote_call
 from envpool_workers.factories import Factories
 from envpool_workers.stepping._batched import BatchedEnv
 from envpool_workers.stepping._episodes import Episodes
 from envpool_workers.stepping._faults import Faults
+from envpool_workers.stepping._frames import FrameWriter
 from envpool_workers.stepping._group import EnvGroup
 from envpool_workers.stepping._neighbours import Neighbours
 from envpool_workers.stepping._outbox import Outbox
@@ -68,6 +69,8 @@ class Runner:
         start, faults = self._sends_spans and perf_counter(), self._faults
         faults.in_step = True
         self._step(mode, envs and self._rows(envs))
+        if self._status[FRAMES] > 0 and envs is None and not faults.failed:
+            self._frames.write()
         if self._outbox.writes:
             self._outbox.flush()
         if start:
@@ -126,6 +129,7 @@ class Runner:
         self._table = self._faults.table = self._map_table(layout, self.envs)
         self._group.attach(layout, self._table, attach.check_bounds)
         self._episodes = Episodes(self._group, layout, self._table, self._faults)
+        self._frames = FrameWriter(layout, self._table, self.envs, self._status)
         self._rollouts = Rollouts(
             self._episodes, layout, self._faults, self.envs, self.has_request, self._load
         )
@@ -197,6 +201,7 @@ class Runner:
 
     def _on_revive(self, revive: messages.Revive) -> None:
         rows = self._rows(revive.envs)
+        self._status[FRAMES] = frames.NOT_WRITTEN  # What a dead worker has written may be of a lost step.
         for key, values in revive.rows.items():
             self._table[key][rows] = values
         self._episodes.mark_lost(self._owners(rows))

@@ -103,7 +103,9 @@ class SingleEnvs:
         for row, seed, own in zip(rows, seeds, options, strict=True):
             self._outbox.resend_info(row)
             try:
-                self.autoreset(row, {"seed": seed} if type(own) is NoOptions else {"seed": seed, "options": own})
+                self.autoreset(
+                    row, {"seed": seed} if type(own) is NoOptions else {"seed": seed, "options": own}
+                )
             except BaseException as error:
                 self._faults.report(row, error)
             else:
