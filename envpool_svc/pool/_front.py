@@ -133,8 +133,7 @@ class Front:
         if self._rolled_to != self._engine.sends:
             return saved
         if self._carried.keys:
-            rows = np.arange(self._engine.num_envs)[:, None]
-            saved["carried"] = [_placed(self._carried.get(row), "cpu") for row in rows]
+            saved["carried"] = [_placed(self._carried.get(rows), "cpu") for rows in self._units()]
         streamed = self._engine.background
         if batch := streamed.leaves() if isinstance(streamed, Collection) else self._loaded:
             saved["batch"] = _placed(batch, "cpu")
@@ -142,8 +141,8 @@ class Front:
 
     def load(self, saved: dict[str, Any]) -> None:
         """Take in what `save` returned."""
-        for env, leaves in enumerate(saved.get("carried", ())):
-            self._carried.put(np.array([env]), _placed(leaves, self._outputs.device))
+        for rows, leaves in zip(self._units(), saved.get("carried", ()), strict=False):
+            self._carried.put(rows, _placed(leaves, self._outputs.device))
         self._loaded.update(_placed(saved.get("batch", {}), self._outputs.device))
         self._rolled_to = self._engine.sends
 
@@ -170,6 +169,11 @@ class Front:
         carried = Held(self._engine.num_envs, sparse=True)
         actor = self._actor(policy, carried)
         return EpisodeLoop(self._driver, actor, carried, plays(tasks, repeats, seed), min_get, max_steps)
+
+    def _units(self) -> list[np.ndarray]:
+        """Return the rows of each single env, or of each batch."""
+        engine = self._engine
+        return np.split(np.arange(engine.num_envs), engine.listed(engine.owners(None))[1:])
 
     def _actor(self, policy: Policy | None, carried: Held) -> Actor:
         return Actor(self._inputs, self._outputs, self._driver.random, policy, carried)

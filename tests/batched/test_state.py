@@ -1,5 +1,6 @@
 """Checkpoints of batched pools."""
 
+import contextlib
 import functools
 import io
 
@@ -75,6 +76,22 @@ def test_a_loaded_pool_goes_on_bit_for_bit(make, workers, options):
             loader.load_state_dict(state)
             assert str((loader.infos(), loader.infos(final=True))) == infos
             same(loader.rollout(30, in_workers=in_workers), expected)
+
+
+def test_a_state_holds_recurrent_state_and_a_streams_next_batch():
+    def count(td):
+        td["next", "seen"] = td.get("seen", torch.zeros(len(td))) + td["env_index"]
+        return td.set("action", ones(td))
+
+    with batched() as pool, batched() as other:
+        with contextlib.closing(pool.stream(3, count)) as stream:
+            next(stream)
+            other.load_state_dict(reloaded(pool.state_dict()))
+            expected = next(stream), next(stream)
+        assert expected[1]["seen"].any()
+        with contextlib.closing(other.stream(3, count)) as stream:
+            for batch in expected:
+                same(next(stream), batch)
 
 
 def test_a_state_holds_the_reset_that_is_due_after_a_restart():
