@@ -118,7 +118,8 @@ class Engine:
 
     def envs_in(self, *states: int) -> np.ndarray:
         """Return the envs that are in one of `states`."""
-        return np.flatnonzero(np.isin(self._current_states(), states))
+        is_wanted = bytes(state in states for state in range(LEASED + 1))
+        return np.frombuffer(is_wanted, np.bool_)[self._current_states()].nonzero()[0]
 
     def require_usable(self) -> None:
         """Raise if the pool is closed or broken. If the last call never reached `end`, all must be reset."""

@@ -21,6 +21,7 @@ PHASE_NAMES = ("idle", "import", "factory", "reset", "step", "call", "close", "e
 STATUS_BYTES = 64
 
 _MFD_CLOEXEC = 1
+libc = ctypes.CDLL(None, use_errno=True)
 
 
 def anonymous_file() -> io.FileIO:
@@ -29,7 +30,7 @@ def anonymous_file() -> io.FileIO:
         return tempfile.TemporaryFile(buffering=0)
     # Through libc, since conda's builds of Python lack `os.memfd_create`.
     try:
-        return io.FileIO(ctypes.CDLL(None, use_errno=True).memfd_create(b"envpool-svc", _MFD_CLOEXEC), "r+")
+        return io.FileIO(libc.memfd_create(b"envpool-svc", _MFD_CLOEXEC), "r+")
     except ValueError:  # The call has returned -1.
         raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno())) from None
 

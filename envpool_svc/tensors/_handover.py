@@ -13,12 +13,12 @@ import numpy as np
 from envpool_svc.errors import LimitError
 from envpool_svc.exchange.blocks import Block
 from envpool_svc.exchange.machine import require_memory
+from envpool_svc.exchange.segment import libc
 
 _MAP_FIXED = 0x10  # On Linux and macOS alike.
-_libc = ctypes.CDLL(None, use_errno=True)
-_libc.mmap.restype = ctypes.c_void_p
-_libc.mmap.argtypes = (ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, ctypes.c_long)
-_libc.munmap.argtypes = (ctypes.c_void_p, ctypes.c_size_t)
+libc.mmap.restype = ctypes.c_void_p
+libc.mmap.argtypes = (ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, ctypes.c_long)
+libc.munmap.argtypes = (ctypes.c_void_p, ctypes.c_size_t)
 
 _lent: weakref.WeakValueDictionary[int, ResultBlock] = weakref.WeakValueDictionary()
 
@@ -46,7 +46,7 @@ class ResultBlock(Block):
             # Python's own mmap would hold a descriptor for as long as the caller keeps the result.
             address = self._map(None, mmap.MAP_SHARED)
             self._mapping = (ctypes.c_char * self.size).from_address(address)
-            weakref.finalize(self._mapping, _libc.munmap, address, self.size).atexit = False
+            weakref.finalize(self._mapping, libc.munmap, address, self.size).atexit = False
         _lent[id(self)] = self
         self._result = weakref.ref(result := np.frombuffer(self._mapping, np.uint8))
         return result
@@ -62,7 +62,7 @@ class ResultBlock(Block):
         super().__del__()
 
     def _map(self, address: int | None, flags: int) -> int:
-        address = _libc.mmap(
+        address = libc.mmap(
             address, self.size, mmap.PROT_READ | mmap.PROT_WRITE, flags, self.file.fileno(), 0
         )
         if address == ctypes.c_void_p(-1).value:
