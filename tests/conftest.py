@@ -1,5 +1,6 @@
 import gc
 import os
+import sys
 import time
 
 import psutil
@@ -35,6 +36,8 @@ def pytest_collection_modifyitems(items):
 
 # scripts/check_versions.py names the modules that do not install there. Otherwise a missing one is a failure.
 MISSING = os.environ.get("ENVPOOL_TEST_MISSING", "").split()
+if sys.version_info < (3, 11):
+    MISSING += ["envpool", "minari", "mpe2"]  # The `dev` extra leaves these out.
 
 
 def skip_if_missing(report, node, error):

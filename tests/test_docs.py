@@ -9,6 +9,7 @@ from urllib.parse import unquote
 
 import pytest
 
+from tests.conftest import MISSING
 from tests.processes import ROOT
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -89,18 +90,23 @@ def broken_links(page):
     return broken
 
 
+def missing_for(block):
+    """Return the packages that a block uses, and that do not install beside this set of versions."""
+    return [name for name in set(MISSING) if re.search(rf"(?:import |from |\.as_){name}\b", block)]
+
+
 def without_pids(text):
     return re.sub(r"pid \d+", "pid", text)
 
 
 @pages(lambda page: blocks(page, "python"))
 def test_the_code_of_a_page_runs(page, run_python, tmp_path):
-    source = "\n".join(blocks(page, "python"))
-    if "mpe2" in source and sys.version_info < (3, 11):
-        pytest.skip("mpe2 1.2 needs Python 3.11")
-    out = run_python(tmp_path, source)
+    needs = [(block, missing_for(block)) for block in blocks(page, "python")]
+    out = run_python(tmp_path, "\n".join(block for block, missing in needs if not missing))
     for shown in blocks(page, "text") if page.name in TRANSCRIPTS else ():
         assert without_pids(shown) in without_pids(out)
+    if left_out := [name for _, missing in needs for name in missing]:
+        pytest.skip(f"{page.name} ran without its blocks that need {', '.join(left_out)}")
 
 
 @pages(lambda page: shell_lines(page)[1])

@@ -62,7 +62,9 @@ _ONLY_TENSORS = frozenset({torch.Tensor})
 _new = object.__new__
 # The tests have passed with the direct way on these releases. Any other takes the public way.
 _VERIFIED: tuple[tuple[int, ...], ...] = ((0, 15), (0, 16))
-_IS_KNOWN = minor_version(tensordict.__version__ or "") in _VERIFIED and _has_known_attributes()
+_VERSION = minor_version(tensordict.__version__ or "")
+_IS_KNOWN = _VERSION in _VERIFIED and _has_known_attributes()
+_STACKS_LISTS = _VERSION >= (0, 10)
 assemble = assemble_directly if _IS_KNOWN else assemble_publicly
 
 
@@ -125,7 +127,7 @@ def flatten(batch: TensorDictBase) -> tuple[Leaves, bool]:
         if type(value) is torch.Tensor:
             leaves[name] = value
         elif type(value) is not TensorDict and is_non_tensor(value):
-            leaves[name] = _objects(value.tolist())
+            leaves[name] = _objects(value)
         elif type(value) is TensorDict or is_tensor_collection(value):
             for key, leaf in flatten(value)[0].items():
                 leaves[(name, key) if type(key) is str else (name, *key)] = leaf
@@ -140,10 +142,18 @@ def own_objects(objects: np.ndarray) -> np.ndarray:
     return np.fromiter(copies, object, objects.size).reshape(objects.shape)
 
 
-def _objects(content: Any) -> np.ndarray:
+def _objects(entry: Any) -> np.ndarray:
+    # Before 0.10, tensordict makes a list of objects into one array, and gives every row the whole of it.
+    was_list = not _STACKS_LISTS and type(entry) is NonTensorData and _has_an_object_per_row(entry)
+    content = entry.data.tolist() if was_list else entry.tolist()
     # In a batch with no batch size, an entry may be one object and not a list of rows.
     rows = content if isinstance(content, list | np.ndarray) else [content]
     return np.fromiter(rows, object, len(rows))
+
+
+def _has_an_object_per_row(entry: Any) -> bool:
+    data = entry.data
+    return type(data) is np.ndarray and data.dtype.kind in "OSU" and data.shape[:1] == entry.batch_size
 
 
 def non_tensor(objects: np.ndarray, dims: int, device: torch.device) -> Any:

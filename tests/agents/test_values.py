@@ -19,7 +19,10 @@ VALUES = [
 
 
 @pytest.mark.parametrize("num_workers", [0, 2])
-def test_values_pass_unchanged_however_the_policy_gives_them(num_workers):
+@pytest.mark.parametrize("is_in_place", [False, True])
+def test_values_pass_unchanged_however_the_policy_gives_them(num_workers, is_in_place):
+    if is_in_place:
+        pytest.importorskip("tensordict", "0.10", reason="an older TensorDict refuses a ragged list")
     with AsyncEnvPool(Agent, num_workers, num_envs=2) as pool:
         assert pool.observation_spec == pool.action_spec == NonTensor()
         for values in VALUES:
@@ -27,11 +30,25 @@ def test_values_pass_unchanged_however_the_policy_gives_them(num_workers):
             def in_place(td, values=values):
                 td["action"] = values
 
-            for policy in (lambda td, v=values: v, lambda td, v=values: {"action": v}, in_place):
+            returning = (lambda td, v=values: v, lambda td, v=values: {"action": v})
+            for policy in [in_place] if is_in_place else returning:
                 first = pool.reset(options=[{"first": value} for value in values])
                 batch = pool.rollout(1, policy)[:, 0]
                 for found in (first["observation"], batch["action"], batch["next", "observation"]):
                     assert repr(list(found)) == repr(values)
+
+
+@pytest.mark.filterwarnings("ignore:You are setting a list")
+@pytest.mark.parametrize("values", [["a"], ["a", "bc"], [MESSAGE, None], [[MESSAGE], [{}]], [["a"], ["b"]]])
+def test_a_list_has_one_value_per_env_with_any_tensordicts_defaults(values):
+    def policy(td):
+        td["action"] = td["next", "memory"] = values
+
+    with AsyncEnvPool(Agent, 0, num_envs=len(values)) as pool:
+        pool.reset(options={})
+        batch = pool.rollout(2, policy)[:, 1]
+    for found in (batch["action"], batch["next", "observation"], batch["memory"]):
+        assert repr(list(found)) == repr(values)
 
 
 def test_a_list_of_tensors_stays_tensors():

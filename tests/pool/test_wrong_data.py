@@ -49,6 +49,8 @@ def test_each_text_env_gets_its_own_string_through_torchrl():
     ],
 )
 def test_strings_that_are_not_clearly_one_for_each_env_are_refused(space, action):
+    if len(action) == 2:
+        pytest.importorskip("tensordict", "0.10", reason="an older tensordict stores these as it does a list")
     with AsyncEnvPool(partial(Echo, space), 0, num_envs=2) as pool:
         pool.reset()
         td = TensorDict({}, [2])
