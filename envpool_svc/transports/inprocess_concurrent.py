@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import asyncio
+import collections
+import contextlib
 import logging
 import queue
 import threading
@@ -34,14 +36,16 @@ class ConcurrentInProcess(InProcess):
     ) -> None:
         super().__init__(factories, num_envs, worker_init)
         self._close_seconds = min(close_seconds, threading.TIMEOUT_MAX)
-        self._news: queue.SimpleQueue[list[Any]] = queue.SimpleQueue()
+        # This is not a SimpleQueue, whose `get` with a short timeout can wait for ever on Python 3.10.
+        self._news: collections.deque[Any] = collections.deque()
+        self._wakeup = threading.Lock()
         started: queue.SimpleQueue[Callable[[Any], object]] = queue.SimpleQueue()
 
         async def serve() -> None:
             status, loop = memoryview(bytearray(segment.STATUS_BYTES)).cast("d"), asyncio.get_running_loop()
             prepare = worker_init or (lambda: None)
             runner = ConcurrentRunner(
-                factories, status, self._news.put, self._map_table, Timeouts(), prepare, load=unpickle
+                factories, status, self._post, self._map_table, Timeouts(), prepare, load=unpickle
             )
             started.put(lambda command: loop.call_soon_threadsafe(runner.submit, [command]))
             await runner.closed.wait()
@@ -59,16 +63,19 @@ class ConcurrentInProcess(InProcess):
         self._submit(request)
 
     def receive(self, timeout: float, max_in_flight: int = -1) -> list[Event]:
-        try:
-            news = self._news.get(timeout=min(timeout, _LONGEST_WAIT_SECONDS))
-        except queue.Empty:
-            return []
-        while not self._news.empty():
-            news += self._news.get()
-        return [(0, message) for message in news]
+        # A wake-up for news that was taken already is used up first.
+        self._wakeup.acquire(blocking=False)
+        if not self._news:
+            self._wakeup.acquire(timeout=min(timeout, _LONGEST_WAIT_SECONDS))
+        return [(0, self._news.popleft()) for _ in range(len(self._news))]
+
+    def _post(self, messages: list[Any]) -> None:
+        self._news.extend(messages)
+        with contextlib.suppress(RuntimeError):  # It is released already.
+            self._wakeup.release()
 
     def idle(self, timeout: float, waker: int) -> None:
-        if self._news.empty():
+        if not self._news:
             Transport.idle(self, timeout, waker)
 
     def close(self) -> list[Event]:

@@ -43,7 +43,7 @@ def assert_exact(make, steps=30, rounds=2, prepare=lambda env: None):
 
 
 CLASSIC = ["CartPole-v1", "Acrobot-v1", "MountainCar-v0", "MountainCarContinuous-v0", "Pendulum-v1"]
-TOY_TEXT = ["Blackjack-v1", "FrozenLake-v1", "CliffWalking-v1", "Taxi"]
+TOY_TEXT = ["Blackjack-v1", "FrozenLake-v1", "CliffWalking", "Taxi"]
 MUJOCO = "Ant HalfCheetah Hopper Humanoid HumanoidStandup InvertedDoublePendulum InvertedPendulum"
 MUJOCO = [f"{name}-v5" for name in f"{MUJOCO} Pusher Reacher Swimmer Walker2d".split()]
 
@@ -81,6 +81,8 @@ def test_pettingzoo():
     assert_exact(pytest.importorskip("mpe2.simple_spread_v4").parallel_env)
 
 
+# In Gymnasium 1.1 the env starts all of pygame, which keeps sockets open.
+@pytest.mark.keeps_descriptors
 def test_an_env_that_has_rendered():
     assert_exact(lambda: gym.make("FrozenLake-v1", render_mode="rgb_array"), prepare=lambda env: env.render())
 

@@ -14,6 +14,7 @@ from gymnasium import wrappers
 
 from envpool_svc import AsyncEnvPool, EnvPoolError, PoolStateError, SpecError, TransformedEnv, transforms
 from tests.checkpoints.envs import Locked, SavesItself, Walk
+from tests.pool.device_envs import as_arrays
 from tests.processes import eventually, is_gone, start_script
 
 
@@ -24,7 +25,7 @@ def through_torch(state):
 
 def assert_same(left, right):
     assert set(left.keys(True, True)) == set(right.keys(True, True))
-    np.testing.assert_equal(left.to_dict(convert_tensors="numpy"), right.to_dict(convert_tensors="numpy"))
+    np.testing.assert_equal(as_arrays(left), as_arrays(right))
 
 
 def started(make=Walk, workers=0, num_envs=3, **options):
@@ -338,6 +339,7 @@ def make_kept():
 @pytest.mark.filterwarnings("ignore:This state was saved with")
 def test_the_kept_state_of_format_1_still_loads():
     """The file holds a state with carried keys, a `set_attr` and a stream's batch, and the rows after it."""
+    pytest.importorskip("numpy", "2", reason="NumPy 1 cannot unpickle the arrays and generators of NumPy 2")
     kept = torch.load(Path(__file__).with_name("format-1.pt"))
     with AsyncEnvPool(make_kept, 0, num_envs=3) as pool:
         pool.load_state_dict(kept["state"])

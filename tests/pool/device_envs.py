@@ -38,11 +38,18 @@ def collect(pool, before_each=lambda: None):
     return [*batches, pool.evaluate(policy, 5, seed=0)]
 
 
+def as_arrays(batch):
+    """Return a batch as nested dicts of arrays, with lists for what is not a tensor."""
+    if type(batch).__name__.startswith("NonTensor"):
+        return batch.tolist()
+    if hasattr(batch, "batch_size"):
+        return {key: as_arrays(value) for key, value in batch.items()}
+    return batch.numpy()
+
+
 def assert_same(found, expected):
     for ours, theirs in zip(found, expected, strict=True):
-        np.testing.assert_equal(
-            ours.cpu().to_dict(convert_tensors="numpy"), theirs.to_dict(convert_tensors="numpy")
-        )
+        np.testing.assert_equal(as_arrays(ours.cpu()), as_arrays(theirs))
 
 
 def send_in_and_out_of_inference_mode(pool, dtype):
