@@ -81,9 +81,8 @@ def save_envs(engine: Engine, rows: Rows, kept: list[Saved]) -> list[Saved]:
 
 def _save_env(engine: Engine, env: int, is_ready: np.ndarray, kept: Saved) -> Saved:
     layout, table, supervisor, rows = engine.layout, engine.table, engine.supervisor, _rows_of(engine, env)
-    fields = layout.states + layout.counters + layout.flags
     return {
-        "columns": {field.key: copy.deepcopy(table[field.key][rows]) for field in fields},
+        "columns": {field.key: copy.deepcopy(table[field.key][rows]) for field in layout.current},
         "return": table[METERS][rows, RETURN].tolist(),
         "is_ready": bool(is_ready[rows].all()),
         "attributes": dict(supervisor.restarts.attributes.get(env, {})),
@@ -96,7 +95,7 @@ def load_env(engine: Engine, env: int, saved: Saved) -> Saved:
     """Take in the parent's part of what `save_envs` returned, and return the worker's part."""
     layout, table, supervisor, rows = engine.layout, engine.table, engine.supervisor, _rows_of(engine, env)
     shared = {}
-    for field in layout.states + layout.counters + layout.flags:
+    for field in layout.current:
         # Only a pool with `max_restarts` has the flag for a lost step.
         table[field.key][rows] = value = copy.deepcopy(saved["columns"].get(field.key, False))
         if field.shared:

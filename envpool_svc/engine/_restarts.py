@@ -33,7 +33,7 @@ class Restarts:
         self._table = table
         self.modes = np.zeros(layout.num_envs, np.uint8)
         if self.limit:
-            keys = [field.key for field in layout.states + layout.counters + layout.flags]
+            keys = [field.key for field in layout.current]
             self._last_good = Table({key: table[key].copy() for key in (*keys, WHOLE_INFO)})
 
     def spend(self, worker: int) -> bool:

@@ -20,7 +20,7 @@ from envpool_svc.engine._rebuilds import Rebuilds
 from envpool_svc.engine._reports import Fault, Faults
 from envpool_svc.engine._restarts import Restarts
 from envpool_svc.errors import EnvPoolError, LimitError, PoolStateError, Problem, SpecError
-from envpool_svc.exchange import METERS, RECORD, WHOLE_INFO, Layout, Rows, Table, final, messages, name
+from envpool_svc.exchange import METERS, RECORD, Layout, Rows, Table, final, messages, name
 from envpool_svc.exchange.messages import Attach, Build, Raised, Refused, Reset, Revive, Settings
 from envpool_svc.relays import WarningLog, deliver_record
 from envpool_svc.specs import Composite
@@ -117,7 +117,7 @@ class Supervisor:
         self._table = self.context.table = self._rebuilds.table = self.transport.allocate(layout)
         self.layout = layout
         self._attach = Attach(messages.pack(layout), check_bounds)
-        self._object_keys = [field.key for field in layout.states if not field.shared] + [WHOLE_INFO]
+        self._object_keys = layout.object_keys
         self.restarts.attach(layout, self._table)
         for worker in range(len(self.shares)):
             self.transport.request(worker, self._attach)

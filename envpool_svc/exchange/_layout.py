@@ -87,6 +87,8 @@ class Layout:
     Attributes:
         is_batched: whether each worker has one batched env, in the place of single ones.
         stored: the fields of the segment.
+        current: the fields that say where an env now is, which a restart or a saved state puts back.
+        object_keys: the keys of the states that are not shared, and last that of the whole info.
         roots, outcomes: the fields at the root of a transition, and those under "next".
         groups: the branches that have batch dimensions of their own, such as a group of agents.
             Each has them both at the root and under "next".
@@ -115,6 +117,8 @@ class Layout:
         rewards = [Field(f.key, Unbounded(f.spec.shape)) if f.key == REWARD else f for f in self.rewards]
         self.roots = self.states + self.counters + self.actions
         self.outcomes = self.finals + self.flags + rewards
+        self.current = self.states + self.counters + self.flags
+        self.object_keys = [field.key for field in self.states if not field.shared] + [WHOLE_INFO]
 
         self.stored = [*self.actions, *self.states, *self.finals, *self.counters, *self.flags]
         self.stored += [_widened(field) for field in self.rewards]

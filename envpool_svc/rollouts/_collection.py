@@ -13,7 +13,7 @@ from tensordict import TensorDict
 from envpool_svc.common import remedies, unpickle
 from envpool_svc.driver import Driver
 from envpool_svc.errors import EnvPoolError
-from envpool_svc.exchange import AUTORESET, ENV_INDEX, WHOLE_INFO, Scores, Table, blocks
+from envpool_svc.exchange import AUTORESET, ENV_INDEX, Scores, Table, blocks
 from envpool_svc.exchange.messages import Caught, Collect, Collected, pack
 from envpool_svc.rollouts._agent import PolicyAgent
 from envpool_svc.rollouts._shipping import ShippedPolicy
@@ -62,10 +62,8 @@ class Collection:
         engine.require(None)
         size = Table.size(self._fields, (engine.num_envs, steps))
         self._block = None if engine.transport.is_remote else driver.part(_blocks).take(size)
-        keys = [field.key for field in layout.states if not field.shared]
-        objects = {
-            key: engine.table[key] for key in keys + [WHOLE_INFO] * engine.supervisor.sends_whole_infos
-        }
+        keys = layout.object_keys if engine.supervisor.sends_whole_infos else layout.object_keys[:-1]
+        objects = {key: engine.table[key] for key in keys}
         pieces = blocks.dump(Job(steps, self._agent(policy), objects, scores))
         if self._block:
             self._job: blocks.Block | None = blocks.Block()

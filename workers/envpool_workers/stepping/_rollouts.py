@@ -51,10 +51,8 @@ class Rollouts:
             load,
         )
         self._emit = faults.outbox.emit
-        self._objects = [field.key for field in layout.states if not field.shared] + [WHOLE_INFO]
-        self._state_keys = [field.key for field in layout.states + layout.counters + layout.flags] + [
-            WHOLE_INFO
-        ]
+        self._objects = layout.object_keys
+        self._state_keys = [field.key for field in layout.current] + [WHOLE_INFO]
         self._mappings: dict[int, mmap.mmap] = {}  # Blocks are used again, and mapping their pages is slow.
         self._run: _Run | None = None
 
