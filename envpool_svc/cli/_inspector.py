@@ -115,11 +115,11 @@ class _Inspection:
         return findings.report
 
     def _make(self, factory: Callable[..., Any]) -> Any:
-        if not self._job.env.batched:
-            return build(factory, 0, self._job.env_kwargs)
-        kwargs = {**self._job.env_kwargs, "num_envs": _BATCH_SIZE}
-        require_fit(factory, kwargs, batched=True)
-        return build_batch(functools.partial(build, factory, 0, kwargs), _BATCH_SIZE)
+        batched = self._job.env.batched
+        kwargs = self._job.env_kwargs | ({"num_envs": _BATCH_SIZE} if batched else {})
+        require_fit(factory, kwargs, batched)
+        make = functools.partial(build, factory, 0, kwargs)
+        return build_batch(make, _BATCH_SIZE) if batched else make()
 
     def _adapt(self, made: Any) -> Any:
         return made if self._job.env.batched else adapt(made)

@@ -94,8 +94,12 @@ class BatchActions(RandomActions):
         is_asked = np.zeros(len(self._descriptions), np.bool_)
         is_asked[rows] = True
         for share in itertools.compress(self._shares, np.logical_or.reduceat(is_asked, self._starts)):
-            own: Any = self._descriptions[share.start].action
-            for path, column in zip(self._paths, self._latest, strict=True):
-                spec, generator = own[path] if path else own, self._generator(share.start)
+            specs, generator = self.stream(share.start)
+            for spec, column in zip(specs, self._latest, strict=True):
                 column[share.start : share.stop] = spec.rand((len(share),), rng=generator)
         return [column.take(rows, 0) for column in self._latest]
+
+    def stream(self, env: int) -> tuple[list[Any], np.random.Generator]:
+        """Return the spec of each action key of the batch that begins with `env`, and its generator."""
+        own: Any = self._descriptions[env].action
+        return [own[path] if path else own for path in self._paths], self._generator(env)

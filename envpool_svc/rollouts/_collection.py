@@ -15,10 +15,11 @@ from envpool_svc.driver import Driver
 from envpool_svc.errors import EnvPoolError
 from envpool_svc.exchange import AUTORESET, ENV_INDEX, Scores, Table, blocks
 from envpool_svc.exchange.messages import Caught, Collect, Collected, pack
+from envpool_svc.inputs import BatchActions
 from envpool_svc.rollouts._agent import PolicyAgent
 from envpool_svc.rollouts._shipping import ShippedPolicy
 from envpool_svc.tensors import Blocks, Held, LeafStore, Leaves, as_leaves, flat_key, pool_outputs
-from envpool_workers.jobs import Agent, Job, RandomAgent, Result, recorded_fields
+from envpool_workers.jobs import Agent, Job, RandomAgent, RandomBatchAgent, Result, recorded_fields
 
 _log = logging.getLogger("envpool_svc")
 
@@ -49,6 +50,7 @@ class Collection:
         engine, layout = driver.engine, driver.engine.layout
         self._driver, self._engine, self._steps = driver, engine, steps
         self._carried, self._scores = carried, scores
+        self._has_policy = policy is not None
         self._fields = recorded_fields(layout, scores)
         self._all_rows = np.arange(engine.num_envs)
         self._results: list[Result] | None = None
@@ -146,14 +148,14 @@ class Collection:
             return {}
         outputs, table = self._driver.part(pool_outputs), self._table
         others = LeafStore((self._engine.num_envs,))
-        sent = {key for result in self._results if result.saved for key in result.saved[0]}
+        sent = {key for result in self._results if self._has_policy for key in result.saved[0]}
         # If only some workers' policies have changed a root's dtype or shape, `others` refuses the mixture.
         changed = {flat_key(key): column for key, column in table.items() if sent and flat_key(key) in sent}
         for share, result in zip(self._engine.transport.shares, self._results, strict=True):
             rows = slice(share.start, share.stop)
             for key, column in result.columns.items():
                 table[key][rows] = column
-            if result.saved:
+            if self._has_policy:
                 others.write((rows,), {key: own[rows] for key, own in changed.items()} | result.saved[0])
         table[ENV_INDEX] = self._all_rows[:, None].repeat(self._steps, 1)
         leaves = as_leaves(table, outputs.device)
@@ -163,10 +165,13 @@ class Collection:
     def _agent(self, policy: ShippedPolicy | None) -> Agent:
         if policy:
             return PolicyAgent(policy, self._driver.part(_pickled_checks), self._carried.get(self._all_rows))
+        if isinstance(random := self._driver.random, BatchActions):
+            shares = self._engine.transport.shares
+            return RandomBatchAgent({share.start: random.stream(share.start) for share in shares})
         fields = self._engine.layout.actions
         drawn = Table.allocate(fields, (self._engine.num_envs, self._steps))
         for step in range(self._steps):
-            for column, actions in zip(drawn.values(), self._driver.random.draw(self._all_rows), strict=True):
+            for column, actions in zip(drawn.values(), random.draw(self._all_rows), strict=True):
                 column[:, step] = (
                     np.fromiter(actions, object, len(actions)) if column.dtype.hasobject else actions
                 )
@@ -190,12 +195,14 @@ class Collection:
         for worker, (share, result) in enumerate(
             zip(self._engine.transport.shares, self._results, strict=True)
         ):
-            if result.saved:
+            if self._has_policy:
                 carried = result.saved[1]
                 if (device := self._driver.device) != "cpu":
                     carried = {key: _placed(leaf, device) for key, leaf in carried.items()}
                 self._carried.put(self._all_rows[share.start : share.stop], carried)
                 self._driver.timeline.add_policy_time(worker, result.policy_seconds)
+            elif isinstance(random := self._driver.random, BatchActions):
+                random.stream(share.start)[1].bit_generator.state = result.saved
             if self._scores and result.scores:
                 self._scores.merge(result.scores, share)
 

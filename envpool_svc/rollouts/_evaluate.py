@@ -59,7 +59,9 @@ def evaluate_in_workers(driver: Driver, policy: ShippedPolicy | None, scores: Sc
 def evaluation_result(driver: Driver, scores: Scores) -> TensorDict:
     """Return filled scores as `evaluate` does, or raise if an env has left no records."""
     if isinstance(scores, RecordedScores) and (envs := scores.unrecorded().tolist()):
-        module = "gymnasium.wrappers.vector" if driver.engine.batches else "gymnasium.wrappers"
+        module = "gymnasium.wrappers"
+        if driver.engine.batches:
+            module = f"SB3's VecMonitor or {module}.vector"
         raise EnvPoolError(
             f"{numbered('env', envs)}: {scores.lives[envs[0]]} episodes in a row ended with no "
             "info['episode'], so evaluate(recorded=True) has nothing to report. Wrap the env in "

@@ -24,6 +24,7 @@ def test_schema_check_and_tune(run):
     report = run("check", "CartPole-v1", "--batched", "--steps", 50).out
     assert "No problems in 50 steps" in report
     assert "Checkpoints: exact" in report
+    assert "--batched" in run("check", "tests.batched.envs:counters", status=1).out
     assert "batched=True" in run("tune", "CartPole-v1", "--batched", "--seconds", 0.3, "--max-workers", 0).out
 
 

@@ -1,6 +1,7 @@
 import functools
 import sys
 
+import gymnasium
 import numpy as np
 import pytest
 import torch
@@ -96,6 +97,30 @@ def test_random_actions_repeat_and_differ_between_batches():
         pool.reset(seed=0)
         same(pool.rollout(30, in_workers=True), batch)
     assert len(batch["action"].unique(dim=0)) == 64
+
+
+@pytest.mark.parametrize(("workers", "policy"), [(2, None), (0, ones)])
+def test_large_batches_give_the_same_rows_in_the_workers(workers, policy):
+    with AsyncEnvPool("CartPole-v1", workers, num_envs=601, batched=True) as pool:
+        pool.reset(seed=0)
+        expected = [pool.rollout(steps, policy) for steps in (20, 20, 1, 7)]
+        scores = pool.evaluate(policy, 601, seed=1)
+        pool.reset(seed=0)
+        found = [pool.rollout(steps, policy, in_workers=steps != 7) for steps in (20, 20, 1, 7)]
+        same(pool.evaluate(policy, 601, seed=1, in_workers=True), scores)
+    for left, right in zip(found, expected, strict=True):
+        same(left, right)
+        assert left.is_contiguous()
+
+
+def test_a_large_batch_is_stored_and_checked_in_every_row():
+    alone, actions = gymnasium.make_vec("CartPole-v1", 600), np.arange(600) % 2
+    with AsyncEnvPool("CartPole-v1", 0, num_envs=600, batched=True) as pool:
+        assert np.array_equal(pool.reset(seed=0)["observation"], alone.reset(seed=0)[0])
+        for bad in (-1, 2):
+            with pytest.raises(SpecError, match="for env 301"):
+                pool.step_and_maybe_reset(np.where(np.arange(600) == 301, bad, actions))
+        assert np.array_equal(pool.step_and_maybe_reset(actions)[1]["observation"], alone.step(actions)[0])
 
 
 def test_replay_leaves_skipped_rows_out():
@@ -246,7 +271,10 @@ def test_a_worker_that_dies_in_its_own_rollout_is_replaced(tmp_path):
     with AsyncEnvPool(
         counters, 2, num_envs=5, batched=True, env_kwargs={"make": Dying}, max_restarts=1
     ) as pool:
+        pool.reset(seed=0)
         batch = pool.rollout(5, in_workers=True)
+        pool.reset(seed=0)
+        assert torch.equal(pool.rollout(5)["action"], batch["action"])
     assert batch["next", "restarted"][..., 0].nonzero().tolist() == [[3, 1], [4, 1]]
     assert batch["next", "observation"][4, :, 2].tolist() == [1, 1, 0, 1, 2]
 

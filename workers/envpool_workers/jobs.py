@@ -8,6 +8,7 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 
 from envpool_svc.exchange import Field, Key, Layout, Rows, Scores, Table
+from envpool_svc.specs import Spec
 
 
 class Agent(Protocol):
@@ -67,8 +68,37 @@ class RandomAgent:
             # An env may change an action that is an object.
             target[:, step] = copy.deepcopy(source) if source.dtype.hasobject else source
 
-    def save(self, step: int | None) -> None:
+    def save(self, step: int | None) -> Any:
         pass
 
-    def restore(self, step: int, saved: None) -> None:
+    def restore(self, step: int, saved: Any) -> None:
         pass
+
+
+class RandomBatchAgent(RandomAgent):
+    """Draws a batch's actions as it goes, so that the parent need not draw those of all batches first.
+
+    Args:
+        streams: by each batch's first env, the spec of each action key, and the generator, whose state
+            `save` returns.
+    """
+
+    def __init__(self, streams: dict[int, tuple[list[Spec], np.random.Generator]]) -> None:
+        super().__init__({})
+        self._streams = streams
+
+    def start(self, layout: Layout, table: Table, rollout: Table, envs: range, steps: int) -> None:
+        super().start(layout, table, rollout, envs, steps)
+        specs, self._generator = self._streams[envs.start]
+        self._draws = [(table[field.key], spec) for field, spec in zip(layout.actions, specs, strict=True)]
+
+    def act(self, step: int, rows: Rows) -> None:
+        for column, spec in self._draws:
+            column[...] = spec.rand((len(column),), rng=self._generator)
+        super().act(step, rows)
+
+    def save(self, step: int | None) -> Any:
+        return self._generator.bit_generator.state
+
+    def restore(self, step: int, saved: Any) -> None:
+        self._generator.bit_generator.state = saved

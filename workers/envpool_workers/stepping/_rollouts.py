@@ -19,6 +19,7 @@ from envpool_workers.jobs import Job, Result, recorded_fields
 from envpool_workers.stepping._episodes import Episodes
 from envpool_workers.stepping._faults import Faults
 from envpool_workers.stepping._journal import Journal
+from envpool_workers.stepping._staging import Staging
 
 _SECONDS_BETWEEN_LOOKS = 0.005  # This is how soon a worker notices that the parent wants it to stop.
 
@@ -54,6 +55,7 @@ class Rollouts:
         self._objects = layout.object_keys
         self._state_keys = [field.key for field in layout.current] + [WHOLE_INFO]
         self._mappings: dict[int, mmap.mmap] = {}  # Blocks are used again, and mapping their pages is slow.
+        self._staging = Staging()
         self._run: _Run | None = None
 
     def expect(self, collect: Collect | None) -> None:
@@ -67,7 +69,7 @@ class Rollouts:
 
     def close(self) -> None:
         """Let go of all shared memory, which matters where the worker is the caller's own process."""
-        self._mappings, self._run = {}, None
+        self._mappings, self._staging, self._run = {}, Staging(), None
 
     def step(self, mode: int, rows: Sequence[int] | None = None) -> None:
         """Start the rollout, or go on with it now that the failed envs `rows` have been rebuilt."""
@@ -111,6 +113,7 @@ class Rollouts:
                 self._commit(run)
             rows = None if job.scores is None else job.scores.stepping(self._envs)
             if run.step == job.steps or (rows is not None and not len(rows)):
+                self._staging.finish()
                 return Result(run.private, job.agent.save(None), job.scores, run.policy_seconds)
             if rows is not None and len(rows) == len(self._envs):
                 rows = None
@@ -156,11 +159,13 @@ class Rollouts:
             raise EnvPoolError(f"A worker cannot open the rollout's shared memory: {error}", envs) from error
         for key, values in job.objects.items():
             self._table[key][:] = values[envs.start : envs.stop]
-        job.agent.start(self._layout, self._table, table, envs, job.steps)
+        # A replacement for this worker would need each step in the shared table at once.
+        filled = table if RESTARTED in self._table else self._staging.begin(table)
+        job.agent.start(self._layout, self._table, filled, envs, job.steps)
         private = {key: column for key, column in table.items() if column.dtype.hasobject}
         run = _Run(
             job,
-            None if job.scores else Recorder(self._layout, self._table, table),
+            None if job.scores else Recorder(self._layout, self._table, filled),
             dict(table) if isinstance(collect.job, bytes) else private,
         )
         if RESTARTED in self._table:
