@@ -85,8 +85,6 @@ class SingleEnvs:
         self._has_scalars = any(field.shared and not field.spec.shape for field in layout.observations)
         self._rewards: Any = table[REWARD].reshape(-1).data
         self._reward_width = table[REWARD].shape[1]
-        is_plain = len(layout.rewards) == self._reward_width == 1
-        self._plain_rewards = _NUMBERS if is_plain else frozenset()
         self._table = table
         self._reset_seconds: Any = table[METERS][:, RESET_SECONDS].data
         self._record_lengths: Any = table[RECORD][:, RECORD_LENGTH].data
@@ -117,7 +115,9 @@ class SingleEnvs:
         envs, status, infos, rewards = self.envs, self._status, self._infos, self._rewards
         seconds: Any = table[METERS][:, STEP_SECONDS].data
         wants_every_info = self._write_declared or self._outbox.holding
-        plain_reward = float if self._plain_rewards else None
+        outbox, has_known_keys = self._outbox, self._outbox.info_keys.issuperset
+        is_plain = len(layout.rewards) == self._reward_width == 1
+        plain_reward, plain_rewards = (float, _NUMBERS) if is_plain else (None, frozenset())
         read_actions = action_reader(layout.action_root, layout.description.action, table)
         plain_actions = table[layout.action_root] if is_read_in_place(layout.description.action) else None
         given = self._given
@@ -150,9 +150,15 @@ class SingleEnvs:
                         self._write_observation(row, observation)
                     if type(reward) is plain_reward:
                         rewards[row] = reward
+                    elif type(reward) in plain_rewards:
+                        rewards[row] = reward = float(reward)
                     else:
                         reward = self._store_reward(row, reward)
-                    if type(info) is not dict or info or wants_every_info:
+                    if (
+                        type(info) is not dict
+                        or wants_every_info
+                        or (info and (outbox.sends_whole_infos or not has_known_keys(info)))
+                    ):
                         if not isinstance(info, dict):
                             raise bad_step(result)
                         self._store_info(row, info)
@@ -224,10 +230,7 @@ class SingleEnvs:
                     awaited(env.close())
 
     def _store_reward(self, row: int, reward: Any) -> float:
-        """Store a reward that is not a plain float, and return its sum."""
-        if type(reward) in self._plain_rewards:
-            self._rewards[row] = number = float(reward)
-            return number
+        """Store a reward that is not one plain number, and return its sum."""
         self._write_reward(row, reward)
         return sum(self._rewards[row * self._reward_width : (row + 1) * self._reward_width])
 
