@@ -63,6 +63,12 @@ def pytest_make_collect_report(collector):
     return report
 
 
+@pytest.fixture
+def prompt_freeing():
+    """Skip a test of memory where a dropped TensorDict waits for the garbage collector."""
+    pytest.importorskip("tensordict", "0.8.2")
+
+
 @pytest.fixture(params=["fast", "general"])
 def either_codec(request, monkeypatch):
     """Run a test with the one special case as the library has it, and again with it turned off."""

@@ -6,6 +6,8 @@ import subprocess
 import sys
 from xml.etree import ElementTree
 
+import pytest
+
 from tests.processes import ROOT, run_script
 
 SCRIPTS = ROOT / "scripts"
@@ -112,6 +114,7 @@ AUDIT = """
 
 
 def test_every_contender_takes_the_same_actions_and_counts_no_reset(tmp_path):
+    pytest.importorskip("torchrl")
     has_puffer = importlib.util.find_spec("pufferlib") is not None
     out, _ = run_script(tmp_path, AUDIT.format(scripts=str(SCRIPTS), has_puffer=has_puffer))
     actions, work = json.loads(out.splitlines()[-1])

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -16,6 +16,8 @@ from envpool_svc.errors import EnvPoolError
 from envpool_svc.exchange import Rows
 from envpool_svc.exchange.messages import LoadRows, SaveRows, pack
 from envpool_workers import saving
+
+_Result = TypeVar("_Result")
 
 _SAVE, _LOAD, _CLONE = "state_dict()", "load_state_dict()", "clone()"
 _OTHER_WORKERS = (
@@ -29,14 +31,19 @@ def save(driver: Driver, save_front: Callable[[], Any]) -> _format.State:
     """Return the pool's state, with what `save_front` returns as its "front". The caller holds the lock."""
     engine = driver.engine
     engine.require(None, *NEED_RESET, beside_stream=True)
-    snapshots, envs = _save_envs(driver, None, _SAVE)
+
+    def gather() -> tuple[list[Any], list[Any], list[Any]]:
+        snapshots, envs = _save_envs(driver, None, _SAVE)
+        return snapshots, envs, calls.apply(engine, _first_envs(engine), saving.save_generators, label=_SAVE)
+
+    snapshots, envs, generators = _without_restarts(engine, gather)
     pool = {
         "schema": _books.schema(engine),
         "batches": _books.batches(engine),
         "envs": envs,
         "streams": [_books.save_streams(driver, env) for env in _books.owners(engine, None)],
         "shares": _shares(engine),
-        "generators": calls.apply(engine, _first_envs(engine), saving.save_generators, label=_SAVE),
+        "generators": generators,
         "entropy": dict(engine.supervisor.restarts.entropy),
         "front": save_front(),
     }
@@ -60,13 +67,16 @@ def load(driver: Driver, state: Any, workers: int) -> Any:
     if not same_workers and any(each["drawn"] for each in generators):
         warnings.warn(_OTHER_WORKERS.format(len(generators), workers), stacklevel=3)
 
-    _load_envs(driver, None, snapshots, pool["envs"], _LOAD)
-    for env, streams in zip(_books.owners(engine, None), pool["streams"], strict=True):
-        _books.load_streams(driver, env, streams)
-    engine.supervisor.restarts.entropy = pool["entropy"] if same_workers else {}
-    if same_workers and generators:
-        arguments = [pack((each,)) for each in generators]
-        calls.apply_each(engine, _first_envs(engine), saving.load_generators, arguments, _LOAD)
+    def hand_out() -> None:
+        _load_envs(driver, None, snapshots, pool["envs"], _LOAD)
+        for env, streams in zip(_books.owners(engine, None), pool["streams"], strict=True):
+            _books.load_streams(driver, env, streams)
+        engine.supervisor.restarts.entropy = dict(pool["entropy"]) if same_workers else {}
+        if same_workers and generators:
+            arguments = [pack((each,)) for each in generators]
+            calls.apply_each(engine, _first_envs(engine), saving.load_generators, arguments, _LOAD)
+
+    _without_restarts(engine, hand_out)
     _books.mark_ready(engine, None, pool["envs"])
     return pool["front"]
 
@@ -87,11 +97,21 @@ def clone(driver: Driver, source: Any, indices: Any) -> np.ndarray:
         raise refusal(f"the specs of {numbered('env', unlike)} have other bounds", unlike)
     if not len(rows):
         return rows
-    snapshots, envs = (each * len(rows) for each in _save_envs(driver, own, _CLONE))
+    saved = _without_restarts(engine, lambda: _save_envs(driver, own, _CLONE))
+    snapshots, envs = (each * len(rows) for each in saved)
     _check_envs(engine, rows, snapshots, _CLONE, refusal)
-    _load_envs(driver, rows, snapshots, envs, _CLONE)
+    _without_restarts(engine, lambda: _load_envs(driver, rows, snapshots, envs, _CLONE))
     _books.mark_ready(engine, rows, envs)
     return rows
+
+
+def _without_restarts(engine: Engine, work: Callable[[], _Result]) -> _Result:
+    """Return `work()`, which is done again after a restart, since its requests then met different envs."""
+    while True:
+        before = sum(engine.supervisor.restarts.counts)
+        result = work()
+        if sum(engine.supervisor.restarts.counts) == before:
+            return result
 
 
 def _save_envs(driver: Driver, rows: Rows, label: str) -> tuple[list[Any], list[Any]]:
@@ -124,7 +144,6 @@ def _load_envs(driver: Driver, rows: Rows, snapshots: list[bytes], envs: list[An
         env: pack(_books.load_env(engine, env, saved))
         for env, saved in zip(_books.owners(engine, rows), envs, strict=True)
     }
-    # The rows go first, so that the mark of a restart that comes between the two is not overwritten.
     engine.request(label, rows, lambda own: LoadRows(own, [given[env] for env in own]))
     attributes = (list(saved["attributes"].values()) for saved in envs)
     arguments = [pack(each) for each in zip(snapshots, attributes, strict=True)]

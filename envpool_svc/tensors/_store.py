@@ -17,8 +17,10 @@ from envpool_svc.tensors._tensordicts import FlatKey, Leaves, flat_key, own_obje
 
 Index = tuple[Any, ...]
 
-# torch cannot index these, so on a GPU they are stored through a view.
-_SIGNED = {torch.uint16: torch.int16, torch.uint32: torch.int32, torch.uint64: torch.int64}
+# Some releases of torch cannot index these, so they are stored through a view.
+_VIEWS = {torch.uint16: torch.int16, torch.uint32: torch.int32, torch.uint64: torch.int64} | dict.fromkeys(
+    (torch.float8_e4m3fn, torch.float8_e4m3fnuz, torch.float8_e5m2, torch.float8_e5m2fnuz), torch.uint8
+)
 
 
 class LeafStore:
@@ -176,6 +178,6 @@ def _beside(column: torch.Tensor, index: Index, moved: dict[torch.device, Index]
 
 
 def _indexable(value: Any) -> Any:
-    if type(value) is np.ndarray or value.dtype not in _SIGNED:
+    if type(value) is np.ndarray or value.dtype not in _VIEWS:
         return value
-    return value.view(_SIGNED[value.dtype])
+    return value.view(_VIEWS[value.dtype])

@@ -9,6 +9,7 @@ import torch
 from gymnasium.utils.env_checker import data_equivalence
 
 from envpool_svc import AsyncEnvPool, EnvError, EnvPoolError, PoolStateError
+from envpool_svc.common import minor_version
 from tests.batched.envs import Counter, counters, drift
 from tests.batched.test_pool import MODES, batched, ones, same
 
@@ -138,7 +139,8 @@ def test_evaluate_reports_the_records_of_a_batch_or_of_its_envs(mode, outside, i
 
     with AsyncEnvPool(make, 0, num_envs=3, batched=True) as pool:
         pool.rollout(1, ones)
-        if outside and mode == "Disabled":
+        is_old = minor_version(gymnasium.__version__) < (1, 4)
+        if outside and (mode == "Disabled" or (mode == "SameStep" and is_old)):
             # Gymnasium's wrapper counts wrongly there.
             with pytest.raises(EnvError, match="Wrap each single env"):
                 pool.evaluate(ones, 7, recorded=True, in_workers=in_workers)

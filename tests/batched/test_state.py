@@ -63,7 +63,7 @@ def reloaded(state):
     ],
 )
 def test_a_loaded_pool_goes_on_bit_for_bit(make, workers, options):
-    if make is drift:
+    if make in (drift, serial):
         pytest.importorskip("torchrl")
     new = functools.partial(AsyncEnvPool, make, workers, num_envs=4, batched=True, **options)
     with new() as pool, new() as other:

@@ -51,6 +51,30 @@ class SavesItself(Locked):
         vars(self).update(state)
 
 
+class DiesAfterwards(SavesItself):
+    """Once, env 0 ends its worker just after its method `when`, while env 1 is still in its own."""
+
+    def __init__(self, when, once, env_index):
+        super().__init__()
+        self.when, self.once, self.index = when, once, env_index
+
+    def state_dict(self):
+        self.strike("state_dict")
+        return super().state_dict()
+
+    def load_state_dict(self, state):
+        self.strike("load_state_dict")
+        super().load_state_dict(state)
+
+    def strike(self, method):
+        if method == self.when and not (done := self.once / str(self.index)).exists():
+            done.touch()
+            if self.index:
+                time.sleep(2)
+            else:
+                threading.Timer(0.5, os._exit, [1]).start()
+
+
 class Forgetful(Walk):
     """Keeps a part of its state in its class."""
 

@@ -13,7 +13,7 @@ import torch
 from gymnasium import wrappers
 
 from envpool_svc import AsyncEnvPool, EnvPoolError, PoolStateError, SpecError, TransformedEnv, transforms
-from tests.checkpoints.envs import Locked, SavesItself, Walk
+from tests.checkpoints.envs import DiesAfterwards, Locked, SavesItself, Walk
 from tests.pool.device_envs import as_arrays
 from tests.processes import eventually, is_gone, start_script
 
@@ -151,6 +151,22 @@ def test_attributes_and_restarts():
     with AsyncEnvPool(SavesItself, 0, num_envs=2) as without_restarts:
         without_restarts.load_state_dict(state)
         assert_same(without_restarts.rollout(5), batch.exclude(("next", "restarted")))
+
+
+def test_a_state_does_not_mix_a_dead_worker_with_its_replacement(tmp_path):
+    options = {"num_envs": 2, "max_restarts": 1, "env_kwargs": {"when": "state_dict", "once": tmp_path}}
+    with started(DiesAfterwards, 2, **options) as pool, AsyncEnvPool(DiesAfterwards, 2, **options) as other:
+        other.load_state_dict(pool.state_dict())
+        assert_same(batch := other.rollout(5), pool.rollout(5))
+    assert batch["next", "restarted"][..., 0].nonzero().tolist() == [[0, 0]]
+
+
+def test_a_worker_that_dies_between_the_parts_of_a_load_gets_it_again(tmp_path):
+    options = {"num_envs": 2, "max_restarts": 1, "env_kwargs": {"when": "load_state_dict", "once": tmp_path}}
+    with started(DiesAfterwards, 2, **options) as pool, AsyncEnvPool(DiesAfterwards, 2, **options) as other:
+        other.load_state_dict(pool.state_dict())
+        assert_same(other.rollout(5), pool.rollout(5))
+        assert other.stats().restarts == 1
 
 
 def test_steps_in_flight_stop_a_save_and_are_discarded_by_a_load():

@@ -67,6 +67,7 @@ def test_any_mix_of_calls_and_of_kept_results_gives_what_a_pool_without_workers_
     assert any(handed) and not all(handed)
 
 
+@pytest.mark.usefixtures("prompt_freeing")
 def test_memory_and_descriptors_are_bounded_and_results_outlive_the_pool():
     with AsyncEnvPool(Camera, 2, num_envs=4) as pool:
         td, addresses = pool.reset(), set()

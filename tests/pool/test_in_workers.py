@@ -411,6 +411,7 @@ def test_a_fork_keeps_its_result_and_shares_no_change(tmp_path):
     assert run_script(tmp_path, source)[0].strip() == str(list(range(8)))
 
 
+@pytest.mark.usefixtures("prompt_freeing")
 def test_memory_and_descriptors_are_bounded():
     def blocks(pid):
         maps = psutil.Process(pid).memory_maps(grouped=False)

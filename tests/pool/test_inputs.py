@@ -1,10 +1,12 @@
 import numpy as np
 import pytest
+import tensordict
 import torch
 from gymnasium import spaces
 from tensordict import TensorDict
 
 from envpool_svc import AsyncEnvPool, SchemaKeyError, SpecError
+from envpool_svc.common import minor_version
 from tests.toy_envs import CountingEnv, Echo
 
 pytestmark = pytest.mark.usefixtures("either_codec")
@@ -201,6 +203,9 @@ def test_nested_actions_and_strings_come_as_a_dict_or_a_tensordict():
     space = spaces.Dict(move=spaces.Discrete(9), say=spaces.Text(4))
     with AsyncEnvPool(lambda: Echo(space), 0, num_envs=2) as pool:
         td = pool.rand_action(pool.reset(seed=0))
-        for form in (td, td.to_dict(), td["action"], td["action"].to_dict()):
+        forms = [td, td["action"]]
+        if minor_version(tensordict.__version__) >= (0, 9):  # Before that, `to_dict` raises on strings.
+            forms += td.to_dict(), td["action"].to_dict()
+        for form in forms:
             seen = pool.step(form)["next", "observation"]
             assert seen["move"].equal(td["action", "move"]) and list(seen["say"]) == list(td["action", "say"])

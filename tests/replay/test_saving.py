@@ -196,6 +196,7 @@ def test_a_run_keeps_copies_and_survives_refused_batches(tmp_path):
     assert ReplayBuffer.load(tmp_path).sample_slices(4, 1).get("note").tolist() == [["a", "b", "a", "b"]]
 
 
+@pytest.mark.usefixtures("prompt_freeing")
 def test_a_run_is_written_in_bounded_memory_with_frames_once(tmp_path):
     transitions = numbers(8).set("observation", torch.zeros(8, 2**16, dtype=torch.uint8))
     transitions["next", "observation"] = transitions["observation"]

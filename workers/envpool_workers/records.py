@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import math
+from importlib import metadata
 from time import perf_counter
 from typing import Any
 
 import numpy as np
 
+from envpool_svc.common import minor_version
 from envpool_svc.exchange import (
     METERS,
     RECORD,
@@ -18,7 +20,7 @@ from envpool_svc.exchange import (
     STEP_COUNT,
     Table,
 )
-from envpool_svc.specs.internal import DISABLED
+from envpool_svc.specs.internal import DISABLED, SAME_STEP
 from envpool_workers.layers import is_batch
 
 # Monitor rounds its sum, and RecordEpisodeStatistics adds float32 rewards in float32.
@@ -27,6 +29,10 @@ _TAKE_MASK = {"SyncVectorEnv", "AsyncVectorEnv"}
 _MASK_IS_TAKEN = (
     "This batch removes `reset_mask` from a reset's options, so the RecordEpisodeStatistics around it clears "
     "the records of all envs when one is reset. Wrap each single env instead, or use another autoreset mode."
+)
+_STEP_IS_MISSED = (
+    "Before Gymnasium 1.4, the RecordEpisodeStatistics around a batch with same-step autoreset misses the "
+    "first step of an episode. Wrap each single env instead, or upgrade Gymnasium."
 )
 
 
@@ -83,8 +89,11 @@ def recorder_clocks(env: Any) -> np.ndarray:
     if not is_batch(env):
         return np.array([_clock(env)])
     names = set().union(*map(_class_names, env.layers()))
-    if env.description.autoreset == DISABLED and "RecordEpisodeStatistics" in names and names & _TAKE_MASK:
-        raise ValueError(_MASK_IS_TAKEN)
+    if "RecordEpisodeStatistics" in names:
+        if env.description.autoreset == DISABLED and names & _TAKE_MASK:
+            raise ValueError(_MASK_IS_TAKEN)
+        if env.description.autoreset == SAME_STEP and minor_version(metadata.version("gymnasium")) < (1, 4):
+            raise ValueError(_STEP_IS_MISSED)
     if names & {"RecordEpisodeStatistics", "VecMonitor"}:
         # Every reset reaches these, so no game is ever under way after one.
         return np.zeros((env.num_envs, 2))
