@@ -54,7 +54,7 @@ def loopback_cluster(*nodes, **head_settings):
 
 
 @contextlib.contextmanager
-def actor_an_env(make_env, num_envs):
+def actor_per_env(make_env, num_envs):
     """The usual way: each env in an actor that resets it when done, and the results stacked."""
     import numpy as np
     import ray
@@ -103,7 +103,7 @@ def cheetah(rounds):
     from benchmarks.workloads import half_cheetah
 
     peers = {
-        "one Ray actor an env": partial(actor_an_env, half_cheetah, 16),
+        "one Ray actor per env": partial(actor_per_env, half_cheetah, 16),
         "the local pool": partial(lockstep, half_cheetah, 16, 2),
     }
     _compare("HalfCheetah, 16/2", partial(on_ray, half_cheetah, 16, 2), peers, 0.3, rounds)

@@ -71,7 +71,7 @@ def start_and_memory(num_envs, num_workers, rounds):
                 whole.append(pss(tree()) / MIB)
     shape = f"{num_envs}/{num_workers}"
     yield "start-up", shape, spread(seconds, " s")
-    yield "PSS a worker, after 20 steps", shape, spread(each, " MiB")
+    yield "PSS per worker, after 20 steps", shape, spread(each, " MiB")
     yield "PSS of all the pool's processes", shape, spread(whole, " MiB", 0)
 
 

@@ -28,7 +28,7 @@ def parse_options() -> argparse.Namespace:
     parser.add_argument("--evaluate-every", type=int, default=10_000, help="env steps between evaluations")
     parser.add_argument("--learning-starts", type=int, default=1000, help="env steps before any update")
     parser.add_argument("--num-envs", type=int, default=16)
-    parser.add_argument("--num-workers", type=int, help="default: one a CPU")
+    parser.add_argument("--num-workers", type=int, help="default: one per CPU")
     parser.add_argument("--min-get", type=int, default=8, help="act once this many envs are ready")
     parser.add_argument("--learning-rate", type=float, default=1e-3)
     parser.add_argument("--seed", type=int, default=0)

@@ -30,8 +30,8 @@ def parse_options() -> argparse.Namespace:
     parser.add_argument("--target", type=float, help="stop once an evaluation reaches this mean return")
     parser.add_argument("--episodes", type=int, default=100, help="episodes in an evaluation")
     parser.add_argument("--num-envs", type=int, default=16)
-    parser.add_argument("--num-workers", type=int, help="default: one a CPU")
-    parser.add_argument("--rollout-steps", type=int, default=128, help="steps of each env an update")
+    parser.add_argument("--num-workers", type=int, help="default: one per CPU")
+    parser.add_argument("--rollout-steps", type=int, default=128, help="steps of each env per update")
     where = parser.add_mutually_exclusive_group().add_argument
     where("--in-workers", action="store_true", help="run the policy in the workers")
     where("--stream", action="store_true", help="the same, and collect the next batch during each update")

@@ -149,7 +149,7 @@ class AsyncEnvPool:
     def reset(self, seed: Any = None, options: Any = None, *, env_indices: Indices = None) -> TensorDict:
         """Reset envs, after waiting for and discarding their steps in flight, and return their input batch.
 
-        An int seeds env `i` with `seed + i`, and a list is one seed a row. `options` is a dict, or one a row.
+        An int seeds env `i` with `seed + i`, and a list has one per row. `options` is a dict, or one per row.
         """
         with self._engine.lock:
             return self._front.reset(self._engine.select(env_indices), seed, options)

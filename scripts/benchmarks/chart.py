@@ -48,7 +48,7 @@ def _ratios(row):
 
 
 def _heading():
-    parts = [_text(0, 16, "Env steps a second: envpool-svc over each peer", size=15, bold=True)]
+    parts = [_text(0, 16, "Env steps per second: envpool-svc over each peer", size=15, bold=True)]
     for index, (colour, meaning) in enumerate(_SERIES.values()):
         parts += [_box(280 * index, 29, _BAR_HEIGHT, colour), _text(280 * index + 18, 39, meaning)]
     return parts

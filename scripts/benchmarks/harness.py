@@ -9,7 +9,7 @@ import time
 from collections.abc import Callable
 
 Run = Callable[[float], float]
-"""Works for about that many seconds, and returns env steps a second."""
+"""Works for about that many seconds, and returns env steps per second."""
 
 Contender = Callable[[], contextlib.AbstractContextManager[Run]]
 

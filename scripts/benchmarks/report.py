@@ -12,7 +12,7 @@ from benchmarks import harness
 class Row:
     """One workload against one peer, or with one setting against the defaults.
 
-    `speeds` has each round's env steps a second for "theirs", "pool" and, if `face` names one, "face".
+    `speeds` has each round's env steps per second for "theirs", "pool" and, if `face` names one, "face".
     """
 
     workload: str
