@@ -110,7 +110,7 @@ def _tune(parser: argparse.ArgumentParser) -> None:
     _seconds(parser, "--seconds", 30.0, "the time budget")
     _count(parser, "--num-envs", None, "try only pools of exactly N envs")
     _count(parser, "--max-envs", 256, "try no pool of more envs")
-    _count(parser, "--max-workers", None, "try no pool of more workers (default: 64, or one per CPU)", least=0)
+    _count(parser, "--max-workers", None, "the most workers to try (default: 64, or one per CPU)", least=0)
     _policy(parser, "takes an input batch and gives actions")
     _seconds(parser, "--step-timeout", 60.0, "the longest that one step or reset may take")
 
