@@ -30,9 +30,10 @@ class ResultBlock(Block):
         is_retired: whether a result has it for good, so that no worker may write to it again.
     """
 
+    _mapping: Any = None  # Set on the class, since `__del__` runs even if Ctrl-C has cut `__init__` short.
+
     def __init__(self, size: int) -> None:
         self.is_retired = False
-        self._mapping: Any = None
         self._result: Any = lambda: None
         super().__init__(size)
 

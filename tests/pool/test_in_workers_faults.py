@@ -4,6 +4,7 @@ import itertools
 import os
 import random
 import signal
+import sys
 import threading
 import time
 import warnings
@@ -16,6 +17,7 @@ import torch
 from gymnasium import spaces
 
 from envpool_svc import AsyncEnvPool, EnvError, EnvPoolError, SpecError
+from envpool_svc.tensors._handover import ResultBlock
 from tests.engine.test_lifetime import interrupt_at
 from tests.envs.foreign import Shifts
 from tests.pool.test_data import same
@@ -215,3 +217,13 @@ def test_the_next_rollout_recovers_from_ctrl_c_at_any_line(name, num_workers):
             if not was_interrupted:
                 break
     assert line > 100
+
+
+def test_a_block_that_ctrl_c_left_half_made_is_collected_in_silence(monkeypatch):
+    complaints, made = [], []
+    monkeypatch.setattr(sys, "unraisablehook", complaints.append)
+    line = 0
+    while interrupt_at(line, lambda: made.append(ResultBlock(4096))):
+        line += 1
+    assert line > 3
+    assert [complaint.exc_value for complaint in complaints] == []
