@@ -1,5 +1,6 @@
 import gc
 import os
+import signal
 import sys
 import time
 
@@ -16,6 +17,9 @@ settings.load_profile("seeded")
 # Every process that a test starts inherits this, so it can be found even after it has lost its parent.
 # Each of xdist's processes has its own, and answers for its own tests alone.
 os.environ[MARK] = str(os.getpid())
+
+# A shell's background job starts with SIGINT ignored, and the tests of Ctrl-C would wait for it in vain.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 # These start first, so that no long file runs alone at the end.
 SLOW_FILES = {"test_docs.py", "test_faults.py", "test_lifetime.py", "test_ray.py", "test_start.py"}

@@ -196,8 +196,8 @@ def test_a_host_reports_a_fault_or_warning_in_mid_rollout(ray, last):
         time.sleep(0.02)
 
     def strike(fault, error, match):
-        # Env 2 shares its host with an env that goes on, and would do so for 100 s.
-        pool.set_attr("on_step", lambda env, result: fault(), env_indices=[2])
+        # Env 2 shares its host with an env that goes on, for 100 s. After a warning, so does env 2.
+        pool.set_attr("on_step", lambda env, result: fault() or nap(env, result), env_indices=[2])
         with pytest.raises(error, match=match):
             pool.rollout(5000, in_workers=True)
         assert pool.stats().steps < 5000
