@@ -9,10 +9,10 @@ import typing as _typing
 import gymnasium as _gymnasium
 
 from envpool_svc.errors import EnvPoolError as _EnvPoolError
-from envpool_svc.interop import async_vector as _async_vector
-from envpool_svc.interop.gymnasium import autoreset_mode_of as _autoreset_mode_of
-from envpool_svc.interop.start_methods import start_method_for as _start_method_for
 from envpool_svc.pool import AsyncEnvPool as _AsyncEnvPool
+from envpool_svc.pool.interop import async_vector as _async_vector
+from envpool_svc.pool.interop.gymnasium import autoreset_mode_of as _autoreset_mode_of
+from envpool_svc.pool.interop.start_methods import start_method_for as _start_method_for
 
 __all__ = ["PoolVectorEnv"]
 

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import typing as _typing
 
-from envpool_svc.interop.sb3 import SB3Face as _SB3Face
-from envpool_svc.interop.start_methods import start_method_for as _start_method_for
 from envpool_svc.pool import AsyncEnvPool as _AsyncEnvPool
+from envpool_svc.pool.interop.sb3 import SB3Face as _SB3Face
+from envpool_svc.pool.interop.start_methods import start_method_for as _start_method_for
 
 __all__ = ["PoolVecEnv"]
 

@@ -77,7 +77,7 @@ def prompt_freeing():
 def either_codec(request, monkeypatch):
     """Run a test with the one special case as the library has it, and again with it turned off."""
     if request.param == "general":
-        monkeypatch.setattr("envpool_svc.tensors._fast_codec.IS_ENABLED", False)
+        monkeypatch.setattr("envpool_svc.pool.tensors._fast_codec.IS_ENABLED", False)
     return request.param
 
 

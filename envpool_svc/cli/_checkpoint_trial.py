@@ -10,9 +10,9 @@ import numpy as np
 
 from envpool_svc.envs.checking import differ
 from envpool_svc.envs.internal import Batch, batch_flags, describe, global_generators, set_global_generators
+from envpool_svc.envs.snapshots import Snapshot, capture, prepare_restore
 from envpool_svc.errors import EnvPoolError
 from envpool_svc.specs.internal import DISABLED
-from envpool_workers.snapshots import Snapshot, capture, prepare_restore
 
 _MAX_STEPS = 100
 _STEPS_PER_SAVE = 20

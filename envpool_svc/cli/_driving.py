@@ -14,8 +14,8 @@ from envpool_svc.cli._advice import user_traceback
 from envpool_svc.cli._outcome import Failure, WrongCall
 from envpool_svc.cli._sources import Source
 from envpool_svc.pool import AsyncEnvPool
-from envpool_svc.rollouts import Policy
-from envpool_svc.tensors import non_tensor, pool_inputs, pool_outputs
+from envpool_svc.pool.rollouts import Policy
+from envpool_svc.pool.tensors import non_tensor, pool_inputs, pool_outputs
 
 _ROLLOUT_BYTES, _MAX_ROLLOUT_STEPS = 128 << 20, 256
 _NO_SAMPLE = "The action space has no `sample` method. Give it one, or pass --policy."

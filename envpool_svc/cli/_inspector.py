@@ -25,7 +25,7 @@ from envpool_svc.cli._sources import Source, build
 from envpool_svc.envs.checking import Findings, Report, inspect_batch, inspect_env
 from envpool_svc.envs.internal import adapt, build_batch
 from envpool_svc.errors import Problem
-from envpool_workers.factories import require_fit
+from envpool_svc.runner.factories import require_fit
 
 _RECORD_BYTES = 128
 _BATCH_SIZE = 5  # Few observations have this size, so a missing leading dimension shows.

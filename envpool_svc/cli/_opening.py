@@ -9,8 +9,8 @@ from envpool_svc.cli._advice import install_advice
 from envpool_svc.cli._outcome import WrongCall
 from envpool_svc.cli._sources import Factory, Source
 from envpool_svc.errors import EnvPoolError
-from envpool_svc.exchange import limits
 from envpool_svc.pool import AsyncEnvPool
+from envpool_svc.protocol import limits
 
 _SETTINGS = (
     *("num_workers", "num_envs", "batched", "env_kwargs", "info_keys", "device", "sync_timing"),

@@ -11,9 +11,9 @@ from envpool_svc.cli._opening import open_pool
 from envpool_svc.cli._outcome import Outcome
 from envpool_svc.cli._progress import progress
 from envpool_svc.cli._warnings import Warnings
-from envpool_svc.driver import Codec, Driver, Request
+from envpool_svc.engine.driver import Codec, Driver, Request
 from envpool_svc.errors import EnvPoolError
-from envpool_svc.exchange import DONE
+from envpool_svc.protocol import DONE
 
 _MAX_STEPS = 1000
 _MAX_SECONDS = 1.0

@@ -23,7 +23,7 @@ from envpool_svc.cli._arguments import expand_home
 from envpool_svc.cli._ids import is_registered, package_of, register_known_packages, suggest_id
 from envpool_svc.cli._outcome import Failure, WrongCall
 from envpool_svc.common import suggestion
-from envpool_workers.registry import make_batch
+from envpool_svc.process.registry import make_batch
 
 _ATTRIBUTE = re.compile(r"[^\W\d]\w*(\.[^\W\d]\w*)*")
 

@@ -19,7 +19,7 @@ from envpool_svc.cli._sources import Source
 from envpool_svc.cli._warnings import Warnings
 from envpool_svc.common import plain, size, table
 from envpool_svc.errors import EnvPoolError, LimitError
-from envpool_svc.exchange.machine import available_memory, usable_cpus
+from envpool_svc.protocol.machine import available_memory, usable_cpus
 
 _DEFAULT_MAX_WORKERS = 64
 _TRIALS_A_BUDGET = 30

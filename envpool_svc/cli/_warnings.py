@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any
 from envpool_svc.common import numbered, plain
 
 if TYPE_CHECKING:
-    from envpool_svc.relays import WarningRecord
+    from envpool_svc.engine.relays import WarningRecord
 
 _MAX_KEPT = 2048
 _MAX_SHOWN = 20

@@ -10,9 +10,9 @@ from typing import Any
 import numpy as np
 
 from envpool_svc.common import notice, numbered
+from envpool_svc.engine.inputs import seed_list
 from envpool_svc.errors import PoolStateError, Problem, SpecError
-from envpool_svc.exchange import AUTORESET, Rows, Tickets
-from envpool_svc.inputs import seed_list
+from envpool_svc.protocol import AUTORESET, Rows, Tickets
 from envpool_svc.specs.internal import DISABLED, Description
 
 

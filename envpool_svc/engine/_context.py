@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Container, Sequence
 
 from envpool_svc.engine._reports import Fault
-from envpool_svc.exchange import METERS, RESETS, STEP_COUNT, Table
-from envpool_svc.exchange.messages import Raised
-from envpool_svc.transports import Death
+from envpool_svc.engine.transports import Death
+from envpool_svc.protocol import METERS, RESETS, STEP_COUNT, Table
+from envpool_svc.protocol.messages import Raised
 
 _ONE_INSTANCE = (
     "The first env of this worker succeeded in {}. If the simulator allows only one instance per process, "

@@ -10,15 +10,15 @@ import time
 from pathlib import Path
 from typing import Any
 
-from envpool_svc.config import Pickled, Plan
 from envpool_svc.engine._reports import Fault
+from envpool_svc.engine.config import Pickled, Plan
+from envpool_svc.engine.transports import Death
 from envpool_svc.errors import Problem
-from envpool_svc.exchange import Layout
-from envpool_svc.exchange.blocks import Block
-from envpool_svc.exchange.messages import Raised, pack
-from envpool_svc.transports import Death
-from envpool_workers import registry
-from envpool_workers.crashes import Crash, index_size, read_record
+from envpool_svc.process import registry
+from envpool_svc.protocol import Layout
+from envpool_svc.protocol.blocks import Block
+from envpool_svc.protocol.messages import Raised, pack
+from envpool_svc.runner.crashes import Crash, index_size, read_record
 
 _log = logging.getLogger("envpool_svc")
 _serials = itertools.count(1)

@@ -12,18 +12,18 @@ from typing import TYPE_CHECKING, Any, Protocol
 import numpy as np
 
 from envpool_svc.common import numbered, remedies, require_timeout, unpickle
-from envpool_svc.config import Options
 from envpool_svc.engine import _reports
 from envpool_svc.engine._agreement import require_agreement
 from envpool_svc.engine._batches import Batches
 from envpool_svc.engine._lifecycle import Lifecycle
 from envpool_svc.engine._loans import Loan
 from envpool_svc.engine._supervisor import Supervisor
+from envpool_svc.engine.config import Options
+from envpool_svc.engine.inputs import ActionCheck, options_list, packed, seed_list, select
+from envpool_svc.engine.transports import Transport
 from envpool_svc.errors import EnvError, PoolStateError, PoolTimeoutError
-from envpool_svc.exchange import AUTORESET, DEFERRED_AUTORESET, DONE, IS_INIT, Rows, Schema, Tickets, messages
-from envpool_svc.inputs import ActionCheck, options_list, packed, seed_list, select
+from envpool_svc.protocol import AUTORESET, DEFERRED_AUTORESET, DONE, IS_INIT, Rows, Schema, Tickets, messages
 from envpool_svc.specs.internal import NEXT_STEP, Description
-from envpool_svc.transports import Transport
 
 if TYPE_CHECKING:
     from envpool_svc.engine._crashes import Crashes

@@ -22,7 +22,7 @@ from envpool_svc.errors import EnvPoolError, PoolStateError
 _FAULT_GRACE_SECONDS = 0.5
 _DEATH_GRACE_SECONDS = 0.1
 
-_CALLERS = ("envpool_svc.engine", "envpool_svc.driver")
+_CALLERS = ("envpool_svc.engine", "envpool_svc.engine.driver")
 
 _lifecycles: weakref.WeakSet[Lifecycle] = weakref.WeakSet()
 

@@ -5,10 +5,10 @@ from __future__ import annotations
 import atexit
 import weakref
 
-from envpool_svc.config import Options, Plan
 from envpool_svc.engine._engine import Engine
-from envpool_svc.transports.ray import Needs
-from envpool_svc.transports.ray.cluster import Cluster
+from envpool_svc.engine.config import Options, Plan
+from envpool_svc.engine.transports.ray import Needs
+from envpool_svc.engine.transports.ray.cluster import Cluster
 
 _engines: weakref.WeakSet[Engine] = weakref.WeakSet()
 

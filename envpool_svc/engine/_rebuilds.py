@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from envpool_svc.exchange import METERS, RESETS, STEPS, Table
+from envpool_svc.protocol import METERS, RESETS, STEPS, Table
 
 _COUNTERS = {"step": STEPS, "reset": RESETS}
 

@@ -11,9 +11,9 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import TypeVar
 
 from envpool_svc.common import numbered, plain, unpickle
+from envpool_svc.engine.transports import Death, Transport
 from envpool_svc.errors import EnvError, EnvPoolError, SpecError, WorkerDiedError, WorkerTimeoutError
-from envpool_svc.exchange.messages import Caught, Raised, Refused
-from envpool_svc.transports import Death, Transport
+from envpool_svc.protocol.messages import Caught, Raised, Refused
 
 Fault = Raised | Refused
 Faults = dict[int, tuple[int, Fault]]

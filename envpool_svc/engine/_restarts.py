@@ -7,8 +7,8 @@ from collections.abc import Collection, Sequence
 
 import numpy as np
 
-from envpool_svc.exchange import METERS, WHOLE_INFO, Layout, Rows, Table
-from envpool_svc.exchange.messages import Call, Revive
+from envpool_svc.protocol import METERS, WHOLE_INFO, Layout, Rows, Table
+from envpool_svc.protocol.messages import Call, Revive
 
 
 class Restarts:

@@ -6,10 +6,10 @@ import copy
 import dataclasses
 import importlib.util
 
-from envpool_svc.config import Options, Plan
 from envpool_svc.engine._engine import Engine
-from envpool_svc.transports import Transport
-from envpool_svc.transports.local import Local
+from envpool_svc.engine.config import Options, Plan
+from envpool_svc.engine.transports import Transport
+from envpool_svc.engine.transports.local import Local
 
 
 def start(plan: Plan, options: Options) -> Engine:
@@ -35,7 +35,7 @@ def _start_on_ray(plan: Plan, options: Options) -> Engine:
         raise ValueError("cluster='ray' needs worker processes, but num_workers is 0")
     if options.record_crashes:
         raise ValueError("record_crashes needs workers on this machine, so it does not go with cluster='ray'")
-    from envpool_svc.transports.ray import Needs
+    from envpool_svc.engine.transports.ray import Needs
 
     needs = Needs(options.cluster_resources)
     if not importlib.util.find_spec("ray"):
@@ -54,8 +54,8 @@ def _transport(plan: Plan, options: Options) -> Transport:
     if options.close_timeout not in ("auto", None):
         raise ValueError("close_timeout needs worker processes, but num_workers is 0")
     # Imported only here, because they import Gymnasium, which changes the warning filters.
-    from envpool_svc.transports.inprocess import InProcess
-    from envpool_workers.factories import Factories
+    from envpool_svc.engine.transports.inprocess import InProcess
+    from envpool_svc.runner.factories import Factories
 
     factories = Factories(
         plan.factories.__getitem__,
@@ -64,7 +64,7 @@ def _transport(plan: Plan, options: Options) -> Transport:
         batched=plan.batched,
     )
     if options.concurrent:
-        from envpool_svc.transports.inprocess_concurrent import ConcurrentInProcess
+        from envpool_svc.engine.transports.inprocess_concurrent import ConcurrentInProcess
 
         return ConcurrentInProcess(factories, plan.num_envs, plan.worker_init, options.close_seconds)
     return InProcess(factories, plan.num_envs, plan.worker_init)

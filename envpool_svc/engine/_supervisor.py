@@ -11,7 +11,6 @@ import numpy as np
 
 from envpool_svc.common import numbered, plain, unpickle
 from envpool_svc.common.remedies import NEW_POOL, RESTARTED, WAS_INTERRUPTED, advised
-from envpool_svc.config import Options
 from envpool_svc.engine import _reports
 from envpool_svc.engine._agreement import require_agreement
 from envpool_svc.engine._context import Context
@@ -19,13 +18,14 @@ from envpool_svc.engine._loans import Loans
 from envpool_svc.engine._rebuilds import Rebuilds
 from envpool_svc.engine._reports import Fault, Faults
 from envpool_svc.engine._restarts import Restarts
+from envpool_svc.engine.config import Options
+from envpool_svc.engine.relays import WarningLog, deliver_record
+from envpool_svc.engine.transports import Death, Transport
 from envpool_svc.errors import EnvPoolError, LimitError, PoolStateError, Problem, SpecError
-from envpool_svc.exchange import METERS, RECORD, Layout, Rows, Table, final, messages, name
-from envpool_svc.exchange.messages import Attach, Build, Raised, Refused, Reset, Revive, Settings
-from envpool_svc.relays import WarningLog, deliver_record
+from envpool_svc.protocol import METERS, RECORD, Layout, Rows, Table, final, messages, name
+from envpool_svc.protocol.messages import Attach, Build, Raised, Refused, Reset, Revive, Settings
 from envpool_svc.specs import Composite
 from envpool_svc.specs.internal import Description
-from envpool_svc.transports import Death, Transport
 
 if TYPE_CHECKING:
     from envpool_svc.engine._crashes import Crashes

@@ -16,7 +16,7 @@ from envpool_svc.specs.internal import Mismatch, value_text
 
 _RESULTS = (tuple, list)
 _INFOS = {False: (dict,), True: (dict, list)}
-_LIBRARIES = ("envpool_svc.", "envpool_workers.", "gymnasium.")
+_LIBRARIES = ("envpool_svc.", "gymnasium.")
 _SHIM = "or wrap the env in Shimmy's GymV21CompatibilityV0."
 OLD_RESET = (
     "This looks like the old Gym API. Define `reset(self, *, seed=None, options=None)` and return "

@@ -10,11 +10,10 @@ import numpy as np
 import torch
 from tensordict import TensorDict, is_tensor_collection
 
-from envpool_svc.driver import Codec, Driver
 from envpool_svc.engine import DUE, FINISHED, NEED_RESET
-from envpool_svc.exchange import NO_AUTORESET, Rows
-from envpool_svc.inputs import bad_input, require_evaluation_fits, require_rollout_fits
-from envpool_svc.rollouts import (
+from envpool_svc.engine.driver import Codec, Driver
+from envpool_svc.engine.inputs import bad_input, require_evaluation_fits, require_rollout_fits
+from envpool_svc.pool.rollouts import (
     Actor,
     Collection,
     EpisodeLoop,
@@ -27,7 +26,7 @@ from envpool_svc.rollouts import (
     rollout,
     start_evaluation,
 )
-from envpool_svc.tensors import (
+from envpool_svc.pool.tensors import (
     Held,
     Leaves,
     TensorDictCodec,
@@ -36,6 +35,7 @@ from envpool_svc.tensors import (
     pool_inputs,
     pool_outputs,
 )
+from envpool_svc.protocol import NO_AUTORESET, Rows
 
 
 class Front:

@@ -13,13 +13,13 @@ from envpool_svc.errors import EnvPoolError
 if sys.platform == "win32":
     raise EnvPoolError("envpool-svc needs POSIX processes, which Windows lacks. Run it under WSL.")
 
-from envpool_svc import checkpoints
 from envpool_svc.common import require_choice, require_count
-from envpool_svc.config import Options, Plan, default_start_method, info_spec
-from envpool_svc.driver import Driver, calls
 from envpool_svc.engine import start
-from envpool_svc.leases import Lease, Lender
-from envpool_svc.stats import warn_if_records_differ
+from envpool_svc.engine.config import Options, Plan, default_start_method, info_spec
+from envpool_svc.engine.driver import Driver, calls
+from envpool_svc.engine.stats import warn_if_records_differ
+from envpool_svc.pool import checkpoints
+from envpool_svc.pool.leases import Lease, Lender
 
 if TYPE_CHECKING:
     import os
@@ -31,12 +31,12 @@ if TYPE_CHECKING:
     from tensordict import TensorDict
     from torchrl.envs import EnvBase
 
-    from envpool_svc.exchange import Schema
+    from envpool_svc.engine.relays import WarningRecord
+    from envpool_svc.engine.stats import Stats
     from envpool_svc.pool._front import Front
-    from envpool_svc.relays import WarningRecord
-    from envpool_svc.rollouts import Policy
+    from envpool_svc.pool.rollouts import Policy
+    from envpool_svc.protocol import Schema
     from envpool_svc.specs import Spec
-    from envpool_svc.stats import Stats
 
 Indices = Any
 """One env index, or a sequence, array or tensor of them. None is all envs."""
@@ -101,7 +101,7 @@ class AsyncEnvPool:
             batched=batched,
         )
         if device != "cpu":
-            from envpool_svc.tensors import resolve_device
+            from envpool_svc.pool.tensors import resolve_device
 
             device = resolve_device(device)
         self._carry = extra_keys == "carry"
@@ -238,7 +238,7 @@ class AsyncEnvPool:
         When it hands over a batch it starts the next, with the policy as it is then. From the first `next`
         until it is closed or dropped, calls that step or reset raise PoolStateError.
         """
-        from envpool_svc.rollouts import stream
+        from envpool_svc.pool.rollouts import stream
 
         steps = require_count("steps", steps)
         _require_policy(policy)
@@ -381,7 +381,7 @@ class AsyncEnvPool:
 
         The default mode is "NextStep" or, for batched envs, their own, which is the only one that they take.
         """
-        from envpool_svc.interop.gymnasium import GymnasiumFace
+        from envpool_svc.pool.interop.gymnasium import GymnasiumFace
 
         if autoreset_mode is None:
             autoreset_mode = self._engine.layout.description.autoreset or "NextStep"
@@ -389,13 +389,13 @@ class AsyncEnvPool:
 
     def as_sb3(self) -> VecEnv:
         """Return this pool as a Stable-Baselines3 VecEnv. Closing that closes the pool."""
-        from envpool_svc.interop.sb3 import SB3Face
+        from envpool_svc.pool.interop.sb3 import SB3Face
 
         return SB3Face(self, self._driver)
 
     def as_torchrl(self) -> EnvBase:
         """Return this pool as a TorchRL EnvBase. Closing that closes the pool."""
-        from envpool_svc.interop.torchrl import TorchRLFace
+        from envpool_svc.pool.interop.torchrl import TorchRLFace
 
         return TorchRLFace(self, self._driver)
 

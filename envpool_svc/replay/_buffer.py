@@ -20,13 +20,13 @@ from tensordict import TensorDict, TensorDictBase
 
 from envpool_svc.common import suggestion
 from envpool_svc.errors import PoolStateError
+from envpool_svc.pool.tensors import parse_device
 from envpool_svc.replay import _manifest, _sequences
 from envpool_svc.replay._contents import Contents
 from envpool_svc.replay._layout import ENV_INDEX, check_batch
 from envpool_svc.replay._ring import Ring
 from envpool_svc.replay._space import Space
 from envpool_svc.replay._transfer import to_host
-from envpool_svc.tensors import parse_device
 
 _SAVED = ("capacity", "batch_size", "device", "n_step", "gamma", "prioritized", "alpha", "beta")
 

@@ -15,7 +15,7 @@ import numpy as np
 
 from envpool_svc.common import size
 from envpool_svc.errors import LimitError
-from envpool_svc.exchange.machine import available_memory
+from envpool_svc.protocol.machine import available_memory
 from envpool_svc.replay._files import Folders, naming
 
 _LIVE = Folders("live", "lock", needs_locks=True)

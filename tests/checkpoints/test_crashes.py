@@ -91,7 +91,7 @@ def test_simulators(name, monkeypatch):
     if name.startswith("Lunar"):
         pytest.importorskip("Box2D")
     # Each episode then has its own snapshot, which for Box2D lacks the world.
-    monkeypatch.setattr("envpool_workers.crashes.recorder._MIN_BYTES_PER_START", 0)
+    monkeypatch.setattr("envpool_svc.runner.crashes.recorder._MIN_BYTES_PER_START", 0)
     error = crash(functools.partial(FailsLate, name, 80), num_envs=1)
     with pytest.raises(ArithmeticError, match=re.escape(str(error.__cause__))):
         error.reproduce()

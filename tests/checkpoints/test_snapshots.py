@@ -12,7 +12,7 @@ from gymnasium.utils import EzPickle
 
 from envpool_svc import EnvPoolError, TransformedEnv, transforms
 from envpool_svc.envs.internal import adapt, describe
-from envpool_workers.snapshots import capture, changed_versions, prepare_restore
+from envpool_svc.envs.snapshots import capture, changed_versions, prepare_restore
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 

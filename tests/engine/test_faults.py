@@ -17,7 +17,7 @@ from envpool_svc import (
     WorkerDiedError,
     WorkerTimeoutError,
 )
-from envpool_svc.transports.local import _processes, _watchdog
+from envpool_svc.engine.transports.local import _processes, _watchdog
 from tests.engine.faulty import Faulty, FaultyImport, strike
 from tests.processes import eventually, is_gone, run_script
 from tests.toy_envs import CountingEnv, Echo, Hooked

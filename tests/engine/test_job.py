@@ -12,7 +12,7 @@ import psutil
 import pytest
 
 from envpool_svc import AsyncEnvPool
-from envpool_svc.config import _options
+from envpool_svc.engine.config import _options
 from tests.processes import eventually, is_gone, run_script, start_script
 from tests.toy_envs import Hooked
 
@@ -75,12 +75,12 @@ def test_what_an_env_starts_obeys_signals(start_method):
 @pytest.mark.parametrize("first", ["caller", "fork server"])
 def test_a_stuck_worker_ends_where_there_is_no_subreaper(first, tmp_path):
     (tmp_path / "sitecustomize.py").write_text(
-        "from envpool_workers import system\nsystem._prctl = lambda option, value: None"
+        "from envpool_svc.process import system\nsystem._prctl = lambda option, value: None"
     )
     source = f"""{IMPORTS}
     os.environ["PYTHONPATH"] = os.getcwd()
     def stick(env):
-        from envpool_workers import system
+        from envpool_svc.process import system
         assert system._prctl.__module__ == "sitecustomize"
         subprocess.Popen(["sh", "-c", "trap '' TERM; exec sleep 600"], start_new_session=True)
         strike("GIL hang")

@@ -8,7 +8,7 @@ import pytest
 from gymnasium import spaces
 
 from envpool_svc import AsyncEnvPool, EnvError, EnvPoolError, LimitError, SpecError
-from envpool_svc.exchange import limits
+from envpool_svc.protocol import limits
 from tests.engine.faulty import Faulty, Unpicklable, strike
 from tests.toy_envs import CountingEnv, Echo, Hooked
 

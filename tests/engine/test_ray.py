@@ -31,8 +31,8 @@ from envpool_svc.errors import (
     WorkerDiedError,
     WorkerTimeoutError,
 )
-from envpool_svc.exchange.messages import Reset
 from envpool_svc.gymnasium import PoolVectorEnv
+from envpool_svc.protocol.messages import Reset
 from scripts.benchmark_ray import SMALL_NODE, loopback_cluster
 from tests.interop.samples import assert_same as assert_equal
 from tests.interop.samples import seeded
@@ -155,7 +155,7 @@ def test_rollouts_in_the_workers_are_those_of_a_local_pool(ray):
 
 
 def test_a_rollout_in_the_workers_is_one_round_trip_to_each_host(ray, monkeypatch):
-    from envpool_svc.transports.ray import _link
+    from envpool_svc.engine.transports.ray import _link
 
     def on_step(env, result):
         time.sleep(0.06 * (env.index == 0))  # The other workers, and the other host, finish long before.
@@ -337,7 +337,7 @@ def test_first_ready_timeouts_and_interrupts(ray, tmp_path):
 
 
 def test_messages_stats_trace_and_late_workers(ray, tmp_path, monkeypatch, caplog):
-    from envpool_svc.transports.ray import _link
+    from envpool_svc.engine.transports.ray import _link
 
     with on_ray(CountingEnv, 4, num_envs=6, env_kwargs={"episode_length": 5}) as pool:
         pool.rollout(2)
@@ -366,7 +366,7 @@ def test_messages_stats_trace_and_late_workers(ray, tmp_path, monkeypatch, caplo
         assert all(began < span.start < span.end < time.perf_counter() + 1000 for span in spans)
 
         def hurry(host):
-            vars(sys.modules["envpool_svc.transports.local._watchdog"]).update(
+            vars(sys.modules["envpool_svc.engine.transports.local._watchdog"]).update(
                 _LEAST_LATE_SECONDS=0.1, _LATE_FACTOR=0
             )
 
@@ -425,7 +425,7 @@ def test_close_timeout_and_the_scripts_logging_hold_on_a_node(ray, caplog, monke
         env.close = close
         return env
 
-    monkeypatch.setattr("envpool_svc.transports.ray.cluster._CLOSE_SECONDS", 2)
+    monkeypatch.setattr("envpool_svc.engine.transports.ray.cluster._CLOSE_SECONDS", 2)
     caplog.set_level(logging.INFO, "sim")
     on_ray(make_env, 2, close_timeout=4).close()
     assert (
@@ -447,7 +447,7 @@ def test_workers_get_their_gpu_and_the_drivers_surroundings(ray, tmp_path, monke
 
 
 def test_a_cluster_that_is_too_small_is_refused_with_the_amounts(ray, monkeypatch):
-    monkeypatch.setattr("envpool_svc.transports.ray.cluster._ROOM_SECONDS", 0.2)
+    monkeypatch.setattr("envpool_svc.engine.transports.ray.cluster._ROOM_SECONDS", 0.2)
     with pytest.raises(
         LimitError, match=r"room for 4 of workers 0-4. They need 5 CPU \(1 CPU each\).* 4 CPU free"
     ):
@@ -525,7 +525,7 @@ def test_a_removed_node_is_replaced_elsewhere_or_is_an_error(ray, cluster, monke
 
         with pytest.raises(WorkerDiedError, match=rf"on node \S+/{node.node_id[:8]}, with env 0, was lost"):
             fragile.rollout(1)
-        monkeypatch.setattr("envpool_svc.transports.ray.cluster._ROOM_SECONDS", 0.2)
+        monkeypatch.setattr("envpool_svc.engine.transports.ray.cluster._ROOM_SECONDS", 0.2)
         with pytest.raises(WorkerDiedError, match=r"(?s)found no room.*need 0.5 rare"):
             homeless.rollout(1)
 
@@ -535,7 +535,7 @@ def test_a_host_of_two_cpus_gives_one_thread_and_times_out_when_frozen(ray, monk
     with on_ray(Hooked, 1, step_timeout=1, cluster_resources={"CPU": 2}) as pool:
         assert pool.call("run", lambda env: os.environ["OMP_NUM_THREADS"]) == ["1"]
         pool.reset()
-        monkeypatch.setattr("envpool_svc.transports.ray.cluster._SILENT_SECONDS", 0)
+        monkeypatch.setattr("envpool_svc.engine.transports.ray.cluster._SILENT_SECONDS", 0)
         actor = actor_of(pool.worker_pids[0])
         actor.suspend()
         try:

@@ -5,8 +5,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from envpool_svc import AsyncEnvPool
+from envpool_svc.engine.transports.ray._placement import Needs, Node
 from envpool_svc.errors import LimitError
-from envpool_svc.transports.ray._placement import Needs, Node
 from tests.toy_envs import CountingEnv
 
 

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from envpool_svc import AsyncEnvPool
-from envpool_svc.transports.local import _transport as _local
+from envpool_svc.engine.transports.local import _transport as _local
 from tests.toy_envs import CountingEnv, Hooked
 
 

@@ -14,7 +14,7 @@ import pytest
 from gymnasium import spaces
 
 from envpool_svc import AsyncEnvPool, EnvError, LimitError
-from envpool_svc.exchange import limits
+from envpool_svc.protocol import limits
 from envpool_svc.specs import Unbounded
 from tests.processes import run_script
 from tests.toy_envs import CountingEnv, Echo, Hooked

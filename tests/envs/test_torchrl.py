@@ -132,7 +132,7 @@ def test_only_what_needs_torchrl_refuses_an_older_one(tmp_path, monkeypatch):
     record.mkdir()
     (record / "METADATA").write_text("Name: torchrl\nVersion: 0.9.2\n")
     monkeypatch.syspath_prepend(tmp_path)
-    monkeypatch.delitem(sys.modules, "envpool_svc.interop.torchrl", raising=False)
+    monkeypatch.delitem(sys.modules, "envpool_svc.pool.interop.torchrl", raising=False)
     words = "needs TorchRL 0.15 or later, but 0.9.2 is installed"
     with pytest.raises(EnvError, match=f"A TorchRL env {words}"):
         AsyncEnvPool(Team, 0)

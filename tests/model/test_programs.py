@@ -11,7 +11,7 @@ import torch
 from tensordict import TensorDict
 
 from envpool_svc import AsyncEnvPool, EnvError, PoolStateError
-from envpool_svc.exchange import signals
+from envpool_svc.protocol import signals
 from tests.engine.test_lifetime import interrupt_at
 from tests.model.env import BRITTLE, FAIL, ModelEnv, episode_length, truncates
 from tests.processes import eventually, is_gone
@@ -284,7 +284,7 @@ def test_every_row_of_a_random_program_has_its_one_right_value(
     if signalling == "portable":
         monkeypatch.setattr(signals, "IS_AVAILABLE", False)
     if "without" in observation:
-        monkeypatch.setattr("envpool_svc.tensors._fast_codec.IS_ENABLED", False)
+        monkeypatch.setattr("envpool_svc.pool.tensors._fast_codec.IS_ENABLED", False)
     make = partial(ModelEnv, observation == "dict")
     with AsyncEnvPool(make, workers, num_envs=len(ALL), max_restarts=10**6 * restarts) as pool:
         seeds = range(int(os.environ.get("MODEL_PROGRAMS", 3)))

@@ -10,7 +10,7 @@ import pytest
 import torch
 
 from envpool_svc import AsyncEnvPool, EnvError, PoolStateError, PoolTimeoutError
-from envpool_svc.exchange import signals
+from envpool_svc.protocol import signals
 from tests.toy_envs import CountingEnv, Hooked
 
 

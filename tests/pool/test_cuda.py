@@ -10,7 +10,7 @@ import torch
 from gymnasium import spaces
 
 from envpool_svc import AsyncEnvPool
-from envpool_svc.tensors._device import Staging, resolve_device
+from envpool_svc.pool.tensors._device import Staging, resolve_device
 from tests.pool.device_envs import Frames, assert_same, collect, send_in_and_out_of_inference_mode
 from tests.pool.test_device import DTYPES
 from tests.processes import run_script

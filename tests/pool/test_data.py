@@ -14,7 +14,7 @@ from tensordict import TensorDict
 
 from envpool_svc import AsyncEnvPool, SpecError
 from envpool_svc.common import minor_version
-from envpool_svc.tensors import _tensordicts
+from envpool_svc.pool.tensors import _tensordicts
 from tests.toy_envs import CountingEnv, Echo, Hooked
 
 DTYPES = "bool uint8 uint16 uint32 uint64 int8 int16 int32 int64 float16 float32 float64".split()  # noqa: SIM905

@@ -8,9 +8,9 @@ from hypothesis.extra import numpy as arrays
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from envpool_svc import AsyncEnvPool
-from envpool_svc.inputs import as_numpy
-from envpool_svc.tensors._device import Staging, resolve_device
-from envpool_svc.tensors._store import Held
+from envpool_svc.engine.inputs import as_numpy
+from envpool_svc.pool.tensors._device import Staging, resolve_device
+from envpool_svc.pool.tensors._store import Held
 from tests.pool.device_envs import Frames, assert_same, collect, send_in_and_out_of_inference_mode
 from tests.processes import pool_processes
 from tests.toy_envs import CountingEnv
@@ -118,7 +118,7 @@ def labelled_envs():
 def test_a_pool_that_stages_its_batches_returns_the_same_data(make_env, monkeypatch):
     with AsyncEnvPool(make_env, 0, num_envs=4) as plain, AsyncEnvPool(make_env, 2, num_envs=4) as staged:
         expected = collect(plain)
-        monkeypatch.setattr("envpool_svc.tensors._outputs._needs_transfer", lambda device: True)
+        monkeypatch.setattr("envpool_svc.pool.tensors._outputs._needs_transfer", lambda device: True)
         assert_same(collect(staged), expected)
         assert staged.stats().phases["transfer"].count > 0
         assert plain.stats().phases["transfer"].count == 0
@@ -181,9 +181,9 @@ def test_a_pool_pins_no_more_than_its_segment(num_workers, monkeypatch):
         return staging
 
     # Every column counts as large, as the indices and counters do in a pool of 32,768 envs.
-    monkeypatch.setattr("envpool_svc.tensors._device._OWN_TRANSFER_BYTES", 1)
-    monkeypatch.setattr("envpool_svc.tensors._outputs._needs_transfer", lambda device: True)
-    monkeypatch.setattr("envpool_svc.tensors._outputs.Staging", watched)
+    monkeypatch.setattr("envpool_svc.pool.tensors._device._OWN_TRANSFER_BYTES", 1)
+    monkeypatch.setattr("envpool_svc.pool.tensors._outputs._needs_transfer", lambda device: True)
+    monkeypatch.setattr("envpool_svc.pool.tensors._outputs.Staging", watched)
     spans = []
     with AsyncEnvPool(CountingEnv, num_workers, num_envs=4) as pool:
         pool.reset()

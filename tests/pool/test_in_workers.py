@@ -24,7 +24,7 @@ from envpool_svc import (
     SpecError,
     WorkerTimeoutError,
 )
-from envpool_svc.rollouts import _collection
+from envpool_svc.pool.rollouts import _collection
 from tests.engine.faulty import Faulty, strike
 from tests.pool import policies
 from tests.pool.test_data import same

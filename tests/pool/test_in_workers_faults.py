@@ -17,7 +17,7 @@ import torch
 from gymnasium import spaces
 
 from envpool_svc import AsyncEnvPool, EnvError, EnvPoolError, SpecError
-from envpool_svc.tensors._handover import ResultBlock
+from envpool_svc.pool.tensors._handover import ResultBlock
 from tests.engine.test_lifetime import interrupt_at
 from tests.envs.foreign import Shifts
 from tests.pool.test_data import same

@@ -6,7 +6,7 @@ import torch
 from gymnasium import spaces
 
 from envpool_svc import AsyncEnvPool, SpecError
-from envpool_svc.tensors import Inputs, _tensordicts
+from envpool_svc.pool.tensors import Inputs, _tensordicts
 from tests.pool.test_data import same
 from tests.toy_envs import CountingEnv, Echo
 

@@ -14,9 +14,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from envpool_svc import AsyncEnvPool, WorkerDiedError
-from envpool_svc.stats import _timeline
-from envpool_svc.stats._meters import _by_node
-from envpool_svc.stats._phases import LOCKSTEP, SEND, Phases
+from envpool_svc.engine.stats import _timeline
+from envpool_svc.engine.stats._meters import _by_node
+from envpool_svc.engine.stats._phases import LOCKSTEP, SEND, Phases
 from tests.processes import run_script
 from tests.toy_envs import CountingEnv, Hooked
 

@@ -7,7 +7,7 @@ from collections import Counter, defaultdict
 import pytest
 
 from envpool_svc import AsyncEnvPool, PoolStateError, WorkerDiedError
-from envpool_svc.stats import _trace
+from envpool_svc.engine.stats import _trace
 from tests.toy_envs import CountingEnv, Hooked
 
 
@@ -59,7 +59,7 @@ def test_the_parent_and_each_worker_have_a_track(tmp_path, num_workers, names):
 
 
 def test_transfers_lie_inside_their_phase_and_batches_show_their_size(tmp_path, monkeypatch):
-    monkeypatch.setattr("envpool_svc.tensors._outputs._needs_transfer", lambda device: True)
+    monkeypatch.setattr("envpool_svc.pool.tensors._outputs._needs_transfer", lambda device: True)
     with AsyncEnvPool(CountingEnv, 0, num_envs=3) as pool:
         td = pool.rand_action(pool.reset())
         with pool.trace(tmp_path / "trace.json"):

@@ -8,12 +8,12 @@ import pickle
 from collections.abc import Callable
 from typing import Any
 
-from envpool_svc.exchange import wire
-from envpool_svc.exchange.messages import Stepped
-from envpool_workers import system
+from envpool_svc.process import system
+from envpool_svc.protocol import wire
+from envpool_svc.protocol.messages import Stepped
+from envpool_svc.runner.concurrent import ConcurrentRunner, Step
 from envpool_workers._process import Process
 from envpool_workers._scheduling import yield_on_waking
-from envpool_workers.concurrent import ConcurrentRunner, Step
 
 _MANY_THREADS = 64
 

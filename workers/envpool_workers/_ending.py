@@ -14,7 +14,7 @@ from collections.abc import Callable
 from typing import NoReturn
 
 from envpool_svc.common import notice
-from envpool_workers import system
+from envpool_svc.process import system
 
 _CHILD_GRACE_SECONDS = 1.0
 _last_acts: list[Callable[[], object]] = []

@@ -5,8 +5,9 @@ from __future__ import annotations
 import gc
 import sys
 
-from envpool_workers import _ending, _keeper, signals
-from envpool_workers.launch import Inherited, Ledger
+from envpool_svc.process import signals
+from envpool_svc.process.launch import Inherited, Ledger
+from envpool_workers import _ending, _keeper
 
 
 def main() -> None:

@@ -10,7 +10,7 @@ import sys
 import weakref
 from pathlib import Path
 
-from envpool_workers import system
+from envpool_svc.process import system
 
 
 class ForkCheck:

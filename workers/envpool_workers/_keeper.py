@@ -13,8 +13,8 @@ import time
 from collections.abc import Callable, Iterable
 from typing import Any, NoReturn
 
-from envpool_workers import signals, system
-from envpool_workers.launch import Ledger
+from envpool_svc.process import signals, system
+from envpool_svc.process.launch import Ledger
 
 _TICK_SECONDS = 0.25
 _TERM_GRACE_SECONDS = 0.5

@@ -12,9 +12,11 @@ from collections import deque
 from collections.abc import Callable, Sequence
 from time import perf_counter
 
-from envpool_svc.exchange import Tickets, segment, wire
-from envpool_svc.exchange.messages import Close
-from envpool_svc.exchange.signals import MODE_MASK, Signals, fence
+from envpool_svc.process.launch import Inherited
+from envpool_svc.protocol import Tickets, segment, wire
+from envpool_svc.protocol.messages import Close
+from envpool_svc.protocol.signals import MODE_MASK, Signals, fence
+from envpool_svc.runner.stepping import Runner
 from envpool_workers._process import Process
 from envpool_workers._scheduling import (
     SECONDS_BETWEEN_MOVES,
@@ -22,8 +24,6 @@ from envpool_workers._scheduling import (
     choose_cpu,
     yield_on_waking,
 )
-from envpool_workers.launch import Inherited
-from envpool_workers.stepping import Runner
 
 Events = list[tuple[int, int]]
 Poll = Callable[[int, int], Events]

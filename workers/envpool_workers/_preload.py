@@ -11,9 +11,9 @@ from collections.abc import Iterator
 
 import gymnasium
 
-from envpool_svc.exchange.messages import Recipe
-from envpool_workers.factories import Factories
-from envpool_workers.script import World
+from envpool_svc.process.script import World
+from envpool_svc.protocol.messages import Recipe
+from envpool_svc.runner.factories import Factories
 
 _GYMNASIUM_ID = re.compile(r"(?:(?P<module>[\w.]+):)?(?P<id>[\w./-]+-v\d+)")
 _SEARCH_DEPTH = 4

@@ -11,12 +11,13 @@ import sys
 from collections.abc import Callable
 from typing import NoReturn
 
-from envpool_svc.exchange import patience, wire
-from envpool_svc.exchange.messages import Recipe
-from envpool_workers import _ending, signals
+from envpool_svc.process import signals
+from envpool_svc.process.launch import Inherited
+from envpool_svc.process.script import World
+from envpool_svc.protocol import patience, wire
+from envpool_svc.protocol.messages import Recipe
+from envpool_workers import _ending
 from envpool_workers._warnings import WarningRelay
-from envpool_workers.launch import Inherited
-from envpool_workers.script import World
 
 
 class Process:

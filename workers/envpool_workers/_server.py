@@ -9,10 +9,10 @@ import select
 import signal
 import socket
 
-from envpool_svc.exchange.messages import Exited, Started
-from envpool_workers import signals, system
+from envpool_svc.process import signals, system
+from envpool_svc.process.launch import LAUNCH, Inherited, Ledger
+from envpool_svc.protocol.messages import Exited, Started
 from envpool_workers._process import Process
-from envpool_workers.launch import LAUNCH, Inherited, Ledger
 
 
 class Server:

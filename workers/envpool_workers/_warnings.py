@@ -11,7 +11,7 @@ from collections.abc import Callable
 from typing import TextIO
 
 from envpool_svc.common import NOTICE_MARK
-from envpool_svc.exchange.messages import Logged, Warned
+from envpool_svc.protocol.messages import Logged, Warned
 
 _NUMBER = re.compile(r"0x[0-9a-f]+|[-+]?\d+(?:\.\d*)?(?:e[-+]?\d+)?")
 _NUMBER_LIST = re.compile(r"\s*#(?:[\s,]+#)*\s*")

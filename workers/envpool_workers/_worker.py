@@ -5,12 +5,12 @@ from __future__ import annotations
 import importlib
 import os
 
-from envpool_svc.exchange import Layout, Table, segment
-from envpool_workers._generators import Generators
+from envpool_svc.protocol import Layout, Table, segment
+from envpool_svc.runner.factories import Factories
+from envpool_svc.runner.generators import Generators
+from envpool_svc.runner.stepping import Runner
 from envpool_workers._listener import listen
 from envpool_workers._process import Process
-from envpool_workers.factories import Factories
-from envpool_workers.stepping import Runner
 
 
 def work(process: Process, slot: int, commands: int, factories: Factories | None = None) -> None:
@@ -35,7 +35,8 @@ def work(process: Process, slot: int, commands: int, factories: Factories | None
     seed = Generators(process.world.seeds, (recipe.envs.start, process.sender)).seed
     if timeouts := recipe.concurrent:
         # Imported only here, since no other worker needs asyncio.
-        from envpool_workers import _concurrent_listener, concurrent
+        from envpool_svc.runner import concurrent
+        from envpool_workers import _concurrent_listener
 
         _concurrent_listener.listen(
             process,

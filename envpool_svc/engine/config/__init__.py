@@ -1,0 +1,16 @@
+"""A pool's arguments, checked. Nothing here is public."""
+
+from envpool_svc.engine.config._options import Options, default_start_method, info_spec
+from envpool_svc.engine.config._pickling import Pickled, global_generators, name_of, unpicklable
+from envpool_svc.engine.config._plan import Plan
+
+__all__ = [
+    "Options",
+    "Pickled",
+    "Plan",
+    "default_start_method",
+    "global_generators",
+    "info_spec",
+    "name_of",
+    "unpicklable",
+]

@@ -1,0 +1,105 @@
+"""Remote calls: what runs beside each env, and how the engine is asked for it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from envpool_svc.common import notice, numbered
+from envpool_svc.engine import Engine
+from envpool_svc.engine.inputs import packed
+from envpool_svc.errors import PoolStateError
+from envpool_svc.protocol import Rows
+from envpool_svc.protocol.messages import Call, Infos
+from envpool_svc.runner import remote
+
+_MOVE_THE_ENV = ("reset", "step", "close")
+
+
+def apply(engine: Engine, rows: Rows, function: Callable[..., Any], *args: Any, label: str = "") -> list[Any]:
+    """Return `function(env, *args)` for each of `rows`. Errors call it `label`."""
+    label = label or f"{function.__name__}()"
+    arguments = [packed(f"An argument of {label}", args)] * len(engine.listed(engine.owners(rows)))
+    return apply_each(engine, rows, function, arguments, label)
+
+
+def apply_each(
+    engine: Engine,
+    rows: Rows,
+    function: Callable[..., Any],
+    arguments: Sequence[bytes],
+    label: str,
+    attribute: str = "",
+) -> list[Any]:
+    """The same, with each env's own pickled arguments. See `Call` for `attribute`."""
+    given, code = (
+        dict(zip(engine.listed(engine.owners(rows)), arguments, strict=True)),
+        packed(f"The function of {label}", function),
+    )
+    return engine.request(
+        label, rows, lambda own: Call(own, code, [given[env] for env in own], label, attribute)
+    )
+
+
+def infos(engine: Engine, rows: Rows, final: bool) -> list[dict[str, Any]]:
+    """Return the whole info dict of each env's current input, or of its last episode's end."""
+    return engine.request("infos()", rows, lambda own: Infos(own, final))
+
+
+def call(engine: Engine, rows: Rows, name: str, args: Any = (), kwargs: Any = None) -> list[Any]:
+    """Call the method `name` of each env. An attribute that is no method is returned.
+
+    After `reset`, `step` or `close`, the pool's rows no longer match those envs, so they need a reset.
+    """
+    if name not in _MOVE_THE_ENV:
+        return call_unwatched(engine, rows, name, args, kwargs)
+    label = f"call({name!r})"
+    arguments = [packed(f"An argument of {label}", (name, args, kwargs or {}))] * len(
+        engine.listed(engine.owners(rows))
+    )
+    with engine.lock:
+        engine.require_usable()
+        # Beforehand, since a call that raises may have moved the env too.
+        engine.outdate(rows)
+        return apply_each(engine, rows, remote.call, arguments, label)
+
+
+def call_unwatched(engine: Engine, rows: Rows, name: str, args: Any = (), kwargs: Any = None) -> list[Any]:
+    """The same, but the envs may step on whatever the method has done to them."""
+    return apply(engine, rows, remote.call, name, args, kwargs or {}, label=f"call({name!r})")
+
+
+def get_attr(engine: Engine, rows: Rows, name: str) -> list[Any]:
+    """Return the attribute `name` of each env."""
+    return apply(engine, rows, remote.get_attr, name, label=f"get_attr({name!r})")
+
+
+def set_attr(engine: Engine, rows: Rows, name: str, values: Sequence[Any]) -> None:
+    """Set the attribute `name` of each env to its own value, which it gets again after a restart."""
+    label = f"set_attr({name!r})"
+    if engine.batches:
+        engine.batches.require_whole(rows, label, "Name whole batches, or leave the indices out.")
+        if len(set(map(id, values))) > 1:
+            raise ValueError(f"{label} sets one attribute of each batch, so it takes no value per env.")
+        values = values[: len(engine.batches.owners(rows))]
+    pickles = {id(value): value for value in values}
+    pickles = {key: packed(f"The value of {label}", (name, value)) for key, value in pickles.items()}
+    arguments = [pickles[id(value)] for value in values]
+    if near := next(filter(None, apply_each(engine, rows, remote.set_attr, arguments, label, name)), None):
+        notice(
+            f"{label} has made a new attribute, which the env did not have. Did you mean {near!r}?",
+            stacklevel=3,
+        )
+
+
+def render(engine: Engine, rows: Rows) -> list[Any]:
+    """Return each env's frame."""
+    if blind := [
+        env for env in engine.listed(engine.owners(rows)) if engine.descriptions[env].render_mode is None
+    ]:
+        raise PoolStateError(
+            f"{numbered('env', blind)}: there is no render mode. Build the env with one, as in "
+            "env_kwargs={'render_mode': 'rgb_array'}.",
+            blind,
+        )
+    return call(engine, rows, "render")

@@ -1,0 +1,313 @@
+"""The worker processes on this machine: their launches, their deaths and timeouts, and their end."""
+
+from __future__ import annotations
+
+import io
+import itertools
+import logging
+import math
+import os
+import pickle
+import signal
+from collections import deque
+from collections.abc import Callable, Sequence
+from time import monotonic
+from typing import Any
+
+from envpool_svc.engine.config import Options
+from envpool_svc.engine.relays import OutputRelay, Printer
+from envpool_svc.engine.transports._base import Death, Event
+from envpool_svc.engine.transports.local import _causes, _tree
+from envpool_svc.engine.transports.local._inbox import Inbox
+from envpool_svc.engine.transports.local._outbox import Outbox
+from envpool_svc.engine.transports.local._watchdog import JobClock, Watchdog
+from envpool_svc.process.launch import Inherited
+from envpool_svc.protocol import segment, wire
+from envpool_svc.protocol.messages import Close, Exited, Logged, Started, Stuck
+
+_log = logging.getLogger("envpool_svc")
+
+_MAX_UNANSWERED_LAUNCHES = 16  # Few enough that the control socket never fills.
+_MAX_STACKS = 3
+_EXIT_REPORT_SECONDS = 0.5
+_KILL_REPORT_SECONDS = 5.0
+_CLOSE_BUSY_SECONDS = 2.0
+_CLOSING = (segment.CLOSE, segment.EXIT)
+
+
+class _Process:
+    """One launch of a worker."""
+
+    def __init__(self, worker: int, sender: int, outbox: Outbox) -> None:
+        self.worker = worker
+        self.sender = sender
+        self.launched = 0.0
+        self.pid: int | None = None
+        self.outbox = outbox
+        self.printer = Printer()
+        self.is_built = False
+        self.verdict: Death | None = None  # Why it was killed, until its exit is reported.
+        self.gone_at = math.inf
+        self.death: Death | None = None
+
+
+class Processes:
+    """Follows each launch until its death has been reported.
+
+    Attributes:
+        current: each worker's latest launch.
+        alive: the launches that have not ended, by the id that they sign their packets with.
+        events: what has yet to be handed to the supervisor.
+        backlogged: the outboxes that wait for room in their pipes.
+    """
+
+    def __init__(
+        self,
+        shares: Sequence[range],
+        options: Options,
+        inherited: Inherited,
+        inbox: Inbox,
+        stacks: io.FileIO,
+        relay: OutputRelay | None,
+        first_worker: int,
+    ) -> None:
+        self.backlogged: dict[Outbox, int] = {}
+        self.current = [_Process(worker, 0, Outbox(inbox, self.backlogged)) for worker in range(len(shares))]
+        self.alive: dict[int, _Process] = {}
+        self.events: list[Event] = []
+        self._shares, self._first_worker, self._options = shares, first_worker, options
+        self._inherited, self._inbox, self._stacks, self._relay = inherited, inbox, stacks, relay
+        self._keeps_readers = needs_readers()
+        self._variables = _tree.environment(options.threads_per_worker)
+        self._directory = os.getcwd()
+        self.statuses = segment.map_statuses(inherited.segment, len(shares))
+        self._watchdog = Watchdog(self.statuses, options.start_timeout, options.step_timeout)
+        self._tree: _tree.Tree | None = None
+        self._clock = JobClock()
+        self._is_closing = False
+        self._senders = itertools.count(1)
+        self._unlaunched: deque[_Process] = deque()
+
+    def launch(self, worker: int) -> None:
+        """Start a worker, in place of any earlier one."""
+        self._release(self.current[worker])
+        process = _Process(worker, next(self._senders), Outbox(self._inbox, self.backlogged))
+        process.launched = self._clock.now()
+        self.current[worker] = process
+        self.alive[process.sender] = process
+        self._unlaunched.append(process)
+        self.statuses[worker][segment.PHASE] = segment.IDLE
+        if self._tree is None:
+            self._tree = _tree.Tree(
+                self._options.start_method,
+                self._inherited,
+                next(self._senders),
+                self._variables,
+                self._directory,
+                self._relay,
+            )
+            self._clock.keeper_seconds = self._tree.seconds
+        self._ask_for_launches()
+
+    def on_packet(self, sender: int, kind: int, payload: bytes) -> None:
+        """Act on a packet from a worker or the fork server, or pass it on as an event."""
+        process = self.alive.get(sender)
+        if kind == wire.MESSAGE:
+            self._on_message(sender, process, pickle.loads(payload))
+        elif process and kind == wire.STEPPED:
+            self.events.append((process.worker, wire.read_stepped(payload)))
+        elif process:
+            process.is_built = True
+            self.events.append((process.worker, None))
+
+    def _on_message(self, sender: int, process: _Process | None, message: Any) -> None:
+        tree = self._tree
+        if tree and sender == tree.sender:
+            if isinstance(message, Started):
+                tree.is_up, tree.server_pid = tree.server_pid is not None, message.pid
+                self._ask_for_launches()
+            else:
+                # Every worker inherits a warning at import, but a log record is for one showing.
+                events = [(process.worker, message) for process in self.alive.values()]
+                self.events += events[:1] if isinstance(message, Logged) else events
+        elif process is None:
+            pass
+        elif isinstance(message, Started):
+            process.pid = message.pid
+            self._ask_for_launches()
+        elif isinstance(message, Stuck):
+            self._kill(process, _causes.timed_out(message.setting, message.stack, message.phase, message.env))
+        elif isinstance(message, Exited):
+            self._bury(process, process.verdict or _causes.exited(message.status, *self._doing(process)))
+        else:
+            self.events.append((process.worker, message))
+
+    def supervise(self, is_busy: Callable[[int], bool]) -> None:
+        """Find timeouts among the busy workers, and deaths that nobody has reported."""
+        now = self._clock.now()
+        if self._tree and (status := self._tree.status()) is not None:
+            self._lose_tree(lambda *doing: _causes.server_exited(status, *doing))
+        watched = [
+            p for p in self.alive.values() if not (self._is_closing or p.verdict) and is_busy(p.worker)
+        ]
+        timed_out, late, seconds = self._watchdog.check(now, [p.worker for p in watched if p.is_built])
+        if limit := self._options.start_timeout:
+            overdue = [p for p in watched if not p.is_built and now - p.launched > limit]
+            timed_out += [(process.worker, f"start_timeout={limit:g}") for process in overdue]
+        if late:
+            doing = [self._doing(self.current[worker]) for worker in late]
+            shares = {self._first_worker + worker: self._shares[worker] for worker in late}
+            _log.warning(_causes.lateness(shares, doing, seconds))
+        for count, (worker, setting) in enumerate(timed_out):
+            self._time_out(self.current[worker], setting, with_stack=count < _MAX_STACKS)
+
+        # An interrupt can lose an exit report, and a stopped server sends none.
+        for process in list(self.alive.values()):
+            if now > process.gone_at:
+                self._bury(process, process.verdict or _causes.exited(None, *self._doing(process)))
+            elif (
+                process.pid
+                and self._watchdog.is_stalled(process.worker)
+                and not _tree.is_running(process.pid)
+            ):
+                process.gone_at = min(process.gone_at, now + _EXIT_REPORT_SECONDS)
+
+    def forget(self) -> None:
+        """See Transport."""
+        self.backlogged.clear()
+        self._inbox.forget()
+        self.events = [(process.worker, process.death) for process in self.current if process.death]
+        for process in self.current:
+            process.outbox.forget()
+            if process.death:
+                self._release(process)
+        if self._tree and not self._tree.is_up:
+            # Its word that it is up may be lost. Only workers that are being launched depend on it.
+            self._end_tree()
+
+    def close(self, receive: Callable[[], Sequence[Event]], deadline: float | None = None) -> list[Event]:
+        """Ask the workers to close, end the tree, and return what `receive` brought meanwhile."""
+        events: list[Event] = []
+        self._is_closing = True
+        try:
+            self.forget()
+            self._unlaunched.clear()
+            if deadline is not None and monotonic() >= deadline:
+                return events
+            for process in list(self.alive.values()):
+                if process.is_built or self.statuses[process.worker][segment.PHASE] == segment.FACTORY:
+                    process.outbox.send(wire.message_packets(0, Close()))
+                else:
+                    self._release(process)
+            self._await_exits(receive, events, deadline)
+        finally:
+            self._end_tree()
+            for process in self.current:
+                self._release(process)
+            self.statuses.clear()
+        return events
+
+    def _ask_for_launches(self) -> None:
+        if not (self._unlaunched and self._tree and self._tree.is_up):
+            return
+        unanswered = sum(bool(process.outbox.file and not process.pid) for process in self.alive.values())
+        while self._unlaunched and unanswered < _MAX_UNANSWERED_LAUNCHES:
+            process = self._unlaunched.popleft()
+            if process.sender not in self.alive:
+                continue
+            files = [process.outbox.open(self._keeps_readers)]
+            files += self._relay.open(process.printer) if self._relay else ()
+            self._tree.launch(process.worker, process.sender, files)
+            for file in files:
+                file.close()
+            process.outbox.send()
+            unanswered += 1
+
+    def _time_out(self, process: _Process, setting: str, with_stack: bool) -> None:
+        if process.death or self._tree is None:
+            return
+        pid = process.pid or self._tree.server_pid
+        stack = _tree.python_stack(pid, self._stacks) if pid and with_stack else ""
+        if process.pid is None:
+            self._lose_tree(lambda *doing: _causes.timed_out(setting, stack, *doing))
+            return
+        self._kill(process, _causes.timed_out(setting, stack, *self._doing(process)))
+
+    def _kill(self, process: _Process, verdict: Death) -> None:
+        assert process.pid
+        process.verdict = verdict
+        process.gone_at = self._clock.now() + _KILL_REPORT_SECONDS
+        _tree.kill_group(process.pid)
+
+    def _lose_tree(self, cause: Any) -> None:
+        """Bury every worker, after reading all that the tree wrote."""
+        tree = self._tree
+        assert tree is not None
+        deaths = {process: cause(*self._doing(process)) for process in self.alive.values()}
+        tree.end()
+        for sender, kind, payload in self._inbox.wait(0):
+            is_life_sign = kind == wire.MESSAGE and isinstance(pickle.loads(payload), Started | Exited)
+            if sender in self.alive and not is_life_sign:
+                self.on_packet(sender, kind, payload)
+        self._tree = None
+        for process, death in deaths.items():
+            if process.pid is None:
+                process.printer = tree.printer
+            elif not _tree.is_running(process.pid):
+                _tree.kill_group(process.pid)  # What it started, in case the keeper was killed too.
+            self._bury(process, death)
+
+    def _end_tree(self) -> None:
+        if self._tree:
+            self._tree.end()
+            self._tree = None
+
+    def _doing(self, process: _Process) -> tuple[str, int | None]:
+        status = self.statuses[process.worker]
+        phase = int(status[segment.PHASE])
+        if phase == segment.EXIT:
+            return "exit", None
+        if phase == segment.IDLE:
+            return ("idle" if process.is_built else "import"), None
+        # A worker whose envs wait side by side shows -1 while several are busy.
+        row = int(status[segment.ENV])
+        return segment.PHASE_NAMES[phase], None if row < 0 else self._shares[process.worker][row]
+
+    def _bury(self, process: _Process, death: Death) -> None:
+        process.death = death
+        self._release(process)
+        self.events.append((process.worker, death))
+        self._ask_for_launches()
+
+    def _release(self, process: _Process) -> None:
+        self.alive.pop(process.sender, None)
+        process.outbox.close()
+
+    def _await_exits(
+        self, receive: Callable[[], Sequence[Event]], events: list[Event], deadline: float | None
+    ) -> None:
+        """Wait while the workers make progress towards closing, and say where the others are stuck."""
+        seen, since = None, 0.0
+        while self.alive:
+            events += receive()
+            statuses = [self.statuses[process.worker] for process in self.alive.values()]
+            closing = [(s[segment.PHASE], s[segment.SINCE]) for s in statuses if s[segment.PHASE] in _CLOSING]
+            patience = self._options.close_seconds if closing else _CLOSE_BUSY_SECONDS
+            if deadline is not None:
+                if monotonic() >= deadline:
+                    return
+            elif (len(statuses), closing) != seen:
+                seen, since = (len(statuses), closing), self._clock.now()
+            elif self._clock.now() - since > patience:
+                for count, process in enumerate(list(self.alive.values())):
+                    stack = _tree.python_stack(process.pid, self._stacks) if process.pid and not count else ""
+                    is_closing = self.statuses[process.worker][segment.PHASE] in _CLOSING
+                    self._bury(
+                        process, _causes.not_closed(patience, is_closing, stack, *self._doing(process))
+                    )
+                events += self.events
+
+
+def needs_readers() -> bool:
+    """Whether a write to a pipe with no reader would end the caller, which has stopped ignoring SIGPIPE."""
+    return signal.getsignal(signal.SIGPIPE) != signal.SIG_IGN

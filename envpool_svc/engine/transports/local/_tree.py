@@ -1,0 +1,154 @@
+"""The parent's handle on one process tree: a keeper, and the fork server under it."""
+
+from __future__ import annotations
+
+import array
+import contextlib
+import io
+import os
+import signal
+import socket
+import subprocess
+import time
+from collections.abc import Mapping, Sequence
+
+import psutil
+
+from envpool_svc.engine.relays import OutputRelay, Printer
+from envpool_svc.engine.transports import Usage
+from envpool_svc.process import signals, system
+from envpool_svc.process.launch import LAUNCH, Inherited, Ledger
+from envpool_svc.process.script import without_mpi
+from envpool_svc.protocol.segment import anonymous_file
+
+_THREAD_VARIABLES = (
+    "OMP_NUM_THREADS",
+    "MKL_NUM_THREADS",
+    "OPENBLAS_NUM_THREADS",
+    "NUMEXPR_NUM_THREADS",
+    "VECLIB_MAXIMUM_THREADS",
+)
+_END_SECONDS = 4.0
+_STACK_SECONDS = 0.5
+_STACK_BYTES = 8192
+
+
+def environment(threads: int | None) -> dict[str, str]:
+    """Return the workers' environment variables: the caller's, less MPI's, with threads limited."""
+    own = without_mpi(os.environ)
+    if threads is not None:
+        return {**own, **dict.fromkeys(_THREAD_VARIABLES, str(threads))}
+    return {**dict.fromkeys(_THREAD_VARIABLES, os.environ.get("OMP_NUM_THREADS", "1")), **own}
+
+
+class Tree:
+    """Starts the tree. `server_pid` and `is_up` are set by whoever reads the server's messages."""
+
+    def __init__(
+        self,
+        start_method: str,
+        inherited: Inherited,
+        sender: int,
+        variables: Mapping[str, str],
+        directory: str,
+        relay: OutputRelay | None,
+    ) -> None:
+        self.sender = sender
+        self.server_pid: int | None = None
+        self.is_up = False
+        self.printer = Printer()
+        self._control, theirs = socket.socketpair()
+        self._ledger = anonymous_file()
+        own = (theirs.fileno(), self._ledger.fileno())
+        with theirs, contextlib.ExitStack() as stack:
+            output = [stack.enter_context(end) for end in relay.open(self.printer)] if relay else [None, None]
+            stack.enter_context(signals.held())
+            self._keeper = subprocess.Popen(
+                system.command(start_method, *inherited, sender, *own),
+                stdin=subprocess.DEVNULL,
+                stdout=output[0],
+                stderr=output[1],
+                pass_fds=(*inherited.descriptors, *own),
+                cwd=directory,
+                env=variables,
+            )
+
+    def launch(self, slot: int, sender: int, files: Sequence[io.FileIO]) -> None:
+        """Ask for a worker that reads commands from the first file and prints to any others."""
+        # If the server has died, `status` says so at the next check.
+        with contextlib.suppress(ConnectionError):
+            rights = (
+                socket.SOL_SOCKET,
+                socket.SCM_RIGHTS,
+                array.array("i", [file.fileno() for file in files]),
+            )
+            self._control.sendmsg([LAUNCH.pack(slot, sender)], [rights], getattr(socket, "MSG_NOSIGNAL", 0))
+
+    def status(self) -> int | None:
+        """Return how the tree ended, as an exit code or negated signal, or None while it lives."""
+        code = self._keeper.poll()
+        return 128 - code if code is not None and code > 128 else code
+
+    def seconds(self) -> float:
+        """Return for how long the tree has run, less the times when it was stopped."""
+        return 0.0 if self._ledger.closed else Ledger(self._ledger.fileno()).seconds()
+
+    def end(self) -> None:
+        """End every process of the tree, with SIGTERM and then SIGKILL, and wait for that."""
+        try:
+            self._keeper.send_signal(signals.END_SIGNAL)
+            # A stopped keeper could not act on that.
+            self._keeper.send_signal(signal.SIGCONT)
+            self._keeper.wait(_END_SECONDS)
+        except subprocess.TimeoutExpired:
+            self._keeper.kill()
+            self._keeper.wait(_END_SECONDS)
+        finally:
+            self._control.close()
+            self._ledger.close()
+
+
+def is_running(pid: int) -> bool:
+    """Whether the process exists and has not ended."""
+    try:
+        return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
+    except psutil.Error:
+        return False
+
+
+def usage(pid: int) -> Usage | None:
+    """Return what a process on this machine uses, or None if it has ended."""
+    try:
+        process = psutil.Process(pid)
+        times, memory = process.cpu_times(), process.memory_full_info()
+    except psutil.Error:
+        return None
+    return socket.gethostname(), times.user + times.system, getattr(memory, "pss", memory.uss)
+
+
+def kill_group(pid: int) -> None:
+    """Kill a worker and whatever it started in its process group."""
+    with contextlib.suppress(ProcessLookupError, PermissionError):
+        os.killpg(pid, signal.SIGKILL)
+
+
+def python_stack(pid: int, file: io.FileIO) -> str:
+    """Return the Python stacks of a process of the tree, which writes them to `file` on request."""
+    try:
+        if psutil.Process(pid).status() == psutil.STATUS_STOPPED:
+            return "The process was stopped, by SIGSTOP or a debugger."
+        file.truncate(0)
+        file.seek(0)
+        os.kill(pid, signals.DUMP_SIGNAL)
+    except (psutil.Error, ProcessLookupError):
+        return ""
+    text, deadline = b"", time.monotonic() + _STACK_SECONDS
+    # faulthandler writes in pieces and marks no end, so wait until the text stops growing.
+    while time.monotonic() < deadline:
+        time.sleep(0.02)
+        text, before = os.pread(file.fileno(), _STACK_BYTES, 0), text
+        if text and text == before:
+            break
+    lines = text.decode(errors="replace").splitlines()
+    ours = ("/envpool_workers/", "/envpool_svc/runner/", "/envpool_svc/process/", '"<string>", line 1 ')
+    return "\n".join(line for line in lines if not any(part in line for part in ours))

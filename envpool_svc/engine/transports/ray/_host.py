@@ -1,0 +1,275 @@
+"""The Ray actor that runs some of a pool's workers, as a local transport on its node."""
+
+from __future__ import annotations
+
+import logging
+import math
+import os
+import pickle
+import sys
+import threading
+from collections import deque
+from collections.abc import Sequence
+from time import perf_counter
+from typing import Any
+
+import numpy as np
+
+from envpool_svc.engine.relays import pipe
+from envpool_svc.engine.transports._base import Death, Event, Usage
+from envpool_svc.engine.transports.local import Local
+from envpool_svc.engine.transports.ray._wire import LOG, Blocks, Launch, Reply, Request, Setup, Step
+from envpool_svc.protocol.blocks import Block
+from envpool_svc.protocol.messages import (
+    Attach,
+    Collected,
+    Described,
+    Logged,
+    Raised,
+    Refused,
+    Reset,
+    Settings,
+    Stepped,
+    Warned,
+)
+
+_log = logging.getLogger("envpool_svc")
+
+_HEARTBEAT_SECONDS = 1.0
+_LOCKSTEP_SECONDS = 0.05  # How long results wait for the slowest worker, to share its message.
+_MAX_PRINTED = 4 << 20
+
+
+class _Printed(logging.Handler):
+    """What was printed or logged since the last reply. The oldest gives way, so no worker ever blocks."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.parts: deque[tuple[str, list[str]]] = deque()
+        self._guard = threading.Lock()
+        self._size = self._dropped = 0
+
+    def emit(self, record: logging.LogRecord) -> None:
+        self.add(LOG, [record.getMessage()])
+
+    def add(self, stream: str, lines: list[str]) -> None:
+        with self._guard:
+            self.parts.append((stream, lines))
+            self._size += sum(map(len, lines))
+            while self._size > _MAX_PRINTED:
+                _, oldest = self.parts.popleft()
+                self._size -= sum(map(len, oldest))
+                self._dropped += len(oldest)
+
+    def take(self) -> list[tuple[str, list[str]]]:
+        with self._guard:
+            parts = list(self.parts)
+            if self._dropped:
+                parts.insert(0, (LOG, [f"{self._dropped} printed lines came too fast, and were dropped."]))
+            self.parts.clear()
+            self._size = self._dropped = 0
+        return parts
+
+
+class Host:
+    """Ray calls it from several threads, in any order.
+
+    A call of `exchange` waits here for results. So that commands need not queue behind it, a later
+    call takes over the wait, and the earlier one returns nothing. Replies thus keep the requests' order.
+    """
+
+    def open(self, setup: Setup, has_working_dir: bool) -> None:
+        """Take on the driver's surroundings, as far as this node has them."""
+        # Last, since this node's own packages are the ones that fit it.
+        sys.path += [entry for entry in setup.path if entry not in sys.path and os.path.exists(entry)]
+        if not has_working_dir and os.access(setup.directory, os.X_OK):
+            os.chdir(setup.directory)
+        os.environ.update(setup.variables)
+        self._printed = _Printed()
+        _log.addHandler(self._printed)
+        _log.propagate = False
+
+        self._first, self._held = setup.workers.start, setup.recipe.envs
+        self._is_batched = setup.recipe.batched
+        self._woken, self._wake = pipe()  # Lets a later call cut short the wait of the one inside.
+        for end in (self._woken, self._wake):
+            os.set_blocking(end.fileno(), False)
+        self._local = Local(
+            setup.recipe, setup.shares, setup.options, self._first, self._printed.add, [self._woken.fileno()]
+        )
+        self._blocks: Blocks | None = None
+        self._generations = [0] * len(setup.shares)
+        self._rollouts: dict[int, tuple[int, Block]] = {}  # Each worker's, with its serial.
+        # The driver bears a silence of more than step_timeout, so most rollouts need no reply but the last.
+        self._rollout_heartbeat = max((setup.options.step_timeout or math.inf) / 2, _HEARTBEAT_SECONDS)
+        self._deaths: dict[int, Death] = {}
+        self._events: list[tuple[int, int, Any]] = []
+        self._news: dict[int, tuple[int, int | None, str]] = {}
+        self._written: set[int] = set()
+        self._due = math.inf
+        self._early: dict[tuple[int, int], Request] = {}
+        self._next = (0, 0)
+
+        self._door = threading.Condition()  # Guards the three below. All else is for the call that is inside.
+        self._inbox: list[Request] = []
+        self._newest: tuple[float, int] = (0, -1)
+        self._is_occupied = False
+
+    def exchange(self, data: bytes) -> bytes:
+        """Carry out a pickled Request. Return a pickled Reply, or nothing if a later call took over."""
+        received = perf_counter()
+        request: Request = pickle.loads(data)
+        place = request[:2]
+        if not self._enter(place, [request]):
+            return b""
+        try:
+            patience = _LOCKSTEP_SECONDS if request.lockstep else 0
+            while self._newest == place:
+                if self._inbox:
+                    self._carry_out_inbox()
+                is_rolling = self._rollouts and self._is_busy()
+                heartbeat = received + (self._rollout_heartbeat if is_rolling else _HEARTBEAT_SECONDS)
+                left = max(min(heartbeat, self._due + patience) - perf_counter(), 0)
+                in_flight = self._local.tickets.count_due()
+                self._note(
+                    self._local.receive(left, min(in_flight - 1, 0) if request.lockstep else in_flight - 1)
+                )
+                if self._newest == place and (not left or (self._events and not self._is_busy())):
+                    return self._reply(received)
+                if self._printed.parts:
+                    self._due = min(self._due, perf_counter())
+            return b""
+        finally:
+            with self._door:
+                self._is_occupied = False
+                self._door.notify_all()
+
+    def usage(self) -> list[Usage | None]:
+        """See Transport."""
+        return self._local.usage()
+
+    def close(self) -> bytes:
+        """End the workers, and return the last Reply."""
+        received = perf_counter()
+        self._enter((math.inf, 0), [])
+        self._note([event for event in self._local.close() if event[1] is not None])
+        self._written.clear()
+        return self._reply(received)
+
+    def _enter(self, place: tuple[float, int], requests: list[Request]) -> bool:
+        """Hand in `requests`, and wait to be the call inside. Give up as soon as there is a later one."""
+        with self._door:
+            self._inbox += requests
+            self._newest = max(self._newest, place)
+            if self._is_occupied:
+                self._wake.write(b"x")
+            self._door.notify_all()
+            self._door.wait_for(lambda: self._newest != place or not self._is_occupied)
+            if self._newest != place:
+                return False
+            self._is_occupied = True
+            return True
+
+    def _carry_out_inbox(self) -> None:
+        with self._door:
+            inbox, self._inbox = self._inbox, []
+            self._woken.read(4096)
+        self._early.update(((request.epoch, request.serial), request) for request in inbox)
+        if (epoch := max(self._early)[0]) > self._next[0]:
+            self._next = (epoch, 0)
+            self._note(list(self._deaths.items()))
+        while request := self._early.pop(self._next, None):
+            self._next = (request.epoch, request.serial + 1)
+            self._carry_out(request)
+        self._early = {place: request for place, request in self._early.items() if place > self._next}
+
+    def _carry_out(self, request: Request) -> None:
+        local = self._local
+        if self._blocks is None:
+            attach = next((command for _, command in request.commands if type(command) is Attach), None)
+            if attach:
+                layout = pickle.loads(attach.layout)
+                self._blocks = Blocks(layout, local.allocate(layout), self._held, self._held.start)
+        if self._blocks and request.actions:
+            self._blocks.put_actions(request.actions)
+        if request.step_all is not None:
+            local.tickets.issue(None)
+            local.step(None, request.step_all)
+        for number, command in request.commands:
+            worker = number - self._first
+            if type(command) is Launch:
+                self._generations[worker] = command.generation
+                self._deaths.pop(worker, None)
+                self._abandon(worker)
+                local.launch(worker)
+            elif type(command) is Step:
+                local.tickets.issue(rows := np.asarray(command.envs))
+                local.step(rows, command.mode)
+            elif type(command) is Settings and (collect := command.collect):
+                # The rollout's rows lie here, and not in a worker, so that they outlast its death.
+                if worker not in self._rollouts or self._rollouts[worker][0] != collect.serial:
+                    self._rollouts[worker] = collect.serial, Block(collect.size)
+                block = self._rollouts[worker][1].address
+                local.request(worker, command._replace(collect=collect._replace(block=block)))
+            else:
+                if type(command) is Settings:
+                    self._rollouts.pop(worker, None)
+                local.request(worker, command)
+        for worker in self._deaths:
+            self._abandon(worker)
+
+    def _abandon(self, worker: int) -> None:
+        self._local.pending[worker].clear()
+        self._local.tickets.cancel(self._local.shares[worker])
+
+    def _is_busy(self) -> bool:
+        return any(self._local.pending) or not self._local.tickets.all_done()
+
+    def _note(self, events: Sequence[Event]) -> None:
+        """Keep events for the next reply, after those for the steps that finished without a word."""
+        local, tickets = self._local, self._local.tickets
+        quiet = local.by_worker(rows) if len(rows := tickets.finished()) else {}
+        stepped = [
+            (worker, Stepped(envs, float(tickets.finished_at[envs[0]]))) for worker, envs in quiet.items()
+        ]
+        for worker, event in [*stepped, *events]:
+            generation = self._generations[worker]
+            self._events.append((self._first + worker, generation, event))
+            if event is None:
+                # A Revive's rows came from the driver, which alone has their rewards and finals.
+                if type(request := local.pending[worker].popleft()) is Reset:
+                    self._written.update(request.envs)
+            elif type(event) is Stepped:
+                self._written.update(envs := event.envs or local.shares[worker])
+                tickets.cancel(envs)
+            elif isinstance(event, Described | Raised | Refused | Death):
+                output = "" if type(event) is Described else local.last_output(worker)
+                self._news[self._first + worker] = (generation, local.pid(worker), output)
+                if type(event) is Death:
+                    self._deaths[worker] = event
+                    self._abandon(worker)
+                elif not isinstance(event, Described | Death) and event.in_step:
+                    self._written.update(envs := local.shares[worker] if self._is_batched else [event.env])
+                    tickets.cancel(envs)
+        has_news = any(_is_urgent(event) for _, event in events) if self._rollouts else stepped or events
+        if has_news:
+            self._due = min(self._due, perf_counter())
+
+    def _reply(self, received: float) -> bytes:
+        results, written = None, self._written
+        if self._is_busy():
+            # Blocks that a later command is writing go with that command's end.
+            resets = [each.envs for pending in self._local.pending for each in pending if type(each) is Reset]
+            written.difference_update(self._local.tickets.in_flight().tolist(), *resets)
+        if self._blocks and written:
+            results = self._blocks.results(None if len(written) == len(self._held) else list(written))
+        reply = Reply(self._events, results, self._news, self._printed.take(), received, perf_counter())
+        self._events, self._news, self._written, self._due = [], {}, set(), math.inf
+        return pickle.dumps(reply, pickle.HIGHEST_PROTOCOL)
+
+
+def _is_urgent(event: object) -> bool:
+    """Whether the driver must hear of `event` in mid-rollout. It can use the others only at the end."""
+    if type(event) is Collected:
+        return bool(event.error)
+    return isinstance(event, Raised | Refused | Death | Warned | Logged)

@@ -1,0 +1,339 @@
+"""The transport for workers on a Ray cluster. Each host is an actor that runs some of them locally."""
+
+from __future__ import annotations
+
+import contextlib
+import logging
+import math
+import mmap
+import os
+import sys
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import chain
+from time import monotonic, perf_counter
+from typing import Any
+
+import ray
+from ray.exceptions import RayError, RayTaskError
+
+from envpool_svc.common import numbered, plain
+from envpool_svc.engine.config import Options
+from envpool_svc.engine.relays import Repeats, show
+from envpool_svc.engine.transports._base import Death, Event, Transport, Usage
+from envpool_svc.engine.transports.local import environment
+from envpool_svc.engine.transports.ray import _link
+from envpool_svc.engine.transports.ray._link import Link
+from envpool_svc.engine.transports.ray._placement import Needs
+from envpool_svc.engine.transports.ray._wire import LOG, Block, Blocks, Launch, Reply, Setup, Step
+from envpool_svc.errors import LimitError
+from envpool_svc.protocol import Layout, Rows, Table, Tickets, machine
+from envpool_svc.protocol.messages import Call, Infos, Recipe, Reset, Settings, Span, Stepped
+
+_log = logging.getLogger("envpool_svc")
+
+_CHECK_SECONDS = 0.05
+_ROOM_SECONDS = 3.0  # Ray takes a moment to count resources as free again.
+_SILENT_SECONDS = 5.0  # Beyond step_timeout. A host that lives answers well within that.
+_USAGE_SECONDS = 3.0
+_CLOSE_SECONDS = 15.0  # With no word from a host.
+_PING_SECONDS = 1.0
+_REASON_CHARACTERS = 2000
+_PHASES: dict[type, str] = {Reset: "reset", Call: "call", Infos: "call"}
+
+
+@dataclass
+class _Worker:
+    """One launch of a worker."""
+
+    generation: int = 0
+    node: str = ""
+    pid: int | None = None
+    output: str = ""
+    death: Death | None = None
+
+
+class Cluster(Transport):
+    """See Transport. Commands gather until `step` or `receive`, so that each host gets one message."""
+
+    is_remote = True
+
+    def __init__(self, recipe: Recipe, shares: Sequence[range], options: Options, needs: Needs) -> None:
+        super().__init__(shares, Tickets(recipe.envs))
+        _link.connect()
+        # Whether the last wait was for all envs. The next is taken to be alike, and a host told so.
+        self._lockstep = False
+        self._is_rolling = False  # Whether the workers are running a rollout by themselves.
+        self._recipe, self._options, self._needs = recipe, options, needs
+        # Ray would give each worker as many math threads as its whole host has CPUs.
+        variables = environment(options.threads_per_worker)
+        threads = {name: value for name, value in variables.items() if name.endswith("_THREADS")}
+        self._surroundings = ([os.path.abspath(entry) for entry in sys.path], os.getcwd(), threads)
+
+        self._workers = [_Worker() for _ in shares]
+        self._links: list[Link] = []
+        self._outbox: dict[int, list[Any]] = {}
+        self._events: list[Event] = []
+        self._allocated: tuple[Layout, Table] | None = None
+        self._repeats = Repeats()
+        self._checked = 0.0
+        self._refused_since = math.inf
+        self._has_restarted = False
+
+    def launch(self, worker: int) -> None:
+        generation = self._workers[worker].generation + 1
+        self._has_restarted |= generation > 1
+        self._workers[worker] = _Worker(generation)
+        self._outbox[worker] = [Launch(generation)]
+
+    def is_busy(self, worker: int) -> bool:
+        # New settings go with the next command, since waiting for them alone would cost a round trip.
+        unsent = sum(type(request) is Settings for request in self._outbox.get(worker, ()))
+        return len(self.pending[worker]) > unsent or self.tickets.is_busy(self.shares[worker])
+
+    def allocate(self, layout: Layout) -> Table:
+        size = layout.nbytes(layout.num_envs)
+        machine.require_memory("The driver's copy of the columns", size)
+        columns = Table.allocate(layout.stored, (layout.num_envs,), mmap.mmap(-1, size, mmap.MAP_PRIVATE))
+        self._allocated = layout, Table(columns)
+        for link in self._links:
+            link.blocks = Blocks(layout, columns, link.envs, 0)
+        return columns
+
+    def step(self, rows: Rows, mode: int) -> None:
+        if rows is None and not (self._outbox or self._events):
+            for link in list(self._links):
+                self._request(link, mode, [], link.blocks.actions(None))
+            return
+        for worker, envs in self.by_worker(rows).items():
+            self._send(worker, Step(mode, envs))
+        self._flush()
+
+    def _send(self, worker: int, request: Any) -> None:
+        if type(request) is Settings:
+            self._is_rolling = request.collect is not None
+        self._outbox.setdefault(worker, []).append(request)
+
+    def _flush(self) -> None:
+        """Send the commands that have gathered, but for those whose host is not up yet."""
+        for link in [link for link in self._links if link.is_up] if self._outbox else ():
+            commands = [(w, command) for w in link.workers for command in self._outbox.pop(w, ())]
+            if commands:
+                envs = list(chain.from_iterable(each.envs for _, each in commands if type(each) is Step))
+                self._request(link, None, commands, link.blocks.actions(envs) if envs else None)
+
+    def receive(self, timeout: float, max_in_flight: int = -1) -> list[Event]:
+        self._lockstep = timeout > 0 and max_in_flight <= 0
+        try:
+            _link.require_connection()
+        except RayError as error:
+            for link in list(self._links):
+                self._lose(link, error)
+        if (now := perf_counter()) > self._checked + _CHECK_SECONDS:
+            self._supervise(now)
+        self._flush()
+        self._collect(now, 0 if self._events else min(timeout, _CHECK_SECONDS))
+        events, self._events = self._events, []
+        return events
+
+    def forget(self) -> None:
+        self._outbox.clear()
+        self._events = [(number, worker.death) for number, worker in enumerate(self._workers) if worker.death]
+        for link in self._links:
+            link.start_epoch()
+
+    def pid(self, worker: int) -> int | None:
+        return self._workers[worker].pid
+
+    def whereabouts(self, worker: int) -> str:
+        pid, node = self._workers[worker].pid, self._workers[worker].node
+        return (f"pid {pid}" if pid else "not yet started") + (f" on node {node}" if node else "")
+
+    def last_output(self, worker: int) -> str:
+        return self._workers[worker].output
+
+    def usage(self) -> list[Usage | None]:
+        found: list[Usage | None] = [None] * len(self.shares)
+        links = [link for link in self._links if link.is_up] if ray.is_initialized() else []
+        deadline = perf_counter() + _USAGE_SECONDS
+        calls = []
+        for link in links:
+            with contextlib.suppress(Exception):
+                calls.append((link, link.actor.usage.remote()))
+        for link, call in calls:
+            with contextlib.suppress(RayError):
+                used = ray.get(call, timeout=max(deadline - perf_counter(), 0))
+                for worker, own in zip(link.workers, used, strict=True):
+                    found[worker] = own and (link.node, *own[1:])
+        return found
+
+    def close(self) -> list[Event]:
+        links, self._links, self._events = self._links, [], []
+        try:
+            closing = [link for link in links if link.is_up] if ray.is_initialized() else []
+            end = math.inf if self.close_deadline is None else self.close_deadline
+            closing = closing if monotonic() < end else []
+            for link in closing:
+                with contextlib.suppress(Exception):
+                    link.calls.append((link.actor.close.remote(), perf_counter()))
+            deadline = perf_counter() + _CLOSE_SECONDS
+            for link in closing:
+                with contextlib.suppress(RayError, ValueError):
+                    while link.calls and (left := end - monotonic()) > 0:
+                        if ray.wait([link.calls[0][0]], timeout=min(left, _PING_SECONDS))[0]:
+                            self._on_reply(link, link.take())
+                            continue
+                        # A host enforces close_timeout itself, so it has time for as long as it answers.
+                        patience = max(deadline - perf_counter(), _PING_SECONDS)
+                        if not ray.wait([link.actor.__ray_ready__.remote()], timeout=patience)[0]:
+                            _log.warning("Node %s stopped answering before it closed its envs.", link.node)
+                            break
+                        deadline = perf_counter() + _CLOSE_SECONDS
+        finally:
+            for link in links:
+                link.kill()
+            self._allocated = None
+        return self._events
+
+    def _request(self, link: Link, mode: int | None, commands: list[Any], actions: Block | None) -> None:
+        try:
+            link.request(self._lockstep, mode, commands, actions)
+        except Exception as error:  # Ray has no one class for a handle whose connection is gone.
+            self._lose(link, error)
+
+    def _collect(self, now: float, timeout: float) -> None:
+        """Wait for replies, after seeing to it that each host that may have news has been asked."""
+        busy_hosts = 0
+        for link in list(self._links):
+            is_busy = any(map(self.is_busy, link.workers))
+            busy_hosts += is_busy
+            # A host that was asked for all results at once has to hear that the first will do.
+            is_asked = link.calls and (self._lockstep or self._is_rolling or not link.is_lockstep)
+            # An idle host is asked so that deaths are noticed. In a rollout that can wait for the next call.
+            is_overdue = now > link.heard + _CHECK_SECONDS and not self._is_rolling
+            if link.is_up and not is_asked and (is_busy or is_overdue):
+                self._request(link, None, [], None)
+        oldest = {link.calls[0][0]: link for link in self._links if link.calls}
+        if not oldest:
+            time.sleep(0 if self._events else timeout)
+            return
+        least = max(min(busy_hosts, len(oldest)), 1) if self._lockstep else 1
+        arrived, others = ray.wait(list(oldest), num_returns=least, timeout=timeout)
+        if arrived and others:
+            arrived += ray.wait(others, num_returns=len(others), timeout=0)[0]
+        for link in map(oldest.__getitem__, arrived):
+            try:
+                reply = link.take()
+                # Calls that a later one took over from have nothing to say.
+                while not reply and link.calls and ray.wait([link.calls[0][0]], timeout=0)[0]:
+                    reply = link.take()
+            except RayError as error:
+                self._lose(link, error)
+            else:
+                self._on_reply(link, reply)
+
+    def _on_reply(self, link: Link, reply: Reply | None) -> None:
+        if reply is None:
+            return
+        if reply.results:
+            link.blocks.put_results(reply.results)
+        for number, (generation, pid, output) in reply.workers.items():
+            if (worker := self._workers[number]).generation == generation:
+                worker.node, worker.pid, worker.output = link.node, pid, output
+        for number, generation, event in reply.events:
+            worker = self._workers[number]
+            if worker.generation != generation or worker.death:
+                continue
+            if type(event) is Death:
+                worker.death = event
+            elif type(event) is Span:
+                event = event._replace(start=event.start + link.offset, end=event.end + link.offset)
+            elif type(event) is Stepped:
+                event = event._replace(when=event.when + link.offset)
+            self._events.append((number, event))
+        for stream, lines in reply.printed:
+            if stream == LOG:
+                _log.warning("From node %s: %s", link.node, *lines)
+            else:
+                # Each host has dropped its own workers' repeats, so the same rule does for the hosts.
+                show(stream, "".join(self._repeats.drop(link.workers, stream, lines)))
+
+    def _supervise(self, now: float) -> None:
+        # Time in which this process was suspended, or busy elsewhere, is no fault of a host.
+        waited, self._checked = min(now - self._checked, 1.0), now
+        start, step = self._options.start_timeout or math.inf, self._options.step_timeout or math.inf
+        for link in [link for link in self._links if link.calls]:
+            link.silence += min(waited, now - link.calls[0][1])
+            if link.silence > (step + _SILENT_SECONDS if link.has_stepped else start):
+                setting = f"step_timeout={step:g}" if link.has_stepped else f"start_timeout={start:g}"
+                advice = "The node may be frozen, overloaded or cut off. Look at `ray status`."
+                self._bury(link, f"timed out after {setting} with no word from its Ray actor", advice, True)
+        if self._outbox:
+            self._place()
+        else:
+            self._refused_since = math.inf
+
+    def _place(self) -> None:
+        """Start hosts for the workers that have none."""
+        hosted = {worker for link in self._links for worker in link.workers}
+        homeless = [worker for worker in self._outbox.keys() - hosted if not self._workers[worker].death]
+        if not homeless:
+            return
+        try:
+            hosts = self._needs.place(homeless, _link.nodes())
+        except LimitError as error:
+            self._refuse(homeless, error)
+            return
+        for node, workers in hosts:
+            shares = self.shares[workers.start : workers.stop]
+            recipe = self._recipe._replace(envs=range(shares[0].start, shares[-1].stop))
+            setup = Setup(recipe, workers, shares, self._options, *self._surroundings)
+            link = Link(node, self._needs.of(len(workers)), setup)
+            if self._allocated:
+                link.blocks = Blocks(*self._allocated, link.envs, 0)
+            self._links.append(link)
+            for worker in workers:
+                self._workers[worker].node = node.name
+
+    def _refuse(self, workers: Sequence[int], error: LimitError) -> None:
+        """Give up on finding room for `workers`, once that has failed for a while."""
+        self._refused_since = min(self._refused_since, now := perf_counter())
+        if now - self._refused_since > _ROOM_SECONDS:
+            self._refused_since = math.inf
+            if not self._has_restarted:
+                raise error
+            for worker in workers:
+                self._on_death(worker, Death("found no room", str(error), "its restart", None))
+
+    def _lose(self, link: Link, error: Exception) -> None:
+        cause = error.cause if isinstance(error, RayTaskError) else None
+        if isinstance(cause, LimitError) and not self._has_restarted:
+            raise LimitError(f"On node {link.node}: {cause}") from None
+        reason = plain(f"Ray reports: {str(error).strip()[-_REASON_CHARACTERS:]}")
+        if link.is_up:
+            self._bury(link, "was lost with its Ray actor", reason)
+        elif isinstance(error, RayTaskError) or getattr(error, "actor_init_failed", False):
+            advice = f"{reason}\nEvery node needs the same version of envpool-svc."
+            self._bury(link, "had a Ray actor that failed to start", advice)
+        else:
+            # The node has gone, or filled up, since it was chosen. The commands still wait for another.
+            link.kill()
+            self._links.remove(link)
+            text = f"{self._needs.text(len(link.workers))} for {numbered('worker', link.workers)}"
+            self._refuse(link.workers, LimitError(f"Node {link.node} did not grant {text}. {reason}"))
+
+    def _bury(self, link: Link, cause: str, advice: str, timed_out: bool = False) -> None:
+        link.kill()
+        for worker in link.workers:
+            phase = "step" if self.is_busy(worker) else "idle"
+            if self.pending[worker]:
+                phase = _PHASES.get(type(self.pending[worker][-1]), "set-up")
+            self._workers[worker].node = link.node
+            self._on_death(worker, Death(cause, advice, phase, None, timed_out=timed_out))
+        self._links.remove(link)
+
+    def _on_death(self, worker: int, death: Death) -> None:
+        if not self._workers[worker].death:
+            self._workers[worker].death = death
+            self._events.append((worker, death))

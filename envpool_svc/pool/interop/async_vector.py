@@ -1,0 +1,233 @@
+"""The Gymnasium face with AsyncVectorEnv's own rules: its spaces, its order of calls and its actions."""
+
+from __future__ import annotations
+
+import copy
+import functools
+import multiprocessing
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+from gymnasium import Space
+from gymnasium.error import AlreadyPendingCallError, NoAsyncCallError
+from gymnasium.spaces.utils import is_space_dtype_shape_equiv
+from gymnasium.vector import AutoresetMode
+from gymnasium.vector.utils import batch_space, create_shared_memory
+
+from envpool_svc.common import numbered, require_timeout
+from envpool_svc.engine.driver import Driver
+from envpool_svc.engine.inputs import seed_list
+from envpool_svc.errors import EnvPoolError, PoolStateError, PoolTimeoutError, SpecError
+from envpool_svc.pool.interop import _spaces
+from envpool_svc.pool.interop._background import BackgroundCall
+from envpool_svc.pool.interop._errors import also, with_own_class
+from envpool_svc.pool.interop._given_actions import GivenActionsCodec
+from envpool_svc.pool.interop._vector import overrides_step
+from envpool_svc.pool.interop.gymnasium import GymnasiumCodec, GymnasiumFace, Infos, Step
+from envpool_svc.protocol import NO_AUTORESET, STEP_PAST_END
+
+
+class AsyncVectorFace(GymnasiumFace):
+    """See AsyncVectorEnv for each method's contract.
+
+    At most one `reset_async`, `step_async` or `call_async` is pending. After its wait has timed out, it
+    can be waited for again, or be dropped by a reset.
+    """
+
+    observation_mode: Any
+    shared_memory: bool
+
+    def __init__(self, pool: Any, driver: Driver, autoreset_mode: AutoresetMode | str) -> None:
+        self._pending = ""
+        self._has_timed_out = False
+        self._background: BackgroundCall | None = None
+        self._steps_in_halves = overrides_step(self, AsyncVectorFace)
+        super().__init__(pool, driver, autoreset_mode)
+
+    @property
+    def observations(self) -> Any:
+        """A copy of the current observations."""
+        with self._engine.lock:
+            self._require_open()
+            return self._codec.observations.batch()
+
+    def reset(self, *, seed: Any = None, options: dict[str, Any] | None = None) -> tuple[Any, Infos]:
+        if self._overrides("reset_async", "reset_wait"):
+            self.reset_async(seed=seed, options=options)
+            return self.reset_wait()
+        self._admit_reset(seed, options)
+        return super().reset(seed=seed, options=options)
+
+    def reset_async(self, seed: Any = None, options: dict[str, Any] | None = None) -> None:
+        self._admit_reset(seed, options)
+        seed, options = copy.deepcopy((seed, options))
+        self._start("reset", functools.partial(super().reset, seed=seed, options=options))
+
+    def reset_wait(self, timeout: float | None = None) -> tuple[Any, Infos]:
+        return self._finish("reset", timeout)
+
+    def step(self, actions: Any) -> Step:
+        if self._pending or self._steps_in_halves:
+            self.step_async(actions)
+            return self.step_wait()
+        try:
+            return self._driver.step(self._codec, actions)
+        except EnvPoolError as error:
+            raise self._translated(error)  # noqa: B904
+
+    def step_async(self, actions: Any) -> None:
+        self._require_idle("step_async")
+        super().step_async(actions)
+        self._pending = "step"
+
+    def step_wait(self, timeout: float | None = None) -> Step:
+        self._require_pending("step", timeout)
+        self._pending, self._has_timed_out = "", False
+        try:
+            return super().step_wait(timeout)
+        except PoolTimeoutError:
+            self._pending, self._has_timed_out = "step", True
+            raise
+
+    def call(self, name: str, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
+        if self._overrides("call_async", "call_wait"):
+            self.call_async(name, *args, **kwargs)
+            return self.call_wait()
+        self._admit_call(name)
+        return super().call(name, *args, **kwargs)
+
+    def call_async(self, name: str, /, *args: Any, **kwargs: Any) -> None:
+        self._admit_call(name)
+        self._require_idle("call_async")
+        args, kwargs = copy.deepcopy((args, kwargs))
+        self._start("call", functools.partial(super().call, name, *args, **kwargs))
+
+    def call_wait(self, timeout: float | None = None) -> tuple[Any, ...]:
+        return self._finish("call", timeout)
+
+    def set_attr(self, name: str, values: Any) -> None:
+        self._require_turn("set_attr")
+        super().set_attr(name, values)
+
+    def close_extras(self, timeout: float | None = None, terminate: bool = False, **kwargs: Any) -> None:
+        super().close_extras(timeout, terminate)
+        if self._background:
+            # That thread may be the one that ends the workers.
+            self._background.wait(None)
+        self._pending, self._background = "", None
+
+    def _make_codec(self, mode: int) -> GymnasiumCodec:
+        mode = STEP_PAST_END if mode == NO_AUTORESET else mode
+        return GivenActionsCodec(self._driver, mode, self.action_space)
+
+    def _action_spaces(self) -> tuple[Space[Any], Space[Any]]:
+        spaces = _spaces.distinct_spaces(self._engine, "action")
+        _require_all(spaces, lambda space: space == spaces[0], f"the action space is not env 0's {spaces[0]}")
+        return spaces[0], batch_space(spaces[0], self.num_envs)
+
+    def _observation_spaces(self) -> tuple[Space[Any], Space[Any]]:
+        spaces = _spaces.distinct_spaces(self._engine, "observation")
+        if self.shared_memory:
+            self._refuse_custom_spaces()
+        if isinstance(self.observation_mode, tuple):
+            batched, single = self.observation_mode
+            _require_all(
+                spaces,
+                functools.partial(is_space_dtype_shape_equiv, single),
+                f"the observation space lacks the shape and dtype of {single}, from observation_mode",
+            )
+            return single, batched
+        if self.observation_mode == "different":
+            return spaces[0], _spaces.batched(spaces, self.num_envs)
+        _require_all(
+            spaces,
+            lambda space: space == spaces[0],
+            f"the observation space is not env 0's {spaces[0]}, and observation_mode is not 'different'",
+        )
+        return spaces[0], batch_space(spaces[0], self.num_envs)
+
+    def _refuse_custom_spaces(self) -> None:
+        dispatch = create_shared_memory.dispatch
+        for field in self._engine.layout.observations:
+            space = getattr(field.spec, "space", None)
+            if space is not None and dispatch(type(space)) is dispatch(object):
+                raise ValueError(
+                    f"Observations of the custom space {type(space).__name__} cannot lie in shared memory. "
+                    "Pass shared_memory=False."
+                )
+
+    def _overrides(self, *names: str) -> bool:
+        return any(getattr(type(self), name) is not getattr(AsyncVectorFace, name) for name in names)
+
+    def _admit_reset(self, seed: Any, options: Any) -> None:
+        self._require_turn("reset")
+        seed_list(seed, range(self.num_envs))
+        if isinstance(options, Mapping) and "reset_mask" in options:
+            if not isinstance(mask := options["reset_mask"], np.ndarray):
+                raise TypeError(f"options['reset_mask'] must be a NumPy array, not {type(mask).__name__}")
+            self._masked(mask)
+        self._pending, self._has_timed_out, self._background = "", False, None
+
+    def _admit_call(self, name: str) -> None:
+        self._require_turn("call")
+        if name in ("reset", "step", "close"):
+            raise ValueError(f"call({name!r}) would bypass the vector env. Use its own {name}().")
+
+    def _start(self, name: str, function: Callable[[], Any]) -> None:
+        self._background, self._pending = BackgroundCall(function, not self.pool.num_workers), name
+
+    def _finish(self, name: str, timeout: float | None) -> Any:
+        self._require_pending(name, timeout)
+        call = self._background
+        assert call is not None
+        if not call.wait(timeout):
+            self._has_timed_out = True
+            text = (
+                f"The {name} did not finish within {timeout:g} s. Nothing is lost: call {name}_wait() again."
+            )
+            raise also(PoolTimeoutError(text), multiprocessing.TimeoutError)
+        self._pending, self._has_timed_out, self._background = "", False, None
+        return call.result()
+
+    def _require_open(self) -> None:
+        if self._is_closed():
+            raise self._translated(PoolStateError("The pool is closed."))
+
+    def _require_turn(self, caller: str) -> None:
+        """AsyncVectorEnv lets calls through after a timeout. Here they wait for the late one."""
+        self._require_open()
+        if not self._has_timed_out:
+            self._require_idle(caller)
+        elif self._background:
+            self._background.wait(None)
+
+    def _require_idle(self, caller: str) -> None:
+        self._require_open()
+        if name := self._pending:
+            error = PoolStateError(
+                f"{caller}() cannot run while a {name} is pending. Call {name}_wait() first."
+            )
+            raise also(error, AlreadyPendingCallError, name=name)
+
+    def _require_pending(self, name: str, timeout: float | None) -> None:
+        self._require_open()
+        require_timeout(timeout)
+        if self._pending != name:
+            error = PoolStateError(f"{name}_wait() has no {name} to wait for. Call {name}_async() first.")
+            raise also(error, NoAsyncCallError, name=name)
+
+
+class _SpacesDiffer(RuntimeError, TypeError):
+    """For spaces that cannot be batched, AsyncVectorEnv raises either, depending on `observation_mode`."""
+
+
+def start_error(error: EnvPoolError) -> EnvPoolError:
+    """Return an error from a pool's constructor with the class that AsyncVectorEnv's would raise."""
+    return also(error, _SpacesDiffer) if isinstance(error, SpecError) else with_own_class(error)
+
+
+def _require_all(spaces: list[Space[Any]], is_right: Callable[[Space[Any]], bool], fault: str) -> None:
+    if wrong := [env for env, space in enumerate(spaces) if not is_right(space)]:
+        text = f"{numbered('env', wrong)}: {fault}. Env {wrong[0]} has {spaces[wrong[0]]}."
+        raise also(SpecError(text, env_indices=wrong), RuntimeError)

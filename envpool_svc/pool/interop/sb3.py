@@ -1,0 +1,215 @@
+"""The engine as a Stable-Baselines3 VecEnv."""
+
+from __future__ import annotations
+
+import warnings
+from collections import OrderedDict
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+
+from envpool_svc.common import unpickle
+from envpool_svc.engine.driver import Driver, calls
+from envpool_svc.errors import EnvError, PoolStateError, Problem, SpecError
+from envpool_svc.pool.interop import _extras, _vector
+from envpool_svc.pool.interop._batch_infos import joined
+from envpool_svc.pool.interop._errors import also, translating, with_own_class
+from envpool_svc.pool.interop._observations import Observations
+from envpool_svc.pool.interop._spaces import own_spaces
+from envpool_svc.pool.interop._vector import VectorCodec, overrides_step
+from envpool_svc.protocol import AUTORESET, DONE, REWARD, TERMINATED, WHOLE_INFO, Key, Rows, final
+from envpool_svc.protocol import infos as _infos
+from envpool_svc.protocol.batch_infos import as_dicts
+from envpool_svc.protocol.messages import NoOptions, pack
+from envpool_svc.runner import face_calls
+from envpool_svc.specs.internal import NEXT_STEP
+
+_extras.require("stable_baselines3", "sb3")
+
+from stable_baselines3.common.vec_env import VecEnv  # noqa: E402
+
+_FINAL_INFO = final(WHOLE_INFO)
+
+Step = tuple[Any, np.ndarray, np.ndarray, list[dict[str, Any]]]
+
+
+class SB3Face(VecEnv):
+    """A pool with the calls and results of DummyVecEnv. See VecEnv for each method's contract.
+
+    Attributes:
+        pool: the AsyncEnvPool, for `stats()` and the like. Closing this env closes it.
+        closed, waiting: whether `close` has run, and whether a `step_async` awaits its `step_wait`.
+    """
+
+    def __init__(self, pool: Any, driver: Driver) -> None:
+        engine = driver.engine
+        engine.require_usable()
+        if engine.layout.description.autoreset == NEXT_STEP:
+            raise PoolStateError(
+                "as_sb3() needs batches with same-step or disabled autoreset, but theirs is next-step. Build "
+                "them with AutoresetMode.SAME_STEP or DISABLED, or use as_gymnasium()."
+            )
+        if (width := engine.table[REWARD].shape[1]) != 1:
+            raise SpecError(
+                f"Stable-Baselines3 needs one number as the reward, but the env gives {width}. "
+                "Reduce them in a wrapper, such as MO-Gymnasium's LinearReward.",
+                [Problem("reward", "a number", f"{width} numbers", "spec")],
+            )
+        first = engine.layout.description
+        self.pool = pool
+        self._engine = engine
+        self._codec = _SB3Codec(driver)
+        self._driver = driver
+        self._steps_in_halves = overrides_step(self, SB3Face)
+        self.closed = self.waiting = False
+        observation_space, action_space = (
+            own_spaces(engine, role, [0])[0] for role in ("observation", "action")
+        )
+        super().__init__(engine.num_envs, observation_space, action_space)
+        self.metadata = {**self.metadata, **first.metadata}
+
+    @property
+    def reset_infos(self) -> list[dict[str, Any]]:
+        """The info of each env's latest reset, automatic or not."""
+        return self._codec.reset_infos
+
+    @reset_infos.setter
+    def reset_infos(self, infos: list[dict[str, Any]]) -> None:
+        self._codec.reset_infos = infos
+
+    def reset(self) -> Any:
+        nothing = None if self._engine.batches else NoOptions()
+        options = [own or nothing for own in self._options]
+        with translating(), self._engine.lock:
+            self.waiting = False
+            _vector.reset(self._driver, self._codec, None, self._seeds, options)
+            self._reset_seeds()
+            self._reset_options()
+            return self._codec.decode_reset()
+
+    def step(self, actions: Any) -> Step:
+        if self._steps_in_halves:
+            return super().step(actions)
+        try:
+            return self._driver.step(self._codec, actions)
+        except EnvError as error:
+            raise with_own_class(error)  # noqa: B904
+
+    def step_async(self, actions: Any) -> None:
+        self._driver.send(self._codec, actions)
+        self.waiting = True
+
+    def step_wait(self) -> Step:
+        self.waiting = False
+        try:
+            return _vector.step_wait(self._driver, self._codec)
+        except EnvError as error:
+            raise with_own_class(error)  # noqa: B904
+
+    def close(self) -> None:
+        self.pool.close()
+        self.closed, self.waiting = True, False
+
+    def state_dict(self) -> dict[str, Any]:
+        """Return the pool's state, with `reset_infos` and the seeds and options of the next reset."""
+        with translating(), self._engine.lock:
+            return self.pool.state_dict() | {"sb3": pack((self.reset_infos, self._seeds, self._options))}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Go on from a state, with no reset. This runs pickled code."""
+        with translating(), self._engine.lock:
+            own = unpickle(state["sb3"]) if "sb3" in state else None
+            self.pool.load_state_dict(state)
+            self.waiting = False
+            if own:
+                self.reset_infos, self._seeds, self._options = own
+
+    def has_attr(self, attr_name: str) -> bool:
+        return all(self._remotely(calls.apply, None, face_calls.has_attr, attr_name))
+
+    def get_attr(self, attr_name: str, indices: Any = None) -> list[Any]:
+        return self._remotely(calls.get_attr, indices, attr_name)
+
+    def set_attr(self, attr_name: str, value: Any, indices: Any = None) -> None:
+        with translating():
+            for rows in self._rounds(indices):
+                calls.set_attr(self._engine, rows, attr_name, [value] * len(self._engine.listed(rows)))
+
+    def env_method(
+        self, method_name: str, *method_args: Any, indices: Any = None, **kwargs: Any
+    ) -> list[Any]:
+        # SB3's callers reset single envs this way and step on, and keep the new observation themselves.
+        call = calls.call_unwatched if method_name == "reset" else calls.call
+        return self._remotely(call, indices, method_name, method_args, kwargs)
+
+    def env_is_wrapped(self, wrapper_class: type, indices: Any = None) -> list[bool]:
+        names = wrapper_class.__module__, wrapper_class.__qualname__
+        return self._remotely(calls.apply, indices, face_calls.is_wrapped, *names)
+
+    def get_images(self) -> list[Any]:
+        if self.render_mode == "rgb_array":
+            return self.env_method("render")
+        warnings.warn(
+            f"There are no images, since the envs' render_mode is {self.render_mode!r} and not 'rgb_array'.",
+            stacklevel=2,
+        )
+        return [None] * self.num_envs
+
+    def _remotely(self, call: Callable[..., list[Any]], indices: Any, *arguments: Any) -> list[Any]:
+        """Return the results of a function of `driver.calls`, one for each of `indices`."""
+        with translating():
+            return [each for rows in self._rounds(indices) for each in call(self._engine, rows, *arguments)]
+
+    def _rounds(self, indices: Any) -> list[Rows]:
+        """Return the rows of each request. SB3 indexes a list, so an index may be negative or repeated."""
+        if indices is None:
+            return [None]
+        listed = np.atleast_1d(indices if np.isscalar(indices) else list(indices)).tolist()
+        count = self.num_envs
+        envs = [env + count if -count <= env < 0 else env for env in listed]
+        try:
+            rounds = [envs] if len(set(envs)) == len(envs) else [[env] for env in envs]
+            return [self._engine.select(each, "indices") for each in rounds]
+        except SpecError as error:
+            raise also(error, IndexError)  # noqa: B904
+
+
+class _SB3Codec(VectorCodec):
+    """It is apart from the face, so that no reference cycle keeps a dropped pool alive."""
+
+    def __init__(self, driver: Driver) -> None:
+        super().__init__(driver, AUTORESET)
+        self.reset_infos: list[dict[str, Any]] = []
+        self._observations = Observations(driver.engine)
+
+    def decode_reset(self) -> Any:
+        self.reset_infos[:] = map(_infos.unpack, self._carried(WHOLE_INFO))
+        return self._observe()
+
+    def decode(self, rows: Rows) -> Step:
+        unpack, columns = _infos.unpack, self._table
+        carried, dones = self._carried(WHOLE_INFO), columns[DONE].flatten()
+        infos = [
+            {**unpack(info), "TimeLimit.truncated": False} if info else {"TimeLimit.truncated": False}
+            for info in carried
+        ]
+        finals = self._carried(_FINAL_INFO) if 1 in dones.tobytes() else []
+        for env in dones.nonzero()[0].tolist() if finals else ():
+            self.reset_infos[env] = unpack(carried[env])
+            infos[env] = {
+                **unpack(finals[env]),
+                "TimeLimit.truncated": not columns[TERMINATED][env, 0],
+                "terminal_observation": self._observations.last(env),
+            }
+        return self._observe(), columns[REWARD].ravel().astype(np.float32), dones, infos
+
+    def _carried(self, key: Key) -> list[Any]:
+        engine = self._engine
+        if not engine.batches:
+            return self._table[key].tolist()
+        return as_dicts(joined(engine, key, np.ones(engine.num_envs, np.bool_)), engine.num_envs)
+
+    def _observe(self) -> Any:
+        batch = self._observations.batch()
+        return OrderedDict(batch) if type(batch) is dict else batch

@@ -1,0 +1,131 @@
+"""The worker's half of a rollout with a policy. A worker imports this, and so torch, on unpickling it."""
+
+from __future__ import annotations
+
+import functools
+import traceback
+from typing import Any
+
+import numpy as np
+import torch
+
+from envpool_svc.common import notice, numbered, plain, unpickle
+from envpool_svc.errors import EnvPoolError
+from envpool_svc.pool.rollouts._actor import Actor, Policy
+from envpool_svc.pool.rollouts._modes import Modes
+from envpool_svc.pool.rollouts._shipping import ShippedPolicy, state_of
+from envpool_svc.pool.tensors import Held, Inputs, LeafStore, Leaves, Outputs, flat_key
+from envpool_svc.protocol import Layout, Rows, Table
+
+_CPU = torch.device("cpu")
+_MAX_INPUTS_AHEAD = 32
+_CHANGED_BUFFERS = (
+    "The policy changed the buffers of its {} in a worker, where that change is lost. Put the module in "
+    "eval mode for the rollout, and update it from the batch."
+)
+_CHANGED_GENERATOR = (
+    "The policy drew from a {} of its own in a worker. Every worker gets the same copy of that at every "
+    "call, so the draws repeat. Draw from torch's or NumPy's global generator, which "
+    "differs in each worker."
+)
+
+
+class PolicyAgent:
+    """See Agent. It runs the same Actor as the parent would, on one worker's rows.
+
+    Args:
+        checks: the pickled schema and action checks of the pool.
+        carried: the recurrent state of every env.
+    """
+
+    def __init__(self, policy: ShippedPolicy, checks: bytes, carried: Leaves) -> None:
+        self._shipped, self._checks, self._first_carried = policy, checks, to_arrays(carried)
+        self._modes = Modes.current()
+
+    def start(self, layout: Layout, table: Table, rollout: Table, envs: range, steps: int) -> None:
+        self._all_rows = np.arange(len(envs))
+        try:
+            policy, stateful = self._shipped.load()
+        except Exception as error:
+            raise _failure("cannot be unpickled", error, envs) from error
+        self._stateful = [(each, state_of(each)) for each in stateful]
+        self._outputs = outputs = Outputs(layout, table, envs, _CPU)
+        self._carried = Held(len(envs), sparse=True)
+        if first := self._first_carried:
+            self._carried.put(
+                self._all_rows, {key: own[envs.start : envs.stop] for key, own in first.items()}
+            )
+        schema, checks = _load_checks(self._checks)
+        inputs = Inputs(layout, schema, checks, envs, _CPU)
+        guarded = _guarded(self._modes.wrap(policy), envs)
+        self._actor = Actor(inputs, outputs, None, guarded, self._carried, min(steps, _MAX_INPUTS_AHEAD))
+        self._actions = [table[field.key] for field in layout.actions]
+        # A root that fits its column of the rollout goes straight there. Any other is sent at the end.
+        self._homes = {
+            flat_key(field.key): rollout[field.key] for field in layout.roots if field.key in rollout
+        }
+        self._roots = LeafStore((len(envs), steps), self._homes)
+
+    def act(self, step: int, rows: Rows) -> None:
+        request = self._actor.ask(rows)
+        index = slice(None) if request.rows is None else request.rows
+        for column, actions in zip(self._actions, request.actions, strict=True):
+            column[index] = actions
+        if self._homes:
+            now, later = self._actor.root(request)
+            self._roots.write((index, step), now | later if now else later)
+
+    def save(self, step: int | None) -> tuple[Leaves, Leaves]:
+        own = {
+            key: column for key, column in self._roots.columns.items() if column is not self._homes.get(key)
+        }
+        if step is not None:
+            own = self._roots.read((self._all_rows, step), own)
+        else:
+            for each, before in self._stateful:
+                if state_of(each) != before:
+                    text = _CHANGED_BUFFERS if isinstance(each, torch.nn.Module) else _CHANGED_GENERATOR
+                    notice(text.format(type(each).__name__))
+        return to_arrays(own), to_arrays(self._carried.get(self._all_rows))
+
+    def restore(self, step: int, saved: tuple[Leaves, Leaves]) -> None:
+        self._roots.write((slice(None), step), saved[0])
+        self._carried.put(self._all_rows, saved[1])
+
+
+_load_checks = functools.lru_cache(1)(unpickle)
+
+
+def _guarded(policy: Policy, envs: range) -> Policy:
+    """Return `policy` with autograd off, which the envs beside it may need, and with its errors named."""
+    # Making this context costs several times as much as entering it again.
+    with (no_grad := torch.set_grad_enabled(False)):
+        pass
+
+    def call(batch: Any) -> Any:
+        try:
+            with no_grad:
+                return policy(batch)
+        except (Exception, SystemExit) as error:
+            raise _failure("raised", error, envs) from error
+
+    return call
+
+
+def _failure(what: str, error: BaseException, envs: range) -> EnvPoolError:
+    frames = error.__traceback__ and error.__traceback__.tb_next
+    text = "".join(traceback.format_exception(type(error), error, frames))
+    where = f"in the worker of {numbered('env', envs)}"
+    return EnvPoolError(plain(f"The policy {what} {where}:\n{text}The pool is still usable."), envs)
+
+
+def to_arrays(leaves: Leaves) -> Leaves:
+    """Return leaves on the CPU, and as arrays where NumPy has their dtype, since those pickle far faster."""
+    return {
+        key: leaf
+        if type(leaf) is np.ndarray
+        else leaf.cpu()
+        if leaf.dtype is torch.bfloat16
+        else leaf.numpy(force=True)
+        for key, leaf in leaves.items()
+    }

@@ -1,0 +1,183 @@
+"""Storage by row for leaves that the caller chooses, whose keys, dtypes and devices no schema fixes."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import numpy as np
+import torch
+
+from envpool_svc.engine.inputs import bad_input
+from envpool_svc.pool.tensors._copies import NUMPY_DTYPES
+from envpool_svc.pool.tensors._device import upload
+from envpool_svc.pool.tensors._tensordicts import FlatKey, Leaves, flat_key, own_objects, path
+from envpool_svc.protocol import Rows, Table, name
+from envpool_svc.specs.internal import value_text
+
+Index = tuple[Any, ...]
+
+# Some releases of torch cannot index these, so they are stored through a view.
+_VIEWS = {torch.uint16: torch.int16, torch.uint32: torch.int32, torch.uint64: torch.int64} | dict.fromkeys(
+    (torch.float8_e4m3fn, torch.float8_e4m3fnuz, torch.float8_e5m2, torch.float8_e5m2fnuz), torch.uint8
+)
+
+
+class LeafStore:
+    """Columns with the leading dimensions `shape`. Each starts as zeros when its key is first written.
+
+    On the CPU they are NumPy arrays, whose indexing costs a fraction of torch's. A key whose first
+    value fits its array in `homes` gets that as its column.
+    """
+
+    def __init__(self, shape: tuple[int, ...], homes: Mapping[FlatKey, np.ndarray] = {}) -> None:
+        self.columns: dict[FlatKey, Any] = {}
+        self._shape, self._homes = shape, homes
+        self._checked: dict[FlatKey, object] = {}  # The dtype and shape of each key's last plain array.
+
+    def write(self, index: Index, leaves: Leaves) -> None:
+        """Store copies of arrays or tensors, whose first dimension is the rows of `index`.
+
+        Raises:
+            SpecError: a value's shape or dtype differs from what its key had before.
+        """
+        moved: dict[torch.device, Index] = {}
+        for key, value in leaves.items():
+            if type(value) is np.ndarray and self._checked.get(key) == (value.dtype, value.shape):
+                self.columns[key][index] = value
+                continue
+            if type(value) is not np.ndarray:
+                is_native = value.is_cpu and value.dtype in NUMPY_DTYPES
+                value = value.numpy(force=True) if is_native else value.detach()
+            elif value.dtype.hasobject:
+                value = own_objects(value)
+            column: Any = self.columns.get(key)
+            if column is None:
+                home = self._homes.get(key)
+                is_home = home is not None and (home.dtype, home.shape[2:]) == (value.dtype, value.shape[1:])
+                column = self.columns[key] = home if is_home else _blank(self._shape, value)
+            if column.dtype != value.dtype or column.shape[len(self._shape) :] != value.shape[1:]:
+                expected = f"{column.dtype} {[len(value), *column.shape[len(self._shape) :]]}, as before"
+                raise bad_input(name(path(key)), expected, value_text(value))
+            if type(column) is np.ndarray:
+                column[index] = value
+                self._checked[key] = None if value.dtype.hasobject else (value.dtype, value.shape)
+            else:
+                _indexable(column)[_beside(column, index, moved)] = _indexable(value)
+
+    def grow(self, rows: int) -> None:
+        """Extend the first dimension to `rows`."""
+        kept, self._shape = self._shape[0], (rows, *self._shape[1:])
+        for key, column in self.columns.items():
+            self.columns[key] = _blank((rows,), column)
+            self.columns[key][:kept] = column
+
+    def clear(self, key: FlatKey, index: Index) -> None:
+        """Put some rows of a column back to zeros."""
+        column = _indexable(self.columns[key])
+        if type(column) is np.ndarray:
+            column[index] = None if column.dtype == object else 0
+        else:
+            # torch would wait for the device while it sent a plain 0 there.
+            column[_beside(column, index, {})] = column.new_zeros(())
+
+    def read(self, index: Index, keys: Iterable[FlatKey]) -> Leaves:
+        """Return copies of some rows. `index` must hold an array."""
+        leaves, moved = {}, dict[torch.device, Index]()
+        for key in keys:
+            column = self.columns[key]
+            if type(column) is not np.ndarray:
+                leaves[key] = _indexable(column)[_beside(column, index, moved)].view(column.dtype)
+            else:
+                rows = column.take(index[0], 0) if len(index) == 1 else column[index]
+                leaves[key] = own_objects(rows) if column.dtype.hasobject else torch.from_numpy(rows)
+        return leaves
+
+    def leaves(self) -> Leaves:
+        """Return the whole columns, with no copy."""
+        return {
+            key: torch.from_numpy(column) if type(column) is np.ndarray and column.dtype != object else column
+            for key, column in self.columns.items()
+        }
+
+
+class Held:
+    """Leaves with one row per env. Unless `sparse`, only rows that have been put may be got."""
+
+    def __init__(self, num_envs: int, sparse: bool = False) -> None:
+        self._sparse = sparse
+        self._num_envs = num_envs
+        self.forget()
+
+    def forget(self) -> None:
+        """Drop every row, and with them the keys' shapes and dtypes."""
+        self._store = LeafStore((self._num_envs,))
+        self.keys = self._store.columns.keys()
+        self._present: dict[FlatKey, np.ndarray] = {}  # Only for keys that some write lacked.
+
+    def grow(self, rows: int) -> None:
+        """Make room for `rows` rows. The new ones have not been put."""
+        added, self._num_envs = rows - self._num_envs, rows
+        self._store.grow(rows)
+        self._present = {key: np.pad(present, (0, added)) for key, present in self._present.items()}
+
+    def drop(self, rows: Rows) -> None:
+        """Drop some rows, or all."""
+        if rows is None:
+            self.forget()
+        else:
+            self.put(rows, {})
+
+    def put(self, rows: np.ndarray, leaves: Leaves) -> None:
+        """Replace some rows."""
+        store = self._store
+        if (store.columns or self._sparse) and store.columns.keys() != leaves.keys():
+            for key in store.columns.keys() ^ leaves.keys():
+                self._present.setdefault(key, np.full(self._num_envs, key in store.columns))
+        store.write((rows,), leaves)
+        for key, present in self._present.items():
+            present[rows] = key in leaves
+            if key not in leaves and key in store.columns:
+                store.clear(key, (rows,))
+
+    def get(self, rows: np.ndarray) -> Leaves:
+        """Return some rows. A key that only some of them had is zero in the others."""
+        present = self._present
+        keys = [key for key in self._store.columns if key not in present or present[key][rows].any()]
+        return self._store.read((rows,), keys)
+
+
+def as_leaves(table: Table, device: torch.device) -> Leaves:
+    """Return the columns of a table that is the caller's to keep. On the CPU, no array is copied."""
+    return {
+        flat_key(key): own_objects(column) if column.dtype.hasobject else torch.from_numpy(column).to(device)
+        for key, column in table.items()
+    }
+
+
+def _blank(lead: tuple[int, ...], like: Any) -> Any:
+    shape = (*lead, *like.shape[1:])
+    if type(like) is not np.ndarray:
+        # A tensor that is made in inference mode cannot be written to outside it.
+        with torch.inference_mode(False):
+            return torch.zeros(shape, dtype=like.dtype, device=like.device)
+    return np.empty(shape, object) if like.dtype.hasobject else np.zeros(shape, like.dtype)
+
+
+def _beside(column: torch.Tensor, index: Index, moved: dict[torch.device, Index]) -> Index:
+    """Return `index` with its arrays on the column's device. `moved` keeps it for the other columns.
+
+    torch would send a NumPy index to the device itself, but would wait for the device at each use.
+    """
+    if (device := column.device) not in moved:
+        moved[device] = tuple(
+            upload(torch.from_numpy(part.copy()), device) if type(part) is np.ndarray else part
+            for part in index
+        )
+    return moved[device]
+
+
+def _indexable(value: Any) -> Any:
+    if type(value) is np.ndarray or value.dtype not in _VIEWS:
+        return value
+    return value.view(_VIEWS[value.dtype])

@@ -1,0 +1,1 @@
+"""What a child process gets of its parent. Nothing here is public."""

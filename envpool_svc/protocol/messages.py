@@ -1,0 +1,295 @@
+"""What the side channel carries.
+
+Users' objects travel inside these as bytes from `pack`, so a value that cannot be pickled or
+unpickled fails by itself, and never takes the message around it along.
+"""
+
+from __future__ import annotations
+
+import io
+import pickle
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from envpool_svc.errors import Problem
+from envpool_svc.protocol import limits
+from envpool_svc.protocol.pickler import Pickler
+
+if TYPE_CHECKING:
+    from envpool_svc.protocol._address import Address
+    from envpool_svc.protocol._layout import Key
+
+
+def pack(value: object) -> bytes:
+    """Pickle a user's value for the side channel."""
+    # Lambdas and classes from `__main__` need cloudpickle, which costs more than a short string does.
+    if type(value) is str:
+        data = pickle.dumps(value)
+    else:
+        Pickler(file := io.BytesIO()).dump(value)
+        data = file.getvalue()
+    limits.require("bytes in one side-channel message", len(data), limits.MESSAGE_BYTES)
+    return data
+
+
+class Timeouts(NamedTuple):
+    """The seconds that one env's factory, and its other calls, may take."""
+
+    start: float | None = None
+    step: float | None = None
+
+
+class Recipe(NamedTuple):
+    """All that a worker needs before it can build its envs."""
+
+    envs: range  # The envs whose rows the segment holds.
+    factories: list[bytes]
+    kwargs: list[bytes]
+    choices: dict[int, tuple[int, int]]  # For each env or batch, its place in `factories` and in `kwargs`.
+    worker_init: bytes | None
+    registrations: Any
+    script: bytes  # The state of the caller's process that envs may read.
+    imports: Sequence[str] = ()
+    concurrent: Timeouts | None = None  # Given if envs wait side by side. The worker then times each.
+    batched: bool = False
+
+
+# Requests from the parent. A worker answers each of these with DONE.
+
+
+class Build(NamedTuple):
+    envs: range
+    entropy: tuple[int, ...] | None  # Seeds the worker's global generators.
+    records: Address | None = None  # The file for the records of `record_crashes`.
+
+
+class Attach(NamedTuple):
+    layout: bytes
+    check_bounds: bool
+
+
+class Collect(NamedTuple):
+    """Makes the next step a whole rollout."""
+
+    serial: int
+    job: Address | bytes  # A Job, in a block. For workers on other machines, it is the bytes of that.
+    size: int  # The bytes of the rollout's table, which has a row for every env of the pool.
+    block: Address | None = None  # Where that table lies. On a cluster, each host fills this in.
+    reusable: tuple[int, ...] = ()  # The inodes of the blocks that are worth keeping mapped.
+
+
+class Settings(NamedTuple):
+    """Answered with `Settled`, which marks the point where all earlier commands are over."""
+
+    serial: int = 0
+    whole_infos: bool = False
+    spans: bool = False
+    collect: Collect | None = None
+
+
+class Reset(NamedTuple):
+    """`seeds` and `options` have one entry per env, or one for a whole batch."""
+
+    envs: Sequence[int]
+    seeds: list[int | None]
+    options: list[bytes]
+    entropy: tuple[int, ...] | None
+
+
+class NoOptions(dict[str, Any]):
+    """In the place of reset options, has `reset` called without that keyword, as Stable-Baselines3 does."""
+
+
+class Actions(NamedTuple):
+    """The next step's actions, one per env of the worker, which it takes in the place of the table's."""
+
+    actions: bytes
+
+
+class Call(NamedTuple):
+    """Runs `function(env, *arguments)` on each env, and answers with the results."""
+
+    envs: Sequence[int]
+    function: bytes
+    arguments: list[bytes]
+    label: str
+    attribute: str = ""  # What a `set_attr` sets. An env that has answered gets it again after a restart.
+
+
+class Infos(NamedTuple):
+    envs: Sequence[int]
+    final: bool
+
+
+class SaveRows(NamedTuple):
+    """Answers with what the worker keeps about each env, beside the env and its row."""
+
+    envs: Sequence[int]
+
+
+class LoadRows(NamedTuple):
+    """Takes that back for each env, together with its row."""
+
+    envs: Sequence[int]
+    saved: list[bytes]
+
+
+class Instead(NamedTuple):
+    """Requests, each for one env, that are carried out in the place of that env's next step."""
+
+    requests: list[Reset | Call]
+
+
+class Revive(NamedTuple):
+    """Makes envs usable after a fault. The next step of each is marked as lost."""
+
+    envs: Sequence[int]
+    rebuild: bool
+    seeds: list[int | None]  # An env with None is not reset.
+    attributes: list[list[bytes]]  # The arguments of each `set_attr` so far.
+    rows: dict[Key, Any]  # Their last good rows, which replace any half-written ones.
+
+
+class Close(NamedTuple):
+    pass
+
+
+# In both directions.
+
+
+class Objects(NamedTuple):
+    """Values for columns outside the segment, as key, env and pickle.
+
+    No bytes stand for None. A key of None copies the env's state to its final columns.
+    """
+
+    writes: list[tuple[Key | None, int, bytes]]
+
+
+# From a worker.
+
+
+class Started(NamedTuple):
+    pid: int
+
+
+class Stepped(NamedTuple):
+    """These envs, or all of the worker's, have stepped. An env whose step failed is not among them."""
+
+    envs: Sequence[int] | None
+    when: float
+
+
+class Settled(NamedTuple):
+    serial: int
+
+
+class Described(NamedTuple):
+    env: int
+    description: bytes
+
+
+class Answer(NamedTuple):
+    env: int
+    value: bytes
+    in_step: bool = False  # Whether the call took the place of a step.
+
+
+class Stuck(NamedTuple):
+    """An env has outlasted `setting`, and only the end of its worker can stop it."""
+
+    env: int
+    phase: str
+    setting: str
+    stack: str
+
+
+class InfoKeys(NamedTuple):
+    names: list[str]
+
+
+class Span(NamedTuple):
+    """When a worker was busy with one command, by its machine's `perf_counter`."""
+
+    name: str
+    start: float
+    end: float
+    envs: int
+
+
+class Caught:
+    """An exception with its frames. In another process it arrives as its pickle, or as no bytes at all."""
+
+    def __init__(self, error: BaseException) -> None:
+        self.error = error
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        try:
+            return bytes, (pack(self.error),)
+        except Exception:
+            return bytes, ()
+
+
+class Collected(NamedTuple):
+    """A worker's part of a rollout, as a pickled Result, or else why its policy has failed."""
+
+    result: bytes
+    error: Caught | bytes = b""
+    cause: Caught | bytes = b""
+
+
+class Raised(NamedTuple):
+    """An env, its factory or a call on it raised."""
+
+    env: int
+    doing: str
+    summary: str
+    traceback: str
+    exception: Caught | bytes
+    hint: str
+    in_step: bool = False  # Whether it belongs to a step, and not to a request.
+    after_step: bool = False  # Whether that step is complete, and only its automatic reset has failed.
+    moment: str = ""  # The step, the episode and the seed, which the parent fills in.
+    origin: str = ""  # The exception's class, and the line that raised it.
+    crash: Any = None  # What `record_crashes` has kept, which the parent fills in.
+
+
+class Refused(NamedTuple):
+    """An env returned a value that does not fit its spec."""
+
+    env: int
+    problems: list[Problem]
+    hint: str
+    in_step: bool = False  # These four are as in Raised.
+    after_step: bool = False
+    moment: str = ""
+    crash: Any = None
+
+
+class Warned(NamedTuple):
+    """A warning, and how often it occurred since the last report."""
+
+    categories: tuple[tuple[str, str], ...]  # Module and name of its class, then of each base.
+    message: str
+    filename: str
+    lineno: int
+    module: str
+    group: tuple[str, ...]  # Equal for warnings that count as the same.
+    times: int
+    twin: str = ""  # If set, it counts only once two workers have sent the same here.
+
+
+class Logged(NamedTuple):
+    """A log record, for the handlers of one of the caller's loggers."""
+
+    logger: str
+    record: dict[str, Any]
+    handled_by: tuple[str, ...]  # The worker's own handlers on that logger.
+    has_own_level: bool  # Whether the level that let it through was set in the worker.
+
+
+# From the fork server.
+
+
+class Exited(NamedTuple):
+    status: int  # An exit code, or a negated signal number.

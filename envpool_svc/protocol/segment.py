@@ -1,0 +1,64 @@
+"""The shared segment: the signals, each worker's status, the tickets, and then the table."""
+
+from __future__ import annotations
+
+import ctypes
+import io
+import mmap
+import os
+import sys
+import tempfile
+
+from envpool_svc.protocol import signals
+from envpool_svc.protocol._layout import aligned
+from envpool_svc.protocol._tickets import Tickets
+
+# A worker's status is one cache line of float64, on which it shows what it is doing.
+# From FRAMES on, it holds the request of `frames`.
+PHASE, ENV, SINCE, FRAMES = range(4)
+IDLE, IMPORT, FACTORY, RESET, STEP, CALL, CLOSE, EXIT, POLICY = range(9)
+PHASE_NAMES = ("idle", "import", "factory", "reset", "step", "call", "close", "exit", "policy")
+STATUS_BYTES = 64
+
+_MFD_CLOEXEC = 1
+libc = ctypes.CDLL(None, use_errno=True)
+
+
+def anonymous_file() -> io.FileIO:
+    """Return a file with no name, which goes away with the last process that holds it."""
+    if sys.platform != "linux":
+        return tempfile.TemporaryFile(buffering=0)
+    # Through libc, since conda's builds of Python lack `os.memfd_create`.
+    try:
+        return io.FileIO(libc.memfd_create(b"envpool-svc", _MFD_CLOEXEC), "r+")
+    except ValueError:  # The call has returned -1.
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno())) from None
+
+
+def tickets_offset(workers: int) -> int:
+    """Return where the tickets start, which is after the signals and each worker's status."""
+    return aligned(signals.size(workers) + workers * STATUS_BYTES, mmap.ALLOCATIONGRANULARITY)
+
+
+def table_offset(workers: int, envs: range) -> int:
+    """Return where the table starts, which is after the tickets."""
+    return tickets_offset(workers) + Tickets.size(envs)
+
+
+def map_statuses(fd: int, workers: int) -> list[memoryview[float]]:
+    """Map the statuses of the first `workers` workers."""
+    memory = map_range(fd, 0, tickets_offset(workers))[signals.size(workers) :]
+    return [memory[slot * STATUS_BYTES : (slot + 1) * STATUS_BYTES].cast("d") for slot in range(workers)]
+
+
+def map_range(fd: int, offset: int, size: int) -> memoryview:
+    """Map part of the segment. It is unmapped when the last view of it goes."""
+    return memoryview(mmap.mmap(fd, size, offset=offset))
+
+
+def grow(fd: int, size: int) -> None:
+    """Extend the segment to `size` bytes."""
+    os.ftruncate(fd, size)
+    if hasattr(os, "posix_fallocate"):
+        # Take the pages now: a file system that is full gives an OSError here, but a SIGBUS at a later write.
+        os.posix_fallocate(fd, 0, size)

@@ -1,0 +1,191 @@
+"""Moves values between envs and columns, through functions that are compiled once for the layout."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from envpool_svc.protocol import Key, Table, name, presence
+from envpool_svc.protocol.messages import Warned
+from envpool_svc.runner.stepping._outbox import Outbox
+from envpool_svc.specs import Categorical, Composite, NonTensor, Spec
+from envpool_svc.specs.internal import (
+    Mismatch,
+    check_values,
+    children,
+    conform,
+    conform_reward,
+    is_tuple,
+    leaves,
+    split,
+)
+
+Write = Callable[[Any, Any], None]
+"""Checks a value and stores it in a row. It raises Mismatch, with the value's whole key as its path."""
+
+
+class Writers:
+    """Compiles writers for a worker's rows. Each takes one spec per row, since envs may differ in bounds."""
+
+    def __init__(self, table: Table, check_bounds: bool, outbox: Outbox) -> None:
+        self._table, self._check_bounds, self._outbox = table, check_bounds, outbox
+        self._check_array_bounds = check_bounds
+        self._narrowed: set[Key] = set()
+
+    def without_array_bounds(self) -> Writers:
+        """Return writers that leave the bounds of arrays, but not the spaces of objects, to the caller."""
+        writers = copy.copy(self)
+        writers._check_array_bounds = False
+        return writers
+
+    def tree(self, key: Key, spec: Spec, own: Sequence[Any], *, reward: bool = False) -> Write:
+        """Return the writer of a value of `spec`, nested or not."""
+        if isinstance(spec, Composite):
+            return self._composite(key, spec, own, reward)
+        if isinstance(spec, NonTensor):
+            return self._object(key, own)
+        return self._array(key, spec, own, reward and self._table[key].dtype == np.float64)
+
+    def infos(self, declared: Composite, own: Sequence[Composite]) -> Write | None:
+        """Return the writer of an info dict's declared keys, if any. An absent key, or None, is zeroed."""
+        parts = []
+        for key, spec in declared.items():
+            write = self.tree(("info", key), spec, [specs.get(key, spec) for specs in own])
+            paths = [(("info", key, *path), isinstance(leaf, NonTensor)) for path, leaf in leaves(spec)]
+            parts.append((key, write, self._table[presence(key)], paths))
+
+        def write_infos(row: int, info: dict[str, Any]) -> None:
+            for key, write, present, paths in parts:
+                value = info_value(info, key) if "/" in key else info.get(key)
+                if value is not None:
+                    write(row, value)
+                else:
+                    for path, is_object in paths:
+                        if is_object:
+                            self._outbox.put(path, row, None)
+                        else:
+                            self._table[path][row] = 0
+                present[row] = value is not None
+
+        return write_infos if parts else None
+
+    def _composite(self, key: Key, spec: Composite, own: Sequence[Any], reward: bool) -> Write:
+        parts = [
+            (native, self.tree((*key, child), part, [specs[child] for specs in own], reward=reward))
+            for child, native, part in children(spec)
+        ]
+        natives = {native for native, _ in parts}
+        as_tuple = is_tuple(spec)
+
+        def write(row: int, value: Any) -> None:
+            if as_tuple:
+                regular = type(value) is tuple and len(value) == len(parts)
+            else:
+                regular = type(value) is dict and value.keys() == natives
+            if not regular:
+                try:
+                    split(spec, value)
+                except Mismatch as mismatch:
+                    raise _at(key, mismatch) from None
+            for native, write_part in parts:
+                write_part(row, value[native])
+
+        return write
+
+    def _array(self, key: Key, spec: Spec, own: Sequence[Spec], as_reward: bool) -> Write:
+        column, shape, ndarray = self._table[key], spec.shape, np.ndarray
+        dtype = column.dtype
+
+        def write_converted(row: int, value: Any) -> None:
+            try:
+                array, narrowed = (conform_reward(spec, value), False) if as_reward else conform(spec, value)
+                if self._check_array_bounds:
+                    check_values(own[row], array)
+            except Mismatch as mismatch:
+                raise _at(key, mismatch) from None
+            if narrowed and key not in self._narrowed:
+                self._report_narrowing(key, value.dtype, dtype)
+            column[row] = array
+
+        def write(row: int, value: Any) -> None:
+            if type(value) is ndarray and value.dtype is dtype and value.shape == shape:
+                column[row] = value
+            else:
+                write_converted(row, value)
+
+        return write_converted if self._check_array_bounds else write
+
+    def _object(self, key: Key, own: Sequence[Spec]) -> Write:
+        def write(row: int, value: Any) -> None:
+            if self._check_bounds:
+                try:
+                    check_values(own[row], conform(own[row], value)[0])
+                except Mismatch as mismatch:
+                    raise _at(key, mismatch) from None
+            self._outbox.put(key, row, value)
+
+        return write
+
+    def _report_narrowing(self, key: Key, found: object, declared: object) -> None:
+        self._narrowed.add(key)
+        text = (
+            f"An env returned {found} for {name(key)!r}, which is declared {declared}, so it is rounded. "
+            "Return the declared dtype, or change the space."
+        )
+        self._outbox.emit(Warned((("builtins", "UserWarning"),), text, __file__, 1, __name__, (text,), 1))
+
+
+def info_value(info: Any, key: str) -> Any:
+    """Return the value under `key`, or None. Where no key has that very name, slashes lead into dicts."""
+    if not isinstance(info, Mapping):
+        return None
+    if key in info:
+        return info[key]
+    # A name on the way may hold a slash of its own.
+    cuts = (at for at, character in enumerate(key) if character == "/")
+    found = (info_value(info.get(key[:at]), key[at + 1 :]) for at in cuts)
+    return next((value for value in found if value is not None), None)
+
+
+def is_read_in_place(spec: Spec) -> bool:
+    """Whether indexing the column of such actions gives the object itself, or an immutable scalar."""
+    return isinstance(spec, NonTensor) or (isinstance(spec, Categorical) and not spec.shape)
+
+
+def action_reader(key: Key, spec: Spec, table: Table) -> Callable[[Sequence[int]], Any]:
+    """Return a function from rows to their actions, which is indexed by row.
+
+    The actions have the types that Gymnasium's vector envs pass, and an env may keep or change them.
+    """
+    if isinstance(spec, Composite):
+        natives = [native for _, native, _ in children(spec)]
+        parts = [action_reader((*key, child), part, table) for child, _, part in children(spec)]
+        as_tuple = is_tuple(spec)
+
+        def read_nested(rows: Sequence[int]) -> dict[int, Any]:
+            batches = [read(rows) for read in parts]
+            values = {row: tuple(batch[row] for batch in batches) for row in rows}
+            if as_tuple:
+                return values
+            return {row: dict(zip(natives, value, strict=True)) for row, value in values.items()}
+
+        return read_nested
+
+    column = table[key]
+    if is_read_in_place(spec):
+        return lambda rows: column
+
+    def read(rows: Sequence[int]) -> Any:
+        if len(rows) == len(column) and spec.shape:
+            return column.copy()
+        return {row: column[row, ...].copy() for row in rows}
+
+    return read
+
+
+def _at(key: Key, mismatch: Mismatch) -> Mismatch:
+    mismatch.path = (*key, *mismatch.path)
+    return mismatch

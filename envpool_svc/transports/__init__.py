@@ -1,5 +1,0 @@
-"""Where workers run: on this machine, in this process, or on Ray. Nothing here is public."""
-
-from envpool_svc.transports._base import Death, Event, Transport, Usage
-
-__all__ = ["Death", "Event", "Transport", "Usage"]

@@ -1,6 +1,0 @@
-"""Worker processes on this machine. Nothing here is public."""
-
-from envpool_svc.transports.local._transport import Local
-from envpool_svc.transports.local._tree import environment, usage
-
-__all__ = ["Local", "environment", "usage"]

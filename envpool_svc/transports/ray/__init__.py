@@ -1,8 +1,0 @@
-"""Workers on a Ray cluster. Nothing here is public.
-
-The transport itself is in `cluster`, which imports Ray.
-"""
-
-from envpool_svc.transports.ray._placement import Needs
-
-__all__ = ["Needs"]

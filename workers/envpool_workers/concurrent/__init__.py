@@ -1,5 +1,0 @@
-"""The worker's side of `concurrent=True`: envs that wait side by side. Nothing here is public."""
-
-from envpool_workers.concurrent._runner import ConcurrentRunner, Step
-
-__all__ = ["ConcurrentRunner", "Step"]

@@ -1,9 +1,0 @@
-"""Records what each env is asked to do, and replays that after a crash. Nothing here is public.
-
-The parent imports this, so it leaves out `recorder`, which imports Gymnasium.
-"""
-
-from envpool_workers.crashes._crash import Crash
-from envpool_workers.crashes._log import index_size, read_record
-
-__all__ = ["Crash", "index_size", "read_record"]
