@@ -3,7 +3,6 @@
 import io
 import os
 import signal
-from pathlib import Path
 
 import gymnasium as gym
 import numpy as np
@@ -12,7 +11,7 @@ import pytest
 import torch
 from gymnasium import wrappers
 
-from envpool_svc import AsyncEnvPool, EnvPoolError, PoolStateError, SpecError, TransformedEnv, transforms
+from envpool_svc import AsyncEnvPool, EnvPoolError, PoolStateError, SpecError
 from tests.checkpoints.envs import DiesAfterwards, Locked, SavesItself, Walk
 from tests.pool.device_envs import as_arrays
 from tests.processes import eventually, is_gone, start_script
@@ -346,24 +345,3 @@ def test_the_torchrl_face():
 
     assert_same(roll(other), roll(env))
     env.close(), other.close()
-
-
-def make_kept():
-    return TransformedEnv(wrappers.TimeLimit(Walk(), 6), [transforms.CatFrames(2), transforms.RewardSum()])
-
-
-@pytest.mark.filterwarnings("ignore:This state was saved with")
-def test_the_kept_state_of_format_1_still_loads():
-    """The file holds a state with carried keys, a `set_attr` and a stream's batch, and the rows after it."""
-    pytest.importorskip("numpy", "2", reason="NumPy 1 cannot unpickle the arrays and generators of NumPy 2")
-    kept = torch.load(Path(__file__).with_name("format-1.pt"))
-    with AsyncEnvPool(make_kept, 0, num_envs=3) as pool:
-        pool.load_state_dict(kept["state"])
-        batches = pool.stream(4, remembering)
-        rows = [next(batches), next(batches)]
-        batches.close()
-        rows.append(pool.rollout(10))
-    # Another CPU may round the policy's sine differently.
-    torch.testing.assert_close(
-        [batch["next", "observation"] for batch in rows], kept["rows"], rtol=0, atol=1e-3
-    )

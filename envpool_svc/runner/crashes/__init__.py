@@ -4,6 +4,6 @@ The parent imports this, so it leaves out `recorder`, which imports Gymnasium.
 """
 
 from envpool_svc.runner.crashes._crash import Crash
-from envpool_svc.runner.crashes._log import index_size, read_record
+from envpool_svc.runner.crashes._log import Entry, index_size, read_record
 
-__all__ = ["Crash", "index_size", "read_record"]
+__all__ = ["Crash", "Entry", "index_size", "read_record"]
