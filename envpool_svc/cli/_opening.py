@@ -7,7 +7,7 @@ from typing import Any
 
 from envpool_svc.cli._advice import install_advice
 from envpool_svc.cli._outcome import WrongCall
-from envpool_svc.cli._sources import Factory, Source
+from envpool_svc.cli._sources import Factory, Source, Wrapper
 from envpool_svc.errors import EnvPoolError
 from envpool_svc.pool import AsyncEnvPool
 from envpool_svc.protocol import limits
@@ -18,14 +18,19 @@ _SETTINGS = (
 )
 
 
-def open_pool(options: argparse.Namespace, rendering: int = 0, **overrides: Any) -> AsyncEnvPool:
-    """Return a pool with each setting that `options` has, whose first `rendering` envs can render."""
+def open_pool(
+    options: argparse.Namespace, rendering: int = 0, wrapper: Wrapper | None = None, **overrides: Any
+) -> AsyncEnvPool:
+    """Return a pool with each setting that `options` has, whose first `rendering` envs can render.
+
+    `wrapper` is applied to each single env, in its worker.
+    """
     settings = {name: getattr(options, name) for name in _SETTINGS if name in options} | overrides
     source = Source.of_env(options.env, settings["batched"])
     num_envs = settings["num_envs"] or settings["num_workers"] or 1
     limits.require("envs", num_envs, limits.ENVS)
-    factories = [Factory(source, renders=True)] * min(rendering, num_envs)
-    factories += [Factory(source)] * (num_envs - len(factories))
+    factories = [Factory(source, renders=True, wrapper=wrapper)] * min(rendering, num_envs)
+    factories += [Factory(source, wrapper=wrapper)] * (num_envs - len(factories))
     try:
         if settings["batched"]:
             settings["num_envs"] = num_envs

@@ -1,11 +1,23 @@
-"""How a command ends."""
+"""What every command shares: its progress bar, its warnings, its signals and how it ends."""
 
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator
-from dataclasses import dataclass, field
-from typing import Any
+import math
+import re
+import signal
+import sys
+import textwrap
+import time
+import warnings
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import asdict, dataclass, field
+from typing import TYPE_CHECKING, Any
+
+from envpool_svc.common import numbered, plain
+
+if TYPE_CHECKING:
+    from envpool_svc.engine.relays import WarningRecord
 
 FAILED = 1
 WRONG_CALL = 2
@@ -43,3 +55,148 @@ def refusing(flag: str) -> Iterator[None]:
         yield
     except OSError as error:
         raise WrongCall(f"{flag}: {error}") from None
+
+
+# `timeout` and other launchers deliver one request twice: to the process, and to its group.
+_ECHO_SECONDS = 1.0
+
+
+@contextlib.contextmanager
+def signals_raise() -> Iterator[None]:
+    """Make the signals raise Stopped, so that each `with` block closes what it holds."""
+    last = -math.inf
+
+    def stop(number: int, frame: object) -> None:
+        nonlocal last
+        if time.monotonic() - last > _ECHO_SECONDS:
+            last = time.monotonic()
+            raise Stopped(number)
+
+    with _handling(stop):
+        yield
+
+
+@contextlib.contextmanager
+def signals_deferred() -> Iterator[None]:
+    """Hold the signals until the block ends, so that it cannot leave a file half-written."""
+    held: list[int] = []
+    try:
+        with _handling(lambda number, frame: held.append(number)):
+            yield
+    finally:
+        if held:
+            signal.raise_signal(held[0])
+
+
+@contextlib.contextmanager
+def _handling(handler: Callable[[int, object], None]) -> Iterator[None]:
+    before = {number: signal.signal(number, handler) for number in (signal.SIGINT, signal.SIGTERM)}
+    try:
+        yield
+    finally:
+        for number, previous in before.items():
+            signal.signal(number, previous)
+
+
+Update = Callable[[str, float | None, str], None]
+"""Takes what is being done, the fraction that is finished if that is known, and a remark."""
+
+
+@contextlib.contextmanager
+def progress(doing: str) -> Iterator[Update]:
+    """Show a bar on standard error, and remove it at the end. Printed lines scroll above it."""
+    if not sys.stderr.isatty():
+        yield lambda doing, fraction, remark: None
+        return
+    from rich import progress as bars
+    from rich.console import Console
+
+    console = Console(stderr=True, markup=False, emoji=False, highlight=False, soft_wrap=True)
+    with bars.Progress(
+        bars.TextColumn("{task.description}", style="bold", markup=False),
+        bars.BarColumn(bar_width=24),
+        bars.TaskProgressColumn(),
+        bars.TextColumn("{task.fields[remark]}", markup=False),
+        bars.TimeRemainingColumn(compact=True),
+        console=console,
+        transient=True,
+        refresh_per_second=5,
+        redirect_stdout=sys.stdout.isatty(),
+    ) as bar:
+        task = bar.add_task(plain(doing), total=None, remark="")
+
+        def update(doing: str, fraction: float | None, remark: str) -> None:
+            total = None if fraction is None else 1.0
+            bar.update(task, description=plain(doing), total=total, completed=fraction or 0, remark=remark)
+
+        yield update
+
+
+_MAX_KEPT = 2048
+_MAX_SHOWN = 20
+
+
+@dataclass
+class _Group:
+    category: str
+    message: str
+    filename: str
+    lineno: int
+    count: int = 0
+    workers: list[int] = field(default_factory=list)
+
+
+class Warnings:
+    """A context manager that collects what the warning filters let through. `str()` lists it."""
+
+    def __init__(self) -> None:
+        self._groups: dict[tuple[object, ...], _Group] = {}
+        self._scope = warnings.catch_warnings()
+
+    def __enter__(self) -> Warnings:
+        self._scope.__enter__()
+        warnings.showwarning = self._collect
+        return self
+
+    def __exit__(self, *exception: Any) -> None:
+        self._scope.__exit__(*exception)
+
+    def __len__(self) -> int:
+        return len(self._groups)
+
+    def count(self, records: Iterable[WarningRecord]) -> None:
+        """Take the counts and workers from a pool, which issues each of its warnings only once.
+
+        Python hides an env's deprecations by default. They are listed unless the user has set filters.
+        """
+        for record in records:
+            place = (record.filename, record.lineno)
+            key = _key(record.message, record.category, *place)
+            if key in self._groups or not sys.warnoptions:
+                name = record.category.__name__
+                self._groups[key] = _Group(name, record.message, *place, record.count, record.workers)
+
+    def to_list(self) -> list[dict[str, Any]]:
+        """Return the groups as plain JSON."""
+        return [asdict(group) for group in self._groups.values()]
+
+    def __str__(self) -> str:
+        lines = []
+        for group in list(self._groups.values())[:_MAX_SHOWN]:
+            times = "once" if group.count == 1 else f"{group.count:,} times"
+            where = f" in {numbered('worker', group.workers)}" if group.workers else ""
+            lines.append(f"{group.category}, {times}{where}, at {group.filename}:{group.lineno}")
+            lines.append(textwrap.indent(group.message, "  "))
+        if len(self) > _MAX_SHOWN:
+            lines.append(f"{len(self) - _MAX_SHOWN} more warnings are listed with --json.")
+        return "\n".join(lines)
+
+    def _collect(self, message: Any, category: Any, filename: str, lineno: int, *_: Any, **__: Any) -> None:
+        text = plain(str(message))
+        key = _key(text, category, filename, lineno)
+        if key in self._groups or len(self) < _MAX_KEPT:
+            self._groups.setdefault(key, _Group(category.__name__, text, filename, lineno)).count += 1
+
+
+def _key(message: str, category: type, filename: str, lineno: int) -> tuple[object, ...]:
+    return category.__name__, filename, lineno, re.sub(r"-?\d[\d.]*(e[-+]?\d+)?", "#", message)

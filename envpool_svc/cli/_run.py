@@ -11,13 +11,11 @@ import time
 from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING
 
-from envpool_svc.cli import _minari, _video
+from envpool_svc.cli import _minari, _recording
 from envpool_svc.cli._opening import counted, describe, open_pool
-from envpool_svc.cli._outcome import Outcome, WrongCall, refusing
-from envpool_svc.cli._progress import Update, progress
-from envpool_svc.cli._provenance import provenance
+from envpool_svc.cli._outcome import Outcome, Update, Warnings, WrongCall, progress, refusing
+from envpool_svc.cli._recording import provenance
 from envpool_svc.cli._sources import Source
-from envpool_svc.cli._warnings import Warnings
 from envpool_svc.pool import AsyncEnvPool
 
 if TYPE_CHECKING:
@@ -47,7 +45,6 @@ def run(options: argparse.Namespace, outcome: Outcome, warnings: Warnings) -> No
         # torch takes seconds to import, so a misspelt ENV is reported before this.
         update("Loading torch", None, "")
         from envpool_svc.cli._driving import drive, drive_in_workers, load_policy
-        from envpool_svc.cli._out import saving
 
         if options.batched:
             options.steps += -options.steps % pool.num_envs
@@ -57,9 +54,9 @@ def run(options: argparse.Namespace, outcome: Outcome, warnings: Warnings) -> No
         stack.callback(_sum_up, options, pool, startup, kept, outcome)
         made = provenance(options, pool) if options.out or options.minari else {}
         # Each refusal comes before any file is touched: a repeated command must not cost the last video.
-        recorder = _video.Recorder(pool, options, kept) if options.video else None
+        recorder = _recording.Recorder(pool, options, kept) if options.video else None
         dataset = _minari.Dataset(pool, options, made, kept, outcome) if options.minari else None
-        sinks = [stack.enter_context(saving(options.out, made, kept))] if options.out else []
+        sinks = [stack.enter_context(_recording.saving(options.out, made, kept))] if options.out else []
         if dataset:
             sinks.append(stack.enter_context(dataset).add)
         watch = dataset.episodes.see_inputs if dataset else None
@@ -103,7 +100,7 @@ def _require_possible(options: argparse.Namespace) -> None:
     if options.minari is not None:
         _minari.require_new(options.minari)
     if options.video:
-        _video.require_writable(options.video)
+        _recording.require_writable(options.video)
     paths = {f"--{name}": getattr(options, name) for name in ("out", "video", "trace")}
     for first, second in itertools.combinations([flag for flag, path in paths.items() if path], 2):
         if os.path.realpath(paths[first]) == os.path.realpath(paths[second]):

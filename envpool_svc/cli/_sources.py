@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import difflib
 import functools
 import glob
 import importlib
@@ -20,12 +21,15 @@ from typing import Any
 
 from envpool_svc.cli._advice import install_advice, user_traceback
 from envpool_svc.cli._arguments import expand_home
-from envpool_svc.cli._ids import is_registered, package_of, register_known_packages, suggest_id
 from envpool_svc.cli._outcome import Failure, WrongCall
 from envpool_svc.common import suggestion
 from envpool_svc.process.registry import make_batch
 
 _ATTRIBUTE = re.compile(r"[^\W\d]\w*(\.[^\W\d]\w*)*")
+# Ids that exist only once their package has been imported.
+_REGISTERED_BY = {r"ALE/|\w+NoFrameskip-v": "ale_py", "MiniGrid-|BabyAI-": "minigrid"}
+
+Wrapper = Callable[[Any], Any]
 
 
 @dataclass(frozen=True)
@@ -59,7 +63,7 @@ class Source:
         if module:
             _look_in(os.getcwd())
             return cls(text)
-        package = package_of(text)
+        package = next((package for start, package in _REGISTERED_BY.items() if re.match(start, text)), None)
         return cls(f"{package}:{text}" if package else text)
 
     @classmethod
@@ -90,7 +94,7 @@ class Source:
         for part in self.name.split("."):
             if not hasattr(found, part):
                 # An id needs no version, and then it looks like an attribute.
-                if is_registered(self.name):
+                if _is_registered(self.name):
                     return from_id
                 near = suggestion(part, (name for name in dir(found) if not name.startswith("__")))
                 raise WrongCall(f"{self.module} has no {self.name!r}.{near}")
@@ -122,8 +126,8 @@ class Factory:
     The fork server unpickles factories, so the env's module is imported once, and workers share it.
     """
 
-    def __init__(self, source: Source, renders: bool = False) -> None:
-        self._arguments = (source, renders)
+    def __init__(self, source: Source, renders: bool = False, wrapper: Wrapper | None = None) -> None:
+        self._arguments = (source, renders, wrapper)
 
     def __call__(self, env_index: int, **kwargs: Any) -> Any:
         """Build the env here, for `num_workers=0`."""
@@ -140,12 +144,15 @@ def build(factory: Callable[..., Any], env_index: int, kwargs: dict[str, Any]) -
     return factory(**kwargs)
 
 
-def _load_factory(source: Source, renders: bool) -> Callable[..., Any]:
+def _load_factory(source: Source, renders: bool, wrapper: Wrapper | None = None) -> Callable[..., Any]:
+    # The programs that `--record-crashes` has written name this function and Source.
     factory = source.load()
     parameters = _parameters(factory)
     open_ended = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
     if renders and (open_ended or "render_mode" in parameters):
-        return functools.partial(factory, render_mode="rgb_array")
+        factory = functools.partial(factory, render_mode="rgb_array")
+    if wrapper:
+        return lambda env_index, **kwargs: wrapper(build(factory, env_index, kwargs))
     return factory
 
 
@@ -204,14 +211,45 @@ def _make(env_id: str, batched: bool, /, **kwargs: Any) -> Any:
     module, _, name = env_id.rpartition(":")
     if module:
         _import(module)
-    if not is_registered(name):
-        register_known_packages()
-    if not is_registered(name):
+    if not _is_registered(name):
+        for package in _REGISTERED_BY.values():
+            with contextlib.suppress(ImportError):
+                importlib.import_module(package)
+    if not _is_registered(name):
         raise WrongCall(
-            f"There is no env {name!r}.{suggest_id(name)}\n"
+            f"There is no env {name!r}.{_suggest_id(name)}\n"
             "ENV is a Gymnasium id, package:ID, package.module:factory or file.py:factory."
         )
     try:
         return make_batch(name, **kwargs) if batched else gymnasium.make(name, **kwargs)
     except (gymnasium.error.DependencyNotInstalled, ModuleNotFoundError) as error:
         raise WrongCall(f"{name} cannot be built. {install_advice(error) or error}") from None
+
+
+def _is_registered(env_id: str) -> bool:
+    """Say whether Gymnasium knows this id. It takes one without a version for the latest."""
+    known = getattr(sys.modules.get("gymnasium"), "registry", ())
+    return bool(env_id) and any(env_id in (each, each.rpartition("-v")[0]) for each in known)
+
+
+def _suggest_id(env_id: str) -> str:
+    """Return ` Did you mean 'ID'?`, or nothing if no registered id is near."""
+    import gymnasium
+
+    namespace, _, rest = env_id.lower().rpartition("/")
+    name = re.sub(r"[-_]?v\d+$", "", rest)
+    # Only names are compared, since a shared version makes short names look alike: Pong-v5 and Ant-v5.
+    specs = list(gymnasium.registry.values())
+    nearest = difflib.get_close_matches(name, {spec.name.lower() for spec in specs}, n=1)
+    if not nearest:
+        return ""
+    best = max(
+        (spec for spec in specs if spec.name.lower() == nearest[0]),
+        key=lambda spec: (
+            (spec.namespace or "").lower() == namespace != "",
+            rest.endswith(f"v{spec.version}"),
+            spec.namespace is None,
+            spec.version or 0,
+        ),
+    )
+    return f" Did you mean {best.id!r}?"

@@ -8,7 +8,7 @@ import pytest
 from tensordict import TensorDict
 
 from envpool_svc import ReplayBuffer
-from envpool_svc.cli._episodes import Episodes
+from envpool_svc.cli._minari import Episodes
 from tests.cli.conftest import HERE, SAMPLES
 
 # Minari needs Python 3.11.
@@ -127,6 +127,16 @@ def test_a_signal_during_a_write_leaves_whole_episodes(command, monkeypatch):
     monkeypatch.setattr(h5py.Group, "create_dataset", interrupted)
     command(":Counting", *HERE, "--steps", 10, *RECORD, status=143)
     assert [len(each) for each in minari.load_dataset(ID)] == [5, 5]
+
+
+def test_datasets_of_release_ea3f080_open_and_recover_their_envs(monkeypatch, tmp_path):
+    monkeypatch.setenv("MINARI_DATASETS_PATH", str(SAMPLES.with_name("release-ea3f080")))
+    assert [len(episode) for episode in minari.load_dataset("file-v0")] == [4, 4]
+    dataset = minari.load_dataset("module-v0")
+    ((episode, about),) = zip(dataset, dataset.storage.get_episode_metadata([0]), strict=True)
+    with dataset.recover_environment() as env:
+        assert env.reset(seed=about["seed"])[0].tolist() == episode.observations[0].tolist()
+        assert [env.step(action)[1] for action in episode.actions] == [0] * 11 + [-1]
 
 
 def test_a_skipped_row_is_not_a_step():

@@ -3,7 +3,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from envpool_svc import AsyncEnvPool
-from envpool_svc.cli._search import Search, Setting, Trial
+from envpool_svc.cli._tune import Search, Setting, Trial
 from tests.cli.conftest import SAMPLES
 
 MIB = 1 << 20

@@ -1,23 +1,74 @@
-"""`--video`: records the first envs of a run, tiled."""
+"""`--out` and `--video`: keep a run's transitions, how they were made, and its frames."""
 
 from __future__ import annotations
 
 import argparse
+import contextlib
+import importlib.metadata
 import importlib.util
+import json
 import math
-from collections.abc import Iterable, Iterator
+import platform
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from envpool_svc.cli._opening import counted
-from envpool_svc.cli._outcome import Failure, WrongCall
+from envpool_svc.cli._outcome import Failure, WrongCall, refusing
 from envpool_svc.pool import AsyncEnvPool
 from envpool_svc.specs.internal import value_text
 
 if TYPE_CHECKING:
     from tensordict import TensorDict
+
+FILE_NAME = "envpool-run.json"
+_OPTIONS = ("env", "env_kwargs", "seed", "policy", "steps", "min_get", "info_keys", "max_restarts", "device")
+
+
+def provenance(options: argparse.Namespace, pool: AsyncEnvPool) -> dict[str, Any]:
+    """Return the options that decide a run's data, and the versions of Python and its packages, as JSON."""
+    # All packages, because those that an env imports are seen only in its worker.
+    found = [each.metadata for each in importlib.metadata.distributions()]
+    # Reversed, since of two installed copies Python imports the first.
+    versions = {each["Name"].lower(): each["Version"] for each in reversed(found) if "Name" in each}
+    return {name: getattr(options, name) for name in _OPTIONS} | {
+        "num_envs": pool.num_envs,
+        "num_workers": pool.num_workers,
+        "versions": {"python": platform.python_version(), **dict(sorted(versions.items()))},
+    }
+
+
+@contextlib.contextmanager
+def saving(path: Path, provenance: dict[str, Any], kept: list[str]) -> Iterator[Callable[[TensorDict], None]]:
+    """Yield the function that saves a batch of transitions. At the end, say in `kept` what was saved."""
+    from envpool_svc.replay.internal import RunWriter, remove
+
+    with refusing("--out"):
+        is_new = not path.exists()
+        writer = RunWriter(path)
+
+    def save(transitions: TensorDict) -> None:
+        try:
+            writer.append(transitions)
+        except TypeError as error:
+            raise Failure(f"--out: {error}") from error
+
+    try:
+        with writer:
+            (writer.path / FILE_NAME).write_text(json.dumps(provenance, indent=1) + "\n")
+            yield save
+    finally:
+        if writer.rows:
+            kept.append(f"{counted(writer.rows, 'transition')} in {path}")
+        else:
+            # An empty run would refuse the next attempt.
+            remove(writer.path)
+            (writer.path / FILE_NAME).unlink(missing_ok=True)
+            if is_new and not any(writer.path.iterdir()):
+                writer.path.rmdir()
+
 
 _NEEDS = {".mp4": ("imageio", "imageio_ffmpeg"), ".gif": ("imageio",)}
 _DEFAULT_FPS = 30
