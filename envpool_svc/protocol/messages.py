@@ -140,6 +140,12 @@ class Instead(NamedTuple):
     requests: list[Reset | Call]
 
 
+class Abandon(NamedTuple):
+    """Nobody wants the result of these envs' last steps. A concurrent worker cancels their `async` calls."""
+
+    envs: Sequence[int]
+
+
 class Revive(NamedTuple):
     """Makes envs usable after a fault. The next step of each is marked as lost."""
 

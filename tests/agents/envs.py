@@ -6,6 +6,7 @@ import os
 import threading
 import time
 from pathlib import Path
+from signal import SIG_DFL, SIGALRM, SIGTERM, signal
 
 
 def wait_for(path):
@@ -37,6 +38,9 @@ class Agent:
         match order:
             case "raise":
                 raise ValueError("the tool broke")
+            case "alarm" | "sigterm":
+                with contextlib.suppress(ValueError):
+                    signal(SIGALRM if order == "alarm" else SIGTERM, SIG_DFL)
             case "exit":
                 os._exit(3)
             case "hang":

@@ -1,7 +1,10 @@
+import _signal
+import asyncio
 import contextlib
 import os
 import signal
 import threading
+import time
 
 import gymnasium
 import pytest
@@ -145,3 +148,53 @@ def test_a_crash_is_recorded_for_a_plain_env_and_refused_for_an_async_one():
         caught.value.reproduce()
     with pytest.raises(EnvError, match="record_crashes cannot replay"):
         AsyncEnvPool(AsyncAgent, 0, concurrent=True, record_crashes=True)
+
+
+class Fragile(AsyncAgent):
+    """Its `reset` arranges what its option says for a moment later, when no call is under way."""
+
+    async def reset(self, *, seed=None, options=None):
+        loop, task, self.struck = asyncio.get_running_loop(), asyncio.current_task(), 0
+
+        def strike(times):
+            for each in asyncio.all_tasks() if options["all"] else [task]:
+                each.cancel()
+            self.struck += 1
+            if times > 1:
+                loop.call_soon(strike, times - 1)
+
+        if options:
+            loop.call_later(0.01, strike, options["times"])
+        return await super().reset(options={})
+
+
+def test_an_env_whose_task_is_cancelled_between_calls_fails_and_can_be_reset():
+    with AsyncEnvPool(Fragile, 0, concurrent=True) as pool:
+        for times, everyone in [(1, False), (5, False), (3, True)]:
+            pool.reset(options={"times": times, "all": everyone})
+            while pool.get_attr("struck") != [times]:
+                time.sleep(0.005)
+            for call in (lambda: pool.call("pause", "x"), lambda: pool.step(["a"])):
+                with pytest.raises(EnvError, match="cancelled between two of its calls"):
+                    call()
+            pool.reset(options={})
+            assert list(pool.step(["a"])["next", "observation"]) == ["a"]
+
+
+@pytest.mark.parametrize("num_workers", [0, 1])
+def test_a_grader_whose_alarm_cannot_be_set_is_an_error_and_never_a_score(num_workers):
+    before = _signal.signal
+    with AsyncEnvPool([Agent, AsyncAgent], num_workers, concurrent=True) as pool:
+        for env in range(2):
+            pool.reset(options={})
+            step = {"action": ["alarm"], "env_index": [env]}
+            if env and num_workers:
+                # A worker's event loop is on its main thread.
+                assert list(pool.step(step)["next", "observation"]) == ["alarm"]
+                continue
+            with pytest.raises(EnvError, match="timer's signal"):
+                pool.step(step)
+        with pytest.raises(EnvError, match="timer's signal"):
+            pool.call("obey", "alarm", env_indices=0)
+        assert pool.call("obey", "sigterm") == ["sigterm"] * 2
+    assert _signal.signal is before

@@ -11,7 +11,7 @@ from typing import Any
 from envpool_svc.process import system
 from envpool_svc.protocol import wire
 from envpool_svc.protocol.messages import Stepped
-from envpool_svc.runner.concurrent import ConcurrentRunner, Step
+from envpool_svc.runner.concurrent import ConcurrentRunner, StepCommand
 from envpool_workers._process import Process
 from envpool_workers._scheduling import yield_on_waking
 
@@ -43,18 +43,17 @@ async def _listen(process: Process, commands: int, make_runner: Callable[[Emit],
 
     def read() -> None:
         if not (data := os.read(commands, wire.READ_SIZE)):
-            runner.closed.set()
+            runner.stop()
         runner.submit(
             [
-                pickle.loads(payload) if kind == wire.MESSAGE else Step(kind, wire.envs_to_step(payload))
+                pickle.loads(payload)
+                if kind == wire.MESSAGE
+                else StepCommand(kind, wire.envs_to_step(payload))
                 for _, kind, payload in reader.feed(data)
             ]
         )
 
     loop, reader, runner = asyncio.get_running_loop(), wire.Reader(), make_runner(emit)
     loop.add_reader(commands, read)
-    try:
-        await runner.closed.wait()
-    finally:
-        loop.remove_reader(commands)
-        runner.stop()
+    await runner.run()
+    loop.remove_reader(commands)

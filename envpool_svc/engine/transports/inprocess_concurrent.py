@@ -16,7 +16,7 @@ from envpool_svc.engine.transports._base import Event, Transport
 from envpool_svc.engine.transports.inprocess import InProcess
 from envpool_svc.protocol import Rows, segment
 from envpool_svc.protocol.messages import Close, Timeouts
-from envpool_svc.runner.concurrent import ConcurrentRunner, Step
+from envpool_svc.runner.concurrent import ConcurrentRunner, StepCommand
 from envpool_svc.runner.factories import Factories
 
 _log = logging.getLogger("envpool_svc")
@@ -48,8 +48,7 @@ class ConcurrentInProcess(InProcess):
                 factories, status, self._post, self._map_table, Timeouts(), prepare, load=unpickle
             )
             started.put(lambda command: loop.call_soon_threadsafe(runner.submit, [command]))
-            await runner.closed.wait()
-            runner.stop()
+            await runner.run()
 
         # The envs' threads inherit `daemon`, so a pool that is left open cannot keep the program from ending.
         self._thread = threading.Thread(target=asyncio.run, args=(serve(),), name="envpool-envs", daemon=True)
@@ -57,7 +56,7 @@ class ConcurrentInProcess(InProcess):
         self._submit = started.get()
 
     def step(self, rows: Rows, mode: int) -> None:
-        self._submit(Step(mode, None if rows is None else rows.tolist()))
+        self._submit(StepCommand(mode, None if rows is None else rows.tolist()))
 
     def _send(self, worker: int, request: Any) -> None:
         self._submit(request)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import contextlib
 import pickle
 from collections import deque
 from collections.abc import Callable, Sequence
@@ -31,14 +32,16 @@ _SPARE_THREADS = 32
 _MANY_BUSY, _GATHER_SECONDS = 64, 0.003
 
 
-class Step(NamedTuple):
+class StepCommand(NamedTuple):
+    """The command to step some envs or, with None, all."""
+
     mode: int
     envs: Sequence[int] | None
 
 
 @dataclass
-class _Open:
-    """A request that is unfinished: the number of its envs that are, and what the others had to say."""
+class _OpenRequest:
+    """An unanswered request, with the number of its unfinished envs and its messages so far."""
 
     request: Any
     unfinished: int = 0
@@ -48,17 +51,14 @@ class _Open:
 class ConcurrentRunner:
     """Gives each env a Runner of its own on a thread of its own, and splits each command among them.
 
-    So autoreset, checks and restarts are those of any other env. A step is reported as soon as it ends.
+    Autoreset, checks and restarts therefore work as in any other worker. A step is reported as it ends.
     Requests run side by side too, but are reported in order, which is how the parent tells them apart.
-    It must be made and used on a running event loop.
+    This runner must be made and used on a running event loop.
 
     Args:
         emit: sends messages to the parent, in order. None stands for the end of a request.
 
     The other arguments are those of Runner.
-
-    Attributes:
-        closed: set once every env has been closed.
     """
 
     def __init__(
@@ -72,7 +72,7 @@ class ConcurrentRunner:
         seed_globals: Callable[[Sequence[int] | None], None] = lambda entropy: None,
         load: Callable[[bytes], Any] = pickle.loads,
     ) -> None:
-        self.closed = asyncio.Event()
+        self._closed = asyncio.Event()
         self._factories, self._status, self._emit = factories, status, emit
         self._map_table, self._prepare, self._seed_globals, self._load = (
             map_table,
@@ -89,14 +89,14 @@ class ConcurrentRunner:
         self._unbuilt: Sequence[int] = ()
         self._init_error: BaseException | None = None
         self._commands: deque[Any] = deque()
-        self._open: deque[_Open] = deque()
+        self._open: deque[_OpenRequest] = deque()
         self._results: deque[Result] = deque()
         self._serial = 0
         self._layout: tuple[bytes | None, Any] = None, None
         self._is_woken = self._is_watching = self._is_closing = False
 
     def submit(self, commands: Sequence[Any]) -> None:
-        """Start Steps and requests from `messages`. This does not wait for them."""
+        """Start steps, and requests from `messages`. This does not wait for them."""
         for command in commands:
             if type(command) is messages.Close:
                 self._close(command)
@@ -105,7 +105,15 @@ class ConcurrentRunner:
         self._advance()
 
     def stop(self) -> None:
-        """Let the threads and tasks end."""
+        """Have `run` return, without closing the envs."""
+        self._closed.set()
+
+    async def run(self) -> None:
+        """Return once every env has been closed, and let the threads and tasks end."""
+        while not self._closed.is_set():
+            # An env that cancels all tasks of the loop, as some do in `close`, must not stop the others.
+            with contextlib.suppress(asyncio.CancelledError):
+                await self._closed.wait()
         for thread in self._threads.values():
             thread.stop()
 
@@ -114,14 +122,14 @@ class ConcurrentRunner:
         news: list[Any] = []
         stepped: list[int] = []
         for _ in range(len(self._results)):
-            thread, owner, said, has_stepped = self._results.popleft()
+            thread, opened, said, has_stepped = self._results.popleft()
             self._busy[thread] -= 1
             if not self._busy[thread]:
                 del self._busy[thread]
-            if owner:
-                owner.unfinished -= 1
+            if opened:
+                opened.unfinished -= 1
             for message in said:
-                _add(owner.messages if owner and not self._is_closing else news, message)
+                _add(opened.messages if opened and not self._is_closing else news, message)
             stepped += [thread.env] * has_stepped
         if stepped:
             news.append(messages.Stepped(stepped, perf_counter()))
@@ -135,7 +143,7 @@ class ConcurrentRunner:
         if news:
             self._emit(news)
         if self._is_closing and not self._busy:
-            self.closed.set()
+            self._closed.set()
 
     def _report_requests(self, news: list[Any]) -> None:
         while self._open:
@@ -154,10 +162,10 @@ class ConcurrentRunner:
 
     def _start(self, command: Any) -> None:
         threads = self._threads
-        if type(command) is Step:
+        if type(command) is StepCommand:
             self._put({threads[env]: command.mode for env in command.envs or self._envs}, None)
             return
-        self._open.append(opened := _Open(command))
+        self._open.append(opened := _OpenRequest(command))
         match command:
             case messages.Objects():
                 for write in command.writes:
@@ -168,6 +176,9 @@ class ConcurrentRunner:
             case messages.Instead():
                 for request in command.requests:
                     threads[request.envs[0]].before.append(messages.Instead([request]))
+            case messages.Abandon():
+                for env in command.envs:
+                    threads[env].abandon_step()
             case messages.Settings():
                 self._serial = command.serial
                 opened.messages.append(messages.Settled(command.serial))
@@ -241,21 +252,22 @@ class ConcurrentRunner:
         self._open.clear()
         for thread in self._busy:
             thread.cancel(RuntimeError("the pool was closed"))
-        self._put(dict.fromkeys(self._threads.values(), close), _Open(close))
+        self._put(dict.fromkeys(self._threads.values(), close), _OpenRequest(close))
 
-    def _put(self, jobs: dict[EnvThread, Any], owner: _Open | None) -> None:
+    def _put(self, jobs: dict[EnvThread, Any], opened: _OpenRequest | None) -> None:
+        phases = {}
         for thread, command in jobs.items():
+            instead = [each.requests[0] for each in thread.before if type(each) is messages.Instead]
+            phases[thread] = _PHASES.get(type(instead[-1] if instead and not opened else command), FACTORY)
             if thread not in self._busy:
-                instead = [each.requests[0] for each in thread.before if type(each) is messages.Instead]
-                thread.status[PHASE] = _PHASES.get(type(instead[-1] if instead else command), FACTORY)
-                thread.status[SINCE] = perf_counter()
+                thread.status[PHASE], thread.status[SINCE] = phases[thread], perf_counter()
             self._busy[thread] = self._busy.get(thread, 0) + 1
-        if owner:
-            owner.unfinished += len(jobs)
+        if opened:
+            opened.unfinished += len(jobs)
         # This comes first, since a job may end the process at once.
         self._show()
         for thread, command in jobs.items():
-            thread.put(command, owner)
+            thread.put(command, opened, phases[thread])
         if not self._is_watching:
             self._is_watching = True
             self._loop.call_soon(self._watch)

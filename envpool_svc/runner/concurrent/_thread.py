@@ -3,30 +3,46 @@
 from __future__ import annotations
 
 import asyncio
+import inspect
 import queue
 import sys
 import threading
 import traceback
 from collections.abc import Awaitable, Callable
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from envpool_svc.protocol.messages import Close, Raised
-from envpool_svc.protocol.segment import PHASE, PHASE_NAMES, STATUS_BYTES
-from envpool_svc.runner.awaiting import this_thread
+from envpool_svc.protocol.messages import Answer, Close, Raised, Refused
+from envpool_svc.protocol.segment import CALL, CLOSE, FACTORY, PHASE, PHASE_NAMES, RESET, STATUS_BYTES, STEP
+from envpool_svc.runner.awaiting import ALARM_REFUSED, refused_alarms, this_thread
 from envpool_svc.runner.stepping import Runner
 
+_CANCELLED_BETWEEN_CALLS = (
+    "The env's task was cancelled between two of its calls, so the env may never answer. That happens when a "
+    "background task fails in a task group that the env holds open, such as the reader of a connection."
+)
 
-class Job(NamedTuple):
+
+class _AbandonedError(Exception):
+    """Ends an `async` call whose result nobody wants."""
+
+
+@dataclass(slots=True)
+class Job:
     """A step or a request for one env."""
 
     command: Any  # A mode to step in, or a request.
     before: list[Any]  # Requests that only prepare it, such as the one with its action.
-    owner: Any  # What the request is a part of. A step has none.
+    request: Any  # The worker's open request, of which this job is a part. A step has none.
+    phase: int
+    is_abandoned: bool = False
 
 
 class Result(NamedTuple):
+    """What a job has to tell the parent."""
+
     thread: EnvThread
-    owner: Any
+    request: Any
     messages: list[Any]
     has_stepped: bool
 
@@ -34,7 +50,7 @@ class Result(NamedTuple):
 class EnvThread:
     """Runs the jobs of one env in order, on a Runner that has only that env.
 
-    All methods but `_work` and `_wait` are called on the event loop.
+    All methods but `_work`, `_run` and `_wait` are called on the event loop.
 
     Args:
         make_runner: takes the Runner's `status` and `emit`.
@@ -56,17 +72,28 @@ class EnvThread:
         self._runner = make_runner(self.status, self._messages.append)
         self._jobs: queue.SimpleQueue[Job | None] = queue.SimpleQueue()
         self._outcomes: queue.SimpleQueue[tuple[Any, BaseException | None]] = queue.SimpleQueue()
-        self._awaitables: asyncio.Queue[Awaitable[Any] | None] | None = None
+        self._awaitables: asyncio.Queue[Awaitable[Any] | None] = asyncio.Queue()
         self._task: asyncio.Task[None] | None = None
-        self._is_awaiting = False
+        self._job: Job | None = None
+        self._last_step: Job | None = None
+        self._is_awaiting = self._was_cancelled_between_calls = False
         self._cancelled_by: Exception | None = None
         self._thread = threading.Thread(target=self._work, name=f"env-{env}")
         self._thread.start()
 
-    def put(self, command: Any, owner: Any) -> None:
+    def put(self, command: Any, request: Any, phase: int) -> None:
         """Queue a job."""
-        self._jobs.put(Job(command, self.before, owner))
-        self.before = []
+        job, self.before = Job(command, self.before, request, phase), []
+        if request is None:
+            self._last_step = job
+        self._jobs.put(job)
+
+    def abandon_step(self) -> None:
+        """Cancel the `async` calls of the last step that was queued, whether or not it has begun."""
+        if self._last_step:
+            self._last_step.is_abandoned = True
+            if self._job is self._last_step:
+                self.cancel(_AbandonedError())
 
     def cancel(self, error: Exception) -> bool:
         """Have the `async` call under way raise `error`. Say whether there is one."""
@@ -92,28 +119,45 @@ class EnvThread:
     def stop(self) -> None:
         """Have the thread and the task end once they are idle."""
         self._jobs.put(None)
-        if self._awaitables:
+        if self._task:
             self._awaitables.put_nowait(None)
 
     def _work(self) -> None:
-        this_thread.wait, runner = self._wait, self._runner
-        while job := self._jobs.get():
-            has_stepped = False
-            try:
-                for request in job.before:
-                    runner.handle(request)
-                if job.owner is None:
-                    has_stepped = runner.step(job.command) is None
-                else:
-                    runner.handle(job.command)
-            except BaseException as error:
-                # The Runner lets a KeyboardInterrupt pass, which would end only this thread, and unnoticed.
-                doing, text = PHASE_NAMES[int(self.status[PHASE])], traceback.format_exc()
-                self._messages.append(Raised(self.env, doing, repr(error), text, b"", "", job.owner is None))
-            self._finish(Result(self, job.owner, self._messages.copy(), has_stepped))
-            self._messages.clear()
-            if type(job.command) is Close:
-                return
+        this_thread.wait = self._wait
+        with refused_alarms() as refusals:
+            while job := self._jobs.get():
+                self._job = job
+                has_stepped = self._run(job, refusals)
+                self._finish(Result(self, job.request, self._messages.copy(), has_stepped))
+                self._messages.clear()
+                if type(job.command) is Close:
+                    return
+
+    def _run(self, job: Job, refusals: list[int]) -> bool:
+        """Carry out a job, and return whether it was a step that has succeeded."""
+        is_step, has_stepped, said = job.request is None, False, self._messages
+        refusals.clear()
+        try:
+            for request in job.before:
+                self._runner.handle(request)
+            if is_step:
+                has_stepped = self._runner.step(job.command) is None
+            else:
+                self._runner.handle(job.command)
+        except BaseException as error:
+            # The Runner lets a KeyboardInterrupt pass, which would end only this thread, and unnoticed.
+            doing, text = PHASE_NAMES[int(self.status[PHASE])], traceback.format_exc()
+            said.append(Raised(self.env, doing, repr(error), text, b"", "", is_step))
+        if job.is_abandoned and any(map(_is_abandonment, said)):
+            # The env has done what was asked, so the parent must not spend a restart on it.
+            said[:] = [message for message in said if not _is_abandonment(message)]
+            return True
+        is_watched = job.phase in (STEP, RESET, CALL)
+        if refusals and is_watched and not any(type(message) in (Raised, Refused) for message in said):
+            said[:] = [message for message in said if type(message) is not Answer]
+            said.append(Raised(self.env, PHASE_NAMES[job.phase], ALARM_REFUSED, "", b"", "", is_step))
+            return False
+        return has_stepped
 
     def _wait(self, awaitable: Awaitable[Any]) -> Any:
         self._loop.call_soon_threadsafe(self._start, awaitable)
@@ -123,23 +167,54 @@ class EnvThread:
         return value
 
     def _start(self, awaitable: Awaitable[Any]) -> None:
-        if self._awaitables is None:
-            self._awaitables = asyncio.Queue()
-            self._task = self._loop.create_task(self._await_each(self._awaitables))
         self._awaitables.put_nowait(awaitable)
+        self._start_task()
 
-    async def _await_each(self, awaitables: asyncio.Queue[Awaitable[Any] | None]) -> None:
+    def _start_task(self, ended: object = None) -> None:
+        if (self._task is None or self._task.done()) and not self._awaitables.empty():
+            self._task = self._loop.create_task(self._await_each())
+            self._task.add_done_callback(self._start_task)
+
+    async def _await_each(self) -> None:
         # One task runs all of an env's calls, since a client that `reset` opens may have to be closed by
         # the same task, as one with an AnyIO cancel scope does.
-        while (awaitable := await awaitables.get()) is not None:
-            self._is_awaiting, self._cancelled_by = True, None
+        while True:
             try:
-                self._outcomes.put((await awaitable, None))
-            except BaseException as error:
-                if self._cancelled_by and isinstance(error, asyncio.CancelledError):
-                    self._outcomes.put((None, self._cancelled_by.with_traceback(error.__traceback__)))
-                else:
-                    self._outcomes.put((None, error))
+                awaitable = await self._awaitables.get()
+            except asyncio.CancelledError:
+                if self._was_cancelled_between_calls:
+                    return  # AnyIO cancels a task again and again. The next call gets a new task.
+                self._was_cancelled_between_calls = True
+                continue
+            if awaitable is None:
+                return
+            self._outcomes.put(await self._outcome_of(awaitable))
+
+    async def _outcome_of(self, awaitable: Awaitable[Any]) -> tuple[Any, BaseException | None]:
+        """Return the value or the error of one `async` call."""
+        phase, refusal = self.status[PHASE], None
+        if self._job and self._job.is_abandoned:
+            refusal = _AbandonedError()
+        elif self._was_cancelled_between_calls and phase in (STEP, RESET, CALL):
+            refusal = RuntimeError(_CANCELLED_BETWEEN_CALLS)
+        if phase in (CLOSE, FACTORY) or (type(refusal) is RuntimeError and phase != CALL):
+            self._was_cancelled_between_calls = False  # The episode has ended, with this error or a rebuild.
+        if refusal:
+            if inspect.iscoroutine(awaitable):
+                awaitable.close()
+            return None, refusal
+        self._is_awaiting, self._cancelled_by = True, None
+        try:
+            return await awaitable, None
+        except BaseException as error:
+            if self._cancelled_by and isinstance(error, asyncio.CancelledError):
+                return None, self._cancelled_by.with_traceback(error.__traceback__)
+            return None, error
+        finally:
             self._is_awaiting = False
             if sys.version_info >= (3, 11) and self._task and self._cancelled_by:
                 self._task.uncancel()
+
+
+def _is_abandonment(message: Any) -> bool:
+    return type(message) is Raised and type(getattr(message.exception, "error", None)) is _AbandonedError
