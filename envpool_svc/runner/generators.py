@@ -1,73 +1,254 @@
-"""Seeds, saves and loads a worker's global random generators."""
+"""Gives each env in a worker its own state of the global generators of `random`, NumPy and torch.
+
+In a worker, the functions of `random` and `numpy.random` are replaced by ones that pass each call on to the
+generator of the env that is running. An env that never calls them pays nothing. Torch's generator is native
+and cannot be replaced, so `Turns` swaps its state between envs.
+"""
 
 from __future__ import annotations
 
+import contextvars
+import functools
+import os
 import random
 import sys
-from collections.abc import Sequence
-from types import ModuleType
-from typing import Any, ClassVar
+import zlib
+from collections.abc import Callable, Sequence
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 
-from envpool_svc.envs.internal import global_generators, set_global_generators
-from envpool_svc.process.script import Seeds, after_import
+from envpool_svc.process.script import after_import
+from envpool_svc.protocol.segment import CALL, CLOSE, ENV, FACTORY, PHASE, RESET, STEP
+
+_PYTHON, _NUMPY, _TORCH = range(3)
+_ENV_PHASES = frozenset(map(float, (FACTORY, RESET, STEP, CALL, CLOSE)))
 
 
 class Generators:
-    """Seeds `random`, `numpy.random` and torch, also where an env imports torch only later.
+    """The three global generators of one env, or of the worker itself. Each is made when it is first used.
 
     Args:
-        seeds: what follows from the script's own generators.
-        launch: tells this process from the pool's others, past and present.
+        name: numbers that tell these generators from all others that follow from the script's seeds.
 
     Attributes:
-        of_process: this process's, if it is a worker. Otherwise the generators are the caller's.
+        of_worker: the generators of imports, `worker_init` and policies. It is None in the caller's process.
+        in_torch: the generators whose state torch holds at present.
+        script_seeds: one number for each library, which follows from the state of the script's generator.
+        is_concurrent: whether this worker's envs run at the same time.
     """
 
-    of_process: ClassVar[Generators | None] = None
+    of_worker: ClassVar[Generators | None] = None
+    of_process = None  # runner/saving.py reads this until it calls `save_generators`.
+    in_torch: ClassVar[Generators]
+    script_seeds: ClassVar[list[int]] = []
+    is_concurrent: ClassVar[bool] = False
 
-    def __init__(self, seeds: Seeds, launch: Sequence[int]) -> None:
-        self._defaults = [seed and (*seed, *launch) for seed in seeds]
-        self._torch_seed = 0
-        self._seeded: dict[str, Any] = {}  # The states before any draw.
-        self._awaiting_torch: dict[str, Any] = {}
-        Generators.of_process = self
-        if "torch" not in sys.modules:
-            after_import("torch", self._seed_torch)
+    def __init__(self, *name: int) -> None:
+        self.name = name
+        self.seed(None)
 
     def seed(self, entropy: Sequence[int] | None) -> None:
-        """Seed from `entropy`, or else from the script's seeds or the operating system."""
-        python, numpy, self._torch_seed = (
-            int(
-                np.random.SeedSequence(default if entropy is None else entropy).generate_state(3, np.uint64)[
-                    at
-                ]
-            )
-            for at, default in enumerate(self._defaults)
-        )
-        random.seed(python)
-        np.random.seed(divmod(numpy, 2**32))
-        self._awaiting_torch = {}
-        if "torch" in sys.modules:
-            self._seed_torch(sys.modules["torch"])
-        self._seeded = global_generators()
+        """Start again from `entropy`, or else from the script's seeds."""
+        self._entropy = [list(entropy or (seed, *self.name)) for seed in self.script_seeds]
+        self._start({})
+
+    @functools.cached_property
+    def python(self) -> random.Random:
+        """The generator behind the functions of `random`."""
+        return random.Random(self._seed_of(_PYTHON))
+
+    @functools.cached_property
+    def numpy(self) -> np.random.RandomState:
+        """The generator behind the functions of `numpy.random`."""
+        return np.random.RandomState(np.random.MT19937(self._seed_of(_NUMPY)))
+
+    def take_torch(self) -> bool:
+        """Put this state in torch's generator. Say whether the previous holder had seeded or drawn."""
+        previous, Generators.in_torch = Generators.in_torch, self
+        was_used = previous._read_torch()
+        self.write_torch()
+        return was_used
+
+    def write_torch(self) -> None:
+        """Set torch's generator to this state, if torch has been imported."""
+        if generator := _torch_generator():
+            if self._torch is None:
+                self._torch = generator.manual_seed(self._seed_of(_TORCH)).get_state().numpy().tobytes()
+            else:
+                torch = sys.modules["torch"]
+                generator.set_state(torch.frombuffer(bytearray(self._torch), dtype=torch.uint8))
 
     def save(self) -> dict[str, Any]:
-        """Return the generators' states, and whether any has been drawn from since it was seeded."""
-        states = self._awaiting_torch | global_generators()
-        return {"states": states, "torch_seed": self._torch_seed, "drawn": states != self._seeded}
+        """Return the state, as plain data. It is small unless a generator has been used."""
+        if self is Generators.in_torch:
+            self._read_torch()
+        states: dict[str, Any] = {"torch": self._torch} if self.has_used_torch else {}
+        if "python" in vars(self):
+            states["random"] = self.python.getstate()
+        if "numpy" in vars(self):
+            states["numpy"] = _plain(self.numpy.get_state(legacy=False))
+        return {"entropy": self._entropy, "states": states}
 
     def load(self, saved: dict[str, Any]) -> None:
         """Go on from what `save` returned."""
-        self._torch_seed = saved["torch_seed"]
-        self._awaiting_torch = {name: state for name, state in saved["states"].items() if name == "torch"}
-        set_global_generators(saved["states"])
-        if "torch" in sys.modules:
-            self._seed_torch(sys.modules["torch"])
-        self._seeded = {} if saved["drawn"] else self.save()["states"]
+        self._entropy = saved["entropy"]
+        self._start(saved["states"])
 
-    def _seed_torch(self, torch: ModuleType) -> None:
-        torch.manual_seed(self._torch_seed)
-        set_global_generators(self._awaiting_torch)
-        self._seeded["torch"] = global_generators()["torch"]
+    def _start(self, states: dict[str, Any]) -> None:
+        vars(self).pop("python", None)
+        vars(self).pop("numpy", None)
+        if "random" in states:
+            self.python.setstate(states["random"])
+        if "numpy" in states:
+            self.numpy = np.random.RandomState(getattr(np.random, states["numpy"]["bit_generator"])())
+            self.numpy.set_state(states["numpy"])
+        self._torch: bytes | None = states.get("torch")
+        self.has_used_torch = "torch" in states
+        if self is getattr(Generators, "in_torch", None):
+            self.write_torch()
+
+    def _read_torch(self) -> bool:
+        if generator := _torch_generator():
+            before, self._torch = self._torch, generator.get_state().numpy().tobytes()
+            self.has_used_torch |= before != self._torch
+        return self.has_used_torch
+
+    def _seed_of(self, library: int) -> int:
+        return int(np.random.SeedSequence(self._entropy[library]).generate_state(3, np.uint64)[library])
+
+
+class Running(NamedTuple):
+    """A Runner's status, which shows the row of the env that is running, and the generators of each row."""
+
+    status: Any
+    by_row: dict[float, Generators]
+
+
+# With `concurrent=True`, each env's thread and task have their own value. Otherwise the worker has one
+# Runner, which also holds for any threads that an env starts.
+_running: contextvars.ContextVar[Running] = contextvars.ContextVar("running")
+_only_runner = Running([0.0] * 4, {})
+_concurrent_envs: set[int] = set()
+
+
+def follow(running: Running, envs: range) -> None:
+    """Have the global generators follow a Runner's envs. Call this on that Runner's thread."""
+    global _only_runner
+    if Generators.is_concurrent:
+        _running.set(running)
+        _concurrent_envs.update(envs)
+    else:
+        _only_runner = running
+
+
+def current() -> Any:
+    """Return the Generators of the env that is running, or else the worker's, or None outside a worker."""
+    status, by_row = _running.get(_only_runner)
+    return by_row[status[ENV]] if status[PHASE] in _ENV_PHASES and by_row else Generators.of_worker
+
+
+def save_generators(env: Any, of_worker: bool = False) -> dict[str, Any] | None:
+    """A remote call that returns the state of the env's global generators, or None without workers.
+
+    With `of_worker` it returns the state of those that a policy in the env's worker draws from.
+    """
+    generators = Generators.of_worker if of_worker else current()
+    return generators.save() if generators else None
+
+
+def load_generators(env: Any, saved: dict[str, Any] | None, of_worker: bool = False) -> None:
+    """A remote call that goes on from what `save_generators` returned, in any worker."""
+    if saved and (generators := Generators.of_worker if of_worker else current()):
+        generators.load(saved)
+
+
+def install(script_seeds: Sequence[int], is_concurrent: bool) -> None:
+    """Replace this process's global generators. Call it before any of the user's code is imported."""
+    Generators.script_seeds, Generators.is_concurrent = list(script_seeds), is_concurrent
+    Generators.of_worker = Generators.in_torch = Generators()
+    # SciPy, scikit-learn and others reach the generator objects by these two names.
+    random._inst = _replace(_PYTHON, _PythonStandIn(), random)  # type: ignore[attr-defined]
+    np.random.mtrand._rand = _replace(_NUMPY, _NumpyStandIn(0), np.random, np.random.mtrand)
+    np.random.set_bit_generator = lambda bitgen: setattr(current(), "numpy", np.random.RandomState(bitgen))
+    # Python does the same for its own generator, so that the forks of an env draw different values.
+    os.register_at_fork(after_in_child=lambda: current().python.seed())
+    after_import("torch", _set_up_torch)
+
+
+class _Forward:
+    """Stands in for one method of a global generator. Like that method, it does not bind to a class."""
+
+    def __init__(self, library: int, stand_in: Any, name: str) -> None:
+        functools.update_wrapper(self, getattr(stand_in, name), updated=())
+        self.__self__, self._library, self._name = stand_in, library, name
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        own = current()
+        if self._name == "seed" and own is Generators.of_worker and (args or kwargs):
+            _seed_later_envs(self._library, (args, kwargs))
+        return getattr(own.numpy if self._library else own.python, self._name)(*args, **kwargs)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return getattr, (self.__self__, self._name)
+
+    def __deepcopy__(self, memo: object) -> _Forward:
+        return self
+
+
+class _PythonStandIn(random.Random):
+    def __reduce__(self) -> Any:
+        return current().python.__reduce__()
+
+
+class _NumpyStandIn(np.random.RandomState):
+    @property
+    def _bit_generator(self) -> Any:  # type: ignore[override]
+        return current().numpy._bit_generator
+
+    def __reduce__(self) -> Any:
+        return current().numpy.__reduce__()
+
+
+def _replace(library: int, stand_in: Any, *modules: Any) -> Any:
+    for name in dir(stand_in):
+        if not name.startswith("_") and callable(getattr(stand_in, name)):
+            forward = _Forward(library, stand_in, name)
+            for holder in (stand_in, *(module for module in modules if hasattr(module, name))):
+                setattr(holder, name, forward)
+    return stand_in
+
+
+def _seed_later_envs(library: int, seed: object) -> None:
+    """Have a seed that an import or `worker_init` sets decide the envs' generators, as the script's does."""
+    Generators.script_seeds[library] = zlib.crc32(repr(seed).encode())
+
+
+def _set_up_torch(torch: Any) -> None:
+    manual_seed: Callable[[int], Any] = torch.manual_seed
+
+    @functools.wraps(manual_seed)
+    def checked(seed: int) -> Any:
+        if current() is Generators.of_worker:
+            _seed_later_envs(_TORCH, seed)
+        elif Generators.is_concurrent and len(_concurrent_envs) > 1:
+            raise RuntimeError(
+                "With concurrent=True the envs of a worker share torch's global generator, so one of them "
+                "cannot seed it. Give the env a torch.Generator, or use num_workers=num_envs."
+            )
+        return manual_seed(seed)
+
+    torch.manual_seed = torch.random.manual_seed = checked
+    if not Generators.is_concurrent:
+        Generators.in_torch = current()
+    Generators.in_torch.write_torch()
+
+
+def _torch_generator() -> Any:
+    return getattr(sys.modules.get("torch"), "default_generator", None)
+
+
+def _plain(state: Any) -> Any:
+    if isinstance(state, dict):
+        return {key: _plain(value) for key, value in state.items()}
+    return state.tolist() if isinstance(state, np.ndarray) else state

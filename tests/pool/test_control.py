@@ -25,7 +25,7 @@ def gated(folder, held):
 
 
 @pytest.mark.parametrize("start_method", ["forkserver", "spawn"])
-def test_global_generators_differ_between_workers_and_repeat_under_the_seed(start_method):
+def test_global_generators_differ_between_envs_and_repeat_under_the_seed(start_method):
     def draw(env, result):
         return np.array([random.random(), np.random.rand(), 0], np.float32), *result[1:]
 
@@ -33,8 +33,8 @@ def test_global_generators_differ_between_workers_and_repeat_under_the_seed(star
         unseeded, first, other, again = (pool.reset(seed)["observation"][:, :2] for seed in (None, 0, 5, 0))
         partly = pool.reset(0, env_indices=[0])["observation"][:, :2]
     assert unseeded.unique().numel() == 6
-    assert torch.cat([first, other, partly]).unique().numel() == 14
-    assert torch.equal(first, again)
+    assert torch.cat([first, other]).unique().numel() == 12
+    assert torch.equal(first, again) and torch.equal(partly, first[:1])
 
 
 def test_torchs_generator_is_seeded_even_if_imported_after_the_reset():

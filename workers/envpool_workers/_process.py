@@ -16,6 +16,7 @@ from envpool_svc.process.launch import Inherited
 from envpool_svc.process.script import World
 from envpool_svc.protocol import patience, wire
 from envpool_svc.protocol.messages import Recipe
+from envpool_svc.runner import generators
 from envpool_workers import _ending
 from envpool_workers._warnings import WarningRelay
 
@@ -40,6 +41,7 @@ class Process:
         with mmap.mmap(inherited.recipe, 0, access=mmap.ACCESS_READ) as data:
             self.recipe: Recipe = pickle.loads(data)
         self.world = World(self.recipe.script, self.warnings.warn, self.warnings.post)
+        generators.install(self.world.seeds, bool(self.recipe.concurrent))
 
     def become(self, sender: int) -> None:
         """Take a worker's identity, after a fork."""

@@ -6,8 +6,8 @@ import importlib
 import os
 
 from envpool_svc.protocol import Layout, Table, segment
+from envpool_svc.runner import generators
 from envpool_svc.runner.factories import Factories
-from envpool_svc.runner.generators import Generators
 from envpool_svc.runner.stepping import Runner
 from envpool_workers._listener import listen
 from envpool_workers._process import Process
@@ -32,7 +32,9 @@ def work(process: Process, slot: int, commands: int, factories: Factories | None
 
     status = segment.map_statuses(inherited.segment, inherited.slots)[slot]
     factories = factories or Factories.from_recipe(recipe, process.world)
-    seed = Generators(process.world.seeds, (recipe.envs.start, process.sender)).seed
+    own = generators.current()
+    own.name = (recipe.envs.start, process.sender, 1)
+    seed = own.seed
     if timeouts := recipe.concurrent:
         # Imported only here, since no other worker needs asyncio.
         from envpool_svc.runner import concurrent

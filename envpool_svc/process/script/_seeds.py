@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import itertools
+import os
 import random
 import sys
 
-Seeds = list[tuple[int, ...] | None]
+Seeds = list[int]
 """Entropy from `random`, NumPy and torch, or None for one that the script has not seeded."""
 
 # The generators are only read. So without a count, two pools in a row would get the same seeds.
@@ -23,4 +24,6 @@ def capture() -> Seeds:
     if torch and torch.initial_seed() < 2**32:
         states[2] = (torch.initial_seed(),)
     count = next(_pools)
-    return [(hash(state) % 2**64, count) if state else None for state in states]
+    return [
+        hash((state, count)) % 2**64 if state else int.from_bytes(os.urandom(8), "big") for state in states
+    ]

@@ -60,7 +60,8 @@ class Variables:
 
     def stop(self) -> None:
         self._readers.clear()
-        os.environ.__class__ = self._plain
+        if type(os.environ).__name__ == "Followed":
+            os.environ.__class__ = self._plain
 
     def _note(self, name: str) -> None:
         if self._at_start is not None and name not in self._withheld:

@@ -95,6 +95,7 @@ class BatchedEnv:
         self._outbox.sends_whole_infos = wanted
 
     def reset(self, rows: Index, seeds: Sequence[int | None], options: Sequence[Any]) -> Iterator[Index]:
+        self._faults.turns.seed(0, seeds[0] if rows is ALL else None)
         try:
             self._reset(rows, seeds[0], options[0])
         except BaseException as error:

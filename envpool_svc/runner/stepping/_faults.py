@@ -11,12 +11,13 @@ from envpool_svc.envs.internal import old_api_hint
 from envpool_svc.errors import Problem, SpecError
 from envpool_svc.protocol import METERS, STEPS, Table, name
 from envpool_svc.protocol.messages import Caught, Raised, Refused
-from envpool_svc.protocol.segment import ENV, PHASE, PHASE_NAMES, SINCE
-from envpool_svc.runner.stepping._neighbours import SameObjectError
+from envpool_svc.protocol.segment import ENV, PHASE, PHASE_NAMES, RESET, SINCE, STEP
+from envpool_svc.runner.stepping._neighbours import SameObjectError, Turns
 from envpool_svc.runner.stepping._outbox import Outbox
 from envpool_svc.specs.internal import Mismatch
 
 _MAX_CHARACTERS = 20_000
+_STEP_PHASES = (RESET, STEP)
 
 
 class Faults:
@@ -25,6 +26,7 @@ class Faults:
     Attributes:
         status: the worker's status in the segment, by which the parent also judges timeouts and deaths.
         outbox: what the worker has yet to send.
+        turns: gives each env the process-wide state that is its own.
         table: the worker's rows, once there are any.
         in_step: whether the worker is in a step, and not in a request.
         failed: the envs that have failed in this step.
@@ -35,6 +37,7 @@ class Faults:
     ) -> None:
         self._is_batched = is_batched
         self.status, self.outbox, self._envs = status, outbox, envs
+        self.turns = Turns(status, envs)
         self.table = Table()
         self.in_step = False
         self.failed: set[int] = set()
@@ -44,6 +47,8 @@ class Faults:
         self.status[SINCE] = now = perf_counter()
         self.status[ENV] = row
         self.status[PHASE] = phase
+        if self.turns.in_steps or not (self.in_step and phase in _STEP_PHASES):
+            self.turns.enter()
         return now
 
     @contextlib.contextmanager

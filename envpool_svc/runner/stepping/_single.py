@@ -64,6 +64,7 @@ class SingleEnvs:
                 make = self._factories.bind(self._indices[row])
                 self._faults.show(row, FACTORY)
                 self.envs[row] = env = self._neighbours.build(self._indices[row], make)
+                self._faults.turns.note_env(env)
                 self._descriptions[row] = description = describe(env)
                 self._outbox.emit(Described(self._indices[row], _pack_description(description)))
                 if row == 0 and _is_past_a_limit(description, len(rows)):
@@ -100,6 +101,7 @@ class SingleEnvs:
         self.give_actions(None)  # An interrupt may have come between the actions and their step.
         for row, seed, own in zip(rows, seeds, options, strict=True):
             self._outbox.resend_info(row)
+            self._faults.turns.seed(row, seed)
             try:
                 self.autoreset(
                     row, {"seed": seed} if type(own) is NoOptions else {"seed": seed, "options": own}
@@ -120,7 +122,7 @@ class SingleEnvs:
         plain_reward, plain_rewards = (float, _NUMBERS) if is_plain else (None, frozenset())
         read_actions = action_reader(layout.action_root, layout.description.action, table)
         plain_actions = table[layout.action_root] if is_read_in_place(layout.description.action) else None
-        given = self._given
+        given, turns = self._given, self._faults.turns
         # A memoryview checks a vector's dtype and length, and stores it, faster than NumPy only stores it.
         vectors: list[Any] = []
         column = table.get(layout.observation_root)
@@ -132,7 +134,7 @@ class SingleEnvs:
             actions = given.pop() if given else read_actions(rows) if plain_actions is None else plain_actions
             status[SINCE] = start = perf_counter()
             status[PHASE] = STEP
-            for row in rows:
+            for row in turns.each(rows) if turns.in_steps else rows:
                 status[ENV] = row
                 end = None
                 try:
