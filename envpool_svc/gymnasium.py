@@ -68,7 +68,7 @@ class PoolVectorEnv(_async_vector.AsyncVectorFace, _typing.Generic[_Observation,
         except _EnvPoolError as error:
             raise _async_vector.start_error(error)  # noqa: B904
         try:
-            super().__init__(pool, pool._driver, autoreset_mode)
+            super().__init__(pool, pool._engine, autoreset_mode)
         except BaseException:
             pool.close()
             raise

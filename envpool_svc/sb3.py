@@ -22,7 +22,7 @@ class PoolVecEnv(_SB3Face):
         method: _typing.Any = _start_method_for("start_method", start_method)
         pool = _AsyncEnvPool(env_fns, start_method=method, **options)
         try:
-            super().__init__(pool, pool._driver)
+            super().__init__(pool, pool._engine)
         except BaseException:
             pool.close()
             raise

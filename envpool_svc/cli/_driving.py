@@ -60,7 +60,7 @@ def drive(
     unsent, in_flight = steps, 0
     while unsent or in_flight:
         # A batched pool takes only whole batches, which may be a few steps too many.
-        if rows := len(batch) if unsent and pool._engine.batches else min(len(batch), unsent):
+        if rows := len(batch) if unsent and pool._engine.layout.is_batched else min(len(batch), unsent):
             pool.send(act(batch if rows == len(batch) else batch[:rows]))
             unsent, in_flight = max(unsent - rows, 0), in_flight + rows
         transition, batch = pool.recv(min(min_get, in_flight))
@@ -112,7 +112,7 @@ class _Acting:
     """Calls a policy as `rollout` does, and returns an input batch whatever form its answer has."""
 
     def __init__(self, pool: AsyncEnvPool, policy: Policy) -> None:
-        self._inputs, self._outputs = pool._driver.part(pool_inputs), pool._driver.part(pool_outputs)
+        self._inputs, self._outputs = pool._engine.part(pool_inputs), pool._engine.part(pool_outputs)
         self._device = self._outputs.device
         self._policy = policy.to(self._device) if isinstance(policy, torch.nn.Module) else policy
 

@@ -1,9 +1,11 @@
-"""Launches, dispatches to and supervises workers, in NumPy alone. Nothing here is public."""
+"""Sends work to the workers, waits for it and supervises them, in NumPy alone. Nothing here is public."""
 
-from envpool_svc.engine._engine import DUE, FAILED, FINISHED, INTERRUPTED, NEED_RESET, READY, UNSET, Engine
+from envpool_svc.engine._engine import Engine
 from envpool_svc.engine._loans import Loan
 from envpool_svc.engine._reports import again
 from envpool_svc.engine._start import start
+from envpool_svc.engine._states import DUE, FAILED, FINISHED, INTERRUPTED, NEED_RESET, READY, UNSET
+from envpool_svc.engine._work import Codec, Work
 
 __all__ = [
     "DUE",
@@ -13,8 +15,10 @@ __all__ = [
     "NEED_RESET",
     "READY",
     "UNSET",
+    "Codec",
     "Engine",
     "Loan",
+    "Work",
     "again",
     "start",
 ]

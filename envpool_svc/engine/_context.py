@@ -5,8 +5,9 @@ from __future__ import annotations
 from collections.abc import Container, Sequence
 
 from envpool_svc.engine._reports import Fault
+from envpool_svc.engine._seeds import Seeds
 from envpool_svc.engine.transports import Death
-from envpool_svc.protocol import METERS, RESETS, STEP_COUNT, Table
+from envpool_svc.protocol import STEP_COUNT
 from envpool_svc.protocol.messages import Raised
 
 _ONE_INSTANCE = (
@@ -20,32 +21,10 @@ _CLOSED_FIRST = (
 
 
 class Context:
-    """Counts each env's episodes from its last seed, which is where a replay of a fault would begin.
+    """Counts each env's episodes from its latest seed, which is where a replay of a fault would begin."""
 
-    Attributes:
-        table: the pool's, which is empty while the pool is first starting.
-    """
-
-    def __init__(self, shares: Sequence[range]) -> None:
-        self.table = Table()
-        self._shares = shares
-        # Each env's seed, and its count of resets before that.
-        self._seeded: dict[int, tuple[int | None, int]] = {}
-
-    def keep_seeds(self, envs: Sequence[int], seeds: Sequence[int | None], uncounted: int = 0) -> None:
-        """Note the seeds of a reset that is about to be sent. The meters will miss `uncounted` resets."""
-        for env, seed in zip(envs, seeds, strict=True):
-            if seed is not None:
-                self._seeded[env] = seed, self._resets(env) - uncounted
-
-    def origin(self, env: int) -> tuple[int | None, int]:
-        """Return the env's last seed, and the number of episodes that it has begun since."""
-        seed, before = self._seeded.get(env, (None, 0))
-        return seed, self._resets(env) - before
-
-    def set_origin(self, env: int, seed: int | None, episodes: int) -> None:
-        """Go on counting from what `origin` returned."""
-        self._seeded[env] = seed, self._resets(env) - episodes
+    def __init__(self, shares: Sequence[range], seeds: Seeds) -> None:
+        self._shares, self._seeds = shares, seeds
 
     def of_fault(self, worker: int, fault: Fault, failed: Container[int]) -> Fault:
         """Return `fault` with its context. `failed` holds the envs that have failed before it."""
@@ -63,15 +42,12 @@ class Context:
         lines = self._moment(env, death.phase), death.advice, self._hint(worker, env, death.phase)
         return death._replace(advice="\n".join(filter(None, lines)))
 
-    def _resets(self, env: int) -> int:
-        return int(self.table[METERS][env, RESETS])
-
     def _moment(self, env: int, phase: str) -> str:
-        if phase not in ("step", "reset") or not self.table:
+        if phase not in ("step", "reset") or not self._seeds.table:
             return ""
-        seed, episode = self.origin(env)
+        seed, episode = self._seeds.origin(env)
         if phase == "step":
-            moment = f"in step {self.table[STEP_COUNT][env, 0] + 1} of episode {episode}"
+            moment = f"in step {self._seeds.table[STEP_COUNT][env, 0] + 1} of episode {episode}"
         else:
             moment = f"at step 0 of episode {episode + 1}"
         origin = "and has had no seed" if seed is None else f"counted from its reset with seed {seed}"
@@ -80,9 +56,14 @@ class Context:
     def _hint(self, worker: int, env: int, phase: str) -> str:
         if env == (first := self._shares[worker].start):
             return ""
-        if phase == "factory" and not self.table:
+        if phase == "factory" and not self._seeds.table:
             return _ONE_INSTANCE.format("the factory")
         # Some envs open their simulator only at the first reset.
-        if phase == "reset" and self.table and self._resets(first) and not self._resets(env):
+        if (
+            phase == "reset"
+            and self._seeds.table
+            and self._seeds.resets(first)
+            and not self._seeds.resets(env)
+        ):
             return _ONE_INSTANCE.format("its first reset")
         return _CLOSED_FIRST if phase == "close" else ""

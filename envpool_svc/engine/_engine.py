@@ -1,47 +1,62 @@
-"""The state of each env, and the calls that change it."""
+"""The engine, which every interface steps through."""
 
 from __future__ import annotations
 
+import inspect
 import logging
 import math
 import threading
-from collections.abc import Callable, Sequence
+import traceback
+from collections.abc import Callable, Mapping, Sequence
 from time import monotonic
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import TYPE_CHECKING, Any, Protocol, TypeVar
 
 import numpy as np
 
 from envpool_svc.common import numbered, remedies, require_timeout, unpickle
 from envpool_svc.engine import _reports
 from envpool_svc.engine._agreement import require_agreement
-from envpool_svc.engine._batches import Batches
 from envpool_svc.engine._lifecycle import Lifecycle
 from envpool_svc.engine._loans import Loan
+from envpool_svc.engine._states import (
+    CALLED,
+    DUE,
+    FAILED,
+    FINISHED,
+    INTERRUPTED,
+    LEASED,
+    READY,
+    UNSET,
+    EnvStates,
+)
 from envpool_svc.engine._supervisor import Supervisor
+from envpool_svc.engine._units import BatchUnits, Units
+from envpool_svc.engine._work import Codec, Work
 from envpool_svc.engine.config import Options
-from envpool_svc.engine.inputs import ActionCheck, options_list, packed, seed_list, select
+from envpool_svc.engine.inputs import (
+    ActionCheck,
+    BatchActions,
+    RandomActions,
+    options_list,
+    packed,
+    seed_list,
+    select,
+)
 from envpool_svc.engine.transports import Transport
-from envpool_svc.errors import EnvError, PoolStateError, PoolTimeoutError
-from envpool_svc.protocol import AUTORESET, DEFERRED_AUTORESET, DONE, IS_INIT, Rows, Schema, Tickets, messages
+from envpool_svc.errors import EnvError, EnvPoolError, PoolStateError, PoolTimeoutError
+from envpool_svc.protocol import DEFERRED_AUTORESET, DONE, IS_INIT, NO_AUTORESET, STEP_PAST_END, Rows, Schema
+from envpool_svc.protocol.messages import Call, Instead, Objects, Reset
 from envpool_svc.specs.internal import NEXT_STEP, Description
 
 if TYPE_CHECKING:
     from envpool_svc.engine._crashes import Crashes
+    from envpool_svc.engine.stats import Timeline
 
 _log = logging.getLogger("envpool_svc")
-
-# The states of an env. DUE, FINISHED and LEASED follow from the tickets, the table and the loans.
-READY, DUE, FINISHED, UNSET, FAILED, INTERRUPTED, CALLED, LEASED = range(8)
-NEED_RESET = (FINISHED, UNSET, FAILED, INTERRUPTED, CALLED)
-_WHY_NOT = {
-    DUE: remedies.IS_IN_FLIGHT,
-    FINISHED: remedies.IS_FINISHED,
-    UNSET: remedies.IS_UNSET,
-    FAILED: remedies.HAS_FAILED,
-    INTERRUPTED: remedies.WAS_INTERRUPTED,
-    CALLED: remedies.WAS_CALLED,
-    LEASED: remedies.IS_LEASED,
-}
+_Result = TypeVar("_Result")
+_ANY_BUT_LEASED = range(LEASED)
+_STEPS_FINISHED_ENVS = (DEFERRED_AUTORESET, STEP_PAST_END)
+_LEAVES_ENVS_FINISHED = (NO_AUTORESET, *_STEPS_FINISHED_ENVS)
 
 
 class Background(Protocol):
@@ -54,23 +69,40 @@ class Background(Protocol):
 
 
 class Engine:
-    """Steps envs through a transport. Callers hold `lock`, and copy what they want out of `table`.
+    """Steps envs through a transport. All work reaches the workers through `submit`.
 
-    A step is `begin`, `admit`, `submit`, then `wait` or `take`, and `release` once its rows are copied.
+    `step`, `send`, `recv`, `reset` and `request` are whole calls. A loop of its own, such as a rollout,
+    holds `lock`, and makes each step from `begin`, `admit`, `submit`, `wait` or `take`, and `release`.
+
+    Attributes:
+        table: the current row of every env, out of which callers copy what they want.
+        device: where the interfaces that deal in tensors put them.
+        timeline: the times of the stepping calls. `device` and this are set by whoever owns the engine.
+        sends: how many steps have been submitted. It tells a caller whether anyone else has stepped.
+        attributes: for each env, the pickled arguments of each `set_attr`, by name.
+        on_reset: functions to call with the rows whose episodes are about to be replaced.
+        on_close: functions to call once the workers have ended.
     """
+
+    timeline: Timeline
 
     def __init__(self, transport: Transport, options: Options, crashes: Crashes | None = None) -> None:
         """Build the envs and allocate their table. The transport is closed if that fails."""
-        self.transport, self.tickets = transport, transport.tickets
-        self.supervisor = Supervisor(transport, options, crashes)
-        self.lifecycle = Lifecycle(self.supervisor)
-        self.num_envs = transport.shares[-1].stop
+        self._transport, self._tickets = transport, transport.tickets
+        self.supervisor = supervisor = Supervisor(transport, options, crashes)
+        self._lifecycle = Lifecycle(supervisor)
+        self.shares, self.num_envs = transport.shares, transport.shares[-1].stop
         self.all_envs = range(self.num_envs)
+        self.is_concurrent, self.is_remote = options.concurrent, transport.is_remote
+        self.seeds, self.attributes = supervisor.seeds, supervisor.restarts.attributes
+        self.warnings, self.on_close = supervisor.warnings, self._lifecycle.on_close
+        self.on_reset: list[Callable[[Rows], None]] = []
+        self.device: Any = "cpu"
         self.sends = 0
         self.background: Background | None = None
-        self._states, self._all_ready = bytearray([UNSET]) * self.num_envs, bytes(self.num_envs)
-        self._state_array = np.frombuffer(self._states, np.uint8)
-        self._may_be_finished = False
+        self._states = EnvStates(self.num_envs, self._tickets, supervisor.loans)
+        self._parts: dict[Any, Any] = {}
+        self._holder = ""
         try:
             self._start(options)
         except BaseException:
@@ -78,31 +110,54 @@ class Engine:
             raise
 
     def _start(self, options: Options) -> None:
-        supervisor = self.supervisor
-        for worker in range(len(self.transport.shares)):
+        supervisor, shares = self.supervisor, self.shares
+        for worker in range(len(shares)):
             supervisor.launch(worker)
-        self.lifecycle.wait(lambda: any(self.transport.pending), self.all_envs)
+        self._lifecycle.wait(lambda: any(self._transport.pending), self.all_envs)
         self._report(None)
-        shares, described = self.transport.shares, supervisor.descriptions
-        self.batches = Batches(shares, described) if options.batched else None
+        described = supervisor.descriptions
+        self.units = units = BatchUnits(shares, described) if options.batched else Units(shares)
         self.descriptions: list[Description] = []
-        for envs in shares if self.batches else zip(self.all_envs):
-            self.descriptions += [described[envs[0]]] * len(envs)
-        first = self.descriptions[0]
-        require_agreement(first, supervisor.descriptions)
-        self.layout = layout = supervisor.lay_out(first)
+        for owner in units.owners(None):
+            self.descriptions += [described[owner]] * len(units.envs_of(owner))
+        require_agreement(self.descriptions[0], described)
+        self.layout = layout = supervisor.lay_out(self.descriptions[0])
         self.schema = Schema(layout, supervisor.info_keys)
         full = options.validate == "full"
         self.checks = [ActionCheck(field, layout, self.descriptions, full) for field in layout.actions]
-        self.table = supervisor.attach(layout, full)
+        self.table = self._states.table = supervisor.attach(layout, full)
+        self.random = (
+            BatchActions(layout, self.descriptions, shares)
+            if options.batched
+            else RandomActions(layout, self.descriptions)
+        )
         self._action_keys = list(enumerate(field.key for field in layout.actions))
         self._has_object_actions = not all(field.shared for field in layout.actions)
         self._settle(None)
         self._report(None)
 
+    # What callers may know.
+
     @property
     def lock(self) -> threading.RLock:
-        return self.lifecycle.lock
+        return self._lifecycle.lock
+
+    @property
+    def engine(self) -> Engine:
+        return self  # For cli/_schema.py.
+
+    @property
+    def unusable(self) -> EnvPoolError | None:
+        """What every call raises from now on, if the pool is closed or broken."""
+        return self._lifecycle.unusable
+
+    @property
+    def restart_count(self) -> int:
+        return sum(self.supervisor.restarts.counts)
+
+    def pid(self, worker: int) -> int | None:
+        """Return a worker's process id. One that is just being restarted has none."""
+        return self._transport.pid(worker)
 
     def select(self, indices: Any, key: str = "env_indices") -> Rows:
         """Return checked env indices."""
@@ -112,21 +167,183 @@ class Engine:
         """Return `rows` as Python's ints."""
         return self.all_envs if rows is None else rows.tolist()
 
-    def owners(self, rows: Rows) -> Rows:
-        """Return the envs by which the env objects of `rows` are addressed: each, or each batch's first."""
-        return self.batches.owners(rows) if self.batches else rows
-
     def envs_in(self, *states: int) -> np.ndarray:
         """Return the envs that are in one of `states`."""
-        is_wanted = bytes(state in states for state in range(LEASED + 1))
-        return np.frombuffer(is_wanted, np.bool_)[self._current_states()].nonzero()[0]
+        return self._states.envs_in(*states)
+
+    def due(self) -> np.ndarray:
+        """Return the envs whose step is in flight, or whose result is waiting."""
+        return self._tickets.due()
+
+    def count_due(self) -> int:
+        """Return how many envs `due` would return."""
+        return 0 if self._tickets.all_taken() else self._tickets.count_due()
+
+    def part(self, make: Callable[[Engine], _Result]) -> _Result:
+        """Return the pool's one `make(engine)`, which is made on first use and dropped by `close`.
+
+        Whatever holds columns of the table is such a part, so that closing the pool unmaps the segment.
+        """
+        if make not in self._parts:
+            # A part may first be needed inside a call, as when a pool that has loaded a state steps at once.
+            if self._lifecycle.unusable:
+                self.require_usable()
+            self._parts[make] = make(self)
+        return self._parts[make]
+
+    # Whole calls.
+
+    def step(self, codec: Codec, given: Any) -> Any:
+        """Step the envs of an input, wait for them all, and return the codec's result."""
+        now = self.timeline.now
+        with self._lifecycle.lock:
+            try:
+                began = now()
+                rows = self._send(codec, given, True)
+                sent = now()
+                self.wait(rows)
+                arrived = now()
+                result = codec.decode(rows)
+                self.timeline.record(began, sent, arrived, now())
+                self.release(rows)
+                return result
+            except EnvPoolError as error:
+                remedies.reword(error, codec.remedies)
+                raise
+
+    def send(self, codec: Codec, given: Any) -> None:
+        """Start a step of the envs of an input."""
+        with self._lifecycle.lock:
+            try:
+                began = self.timeline.now()
+                self._send(codec, given, False)
+                self.timeline.record_send(began, self.timeline.now())
+                self._lifecycle.end_call()
+            except EnvPoolError as error:
+                remedies.reword(error, codec.remedies)
+                raise
+
+    def recv(
+        self, codec: Codec, least: int, most: int | None, timeout: float | None = None, among: Rows = None
+    ) -> Any:
+        """Wait for `least` steps `among` some envs, and return the result for the earliest `most`."""
+        now = self.timeline.now
+        with self._lifecycle.lock:
+            try:
+                began = now()
+                self.require_free()
+                rows = self.take(least, most, timeout, among)
+                arrived = now()
+                result = codec.decode(rows)
+                self.timeline.record_recv(began, arrived, now(), self.num_envs if rows is None else len(rows))
+                self.release(rows)
+                return result
+            except EnvPoolError as error:
+                remedies.reword(error, codec.remedies)
+                raise
+
+    def reset(
+        self,
+        rows: Rows,
+        seed: Any = None,
+        options: Any = None,
+        own_remedies: Mapping[str, str] = {},
+        *,
+        temporary: bool = False,
+    ) -> None:
+        """Reset envs, after waiting for and discarding their steps in flight.
+
+        A `temporary` seed, which is an evaluation's, holds only until the env's next reset.
+        """
+        with self._lifecycle.lock:
+            try:
+                self.require_free()
+                self._reset(rows, *self.units.reset_arguments(rows, seed, options), temporary)
+            except EnvPoolError as error:
+                remedies.reword(error, own_remedies)
+                raise
+
+    def request(self, label: str, rows: Rows, make: Callable[[Sequence[int]], Any]) -> list[Any]:
+        """Send each worker `make(its owners among rows)`, and return the answer for each unit."""
+        supervisor, owners = self.supervisor, self.units.owners(rows)
+        rows = np.array(owners, np.intp)
+        with self._lifecycle.lock:
+            self.begin(beside_stream=True)
+            self._settle(rows)
+            supervisor.lost_call = None
+            # A fault of a step in flight keeps waiting for recv(), apart from the faults of this call.
+            step_faults = supervisor.pop_faults(rows)
+            requests = {worker: make(own) for worker, own in self._transport.by_worker(rows).items()}
+            self.submit(Work(rows, mode=None, requests=requests))
+            self._settle(rows)
+            faults = supervisor.pop_faults(rows)
+            supervisor.faults.update(step_faults)
+            answers, supervisor.answers = supervisor.answers, {}
+            self.end()
+            supervisor.warnings.deliver()
+            if supervisor.lost_call:
+                raise _reports.again(supervisor.lost_call)
+            if faults:
+                raise remedies.advised(_reports.env_error(faults, self._transport), remedies.STILL_USABLE)
+        try:
+            return [unpickle(answers[env]) for env in owners]
+        except Exception as error:
+            raise EnvError(f"The result of {label} cannot be unpickled here: {error!r}", owners) from error
+
+    def configure(self, **settings: Any) -> None:
+        """Change fields of `messages.Settings` in every worker."""
+        with self._lifecycle.lock:
+            self.begin(beside_stream=True)
+            self.supervisor.configure(**settings)
+            self.end()
+
+    def poll(self) -> None:
+        """Take in what has arrived, and raise if a worker has died while the pool was idle."""
+        self.begin()
+        self.supervisor.pump(0)
+        self._lifecycle.wait(lambda: 0)
+        self.end()
+
+    def close(self, deliver_warnings: bool = True) -> None:
+        """End the workers."""
+        self.background = None
+        self._parts.clear()
+        self._lifecycle.close(deliver_warnings)
+
+    def limit_closing(self, seconds: float) -> None:
+        """Have `close` end the workers `seconds` from now, whatever their envs are doing."""
+        self._transport.close_deadline = monotonic() + seconds
+
+    # The parts of a call.
+
+    def hold(self, call: str, function: Callable[..., _Result], *arguments: Any) -> _Result:
+        """Return `function(*arguments)`. Meanwhile no policy or signal handler may step or reset an env."""
+        with self._lifecycle.lock:
+            outer, self._holder = self._holder, call
+            try:
+                return function(*arguments)
+            finally:
+                self._holder = outer
+
+    def require_free(self) -> None:
+        """Raise if this call comes from inside one that holds the envs."""
+        if not self._holder:
+            return
+        # Ctrl-C may have kept `hold` from clearing its mark, so only the stack is believed.
+        for frame, _ in traceback.walk_stack(inspect.currentframe()):
+            if frame.f_code is Engine.hold.__code__ and frame.f_locals["self"] is self:
+                raise PoolStateError(
+                    f"A policy or a signal handler cannot step, reset or load the envs during "
+                    f"{self._holder}. Set a flag there, and make the call afterwards."
+                )
+        self._holder = ""
 
     def require_usable(self) -> None:
         """Raise if the pool is closed or broken. If the last call never reached `end`, all must be reset."""
-        lifecycle = self.lifecycle
+        lifecycle = self._lifecycle
         if lifecycle.unusable or lifecycle.busy:
             lifecycle.require_usable()
-            self._state_array[:], self.background = INTERRUPTED, None
+            self._states.stored[:], self.background = INTERRUPTED, None
             self.supervisor.start_over()
             self.end()
 
@@ -134,11 +351,19 @@ class Engine:
         """Raise unless the pool is usable, and `rows` are ready or in one of the states `also`."""
         self.begin(beside_stream)
         self.end()
-        self._check_states(rows, also)
+        self._states.require(rows, also)
+
+    def require_single_envs(self, call: str) -> None:
+        """Raise if the envs are batched, so that `call` cannot treat them one by one."""
+        if self.layout.is_batched:
+            raise PoolStateError(
+                f"{call} works on envs one by one, which batched envs cannot do. Use rollout() or "
+                "evaluate(), or make the pool from single envs, without batched=True."
+            )
 
     def begin(self, beside_stream: bool = False) -> None:
         """Begin a call, after any rollout that the workers are running. An open stream refuses most calls."""
-        lifecycle = self.lifecycle
+        lifecycle = self._lifecycle
         if lifecycle.unusable or lifecycle.busy or self.background:
             self.require_usable()
             if background := self.background:
@@ -151,50 +376,40 @@ class Engine:
 
     def end(self) -> None:
         """End a call, with the bookkeeping in order."""
-        self.lifecycle.end_call()
+        self._lifecycle.end_call()
 
-    def admit(
-        self, rows: Rows, actions: Sequence[np.ndarray], mode: int
-    ) -> dict[int, messages.Objects] | None:
-        """Raise unless `rows` can step. Return, by worker, the pickles of their actions that are objects."""
-        if self.batches:
-            self.batches.admit(rows, mode)
-        may_be_finished = self._may_be_finished and mode < DEFERRED_AUTORESET
-        if (
-            self._states != self._all_ready
-            or (not self.tickets.all_taken() if rows is None else self.tickets.count_due(rows))
-            or (may_be_finished and 1 in self.table[DONE].tobytes())
-        ):
-            self._check_states(rows, (FINISHED,) if mode >= DEFERRED_AUTORESET else ())
-        return self.pack_objects(rows, actions) if self._has_object_actions else None
+    def admit(self, work: Work, mode: int) -> None:
+        """Raise unless the envs of `work` can take a step in `mode`, and make `work` that step."""
+        self.units.admit(work.rows, mode)
+        self._states.require(work.rows, (FINISHED,) if mode in _STEPS_FINISHED_ENVS else ())
+        work.mode = mode
+        if self._has_object_actions and work.requests is None:
+            work.requests = self.pack_objects(work.rows, work.actions)
 
-    def submit(
-        self,
-        rows: Rows,
-        actions: Sequence[np.ndarray],
-        objects: dict[int, messages.Objects] | None,
-        mode: int,
-    ) -> None:
-        """Start a step that `admit` has passed. `actions` holds the results of `checks`."""
+    def submit(self, work: Work) -> None:
+        """Send work to the workers, inside a call that has begun. This never blocks, and checks nothing."""
+        rows, mode, actions = work.rows, work.mode, work.actions
         for at, key in self._action_keys if actions else ():
             self.table[key][... if rows is None else rows] = actions[at]
-        if self.supervisor.restarts.limit:
+        if mode is not None and self.supervisor.restarts.limit:
             self.supervisor.restarts.keep_rows(rows, mode)
-        for worker, request in objects.items() if objects else ():
-            self.transport.request(worker, request)
-        self.tickets.issue(rows)
-        self.transport.step(rows, mode)
-        self.sends += 1
-        if mode != AUTORESET:
-            self._may_be_finished = True
+        if work.requests:
+            for worker, request in work.requests.items():
+                self._transport.request(worker, request)
+        if mode is not None:
+            self._tickets.issue(rows)
+            self._transport.step(rows, mode)
+            self.sends += 1
+            if mode in _LEAVES_ENVS_FINISHED:
+                self._states.may_be_finished = True
 
     def wait(self, rows: Rows) -> None:
         """Wait for the steps of `rows`, and raise their faults."""
-        supervisor, tickets = self.supervisor, self.tickets
+        supervisor, tickets = self.supervisor, self._tickets
         if rows is not None:
-            self.lifecycle.wait(lambda: tickets.count_in_flight(rows), rows)
+            self._lifecycle.wait(lambda: tickets.count_in_flight(rows), rows)
         elif not tickets.all_done():
-            self.lifecycle.wait(None, self.all_envs)
+            self._lifecycle.wait(None, self.all_envs)
         if supervisor.faults or supervisor.warnings.pending:
             self._report(rows, remedies.RESUME)
             self.begin()
@@ -202,7 +417,7 @@ class Engine:
     def take(self, least: int, most: int | None, timeout: float | None, among: Rows = None) -> Rows:
         """Begin a call, wait for `least` steps, and return up to `most` envs, the earliest first."""
         require_timeout(timeout)
-        supervisor, tickets = self.supervisor, self.tickets
+        supervisor, tickets = self.supervisor, self._tickets
         self.begin()
         if supervisor.loans:
             among = np.setdiff1d(self.listed(among), list(supervisor.loans))
@@ -215,10 +430,7 @@ class Engine:
         if least <= due == self.num_envs <= (most or due) and tickets.all_done():
             return None
         try:
-            batches = self.batches
-            rows = (
-                batches.finished(tickets, least, most, among) if batches else tickets.finished(among)[:most]
-            )
+            rows = self.units.finished(tickets, least, most, among)
         except ValueError:
             self.end()
             raise
@@ -229,229 +441,234 @@ class Engine:
 
     def release(self, rows: Rows) -> None:
         """End a call that has copied the results of `rows`."""
-        self.tickets.take(rows)
-        self.lifecycle.end_call()
+        self._tickets.take(rows)
+        self._lifecycle.end_call()
 
-    def poll(self) -> None:
-        """Take in what has arrived, and raise if a worker has died while the pool was idle."""
-        self.begin()
-        self.supervisor.pump(0)
-        self.lifecycle.wait(lambda: 0)
-        self.end()
+    def pack_objects(self, rows: Rows, actions: Sequence[np.ndarray]) -> dict[int, Objects]:
+        """Return, by worker, the pickles of the actions that are objects. This needs no lock."""
+        requests: dict[int, Objects] = {}
+        for field, values in zip(self.layout.actions, actions, strict=True):
+            if not field.shared:
+                for env, value in zip(self.listed(rows), values, strict=True):
+                    write = (field.key, env, packed(f"The action of env {env}", value))
+                    requests.setdefault(self.supervisor.worker_of[env], Objects([])).writes.append(write)
+        return requests
 
-    def reset(self, rows: Rows, seed: Any = None, options: Any = None) -> list[int | None]:
-        """Reset `rows`, after waiting for and discarding their steps in flight. Return their seeds.
-
-        Lists of seeds and options have one entry for each of `owners(rows)`.
-        """
-        envs, supervisor = self.listed(self.owners(rows)), self.supervisor
-        if self.batches and rows is not None:
-            self.require(np.setdiff1d(self._whole(rows), rows, assume_unique=True), FINISHED)  # type: ignore[arg-type]
-        seeds = seed_list(seed, envs)
-        given = dict(zip(envs, zip(seeds, options_list(options, envs), strict=True), strict=True))
-        seeds_all = (rows is None or len(rows) == self.num_envs) and None not in seeds
-        self.require_unleased(rows)
-        self.begin()
-        self._discard_steps(rows, "A reset")
-        for worker, own in self.transport.by_worker(rows).items():
-            owners = self.transport.shares[worker][:1] if self.batches else own
-            own_seeds = [given[env][0] for env in owners]
-            entropy = (worker, *(seed or 0 for seed in own_seeds)) if seeds_all else None
-            supervisor.restarts.keep_seeds(worker, owners, own_seeds, entropy)
-            supervisor.context.keep_seeds(owners, own_seeds)
-            self.transport.request(
-                worker, messages.Reset(own, own_seeds, [given[env][1] for env in owners], entropy)
-            )
-        self._settle(rows)
-        self._state_array[... if rows is None else rows] = READY
-        self._state_array[[env for env in supervisor.faults if env in given]] = FAILED
-        self.end()
-        return seeds
+    # States that remote calls and checkpoints change.
 
     def waive_first_reset(self) -> None:
         """Let envs step that have never been reset. Whether that is an error is then up to them."""
         if not self.supervisor.loans:
-            self._state_array[self._state_array == UNSET] = READY
-
-    def report(self, rows: Rows) -> None:
-        """Raise what the last `reset` of `rows` left to raise: an env's error, or a warning."""
-        self._report(self._whole(rows), remedies.RESET_AGAIN)
-
-    def request(self, label: str, rows: Rows, make: Callable[[Sequence[int]], Any]) -> list[Any]:
-        """Send each worker `make(its envs among rows)`, and return the answer for each env or batch."""
-        supervisor, rows = self.supervisor, self.owners(rows)
-        with self.lock:
-            self.begin(beside_stream=True)
-            self._settle(rows)
-            supervisor.lost_call = None
-            # A fault of a step in flight keeps waiting for recv(), apart from the faults of this call.
-            step_faults = supervisor.pop_faults(rows)
-            for worker, own in self.transport.by_worker(rows).items():
-                self.transport.request(worker, make(own))
-            self._settle(rows)
-            faults = supervisor.pop_faults(rows)
-            supervisor.faults.update(step_faults)
-            answers, supervisor.answers = supervisor.answers, {}
-            self.end()
-            supervisor.warnings.deliver()
-            if supervisor.lost_call:
-                raise _reports.again(supervisor.lost_call)
-            if faults:
-                raise remedies.advised(_reports.env_error(faults, self.transport), remedies.STILL_USABLE)
-        try:
-            return [unpickle(answers[env]) for env in self.listed(rows)]
-        except Exception as error:
-            text = f"The result of {label} cannot be unpickled here: {error!r}"
-            raise EnvError(text, self.listed(rows)) from error
-
-    def lend(self, envs: Sequence[int], holder: object, exclusive: bool) -> list[Loan]:
-        """Put envs in the hands of `holder`. For the pool's own calls they then need a reset."""
-        rows, loans = np.array(envs, np.intp), self.supervisor.loans
-        if self.background or any(loans[env].is_exclusive for env in envs if env in loans):
-            self.require(rows, *range(LEASED))
-        self.require_usable()
-        self._state_array[rows] = UNSET
-        self.supervisor.pop_faults(rows)
-        for env in envs:
-            loan = loans.setdefault(env, Loan())
-            loan.holder, loan.is_exclusive = holder, exclusive
-        return [loans[env] for env in envs]
-
-    def require_single_envs(self, call: str) -> None:
-        """Raise if the envs are batched, so that `call` cannot treat them one by one."""
-        if self.layout.is_batched:
-            raise PoolStateError(
-                f"{call} works on envs one by one, which batched envs cannot do. Use rollout() or "
-                "evaluate(), or make the pool from single envs, without batched=True."
-            )
-
-    def require_unleased(self, rows: Rows) -> None:
-        """Raise if one of `rows` is leased."""
-        if self.supervisor.loans:
-            self.require(rows, *range(LEASED))
+            self._states.stored[self._states.stored == UNSET] = READY
 
     def outdate(self, rows: Rows) -> None:
         """Have `rows` need a reset, because a remote call is about to move their envs on."""
-        envs = np.asarray(self.listed(self._whole(rows)), np.intp)
-        self._state_array[envs[self._state_array[envs] == READY]] = CALLED
+        envs, stored = np.asarray(self.listed(self.units.whole(rows)), np.intp), self._states.stored
+        stored[envs[stored[envs] == READY]] = CALLED
 
     def abandon(self, rows: Rows) -> None:
         """Wait for and discard the steps of `rows`, which need a reset from now until `resume`."""
-        self.require_unleased(rows)
-        self.begin()
+        self.require_free()
         self._discard_steps(rows, "Loading a state")
-        self._state_array[... if rows is None else rows] = INTERRUPTED
+        self._states.stored[... if rows is None else rows] = INTERRUPTED
         self.end()
 
     def resume(self, rows: Rows, ready: Sequence[bool]) -> None:
         """Note that `rows` have been loaded. Those that were not `ready` when saved need a reset."""
-        self._state_array[... if rows is None else rows] = np.where(ready, READY, UNSET)
-        if not (self.batches and self.batches.autoreset == NEXT_STEP):
-            self._may_be_finished |= bool((self.table[DONE] & ~self.table[IS_INIT]).any())
+        self._states.stored[... if rows is None else rows] = np.where(ready, READY, UNSET)
+        if self.units.autoreset != NEXT_STEP:
+            self._states.may_be_finished |= bool((self.table[DONE] & ~self.table[IS_INIT]).any())
 
-    def configure(self, **settings: Any) -> None:
-        """Change fields of `messages.Settings` in every worker."""
-        with self.lock:
-            self.begin(beside_stream=True)
-            self.supervisor.configure(**settings)
-            self.end()
+    # Lent envs, which each go their own way. Callers hold the lock, and faults go to each env's Loan.
 
-    def close(self, deliver_warnings: bool = True) -> None:
-        """End the workers."""
-        self.background = None
-        self.lifecycle.close(deliver_warnings)
+    def lend(self, envs: Sequence[int], holder: object, *, exclusive: bool) -> list[Loan]:
+        """Put envs in the hands of `holder`, with any work in flight. The pool must reset them afterwards."""
+        rows, loans = np.array(envs, np.intp), self.supervisor.loans
+        self.require_free()
+        if self.background or any(loans[env].is_exclusive for env in envs if env in loans):
+            self.require(rows, *_ANY_BUT_LEASED)
+        self.require_usable()
+        self._states.stored[rows] = UNSET
+        self.supervisor.pop_faults(rows)
+        for env in envs:
+            loan = loans.setdefault(env, Loan())
+            loan.holder, loan.is_exclusive = holder, exclusive
+        for forget in self.on_reset:
+            forget(rows)
+        return [loans[env] for env in envs]
+
+    def kept_from_loans(self) -> tuple[set[int], set[int]]:
+        """Return the envs whose results belong to `recv`, and the envs that have any work in flight."""
+        return set(self.due().tolist()) - self.supervisor.loans.keys(), set(
+            self._tickets.in_flight().tolist()
+        )
+
+    def step_lent(self, rows: np.ndarray, actions: Sequence[np.ndarray], objects: dict[int, Objects]) -> None:
+        """Start steps of lent envs, with no autoreset. `objects` are from `pack_objects`."""
+        requests = {}
+        for env in rows.tolist():
+            loan = self.supervisor.loans[env]
+            loan.error, loan.is_calling = None, False
+            # A step that follows a request is answered on the pipe, and only that ends `idle`.
+            requests[self.supervisor.worker_of[env]] = Objects([])
+        self._send_lent(Work(rows, actions, NO_AUTORESET, requests | objects))
+
+    def request_lent(self, requests: Sequence[Reset | Call]) -> None:
+        """Start resets and calls, each for one lent env.
+
+        Each takes the place of a step, with a ticket like any other. So it blocks nobody, and is timed
+        out and lost to a restart as a step is.
+        """
+        by_worker: dict[int, Instead] = {}
+        for request in requests:
+            loan = self.supervisor.loans[env := request.envs[0]]
+            loan.error, loan.answer, loan.lost, loan.is_calling = None, None, None, type(request) is Call
+            loan.is_to_blame = False
+            by_worker.setdefault(self.supervisor.worker_of[env], Instead([])).requests.append(request)
+            if type(request) is Reset:
+                self.seeds.keep([env], request.seeds, temporary=True)
+        rows = np.array([request.envs[0] for request in requests], np.intp)
+        self._send_lent(Work(rows, (), NO_AUTORESET, by_worker))
+
+    def collect_lent(self, envs: Sequence[int], *, wait: bool) -> np.ndarray:
+        """Return those of `envs` whose work is over, the earliest first. With `wait`, there is one at least.
+
+        Their rows of the table stay as they are until they are sent more work.
+        """
+        timeline, tickets = self.timeline, self._tickets
+        began, among = timeline.now(), np.array(envs, np.intp)
+        self.begin()
+        self.supervisor.pump(0)
+        self._lifecycle.wait(lambda: wait and tickets.count_in_flight(among) - len(among) + 1)
+        rows = tickets.not_in_flight(among)
+        if len(rows):
+            arrived = timeline.now()
+            timeline.record_recv(began, arrived, arrived, len(rows))
+        self.release(rows)
+        return rows
+
+    def drop_result(self, env: int) -> None:
+        """Forget the result that the last holder of a lent env has left behind."""
+        self._tickets.cancel([env])
+
+    def idle(self, timeout: float, waker: int) -> None:
+        """Sleep until lent envs may have news, or the descriptor `waker` can be read. This needs no lock."""
+        self._transport.idle(timeout, waker)
+
+    def _send_lent(self, work: Work) -> None:
+        began = self.timeline.now()
+        self.begin()
+        self.submit(work)
+        self.timeline.record_send(began, self.timeline.now())
+        self.end()
+
+    def _send(self, codec: Codec, given: Any, waits: bool) -> Rows:
+        if self._holder:
+            self.require_free()
+        self.begin()
+        try:
+            work = codec.encode(given)
+            self.admit(work, codec.mode)
+            codec.hold(work, waits)
+        except BaseException:
+            self.end()  # Nothing was sent, so no reset is needed even after Ctrl-C.
+            raise
+        self.submit(work)
+        codec.prepare(work)
+        return work.rows
+
+    def _reset(self, rows: Rows, seed: Any, options: Any, temporary: bool) -> None:
+        owners, whole = self.units.owners(rows), self.units.whole(rows)
+        if whole is not None and whole is not rows:
+            self.require(np.setdiff1d(whole, self.listed(rows), assume_unique=True), FINISHED)
+        seeds = seed_list(seed, owners) if temporary else self.seeds.fill(owners, seed_list(seed, owners))
+        given = dict(zip(owners, zip(seeds, options_list(options, owners), strict=True), strict=True))
+        seeds_all = (rows is None or len(rows) == self.num_envs) and None not in seeds
+        self._discard_steps(rows, "A reset")
+        requests = {}
+        for worker, own in self._transport.by_worker(rows).items():
+            own_owners = self.units.owners(np.asarray(own))
+            own_seeds = [given[env][0] for env in own_owners]
+            entropy = None
+            if seeds_all:
+                entropy = self.seeds.entropy[worker] = (worker, *(seed or 0 for seed in own_seeds))
+            requests[worker] = Reset(own, own_seeds, [given[env][1] for env in own_owners], entropy)
+        self.seeds.keep(owners, seeds, temporary)
+        self.random.seed(owners, seeds)
+        self.submit(Work(rows, mode=None, requests=requests))
+        self._settle(rows)
+        self._states.stored[... if rows is None else rows] = READY
+        self._report(whole, remedies.RESET_AGAIN)
 
     def _await_some(self, least: int, due: int, timeout: float | None, among: Rows) -> None:
-        supervisor, tickets = self.supervisor, self.tickets
+        supervisor, tickets = self.supervisor, self._tickets
         if least == due == self.num_envs and timeout is None:
-            self.lifecycle.wait(None, self.all_envs)
+            self._lifecycle.wait(None, self.all_envs)
             return
 
         def missing() -> int:
             # Nothing more can arrive if too few are due, but an error that has arrived still comes first.
             if supervisor.faults:
                 return tickets.count_in_flight()
-            count = self.batches.count_in_flight if self.batches else Tickets.count_in_flight
-            return least - due + count(tickets, among) if due >= least else 0
+            return least - due + self.units.count_in_flight(tickets, among) if due >= least else 0
 
         if missing() <= 0 or timeout is not None:
             supervisor.pump(0)
-        self.lifecycle.wait(missing, self.all_envs, math.inf if timeout is None else monotonic() + timeout)
+        self._lifecycle.wait(missing, self.all_envs, math.inf if timeout is None else monotonic() + timeout)
 
     def _discard_steps(self, rows: Rows, cause: str) -> None:
+        """Begin a call that replaces the episodes of `rows`."""
+        if self.supervisor.loans:
+            self.require(rows, *_ANY_BUT_LEASED)
+        self.begin()
         self._settle(rows)
-        self.tickets.take(rows)
+        self._tickets.take(rows)
         self.supervisor.loans.end(self.listed(rows))
+        for forget in self.on_reset:
+            forget(rows)
         if unreported := self.supervisor.pop_faults(rows):
-            _log.warning(_reports.env_error(unreported, self.transport, f"{cause} discarded that step."))
-
-    def _whole(self, rows: Rows) -> Rows:
-        return self.batches.whole(rows) if self.batches else rows
+            _log.warning(_reports.env_error(unreported, self._transport, f"{cause} discarded that step."))
 
     def _settle(self, rows: Rows) -> None:
         """Wait until the workers of `rows` have nothing left to do that these envs would wait behind."""
-        workers, pending = list(self.transport.by_worker(rows)), self.transport.pending
-        if self.supervisor.is_concurrent:
-            self.lifecycle.wait(
-                lambda: self.tickets.count_in_flight(rows) or any(pending[w] for w in workers)
+        workers, pending = list(self._transport.by_worker(rows)), self._transport.pending
+        if self.is_concurrent:
+            self._lifecycle.wait(
+                lambda: self._tickets.count_in_flight(rows) or any(pending[w] for w in workers)
             )
         else:
-            self.lifecycle.wait(lambda: any(map(self.transport.is_busy, workers)))
-
-    def _current_states(self) -> np.ndarray:
-        states = self._state_array.copy()
-        if self._may_be_finished:
-            states[(self.table[DONE] & ~self.table[IS_INIT])[:, 0] & (states == READY)] = FINISHED
-        states[self.tickets.due()] = DUE
-        if loans := self.supervisor.loans:
-            states[list(loans)], states[loans.exclusive()] = UNSET, LEASED
-        return states
-
-    def _check_states(self, rows: Rows, also: Sequence[int]) -> None:
-        envs = np.arange(self.num_envs) if rows is None else rows
-        states = self._current_states()[envs]
-        for state in dict.fromkeys(states[states.nonzero()].tolist()):
-            if state not in also:
-                alike = envs[states == state].tolist()
-                raise remedies.advised(PoolStateError(numbered("env", alike), alike), _WHY_NOT[state], ": ")
+            self._lifecycle.wait(lambda: any(map(self._transport.is_busy, workers)))
 
     def _report(self, rows: Rows, remedy: str = "") -> None:
         """End the call, issue warnings, and raise the faults of `rows`."""
+        supervisor = self.supervisor
+        # This comes before the call ends, since a warning may raise, and such envs must not step then.
+        self._states.stored[list(supervisor.faults)] = FAILED
         self.end()
-        self.supervisor.warnings.deliver()
-        if not self.supervisor.faults:
+        supervisor.warnings.deliver()
+        if not supervisor.faults:
             return
         self.begin()
-        if faults := self.supervisor.pop_faults(rows):
-            self._state_array[list(faults)] = FAILED
+        if faults := supervisor.pop_faults(rows):
             lost = [env for env, (_, fault) in faults.items() if not fault.after_step]
-            self.tickets.take(np.array(lost, np.intp))
+            self._tickets.take(np.array(lost, np.intp))
         self.end()
         if faults:
             remedy = remedies.RECV_THEN_RESUME if len(lost) < len(faults) else remedy
-            error = _reports.env_error(faults, self.transport)
+            error = _reports.env_error(faults, self._transport)
             raise remedies.advised(error, remedy) if remedy else error
 
     def _too_few(self, least: int, due: int, arrived: int, timeout: float | None, among: Rows) -> Exception:
         if due < least:
-            self._check_states(None, (DUE, FINISHED, UNSET, FAILED, CALLED, LEASED))
+            self._states.require(None, (DUE, FINISHED, UNSET, FAILED, CALLED, LEASED))
             return PoolStateError(
                 f"recv() would wait for ever: it needs {least} results, and {due} steps are in flight. "
                 "Call send() first, or lower min_get."
             )
-        late = np.intersect1d(self.tickets.in_flight(), self.listed(among)).tolist()
+        late = np.intersect1d(self._tickets.in_flight(), self.listed(among)).tolist()
         error = PoolTimeoutError(
             f"{arrived} of the {least} results asked for arrived within {timeout:g} s. Still "
             f"stepping: {numbered('env', late)}.",
             late,
         )
         return remedies.advised(error, remedies.RECV_AGAIN, " ")
-
-    def pack_objects(self, rows: Rows, actions: Sequence[np.ndarray]) -> dict[int, messages.Objects]:
-        """Return, by worker, the pickles of the actions that are objects. This needs no lock."""
-        requests: dict[int, messages.Objects] = {}
-        for field, values in zip(self.layout.actions, actions, strict=True):
-            for env, value in () if field.shared else zip(self.listed(rows), values, strict=True):
-                write = (field.key, env, packed(f"The action of env {env}", value))
-                requests.setdefault(self.supervisor.worker_of[env], messages.Objects([])).writes.append(write)
-        return requests

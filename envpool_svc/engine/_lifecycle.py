@@ -22,8 +22,6 @@ from envpool_svc.errors import EnvPoolError, PoolStateError
 _FAULT_GRACE_SECONDS = 0.5
 _DEATH_GRACE_SECONDS = 0.1
 
-_CALLERS = ("envpool_svc.engine", "envpool_svc.engine.driver")
-
 _lifecycles: weakref.WeakSet[Lifecycle] = weakref.WeakSet()
 
 
@@ -126,9 +124,9 @@ class Lifecycle:
         """Whether another call of this lifecycle or its engine is further down this thread's stack."""
         frames = (frame for frame, _ in traceback.walk_stack(inspect.currentframe()))
         owners = (
-            f.f_locals.get("self") if f.f_globals.get("__package__") in _CALLERS else None for f in frames
+            f.f_locals.get("self") if f.f_globals.get("__package__") == __package__ else None for f in frames
         )
-        is_ours = (getattr(owner, "lifecycle", owner) is self for owner in owners)
+        is_ours = (getattr(owner, "_lifecycle", owner) is self for owner in owners)
         return sum(ours for ours, _ in itertools.groupby(is_ours)) > 1
 
     def _death_error(self) -> EnvPoolError:

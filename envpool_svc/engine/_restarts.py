@@ -7,6 +7,7 @@ from collections.abc import Collection, Sequence
 
 import numpy as np
 
+from envpool_svc.engine._seeds import Seeds
 from envpool_svc.protocol import METERS, WHOLE_INFO, Layout, Rows, Table
 from envpool_svc.protocol.messages import Call, Revive
 
@@ -15,17 +16,15 @@ class Restarts:
     """When `limit` is 0, it keeps only `attributes`, which a saved state needs too.
 
     Attributes:
-        seeds, entropy: what the next seed of each env, and of each worker's generators, follows from.
         attributes: for each env, the pickled arguments of each `set_attr`, by name.
     """
 
-    def __init__(self, limit: int, num_workers: int) -> None:
+    def __init__(self, limit: int, num_workers: int, seeds: Seeds) -> None:
         self.limit = limit
         self.counts = [0] * num_workers
         self._table = Table()
         self._last_good = Table()
-        self.seeds: dict[int, int] = {}
-        self.entropy: dict[int, tuple[int, ...]] = {}
+        self._seeds = seeds
         self.attributes: dict[int, dict[str, bytes]] = {}
 
     def attach(self, layout: Layout, table: Table) -> None:
@@ -49,15 +48,6 @@ class Restarts:
         for key, kept in self._last_good.items():
             kept[rows] = self._table[key][rows]
 
-    def keep_seeds(
-        self, worker: int, envs: Sequence[int], seeds: Sequence[int | None], entropy: tuple[int, ...] | None
-    ) -> None:
-        """Remember a reset's seeds, from which those after a restart follow."""
-        if self.limit:
-            self.seeds.update((env, seed) for env, seed in zip(envs, seeds, strict=True) if seed is not None)
-            if entropy is not None:
-                self.entropy[worker] = entropy
-
     def keep_call(self, request: object, envs: Sequence[int] | None = None) -> None:
         """Remember a request if it is a `set_attr`, for some of its envs or for all."""
         if isinstance(request, Call) and request.attribute:
@@ -66,12 +56,6 @@ class Restarts:
                 attributes = self.attributes.setdefault(env, {})
                 attributes.pop(request.attribute, None)
                 attributes[request.attribute] = request.arguments[bisect_left(request.envs, env)]
-
-    def next_entropy(self, worker: int) -> tuple[int, ...] | None:
-        """Return what seeds the global generators of the worker's replacement."""
-        if worker in self.entropy:
-            self.entropy[worker] += (1,)
-        return self.entropy.get(worker)
 
     def revival(
         self,
@@ -95,10 +79,6 @@ class Restarts:
                 # From `kept`, since a worker that is about to be replaced may still be writing.
                 shared[key] = self._table[key][rows]
                 shared[key][np.searchsorted(rows, torn)] = kept[torn]
-        for env in owners:
-            # Each seed follows from the one before, so a run with the same faults repeats.
-            entropy = (self.seeds[env], env) if env in self.seeds else None
-            self.seeds[env] = int(np.random.SeedSequence(entropy).generate_state(1)[0]) >> 1
         attributes = [list(self.attributes.get(env, {}).values()) for env in owners]
-        seeds = [None if env in lent else self.seeds[env] for env in owners]
+        seeds = [None if env in lent else self._seeds.for_restart(env) for env in owners]
         return Revive(rows, rebuild, seeds, attributes, shared)

@@ -2,14 +2,18 @@
 
 from __future__ import annotations
 
+import atexit
 import copy
 import dataclasses
 import importlib.util
+import weakref
 
 from envpool_svc.engine._engine import Engine
 from envpool_svc.engine.config import Options, Plan
 from envpool_svc.engine.transports import Transport
 from envpool_svc.engine.transports.local import Local
+
+_on_ray: weakref.WeakSet[Engine] = weakref.WeakSet()
 
 
 def start(plan: Plan, options: Options) -> Engine:
@@ -40,10 +44,20 @@ def _start_on_ray(plan: Plan, options: Options) -> Engine:
     needs = Needs(options.cluster_resources)
     if not importlib.util.find_spec("ray"):
         raise ModuleNotFoundError("cluster='ray' needs Ray. Run: pip install 'envpool-svc[ray]'", name="ray")
-    from envpool_svc.engine._on_ray import cluster_engine
+    from envpool_svc.engine.transports.ray.cluster import Cluster
 
     # The hosts get the options, and the caller's mapping may be of a kind that does not pickle.
-    return cluster_engine(plan, dataclasses.replace(options, cluster_resources=None), needs)
+    options = dataclasses.replace(options, cluster_resources=None)
+    _on_ray.add(engine := Engine(Cluster(plan.recipe(), plan.shares, options, needs), options))
+    # Envs can be closed only while Ray is connected. The handler that is registered last runs first.
+    atexit.unregister(_close_on_ray)
+    atexit.register(_close_on_ray)
+    return engine
+
+
+def _close_on_ray() -> None:
+    for engine in list(_on_ray):
+        engine.close(deliver_warnings=False)
 
 
 def _transport(plan: Plan, options: Options) -> Transport:

@@ -18,6 +18,7 @@ from envpool_svc.engine._loans import Loans
 from envpool_svc.engine._rebuilds import Rebuilds
 from envpool_svc.engine._reports import Fault, Faults
 from envpool_svc.engine._restarts import Restarts
+from envpool_svc.engine._seeds import Seeds
 from envpool_svc.engine.config import Options
 from envpool_svc.engine.relays import WarningLog, deliver_record
 from envpool_svc.engine.transports import Death, Transport
@@ -72,12 +73,13 @@ class Supervisor:
         self.info_keys: set[str] = set()
         self.on_span: Callable[[int, messages.Span], None] = lambda worker, span: None
         self.warnings = WarningLog()
-        self.restarts = Restarts(options.max_restarts, len(self.shares))
-        self.context = Context(self.shares)
+        self.seeds = Seeds()
+        self.restarts = Restarts(options.max_restarts, len(self.shares), self.seeds)
         self.layout: Layout | None = None
 
         self._info, self._crashes = options.info, crashes
         self._table = Table()
+        self._context = Context(self.shares, self.seeds)
         self._rebuilds = Rebuilds(self.shares)
         self._unpickled: dict[bytes, Description] = {}
         self._settings = Settings()
@@ -114,7 +116,7 @@ class Supervisor:
 
     def attach(self, layout: Layout, check_bounds: bool) -> Table:
         """Allocate the table, and have every worker map it."""
-        self._table = self.context.table = self._rebuilds.table = self.transport.allocate(layout)
+        self._table = self.seeds.table = self._rebuilds.table = self.transport.allocate(layout)
         self.layout = layout
         self._attach = Attach(messages.pack(layout), check_bounds)
         self._object_keys = layout.object_keys
@@ -177,15 +179,16 @@ class Supervisor:
         faults: Faults = {}
         for worker, event in events:
             if isinstance(event, Raised) and event.doing == "close":
-                faults[event.env] = worker, self.context.of_fault(worker, event, faults)
+                faults[event.env] = worker, self._context.of_fault(worker, event, faults)
         if faults:
             _log.warning(_reports.env_error(faults, self.transport))
         deaths = {
-            w: self.context.of_death(w, m) for w, m in events if isinstance(m, Death) and w not in self.deaths
+            worker: self._context.of_death(worker, event)
+            for worker, event in events
+            if isinstance(event, Death) and worker not in self.deaths
+            if event.timed_out or (event.phase == "close" and event.status != 0)
         }
-        if deaths := {
-            w: m for w, m in deaths.items() if m.timed_out or (m.phase == "close" and m.status != 0)
-        }:
+        if deaths:
             _log.warning(_reports.death_error(deaths, self.transport))
         for worker, event in events:
             if isinstance(event, messages.Warned | messages.Logged):
@@ -225,7 +228,7 @@ class Supervisor:
     def _on_death(self, worker: int, death: Death) -> None:
         if self._is_batched:
             death = death._replace(env=None)  # No one env of a batch was at work.
-        death, pending = self.context.of_death(worker, death), self.transport.pending[worker]
+        death, pending = self._context.of_death(worker, death), self.transport.pending[worker]
         if self._crashes:
             death = self._crashes.of_death(death, self.layout)
         if (pending and _is_rebuild(pending[0]) and death.phase not in ("step", "idle")) or (
@@ -253,7 +256,7 @@ class Supervisor:
             _log.warning(_reports.env_error({fault.env: (worker, fault)}, self.transport))
             return
         if not self._is_batched:
-            fault = self.context.of_fault(worker, fault, self.faults)
+            fault = self._context.of_fault(worker, fault, self.faults)
         if self._crashes:
             fault = self._crashes.of_fault(fault, self.layout)
         env, request = fault.env, None if fault.in_step else self.transport.pending[worker][0]
@@ -287,7 +290,8 @@ class Supervisor:
         elif isinstance(request, Reset):
             self._revive(worker, envs, [], rebuild=True)
             at, again = (0, request.envs) if self._is_batched else (request.envs.index(env), [env])
-            self.context.keep_seeds([env], [request.seeds[at]])
+            if request.seeds[at] is not None:
+                self.seeds.set_origin(env, request.seeds[at], 0)
             self.transport.request(worker, Reset(again, [request.seeds[at]], [request.options[at]], None))
         else:
             self._revive(worker, envs, list(envs), rebuild=True, is_torn=not fault.after_step)
@@ -316,7 +320,7 @@ class Supervisor:
         unfinished = [request for request in pending if not isinstance(request, dropped)]
         pending.clear()
         self._unsettled.discard(worker)
-        self.launch(worker, self.restarts.next_entropy(worker))
+        self.launch(worker, self.seeds.entropy_for_restart(worker))
         self.transport.request(worker, self._attach)
         self.transport.request(worker, self._settings)
         stepping = [env for env in self.tickets.in_flight().tolist() if env in share]
@@ -333,7 +337,6 @@ class Supervisor:
         """
         owners = envs[:1] if self._is_batched else envs
         revive = self.restarts.revival(envs, owners, stepping if is_torn else [], self.loans, rebuild=rebuild)
-        self.context.keep_seeds(owners, revive.seeds, uncounted=1)
         self.transport.request(worker, revive)
         rows = np.array(stepping, np.intp)
         self.tickets.reopen(rows)  # In a rollout, a neighbour's earlier fault may have finished them.

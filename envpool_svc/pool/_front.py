@@ -10,8 +10,7 @@ import numpy as np
 import torch
 from tensordict import TensorDict, is_tensor_collection
 
-from envpool_svc.engine import DUE, FINISHED, NEED_RESET
-from envpool_svc.engine.driver import Codec, Driver
+from envpool_svc.engine import DUE, FINISHED, NEED_RESET, Codec, Engine
 from envpool_svc.engine.inputs import bad_input, require_evaluation_fits, require_rollout_fits
 from envpool_svc.pool.rollouts import (
     Actor,
@@ -41,21 +40,21 @@ from envpool_svc.protocol import NO_AUTORESET, Rows
 class Front:
     """See the methods of the same names on AsyncEnvPool, which holds the lock around them."""
 
-    def __init__(self, driver: Driver, carry: bool) -> None:
-        self.autoreset = autoreset_codec(driver, carry)
-        self.no_autoreset = TensorDictCodec(driver, NO_AUTORESET, carry)
-        self._driver, self._engine = driver, driver.engine
-        self._inputs, self._outputs = driver.part(pool_inputs), driver.part(pool_outputs)
+    def __init__(self, engine: Engine, carry: bool) -> None:
+        self.autoreset = autoreset_codec(engine, carry)
+        self.no_autoreset = TensorDictCodec(engine, NO_AUTORESET, carry)
+        self._engine = engine
+        self._inputs, self._outputs = engine.part(pool_inputs), engine.part(pool_outputs)
         # What the last rollout's policy carried, and the engine's count of sends when that rollout ended.
-        self._carried = Held(driver.engine.num_envs, sparse=True)
+        self._carried = Held(engine.num_envs, sparse=True)
         self._rolled_to = -1
-        driver.on_reset.append(self._carried.drop)
+        engine.on_reset.append(self._carried.drop)
         self._loaded: Leaves = {}  # The batch of a stream, from a state that has just been loaded.
-        driver.on_reset.append(functools.partial(_drop_all, self._loaded))
+        engine.on_reset.append(functools.partial(_drop_all, self._loaded))
 
     def reset(self, rows: Rows, seed: Any, options: Any) -> TensorDict:
-        self._driver.reset(rows, seed, options)
-        return self._outputs.input_batch(rows)
+        self._engine.reset(rows, seed, options)
+        return self._engine.hold("reset()", self._outputs.input_batch, rows)
 
     def observe(self, rows: Rows) -> TensorDict:
         self._engine.poll()
@@ -64,10 +63,10 @@ class Front:
 
     def send(self, batch: Any) -> None:
         if not torch.is_inference_mode_enabled():
-            return self._driver.send(self.autoreset, batch)
+            return self._engine.send(self.autoreset, batch)
         # Much of the result is made now. It must be fit for training if `recv` is called outside this mode.
         with torch.inference_mode(False), torch.no_grad():
-            return self._driver.send(self.autoreset, batch)
+            return self._engine.send(self.autoreset, batch)
 
     def rand_action(self, batch: TensorDict) -> TensorDict:
         if not is_tensor_collection(batch):
@@ -78,7 +77,7 @@ class Front:
         rows = np.arange(self._engine.num_envs) if rows is None else rows
         if tuple(batch.batch_size) not in ((len(rows),), ()):
             raise bad_input("batch_size", f"[{len(rows)}], one row per env", str(list(batch.batch_size)))
-        outputs, actions = self._outputs, self._driver.random.draw(rows)
+        outputs, actions = self._outputs, self._engine.random.draw(rows)
         for key, value in zip(outputs.action_keys, outputs.tensors(actions), strict=True):
             batch.set(key, value if isinstance(value, torch.Tensor) else non_tensor(value, 1, outputs.device))
         return batch
@@ -86,7 +85,7 @@ class Front:
     def rollout(self, steps: int, policy: Policy | None, min_get: int | None) -> TensorDict:
         self._prepare_rollout(steps)
         try:
-            return rollout(self._driver, self._actor(policy, self._carried), steps, min_get)
+            return rollout(self._engine, self._actor(policy, self._carried), steps, min_get)
         finally:
             self._rolled_to = self._engine.sends
 
@@ -94,23 +93,23 @@ class Front:
         """Start a rollout in the workers."""
         shipped = None if policy is None else ShippedPolicy(policy)
         self._prepare_rollout(steps)
-        collection = Collection(self._driver, shipped, steps, self._carried)
+        collection = Collection(self._engine, shipped, steps, self._carried)
         self._rolled_to = self._engine.sends
         return collection
 
     def evaluate(
         self, policy: Policy | None, episodes: int, seed: Any, in_workers: bool, recorded: bool
     ) -> TensorDict:
-        driver = self._driver
+        engine = self._engine
         shipped = ShippedPolicy(policy) if in_workers and policy is not None else None
         require_evaluation_fits(self._engine.layout, episodes)
-        scores = start_evaluation(driver, episodes, seed, recorded)
+        scores = start_evaluation(engine, episodes, seed, recorded)
         if in_workers:
-            evaluate_in_workers(driver, shipped, scores)
+            evaluate_in_workers(engine, shipped, scores)
         else:
-            evaluate(driver, self._actor(policy, Held(self._engine.num_envs, sparse=True)), scores)
-        driver.reset(None)
-        return evaluation_result(driver, scores)
+            evaluate(engine, self._actor(policy, Held(self._engine.num_envs, sparse=True)), scores)
+        engine.reset(None)
+        return evaluation_result(engine, scores)
 
     def _prepare_rollout(self, steps: int) -> None:
         engine = self._engine
@@ -121,11 +120,11 @@ class Front:
         # Recurrent state goes on from the last rollout, unless the envs were stepped in between.
         if self._rolled_to != engine.sends:
             self._carried.forget()
-        elif abandoned := engine.tickets.count_due():
-            self._driver.recv(Codec(), abandoned, None)
+        elif abandoned := engine.count_due():
+            self._engine.recv(Codec(), abandoned, None)
         engine.require(None, *NEED_RESET)
         if len(stuck := engine.envs_in(*NEED_RESET)):
-            self._driver.reset(engine.select(stuck))
+            self._engine.reset(engine.select(stuck))
 
     def save(self) -> dict[str, Any]:
         """Return what this front adds to a state: the carried keys, and a stream's next batch."""
@@ -168,15 +167,15 @@ class Front:
         self._engine.require(None, DUE, *NEED_RESET)
         carried = Held(self._engine.num_envs, sparse=True)
         actor = self._actor(policy, carried)
-        return EpisodeLoop(self._driver, actor, carried, plays(tasks, repeats, seed), min_get, max_steps)
+        return EpisodeLoop(self._engine, actor, carried, plays(tasks, repeats, seed), min_get, max_steps)
 
     def _units(self) -> list[np.ndarray]:
         """Return the rows of each single env, or of each batch."""
         engine = self._engine
-        return np.split(np.arange(engine.num_envs), engine.listed(engine.owners(None))[1:])
+        return np.split(np.arange(engine.num_envs), engine.units.owners(None)[1:])
 
     def _actor(self, policy: Policy | None, carried: Held) -> Actor:
-        return Actor(self._inputs, self._outputs, self._driver.random, policy, carried)
+        return Actor(self._inputs, self._outputs, self._engine.random, policy, carried)
 
 
 def _drop_all(leaves: Leaves, rows: Rows) -> None:

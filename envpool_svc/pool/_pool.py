@@ -14,10 +14,9 @@ if sys.platform == "win32":
     raise EnvPoolError("envpool-svc needs POSIX processes, which Windows lacks. Run it under WSL.")
 
 from envpool_svc.common import require_choice, require_count
-from envpool_svc.engine import start
+from envpool_svc.engine import calls, start
 from envpool_svc.engine.config import Options, Plan, default_start_method, info_spec
-from envpool_svc.engine.driver import Driver, calls
-from envpool_svc.engine.stats import warn_if_records_differ
+from envpool_svc.engine.stats import Timeline, warn_if_records_differ
 from envpool_svc.pool import checkpoints
 from envpool_svc.pool.leases import Lease, Lender
 
@@ -108,8 +107,9 @@ class AsyncEnvPool:
         self._num_workers = plan.num_workers
         self._made_front: Front | None = None
         self._engine = start(plan, options)
-        self._driver = Driver(self._engine, device, sync_timing)
-        self._lender = Lender(self._driver)
+        self._engine.device, self._engine.timeline = device, Timeline(self._engine, device, sync_timing)
+        self._driver = self._engine
+        self._lender = Lender(self._engine)
         weakref.finalize(self, self._engine.close, deliver_warnings=False)
 
     @property
@@ -123,7 +123,7 @@ class AsyncEnvPool:
     @property
     def worker_pids(self) -> list[int]:
         """The workers' process ids, in order. A worker that is just being restarted has none."""
-        pids = map(self._engine.transport.pid, range(self._num_workers))
+        pids = map(self._engine.pid, range(self._num_workers))
         return [pid for pid in pids if pid is not None]
 
     @property
@@ -144,7 +144,7 @@ class AsyncEnvPool:
     @property
     def warnings(self) -> list[WarningRecord]:
         """The workers' distinct warnings, shown or not, with `category`, `message`, `count` and `workers`."""
-        return self._engine.supervisor.warnings.records()
+        return self._engine.warnings.records()
 
     def reset(self, seed: Any = None, options: Any = None, *, env_indices: Indices = None) -> TensorDict:
         """Reset envs, after waiting for and discarding their steps in flight, and return their input batch.
@@ -163,11 +163,11 @@ class AsyncEnvPool:
             SchemaKeyError, SpecError: the input is wrong. Nothing was sent.
             EnvError, SpecError: an env failed. `recv()` has the other envs' results.
         """
-        return self._driver.step((self._made_front or self._front).autoreset, td)
+        return self._engine.step((self._made_front or self._front).autoreset, td)
 
     def step(self, td: Any) -> TensorDict:
         """Step the envs of `td`, and return their transition. A finished env must be reset by the caller."""
-        return self._driver.step(self._front.no_autoreset, td)[0]
+        return self._engine.step(self._front.no_autoreset, td)[0]
 
     def observe(self, env_indices: Indices = None) -> TensorDict:
         """Return the current input batch, without stepping."""
@@ -189,7 +189,7 @@ class AsyncEnvPool:
         """
         least = require_count("min_get", min_get)
         most = None if max_get is None else require_count("max_get", max_get, least)
-        return self._driver.recv((self._made_front or self._front).autoreset, least, most, timeout)
+        return self._engine.recv((self._made_front or self._front).autoreset, least, most, timeout)
 
     def rand_action(self, td: TensorDict) -> TensorDict:
         """Set a random action in `td`, and return it. Each env's stream follows from its reset seed."""
@@ -348,7 +348,7 @@ class AsyncEnvPool:
             EnvPoolError: an attribute of an env cannot be captured.
         """
         with self._engine.lock:
-            return checkpoints.save(self._driver, lambda: self._made_front and self._made_front.save())
+            return checkpoints.save(self._engine, lambda: self._made_front and self._made_front.save())
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Go on from `state`, with no reset. This runs pickled code, and discards steps in flight.
@@ -357,24 +357,24 @@ class AsyncEnvPool:
             EnvPoolError: the state is damaged, too new, or from other envs. No env has changed.
         """
         with self._engine.lock:
-            if front := checkpoints.load(self._driver, state, self._num_workers):
+            if front := checkpoints.load(self._engine, state, self._num_workers):
                 self._front.load(front)
 
     def clone(self, source: int, env_indices: Indices) -> None:
         """Make those envs copies of env `source`. Each keeps its own stream of random actions."""
         with self._engine.lock:
-            rows = checkpoints.clone(self._driver, source, env_indices)
+            rows = checkpoints.clone(self._engine, source, env_indices)
             if self._made_front:
                 self._made_front.clone(int(source), rows)
 
     def stats(self, reset: bool = False) -> Stats:
         """Return where the time has gone since the first step, or since the last call with `reset`."""
         warn_if_records_differ(self._engine.table, stacklevel=2)
-        return self._driver.timeline.stats(reset)
+        return self._engine.timeline.stats(reset)
 
     def trace(self, path: str | os.PathLike[str]) -> AbstractContextManager[None]:
         """Return a context manager that records the parent and each worker, and writes a Chrome trace."""
-        return self._driver.timeline.trace(path)
+        return self._engine.timeline.trace(path)
 
     def as_gymnasium(self, autoreset_mode: AutoresetMode | str | None = None) -> VectorEnv[Any, Any, Any]:
         """Return this pool as a Gymnasium VectorEnv. Closing that closes the pool.
@@ -385,24 +385,24 @@ class AsyncEnvPool:
 
         if autoreset_mode is None:
             autoreset_mode = self._engine.layout.description.autoreset or "NextStep"
-        return GymnasiumFace(self, self._driver, autoreset_mode)
+        return GymnasiumFace(self, self._engine, autoreset_mode)
 
     def as_sb3(self) -> VecEnv:
         """Return this pool as a Stable-Baselines3 VecEnv. Closing that closes the pool."""
         from envpool_svc.pool.interop.sb3 import SB3Face
 
-        return SB3Face(self, self._driver)
+        return SB3Face(self, self._engine)
 
     def as_torchrl(self) -> EnvBase:
         """Return this pool as a TorchRL EnvBase. Closing that closes the pool."""
         from envpool_svc.pool.interop.torchrl import TorchRLFace
 
-        return TorchRLFace(self, self._driver)
+        return TorchRLFace(self, self._engine)
 
     def close(self) -> None:
         """Close the envs and end every process of the pool, within a bounded time. It may be repeated."""
         self._made_front = None
-        self._driver.close()
+        self._engine.close()
 
     def __enter__(self) -> AsyncEnvPool:
         return self
@@ -417,7 +417,7 @@ class AsyncEnvPool:
         raise TypeError("An AsyncEnvPool cannot be pickled or copied. Make one in the process that uses it.")
 
     def _require_taking_turns(self, what: str) -> None:
-        if self._engine.supervisor.is_concurrent:
+        if self._engine.is_concurrent:
             raise ValueError(
                 f"{what} steps a worker's envs in lockstep, so it cannot go with concurrent=True. "
                 "Use rollout(min_get=...) or episodes()."
@@ -431,7 +431,7 @@ class AsyncEnvPool:
                 self._engine.require_usable()
                 from envpool_svc.pool._front import Front
 
-                self._made_front = self._made_front or Front(self._driver, self._carry)
+                self._made_front = self._made_front or Front(self._engine, self._carry)
         return self._made_front
 
 

@@ -344,7 +344,8 @@ def test_the_parent_runs_no_python_per_env():
             # How often the parent polls depends on the time that the workers take.
             name = frame.f_code.co_filename
             is_wait = "transports/local" in name or "_tickets" in name or "_lifecycle" in name
-            count += "envpool_svc" in name and not is_wait
+            # Start-up reads every module that this process has imported, however many envs there are.
+            count += "envpool_svc" in name and not is_wait and "/process/" not in name
             return trace
 
         before = sys.gettrace()

@@ -62,7 +62,7 @@ def pool(request, two_workers):
         yield pool
     # The shared pool keeps its latest blocks, which would count as left behind by the test.
     two_workers.reset()
-    two_workers._driver._parts.pop(_collection._blocks, None)
+    two_workers._engine._parts.pop(_collection._blocks, None)
 
 
 POLICIES = {

@@ -118,7 +118,7 @@ def test_recording_takes_bounded_memory():
     with AsyncEnvPool(CountingEnv, 0) as pool:
         tracemalloc.start()
         for at in range(30_000):
-            pool._driver.timeline.record(at, at + 0.25, at + 0.5, at + 0.75)
+            pool._engine.timeline.record(at, at + 0.25, at + 0.5, at + 0.75)
         held, _ = tracemalloc.get_traced_memory()
         tracemalloc.stop()
         assert held < 1 << 20
@@ -295,7 +295,7 @@ def test_stats_and_traces_do_not_import_torch(tmp_path):
         import sys
         from envpool_svc import AsyncEnvPool
         with AsyncEnvPool("CartPole-v1", 0, sync_timing=True) as pool, pool.trace("trace.json"):
-            pool._driver.timeline.record(*(pool._driver.timeline.now() for _ in range(4)))
+            pool._engine.timeline.record(*(pool._engine.timeline.now() for _ in range(4)))
             print(pool.stats().to_dict()["time/waiting/count"], "torch" in sys.modules)
     """
     assert run_script(tmp_path, source)[0] == "1 False\n"

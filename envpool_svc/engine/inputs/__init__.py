@@ -1,9 +1,8 @@
 """Checks what callers pass, and draws random actions, in NumPy alone. Nothing here is public."""
 
 from envpool_svc.engine.inputs._actions import FEW, ActionCheck, as_numpy, bad_input, split_actions
-from envpool_svc.engine.inputs._arguments import options_list, packed, seed_list, select
+from envpool_svc.engine.inputs._arguments import options_list, packed, packed_options, seed_list, select
 from envpool_svc.engine.inputs._random import BatchActions, RandomActions
-from envpool_svc.engine.inputs._seeds import Seeds
 from envpool_svc.engine.inputs._sizes import require_evaluation_fits, require_rollout_fits
 
 __all__ = [
@@ -11,11 +10,11 @@ __all__ = [
     "ActionCheck",
     "BatchActions",
     "RandomActions",
-    "Seeds",
     "as_numpy",
     "bad_input",
     "options_list",
     "packed",
+    "packed_options",
     "require_evaluation_fits",
     "require_rollout_fits",
     "seed_list",

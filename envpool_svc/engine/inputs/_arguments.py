@@ -73,6 +73,13 @@ def options_list(options: Any, envs: Sequence[int]) -> list[bytes]:
     return [packed("options", entry) for entry in entries]
 
 
+def packed_options(what: str, options: Any) -> bytes:
+    """Return the pickle of one env's reset options. Errors call them `what`."""
+    if not isinstance(options, Mapping | None):
+        raise TypeError(f"{what} must be a dict of reset options or None, not {value_text(options)}")
+    return packed(what, options)
+
+
 def packed(what: str, value: object) -> bytes:
     """Pickle a caller's value, or raise a TypeError that names it as `what`."""
     try:

@@ -3,28 +3,19 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from envpool_svc.engine import FINISHED, READY, Engine
-from envpool_svc.engine.driver import Driver
 from envpool_svc.protocol import METERS, RETURN, Rows, name
 
 Saved = dict[str, Any]
 
 
-def owners(engine: Engine, rows: Rows) -> Sequence[int]:
-    """Return the envs that have a part in a state: each of `rows`, or each batch's first."""
-    return engine.listed(engine.owners(rows))
-
-
 def _rows_of(engine: Engine, owner: int) -> int | slice:
-    if not engine.batches:
-        return owner
-    share = engine.batches.shares[engine.supervisor.worker_of[owner]]
-    return slice(share.start, share.stop)
+    envs = engine.units.envs_of(owner)
+    return slice(envs.start, envs.stop) if engine.layout.is_batched else owner
 
 
 def schema(engine: Engine) -> dict[str, str]:
@@ -47,7 +38,7 @@ def compare_schemas(saved: dict[str, str], own: dict[str, str]) -> str:
 
 def batches(engine: Engine) -> tuple[str | None, int] | None:
     """Return the batches' autoreset mode and their number, or None for single envs."""
-    return (engine.batches.autoreset, len(engine.batches.shares)) if engine.batches else None
+    return (engine.units.autoreset, len(engine.shares)) if engine.layout.is_batched else None
 
 
 def compare_batches(saved: tuple[str | None, int] | None, own: tuple[str | None, int] | None) -> str:
@@ -75,25 +66,26 @@ def save_envs(engine: Engine, rows: Rows, kept: list[Saved]) -> list[Saved]:
     is_ready = np.zeros(engine.num_envs, np.bool_)
     is_ready[engine.envs_in(READY, FINISHED)] = True
     return [
-        _save_env(engine, env, is_ready, own) for env, own in zip(owners(engine, rows), kept, strict=True)
+        _save_env(engine, env, is_ready, own)
+        for env, own in zip(engine.units.owners(rows), kept, strict=True)
     ]
 
 
 def _save_env(engine: Engine, env: int, is_ready: np.ndarray, kept: Saved) -> Saved:
-    layout, table, supervisor, rows = engine.layout, engine.table, engine.supervisor, _rows_of(engine, env)
+    layout, table, rows = engine.layout, engine.table, _rows_of(engine, env)
     return {
         "columns": {field.key: copy.deepcopy(table[field.key][rows]) for field in layout.current},
         "return": table[METERS][rows, RETURN].tolist(),
         "is_ready": bool(is_ready[rows].all()),
-        "attributes": dict(supervisor.restarts.attributes.get(env, {})),
-        "origin": supervisor.context.origin(env),
+        "attributes": dict(engine.attributes.get(env, {})),
+        "origin": engine.seeds.origin(env),
         "kept": kept,
     }
 
 
 def load_env(engine: Engine, env: int, saved: Saved) -> Saved:
     """Take in the parent's part of what `save_envs` returned, and return the worker's part."""
-    layout, table, supervisor, rows = engine.layout, engine.table, engine.supervisor, _rows_of(engine, env)
+    layout, table, rows = engine.layout, engine.table, _rows_of(engine, env)
     shared = {}
     for field in layout.current:
         # Only a pool with `max_restarts` has the flag for a lost step.
@@ -101,36 +93,31 @@ def load_env(engine: Engine, env: int, saved: Saved) -> Saved:
         if field.shared:
             shared[field.key] = value
     table[METERS][rows, RETURN] = saved["return"]
-    supervisor.restarts.attributes[env] = dict(saved["attributes"])
-    supervisor.context.set_origin(env, *saved["origin"])
+    engine.attributes[env] = dict(saved["attributes"])
+    engine.seeds.set_origin(env, *saved["origin"])
     # A worker on another machine has a table of its own.
     return {"columns": shared, "return": saved["return"], **saved["kept"]}
 
 
 def mark_ready(engine: Engine, rows: Rows, envs: list[Saved]) -> None:
     """Let those of the loaded envs step that could when they were saved."""
-    sizes = list(map(len, engine.batches.shares)) if engine.batches else 1
+    sizes = [len(engine.units.envs_of(owner)) for owner in engine.units.owners(rows)]
     engine.resume(rows, np.repeat([saved["is_ready"] for saved in envs], sizes).tolist())
 
 
-def save_streams(driver: Driver, env: int) -> Saved:
+def save_streams(engine: Engine, env: int) -> Saved:
     """Return what a clone keeps as its own: its random actions, and what its later seeds follow from."""
     return {
-        "actions": driver.random.save(env),
-        "seed": driver.seeds.last.get(env),
-        "is_temporary": env in driver.seeds.temporary,
-        "restart_seed": driver.engine.supervisor.restarts.seeds.get(env),
+        "actions": engine.random.save(env),
+        "seed": engine.seeds.lasting.get(env),
+        "is_temporary": env in engine.seeds.temporary,
     }
 
 
-def load_streams(driver: Driver, env: int, saved: Saved) -> None:
+def load_streams(engine: Engine, env: int, saved: Saved) -> None:
     """Take in what `save_streams` returned."""
-    driver.random.load(env, saved["actions"])
-    (driver.seeds.temporary.add if saved["is_temporary"] else driver.seeds.temporary.discard)(env)
-    for seeds, key in (
-        (driver.seeds.last, "seed"),
-        (driver.engine.supervisor.restarts.seeds, "restart_seed"),
-    ):
-        seeds.pop(env, None)
-        if saved[key] is not None:
-            seeds[env] = saved[key]
+    engine.random.load(env, saved["actions"])
+    (engine.seeds.temporary.add if saved["is_temporary"] else engine.seeds.temporary.discard)(env)
+    engine.seeds.lasting.pop(env, None)
+    if saved["seed"] is not None:
+        engine.seeds.lasting[env] = saved["seed"]

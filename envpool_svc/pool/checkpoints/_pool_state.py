@@ -9,8 +9,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from envpool_svc.common import numbered, plain
-from envpool_svc.engine import DUE, NEED_RESET, Engine
-from envpool_svc.engine.driver import Driver, calls
+from envpool_svc.engine import DUE, NEED_RESET, Engine, calls
 from envpool_svc.errors import EnvPoolError
 from envpool_svc.pool.checkpoints import _books, _format
 from envpool_svc.protocol import Rows
@@ -27,13 +26,12 @@ _OTHER_WORKERS = (
 _OTHER_VERSIONS = "This state was saved with {}. The envs may not go on as they would have."
 
 
-def save(driver: Driver, save_front: Callable[[], Any]) -> _format.State:
+def save(engine: Engine, save_front: Callable[[], Any]) -> _format.State:
     """Return the pool's state, with what `save_front` returns as its "front". The caller holds the lock."""
-    engine = driver.engine
     engine.require(None, *NEED_RESET, beside_stream=True)
 
     def gather() -> tuple[list[Any], list[Any], list[Any]]:
-        snapshots, envs = _save_envs(driver, None, _SAVE)
+        snapshots, envs = _save_envs(engine, None, _SAVE)
         return snapshots, envs, calls.apply(engine, _first_envs(engine), saving.save_generators, label=_SAVE)
 
     snapshots, envs, generators = _without_restarts(engine, gather)
@@ -41,18 +39,17 @@ def save(driver: Driver, save_front: Callable[[], Any]) -> _format.State:
         "schema": _books.schema(engine),
         "batches": _books.batches(engine),
         "envs": envs,
-        "streams": [_books.save_streams(driver, env) for env in _books.owners(engine, None)],
+        "streams": [_books.save_streams(engine, env) for env in engine.units.owners(None)],
         "shares": _shares(engine),
         "generators": generators,
-        "entropy": dict(engine.supervisor.restarts.entropy),
+        "entropy": dict(engine.seeds.entropy),
         "front": save_front(),
     }
     return _format.encode(engine.num_envs, snapshots, pool)
 
 
-def load(driver: Driver, state: Any, workers: int) -> Any:
+def load(engine: Engine, state: Any, workers: int) -> Any:
     """Make a pool of `workers` go on from `state`, and return its "front". The caller holds the lock."""
-    engine = driver.engine
     engine.require(None, DUE, *NEED_RESET)
     snapshots, pool = _format.decode(state, engine.num_envs)
     difference = _books.compare_batches(pool.get("batches"), _books.batches(engine))
@@ -68,10 +65,10 @@ def load(driver: Driver, state: Any, workers: int) -> Any:
         warnings.warn(_OTHER_WORKERS.format(len(generators), workers), stacklevel=3)
 
     def hand_out() -> None:
-        _load_envs(driver, None, snapshots, pool["envs"], _LOAD)
-        for env, streams in zip(_books.owners(engine, None), pool["streams"], strict=True):
-            _books.load_streams(driver, env, streams)
-        engine.supervisor.restarts.entropy = dict(pool["entropy"]) if same_workers else {}
+        _load_envs(engine, None, snapshots, pool["envs"], _LOAD)
+        for env, streams in zip(engine.units.owners(None), pool["streams"], strict=True):
+            _books.load_streams(engine, env, streams)
+        engine.seeds.entropy = dict(pool["entropy"]) if same_workers else {}
         if same_workers and generators:
             arguments = [pack((each,)) for each in generators]
             calls.apply_each(engine, _first_envs(engine), saving.load_generators, arguments, _LOAD)
@@ -81,9 +78,8 @@ def load(driver: Driver, state: Any, workers: int) -> Any:
     return pool["front"]
 
 
-def clone(driver: Driver, source: Any, indices: Any) -> np.ndarray:
+def clone(engine: Engine, source: Any, indices: Any) -> np.ndarray:
     """Make envs copies of env `source`, and return those that have changed. The caller holds the lock."""
-    engine = driver.engine
     engine.require_single_envs("clone()")
     own = engine.select([source], "source")
     source = engine.listed(own)[0]
@@ -97,10 +93,10 @@ def clone(driver: Driver, source: Any, indices: Any) -> np.ndarray:
         raise refusal(f"the specs of {numbered('env', unlike)} have other bounds", unlike)
     if not len(rows):
         return rows
-    saved = _without_restarts(engine, lambda: _save_envs(driver, own, _CLONE))
+    saved = _without_restarts(engine, lambda: _save_envs(engine, own, _CLONE))
     snapshots, envs = (each * len(rows) for each in saved)
     _check_envs(engine, rows, snapshots, _CLONE, refusal)
-    _without_restarts(engine, lambda: _load_envs(driver, rows, snapshots, envs, _CLONE))
+    _without_restarts(engine, lambda: _load_envs(engine, rows, snapshots, envs, _CLONE))
     _books.mark_ready(engine, rows, envs)
     return rows
 
@@ -108,15 +104,14 @@ def clone(driver: Driver, source: Any, indices: Any) -> np.ndarray:
 def _without_restarts(engine: Engine, work: Callable[[], _Result]) -> _Result:
     """Return `work()`, which is done again after a restart, since its requests then met different envs."""
     while True:
-        before = sum(engine.supervisor.restarts.counts)
+        before = engine.restart_count
         result = work()
-        if sum(engine.supervisor.restarts.counts) == before:
+        if engine.restart_count == before:
             return result
 
 
-def _save_envs(driver: Driver, rows: Rows, label: str) -> tuple[list[Any], list[Any]]:
+def _save_envs(engine: Engine, rows: Rows, label: str) -> tuple[list[Any], list[Any]]:
     """Return the snapshot of each env or batch, and what the pool and its worker keep about it."""
-    engine = driver.engine
     snapshots = calls.apply(engine, rows, saving.save_env, label=label)
     if refused := _refused(engine, rows, snapshots):
         raise EnvPoolError(f"{label} cannot save {refused[0]}", refused[1])
@@ -134,15 +129,12 @@ def _check_envs(
     return sorted({version for answer in answers for version in answer})
 
 
-def _load_envs(driver: Driver, rows: Rows, snapshots: list[bytes], envs: list[Any], label: str) -> None:
+def _load_envs(engine: Engine, rows: Rows, snapshots: list[bytes], envs: list[Any], label: str) -> None:
     """Load checked snapshots. Until `mark_ready`, the envs need a reset, as they do if this fails."""
-    engine = driver.engine
     engine.abandon(rows)
-    for forget in driver.on_reset:
-        forget(rows)
     given = {
         env: pack(_books.load_env(engine, env, saved))
-        for env, saved in zip(_books.owners(engine, rows), envs, strict=True)
+        for env, saved in zip(engine.units.owners(rows), envs, strict=True)
     }
     engine.request(label, rows, lambda own: LoadRows(own, [given[env] for env in own]))
     attributes = (list(saved["attributes"].values()) for saved in envs)
@@ -152,7 +144,7 @@ def _load_envs(driver: Driver, rows: Rows, snapshots: list[bytes], envs: list[An
 
 def _refused(engine: Engine, rows: Rows, answers: list[Any]) -> tuple[str, list[int]] | None:
     """Return the first refusal's envs and reason as text, and all the envs that refused."""
-    pairs = zip(_books.owners(engine, rows), answers, strict=True)
+    pairs = zip(engine.units.owners(rows), answers, strict=True)
     reasons = {env: answer.reason for env, answer in pairs if isinstance(answer, saving.Refusal)}
     if not reasons:
         return None
@@ -162,12 +154,12 @@ def _refused(engine: Engine, rows: Rows, answers: list[Any]) -> tuple[str, list[
 
 
 def _whole(engine: Engine, owners: list[int]) -> list[int]:
-    return list(engine.listed(engine.batches.whole(np.array(owners)))) if engine.batches else owners
+    return list(engine.listed(engine.units.whole(np.array(owners))))
 
 
 def _shares(engine: Engine) -> list[int]:
-    return [len(share) for share in engine.transport.shares]
+    return [len(share) for share in engine.shares]
 
 
 def _first_envs(engine: Engine) -> Rows:
-    return engine.select([share.start for share in engine.transport.shares])
+    return engine.select([share.start for share in engine.shares])

@@ -9,7 +9,7 @@ import numpy as np
 from gymnasium import Space, spaces
 from gymnasium.vector.utils import iterate
 
-from envpool_svc.engine.driver import Driver, Request
+from envpool_svc.engine import Engine, Work
 from envpool_svc.engine.inputs import bad_input, packed
 from envpool_svc.pool.interop.gymnasium import GymnasiumCodec
 from envpool_svc.protocol import messages
@@ -23,27 +23,23 @@ _ARRAY_SPACES = (spaces.Box, spaces.MultiDiscrete, spaces.MultiBinary)
 class GivenActionsCodec(GymnasiumCodec):
     """Arrays with the space's shape and dtype go through the table. Anything else is pickled."""
 
-    def __init__(self, driver: Driver, mode: int, batched_space: Space[Any]) -> None:
-        super().__init__(driver, mode)
-        self._space, self._spec = batched_space, driver.engine.layout.description.action
-        self._pickled: dict[int, Any] | None = None
+    def __init__(self, engine: Engine, mode: int, batched_space: Space[Any]) -> None:
+        super().__init__(engine, mode)
+        self._space, self._spec = batched_space, engine.layout.description.action
 
-    def encode(self, given: Any) -> Request:
-        engine, self._pickled = self._engine, None
+    def encode(self, given: Any) -> Work:
+        engine = self._engine
         if not engine.sends:
             engine.waive_first_reset()
         columns: list[np.ndarray] = []
         if _collect(self._spec, given, self._num_envs, columns):
-            return Request(None, columns)
+            return Work(None, columns)
         actions = self._split(given)
-        self._pickled = {
+        pickled = {
             worker: messages.Actions(packed("An action", actions[share.start : share.stop]))
-            for worker, share in enumerate(engine.transport.shares)
+            for worker, share in enumerate(engine.shares)
         }
-        return Request(None, [self._table[field.key] for field in engine.layout.actions])
-
-    def hold(self, request: Request, waits: bool) -> dict[int, Any] | None:
-        return self._pickled
+        return Work(None, requests=pickled)
 
     def _split(self, given: Any) -> Sequence[Any] | np.ndarray:
         # One array pickles much faster than its rows do.

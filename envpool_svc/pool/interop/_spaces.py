@@ -10,8 +10,7 @@ from gymnasium import Space
 from gymnasium.vector.utils import batch_differing_spaces, batch_space
 
 from envpool_svc.common import notice
-from envpool_svc.engine import Engine
-from envpool_svc.engine.driver import calls
+from envpool_svc.engine import Engine, calls
 from envpool_svc.errors import EnvError, SpecError
 from envpool_svc.runner import face_calls
 from envpool_svc.specs import NonTensor, Spec, from_gymnasium, to_gymnasium
@@ -21,7 +20,7 @@ from envpool_svc.specs.internal import leaves
 def own_spaces(engine: Engine, role: str, envs: Sequence[int]) -> list[Space[Any]]:
     """Return a copy of each env's "observation" or "action" space, or else the space of its spec."""
     rebuilt = [to_gymnasium(getattr(engine.descriptions[env], role)) for env in envs]
-    if engine.batches:
+    if engine.layout.is_batched:
         return rebuilt
     try:
         given = calls.apply(engine, np.array(envs, np.intp), face_calls.space, role)
@@ -36,9 +35,9 @@ def own_spaces(engine: Engine, role: str, envs: Sequence[int]) -> list[Space[Any
 
 def distinct_spaces(engine: Engine, role: str) -> list[Space[Any]]:
     """Return the space of every env or, if their specs are equal, only the first: an image's is large."""
-    if engine.batches:
+    if engine.layout.is_batched:
         # A batch has only the space of one row, and the pool's batches may differ in its bounds.
-        own = [getattr(engine.descriptions[share.start], role) for share in engine.batches.shares]
+        own = [getattr(engine.descriptions[share.start], role) for share in engine.shares]
         if all(spec == own[0] for spec in own):
             return [to_gymnasium(own[0])]
     specs: list[Spec] = [getattr(description, role) for description in engine.descriptions]

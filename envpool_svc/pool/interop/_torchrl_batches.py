@@ -10,7 +10,7 @@ import torch
 from tensordict import TensorDictBase, is_non_tensor
 
 from envpool_svc.common import plain, suggestion
-from envpool_svc.engine.driver import Codec, Driver, Request
+from envpool_svc.engine import Codec, Engine, Work
 from envpool_svc.engine.inputs import as_numpy
 from envpool_svc.envs.internal import FLAGS, RENAMED, Total
 from envpool_svc.errors import SchemaKeyError
@@ -29,9 +29,9 @@ class Batches:
         specs: TorchRL's full specs, by role.
     """
 
-    def __init__(self, driver: Driver) -> None:
-        engine, layout, device = driver.engine, driver.engine.layout, torch.device(driver.device)
-        self._driver, self._engine = driver, engine
+    def __init__(self, engine: Engine) -> None:
+        layout, device = engine.layout, torch.device(engine.device)
+        self._engine = engine
         self._names = _OWN_NAMES if layout.description.rooted else {}
         # TorchRL's multi-agent envs have no reward at the root, and its losses expect one reward key.
         totals = [field for field in layout.rewards if isinstance(field.spec, Total)]
@@ -65,13 +65,13 @@ class Batches:
 
     def after_step(self, rows: Rows) -> Any:
         """Return what goes under "next" for the step that has just finished."""
-        outputs = self._driver.part(pool_outputs)
+        outputs = self._engine.part(pool_outputs)
         leaves = dict(zip(outputs.next_keys, outputs.tensors(outputs.next(rows)), strict=True))
         return self._batch(leaves, rows, self._not_next)
 
     def current(self, rows: Rows) -> Any:
         """Return the current observations, with no flag set."""
-        outputs = self._driver.part(pool_outputs)
+        outputs = self._engine.part(pool_outputs)
         count = self._engine.num_envs if rows is None else len(rows)
         arrays = outputs.inputs(rows) + [
             np.zeros((count, *shape), np.bool_) for shape in self._flags.values()
@@ -84,7 +84,7 @@ class Batches:
             del leaves[key]
         for key in leaves.keys() & self._names if self._names else ():
             leaves[self._names[key]] = leaves.pop(key)
-        outputs = self._driver.part(pool_outputs)
+        outputs = self._engine.part(pool_outputs)
         return outputs.batch(leaves, outputs.size(rows), outputs.is_flat)
 
     def _own(self, role: str, root: Key, fields: list[Field]) -> dict[Key, list[Spec]]:
@@ -105,8 +105,8 @@ class TorchRLCodec(Codec):
     def __init__(self, batches: Batches, mode: int, remedies: Mapping[str, str]) -> None:
         self._batches, self.mode, self.remedies = batches, mode, remedies
 
-    def encode(self, given: tuple[TensorDictBase, Rows]) -> Request:
-        return Request(given[1], self._batches.actions(*given))
+    def encode(self, given: tuple[TensorDictBase, Rows]) -> Work:
+        return Work(given[1], self._batches.actions(*given))
 
     def decode(self, rows: Rows) -> tuple[Rows, Any]:
         rows = None if rows is None else np.sort(rows)

@@ -8,7 +8,7 @@ import numpy as np
 from gymnasium.error import AlreadyPendingCallError, NoAsyncCallError
 
 from envpool_svc.common import suggestion
-from envpool_svc.engine.driver import Codec, Driver, Request
+from envpool_svc.engine import Codec, Engine, Work
 from envpool_svc.engine.inputs import as_numpy, bad_input, split_actions
 from envpool_svc.errors import PoolStateError
 from envpool_svc.pool.interop._errors import also
@@ -25,19 +25,19 @@ class VectorCodec(Codec):
 
     remedies = VECTOR
 
-    def __init__(self, driver: Driver, mode: int) -> None:
-        self.mode, self._engine, self._table = mode, driver.engine, driver.engine.table
-        self._is_nested = isinstance(driver.engine.layout.description.action, Composite)
-        with driver.engine.lock:
-            driver.engine.configure(whole_infos=True)
+    def __init__(self, engine: Engine, mode: int) -> None:
+        self.mode, self._engine, self._table = mode, engine, engine.table
+        self._is_nested = isinstance(engine.layout.description.action, Composite)
+        with engine.lock:
+            engine.configure(whole_infos=True)
 
-    def encode(self, given: Any) -> Request:
+    def encode(self, given: Any) -> Work:
         engine = self._engine
-        if not engine.tickets.all_taken() and engine.tickets.count_due() == engine.num_envs:
+        if engine.count_due() == engine.num_envs:
             error = PoolStateError("A step is in flight. Call step_wait() first.", engine.all_envs)
             raise also(error, AlreadyPendingCallError, name="step")
         if not self._is_nested:
-            return Request(None, [engine.checks[0](as_numpy(given), engine.all_envs)])
+            return Work(None, [engine.checks[0](as_numpy(given), engine.all_envs)])
         parts = split_actions(engine.layout.action_root, engine.layout.description.action, given)
         known = [check.field.key for check in engine.checks]
         for key in parts:
@@ -47,33 +47,33 @@ class VectorCodec(Codec):
         for key in known:
             if key not in parts:
                 raise bad_input(name(key), "a value for each env", "no such key")
-        return Request(
+        return Work(
             None, [check(as_numpy(parts[check.field.key]), engine.all_envs) for check in engine.checks]
         )
 
 
-def step_wait(driver: Driver, codec: Codec, timeout: float | None = None) -> Any:
+def step_wait(engine: Engine, codec: Codec, timeout: float | None = None) -> Any:
     """Finish the step that `step_async` started. After a PoolTimeoutError it can be called again."""
-    with driver.engine.lock:
-        driver.engine.require_usable()
-        if driver.engine.tickets.count_due() < driver.engine.num_envs:
+    with engine.lock:
+        engine.require_usable()
+        if engine.count_due() < engine.num_envs:
             error = PoolStateError("step_wait() has no step to wait for. Call step_async() first.")
             raise also(error, NoAsyncCallError, name="step")
-        return driver.recv(codec, driver.engine.num_envs, None, timeout)
+        return engine.recv(codec, engine.num_envs, None, timeout)
 
 
-def reset(driver: Driver, codec: Codec, rows: Rows, seed: Any, options: Any) -> None:
+def reset(engine: Engine, codec: Codec, rows: Rows, seed: Any, options: Any) -> None:
     """Reset `rows`, and drop the other envs' steps in flight, so that all can step together again."""
-    driver.reset(rows, seed, options, codec.remedies)
-    discard(driver, codec, driver.engine.tickets.due())
+    engine.reset(rows, seed, options, codec.remedies)
+    discard(engine, codec, engine.due())
 
 
-def discard(driver: Driver, codec: Codec, rows: np.ndarray) -> None:
+def discard(engine: Engine, codec: Codec, rows: np.ndarray) -> None:
     """Wait for the steps of `rows`, and drop their results."""
     if len(rows):
         dropping = Codec()
         dropping.remedies = codec.remedies
-        driver.recv(dropping, len(rows), None, among=rows)
+        engine.recv(dropping, len(rows), None, among=rows)
 
 
 def overrides_step(face: Any, base: Any) -> bool:

@@ -16,7 +16,7 @@ from gymnasium.vector import AutoresetMode
 from gymnasium.vector.utils import batch_space, create_shared_memory
 
 from envpool_svc.common import numbered, require_timeout
-from envpool_svc.engine.driver import Driver
+from envpool_svc.engine import Engine
 from envpool_svc.engine.inputs import seed_list
 from envpool_svc.errors import EnvPoolError, PoolStateError, PoolTimeoutError, SpecError
 from envpool_svc.pool.interop import _spaces
@@ -38,12 +38,12 @@ class AsyncVectorFace(GymnasiumFace):
     observation_mode: Any
     shared_memory: bool
 
-    def __init__(self, pool: Any, driver: Driver, autoreset_mode: AutoresetMode | str) -> None:
+    def __init__(self, pool: Any, engine: Engine, autoreset_mode: AutoresetMode | str) -> None:
         self._pending = ""
         self._has_timed_out = False
         self._background: BackgroundCall | None = None
         self._steps_in_halves = overrides_step(self, AsyncVectorFace)
-        super().__init__(pool, driver, autoreset_mode)
+        super().__init__(pool, engine, autoreset_mode)
 
     @property
     def observations(self) -> Any:
@@ -72,7 +72,7 @@ class AsyncVectorFace(GymnasiumFace):
             self.step_async(actions)
             return self.step_wait()
         try:
-            return self._driver.step(self._codec, actions)
+            return self._engine.step(self._codec, actions)
         except EnvPoolError as error:
             raise self._translated(error)  # noqa: B904
 
@@ -119,7 +119,7 @@ class AsyncVectorFace(GymnasiumFace):
 
     def _make_codec(self, mode: int) -> GymnasiumCodec:
         mode = STEP_PAST_END if mode == NO_AUTORESET else mode
-        return GivenActionsCodec(self._driver, mode, self.action_space)
+        return GivenActionsCodec(self._engine, mode, self.action_space)
 
     def _action_spaces(self) -> tuple[Space[Any], Space[Any]]:
         spaces = _spaces.distinct_spaces(self._engine, "action")

@@ -6,7 +6,6 @@ import math
 import multiprocessing
 import numbers
 from collections.abc import Iterable, Mapping
-from time import monotonic
 from typing import Any
 
 import numpy as np
@@ -15,7 +14,7 @@ from gymnasium.error import ClosedEnvironmentError
 from gymnasium.vector import AutoresetMode, VectorEnv
 
 from envpool_svc.common import require_timeout
-from envpool_svc.engine.driver import Driver, Request, calls
+from envpool_svc.engine import Engine, Work, calls
 from envpool_svc.errors import EnvPoolError, PoolStateError, PoolTimeoutError
 from envpool_svc.pool.interop import _spaces, _vector
 from envpool_svc.pool.interop._batch_infos import joined
@@ -57,9 +56,8 @@ class GymnasiumFace(VectorEnv[Any, Any, Any]):
         pool: the AsyncEnvPool, for `stats()` and the like. Closing this env closes it.
     """
 
-    def __init__(self, pool: Any, driver: Driver, autoreset_mode: AutoresetMode | str) -> None:
+    def __init__(self, pool: Any, engine: Engine, autoreset_mode: AutoresetMode | str) -> None:
         self.autoreset_mode = autoreset_mode_of(autoreset_mode)
-        engine = driver.engine
         engine.require_usable()
         first = engine.layout.description
         if first.autoreset not in (None, self.autoreset_mode.value):
@@ -71,7 +69,7 @@ class GymnasiumFace(VectorEnv[Any, Any, Any]):
         self.num_envs = engine.num_envs
         self.metadata = {**first.metadata, "autoreset_mode": self.autoreset_mode}
         self.render_mode = first.render_mode
-        self._driver, self._engine = driver, engine
+        self._engine = engine
         self.single_observation_space, self.observation_space = self._observation_spaces()
         self.single_action_space, self.action_space = self._action_spaces()
         self._codec = self._make_codec(_MODES[self.autoreset_mode])
@@ -102,27 +100,27 @@ class GymnasiumFace(VectorEnv[Any, Any, Any]):
                     raise ValueError(f"seed has {len(seeds)} entries, but there are {self.num_envs} envs")
                 seed = [seeds[env] for env in envs]
         with translating(self._translated), self._engine.lock:
-            _vector.reset(self._driver, self._codec, self._engine.select(envs), seed, options)
+            _vector.reset(self._engine, self._codec, self._engine.select(envs), seed, options)
             return self._codec.decode_reset(envs)
 
     def step(self, actions: Any) -> Step:
         """Step every env. The results are the caller's to keep."""
         try:
-            return self._driver.step(self._codec, actions)
+            return self._engine.step(self._codec, actions)
         except EnvPoolError as error:
             raise self._translated(error)  # noqa: B904
 
     def step_async(self, actions: Any) -> None:
         """Start a step, and return at once."""
         try:
-            self._driver.send(self._codec, actions)
+            self._engine.send(self._codec, actions)
         except EnvPoolError as error:
             raise self._translated(error)  # noqa: B904
 
     def step_wait(self, timeout: float | None = None) -> Step:
         """Return the results of `step_async`. After a PoolTimeoutError, they wait for the next call."""
         try:
-            return _vector.step_wait(self._driver, self._codec, timeout)
+            return _vector.step_wait(self._engine, self._codec, timeout)
         except EnvPoolError as error:
             raise self._translated(error)  # noqa: B904
 
@@ -165,14 +163,14 @@ class GymnasiumFace(VectorEnv[Any, Any, Any]):
         """Close the pool. Workers are ended after `timeout` seconds or, with `terminate`, at once."""
         require_timeout(timeout)
         if terminate or (timeout is not None and timeout < math.inf):
-            self._engine.transport.close_deadline = monotonic() + (0 if terminate else timeout or 0)
+            self._engine.limit_closing(0 if terminate else timeout or 0)
         self.pool.close()
 
     def __del__(self) -> None:
         """Leave the pool open for whoever else has it. Gymnasium 1.2's VectorEnv would close it here."""
 
     def _make_codec(self, mode: int) -> GymnasiumCodec:
-        return (_BatchCodec if self._engine.batches else GymnasiumCodec)(self._driver, mode)
+        return (_BatchCodec if self._engine.layout.is_batched else GymnasiumCodec)(self._engine, mode)
 
     def _observation_spaces(self) -> tuple[Space[Any], Space[Any]]:
         """Return the space of env 0, and that of a batch, in which each env has its own bounds."""
@@ -184,7 +182,7 @@ class GymnasiumFace(VectorEnv[Any, Any, Any]):
         return spaces[0], _spaces.batched(spaces, self.num_envs)
 
     def _is_closed(self) -> bool:
-        return isinstance(self._engine.lifecycle.unusable, PoolStateError)
+        return isinstance(self._engine.unusable, PoolStateError)
 
     def _translated(self, error: EnvPoolError) -> EnvPoolError:
         """Return `error` as an instance of what AsyncVectorEnv raises for the same fault, too."""
@@ -210,9 +208,8 @@ class GymnasiumFace(VectorEnv[Any, Any, Any]):
 class GymnasiumCodec(VectorCodec):
     """It is apart from the face, so that no reference cycle keeps a dropped pool alive."""
 
-    def __init__(self, driver: Driver, mode: int) -> None:
-        super().__init__(driver, mode)
-        engine = driver.engine
+    def __init__(self, engine: Engine, mode: int) -> None:
+        super().__init__(engine, mode)
         self._num_envs, self._has_finals = engine.num_envs, mode == AUTORESET
         self.observations = Observations(engine)
         self._has_vector_reward = engine.table[REWARD].shape[1] != 1
@@ -221,7 +218,7 @@ class GymnasiumCodec(VectorCodec):
         batcher.num_envs = engine.num_envs
         self._add_info = batcher._add_info
 
-    def encode(self, given: Any) -> Request:
+    def encode(self, given: Any) -> Work:
         spec = self._engine.layout.description.action
         return VectorCodec.encode(self, _with_tuples(spec, given) if self._is_nested else given)
 
@@ -307,8 +304,8 @@ def autoreset_mode_of(given: AutoresetMode | str) -> AutoresetMode:
 class _BatchCodec(GymnasiumCodec):
     """Each worker's infos are arrays already, and a batch does its own next-step autoreset."""
 
-    def __init__(self, driver: Driver, mode: int) -> None:
-        super().__init__(driver, mode)
+    def __init__(self, engine: Engine, mode: int) -> None:
+        super().__init__(engine, mode)
         self.mode = AUTORESET if mode == DEFERRED_AUTORESET else mode
 
     def decode_reset(self, envs: list[int] | None) -> tuple[Any, Infos]:

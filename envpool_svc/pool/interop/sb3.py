@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from envpool_svc.common import unpickle
-from envpool_svc.engine.driver import Driver, calls
+from envpool_svc.engine import Engine, calls
 from envpool_svc.errors import EnvError, PoolStateError, Problem, SpecError
 from envpool_svc.pool.interop import _extras, _vector
 from envpool_svc.pool.interop._batch_infos import joined
@@ -42,8 +42,7 @@ class SB3Face(VecEnv):
         closed, waiting: whether `close` has run, and whether a `step_async` awaits its `step_wait`.
     """
 
-    def __init__(self, pool: Any, driver: Driver) -> None:
-        engine = driver.engine
+    def __init__(self, pool: Any, engine: Engine) -> None:
         engine.require_usable()
         if engine.layout.description.autoreset == NEXT_STEP:
             raise PoolStateError(
@@ -59,8 +58,8 @@ class SB3Face(VecEnv):
         first = engine.layout.description
         self.pool = pool
         self._engine = engine
-        self._codec = _SB3Codec(driver)
-        self._driver = driver
+        self._codec = _SB3Codec(engine)
+        self._engine = engine
         self._steps_in_halves = overrides_step(self, SB3Face)
         self.closed = self.waiting = False
         observation_space, action_space = (
@@ -79,11 +78,11 @@ class SB3Face(VecEnv):
         self._codec.reset_infos = infos
 
     def reset(self) -> Any:
-        nothing = None if self._engine.batches else NoOptions()
+        nothing = None if self._engine.layout.is_batched else NoOptions()
         options = [own or nothing for own in self._options]
         with translating(), self._engine.lock:
             self.waiting = False
-            _vector.reset(self._driver, self._codec, None, self._seeds, options)
+            _vector.reset(self._engine, self._codec, None, self._seeds, options)
             self._reset_seeds()
             self._reset_options()
             return self._codec.decode_reset()
@@ -92,18 +91,18 @@ class SB3Face(VecEnv):
         if self._steps_in_halves:
             return super().step(actions)
         try:
-            return self._driver.step(self._codec, actions)
+            return self._engine.step(self._codec, actions)
         except EnvError as error:
             raise with_own_class(error)  # noqa: B904
 
     def step_async(self, actions: Any) -> None:
-        self._driver.send(self._codec, actions)
+        self._engine.send(self._codec, actions)
         self.waiting = True
 
     def step_wait(self) -> Step:
         self.waiting = False
         try:
-            return _vector.step_wait(self._driver, self._codec)
+            return _vector.step_wait(self._engine, self._codec)
         except EnvError as error:
             raise with_own_class(error)  # noqa: B904
 
@@ -157,7 +156,7 @@ class SB3Face(VecEnv):
         return [None] * self.num_envs
 
     def _remotely(self, call: Callable[..., list[Any]], indices: Any, *arguments: Any) -> list[Any]:
-        """Return the results of a function of `driver.calls`, one for each of `indices`."""
+        """Return the results of a function of `engine.calls`, one for each of `indices`."""
         with translating():
             return [each for rows in self._rounds(indices) for each in call(self._engine, rows, *arguments)]
 
@@ -178,10 +177,10 @@ class SB3Face(VecEnv):
 class _SB3Codec(VectorCodec):
     """It is apart from the face, so that no reference cycle keeps a dropped pool alive."""
 
-    def __init__(self, driver: Driver) -> None:
-        super().__init__(driver, AUTORESET)
+    def __init__(self, engine: Engine) -> None:
+        super().__init__(engine, AUTORESET)
         self.reset_infos: list[dict[str, Any]] = []
-        self._observations = Observations(driver.engine)
+        self._observations = Observations(engine)
 
     def decode_reset(self) -> Any:
         self.reset_infos[:] = map(_infos.unpack, self._carried(WHOLE_INFO))
@@ -206,7 +205,7 @@ class _SB3Codec(VectorCodec):
 
     def _carried(self, key: Key) -> list[Any]:
         engine = self._engine
-        if not engine.batches:
+        if not engine.layout.is_batched:
             return self._table[key].tolist()
         return as_dicts(joined(engine, key, np.ones(engine.num_envs, np.bool_)), engine.num_envs)
 

@@ -19,8 +19,7 @@ from tensordict import TensorDictBase
 from torchrl.envs import EnvBase
 
 from envpool_svc.common import require_timeout
-from envpool_svc.engine import READY
-from envpool_svc.engine.driver import Driver, calls
+from envpool_svc.engine import READY, Engine, calls
 from envpool_svc.engine.inputs import packed
 from envpool_svc.errors import EnvPoolError, PoolTimeoutError
 from envpool_svc.pool.interop import _vector
@@ -44,16 +43,12 @@ class TorchRLFace(EnvBase):
         min_get: the default of the `recv` methods.
     """
 
-    def __init__(self, pool: Any, driver: Driver) -> None:
-        engine = driver.engine
+    def __init__(self, pool: Any, engine: Engine) -> None:
         engine.require_usable()
-        if engine.batches:
-            engine.batches.require_disabled(
-                "as_torchrl()", "Use the pool's own calls, which give TensorDicts"
-            )
-        super().__init__(device=driver.device, batch_size=(engine.num_envs,))
+        engine.units.require_disabled("as_torchrl()", "Use the pool's own calls, which give TensorDicts")
+        super().__init__(device=engine.device, batch_size=(engine.num_envs,))
         self.pool, self.num_envs, self.min_get = pool, engine.num_envs, 1
-        self._driver, self._engine, self._batches = driver, engine, Batches(driver)
+        self._engine, self._batches = engine, Batches(engine)
         self._codec = TorchRLCodec(self._batches, NO_AUTORESET, TORCHRL)
         self._async_codecs = {
             _STEP: TorchRLCodec(self._batches, NO_AUTORESET, TORCHRL_ASYNC),
@@ -77,7 +72,7 @@ class TorchRLFace(EnvBase):
         engine = self._engine
         with engine.lock:
             self._mailbox.drop(engine.all_envs)
-            _vector.reset(self._driver, self._codec, None, seeds[:-1], None)
+            _vector.reset(self._engine, self._codec, None, seeds[:-1], None)
             if engine.layout.description.rooted:
                 each = [packed("A seed", (own,)) for own in seeds[:-1]]
                 calls.apply_each(engine, None, face_calls.reseed, each, "reseed()")
@@ -96,7 +91,7 @@ class TorchRLFace(EnvBase):
                 # The result has every env's observation, so none may be stepping.
                 self._mailbox.require_free(engine.all_envs)
             self._mailbox.drop(engine.all_envs)
-            _vector.reset(self._driver, self._codec, envs, seed, options)
+            _vector.reset(self._engine, self._codec, envs, seed, options)
             return self._placed(self._batches.current(None))
 
     def _step(self, tensordict: TensorDictBase) -> TensorDictBase:
@@ -105,7 +100,7 @@ class TorchRLFace(EnvBase):
         with self._engine.lock:
             self._mailbox.require_free(self._engine.all_envs)
             given = tensordict if rows is None else tensordict[rows.tolist()]
-            stepped = self._placed(self._driver.step(self._codec, (given, rows))[1])
+            stepped = self._placed(self._engine.step(self._codec, (given, rows))[1])
         if rows is None:
             return stepped
         after = self._skip_tensordict(tensordict)
@@ -149,7 +144,7 @@ class TorchRLFace(EnvBase):
         with engine.lock:
             batch, envs = self._mailbox.address(tensordict, env_index)
             try:
-                self._driver.reset(engine.select(envs), remedies=TORCHRL_ASYNC)
+                self._engine.reset(engine.select(envs), own_remedies=TORCHRL_ASYNC)
             except EnvPoolError:
                 self._mailbox.post(_RESET, _is_one(env_index), batch, envs)
                 self._mailbox.drop(set(envs).difference(engine.envs_in(READY).tolist()))
@@ -199,9 +194,9 @@ class TorchRLFace(EnvBase):
         with self._engine.lock:
             batch, envs = self._mailbox.address(tensordict, env_index)
             # A failed `step` leaves results that nobody has asked for.
-            unasked = [env for env in self._engine.tickets.due().tolist() if env not in self._mailbox.sent]
-            _vector.discard(self._driver, self._codec, np.array(unasked, np.intp))
-            self._driver.send(self._async_codecs[call], (batch, self._engine.select(envs)))
+            unasked = [env for env in self._engine.due().tolist() if env not in self._mailbox.sent]
+            _vector.discard(self._engine, self._codec, np.array(unasked, np.intp))
+            self._engine.send(self._async_codecs[call], (batch, self._engine.select(envs)))
             self._mailbox.post(call, _is_one(env_index), batch, envs)
 
     def _recv(
@@ -217,7 +212,7 @@ class TorchRLFace(EnvBase):
                 results = [batch.exclude(*self.reset_keys).update(self._placed(self._batches.current(rows)))]
             else:
                 try:
-                    rows, after = self._driver.recv(self._async_codecs[call], least, most, timeout, due)
+                    rows, after = self._engine.recv(self._async_codecs[call], least, most, timeout, due)
                 except EnvPoolError as error:
                     self._mailbox.drop(() if isinstance(error, PoolTimeoutError) else error.env_indices)
                     raise

@@ -8,8 +8,7 @@ import numpy as np
 
 from envpool_svc.common import require_count, unpickle
 from envpool_svc.engine import Engine
-from envpool_svc.engine.driver import packed_options
-from envpool_svc.engine.inputs import as_numpy, bad_input, packed, split_actions
+from envpool_svc.engine.inputs import as_numpy, bad_input, packed, packed_options, split_actions
 from envpool_svc.errors import EnvError, PoolStateError
 from envpool_svc.pool.leases._lender import Holder, Lender, Step
 from envpool_svc.protocol import name as key_name

@@ -14,8 +14,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from envpool_svc.common import remedies
-from envpool_svc.engine import UNSET, Loan, again
-from envpool_svc.engine.driver import Borrower, Driver
+from envpool_svc.engine import UNSET, Engine, Loan, again
 from envpool_svc.engine.relays import pipe
 from envpool_svc.errors import EnvPoolError, PoolStateError
 from envpool_svc.pool.leases._results import reset_result, step_result
@@ -59,12 +58,12 @@ class Lender:
     Its thread holds the engine's lock only to send and to collect, and sleeps while nothing is in flight.
     """
 
-    def __init__(self, driver: Driver) -> None:
-        self.engine, self._borrower = driver.engine, Borrower(driver)
+    def __init__(self, engine: Engine) -> None:
+        self.engine = engine
         # This guards the four below. Garbage collection can end a lease on any thread, so it is re-entrant.
         self._mutex = threading.RLock()
         self._inbox: list[_Command] = []
-        self._free = deque(driver.engine.all_envs)
+        self._free = deque(engine.all_envs)
         self._is_woken = False
         self._thread: threading.Thread | None = None
         self._waiters: deque[_Command] = deque()
@@ -90,7 +89,7 @@ class Lender:
             if self._thread is None:
                 self._woken, self._waker = pipe()
                 self._thread = threading.Thread(target=self._serve, name="envpool-leases", daemon=True)
-                self.engine.lifecycle.on_close.append(self._on_close)
+                self.engine.on_close.append(self._on_close)
                 self._thread.start()
             self._wake()
         return future
@@ -105,7 +104,7 @@ class Lender:
                 self._wake()
 
     def _require_usable(self) -> None:
-        if error := self.engine.lifecycle.unusable:
+        if error := self.engine.unusable:
             raise again(error)
 
     def _wake(self) -> None:
@@ -123,10 +122,10 @@ class Lender:
         engine, woken = self.engine, self._woken.fileno()
         sleep = select.poll()
         sleep.register(woken, select.POLLIN)
-        while not engine.lifecycle.unusable:
+        while not engine.unusable:
             try:
                 if self._in_flight or (self._waiters and self._free):
-                    engine.transport.idle(_CHECK_SECONDS, woken)
+                    engine.idle(_CHECK_SECONDS, woken)
                 else:
                     sleep.poll()
                 self._read_inbox()
@@ -142,7 +141,7 @@ class Lender:
             self._is_woken = True  # From now on nobody writes to the pipe.
             self._woken.close()
             self._waker.close()
-        self._fail_all(engine.lifecycle.unusable)
+        self._fail_all(engine.unusable)
         self._deliver()
 
     def _read_inbox(self) -> None:
@@ -158,18 +157,18 @@ class Lender:
         if not self._has_begun:
             self.engine.configure(whole_infos=True)
             # The restart of a worker must not reset those that only leases will ever use.
-            self._borrower.borrow(self.engine.envs_in(UNSET).tolist(), None, exclusive=False)
+            self.engine.lend(self.engine.envs_in(UNSET).tolist(), None, exclusive=False)
             self._has_begun = True
         # Work that an ended lease has left behind is for whoever gets the env next to discard.
         for env in list(self._free):
             self._in_flight.pop(env, None)
-        for env in self._borrower.collect(list(self._in_flight), wait=False).tolist():
+        for env in self.engine.collect_lent(list(self._in_flight), wait=False).tolist():
             command = self._in_flight.pop(env)
             if loan := command.holder.loan:
                 self._outcomes.append((command, self._outcome(command, loan)))
         if self._outcomes:
             try:
-                self.engine.supervisor.warnings.deliver()
+                self.engine.warnings.deliver()
             except Warning as warning:
                 self._outcomes[0] = self._outcomes[0][0], warning
 
@@ -197,11 +196,8 @@ class Lender:
         """Give free envs to the waiters, in order."""
         if not (self._waiters and self._free):
             return
-        engine, loans = self.engine, self.engine.supervisor.loans
-        due, stepping = set(engine.tickets.due().tolist()), set(engine.tickets.in_flight().tolist())
-        # A result that is due belongs to `recv`, unless the env was lent.
-        kept = due - loans.keys()
-        if len(kept) == engine.num_envs:
+        kept, stepping = self.engine.kept_from_loans()
+        if len(kept) == self.engine.num_envs:
             raise PoolStateError(f"lease() would wait for ever. For every env, {remedies.IS_IN_FLIGHT}", kept)
         for _ in range(len(self._free)):
             if not self._waiters:
@@ -215,8 +211,8 @@ class Lender:
         while self._waiters:
             holder = self._waiters[0].holder
             if not holder.is_over:
-                holder.env, holder.loan = env, self._borrower.borrow([env], holder, exclusive=True)[0]
-                self.engine.tickets.cancel([env])
+                holder.env, holder.loan = env, self.engine.lend([env], holder, exclusive=True)[0]
+                self.engine.drop_result(env)
                 self._outcomes.append((self._waiters.popleft(), None))
                 return True
             self._waiters.popleft()
@@ -246,20 +242,20 @@ class Lender:
                 elif request:
                     others.append(request)
         if others:
-            self._borrower.start(others)
+            self.engine.request_lent(others)
         if steps:
             objects: dict[int, Objects] = {}
             for step in steps.values():
                 for worker, own in step.objects.items():
                     objects.setdefault(worker, Objects([])).writes.extend(own.writes)
             columns = zip(*(step.actions for step in steps.values()), strict=True)
-            self._borrower.step(np.array(list(steps), np.intp), list(map(np.concatenate, columns)), objects)
+            self.engine.step_lent(np.array(list(steps), np.intp), list(map(np.concatenate, columns)), objects)
 
     def _fail_all(self, error: BaseException) -> None:
         """Answer the waiters with `error`. If the pool is past use, answer everyone else with it too."""
         failed = list(self._waiters)
         self._waiters.clear()
-        if self.engine.lifecycle.unusable or not isinstance(error, PoolStateError):
+        if self.engine.unusable or not isinstance(error, PoolStateError):
             failed += [*self._unsent, *self._in_flight.values()]
             self._unsent, self._in_flight = [], {}
         for command in failed:

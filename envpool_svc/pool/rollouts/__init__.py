@@ -1,4 +1,4 @@
-"""Loops over the Driver that run a policy. Nothing here is public."""
+"""Loops over the Engine that run a policy. Nothing here is public."""
 
 from envpool_svc.pool.rollouts._actor import Actor, Policy
 from envpool_svc.pool.rollouts._collection import Collection

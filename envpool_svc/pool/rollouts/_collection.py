@@ -11,13 +11,13 @@ import torch
 from tensordict import TensorDict
 
 from envpool_svc.common import remedies, unpickle
-from envpool_svc.engine.driver import Driver
+from envpool_svc.engine import Engine, Work
 from envpool_svc.engine.inputs import BatchActions
 from envpool_svc.errors import EnvPoolError
 from envpool_svc.pool.rollouts._agent import PolicyAgent
 from envpool_svc.pool.rollouts._shipping import ShippedPolicy
 from envpool_svc.pool.tensors import Blocks, Held, LeafStore, Leaves, as_leaves, flat_key, pool_outputs
-from envpool_svc.protocol import AUTORESET, ENV_INDEX, Scores, Table, blocks
+from envpool_svc.protocol import ENV_INDEX, Scores, Table, blocks
 from envpool_svc.protocol.messages import Caught, Collect, Collected, pack
 from envpool_svc.runner.jobs import Agent, Job, RandomAgent, RandomBatchAgent, Result, recorded_fields
 
@@ -41,14 +41,14 @@ class Collection:
 
     def __init__(
         self,
-        driver: Driver,
+        engine: Engine,
         policy: ShippedPolicy | None,
         steps: int,
         carried: Held,
         scores: Scores | None = None,
     ) -> None:
-        engine, layout = driver.engine, driver.engine.layout
-        self._driver, self._engine, self._steps = driver, engine, steps
+        layout = engine.layout
+        self._engine, self._steps = engine, steps
         self._carried, self._scores = carried, scores
         self._has_policy = policy is not None
         self._fields = recorded_fields(layout, scores)
@@ -60,10 +60,10 @@ class Collection:
         self._is_awaited = False
         self.is_open = False
 
-        began = driver.timeline.now()
+        began = engine.timeline.now()
         engine.require(None)
         size = Table.size(self._fields, (engine.num_envs, steps))
-        self._block = None if engine.transport.is_remote else driver.part(_blocks).take(size)
+        self._block = None if engine.is_remote else engine.part(_blocks).take(size)
         keys = layout.object_keys if engine.supervisor.sends_whole_infos else layout.object_keys[:-1]
         objects = {key: engine.table[key] for key in keys}
         pieces = blocks.dump(Job(steps, self._agent(policy), objects, scores))
@@ -71,17 +71,17 @@ class Collection:
             self._job: blocks.Block | None = blocks.Block()
             with open(self._job.file.fileno(), "wb", closefd=False) as file:
                 file.writelines(pieces)
-            reusable = (self._block.address.inode, *driver.part(_blocks).inodes())
+            reusable = (self._block.address.inode, *engine.part(_blocks).inodes())
             collect = Collect(next(_serials), self._job.address, size, self._block.address, reusable)
         else:
             collect = Collect(next(_serials), b"".join(pieces), size)
         engine.begin()
         engine.supervisor.collected.clear()
         engine.supervisor.configure(collect=collect)
-        engine.submit(None, (), None, AUTORESET)
+        engine.submit(Work(None))
         engine.background = self
         engine.end()
-        driver.timeline.record_send(began, driver.timeline.now())
+        engine.timeline.record_send(began, engine.timeline.now())
 
     def wait(self) -> None:
         """See Background. A fault is kept for `finish` to raise, or logged if nobody will call that."""
@@ -104,7 +104,7 @@ class Collection:
                 del error
 
     def _wait(self) -> None:
-        engine, supervisor, timeline = self._engine, self._engine.supervisor, self._driver.timeline
+        engine, supervisor, timeline = self._engine, self._engine.supervisor, self._engine.timeline
         began = timeline.now()
         raised: list[Warning] = []
 
@@ -114,12 +114,12 @@ class Collection:
             except Warning as warning:  # An `error` filter has raised it, which ends the rollout.
                 raised.append(warning)
             has_failed = supervisor.faults or any(part.error for part in supervisor.collected.values())
-            return 0 if has_failed or raised else engine.tickets.count_in_flight()
+            return 0 if has_failed or raised else engine._tickets.count_in_flight()
 
-        engine.lifecycle.wait(missing)
+        engine._lifecycle.wait(missing)
         # This also stops the workers that are still running, after the step that they are in.
         supervisor.configure(collect=None)
-        engine.lifecycle.wait(None)
+        engine._lifecycle.wait(None)
         arrived = timeline.now()
         try:
             engine.wait(None)
@@ -127,12 +127,12 @@ class Collection:
                 raise raised.pop()
             self._take(supervisor.collected)
         except (EnvPoolError, Warning) as error:
-            engine.lifecycle.busy = True
+            engine._lifecycle.busy = True
             if isinstance(error, EnvPoolError):
                 remedies.reword(error, _REMEDIES)
             self._error = error.with_traceback(None)
             self._carried.forget()
-        engine.tickets.take(None)
+        engine._tickets.take(None)
         supervisor.collected.clear()
         self._job = self._block = None
         timeline.record_recv(began, arrived, timeline.now(), 0)
@@ -140,18 +140,18 @@ class Collection:
     def batch(self) -> TensorDict:
         """Return the transitions of a finished rollout. Call it once."""
         leaves, self._table = self.leaves(), Table()
-        return self._driver.part(pool_outputs).batch(leaves, torch.Size((self._engine.num_envs, self._steps)))
+        return self._engine.part(pool_outputs).batch(leaves, torch.Size((self._engine.num_envs, self._steps)))
 
     def leaves(self) -> Leaves:
         """Return what `batch` will hold, with no copy. A rollout that has failed has nothing."""
         if not self._results:
             return {}
-        outputs, table = self._driver.part(pool_outputs), self._table
+        outputs, table = self._engine.part(pool_outputs), self._table
         others = LeafStore((self._engine.num_envs,))
         sent = {key for result in self._results if self._has_policy for key in result.saved[0]}
         # If only some workers' policies have changed a root's dtype or shape, `others` refuses the mixture.
         changed = {flat_key(key): column for key, column in table.items() if sent and flat_key(key) in sent}
-        for share, result in zip(self._engine.transport.shares, self._results, strict=True):
+        for share, result in zip(self._engine.shares, self._results, strict=True):
             rows = slice(share.start, share.stop)
             for key, column in result.columns.items():
                 table[key][rows] = column
@@ -164,9 +164,9 @@ class Collection:
 
     def _agent(self, policy: ShippedPolicy | None) -> Agent:
         if policy:
-            return PolicyAgent(policy, self._driver.part(_pickled_checks), self._carried.get(self._all_rows))
-        if isinstance(random := self._driver.random, BatchActions):
-            shares = self._engine.transport.shares
+            return PolicyAgent(policy, self._engine.part(_pickled_checks), self._carried.get(self._all_rows))
+        if isinstance(random := self._engine.random, BatchActions):
+            shares = self._engine.shares
             return RandomBatchAgent({share.start: random.stream(share.start) for share in shares})
         fields = self._engine.layout.actions
         drawn = Table.allocate(fields, (self._engine.num_envs, self._steps))
@@ -185,23 +185,21 @@ class Collection:
         shape = (self._engine.num_envs, self._steps)
         if self._block:
             self._table = Table.allocate(self._fields, shape, self._block.lend())
-            self._driver.part(_blocks).keep(self._block)
+            self._engine.part(_blocks).keep(self._block)
             for key, column in self._table.items():
                 if column.nbytes < blocks.MIN_HANDED_BYTES and not column.dtype.hasobject:
                     self._table[key] = column.copy()
         else:
             self._table = Table.allocate(self._fields, shape)
         self._carried.forget()
-        for worker, (share, result) in enumerate(
-            zip(self._engine.transport.shares, self._results, strict=True)
-        ):
+        for worker, (share, result) in enumerate(zip(self._engine.shares, self._results, strict=True)):
             if self._has_policy:
                 carried = result.saved[1]
-                if (device := self._driver.device) != "cpu":
+                if (device := self._engine.device) != "cpu":
                     carried = {key: _placed(leaf, device) for key, leaf in carried.items()}
                 self._carried.put(self._all_rows[share.start : share.stop], carried)
-                self._driver.timeline.add_policy_time(worker, result.policy_seconds)
-            elif isinstance(random := self._driver.random, BatchActions):
+                self._engine.timeline.add_policy_time(worker, result.policy_seconds)
+            elif isinstance(random := self._engine.random, BatchActions):
                 random.stream(share.start)[1].bit_generator.state = result.saved
             if self._scores and result.scores:
                 self._scores.merge(result.scores, share)
@@ -218,9 +216,9 @@ def _caught(error: Caught | bytes) -> BaseException | None:
         return None  # Its class may be missing here, or want other arguments than it was pickled with.
 
 
-def _blocks(driver: Driver) -> Blocks:
+def _blocks(engine: Engine) -> Blocks:
     return Blocks(_MAX_BLOCKS)
 
 
-def _pickled_checks(driver: Driver) -> bytes:
-    return pack((driver.engine.schema, driver.engine.checks))
+def _pickled_checks(engine: Engine) -> bytes:
+    return pack((engine.schema, engine.checks))

@@ -13,8 +13,8 @@ import torch
 from tensordict import TensorDict
 
 from envpool_svc.common import plain, remedies
-from envpool_svc.engine import again
-from envpool_svc.engine.driver import Borrower, Driver, packed_options
+from envpool_svc.engine import Engine, again
+from envpool_svc.engine.inputs import packed_options
 from envpool_svc.errors import EnvPoolError, PoolStateError
 from envpool_svc.pool.rollouts._actor import Actor
 from envpool_svc.pool.rollouts._unfinished import Unfinished
@@ -63,24 +63,24 @@ class EpisodeLoop:
 
     def __init__(
         self,
-        driver: Driver,
+        engine: Engine,
         actor: Actor,
         carried: Held,
         plays: Iterator[Play],
         min_get: int,
         max_steps: int | None,
     ) -> None:
-        self._driver, self._engine, self._borrower = driver, driver.engine, Borrower(driver)
+        self._engine = engine
         self._actor, self._carried, self._plays = actor, carried, plays
         self._min_get, self._max_steps = min_get, max_steps
-        self._outputs = driver.part(pool_outputs)
-        self._unfinished = Unfinished(self._outputs, driver.engine.num_envs)
+        self._outputs = engine.part(pool_outputs)
+        self._unfinished = Unfinished(self._outputs, engine.num_envs)
         self._playing: dict[int, _Episode] = {}
         self._ended: list[tuple[_Episode, bool]] = []  # Each with whether `max_steps` has cut it.
         # Each env is free, or ready for an action, or in flight, which may be with an earlier caller's work.
         self._free: list[int] = []
         self._ready: list[int] = []
-        self._in_flight = set(driver.engine.all_envs)
+        self._in_flight = set(engine.all_envs)
         self._has_plays = True
 
     def run(self, pool: object) -> Iterator[TensorDict]:
@@ -93,7 +93,7 @@ class EpisodeLoop:
 
     def _play(self) -> Iterator[TensorDict]:
         with self._engine.lock:
-            self._loans = self._borrower.borrow(self._engine.all_envs, token := object(), exclusive=False)
+            self._loans = self._engine.lend(self._engine.all_envs, token := object(), exclusive=False)
         while self._has_plays or self._playing:
             failure = None
             try:
@@ -123,7 +123,7 @@ class EpisodeLoop:
     def _collect(self) -> None:
         """Wait for a step or a reset, and sort all that have ended."""
         table, loans = self._engine.table, self._loans
-        over = self._borrower.collect(list(self._in_flight), wait=True).tolist()
+        over = self._engine.collect_lent(list(self._in_flight), wait=True).tolist()
         self._in_flight.difference_update(over)
         stepped, lost_resets, errors = [], [], []
         for env in over:
@@ -147,7 +147,7 @@ class EpisodeLoop:
         if errors:
             raise remedies.advised(errors[0], remedies.STILL_USABLE)
         self._reset(lost_resets)
-        self._engine.supervisor.warnings.deliver()
+        self._engine.warnings.deliver()
 
     def _record(self, envs: list[int]) -> None:
         rows = np.array(envs, np.intp)
@@ -177,7 +177,7 @@ class EpisodeLoop:
             envs.append(env)
             if play.seed is not None:
                 # The repeats of a task share the env's seed, but must not share their random actions.
-                self._driver.random.seed([env], [play.seed + (play.repeat_index << 64)])
+                self._engine.random.seed([env], [play.seed + (play.repeat_index << 64)])
         del self._free[: len(envs)]
         if envs and self._carried.keys:
             self._carried.drop(np.array(envs, np.intp))
@@ -186,7 +186,7 @@ class EpisodeLoop:
     def _reset(self, envs: list[int]) -> None:
         if envs:
             plays = {env: self._playing[env].play for env in envs}
-            self._borrower.start([Reset([env], [p.seed], [p.options], None) for env, p in plays.items()])
+            self._engine.request_lent([Reset([env], [p.seed], [p.options], None) for env, p in plays.items()])
             self._in_flight.update(envs)
 
     def _act(self) -> None:
@@ -198,7 +198,7 @@ class EpisodeLoop:
         objects = self._engine.pack_objects(rows, request.actions)
         for env, place in zip(envs, self._unfinished.put_inputs(request, rows), strict=True):
             self._playing[env].steps.append(place)
-        self._borrower.step(rows, request.actions, objects)
+        self._engine.step_lent(rows, request.actions, objects)
         self._in_flight.update(envs)
         self._ready = []
 

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from tensordict import TensorDict
 
-from envpool_svc.engine.driver import Codec, Driver
+from envpool_svc.engine import Codec, Engine
 from envpool_svc.pool.rollouts._actor import Actor
 from envpool_svc.pool.tensors import Input, LeafStore, Leaves, Roots, as_leaves, pool_outputs
 from envpool_svc.protocol import ENV_INDEX, Recorder, Rows, Table
@@ -19,26 +19,26 @@ from envpool_svc.protocol import ENV_INDEX, Recorder, Rows, Table
 _MIN_BATCHES = 8
 
 
-def rollout(driver: Driver, actor: Actor, steps: int, min_get: int | None) -> TensorDict:
+def rollout(engine: Engine, actor: Actor, steps: int, min_get: int | None) -> TensorDict:
     """Return transitions `[N, steps]`. Every env must be ready to step."""
-    codec, roots, num_envs = _RolloutCodec(driver, actor, steps), driver.part(Roots), driver.engine.num_envs
+    codec, roots, num_envs = _RolloutCodec(engine, actor, steps), engine.part(Roots), engine.num_envs
     roots.store()
     roots.unstored = codec.roots_in_flight
     if min_get is None:
         for _ in range(steps):
-            driver.step(codec, actor.ask(None))
+            engine.step(codec, actor.ask(None))
     else:
         most, in_flight = max(min_get, num_envs // _MIN_BATCHES), num_envs
         groups: Sequence[range] = [range(at, min(at + most, num_envs)) for at in range(0, num_envs, most)]
-        if batches := driver.engine.batches:
-            groups, most = batches.shares, max(most, min_get + len(batches.shares[0]) - 1)
+        if engine.layout.is_batched:
+            groups, most = engine.shares, max(most, min_get + len(engine.shares[0]) - 1)
         for group in groups:
-            driver.send(codec, actor.ask(driver.engine.select(np.arange(group.start, group.stop))))
+            engine.send(codec, actor.ask(engine.select(np.arange(group.start, group.stop))))
         while in_flight:
-            finished, going_on = driver.recv(codec, min(min_get, in_flight), most)
+            finished, going_on = engine.recv(codec, min(min_get, in_flight), most)
             in_flight -= finished
             if len(going_on):
-                driver.send(codec, actor.ask(going_on))
+                engine.send(codec, actor.ask(going_on))
     roots.unstored = None
     return codec.batch()
 
@@ -46,9 +46,9 @@ def rollout(driver: Driver, actor: Actor, steps: int, min_get: int | None) -> Te
 class _RolloutCodec(Codec):
     """Stores each input in a LeafStore, since a policy chooses its keys, and each outcome in a Table."""
 
-    def __init__(self, driver: Driver, actor: Actor, steps: int) -> None:
-        engine, layout = driver.engine, driver.engine.layout
-        self._actor, self._outputs, self._steps = actor, driver.part(pool_outputs), steps
+    def __init__(self, engine: Engine, actor: Actor, steps: int) -> None:
+        layout = engine.layout
+        self._actor, self._outputs, self._steps = actor, engine.part(pool_outputs), steps
         self._shape = (engine.num_envs, steps)
         self._roots = LeafStore(self._shape)
         self._outcomes = Table.allocate(layout.outcomes, self._shape)

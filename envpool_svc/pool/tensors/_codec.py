@@ -6,7 +6,7 @@ from typing import Any
 
 from tensordict import TensorDict
 
-from envpool_svc.engine.driver import Codec, Driver
+from envpool_svc.engine import Codec, Engine
 from envpool_svc.pool.tensors._blanks import Blanks
 from envpool_svc.pool.tensors._frames import Frames
 from envpool_svc.pool.tensors._inputs import Input, pool_inputs
@@ -25,13 +25,13 @@ class TensorDictCodec(Codec):
     Where it can, it makes the result of a step of all envs while they step, and then only fills that.
     """
 
-    def __init__(self, driver: Driver, mode: int, carry: bool) -> None:
+    def __init__(self, engine: Engine, mode: int, carry: bool) -> None:
         self.mode, self._carry = mode, carry
-        self._inputs, self._outputs = driver.part(pool_inputs), driver.part(pool_outputs)
-        self._roots = driver.part(Roots)
+        self._inputs, self._outputs = engine.part(pool_inputs), engine.part(pool_outputs)
+        self._roots = engine.part(Roots)
         self._lent: Blanks | None = None
         self._ahead: tuple[Leaves, Blanks, Blanks | None, Result, list[Leaves]] | None = None
-        self._frames = Frames(driver.engine, 2 if mode == AUTORESET else 1)
+        self._frames = Frames(engine, 2 if mode == AUTORESET else 1)
         self._framed: list[Leaves] = []  # The arrays that the workers have been asked to fill.
 
     def encode(self, given: Any) -> Input:

@@ -17,7 +17,7 @@ import torch
 from tensordict import TensorDict
 from torch import Tensor, from_numpy
 
-from envpool_svc.engine.driver import Driver
+from envpool_svc.engine import Engine
 from envpool_svc.engine.inputs import FEW
 from envpool_svc.pool.tensors._codec import TensorDictCodec
 from envpool_svc.pool.tensors._copies import LARGE_BYTES
@@ -45,21 +45,21 @@ _OBSERVATION, _ACTION = ("observation",), ("action",)
 _GET_LEAVES = operator.itemgetter("observation", "step_count", "is_init", "env_index", "action")
 
 
-def autoreset_codec(driver: Driver, carry: bool) -> TensorDictCodec:
+def autoreset_codec(engine: Engine, carry: bool) -> TensorDictCodec:
     """Return the fastest codec for `step_and_maybe_reset` and `send` that suits the pool."""
-    layout = driver.engine.layout
+    layout = engine.layout
     keys = [field.key if field.shared else None for field in layout.states + layout.actions + layout.rewards]
-    fits = keys == [_OBSERVATION, _ACTION, REWARD] and driver.part(pool_outputs).has_blanks
+    fits = keys == [_OBSERVATION, _ACTION, REWARD] and engine.part(pool_outputs).has_blanks
     is_fast = IS_ENABLED and fits and not frames.fields(layout) and assemble is assemble_directly
-    return (FastCodec if is_fast else TensorDictCodec)(driver, AUTORESET, carry)
+    return (FastCodec if is_fast else TensorDictCodec)(engine, AUTORESET, carry)
 
 
 class FastCodec(TensorDictCodec):
     """Builds the result's tensors while the workers step, and then only fills them."""
 
-    def __init__(self, driver: Driver, mode: int, carry: bool) -> None:
-        super().__init__(driver, mode, carry)
-        engine, table, recycler = driver.engine, driver.engine.table, self._outputs.recycler
+    def __init__(self, engine: Engine, mode: int, carry: bool) -> None:
+        super().__init__(engine, mode, carry)
+        table, recycler = engine.table, self._outputs.recycler
         self._size, self._device, self._envs = self._outputs.size(None), self._outputs.device, engine.all_envs
         self._index = np.arange(engine.num_envs)
         self._index_list = self._index.tolist() if engine.num_envs <= FEW else None

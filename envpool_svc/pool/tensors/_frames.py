@@ -20,7 +20,7 @@ class Frames:
 
     def __init__(self, engine: Engine, copies: int) -> None:
         self._fields, self._shape = frames.fields(engine.layout), (engine.num_envs,)
-        self._engine, self._statuses = engine, engine.transport.statuses
+        self._engine, self._statuses = engine, engine._transport.statuses
         self._size = Table.size(self._fields, self._shape)
         self._stocks = [Blocks(frames.MAX_BLOCKS) for _ in range(copies)]
         self._asked: dict[int, ResultBlock] = {}

@@ -11,7 +11,7 @@ import torch
 from tensordict import TensorDict, TensorDictBase, is_tensor_collection
 
 from envpool_svc.common import plain, suggestion
-from envpool_svc.engine.driver import Driver, Request
+from envpool_svc.engine import Engine, Work
 from envpool_svc.engine.inputs import FEW, ActionCheck, as_numpy, bad_input, select, split_actions
 from envpool_svc.errors import SchemaKeyError
 from envpool_svc.pool.tensors._device import download, upload
@@ -32,7 +32,7 @@ class Sorting(NamedTuple):
     carried: list[Key]  # Those of `given` that lie under "next".
 
 
-class Input(Request):
+class Input(Work):
     """A checked input with its leaves, which are still the caller's. `is_flat` is as from `flatten`."""
 
     __slots__ = ("is_flat", "leaves", "sorting")
@@ -40,7 +40,7 @@ class Input(Request):
     def __init__(
         self, rows: Rows, actions: Sequence[np.ndarray], leaves: Leaves, sorting: Sorting, is_flat: bool
     ) -> None:
-        self.rows, self.actions = rows, actions
+        self.rows, self.actions, self.requests = rows, actions, None
         self.leaves, self.sorting, self.is_flat = leaves, sorting, is_flat
 
 
@@ -178,7 +178,6 @@ class Inputs:
         return SchemaKeyError(f"{plain(what)}\n\n{schema}\n\n{plain(remedy)}", schema)
 
 
-def pool_inputs(driver: Driver) -> Inputs:
+def pool_inputs(engine: Engine) -> Inputs:
     """Return the Inputs of a whole pool."""
-    engine = driver.engine
-    return Inputs(engine.layout, engine.schema, engine.checks, engine.all_envs, torch.device(driver.device))
+    return Inputs(engine.layout, engine.schema, engine.checks, engine.all_envs, torch.device(engine.device))

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from tensordict import TensorDict
 
-from envpool_svc.engine.driver import Driver
+from envpool_svc.engine import Engine
 from envpool_svc.pool.tensors._blanks import Blanks
 from envpool_svc.pool.tensors._copies import LARGE_BYTES, Recycler
 from envpool_svc.pool.tensors._device import Staging
@@ -140,12 +140,12 @@ class Outputs:
         return self.recycler.copy(column) if column.dtype.hasobject else column
 
 
-def pool_outputs(driver: Driver) -> Outputs:
-    """Return the Outputs of a whole pool. Get them through `driver.part`, so that memory is pinned once."""
-    engine, device, transfer = driver.engine, torch.device(driver.device), None
+def pool_outputs(engine: Engine) -> Outputs:
+    """Return the Outputs of a whole pool. Get them through `engine.part`, so that memory is pinned once."""
+    device, transfer = torch.device(engine.device), None
     if _needs_transfer(device):
         columns = [engine.table[field.key] for field in engine.layout.states + engine.layout.counters]
-        transfer = driver.timeline.timed_transfer(Staging(device, columns))
+        transfer = engine.timeline.timed_transfer(Staging(device, columns))
     return Outputs(engine.layout, engine.table, engine.all_envs, device, transfer)
 
 

@@ -7,7 +7,7 @@ from collections.abc import Callable
 import numpy as np
 from torch import from_numpy
 
-from envpool_svc.engine.driver import Driver
+from envpool_svc.engine import Engine
 from envpool_svc.errors import SpecError
 from envpool_svc.pool.tensors._blanks import Blanks
 from envpool_svc.pool.tensors._inputs import Input, Sorting
@@ -26,11 +26,11 @@ class Roots:
         unstored: gives rows and their roots, which are stored only if `recv` comes to need them.
     """
 
-    def __init__(self, driver: Driver) -> None:
+    def __init__(self, engine: Engine) -> None:
         self.unstored: Callable[[], tuple[Rows, Leaves]] | None = None
-        self._engine, self._outputs = driver.engine, driver.part(pool_outputs)
-        self._all_rows = np.arange(driver.engine.num_envs)
-        self._by_row = Held(driver.engine.num_envs)
+        self._engine, self._outputs = engine, engine.part(pool_outputs)
+        self._all_rows = np.arange(engine.num_envs)
+        self._by_row = Held(engine.num_envs)
         self._whole: Input | None = None
         self._root: Leaves = {}
         self._supplied: tuple[list[FlatKey], list[np.ndarray]] = [], []
@@ -94,9 +94,9 @@ class Roots:
 
     def store(self) -> None:
         """Store by row whatever is not, if any result is still due."""
-        if self.unstored and not self._engine.tickets.all_taken():
+        if self.unstored and self._engine.count_due():
             self._put(*self.unstored())
-        elif self._whole and not self._engine.tickets.all_taken():
+        elif self._whole and self._engine.count_due():
             self._put(self._whole.rows, self._root)
         self._whole, self._root, self.unstored = None, {}, None
 
@@ -106,7 +106,7 @@ class Roots:
             self._by_row.put(rows, root)
         except SpecError:
             # A key may change its shape or dtype only while no other row depends on the old one.
-            if not np.isin(self._engine.tickets.due(), rows).all():
+            if not np.isin(self._engine.due(), rows).all():
                 raise
             self._by_row.forget()
             self._by_row.put(rows, root)

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from envpool_svc.common import notice, numbered
-from envpool_svc.engine import Engine
+from envpool_svc.engine._engine import Engine
 from envpool_svc.engine.inputs import packed
 from envpool_svc.errors import PoolStateError
 from envpool_svc.protocol import Rows
@@ -19,7 +19,7 @@ _MOVE_THE_ENV = ("reset", "step", "close")
 def apply(engine: Engine, rows: Rows, function: Callable[..., Any], *args: Any, label: str = "") -> list[Any]:
     """Return `function(env, *args)` for each of `rows`. Errors call it `label`."""
     label = label or f"{function.__name__}()"
-    arguments = [packed(f"An argument of {label}", args)] * len(engine.listed(engine.owners(rows)))
+    arguments = [packed(f"An argument of {label}", args)] * len(engine.units.owners(rows))
     return apply_each(engine, rows, function, arguments, label)
 
 
@@ -33,7 +33,7 @@ def apply_each(
 ) -> list[Any]:
     """The same, with each env's own pickled arguments. See `Call` for `attribute`."""
     given, code = (
-        dict(zip(engine.listed(engine.owners(rows)), arguments, strict=True)),
+        dict(zip(engine.units.owners(rows), arguments, strict=True)),
         packed(f"The function of {label}", function),
     )
     return engine.request(
@@ -55,7 +55,7 @@ def call(engine: Engine, rows: Rows, name: str, args: Any = (), kwargs: Any = No
         return call_unwatched(engine, rows, name, args, kwargs)
     label = f"call({name!r})"
     arguments = [packed(f"An argument of {label}", (name, args, kwargs or {}))] * len(
-        engine.listed(engine.owners(rows))
+        engine.units.owners(rows)
     )
     with engine.lock:
         engine.require_usable()
@@ -77,11 +77,11 @@ def get_attr(engine: Engine, rows: Rows, name: str) -> list[Any]:
 def set_attr(engine: Engine, rows: Rows, name: str, values: Sequence[Any]) -> None:
     """Set the attribute `name` of each env to its own value, which it gets again after a restart."""
     label = f"set_attr({name!r})"
-    if engine.batches:
-        engine.batches.require_whole(rows, label, "Name whole batches, or leave the indices out.")
+    if engine.layout.is_batched:
+        engine.units.require_whole(rows, label, "Name whole batches, or leave the indices out.")
         if len(set(map(id, values))) > 1:
             raise ValueError(f"{label} sets one attribute of each batch, so it takes no value per env.")
-        values = values[: len(engine.batches.owners(rows))]
+        values = values[: len(engine.units.owners(rows))]
     pickles = {id(value): value for value in values}
     pickles = {key: packed(f"The value of {label}", (name, value)) for key, value in pickles.items()}
     arguments = [pickles[id(value)] for value in values]
@@ -94,9 +94,7 @@ def set_attr(engine: Engine, rows: Rows, name: str, values: Sequence[Any]) -> No
 
 def render(engine: Engine, rows: Rows) -> list[Any]:
     """Return each env's frame."""
-    if blind := [
-        env for env in engine.listed(engine.owners(rows)) if engine.descriptions[env].render_mode is None
-    ]:
+    if blind := [env for env in engine.units.owners(rows) if engine.descriptions[env].render_mode is None]:
         raise PoolStateError(
             f"{numbered('env', blind)}: there is no render mode. Build the env with one, as in "
             "env_kwargs={'render_mode': 'rgb_array'}.",
