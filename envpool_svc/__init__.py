@@ -21,7 +21,7 @@ from envpool_svc.errors import (
 )
 
 if _typing.TYPE_CHECKING:
-    from envpool_svc.envs import EnvBase, TransformedEnv, check_env_specs
+    from envpool_svc.envs import EnvBase, ExternalEnv, TransformedEnv, check_env_specs
     from envpool_svc.pool import AsyncEnvPool
     from envpool_svc.replay import ReplayBuffer
     from envpool_svc.timing import timeit
@@ -31,6 +31,7 @@ __all__ = [
     "EnvBase",
     "EnvError",
     "EnvPoolError",
+    "ExternalEnv",
     "LimitError",
     "PoolStateError",
     "PoolTimeoutError",
@@ -47,6 +48,7 @@ __all__ = [
 _HOMES = {
     "AsyncEnvPool": "pool",
     "EnvBase": "envs",
+    "ExternalEnv": "envs",
     "ReplayBuffer": "replay",
     "TransformedEnv": "envs",
     "check_env_specs": "envs",

@@ -11,11 +11,17 @@ import typing as _typing
 if _typing.TYPE_CHECKING:
     from envpool_svc.envs._base import EnvBase
     from envpool_svc.envs._check import check_env_specs
+    from envpool_svc.envs._external import ExternalEnv
     from envpool_svc.envs._transformed import TransformedEnv
 
-__all__ = ["EnvBase", "TransformedEnv", "check_env_specs"]
+__all__ = ["EnvBase", "ExternalEnv", "TransformedEnv", "check_env_specs"]
 
-_HOMES = {"EnvBase": "_base", "TransformedEnv": "_transformed", "check_env_specs": "_check"}
+_HOMES = {
+    "EnvBase": "_base",
+    "ExternalEnv": "_external",
+    "TransformedEnv": "_transformed",
+    "check_env_specs": "_check",
+}
 
 
 def __getattr__(name: str) -> _typing.Any:

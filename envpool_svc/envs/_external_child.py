@@ -1,0 +1,467 @@
+"""The program that runs an ExternalEnv's real env, and the format of the messages between the two.
+
+This file's text is sent to the other interpreter. So it must run on Python 3.7 and any NumPy, and it may
+import nothing else of this package. ExternalEnv imports it as well, for `encode` and `receive`.
+
+A message is a header, a pickle that names no class, and the bytes of the arrays to which the pickle refers.
+"""
+
+from __future__ import annotations
+
+import atexit
+import collections
+import faulthandler
+import functools
+import importlib.util
+import inspect
+import io
+import os
+import pathlib
+import pickle
+import random
+import select
+import signal
+import struct
+import sys
+import time
+import traceback
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+
+MESSAGE_BYTES = 1 << 30
+_HEADER = struct.Struct("<QQ")  # The sizes of the pickle and of the arrays.
+_ALIGNMENT = 16
+_SECONDS_TO_CLOSE = 2  # An env that has lost its ExternalEnv is killed after this long.
+_BUILTIN = frozenset({type(None), bool, int, float, str, bytes, tuple, list, dict, set, frozenset})
+_BASES = (int, float, str, bytes, tuple, list, set)
+_CONSTRUCTED: dict[Any, Callable[[Any], tuple[Any, ...]]] = {
+    bytearray: lambda value: (bytes(value),),
+    complex: lambda value: (value.real, value.imag),
+    range: lambda value: (value.start, value.stop, value.step),
+    collections.deque: lambda value: (list(value), value.maxlen),
+    pathlib.PosixPath: lambda value: (str(value),),
+}
+# The attributes from which each kind of space is built again. Older releases lack some of them.
+_SPACES = {
+    "Box": ("low", "high", "bounded_below", "bounded_above"),
+    "Discrete": ("n", "start"),
+    "MultiDiscrete": ("nvec", "start"),
+    "MultiBinary": ("n",),
+    "Text": ("max_length", "min_length", "characters"),
+    "Sequence": ("feature_space", "stack"),
+    "Dict": ("spaces",),
+    "Tuple": ("spaces",),
+    "Space": (),
+}
+# The attributes of Gym's wrappers that describe the env, and are no part of its state.
+_DESCRIPTIONS = ("env", "spec", "_cached_spec", "_saved_kwargs", "_metadata", "metadata")
+
+
+class CannotCross(TypeError):
+    """A value is neither a builtin value nor an array."""
+
+
+class TooLarge(ValueError):
+    """A message is past the size limit."""
+
+
+class _Encoder(pickle.Pickler):
+    """Pickles builtin values, and replaces each other value with a tuple that `_Decoder` knows."""
+
+    def __init__(self, file: io.BytesIO) -> None:
+        super().__init__(file, 4)
+        self.arrays: list[np.ndarray] = []
+        self.array_bytes = 0
+
+    def persistent_id(self, value: Any) -> Any:
+        kind = type(value)
+        if kind in _BUILTIN:
+            return None
+        if kind is np.ndarray and not value.dtype.hasobject:
+            offset = self.array_bytes
+            self.arrays.append(value)
+            self.array_bytes += value.nbytes + -value.nbytes % _ALIGNMENT
+            return "array", value.shape, value.dtype.descr if value.dtype.names else value.dtype.str, offset
+        if isinstance(value, np.generic) and value.dtype.kind in "biufcmM":
+            return "scalar", value.dtype.str, value.tobytes()
+        if kind is np.ndarray:
+            return "objects", value.shape, list(value.flat)
+        if kind in _CONSTRUCTED:
+            return "constructed", kind.__name__, _CONSTRUCTED[kind](value)
+        for base in kind.__mro__:
+            if base.__name__ in _SPACES and base.__module__.startswith(("gym.", "gymnasium.")):
+                parts = {
+                    name: getattr(value, name) for name in _SPACES[base.__name__] if hasattr(value, name)
+                }
+                return "space", base.__name__, parts
+            if base in _BASES:
+                # Not `str(value)`, which is an enum member's name.
+                return "same", str.__str__(value) if base is str else base(value)
+        if isinstance(value, Mapping):
+            return "same", dict(value)
+        if hasattr(kind, "__array__"):
+            return "same", np.asarray(value)
+        raise CannotCross(f"is a {kind.__module__}.{kind.__qualname__}")
+
+
+class _Decoder(pickle.Unpickler):
+    arrays: np.ndarray
+    make_space: Callable[[str, dict[str, Any]], Any]
+
+    def find_class(self, module: str, name: str) -> Any:
+        raise pickle.UnpicklingError(f"A message may name no class, but names {module}.{name}.")
+
+    def persistent_load(self, parts: Any) -> Any:
+        tag = parts[0]
+        if tag == "array":
+            dtype = np.dtype(parts[2])
+            if dtype.hasobject:
+                raise pickle.UnpicklingError("An array's bytes may hold no objects.")
+            return np.ndarray(parts[1], dtype, self.arrays, parts[3])
+        if tag == "scalar":
+            return np.frombuffer(parts[2], parts[1])[0]
+        if tag == "objects":
+            array = np.empty(len(parts[2]), object)
+            for index, item in enumerate(parts[2]):
+                array[index] = item
+            return array.reshape(parts[1])
+        if tag == "constructed":
+            return next(kind for kind in _CONSTRUCTED if kind.__name__ == parts[1])(*parts[2])
+        return self.make_space(*parts[1:]) if tag == "space" else parts[1]
+
+
+def encode(kind: str, value: Any, name: str) -> bytes:
+    """Return the message that holds `kind` and `value`. An error calls the value `name`."""
+    file = io.BytesIO()
+    encoder = _Encoder(file)
+    try:
+        encoder.dump((kind, value))
+    except CannotCross as error:
+        raise CannotCross(
+            f"{name}{_path_of_fault(value)} {error}, which cannot pass between two Pythons. "
+            "Only builtin values, NumPy's arrays and numbers, and Gym's spaces can."
+        ) from None
+    _require_size(file.tell() + encoder.array_bytes, name)
+    parts = [_HEADER.pack(file.tell(), encoder.array_bytes), file.getvalue()]
+    for array in encoder.arrays:
+        parts += (array.tobytes(), bytes(-array.nbytes % _ALIGNMENT))
+    return b"".join(parts)
+
+
+def receive(stream: Any, make_space: Callable[[str, dict[str, Any]], Any]) -> Any:
+    """Return the kind and the value of the next message. Raise EOFError if the other side has gone."""
+    header = stream.read(_HEADER.size)
+    if len(header) < _HEADER.size:
+        raise EOFError
+    pickle_bytes, array_bytes = _HEADER.unpack(header)
+    _require_size(pickle_bytes + array_bytes, "A message")
+    pickled, arrays = stream.read(pickle_bytes), np.empty(array_bytes, np.uint8)
+    if len(pickled) < pickle_bytes or stream.readinto(arrays) < array_bytes:
+        raise EOFError
+    decoder = _Decoder(io.BytesIO(pickled))
+    decoder.arrays, decoder.make_space = arrays, make_space
+    return decoder.load()
+
+
+def build_space(spaces: Any, kind: str, parts: dict[str, Any]) -> Any:
+    """Return a space of the module `spaces`, from the attributes that a message has of it."""
+    if kind == "Box":
+        box = spaces.Box(parts["low"], parts["high"], parts["low"].shape, parts["low"].dtype)
+        vars(box).update(parts)  # Only the flags say that an integer Box has no bound.
+        return box
+    if kind == "Dict":
+        return spaces.Dict(collections.OrderedDict(parts["spaces"]))  # The keys of a plain dict get sorted.
+    first, *others = _SPACES[kind]
+    options = {name.replace("characters", "charset"): parts[name] for name in others if name in parts}
+    if kind == "MultiDiscrete":
+        options["dtype"] = parts["nvec"].dtype
+    if not np.any(options.get("start")):
+        options.pop("start", None)
+    return getattr(spaces, kind)(parts[first], **options)
+
+
+def _require_size(size: int, name: str) -> None:
+    if size > MESSAGE_BYTES:
+        raise TooLarge(f"{name} has {size:,} bytes, but a message may have at most {MESSAGE_BYTES:,}.")
+
+
+def _can_cross(value: Any) -> bool:
+    try:
+        _Encoder(io.BytesIO()).dump(value)
+    except CannotCross:
+        return False
+    return True
+
+
+def _path_of_fault(value: Any, depth: int = 16) -> str:
+    """Return the keys that lead to the first part of `value` that cannot cross, such as `[4]['sim']`."""
+    if depth and isinstance(value, (Mapping, list, tuple)):
+        for key, part in value.items() if isinstance(value, Mapping) else enumerate(value):
+            if not _can_cross(part):
+                return f"[{key!r}]{_path_of_fault(part, depth - 1)}"
+    return ""
+
+
+def _make_env(name: str, kwargs: dict[str, Any], optional: dict[str, Any]) -> Any:
+    """Build the env that `name` stands for. The factory gets those `optional` arguments that it takes."""
+    module_name, _, attribute = name.rpartition(":")
+    if module_name.endswith(".py"):
+        path = pathlib.Path(module_name).expanduser().resolve(strict=True)
+        sys.path.insert(0, str(path.parent))
+        module_name = path.stem
+    factory: Any = importlib.import_module(module_name) if module_name else None
+    for part in attribute.split("."):
+        factory = getattr(factory, part, None)
+    if factory is not None:
+        parameters = inspect.signature(factory).parameters
+        takes_mode = _takes([factory], "render_mode") is not False
+    else:
+        gym = _gym_with(attribute, f"{module_name} has no {attribute!r}, and no" if module_name else "No")
+        factory, takes_mode = functools.partial(gym.make, attribute), hasattr(gym.Env, "render_mode")
+        parameters = inspect.Signature().parameters
+    given = {key: value for key, value in optional.items() if key in parameters}
+    given.update(kwargs)
+    if not takes_mode:
+        given.pop("render_mode", None)  # The old Gym takes the mode in `render`.
+    env = factory(**given)
+    if not (hasattr(env, "reset") and hasattr(env, "step")):
+        raise TypeError(f"Expected an env with `reset` and `step`, but {name} returned {env!r}.")
+    if hasattr(env, "num_envs") and (hasattr(env, "single_action_space") or hasattr(env, "step_wait")):
+        raise TypeError(f"Expected one env, but {name} returned {type(env).__name__}, which is vectorised.")
+    return env
+
+
+def _gym_with(env_id: str, subject: str) -> Any:
+    """Return Gymnasium or the old Gym, whichever has registered the id."""
+    installed = []
+    for name in ("gymnasium", "gym"):
+        if importlib.util.find_spec(name):
+            installed.append(name)
+            gym = importlib.import_module(name)
+            known = getattr(gym.envs.registry, "env_specs", gym.envs.registry)
+            if any(env_id in (each, each.rpartition("-v")[0]) for each in known):
+                return gym
+    where = (
+        f"in {' or '.join(installed)}" if installed else "here, where neither gymnasium nor gym is installed"
+    )
+    raise LookupError(f"{subject} env {env_id!r} is registered {where}.")
+
+
+def _takes(functions: list[Any], name: str) -> bool | None:
+    """Say whether a chain of calls takes a keyword. None means that all of them pass unknown keywords on."""
+    for function in functions:
+        parameters = inspect.signature(function).parameters
+        if name in parameters:
+            return True
+        if not any(each.kind is each.VAR_KEYWORD for each in parameters.values()):
+            return False
+    return None
+
+
+class _RealEnv:
+    """Gives an env of any Gym API, or of none, Gymnasium's. Each public method answers one request."""
+
+    def build(self, name: str, kwargs: dict[str, Any], optional: dict[str, Any]) -> dict[str, Any]:
+        self._env = env = _make_env(name, kwargs, optional)
+        self._layers = layers = [env]
+        while (
+            hasattr(getattr(layers[-1], "__dict__", {}).get("env"), "step") and layers[-1].env not in layers
+        ):
+            layers.append(layers[-1].env)
+        resets = [layer.reset for layer in layers]
+        self._reset_takes = {key: _takes(resets, key) for key in ("seed", "options", "return_info")}
+        metadata = getattr(env, "metadata", None) or {}
+        metadata = {key: value for key, value in metadata.items() if _can_cross(value)}
+        modes = metadata.setdefault("render_modes", metadata.get("render.modes", []))
+        if "video.frames_per_second" in metadata:
+            metadata.setdefault("render_fps", metadata["video.frames_per_second"])
+        mode, self._render_arguments = getattr(env, "render_mode", None), {}
+        if not mode and _takes([layer.render for layer in layers if hasattr(layer, "render")][-1:], "mode"):
+            mode = kwargs.get("render_mode") or (
+                "rgb_array" if "rgb_array" in modes or not modes else modes[0]
+            )
+            self._render_arguments = {"mode": mode}
+        spaces = {role: getattr(env, f"{role}_space", None) for role in ("observation", "action", "reward")}
+        return {"metadata": metadata, "render_mode": mode, **spaces}
+
+    def reset(self, seed: int | None, options: dict[str, Any] | None) -> Any:
+        takes, arguments = self._reset_takes, {}
+        if options is not None:
+            arguments.update({"options": options} if takes["options"] is not False else options)
+        if takes["return_info"]:
+            arguments["return_info"] = True
+        if seed is not None:
+            seed_method = getattr(self._owner("seed"), "seed", None)
+            if takes["seed"] or (takes["seed"] is None and not callable(seed_method)):
+                arguments["seed"] = seed
+            elif callable(seed_method):
+                seed_method(seed)
+            else:
+                # An env that takes no seed can only be repeated through the global generators.
+                random.seed(seed)
+                np.random.seed(seed % 2**32)
+        result = self._env.reset(**arguments)
+        if isinstance(result, (tuple, list)) and len(result) == 2 and isinstance(result[1], dict):
+            # The old Gym returns the observation alone, and that may itself be such a pair.
+            space = getattr(self._env, "observation_space", None)
+            if not (type(space).__name__ == "Tuple" and result in space):  # type: ignore[operator]
+                return result
+        return result, {}
+
+    def step(self, action: Any) -> Any:
+        result = self._env.step(action)
+        if isinstance(result, (tuple, list)) and len(result) == 4 and isinstance(result[3], dict):
+            observation, reward, done, info = (*result[:3], dict(result[3]))
+            truncated = bool(info.pop("TimeLimit.truncated", False) and done)
+            return observation, reward, bool(done) and not truncated, truncated, info
+        return result
+
+    def render(self) -> Any:
+        return self._env.render(**self._render_arguments)
+
+    def close(self) -> None:
+        if hasattr(getattr(self, "_env", None), "close"):
+            self._env.close()
+
+    def has_attr(self, name: str) -> bool:
+        return any(hasattr(layer, name) for layer in self._layers)
+
+    def get_attr(self, name: str) -> tuple[bool, Any]:
+        """Return whether the attribute is a method, and otherwise its value."""
+        value = getattr(self._owner(name), name)
+        return (True, None) if callable(value) else (False, value)
+
+    def call(self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        return getattr(self._owner(name), name)(*args, **kwargs)
+
+    def set_attr(self, name: str, value: Any) -> None:
+        setattr(self._owner(name), name, value)
+
+    def state_dict(self) -> dict[str, Any] | None:
+        """Return the env's own state, its generators and its wrappers' attributes, or None if it has none."""
+        owner = self._owner("state_dict")
+        if not (hasattr(owner, "state_dict") and hasattr(owner, "load_state_dict")):
+            return None
+        generator = self._generator()
+        return {
+            "env": owner.state_dict(),
+            "wrappers": [
+                {key: value for key, value in vars(layer).items() if _is_state(key)}
+                for layer in self._layers[: self._layers.index(owner)]
+            ],
+            "np_random": generator.get_state()
+            if hasattr(generator, "get_state")
+            else generator and generator.state,
+            "globals": (random.getstate(), np.random.get_state()),
+        }
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        for index, attributes in enumerate(state["wrappers"]):
+            vars(self._layers[index]).update(attributes)
+        self._owner("state_dict").load_state_dict(state["env"])
+        generator = self._generator()
+        if hasattr(generator, "set_state"):
+            generator.set_state(state["np_random"])
+        elif state["np_random"] is not None:
+            generator.state = state["np_random"]
+        random.setstate(state["globals"][0])
+        np.random.set_state(state["globals"][1])
+
+    def _owner(self, name: str) -> Any:
+        """Return the outermost layer that holds the attribute. Wrappers pass on reads, but not writes."""
+        own = (
+            each
+            for each in self._layers
+            if name in getattr(each, "__dict__", ()) or hasattr(type(each), name)
+        )
+        return next(own, self._layers[-1])
+
+    def _generator(self) -> Any:
+        """Return the env's `np_random` if it is a RandomState, or else its bit generator, or None."""
+        generator = getattr(self._layers[-1], "np_random", None)
+        return getattr(generator, "bit_generator", generator)
+
+
+def _is_state(attribute: str) -> bool:
+    return attribute not in _DESCRIPTIONS and not attribute.endswith("_space")
+
+
+def _own_space(kind: str, parts: dict[str, Any]) -> Any:
+    return build_space((sys.modules.get("gymnasium") or importlib.import_module("gym")).spaces, kind, parts)
+
+
+def _failure(error: BaseException) -> tuple[list[str], str, str]:
+    """Return the names of an exception's classes, its message and its traceback."""
+    frames = error.__traceback__
+    while frames and frames.tb_frame.f_globals is globals():
+        frames = frames.tb_next
+    text = "".join(traceback.format_exception(type(error), error, frames))
+    message = str(error.args[0] if isinstance(error, KeyError) and error.args else error)
+    return [kind.__name__ for kind in type(error).__mro__], message, text
+
+
+def _start_guard(requests: int, replies: int) -> None:
+    """Fork a process that kills this one, and all that it has started, once `requests` has no writer.
+
+    A thread could not do that while the env hangs in C code. The ExternalEnv cannot do it either if it has
+    been killed, or if this process is in a container or on another machine.
+    """
+    if os.getpgrp() != os.getpid():
+        os.setpgid(0, 0)
+    env_process, guard = os.getpid(), os.fork()
+    if guard:
+        atexit.register(_end_guard, env_process, guard)
+        return
+    try:
+        for descriptor in (1, 2, replies):
+            os.close(descriptor)
+        poller = select.poll()
+        poller.register(requests, getattr(select, "POLLRDHUP", select.POLLHUP))
+        poller.poll()
+        deadline = time.monotonic() + _SECONDS_TO_CLOSE
+        while os.getppid() == env_process and time.monotonic() < deadline:
+            time.sleep(0.02)
+        os.killpg(0, signal.SIGKILL)
+    finally:
+        os._exit(0)
+
+
+def _end_guard(env_process: int, guard: int) -> None:
+    if os.getpid() == env_process:
+        os.kill(guard, signal.SIGKILL)
+        os.waitpid(guard, 0)
+
+
+def serve(marker: bytes) -> None:
+    """Answer the requests on standard input until `close`. The replies begin with `marker`."""
+    sys.stdout.flush()
+    # The env gets an empty standard input, and whatever it prints goes to standard error.
+    requests, replies = open(os.dup(0), "rb"), open(os.dup(1), "wb")  # noqa: SIM115
+    nothing = os.open(os.devnull, os.O_RDWR)
+    os.dup2(nothing, 0)
+    os.dup2(2, 1)
+    sys.stdout.reconfigure(line_buffering=True)  # type: ignore[union-attr]
+    sys.stderr.reconfigure(line_buffering=True)  # type: ignore[union-attr]
+    _start_guard(requests.fileno(), replies.fileno())
+    # If the env's own forks kept the pipe of the replies open, its death would go unseen.
+    os.register_at_fork(after_in_child=functools.partial(os.dup2, nothing, replies.fileno()))
+    faulthandler.enable()
+    env, method, reply = _RealEnv(), "", marker
+    try:
+        while True:
+            replies.write(reply)
+            replies.flush()
+            if method == "close":
+                return
+            method, arguments = receive(requests, _own_space)
+            try:
+                if method == "echo":
+                    reply = arguments[0]
+                else:
+                    reply = encode("result", getattr(env, method)(*arguments), f"{method}()")
+            except (Exception, SystemExit) as error:
+                reply = encode("error", _failure(error), "An exception")
+    except (EOFError, ConnectionError):
+        env.close()
