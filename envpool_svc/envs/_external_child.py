@@ -362,7 +362,9 @@ class _RealEnv:
             vars(self._layers[index]).update(attributes)
         self._owner("state_dict").load_state_dict(state["env"])
         generator = self._generator()
-        if hasattr(generator, "set_state"):
+        if isinstance(state["np_random"], tuple):
+            if not hasattr(generator, "set_state"):  # The env makes it only in `seed`.
+                generator = self._layers[-1].np_random = np.random.RandomState()
             generator.set_state(state["np_random"])
         elif state["np_random"] is not None:
             generator.state = state["np_random"]
