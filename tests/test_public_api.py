@@ -137,6 +137,8 @@ def objects(tmp_path_factory):
     env = TransformedEnv(CountingEnv(), transforms.Compose(*stock))
     env.reset()
     env.step(0)
+    with envpool_svc.ExternalEnv(sys.executable, "CartPole-v1") as external:
+        external.reset()
     return {
         "api": [pool, pool.schema, *pool.warnings],
         "timing": [
@@ -147,7 +149,15 @@ def objects(tmp_path_factory):
         "envs": [
             *(specs.Unbounded(2), specs.Bounded(0, 1), specs.Categorical(2)),
             *(specs.MultiCategorical([2]), specs.Binary(2), specs.NonTensor(), specs.Composite({})),
-            *(EnvBase(), env, env.transform, *stock, transforms.CatTensors(), transforms.RescaleAction()),
+            *(
+                EnvBase(),
+                external,
+                env,
+                env.transform,
+                *stock,
+                transforms.CatTensors(),
+                transforms.RescaleAction(),
+            ),
             envpool_svc.check_env_specs(CountingEnv(2), steps=4),
         ],
         "replay": [buffer],

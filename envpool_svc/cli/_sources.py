@@ -40,16 +40,23 @@ class Source:
         module: the module or the file's absolute path. It is empty for an id.
         folder: where that module's own imports are looked for first.
         batched: whether an id means its vector entry point.
+        python: the interpreter in which the env runs, if it is not this one. `name` is then all of ENV.
     """
 
     name: str
     module: str = ""
     folder: str = ""
     batched: bool = False
+    python: str = ""
 
     @classmethod
-    def of_env(cls, text: str, batched: bool = False) -> Source:
+    def of_env(cls, text: str, batched: bool = False, python: str | None = None) -> Source:
         """Parse ENV."""
+        if python is not None:
+            if batched or not python.strip():
+                raise WrongCall("--python takes an interpreter, and runs single envs without --batched.")
+            # Only that side can tell which modules and files exist.
+            return cls(text if ":" in text or _is_file(text) else cls.of_env(text).name, python=python)
         if batched:
             return replace(cls.of_env(text), batched=True)
         module, _, name = text.rpartition(":")
@@ -86,6 +93,10 @@ class Source:
 
     def load(self, **make_options: Any) -> Callable[..., Any]:
         """Import the callable in this process. `make_options` go to `gymnasium.make`, if this is an id."""
+        if self.python:
+            from envpool_svc.envs import ExternalEnv
+
+            return functools.partial(ExternalEnv._with_index, self.python, self.name)
         from_id = functools.partial(_make, self.name, self.batched, **make_options)
         if not self.module:
             return from_id

@@ -59,7 +59,7 @@ class ExternalEnv(EnvBase):
         self._start(python, env, dict(kwargs or {}), {})
 
     @classmethod
-    def _with_index(cls, python: Command, env: str, kwargs: dict[str, Any], env_index: int) -> ExternalEnv:
+    def _with_index(cls, python: Command, env: str, /, env_index: int, **kwargs: Any) -> ExternalEnv:
         """Return an env whose factory also gets `env_index`, if it has that parameter."""
         made = cls.__new__(cls)
         made._start(python, env, kwargs, {"env_index": env_index})
