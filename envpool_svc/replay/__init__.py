@@ -1,5 +1,9 @@
 """A replay buffer that keeps envs and episodes apart, whatever the order in which steps arrive."""
 
+from envpool_svc.replay import _migration
 from envpool_svc.replay._buffer import ReplayBuffer
 
 __all__ = ["ReplayBuffer"]
+
+
+_migration.register_old_modules()

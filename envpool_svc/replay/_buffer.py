@@ -1,4 +1,4 @@
-"""The replay buffer's public face: arguments and sampling."""
+"""`ReplayBuffer`: its arguments, and its calls."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ import os
 import warnings
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any, TypedDict
 
 import numpy as np
 import torch
@@ -21,14 +21,28 @@ from tensordict import TensorDict, TensorDictBase
 from envpool_svc.common import suggestion
 from envpool_svc.errors import PoolStateError
 from envpool_svc.pool.tensors import parse_device
-from envpool_svc.replay import _manifest, _sequences
+from envpool_svc.replay import _sampling, saved
 from envpool_svc.replay._contents import Contents
+from envpool_svc.replay._files import Space
 from envpool_svc.replay._layout import ENV_INDEX, check_batch
 from envpool_svc.replay._ring import Ring
-from envpool_svc.replay._space import Space
-from envpool_svc.replay._transfer import to_host
+
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
 
 _SAVED = ("capacity", "batch_size", "device", "n_step", "gamma", "prioritized", "alpha", "beta")
+
+
+class _Settings(TypedDict, total=False):
+    capacity: int
+    batch_size: int | None
+    device: torch.device | str | int
+    seed: int | None
+    n_step: int
+    gamma: float
+    prioritized: bool
+    alpha: float
+    beta: float
 
 
 class ReplayBuffer:
@@ -43,7 +57,8 @@ class ReplayBuffer:
         device: where samples are put. The stored data stays on the host.
         path: a directory for memory-mapped files that hold the tensors in place of memory. They are
             deleted with the buffer: `save` makes a lasting copy.
-        seed: seeds the buffer's own random generator.
+        seed: seeds the buffer's own random generator. Without one, a copy in another process draws
+            samples of its own.
         n_step: how many steps `next` lies ahead in a `sample`, where that many are stored.
         gamma: the discount for one step.
         prioritized: draw rows in proportion to `priority ** alpha`. New rows get the highest priority
@@ -55,6 +70,7 @@ class ReplayBuffer:
     # Class attributes, so that a buffer pickled without them has them too.
     _warned_of_batch_size = False
     _generator_pid = 0
+    _is_seeded = True
 
     def __init__(
         self,
@@ -78,38 +94,47 @@ class ReplayBuffer:
         self._alpha = _number("alpha", alpha)
         self.beta = beta
         self._generator = np.random.Generator(np.random.PCG64(seed))
+        self._generator_pid, self._is_seeded = os.getpid(), seed is not None
         self._contents = Contents(capacity, Space(path), self._alpha if prioritized else None)
 
     @property
     def capacity(self) -> int:
+        """The number of transitions that are kept."""
         return self._contents.capacity
 
     @property
     def batch_size(self) -> int | None:
+        """The default size of a sample."""
         return self._batch_size
 
     @property
     def device(self) -> torch.device:
+        """Where samples are put."""
         return self._device
 
     @property
     def n_step(self) -> int:
+        """How many steps `next` lies ahead in a `sample`."""
         return self._n_step
 
     @property
     def gamma(self) -> float:
+        """The discount for one step."""
         return self._gamma
 
     @property
     def prioritized(self) -> bool:
+        """Whether rows are drawn by priority."""
         return self._contents.priorities is not None
 
     @property
     def alpha(self) -> float:
+        """The exponent of the priorities."""
         return self._alpha
 
     @property
     def beta(self) -> float:
+        """The exponent of the importance weights. It can be set at any time."""
         return self._beta
 
     @beta.setter
@@ -131,13 +156,16 @@ class ReplayBuffer:
     def extend(self, transitions: TensorDictBase, source: int | str = 0) -> None:
         """Store copies of transitions `[n]` or `[N, T]`, except lost and skipped steps.
 
-        Envs may be interleaved in any way, but each env's steps come in the order they were taken.
-        Envs of different `source`s are different envs, and pools that share one are told apart by their
-        observations. After an error, nothing has changed.
+        After an error, nothing has changed.
+
+        Args:
+            transitions: as the pool gives them, with any further keys. Envs may be interleaved in any way,
+                but each env's steps come in the order they were taken.
+            source: names the pool. Envs of different sources are different envs.
 
         Raises:
             SchemaKeyError: the keys are not those of the first write.
-            SpecError: a shape or dtype does not fit that of the first write.
+            SpecError: a shape or a value does not fit the shape and dtype of the first write.
             LimitError: the capacity does not fit in memory, or on the disk of `path`.
         """
         check_batch(transitions)
@@ -146,16 +174,7 @@ class ReplayBuffer:
         if not transitions.batch_size.numel():
             return
         with self._contents.locked():
-            is_uncertain = self._contents.extend(
-                transitions, source if isinstance(source, str) else int(source)
-            )
-        if is_uncertain:
-            warnings.warn(
-                f"The transitions of source={source!r} seem to come from several pools, and their "
-                "observations do not always show which. Returns and slices stop at such steps. "
-                "Give each pool its own source, as in extend(transitions, source=1).",
-                stacklevel=2,
-            )
+            self._contents.extend(transitions, source if isinstance(source, str) else int(source))
 
     def sample(self, batch_size: int | None = None) -> TensorDict:
         """Return transitions `[batch_size]`, drawn with replacement.
@@ -168,9 +187,9 @@ class ReplayBuffer:
             PoolStateError: the buffer is empty, or is a fork's view of files that have changed since.
         """
         count = self._size_of_sample(batch_size)
-        with self._sampling() as ring:
+        with self._drawing() as ring:
             slots = self._draw(count)
-            rows = _sequences.read_steps(ring, slots, self._n_step, self._gamma)
+            rows = _sampling.read_steps(ring, slots, self._n_step, self._gamma)
             rows["index",] = self._contents.indices(slots)
             rows["weight",] = self._weights(slots)
         return ring.layout.build(rows, (count,), self._device)
@@ -185,11 +204,11 @@ class ReplayBuffer:
             PoolStateError: no slice of that length is stored.
         """
         length, count = _count("length", length), self._size_of_sample(batch_size)
-        with self._sampling() as ring:
-            slots = _sequences.draw_slices(
+        with self._drawing() as ring:
+            slots = _sampling.draw_slices(
                 ring, length, count, self._contents.stored, self._draw, self._choose
             )
-            rows = _sequences.read_steps(ring, slots.ravel(), 1, self._gamma)
+            rows = _sampling.read_steps(ring, slots.ravel(), 1, self._gamma)
             rows["index",] = self._contents.indices(slots.ravel())
             rows["weight",] = self._weights(slots[:, 0]).repeat(length)
         return ring.layout.build(rows, (count, length), self._device)
@@ -205,12 +224,12 @@ class ReplayBuffer:
             ring = contents.ring
             if ring is None:
                 return
-            starts = _sequences.episode_starts(ring, contents.stored)
+            starts = _sampling.episode_starts(ring, contents.stored)
             contents.require_current()
         for start in starts:
             with contents.locked():
                 is_stored = start in contents.stored
-                rows = _sequences.read_episode(ring, start % self.capacity) if is_stored else None
+                rows = _sampling.read_episode(ring, start % self.capacity) if is_stored else None
                 contents.require_current()
             if rows is not None:
                 yield ring.layout.build(rows, (len(rows[ENV_INDEX]),), self._device)
@@ -224,9 +243,10 @@ class ReplayBuffer:
         """
         if not self.prioritized:
             raise PoolStateError("This buffer has no priorities. Create it with prioritized=True.")
-        index, priority = to_host({"index": index, "priority": priority}).values()
+        if isinstance(index, torch.Tensor):
+            index = index.cpu()
         if isinstance(priority, torch.Tensor):
-            priority = priority.detach().double().numpy()
+            priority = priority.detach().cpu().double().numpy()
         priorities = np.asarray(priority, np.float64).reshape(-1)
         indices = np.asarray(index).reshape(-1)
         if len(priorities) == 1:
@@ -260,15 +280,20 @@ class ReplayBuffer:
         """
         with self._contents.locked():
             state = {"settings": self._settings(), "generator": self._generator.bit_generator.state}
-            self._contents.save(Path(path).expanduser(), state)
+            self._contents.save(Path(path).expanduser(), {**state, "is_seeded": self._is_seeded})
 
     @classmethod
     def load(
-        cls, path: str | os.PathLike[str], *, mmap_path: str | os.PathLike[str] | None = None, **settings: Any
+        cls,
+        path: str | os.PathLike[str],
+        *,
+        mmap_path: str | os.PathLike[str] | None = None,
+        **settings: Unpack[_Settings],
     ) -> ReplayBuffer:
         """Return the buffer that `save` or `envpool-run --out` wrote. It runs no pickle, and changes no save.
 
         Args:
+            path: the directory that was written.
             mmap_path: the new buffer's `path`, for data that does not fit in memory.
             settings: constructor arguments that replace the saved ones. Without any, the buffer samples
                 exactly as the saved one would have. A run has the defaults, and just room for its rows.
@@ -283,14 +308,16 @@ class ReplayBuffer:
                 f"load() has no argument {name!r}.{suggestion(name, [*_SAVED, 'seed', 'mmap_path'])}"
             )
         path = Path(path).expanduser()
-        with _manifest.open_saved(path) as (tables, lengths, state):
-            with _manifest.reading(path):
-                saved = {name: state["settings"][name] for name in _SAVED} if state else {}
-            buffer = cls(**{"capacity": max(lengths["previous"], 1), **saved, **settings}, path=mmap_path)
-            with _manifest.reading(path):
+        with saved.open_saved(path) as (tables, lengths, state):
+            with saved.reading(path):
+                held = {name: state["settings"][name] for name in _SAVED} if state else {}
+            arguments: dict[str, Any] = {"capacity": max(lengths["previous"], 1), **held, **settings}
+            buffer = cls(**arguments, path=mmap_path)
+            with saved.reading(path):
                 buffer._contents.load(tables, lengths, state)
                 if state and "seed" not in settings:
                     buffer._generator.bit_generator.state = state["generator"]
+                    buffer._is_seeded = state.get("is_seeded", True)
         return buffer
 
     def _settings(self) -> dict[str, Any]:
@@ -312,15 +339,24 @@ class ReplayBuffer:
         return count
 
     @contextlib.contextmanager
-    def _sampling(self) -> Iterator[Ring]:
+    def _drawing(self) -> Iterator[Ring]:
         with self._contents.locked():
             if self._contents.ring is None or not len(self):
                 raise PoolStateError("The buffer is empty. Call extend() before sampling.")
             if self._generator_pid != os.getpid():
-                # The generator has a lock of its own, which a thread may have held at a fork.
-                self._generator, self._generator_pid = copy.deepcopy(self._generator), os.getpid()
+                self._generator, self._generator_pid = self._generator_for_copy(), os.getpid()
             yield self._contents.ring
             self._contents.require_current()
+
+    def _generator_for_copy(self) -> np.random.Generator:
+        """Return the generator for a buffer that has been forked or sent to this process."""
+        if not self._is_seeded:
+            return np.random.Generator(np.random.PCG64())
+        if worker := torch.utils.data.get_worker_info():
+            state = self._generator.bit_generator.state["state"]["state"]
+            return np.random.Generator(np.random.PCG64([state, worker.seed]))
+        # The generator has a lock of its own, which a thread may have held at a fork.
+        return copy.deepcopy(self._generator)
 
     def _draw(self, count: int) -> np.ndarray:
         contents = self._contents

@@ -1,11 +1,11 @@
-"""Everything that a buffer stores, written all or nothing, and its passage to and from disk."""
+"""Everything that a buffer stores, written all or nothing, and how it is saved and loaded."""
 
 from __future__ import annotations
 
 import contextlib
 import os
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -13,29 +13,28 @@ import numpy as np
 from tensordict import TensorDictBase
 
 from envpool_svc.errors import PoolStateError
-from envpool_svc.replay import _chains, _manifest, _values
-from envpool_svc.replay._format import Lengths, Tables, chunk_rows
-from envpool_svc.replay._layout import ENV_INDEX, Layout, Rows
-from envpool_svc.replay._priorities import Priorities
+from envpool_svc.replay import _migration, saved
+from envpool_svc.replay._files import LIVE_FOLDERS, Space, require_disk, require_memory
+from envpool_svc.replay._layout import Key, Layout, Rows, encode
+from envpool_svc.replay._links import NO_TAILS, Links, Tails, tails_from_json, tails_to_json
 from envpool_svc.replay._ring import Edit, Ring
-from envpool_svc.replay._rivals import Review, Rivals
-from envpool_svc.replay._space import Space, clear_abandoned, require_disk, require_memory
+from envpool_svc.replay._sampling import Priorities
+from envpool_svc.replay.saved import Lengths, Tables
 
 
 class Contents:
-    """The rows with the indices `stored`, their priorities, and each source's tails and rivals.
+    """The rows with the indices `stored`, their priorities, and each source's unfinished rows.
 
     An index counts the rows ever stored, so it never names another row later. Use it within `locked`.
     """
 
     def __init__(self, capacity: int, space: Space, alpha: float | None) -> None:
-        require_memory(capacity * (8 if alpha is None else 26), f"The index of {capacity:,} transitions")
+        require_memory(f"The index of {capacity:,} transitions", capacity * (8 if alpha is None else 26))
         self.capacity = capacity
         self.stored = range(0)
         self.ring: Ring | None = None
         self.priorities = None if alpha is None else Priorities(capacity, alpha)
-        self.tails: dict[int | str, np.ndarray] = {}
-        self.rivals: dict[int | str, Rivals] = {}
+        self.tails: dict[int | str, Tails] = {}
         self._space = space
         self._locks: dict[int, threading.RLock] = {}
         self._pending: Sequence[Edit] = ()
@@ -43,11 +42,16 @@ class Contents:
     def __getstate__(self) -> dict[str, Any]:
         with self.locked():
             # The last entry is pickled after the arrays, when it can tell whether they changed meanwhile.
-            return {**vars(self), "_locks": {}, "_unchanged": _Unchanged(self)}
+            return {
+                **vars(self),
+                "tails": tails_to_json(self.tails),
+                "_locks": {},
+                "_unchanged": _Unchanged(self),
+            }
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        # Earlier releases pickled none of these three.
-        vars(self).update({"rivals": {}, "_locks": {}, "_pending": ()}, **state)
+        vars(self).update(state := _migration.upgrade_pickled(state))
+        self.tails = tails_from_json(state["tails"], self.stored.stop)
         vars(self).pop("_unchanged", None)
 
     @contextlib.contextmanager
@@ -69,22 +73,18 @@ class Contents:
                 "share the buffer between threads, or pass it on with save() and load()."
             )
 
-    def extend(self, transitions: TensorDictBase, source: int | str) -> bool:
-        """Store `transitions`, and return whether they are the first of `source` with an uncertain pool."""
+    def extend(self, transitions: TensorDictBase, source: int | str) -> None:
         layout = self.ring.layout if self.ring else Layout.of(transitions)
-        rows = layout.flatten(transitions)
-        if not len(rows[ENV_INDEX]):
-            return False
-        links = _chains.link(rows, self.stored.stop, self.tails.get(source, _chains.NO_TAILS))
+        links = Links(layout.flatten(transitions), self.stored.stop, self.tails.get(source, NO_TAILS))
         if self._space.is_inherited:
             self._leave_inherited_files()
-        before = self.rivals.get(source) or Rivals()
-        review = Review(before, layout, self.ring, self.stored, rows, links)
-        edits = self._plan(layout, *links.to_store(rows))
-        if self.ring and review.cuts:
-            edits.insert(1, (self.ring.following, np.array(review.cuts) % self.capacity, -1))
-        self._apply([*edits, (self.tails, source, links.tails), (self.rivals, source, review.rivals)])
-        return review.rivals.has_lost_links and not before.has_lost_links
+        links.confirm(layout, self.ring, self.stored, transitions.batch_size[1:].numel())
+        edits = self._plan(layout, links.rows, links.previous, links.equal)
+        if self.ring and links.late:
+            # This comes before the new rows, which may overwrite the linked ones.
+            earlier, later = np.array(links.late).T % self.capacity
+            edits.insert(0, (self.ring.following, earlier, later))
+        self._apply([*edits, (self.tails, source, links.tails)])
 
     def _leave_inherited_files(self) -> None:
         space = Space(self._space.path)
@@ -114,9 +114,11 @@ class Contents:
         masses = self.priorities.mass(priorities)
         self._apply([(self.priorities, slots, masses), (vars(self.priorities), "highest", highest)])
 
-    def _plan(self, layout: Layout, rows: Rows, previous: np.ndarray) -> list[Edit]:
+    def _plan(
+        self, layout: Layout, rows: Rows, previous: np.ndarray, equal: Mapping[Key, np.ndarray]
+    ) -> list[Edit]:
         ring = self.ring or Ring(layout, self.capacity, self._space)
-        slots, edits = ring.plan(rows, self.stored.stop, previous)
+        slots, edits = ring.plan(rows, self.stored.stop, previous, equal)
         if self.priorities is not None:
             edits.append((self.priorities, slots, self.priorities.mass(self.priorities.highest)))
         stop = self.stored.stop + len(previous)
@@ -137,23 +139,22 @@ class Contents:
         highest = self.priorities.highest if self.priorities else 1.0
         state = {
             **state,
+            **tails_to_json(self.tails),
             "first_index": self.stored.start,
-            "tails": [[source, columns.tolist()] for source, columns in self.tails.items()],
-            "rivals": [[source, rivals.to_json()] for source, rivals in self.rivals.items()],
             "highest_priority": highest,
         }
-        clear_abandoned(path)
+        LIVE_FOLDERS.clear(path)
         layout = self.ring.layout if self.ring else None
-        with _manifest.new_tables(path, layout, self.priorities is not None) as tables:
+        with saved.new_tables(path, layout, self.priorities is not None) as tables:
             lengths = tables.begin()
             if self.ring is not None:
                 needed = self.ring.nbytes * len(self.stored) // self.capacity
-                require_disk(needed, "Saving this buffer", path)
+                require_disk("Saving this buffer", needed, path)
                 lengths = self._append_rows(self.ring, tables, lengths)
             tables.commit(lengths, durable=True)
             self.require_current()
-            _manifest.require_no_run(path)
-            _manifest.publish(tables, state)
+            saved.require_no_run(path)
+            saved.publish(tables, state)
 
     def _append_rows(self, ring: Ring, tables: Tables, lengths: Lengths) -> Lengths:
         slots = np.arange(self.stored.start, self.stored.stop) % self.capacity
@@ -161,15 +162,17 @@ class Contents:
         (followed,) = (following >= 0).nonzero()
         previous = np.full(len(slots), -1)
         previous[self.indices(following[followed]) - self.stored.start] = followed
-        for chunk in _chunks(len(slots), ring.layout):
-            rows = _values.encode(ring.read(slots[chunk], slots[chunk]))
+        for chunk in saved.chunks(len(slots), ring.layout):
+            rows = encode(ring.read(slots[chunk], slots[chunk]))
             masses = self.priorities.masses[slots[chunk]] if self.priorities else None
             lengths = tables.append(lengths, rows, previous[chunk], masses)
         return lengths
 
     def load(self, tables: Tables, lengths: Lengths, state: dict[str, Any]) -> None:
         """Fill these empty contents from saved tables. A streamed run has an empty `state`."""
-        first = _integer(state.get("first_index", 0))
+        first = state.get("first_index", 0)
+        if type(first) is not int or first < 0:
+            raise ValueError(f"{first!r} is not an index")
         self.stored = range(first, first)
         if self.priorities is not None:
             self.priorities.highest = float(state.get("highest_priority", 1.0))
@@ -182,17 +185,10 @@ class Contents:
         previous = np.where(previous >= 0, previous + first, -1)
         self.ring = Ring(tables.layout, self.capacity, self._space)
         self._space.stop[0] = first
-        for chunk in _chunks(len(previous), tables.layout):
-            self._apply(self._plan(tables.layout, tables.read(lengths, chunk), previous[chunk]))
-        for source, columns in state.get("tails", []):
-            self.tails[source] = np.array(columns, np.int64).reshape(2, -1)
-            last = self.tails[source][0]
-            if (last >= self.stored.stop).any():
-                raise ValueError("the last rows of some envs are missing")
-            # A larger capacity would take rows that were overwritten before the save for stored ones.
-            last[last < first] = -1
-        for source, rivals in state.get("rivals", []):
-            self.rivals[source] = Rivals.from_json(rivals)
+        for chunk in saved.chunks(len(previous), tables.layout):
+            self._apply(self._plan(tables.layout, tables.read(lengths, chunk), previous[chunk], {}))
+        if state:
+            self.tails = tails_from_json(_migration.upgrade_saved(state), self.stored.stop)
         if self.priorities is not None and "mass" in lengths:
             indices = np.arange(self.stored.start, self.stored.stop)
             masses = tables.whole(lengths, "mass")[indices - first]
@@ -219,14 +215,3 @@ class _Unchanged:
                     "rows. Use save(), which makes other threads wait."
                 )
         return tuple, ()
-
-
-def _integer(value: Any) -> int:
-    if type(value) is not int or value < 0:
-        raise ValueError(f"{value!r} is not an index")
-    return value
-
-
-def _chunks(count: int, layout: Layout) -> list[np.ndarray]:
-    step = chunk_rows(layout)
-    return [np.arange(start, min(start + step, count)) for start in range(0, count, step)]

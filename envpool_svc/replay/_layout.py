@@ -1,9 +1,11 @@
-"""The keys that the first write fixes, and the passage between TensorDicts and flat NumPy rows."""
+"""The keys that the first write fixes, and conversion between TensorDicts, flat NumPy rows and JSON."""
 
 from __future__ import annotations
 
+import base64
 import copy
 import functools
+import json
 import math
 from collections.abc import Mapping
 from typing import Any, NamedTuple
@@ -14,7 +16,6 @@ from tensordict import NonTensorData, NonTensorStack, TensorDict, TensorDictBase
 
 from envpool_svc.common import plain, suggestion, table
 from envpool_svc.errors import Problem, SchemaKeyError, SpecError
-from envpool_svc.replay._transfer import to_device, to_host
 
 Key = tuple[str, ...]
 Rows = dict[Key, np.ndarray]
@@ -24,6 +25,9 @@ ENV_INDEX, STEP_COUNT = ("env_index",), ("step_count",)
 REWARD, TERMINATED = ("next", "reward"), ("next", "terminated")
 IS_INIT, RESTARTED, SKIPPED = ("is_init",), ("next", "restarted"), ("next", "skipped")
 ENDINGS = (TERMINATED, ("next", "truncated"), ("next", "done"))
+# The pool's `next/skipped` goes by a key that no TensorDict has, since a user's own may be stored.
+SKIPPED_FLAGS = ()
+DROPPED = (RESTARTED, SKIPPED_FLAGS)
 
 _REQUIRED: tuple[Key, ...] = (ENV_INDEX, STEP_COUNT, REWARD, TERMINATED)
 _ADDED_BY_SAMPLING = ("index", "weight", "discount")
@@ -53,6 +57,12 @@ class Leaf(NamedTuple):
     @property
     def nbytes(self) -> int:
         return math.prod(self.shape) * self.stored.itemsize
+
+    def as_numbers(self, array: np.ndarray) -> np.ndarray:
+        """Return stored values in a dtype that NumPy can compute with."""
+        if self.dtype is None or self.dtype in _IN_NUMPY:
+            return array
+        return torch.from_numpy(array).view(self.dtype).float().numpy()
 
     def __str__(self) -> str:
         return f"{str(self.dtype or 'non-tensor').removeprefix('torch.')} {list(self.shape)}"
@@ -116,11 +126,11 @@ class Layout:
         return [key for key in twins if "observation" in key] or twins
 
     def flatten(self, transitions: TensorDictBase) -> Rows:
-        """Return the rows of `[n]` or `[N, T]` transitions, without those that only reset their env.
+        """Return the rows of `[n]` or `[N, T]` transitions, which may share memory with the input.
 
-        They may share memory with the input.
+        Lost and skipped steps are still among them, and are marked under the keys `DROPPED`.
         """
-        values = to_host(_entries(transitions, {}))
+        values = _entries(transitions, {})
         # A buffer saved by an earlier release may hold a key of this name, which is then the user's own.
         skipped = None if SKIPPED in self.leaves else values.pop(SKIPPED, None)
         if values.keys() != self.leaves.keys():
@@ -130,23 +140,28 @@ class Layout:
         rows = {}
         for key, leaf in self.leaves.items():
             value = values[key]
-            if not isinstance(value, torch.Tensor) or value.dtype != leaf.dtype:
-                array = _converted(key, value, leaf, rank)
-            else:
-                array = _to_numpy(value)
+            is_tensor = isinstance(value, torch.Tensor)
+            if is_tensor and not value.is_cpu:
+                # This waits for the device once, and not once for each key.
+                return self.flatten(transitions.cpu())
+            array = (
+                _to_numpy(value)
+                if is_tensor and value.dtype is leaf.dtype
+                else _converted(key, value, leaf, rank)
+            )
             if array.shape[rank:] != leaf.shape and _squeezed(array.shape[rank:]) != _squeezed(leaf.shape):
                 raise _disagreement(key, leaf, _describe(value, rank))
-            rows[key] = array.reshape(count, *leaf.shape)
-        if skipped is None:
-            return rows
-        _require_flag(SKIPPED, _describe(skipped, rank))
-        kept = _to_numpy(skipped).reshape(-1) == 0
-        return rows if kept.all() else {key: array[kept] for key, array in rows.items()}
+            rows[key] = array if array.shape == (count, *leaf.shape) else array.reshape(count, *leaf.shape)
+        if skipped is not None:
+            _require_flag(SKIPPED, _describe(skipped, rank))
+            rows[SKIPPED_FLAGS] = _to_numpy(skipped).reshape(count)
+        return rows
 
     def build(self, rows: Rows, batch: tuple[int, ...], device: torch.device) -> TensorDict:
         """Return `rows`, which it takes over, as a TensorDict. Keys outside the layout join the root."""
         contents: dict[Key, dict[str, Any]] = {key: {} for key in self.nodes}
-        is_host = device.type == "cpu"
+        # CUDA has read pageable memory by the time that `to` returns. Other backends may read it later.
+        is_host, is_cuda = device.type == "cpu", device.type == "cuda"
         for key, array in rows.items():
             if len(batch) > 1:
                 array = array.reshape(batch + array.shape[1:])
@@ -155,9 +170,9 @@ class Layout:
                 contents[key[:-1]][key[-1]] = _to_stack(array)
                 continue
             tensor = torch.from_numpy(array)
-            if leaf is not None and leaf.dtype is not None and leaf.dtype not in _IN_NUMPY:
+            if leaf and leaf.dtype and leaf.dtype not in _IN_NUMPY and not tensor.is_floating_point():
                 tensor = tensor.view(leaf.dtype)
-            contents[key[:-1]][key[-1]] = tensor if is_host else to_device(tensor, device)
+            contents[key[:-1]][key[-1]] = tensor if is_host else tensor.to(device, non_blocking=is_cuda)
         for key in reversed(self.nodes):
             node = TensorDict(contents[key], batch + self.nodes[key], device=device, non_blocking=False)
             if key:
@@ -262,11 +277,19 @@ def _converted(key: Key, value: Any, leaf: Leaf, rank: int) -> np.ndarray:
     if isinstance(value, torch.Tensor) and leaf.dtype is not None:
         cast = value.to(leaf.dtype)
         if value.is_floating_point():
-            fits = cast.is_floating_point()
+            # Rounding is allowed, but overflow is not.
+            fits = cast.is_floating_point() and torch.equal(
+                cast.double().isfinite(), value.double().isfinite()
+            )
         else:
-            fits = np.array_equal(_to_numpy(cast), _to_numpy(value))
+            # The way back shows what was rounded off, and NumPy's comparison shows a changed sign.
+            fits = np.array_equal(_to_numpy(cast.to(value.dtype)), _to_numpy(value)) and np.array_equal(
+                leaf.as_numbers(_to_numpy(cast)), _to_numpy(value)
+            )
         if fits:
             return _to_numpy(cast)
+        if cast.is_floating_point() or not value.is_floating_point():
+            raise _disagreement(key, f"values that {leaf} can hold", _describe(value, rank))
     elif not isinstance(value, torch.Tensor) and leaf.dtype is None:
         items = value.tolist()
         for _ in value.shape[1:]:
@@ -303,4 +326,79 @@ def same(first: np.ndarray, at: np.ndarray, second: np.ndarray, other_at: np.nda
 
 
 def _same_object(first: Any, second: Any) -> bool:
-    return type(first) is type(second) and type(first) in (str, bytes) and first == second
+    if type(first) is type(second) and type(first) in (str, bytes):
+        return bool(first == second)
+    try:
+        return json.dumps(_tagged(first)) == json.dumps(_tagged(second))
+    except (TypeError, RecursionError):
+        return False
+
+
+def encode(rows: Rows) -> Rows:
+    """Return `rows` with each non-tensor value as JSON bytes, so that loading it runs no code.
+
+    Raises:
+        TypeError: a value would not come back as it is.
+    """
+    encoded = dict(rows)
+    for key, array in rows.items():
+        if array.dtype == object:
+            try:
+                texts = (json.dumps(_tagged(value)).encode() for value in array.flat)
+                encoded[key] = np.fromiter(texts, object, array.size).reshape(array.shape)
+            except TypeError as error:
+                raise TypeError(
+                    f"Cannot save {name(key)!r}: it holds {error}. The non-tensor values that can be saved "
+                    "are None, bool, int, float, str, bytes, NumPy arrays and scalars of numbers or text, "
+                    "and lists, tuples, dicts, object arrays and Gymnasium graphs of those. "
+                    "Convert it, or leave it out."
+                ) from None
+    return encoded
+
+
+def decode(text: bytes) -> Any:
+    return json.loads(text, object_hook=_untagged)
+
+
+def _tagged(value: Any) -> Any:
+    kind = type(value)
+    if value is None or kind in (bool, int, float, str):
+        return value
+    if kind is list:
+        return [_tagged(item) for item in value]
+    if kind is tuple:
+        return {"tuple": [_tagged(item) for item in value]}
+    if (kind.__module__, kind.__name__) == ("gymnasium.spaces.graph", "GraphInstance"):
+        return {"graph": [_tagged(item) for item in value]}
+    if kind is dict:
+        return {"dict": [[_tagged(key), _tagged(item)] for key, item in value.items()]}
+    if kind is bytes:
+        return {"bytes": base64.b64encode(value).decode()}
+    if kind is np.ndarray and value.dtype == object:
+        return {"objects": [value.shape, [_tagged(item) for item in value.flat]]}
+    if kind is np.ndarray or isinstance(value, np.generic):
+        array = np.asarray(value)
+        if array.dtype.kind not in "biufcSU":
+            raise TypeError(f"NumPy data of dtype {array.dtype}")
+        fields = [array.dtype.str, array.shape, _tagged(array.tobytes())]
+        return {"array" if kind is np.ndarray else "scalar": fields}
+    raise TypeError(f"a value of type {kind.__qualname__}")
+
+
+def _untagged(tagged: dict[str, Any]) -> Any:
+    ((tag, content),) = tagged.items()
+    if tag in ("array", "scalar"):
+        dtype, shape, data = content
+        # `frombuffer` refuses object arrays.
+        array = np.frombuffer(data, dtype).reshape(shape).copy()
+        return array if tag == "array" else array[()]
+    if tag == "objects":
+        shape, items = content
+        return np.fromiter(items, object, len(items)).reshape(shape)
+    if tag == "graph":
+        # Imported only here, because Gymnasium changes the warning filters and the environment.
+        from gymnasium.spaces import GraphInstance
+
+        return GraphInstance(*content)
+    readers: dict[str, Any] = {"tuple": tuple, "dict": dict, "bytes": base64.b64decode}
+    return readers[tag](content)

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
+from envpool_svc.replay._files import Space, require_memory
 from envpool_svc.replay._layout import Key, Layout, Leaf, Rows, same
-from envpool_svc.replay._space import Space, require_memory
 
 Edit = tuple[Any, Any, Any]
 """The assignment `container[key] = value`. A write is planned as edits, which can safely be repeated."""
@@ -26,18 +27,21 @@ class _Pair:
         self.where: np.ndarray = np.zeros(capacity, np.int32 if capacity < 2**31 else np.int64)
         self.free: list[int] = []
 
-    def plan(self, roots: np.ndarray, nexts: np.ndarray, move: _Move, space: Space) -> list[Edit]:
+    def plan(
+        self, roots: np.ndarray, nexts: np.ndarray, move: _Move, space: Space, known: np.ndarray | None
+    ) -> list[Edit]:
+        """`known` says which roots equal the next value of the row before them, if that has been compared."""
         edits: list[Edit] = [(self.root, move.span, roots)]
         evicted = self.where[move.span]
         released = (~evicted[evicted < 0]).tolist()
         if len(move.after_old):
             held = ~self.where.take(move.old)
-            equal = same(self.spare, held, roots, move.after_old)
+            equal = same(self.spare, held, roots, move.after_old) if known is None else known[move.after_old]
             edits.append((self.where, move.old[equal], move.after_old_slots[equal]))
             released += held[equal].tolist()
         where = np.full(len(roots), -1)
         if len(move.after_new):
-            equal = same(nexts, move.new, roots, move.after_new)
+            equal = same(nexts, move.new, roots, move.after_new) if known is None else known[move.after_new]
             where[move.new[equal]] = move.after_new_slots[equal]
         (alone,) = (where < 0).nonzero()
 
@@ -60,7 +64,7 @@ class _Pair:
     def _grown(self, extra: int, space: Space) -> np.ndarray:
         length = min(len(self.spare) + max(extra, len(self.spare) // 4), len(self.root))
         space.require(
-            length * self.root[:1].nbytes, f"Holding {length:,} next observations that no row repeats"
+            f"Holding {length:,} next observations that no row repeats", length * self.root[:1].nbytes
         )
         spare = space.empty((length, *self.root.shape[1:]), self.root.dtype)
         spare[: len(self.spare)] = self.spare
@@ -108,8 +112,8 @@ class Ring:
         held = [layout.leaves[key] for key in (*layout.singles, *layout.pairs)]
         objects = sum(leaf.nbytes for leaf in held if leaf.dtype is None)
         what = f"A buffer of {capacity:,} such transitions"
-        space.require(capacity * sum(leaf.nbytes for leaf in held), what)
-        require_memory(capacity * (8 + 4 * len(layout.pairs) + objects), what)
+        space.require(what, capacity * sum(leaf.nbytes for leaf in held))
+        require_memory(what, capacity * (8 + 4 * len(layout.pairs) + objects))
         self.layout = layout
         self.capacity = capacity
         self.following = np.full(capacity + 1, -1)
@@ -128,10 +132,13 @@ class Ring:
             arrays += [pair.root, pair.spare, pair.where]
         return sum(array.nbytes for array in arrays)
 
-    def plan(self, rows: Rows, start: int, previous: np.ndarray) -> tuple[np.ndarray, list[Edit]]:
+    def plan(
+        self, rows: Rows, start: int, previous: np.ndarray, equal: Mapping[Key, np.ndarray]
+    ) -> tuple[np.ndarray, list[Edit]]:
         """Return the slots of `rows`, whose indices run from `start`, and the edits that store them.
 
-        `previous` is the index of the row that each follows, or -1.
+        `previous` is the index of the row that each follows, or -1. For the keys that have been compared,
+        `equal` says where a row equals the `next` of that row.
         """
         excess = len(previous) - self.capacity
         if excess > 0:
@@ -140,23 +147,18 @@ class Ring:
         move = _Move(start, previous, self.capacity)
         edits: list[Edit] = [(column, move.span, rows[key]) for key, column in self._singles.items()]
         for key, twin in self.layout.pairs.items():
-            edits += self._pairs[key].plan(rows[key], rows[twin], move, self._space)
-        edits += [
-            (self.following, move.span, -1),
-            (self.following, move.old, move.after_old_slots),
-            (self.following, move.slots[move.new], move.after_new_slots),
-        ]
+            edits += self._pairs[key].plan(rows[key], rows[twin], move, self._space, equal.get(key))
+        edits += [(self.following, move.span, -1), (self.following, move.old, move.after_old_slots)]
+        if len(move.new):
+            edits.append((self.following, move.slots[move.new], move.after_new_slots))
         return move.slots, edits
 
     def plan_move(self, space: Space) -> list[Edit]:
         """Copy the values to `space`, and return the edits that put the copies in their place."""
-        space.require(self.nbytes, "A forked process's own copy of this buffer")
+        space.require("A forked process's own copy of this buffer", self.nbytes)
         edits: list[Edit] = [(self._singles, key, space.copy(array)) for key, array in self._singles.items()]
         for pair in self._pairs.values():
-            edits += [
-                (vars(pair), "root", space.copy(pair.root)),
-                (vars(pair), "spare", space.copy(pair.spare)),
-            ]
+            edits += [(vars(pair), name, space.copy(getattr(pair, name))) for name in ("root", "spare")]
         return [*edits, (vars(self), "_space", space)]
 
     def take(self, key: Key, slots: np.ndarray) -> np.ndarray:

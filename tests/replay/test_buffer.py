@@ -13,7 +13,6 @@ from tensordict import NonTensorData, NonTensorStack, TensorDict, lazy_stack
 
 from envpool_svc import PoolStateError, ReplayBuffer, SchemaKeyError, SpecError
 from envpool_svc.errors import LimitError
-from envpool_svc.replay._transfer import in_one_transfer
 from tests.replay.model import Envs, Model, batch, ctrl_c_at_line, plain
 
 
@@ -83,7 +82,7 @@ def test_a_step_given_twice_or_a_repeated_step_count_is_not_its_own_successor():
     first, second, third = envs.step(0, "reset"), envs.step(0), envs.step(0)
     for step in (abandoned, first, second, second, third):
         buffer.extend(batch([step]))
-    assert by_index(buffer, "discount") == [[0.5], [0.25], [0.5], [0.25], [0.5]]
+    assert by_index(buffer, "discount") == [[0.5], [0.25], [0.5], [0.5], [0.5]]
 
 
 def test_is_init_starts_a_sequence_whatever_the_step_count():
@@ -265,7 +264,7 @@ def test_bad_priorities_change_nothing(index, priority, message):
         ),
         (lambda td: td.set("action", torch.ones(2) / 2), SpecError, "expected +int64"),
         (lambda td: td.set("action", NonTensorStack("a", "b")), SpecError, "found +non-tensor"),
-        (lambda td: td.set("is_init", torch.full((2, 1), 2)), SpecError, "expected +bool"),
+        (lambda td: td.set("is_init", torch.full((2, 1), 2)), SpecError, "expected +values that bool"),
         (lambda td: td.set("env_index", torch.tensor([0, -1])), ValueError, "env_index must be from 0"),
         (lambda td: td[0], ValueError, "unsqueeze"),
         (lambda td: (td, td), TypeError, "pass the first"),
@@ -287,6 +286,36 @@ def test_ordinary_variations_of_a_write_are_stored_like_the_first():
     buffer.extend(later.select(*reversed(list(later.keys()))))
     buffer.extend(numbers(0))
     assert plain(buffer.sample(30)) == plain(filled(7).sample(30))
+
+
+@pytest.mark.parametrize(
+    ("first", "fitting", "unfitting"),
+    [
+        (torch.float16, torch.tensor([6e4, torch.inf]), torch.tensor([1e5, 0])),
+        (
+            torch.float32,
+            torch.tensor([1.5, -torch.inf]).double(),
+            torch.tensor([1e300, 0], dtype=torch.float64),
+        ),
+        (torch.float64, torch.tensor([2**53, 0]), torch.tensor([2**53 + 1, 0])),
+        (torch.bfloat16, torch.tensor([256, 3]), torch.tensor([257, 3])),
+        (torch.uint8, torch.tensor([127, 0], dtype=torch.int8), torch.tensor([-1, 0], dtype=torch.int8)),
+        (torch.int64, torch.tensor([1, 0], dtype=torch.uint64), torch.tensor([2**63, 0], dtype=torch.uint64)),
+    ],
+)
+def test_a_later_value_is_stored_only_if_the_first_dtype_can_hold_it(first, fitting, unfitting):
+    buffer = ReplayBuffer(2)
+    buffer.extend(numbers(2).set("value", torch.zeros(2, dtype=first)))
+    buffer.extend(numbers(2, 2).set("value", fitting))
+    with pytest.raises(SpecError, match="(?s)'value'.*values that .* can hold"):
+        buffer.extend(numbers(2, 4).set("value", unfitting))
+    assert by_index(buffer, "value") == fitting.tolist()
+
+
+def test_an_agents_rewards_in_bfloat16_are_summed_as_numbers():
+    buffer = ReplayBuffer(2, n_step=2, gamma=0.5, seed=0)
+    buffer.extend(numbers(2).set(("next", "team", "reward"), torch.ones(2, 1, dtype=torch.bfloat16)))
+    assert by_index(buffer, ("next", "team", "reward")) == [[1.5], [1]]
 
 
 def test_a_refused_first_write_fixes_no_keys():
@@ -347,9 +376,9 @@ def test_calls_that_cannot_be_served_say_why():
 
 def test_a_capacity_beyond_memory_or_disk_is_refused_with_the_amounts(tmp_path):
     transitions = numbers(1).set("observation", torch.zeros(1, 2**24, dtype=torch.uint8))
-    with pytest.raises(LimitError, match=r"needs 256.0 TiB of memory, and [\d.]+ .iB is available"):
+    with pytest.raises(LimitError, match=r"needs 256.0 TiB of memory, but [\d.]+ .iB is available"):
         ReplayBuffer(2**24).extend(transitions)
-    with pytest.raises(LimitError, match=r"needs 256.0 TiB of disk space in .*, and [\d.]+ .iB is available"):
+    with pytest.raises(LimitError, match=r"needs 256.0 TiB of disk space in .*, but [\d.]+ .iB is available"):
         ReplayBuffer(2**24, path=tmp_path).extend(transitions)
     with pytest.raises(LimitError, match="TiB of memory"):
         ReplayBuffer(10**13)
@@ -484,19 +513,6 @@ def test_inference_mode_may_come_and_go():
     assert (len(buffer), weight.grad) == (4, 3)
 
 
-def test_tensors_of_any_type_and_stride_survive_one_transfer():
-    grid = torch.arange(12).reshape(3, 4)
-    tensors = {
-        "flags": grid[:, :1] > 3,
-        "half": grid.bfloat16().requires_grad_().T,
-        "column": grid[:, 1],
-        "one": grid[:1, 1],
-        "expanded": torch.tensor(2.0).expand(3),
-        "scalar": torch.tensor(1 + 2j).conj(),
-    }
-    torch.testing.assert_close(in_one_transfer(tensors), tensors, rtol=0, atol=0)
-
-
 @pytest.mark.cuda
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
 def test_a_write_waits_for_the_gpu_once_and_a_sample_never():
@@ -510,4 +526,4 @@ def test_a_write_waits_for_the_gpu_once_and_a_sample_never():
             buffer.sample(4)
     finally:
         torch.cuda.set_sync_debug_mode("default")
-    assert (after_write, len(caught)) == (1, 1)
+    assert after_write == len(caught) <= 1

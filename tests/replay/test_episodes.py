@@ -6,7 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from envpool_svc import AsyncEnvPool, ReplayBuffer, SpecError
-from envpool_svc.replay.internal import RunWriter
+from envpool_svc.replay.saved import RunWriter
 from tests.replay.labelled import Labelled
 from tests.replay.model import Envs, Model, Step, batch, plain
 from tests.replay.test_buffer import numbers

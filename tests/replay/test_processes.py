@@ -14,9 +14,10 @@ import sys
 import threading
 
 import pytest
+import torch
 
 from envpool_svc import PoolStateError, ReplayBuffer
-from envpool_svc.replay.internal import RunWriter
+from envpool_svc.replay.saved import RunWriter
 from tests.replay.test_buffer import numbers
 
 FORK = multiprocessing.get_context("fork")
@@ -159,6 +160,43 @@ def test_a_fork_in_the_middle_of_another_threads_write_gets_all_or_none_of_it():
             pass
     finally:
         stop.set()
+
+
+def draws_in_forks(get_buffer):
+    results = FORK.SimpleQueue()
+    for _ in range(2):
+        with forked(lambda: results.put(get_buffer().sample(40)["index"].tolist())):
+            pass
+    draws = results.get(), results.get()
+    results.close()
+    return draws
+
+
+def test_copies_in_other_processes_draw_their_own_samples_unless_seeded(tmp_path):
+    unseeded, seeded = holding(4), holding(4, seed=0)
+    unseeded.save(tmp_path)
+    loaded, pickled = ReplayBuffer.load(tmp_path), pickle.dumps(unseeded)
+    for get_buffer in (lambda: unseeded, lambda: loaded, lambda: pickle.loads(pickled)):
+        first, second = draws_in_forks(get_buffer)
+        assert first != second
+    first, second = draws_in_forks(lambda: seeded)
+    assert first == second == seeded.sample(40)["index"].tolist()
+
+
+def test_the_workers_of_a_data_loader_draw_different_and_repeatable_samples_of_a_seeded_buffer():
+    buffer = holding(4, seed=0)
+
+    class Samples(torch.utils.data.IterableDataset):
+        def __iter__(self):
+            yield tuple(buffer.sample(40)["index"].tolist())
+
+    def epoch(seed):
+        options = {"multiprocessing_context": FORK, "generator": torch.Generator().manual_seed(seed)}
+        return list(map(tuple, torch.utils.data.DataLoader(Samples(), None, num_workers=2, **options)))
+
+    first = epoch(0)
+    assert epoch(0) == first
+    assert len({*first, *epoch(1)}) == 4
 
 
 def test_a_signal_handler_that_saves_in_the_middle_of_a_write_saves_real_rows(tmp_path):

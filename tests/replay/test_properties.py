@@ -7,10 +7,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from envpool_svc import PoolStateError, ReplayBuffer
-from envpool_svc.replay import _format, _writer
+from envpool_svc.replay import saved
 from tests.replay.model import Envs, Model, batch, plain
 
-EVENTS = [""] * 8 + ["terminated", "truncated", "restarted", "reset", "gap", "changed"]
+EVENTS = [""] * 8 + ["terminated", "truncated", "restarted", "reset", "gap", "unseen gap"]
 moves = st.lists(st.tuples(st.integers(0, 2), st.sampled_from(EVENTS)), min_size=1, max_size=16)
 writes = st.lists(st.tuples(st.sampled_from([0, "other"]), moves), min_size=1, max_size=6)
 seeded = settings(derandomize=True, deadline=None, database=None)
@@ -67,7 +67,7 @@ def test_slices_are_exactly_those_of_the_list_model(writes, capacity, length, pr
 def test_a_loaded_buffer_goes_on_as_the_saved_one(writes, capacity, prioritized, chunk_bytes):
     buffer = ReplayBuffer(capacity, 20, n_step=3, prioritized=prioritized, seed=1)
     envs, loaded = Envs(), None
-    with tempfile.TemporaryDirectory() as path, mock.patch.object(_format, "CHUNK_BYTES", chunk_bytes):
+    with tempfile.TemporaryDirectory() as path, mock.patch.object(saved, "CHUNK_BYTES", chunk_bytes):
         for source, moves in writes:
             buffer.save(path)
             loaded = ReplayBuffer.load(path)
@@ -91,11 +91,11 @@ def test_a_streamed_run_equals_the_list_model(writes, capacity, batches_a_flush)
     with tempfile.TemporaryDirectory() as directory:
         path = Path(directory, "run")
         with (
-            mock.patch.object(_writer, "_MAX_PENDING_BATCHES", batches_a_flush),
-            _writer.RunWriter(path) as run,
+            mock.patch.object(saved, "_MAX_PENDING_BATCHES", batches_a_flush),
+            saved.RunWriter(path) as run,
         ):
             for moves in writes:
-                steps = play(envs, 0, moves)
+                steps = play(envs, 0, [move for move in moves if move[1] != "unseen gap"])
                 run.append(batch(steps))
                 model.extend(steps)
         assert len(ReplayBuffer.load(path)) == run.rows == len(model.all)

@@ -1,6 +1,6 @@
-"""What release 2632e7d stored keeps opening. Never make the files in `release-2632e7d` again.
+"""What releases stored keeps opening. Never make the files in `release-*` again.
 
-That release stepped two pools of two envs in turn, gave the 28 rows of `written.json` to a buffer of 20
+Release 2632e7d stepped two pools of two envs in turn, gave the 28 rows of `written.json` to a buffer of 20
 under two sources, and set the priority of row `i` to `1 + i % 5`. It then saved and pickled the buffer, and
 drew the rows `next_draws`.
 """
@@ -13,6 +13,7 @@ import pytest
 import torch
 
 from envpool_svc import ReplayBuffer
+from tests.replay.test_sources import labelled, links
 
 FOLDER = Path(__file__).with_name("release-2632e7d")
 WRITTEN = json.loads((FOLDER / "written.json").read_text())
@@ -22,11 +23,16 @@ pytestmark = pytest.mark.filterwarnings("ignore:This call's batch_size")
 
 
 @pytest.fixture(params=["saved", "pickled"])
-def buffer(request):
+def opened(request):
     if request.param == "saved":
-        return ReplayBuffer.load(FOLDER / "saved")
+        return lambda folder: ReplayBuffer.load(folder / "saved")
     pytest.importorskip("numpy", "2", reason="NumPy 1 cannot unpickle the generators of NumPy 2")
-    return pickle.loads((FOLDER / "buffer.pickle").read_bytes())
+    return lambda folder: pickle.loads((folder / "buffer.pickle").read_bytes())
+
+
+@pytest.fixture
+def buffer(opened):
+    return opened(FOLDER)
 
 
 def ahead(index, length):
@@ -76,3 +82,17 @@ def test_each_source_goes_on_where_it_was(buffer):
         step.update({"observation": step["next", "observation"], "step_count": step["step_count"] + 1})
         buffer.extend(step.set("is_init", torch.zeros(1, 1, dtype=torch.bool)), source)
         assert [last, new] in buffer.sample_slices(2, 400)["index"].tolist()
+
+
+def test_two_pools_in_one_source_and_rewritten_rows_of_ea3f080_go_on(opened):
+    """It stored steps 0 to 3 of two pools, two at a time, and then three rescaled steps of another source."""
+    buffer = opened(FOLDER.with_name("release-ea3f080"))
+    assert buffer.sample(8)["index"].tolist() == [0, 2, 8, 6, 1, 4, 5, 1]
+    stored = {(0, 1), (1, 4), (4, 5), (2, 3), (3, 6), (6, 7), (8, 9), (9, 10)}
+    assert links(buffer) == stored
+    buffer = pickle.loads(pickle.dumps(buffer))
+    for pool, step, source in ((0, 4, 0), (1, 4, 0), (7, 3, "scaled")):
+        buffer.extend(
+            labelled(pool, step, 1, lambda steps, pool, _: (steps + 100 * pool).repeat(1, 2)), source
+        )
+    assert links(buffer) - stored == {(5, 11), (7, 12), (10, 13)}

@@ -16,7 +16,7 @@ from tensordict import NonTensorData, NonTensorStack, TensorDict
 
 from envpool_svc import PoolStateError, ReplayBuffer, SchemaKeyError
 from envpool_svc.errors import LimitError
-from envpool_svc.replay._writer import RunWriter
+from envpool_svc.replay.saved import RunWriter
 from tests.replay.model import Envs, Model, batch, ctrl_c_at_line, plain
 from tests.replay.test_buffer import by_index, filled, numbers
 
@@ -212,7 +212,7 @@ def test_a_run_is_written_in_bounded_memory_with_frames_once(tmp_path):
 
 
 def test_ctrl_c_at_any_line_of_a_run_keeps_every_finished_append(tmp_path, monkeypatch):
-    monkeypatch.setattr("envpool_svc.replay._writer._MAX_PENDING_BATCHES", 2)
+    monkeypatch.setattr("envpool_svc.replay.saved._MAX_PENDING_BATCHES", 2)
     steps = numbers(6)
     steps["observation"], steps["next", "observation"] = steps["step_count"], steps["step_count"] + 1
     pieces, seen = steps.split(2), set()
@@ -238,15 +238,15 @@ def test_a_killed_run_opens_and_no_import_changed_its_process(tmp_path):
 import os, signal, sys, time, warnings
 from tensordict import TensorDict
 before = dict(os.environ), list(warnings.filters)
-from envpool_svc.replay import _writer
+from envpool_svc.replay import saved
 assert before == (os.environ, warnings.filters)
 
 def step(count):
     after = {"reward": [1.0], "terminated": [False]}
     return TensorDict({"env_index": [0], "step_count": [[count]], "next": after}, [1])
 
-_writer._SECONDS_BETWEEN_COMMITS = 0.1
-with _writer.RunWriter(sys.argv[1]) as run:
+saved._SECONDS_BETWEEN_COMMITS = 0.1
+with saved.RunWriter(sys.argv[1]) as run:
     for count in range(4):
         time.sleep(0.1 * (count == 3))
         run.append(step(count))

@@ -1,13 +1,15 @@
-"""Pools that share a source."""
+"""Which rows are joined: gaps, rewritten observations, and pools that share a source."""
 
 import copy
 import random
-import warnings
 
 import pytest
 import torch
+from tensordict import NonTensorData, NonTensorStack
 
 from envpool_svc import AsyncEnvPool, ReplayBuffer
+from envpool_svc.normalization import RunningNorm
+from tests.replay.labelled import Labelled
 from tests.replay.model import Envs, Model, batch, plain
 from tests.replay.test_buffer import numbers
 
@@ -41,7 +43,6 @@ def test_two_real_pools_keep_all_their_own_links_and_no_others(steps, joined):
     assert plain(shared.sample(500)) == plain(apart.sample(500))
 
 
-@pytest.mark.filterwarnings("ignore:The transitions of source")
 @pytest.mark.parametrize("seed", range(25))
 def test_no_link_crosses_pools_in_any_order_of_writes(seed, tmp_path):
     generator = random.Random(seed)
@@ -76,37 +77,90 @@ def labelled(pool, start, count, observe):
     [lambda steps, pool, start: steps, lambda steps, pool, start: (steps + 100 * pool) / (start + 1)],
     ids=["equal", "rescaled"],
 )
-def test_pools_that_observations_cannot_tell_apart_are_cut_and_warned_of_once(observe, count):
+def test_pools_that_observations_cannot_tell_apart_are_never_joined(observe, count):
     buffer, pools = ReplayBuffer(100), []
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        for start in range(0, 5 * count, count):
-            for pool in range(2):
-                buffer.extend(labelled(pool, start, count, observe))
-                pools += [pool] * count
-            assert all(pools[first] == pools[second] for first, second in links(buffer))
+    for start in range(0, 5 * count, count):
+        for pool in range(2):
+            buffer.extend(labelled(pool, start, count, observe))
+            pools += [pool] * count
+        assert all(pools[first] == pools[second] for first, second in links(buffer))
     assert len(links(buffer)) == 10 * (count - 1)
-    assert [(each.filename, "its own source" in str(each.message)) for each in caught] == [(__file__, True)]
 
 
-@pytest.mark.filterwarnings("ignore:The transitions of source")
-def test_a_pool_that_joins_at_the_next_step_of_another_is_cut_off_once_that_goes_on():
+def test_a_pool_that_joins_at_the_next_step_of_another_is_never_joined_to_it():
     buffer = ReplayBuffer(20, seed=0)
     for pool, start in ((0, 0), (1, 2), (0, 2), (1, 4)):
         buffer.extend(labelled(pool, start, 2, lambda steps, pool, start: steps + 100 * pool))
-    assert links(buffer) == {(0, 1), (2, 3), (4, 5), (6, 7), (3, 6)}
+        assert (1, 2) not in links(buffer)
+    assert links(buffer) == {(0, 1), (2, 3), (4, 5), (6, 7), (1, 4), (3, 6)}
 
 
-@pytest.mark.filterwarnings("error")
-@pytest.mark.parametrize(
-    "observe", [lambda steps, pool, start: steps, lambda steps, pool, start: steps / (start + 1)]
-)
-def test_one_pool_with_resets_and_gaps_is_not_taken_for_several(observe):
+def test_one_pool_with_resets_and_gaps_keeps_every_link():
     buffer, expected, generator = ReplayBuffer(1000), set(), random.Random(0)
-    for _ in range(30):
+    for episode in range(30):
         steps = [step for step in range(generator.randint(1, 9)) if not step or generator.random() < 0.8]
         for step in steps:
             if step - 1 in steps:
                 expected.add((len(buffer) - 1, len(buffer)))
-            buffer.extend(labelled(0, step, 1, observe))
+            buffer.extend(labelled(episode, step, 1, lambda steps, episode, start: steps + 100 * episode))
     assert links(buffer) == expected
+
+
+@pytest.mark.parametrize(
+    "observe", [lambda steps, pool, start: steps, lambda steps, pool, start: steps / (steps[0] + 1)]
+)
+def test_a_rollout_keeps_its_links_past_the_step_at_which_an_equal_episode_was_abandoned(observe):
+    buffer = ReplayBuffer(9)
+    for count in (2, 4):
+        rollout = labelled(0, 0, count, lambda steps, pool, start: steps)
+        buffer.extend(rollout.set("observation", observe(rollout["observation"] + 1, 0, 0) - 1).unsqueeze(0))
+    assert {(2, 3), (3, 4), (4, 5)} <= links(buffer)
+
+
+@pytest.mark.parametrize("steps", [1, 2])
+@pytest.mark.parametrize("form", ["rollouts", "flat", "concatenated"])
+def test_storing_that_resumes_at_the_next_step_of_another_episode_is_not_joined(form, steps):
+    with AsyncEnvPool(Labelled, 0) as pool:
+        before, _, *after = (pool.rollout(count) for count in (steps, 5, 1, 1))
+    buffer = ReplayBuffer(9)
+    for rollout in [torch.cat([before, *after], 1)] if form == "concatenated" else [before, *after]:
+        buffer.extend(rollout.reshape(-1) if form == "flat" else rollout)
+    assert links(buffer) == {(index, index + 1) for index in range(steps + 1)} - {(steps - 1, steps)}
+
+
+@pytest.mark.parametrize("steps", [1, 2, 7])
+@pytest.mark.parametrize("capacity", [5, 100])
+def test_rows_whose_root_a_policy_normalised_are_joined_as_plain_ones_are(steps, capacity, tmp_path):
+    norm, buffers = RunningNorm(3), [ReplayBuffer(capacity), ReplayBuffer(capacity)]
+
+    def normalising(td):
+        norm.update(td["observation"])
+        return td.update({"observation": norm(td["observation"]), "action": td["env_index"] % 2})
+
+    for number, policy in enumerate([None, normalising]):
+        with AsyncEnvPool(Labelled, 0, num_envs=2) as pool:
+            for write in range(14 // steps):
+                buffers[number].extend(pool.rollout(steps, policy))
+                if write == 1:
+                    buffers[number].save(tmp_path)
+                    buffers[number] = ReplayBuffer.load(tmp_path)
+    assert (buffers[1].sample(50)["observation"] < 0).any()
+    assert links(buffers[1]) == links(buffers[0]) != set()
+
+
+@pytest.mark.parametrize("note", [str, lambda value: (value, [value])], ids=["text", "objects"])
+def test_a_key_that_is_not_rewritten_shows_a_gap_between_rewritten_rows(note):
+    buffer = ReplayBuffer(9)
+    for episode, start in ((0, 0), (0, 3), (1, 6)):
+        notes = [NonTensorData(note(100 * episode + step)) for step in range(start, start + 4)]
+        rows = numbers(3, start)
+        rows["observation"] = {"scaled": torch.zeros(3), "note": NonTensorStack(*notes[:3])}
+        rows["next", "observation"] = {"scaled": torch.ones(3), "note": NonTensorStack(*notes[1:])}
+        buffer.extend(rows)
+    assert links(buffer) == {(index, index + 1) for index in range(8)} - {(5, 6)}
+
+
+def test_unfinished_rows_are_not_remembered_without_end():
+    buffer = ReplayBuffer(5)
+    buffer.extend(numbers(400)[::2])
+    assert len(buffer._contents.tails[0].waiting) == 32

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from envpool_svc import AsyncEnvPool, ReplayBuffer
-from envpool_svc.replay._writer import RunWriter
+from envpool_svc.replay.saved import RunWriter
 from tests.envs.foreign import Shifts, Talkers
 from tests.replay.labelled import Labelled
 from tests.replay.model import plain

@@ -1,4 +1,4 @@
-"""Walks along the links between rows: n-step returns, slices and episodes."""
+"""Draws rows by priority, and walks along their links for n-step returns, slices and episodes."""
 
 from __future__ import annotations
 
@@ -9,6 +9,70 @@ import numpy as np
 from envpool_svc.errors import PoolStateError
 from envpool_svc.replay._layout import ENDINGS, IS_INIT, REWARD, STEP_COUNT, TERMINATED, Key, Layout, Rows
 from envpool_svc.replay._ring import Ring
+
+# A wide tree under a flat top has few levels, and each level costs a few NumPy calls.
+_FAN = 16
+_MAX_AT_TOP = 4096
+_EPSILON = 1e-8
+_MIN_MASS, _MAX_MASS = 1e-150, 1e150
+
+
+class Priorities:
+    """Holds each slot's mass, `(priority + 1e-8) ** alpha`, or 0 while the slot is empty.
+
+    A draw takes time logarithmic in the capacity. A node of the tree is always recomputed from its
+    children, so no rounding error builds up, and the tree depends on nothing but the masses.
+    """
+
+    def __init__(self, capacity: int, alpha: float) -> None:
+        self.alpha = alpha
+        self.highest = 1.0
+        lengths = [capacity]
+        while lengths[-1] > _MAX_AT_TOP:
+            lengths.append(-(-lengths[-1] // _FAN))
+        lengths = [-(-length // _FAN) * _FAN for length in lengths]
+        self._sums = [np.zeros(length) for length in lengths]
+        self._minima = [np.full(length, np.inf) for length in lengths]
+
+    @property
+    def masses(self) -> np.ndarray:
+        return self._sums[0]
+
+    def mass(self, priority: np.ndarray | float) -> np.ndarray:
+        # The limits keep sums and ratios finite, and every stored row drawable.
+        with np.errstate(over="ignore", under="ignore"):
+            return np.minimum(np.maximum(np.power(priority + _EPSILON, self.alpha), _MIN_MASS), _MAX_MASS)
+
+    def __setitem__(self, slots: np.ndarray, masses: np.ndarray | float) -> None:
+        if not len(slots):
+            return
+        self._sums[0][slots] = masses
+        self._minima[0][slots] = self._sums[0][slots]
+        nodes = slots
+        for level in range(1, len(self._sums)):
+            nodes = nodes // _FAN
+            # New rows are neighbours, so most of their parents repeat.
+            nodes = np.concatenate((nodes[:1], nodes[1:][nodes[1:] != nodes[:-1]]))
+            self._sums[level][nodes] = _children(self._sums[level - 1], nodes).sum(axis=1)
+            self._minima[level][nodes] = _children(self._minima[level - 1], nodes).T.copy().min(axis=0)
+
+    def draw(self, count: int, generator: np.random.Generator) -> np.ndarray:
+        # A fresh number at each level, scaled to that node's own sum, cannot be rounded onto an empty slot.
+        chances = generator.random((len(self._sums), count))
+        running = self._sums[-1].cumsum()
+        nodes = running.searchsorted(chances[-1] * running[-1], side="right")
+        for level in reversed(range(len(self._sums) - 1)):
+            running = _children(self._sums[level], nodes).cumsum(axis=1)
+            nodes = nodes * _FAN + (running > (chances[level] * running[:, -1])[:, None]).argmax(axis=1)
+        return nodes
+
+    def weights(self, slots: np.ndarray, beta: float) -> np.ndarray:
+        """Return importance weights, scaled so that the least likely stored row has 1."""
+        return ((self._minima[-1].min() / self.masses.take(slots)) ** beta).astype(np.float32)
+
+
+def _children(level: np.ndarray, nodes: np.ndarray) -> np.ndarray:
+    return level.reshape(-1, _FAN).take(nodes, axis=0)
 
 
 def read_steps(ring: Ring, slots: np.ndarray, n_step: int, gamma: float) -> Rows:
@@ -62,7 +126,7 @@ def _accumulated(layout: Layout) -> tuple[list[Key], list[Key]]:
 
 def _along(ring: Ring, key: Key, path: np.ndarray) -> np.ndarray:
     """Return a key's values `[steps, n, ...]`. Past the end of a sequence, they are its first row's."""
-    values = ring.take(key, np.where(path >= 0, path, path[0]).ravel())
+    values = ring.layout.leaves[key].as_numbers(ring.take(key, np.where(path >= 0, path, path[0]).ravel()))
     return values.reshape(path.shape + values.shape[1:])
 
 
@@ -119,7 +183,8 @@ def draw_slices(
     if lengths.max() < length:
         raise PoolStateError(
             f"No slice of {length} steps is stored: the longest unbroken run of one episode has "
-            f"{lengths.max()}. Ask for shorter slices, or store more steps."
+            f"{lengths.max()}. Ask for shorter slices, or store more steps. "
+            "If several pools write to this buffer, give each its own source."
         )
     return _walk(ring.following, choose(slots[lengths >= length], count), length).T
 

@@ -1,0 +1,456 @@
+"""Writes and reads the saved format, which docs/replay.md describes. Nothing here is public.
+
+The tables are the files of a memory-mapped TensorDict, and only grow. They are written with plain appends,
+since their final lengths are not known, and read without `load_memmap`, which skips missing files and
+follows metadata to pickles.
+
+The manifest names the one folder of tables that is the save. A writer fills a folder of its own and then
+replaces the manifest in one step. Writers and readers lock the folder that they use, and a folder is deleted
+only once it is neither locked nor named.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import math
+import os
+import re
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+from tensordict import TensorDictBase
+
+from envpool_svc.common import plain
+from envpool_svc.errors import LimitError, PoolStateError
+from envpool_svc.replay._files import Folders, Lock, naming
+from envpool_svc.replay._layout import SKIPPED_FLAGS, Key, Layout, Rows, check_batch, decode, encode, same
+from envpool_svc.replay._links import NO_TAILS, Links, Tails, env_indices
+
+VERSION = 1
+MANIFEST = "envpool-replay.json"
+CHUNK_BYTES = 8 * 2**20
+
+Lengths = dict[str, int]
+"""The number of valid rows in each table. Whatever a file holds beyond that is unfinished."""
+
+_INT64, _BYTE = np.dtype(np.int64), np.dtype(np.uint8)
+_RUN_LOCK = "envpool-run.lock"
+_TABLES = Folders("tables", "previous.memmap", needs_locks=False)
+_SECONDS_BETWEEN_COMMITS = 1.0
+_MAX_PENDING_BATCHES = 512
+
+
+def chunks(count: int, layout: Layout) -> list[np.ndarray]:
+    """Split the numbers of `count` rows into parts of about `CHUNK_BYTES`."""
+    step = max(CHUNK_BYTES // sum(leaf.nbytes for leaf in layout.leaves.values()), 1)
+    return [np.arange(start, min(start + step, count)) for start in range(0, count, step)]
+
+
+def _replace_json(path: Path, content: Any, scratch: Path, durable: bool) -> None:
+    """Replace `path` in one step, by way of the directory `scratch`, to which no other process writes."""
+    temporary = scratch / f"{path.name}.partial"
+    with naming(path):
+        temporary.write_text(json.dumps(content, indent=1) + "\n")
+    if durable:
+        _sync(temporary)
+    os.replace(temporary, path)
+
+
+def _sync(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        with naming(path):
+            os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+class Tables:
+    """One directory of tables. It keeps no count itself, so an interrupted append can be made again."""
+
+    def __init__(self, directory: Path, layout: Layout | None, prioritized: bool) -> None:
+        self.directory = directory
+        self.layout = layout
+        self.prioritized = prioritized
+        self._names: dict[Key, str] = {}
+        # The dtype and the row shape of each table.
+        self._tables: dict[str, tuple[np.dtype, tuple[int, ...]]] = {"previous": (_INT64, ())}
+        if prioritized:
+            self._tables["mass"] = (np.dtype(np.float64), ())
+        if layout is None:
+            return
+        for number, (key, leaf) in enumerate(layout.leaves.items()):
+            if key in layout.pairs.values():
+                continue
+            table = self._names[key] = f"{number}-{re.sub(r'[^A-Za-z0-9_]', '-', '-'.join(key))[:100]}"
+            self._tables[table] = (
+                (_INT64, (*leaf.shape, 2)) if leaf.dtype is None else (leaf.stored, leaf.shape)
+            )
+            if leaf.dtype is None:
+                self._tables[f"{table}.json"] = (_BYTE, ())
+            if key in layout.pairs:
+                self._tables[f"{table}.at"] = (_INT64, (2,))
+
+    def begin(self) -> Lengths:
+        """Create the files, and return the lengths of empty tables."""
+        for table in self._tables:
+            self._file(table).touch()
+        return dict.fromkeys(self._tables, 0)
+
+    def append(
+        self, lengths: Lengths, rows: Rows, previous: np.ndarray, masses: np.ndarray | None = None
+    ) -> Lengths:
+        """Write encoded rows after `lengths`, and return the new lengths. `previous` counts from row 0."""
+        assert self.layout is not None
+        lengths = dict(lengths)
+        for key in self.layout.singles:
+            self._put(lengths, self._names[key], rows[key])
+        for key in self.layout.pairs:
+            self._put_pair(lengths, key, rows, previous)
+        self._put(lengths, "previous", previous)
+        if masses is not None:
+            self._put(lengths, "mass", masses)
+        return lengths
+
+    def _put_pair(self, lengths: Lengths, key: Key, rows: Rows, previous: np.ndarray) -> None:
+        table, roots, nexts, start = self._names[key], rows[key], rows[("next", *key)], lengths["previous"]
+        at = np.full((len(roots), 2), -1)
+        at[:, 1] = lengths[table] + np.arange(len(roots))
+        (new,) = (previous >= start).nonzero()
+        new = new[same(nexts, previous[new] - start, roots, new)]
+        at[new, 0] = at[previous[new] - start, 1]
+        (old,) = ((previous >= 0) & (previous < start)).nonzero()
+        if len(old):
+            held = self._get(lengths, f"{table}.at", previous[old])[:, 1]
+            equal = same(self._get(lengths, table, held), np.arange(len(old)), roots, old)
+            at[old[equal], 0] = held[equal]
+        self._put(lengths, table, nexts)
+        (alone,) = (at[:, 0] < 0).nonzero()
+        at[alone, 0] = lengths[table] + np.arange(len(alone))
+        self._put(lengths, table, roots[alone])
+        self._put(lengths, f"{table}.at", at)
+
+    def _put(self, lengths: Lengths, table: str, array: np.ndarray) -> None:
+        if array.dtype == object:
+            sizes = np.array([len(text) for text in array.flat], np.int64)
+            ends = lengths[f"{table}.json"] + sizes.cumsum()
+            self._put(lengths, f"{table}.json", np.frombuffer(b"".join(array.flat), _BYTE))
+            array = np.stack((ends - sizes, ends), axis=1).reshape(*array.shape, 2)
+        with naming(self._file(table)), open(self._file(table), "r+b") as file:
+            file.seek(lengths[table] * self._row_bytes(table))
+            file.write(np.ascontiguousarray(array).reshape(-1).view(_BYTE).data)
+        lengths[table] += len(array)
+
+    def _map(self, lengths: Lengths, table: str) -> np.ndarray:
+        dtype, shape = self._tables[table]
+        if not lengths[table] * self._row_bytes(table):
+            return np.empty((lengths[table], *shape), dtype)
+        return np.asarray(np.memmap(self._file(table), dtype, "r", shape=(lengths[table], *shape)))
+
+    def _get(self, lengths: Lengths, table: str, rows: np.ndarray) -> np.ndarray:
+        if len(rows) and rows.min() < 0:
+            raise ValueError(f"a reference into the table {table!r} is negative")
+        array = self._map(lengths, table).take(rows, axis=0)
+        if f"{table}.json" not in self._tables:
+            return array
+        text = self._map(lengths, f"{table}.json")
+        texts = [text[begin:end].tobytes() for begin, end in array.reshape(-1, 2).tolist()]
+        return np.fromiter(texts, object, len(texts)).reshape(array.shape[:-1])
+
+    def read(self, lengths: Lengths, numbers: np.ndarray) -> Rows:
+        """Return the decoded rows with these numbers."""
+        assert self.layout is not None
+        rows = {key: self._get(lengths, self._names[key], numbers) for key in self.layout.singles}
+        for key, twin in self.layout.pairs.items():
+            at = self._get(lengths, f"{self._names[key]}.at", numbers)
+            rows[key], rows[twin] = (self._get(lengths, self._names[key], column) for column in at.T)
+        for array in rows.values():
+            if array.dtype == object:
+                for position, text in np.ndenumerate(array):
+                    array[position] = decode(text)
+        return rows
+
+    def whole(self, lengths: Lengths, table: str) -> np.ndarray:
+        return np.array(self._map(lengths, table))
+
+    def commit(self, lengths: Lengths, *, durable: bool = False) -> None:
+        """Make `lengths` the ones that readers see, in one step. `durable` also outlasts a power cut."""
+        meta: dict[str, Any] = {"shape": [], "device": "cpu", "_type": "<class 'tensordict._td.TensorDict'>"}
+        true_dtypes = {
+            table: self.layout.leaves[key].dtype for key, table in self._names.items() if self.layout
+        }
+        for table, (dtype, shape) in self._tables.items():
+            meta[table] = {
+                "device": "cpu",
+                "shape": [lengths[table], *shape],
+                "dtype": str(true_dtypes.get(table) or f"torch.{dtype}"),
+                "is_nested": False,
+            }
+            if durable:
+                _sync(self._file(table))
+        _replace_json(self.directory / "meta.json", meta, self.directory, durable)
+        if durable:
+            _sync(self.directory)
+
+    def committed(self) -> Lengths:
+        """Return the committed lengths, having checked that the files hold that much."""
+        meta = json.loads((self.directory / "meta.json").read_bytes())
+        lengths = {table: meta[table]["shape"][0] for table in self._tables}
+        for table, length in lengths.items():
+            needed, found = length * self._row_bytes(table), self._file(table).stat().st_size
+            if found < needed:
+                raise ValueError(f"{self._file(table).name} has {found:,} of its {needed:,} bytes")
+        return lengths
+
+    def _file(self, table: str) -> Path:
+        return self.directory / f"{table}.memmap"
+
+    def _row_bytes(self, table: str) -> int:
+        dtype, shape = self._tables[table]
+        return math.prod(shape) * dtype.itemsize
+
+
+@contextlib.contextmanager
+def new_tables(path: Path, layout: Layout | None, prioritized: bool = False) -> Iterator[Tables]:
+    """Give empty tables under `path`. At the end, they or those that they have replaced are deleted."""
+    # What a killed save has left may take the room that this one needs.
+    _TABLES.clear(path, keep=_may_be_published)
+    folder, lock = _TABLES.create(path)
+    try:
+        yield Tables(folder, layout, prioritized)
+    finally:
+        lock.release()
+        _TABLES.clear(path, keep=_may_be_published)
+
+
+def publish(tables: Tables, state: dict[str, Any]) -> None:
+    """Point the manifest at these committed tables in one step."""
+    path = tables.directory.parent
+    manifest = {
+        "version": VERSION,
+        "tables": tables.directory.name,
+        "layout": tables.layout and tables.layout.to_json(),
+        "prioritized": tables.prioritized,
+        "state": state,
+    }
+    _replace_json(path / MANIFEST, manifest, tables.directory, durable=True)
+    _sync(path)
+
+
+@contextlib.contextmanager
+def _running(path: Path) -> Iterator[None]:
+    """Keep `path` for one run, whose later rows another run or a save there would lose.
+
+    Raises:
+        FileExistsError: something is saved there, or another run is being written.
+    """
+    with _only_writer(path, create=True):
+        try:
+            if (path / MANIFEST).exists():
+                raise FileExistsError(
+                    f"{str(path)!r} already holds a run. Choose another directory, or delete that one."
+                )
+            yield
+        finally:
+            (path / _RUN_LOCK).unlink(missing_ok=True)
+
+
+def require_no_run(path: Path) -> None:
+    """Raise `FileExistsError` if a run is being written to `path`."""
+    # The file is missing unless a run is under way or was killed.
+    with contextlib.suppress(FileNotFoundError), _only_writer(path, create=False):
+        (path / _RUN_LOCK).unlink()
+
+
+def _only_writer(path: Path, create: bool) -> Lock:
+    try:
+        return Lock(path / _RUN_LOCK, exclusive=True, create=create)
+    except BlockingIOError:
+        raise FileExistsError(
+            f"{str(path)!r} already holds a run, which is still being written. Choose another directory."
+        ) from None
+
+
+def remove(path: Path) -> None:
+    """Delete what is saved in `path`. Other files there are the user's, and stay."""
+    (path / MANIFEST).unlink()
+    _TABLES.clear(path, keep=_may_be_published)
+
+
+def _may_be_published(folder: Path) -> bool:
+    try:
+        return bool(json.loads(folder.with_name(MANIFEST).read_bytes())["tables"] == folder.name)
+    except FileNotFoundError:
+        return False
+    except (OSError, ValueError, LookupError, TypeError, RecursionError):
+        return True
+
+
+@contextlib.contextmanager
+def reading(path: Path) -> Iterator[None]:
+    """Report whatever goes wrong in interpreting the files under `path` as damage to them."""
+    try:
+        yield
+    except LimitError:
+        raise
+    except (ValueError, LookupError, TypeError, OverflowError, RecursionError, FileNotFoundError) as error:
+        raise ValueError(
+            f"The replay buffer in {str(path)!r} is truncated or damaged "
+            f"({type(error).__name__}: {plain(str(error))}). Copy or save it again."
+        ) from error
+
+
+@contextlib.contextmanager
+def open_saved(path: Path) -> Iterator[tuple[Tables, Lengths, dict[str, Any]]]:
+    """Give the tables under `path`, their lengths and their state. No later save deletes them meanwhile."""
+    while True:
+        manifest = _read(path)
+        folder = path / manifest["tables"]
+        with reading(path):
+            try:
+                lock = Lock(folder / _TABLES.lock_name)
+            except FileNotFoundError:
+                if _may_be_published(folder):
+                    raise
+                continue
+        # Tables that were replaced before the lock was taken may be half deleted.
+        if _may_be_published(folder):
+            break
+        lock.release()
+        _TABLES.clear(path, keep=_may_be_published)
+    try:
+        with reading(path):
+            layout = None if manifest["layout"] is None else Layout.from_json(manifest["layout"])
+            tables = Tables(folder, layout, manifest["prioritized"])
+            lengths, state = tables.committed(), dict(manifest["state"])
+        yield tables, lengths, state
+    finally:
+        lock.release()
+        if not _may_be_published(folder):
+            # The save that replaced these tables had to leave them to this reader.
+            _TABLES.clear(path, keep=_may_be_published)
+
+
+def _read(path: Path) -> dict[str, Any]:
+    if not (path / MANIFEST).is_file():
+        raise FileNotFoundError(
+            f"There is no saved replay buffer in {str(path)!r}: it has no {MANIFEST}. "
+            "Give a directory written by ReplayBuffer.save or `envpool-run --out`."
+        )
+    with reading(path):
+        manifest: dict[str, Any] = json.loads((path / MANIFEST).read_bytes())
+        newer = manifest["version"] > VERSION
+    if newer:
+        raise ValueError(
+            f"The replay buffer in {str(path)!r} has format version {manifest['version']}, which is newer "
+            f"than the version {VERSION} that this release reads. Upgrade envpool-svc."
+        )
+    with reading(path):
+        if not _TABLES.matches(manifest["tables"]):
+            raise ValueError(f"{manifest['tables']!r} is not the name of a directory of tables")
+    return manifest
+
+
+class _Progress(NamedTuple):
+    """All that a flush changes. It is replaced whole, so Ctrl-C finds it either before or after."""
+
+    tables: Tables
+    lengths: Lengths
+    tails: Tails
+    pending: list[Rows]
+
+
+class RunWriter:
+    """A context manager that appends transitions to `path`, holding at most about 8 MiB of them.
+
+    They must be all the transitions of one pool, in order, since they are linked by `step_count` alone.
+
+    From the end of the constructor on, the directory can always be loaded. After `close`, it has every
+    append that returned, and all or none of one that was interrupted. If the process is killed, it
+    lacks about the last second of appends.
+
+    Raises:
+        FileExistsError: `path` already holds a run or a saved buffer, or is a file.
+    """
+
+    def __init__(self, path: str | os.PathLike[str]) -> None:
+        self.path = Path(path).expanduser().absolute()
+        self.path.mkdir(parents=True, exist_ok=True)
+        self._closed = False
+        self._pending_bytes = 0
+        self._committed_at = time.monotonic()
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(_running(self.path))
+            self._progress = self._begin(None)
+            self._release = stack.pop_all().close
+
+    def __enter__(self) -> RunWriter:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    @property
+    def rows(self) -> int:
+        """The number of transitions on disk: after `close`, all but the lost and the skipped ones."""
+        return self._progress.lengths["previous"]
+
+    def append(self, transitions: TensorDictBase) -> None:
+        """Add transitions `[n]` or `[N, T]`. It raises as `ReplayBuffer.extend` and `save` do."""
+        if self._closed:
+            raise PoolStateError(f"The run in {str(self.path)!r} is closed.")
+        check_batch(transitions)
+        if not transitions.batch_size.numel():
+            return
+        layout = self._progress.tables.layout or Layout.of(transitions)
+        rows = {key: array.copy() for key, array in encode(layout.flatten(transitions)).items()}
+        env_indices(rows)
+        if self._progress.tables.layout is None:
+            self._progress = self._begin(layout)
+        # Only some batches have the pool's `next/skipped`, but a flush joins all of them.
+        rows.setdefault(SKIPPED_FLAGS, np.zeros(transitions.batch_size.numel(), bool))
+        self._progress.pending.append(rows)
+        for array in rows.values():
+            self._pending_bytes += sum(map(len, array.flat)) if array.dtype == object else array.nbytes
+        if (
+            self._pending_bytes >= CHUNK_BYTES
+            or len(self._progress.pending) >= _MAX_PENDING_BATCHES
+            or time.monotonic() - self._committed_at >= _SECONDS_BETWEEN_COMMITS
+        ):
+            self._flush()
+
+    def close(self) -> None:
+        """Write what is pending. Ctrl-C meanwhile is raised once that is done. It can be repeated."""
+        try:
+            self._closed = True
+            self._flush()
+        except KeyboardInterrupt:
+            self.close()
+            raise
+        finally:
+            self._release()
+
+    def _begin(self, layout: Layout | None) -> _Progress:
+        # Once published, the tables need no lock, since no save replaces a run that is under way.
+        with new_tables(self.path, layout) as tables:
+            lengths = tables.begin()
+            tables.commit(lengths, durable=True)
+            publish(tables, {})
+        return _Progress(tables, lengths, NO_TAILS, [])
+
+    def _flush(self) -> None:
+        tables, lengths, tails, pending = self._progress
+        if pending:
+            rows = {key: np.concatenate([batch[key] for batch in pending]) for key in pending[0]}
+            links = Links(rows, lengths["previous"], tails)
+            lengths = tables.append(lengths, links.rows, links.previous)
+            self._progress = _Progress(tables, lengths, links.tails, [])
+        # Tables with no layout never change, and an interrupted first append may have replaced them.
+        if tables.layout is not None:
+            tables.commit(lengths)
+        self._pending_bytes = 0
+        self._committed_at = time.monotonic()
