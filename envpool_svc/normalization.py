@@ -33,14 +33,17 @@ class RunningNorm(_torch.nn.Module):
     """Scales values by the mean and variance of all that `update` has been given.
 
     Calling it never changes the statistics. They are the float64 buffers `mean`, `var` and the int64
-    `count`, so they follow `state_dict`, `load_state_dict` and `to(device)`. On a device with no float64,
-    `mean` and `var` are float32.
+    `count`, so they follow `state_dict`, `load_state_dict` and `to(device)`. A cast such as `half()` leaves
+    them as they are. On a device with no float64, `mean` and `var` are float32.
 
     Args:
         shape: of one value, such as `pool.observation_spec.shape`.
         clip: results are kept within plus and minus this, or None for no limit.
         epsilon: added to the variance, so that a constant input gives 0.
         distributed: `update` adds the values of all ranks of `torch.distributed`, so every rank must call it.
+
+    Raises:
+        ValueError: `clip` or `epsilon` is not positive.
     """
 
     mean: _torch.Tensor
@@ -49,7 +52,6 @@ class RunningNorm(_torch.nn.Module):
 
     # Class attributes, so that a module pickled without them has them too.
     _distributed = False
-    _is_narrowed = False
     _unrounded: _Moments | None = None
 
     def __init__(
@@ -69,8 +71,7 @@ class RunningNorm(_torch.nn.Module):
         # A tensor made in inference mode could not be updated outside it.
         with _torch.inference_mode(False):
             count = _torch.zeros((), dtype=_torch.int64)
-            self._is_narrowed = not _has_float64(count.device)
-            dtype = _torch.float32 if self._is_narrowed else _torch.float64
+            dtype = _torch.float64 if _has_float64(count.device) else _torch.float32
             self.register_buffer("mean", _torch.zeros(shape, dtype=dtype))
             self.register_buffer("var", _torch.ones(shape, dtype=dtype))
             self.register_buffer("count", count)
@@ -92,7 +93,7 @@ class RunningNorm(_torch.nn.Module):
         self._store(total)
 
     def forward(self, values: _torch.Tensor) -> _torch.Tensor:
-        """Return `(values - mean) / std`, clipped, in torch's default floating-point type."""
+        """Return `(values - mean) / std` for `values` `[..., *shape]`, clipped, in torch's default dtype."""
         self._require_shape(values)
         scaled = ((values.to(self.mean.dtype) - self.mean) / self._std()).to(_torch.get_default_dtype())
         return scaled if self.clip is None else scaled.clamp(-self.clip, self.clip)
@@ -106,20 +107,21 @@ class RunningNorm(_torch.nn.Module):
         return f"shape={tuple(self.mean.shape)}, clip={self.clip}"
 
     def _apply(self, fn: _abc.Callable[[_torch.Tensor], _torch.Tensor], recurse: bool = True) -> _typing.Any:
-        """Convert the buffers for `to` and its kin, also when a module that holds this one is moved."""
+        """Move the buffers for `to` and the like, also when a module that holds this one is moved."""
+
+        def move(tensor: _torch.Tensor) -> _torch.Tensor:
+            # In half precision, a variance above 65,504 would be infinite, and epsilon would be 0.
+            moved = fn(tensor)
+            return moved if moved.dtype == tensor.dtype else tensor.to(moved.device)
+
         with _torch.inference_mode(False):
-            target = fn(self.count).device
-            if self.mean.dtype == _torch.float64 and not _has_float64(target):
-                self._unrounded, self._is_narrowed = self._moments(), True
+            has_float64 = _has_float64(fn(self.count).device)
+            if self.mean.dtype == _torch.float64 and not has_float64:
+                self._unrounded = self._moments()
                 self.mean, self.var = self.mean.float(), self.var.float()
-            super()._apply(fn, recurse)
-            if (
-                self._is_narrowed
-                and self.mean.dtype == _torch.float32
-                and not self.mean.is_meta
-                and _has_float64(target)
-            ):
-                moments, self._is_narrowed = self._moments(), False
+            super()._apply(move, recurse)
+            if self.mean.dtype != _torch.float64 and has_float64 and not self.mean.is_meta:
+                moments = self._moments()
                 self.mean, self.var = self.mean.double(), self.var.double()
                 self._store(moments)
         return self

@@ -125,10 +125,13 @@ def test_without_float64_small_updates_still_add_up():
     assert norm.mean.item() == pytest.approx(2 + 5 * 200 / (10**8 + 200), abs=1e-12)
 
 
-def test_a_cast_of_the_whole_model_holds():
-    norm = RunningNorm(1).bfloat16().to("cpu")
-    norm.update(torch.tensor([[1.0], [3.0]]))
-    assert (norm.mean.dtype, norm.count.dtype, norm(torch.tensor([4.0]))) == (torch.bfloat16, torch.int64, 2)
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float32])
+def test_a_cast_of_the_whole_model_leaves_the_statistics_exact(dtype):
+    model = torch.nn.Sequential(norm := RunningNorm(2))
+    norm.update(torch.tensor([[1001.0, 7], [3001.0, 7]]))
+    model.to(dtype).type(dtype).share_memory()
+    assert (norm.mean.dtype, norm.count.dtype, norm.var.is_shared()) == (torch.float64, torch.int64, True)
+    assert model(torch.tensor([4001.0, 7])).tolist() == [2, 0]
 
 
 def test_inference_mode_may_come_and_go():
