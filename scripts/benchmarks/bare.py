@@ -2,39 +2,35 @@
 
 import contextlib
 import itertools
+import multiprocessing
 import time
 
 import numpy as np
 
-from benchmarks.harness import torch_free_context
+from benchmarks.harness import CORES
 from benchmarks.workloads import action_batches
 
 
 @contextlib.contextmanager
-def bare(make_env, num_envs, num_workers, combine=sum):
-    """`combine` makes the result of a slice from each loop's env steps per second."""
-    with _loops(_loop, make_env, num_envs, num_workers, combine) as run:
-        yield run
-
-
-@contextlib.contextmanager
-def _loops(loop, make_env, num_envs, num_workers, combine):
-    context = torch_free_context()
-    actions, share = action_batches(make_env, num_envs), num_envs // num_workers
+def bare(make_env, num_envs, num_workers=CORES, has_policy=False):
+    """With `has_policy`, each loop chooses its envs' actions with the small MLP. No loop stores anything."""
+    context = multiprocessing.get_context("fork")
+    loop, actions = _policy_loop if has_policy else _loop, action_batches(make_env, num_envs)
     lines, processes = [], []
-    for first in range(0, num_envs, share):
+    for share in np.array_split(np.arange(num_envs), num_workers):
         line, theirs = context.Pipe()
-        arguments = (theirs, make_env, first, actions[:, first : first + share])
+        arguments = (theirs, make_env, int(share[0]), actions[:, share])
         processes.append(context.Process(target=loop, args=arguments, daemon=True))
         processes[-1].start()
+        theirs.close()
         lines.append(line)
 
     def run(seconds):
         # One window for all, which opens once every loop has been told of it.
-        start = time.perf_counter() + 0.06
+        start = time.perf_counter() + 0.01 + 0.001 * num_workers
         for line in lines:
             line.send((start, start + seconds))
-        return combine([line.recv() / seconds for line in lines])
+        return sum(line.recv() for line in lines) / seconds
 
     try:
         for line in lines:
@@ -46,32 +42,27 @@ def _loops(loop, make_env, num_envs, num_workers, combine):
             process.join()
 
 
-@contextlib.contextmanager
-def bare_with_policy(make_env, num_envs, num_workers):
-    """The same loops, each choosing its envs' actions with the MLP, and storing nothing."""
-    with _loops(_policy_loop, make_env, num_envs, num_workers, sum) as run:
-        yield run
-
-
 def _policy_loop(line, make_env, first, actions):
     import torch
 
-    from benchmarks.policy import Mlp
+    from benchmarks.networks import Mlp
 
-    torch.set_num_threads(1)
     torch.set_grad_enabled(False)
     envs, mlp = [make_env() for _ in actions[0]], Mlp(make_env)
     observations = np.array([env.reset(seed=seed)[0] for seed, env in enumerate(envs, first)])
     line.send("ready")
     while True:
         start, end = line.recv()
-        steps = 0
-        while (now := time.perf_counter()) < end:
+        steps, before = 0.0, time.perf_counter()
+        while before < end:
             for row, action in enumerate(mlp.act(torch.from_numpy(observations)).numpy()):
                 observations[row], _, terminated, truncated, _ = envs[row].step(action)
                 if terminated or truncated:
                     observations[row] = envs[row].reset()[0]
-            steps += len(envs) * (now > start)
+            # A turn that lies across an edge of the window counts in part.
+            now = time.perf_counter()
+            steps += len(envs) * max(min(now, end) - max(before, start), 0) / (now - before)
+            before = now
         line.send(steps)
 
 

@@ -46,13 +46,6 @@ def alone(make, num_envs, threads=CORES):
 
 
 @contextlib.contextmanager
-def at_its_best(make, num_envs):
-    """Each slice is the faster of one thread and two."""
-    with alone(make, num_envs, 1) as one, alone(make, num_envs) as two:
-        yield lambda seconds: max(one(seconds / 2), two(seconds / 2))
-
-
-@contextlib.contextmanager
 def lockstep(make, num_envs):
     with _pool(make, num_envs) as pool:
         actions = _actions(pool.get_attr("single_action_space")[0], num_envs)

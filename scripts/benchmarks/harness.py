@@ -3,17 +3,17 @@
 import collections
 import contextlib
 import itertools
-import multiprocessing
+import os
 import statistics
 import time
 from collections.abc import Callable
+from pathlib import Path
 
 Run = Callable[[float], float]
 """Works for about that many seconds, and returns env steps per second."""
 
 Contender = Callable[[], contextlib.AbstractContextManager[Run]]
 
-CORES = 2
 LEAD_IN = 0.005  # Workers that went to sleep during the others' slices wake before the clock starts.
 UNEVEN_LEAD_IN = 0.1  # Steps that finished during the others' slices must not count, nor their head start.
 
@@ -21,11 +21,16 @@ _WARM_UP_SLICES = 3
 _SETTLE_SECONDS = 0.01  # Lets the last contender's workers stop polling.
 
 
-def torch_free_context():
-    """Return a multiprocessing context whose processes inherit nothing of the caller, such as torch."""
-    context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["gymnasium"])
-    return context
+def _usable_cores() -> int:
+    """Return the number of CPUs that this process may run on, or its container's quota if that is less."""
+    cores = len(os.sched_getaffinity(0))
+    with contextlib.suppress(OSError, ValueError):  # Without a quota, the file is missing or says "max".
+        quota, period = map(int, Path("/sys/fs/cgroup/cpu.max").read_text().split())
+        return max(1, min(cores, quota // period))
+    return cores
+
+
+CORES = _usable_cores()
 
 
 def timed(step: Callable[[], int], lead_in: float = 0.0) -> Run:
@@ -51,23 +56,28 @@ def timed(step: Callable[[], int], lead_in: float = 0.0) -> Run:
 def alternate(
     contenders: dict[str, Contender], slice_seconds: float, rounds: int, seconds: float = 0.0
 ) -> dict[str, list[float]]:
-    """Start the contenders in order, and return each one's speed in every round.
+    """Start the contenders in this process, warm them up, and return the speeds of `take_turns`."""
+    with contextlib.ExitStack() as stack:
+        runs = {label: stack.enter_context(start()) for label, start in contenders.items()}
+        for run in runs.values():
+            run(_WARM_UP_SLICES * slice_seconds)
+        return take_turns(runs, slice_seconds, rounds, seconds)
+
+
+def take_turns(runs: dict, slice_seconds: float, rounds: int, seconds: float = 0.0) -> dict:
+    """Return the speed of each of `runs` in every round.
 
     A round gives each a slice, in an order that rotates. There are `rounds`, and more until `seconds` pass.
     """
-    speeds = {label: [] for label in contenders}
-    with contextlib.ExitStack() as stack:
-        runs = collections.deque((label, stack.enter_context(start())) for label, start in contenders.items())
-        for _, run in runs:
-            run(_WARM_UP_SLICES * slice_seconds)
-        end = time.perf_counter() + seconds
-        for turn in itertools.count():
-            if turn >= rounds and time.perf_counter() > end:
-                return speeds
-            for label, run in runs:
-                time.sleep(_SETTLE_SECONDS)
-                speeds[label].append(run(slice_seconds))
-            runs.rotate()
+    speeds, order = {label: [] for label in runs}, collections.deque(runs.items())
+    end = time.perf_counter() + seconds
+    for turn in itertools.count():
+        if turn >= rounds and time.perf_counter() > end:
+            return speeds
+        for label, run in order:
+            time.sleep(_SETTLE_SECONDS)
+            speeds[label].append(run(slice_seconds))
+        order.rotate()
 
 
 def ratio(ours: list[float], theirs: list[float]) -> tuple[float, float, float]:

@@ -5,7 +5,10 @@ Each counts the calls of an env's `step`, and no resets. Importing this module d
 
 import itertools
 
+import numpy as np
+
 from benchmarks.harness import LEAD_IN, UNEVEN_LEAD_IN, timed
+from benchmarks.workloads import action_batches
 
 
 def same_step(envs, actions):
@@ -27,6 +30,36 @@ def next_step(envs, actions):
         return stepped
 
     return timed(step, LEAD_IN)
+
+
+def collecting(step, observations, actor, resets_next_step=True):
+    """For the loop that a trainer writes around a NumPy pool, from its first `observations`.
+
+    `step(actions)` returns observations, rewards and ends, which `actor` stores before it chooses actions.
+    """
+    count = len(observations)
+    results = observations, np.zeros(count, np.float32), np.zeros(count, bool)
+
+    def advance():
+        nonlocal results
+        resetting = int(np.count_nonzero(results[2])) if resets_next_step else 0
+        results = step(actor(*results))
+        return count - resetting
+
+    # A worker of PufferLib's that has been idle sleeps for 10 ms at a time, until it gets its next batch.
+    return timed(advance, 4 * LEAD_IN)
+
+
+def gymnasium_style(envs, observations, make_env, policy):
+    """For a pool with Gymnasium's `step`: the fixed actions without a `policy`, or a rollout with one."""
+    if policy is None:
+        return next_step(envs, action_batches(make_env, len(observations)))
+
+    def step(actions):
+        observations, rewards, terminated, truncated, _ = envs.step(actions)
+        return observations, rewards, terminated | truncated
+
+    return collecting(step, observations, policy.on_arrays(make_env, observations))
 
 
 def tensordicts(env, td, actions):

@@ -2,13 +2,12 @@
 
 import contextlib
 import itertools
-import time
 
 import torch
 
+import envpool_svc
 from benchmarks import loops
 from benchmarks.harness import LEAD_IN, timed
-from benchmarks.policy import Mlp, one_thread
 from benchmarks.workloads import action_batches
 from envpool_svc import AsyncEnvPool
 
@@ -37,20 +36,6 @@ def send_and_recv(make_env, num_envs, num_workers):
 
 
 @contextlib.contextmanager
-def lockstep_rollouts(make_env, num_envs, num_workers):
-    """The same loop as `lockstep`, as the policy of a rollout."""
-    batches = itertools.cycle(torch.from_numpy(action_batches(make_env, num_envs)).unbind())
-
-    def policy(td):
-        td["action"] = next(batches)
-        return td
-
-    with AsyncEnvPool(make_env, num_workers, num_envs=num_envs) as pool:
-        pool.reset(seed=0)
-        yield timed(lambda: pool.rollout(128, policy).numel(), LEAD_IN)
-
-
-@contextlib.contextmanager
 def first_ready(make_env, num_envs, num_workers, min_get):
     actions = action_batches(make_env, num_envs)
     with AsyncEnvPool(make_env, num_workers, num_envs=num_envs) as pool:
@@ -58,27 +43,17 @@ def first_ready(make_env, num_envs, num_workers, min_get):
 
 
 @contextlib.contextmanager
-def rollouts(make_env, num_envs, steps, min_get, policy_seconds=0.0):
-    """One worker an env, and a policy that takes `policy_seconds` for all envs, and its share for some."""
-
-    def policy(td):
-        if policy_seconds:
-            time.sleep(policy_seconds * len(td) / num_envs)
-        return torch.zeros(len(td), dtype=torch.int64)
-
-    with AsyncEnvPool(make_env, num_envs) as pool:
+def rollouts(make_env, num_envs, num_workers, policy, groups=1, **options):
+    """Whole rollouts with one of `benchmarks.policies`. The `options` go to `rollout`."""
+    act = policy.on_tensordicts(make_env, num_envs)
+    imports = ["torch"] if act and options.get("in_workers") else []
+    if groups > 1:
+        options["groups"] = groups
+    with AsyncEnvPool(
+        make_env, num_workers, num_envs=num_envs, device=policy.device, worker_imports=imports
+    ) as pool:
         pool.reset(seed=0)
-        yield timed(lambda: pool.rollout(steps, policy, min_get=min_get).numel())
-
-
-@contextlib.contextmanager
-def policy_rollouts(make_env, num_envs, num_workers, steps, has_policy, in_workers):
-    """Rollouts with the MLP, or with random actions."""
-    policy = Mlp(make_env).requires_grad_(False) if has_policy else None
-    imports = ["torch"] * (has_policy and in_workers)
-    with AsyncEnvPool(make_env, num_workers, num_envs=num_envs, worker_imports=imports) as pool, one_thread():
-        pool.reset(seed=0)
-        yield timed(lambda: pool.rollout(steps, policy, in_workers=in_workers).numel())
+        yield timed(lambda: pool.rollout(policy.steps, act, **options).numel())
 
 
 @contextlib.contextmanager
@@ -104,3 +79,10 @@ def as_torchrl(make_env, num_envs, num_workers, min_get=None):
         env = pool.as_torchrl()
         env.set_seed(0)
         yield loops.torchrl(env, action_batches(make_env, num_envs), min_get)
+
+
+@contextlib.contextmanager
+def installation():
+    """Yield a function that tells what this interpreter has: torch's version, and the name of a GPU."""
+    gpu = torch.cuda.get_device_name() if torch.cuda.is_available() else None
+    yield lambda _: {"library": envpool_svc.__path__[0], "torch": str(torch.__version__), "gpu": gpu}

@@ -1,11 +1,11 @@
-"""The other pools as contenders, each with the fastest settings that we found for it on two cores.
+"""The other pools as contenders. Without a `policy` they take fixed actions, and with one they collect.
 
 Gymnasium's and PufferLib's return views of a buffer that the next step overwrites. The others return copies.
-Importing this module does not import torch, since AsyncVectorEnv's host loads it.
+Each starts its processes before it builds the policy, because a process that uses CUDA cannot be forked.
+Importing this module does not import torch, so that no worker is a copy of a caller larger than it needs.
 """
 
 import contextlib
-import multiprocessing
 import os
 import warnings
 from functools import partial
@@ -13,72 +13,37 @@ from functools import partial
 import gymnasium
 import psutil
 
-from benchmarks import loops
-from benchmarks.harness import CORES, UNEVEN_LEAD_IN, timed, torch_free_context
-from benchmarks.workloads import action_batches, cartpole, half_cheetah, pong
+from benchmarks import loops, workloads
+from benchmarks.harness import CORES, UNEVEN_LEAD_IN, timed
+from benchmarks.workloads import action_batches
 
 
 @contextlib.contextmanager
-def _gymnasium(make_vector_env, make_env, num_envs):
+def _gymnasium(make_vector_env, make_env, num_envs, policy=None):
     # `copy=False` gains up to a sixth. Same-step autoreset and `shared_memory=False` gain nothing.
     with contextlib.closing(make_vector_env([make_env] * num_envs, copy=False)) as envs:
-        envs.reset(seed=0)
-        yield loops.next_step(envs, action_batches(make_env, num_envs))
+        yield loops.gymnasium_style(envs, envs.reset(seed=0)[0], make_env, policy)
 
 
-def sync_vector_env(make_env, num_envs):
-    return _gymnasium(gymnasium.vector.SyncVectorEnv, make_env, num_envs)
-
-
-@contextlib.contextmanager
-def async_vector_env(make_env, num_envs):
-    """Run in a host process without torch, so that no worker is a copy of a large caller."""
-    context = torch_free_context()
-    line, theirs = context.Pipe()
-    host = context.Process(target=_host_async_vector_env, args=(theirs, make_env, num_envs))
-    host.start()
-    theirs.close()
-
-    def run(seconds):
-        line.send(seconds)
-        return line.recv()
-
-    try:
-        line.recv()
-        yield run
-    finally:
-        # A fork of the caller may hold a copy of this end, so closing it would not tell the host.
-        with line, contextlib.suppress(OSError):
-            line.send(None)
-        host.join()
-
-
-def _host_async_vector_env(line, make_env, num_envs):
-    # Forks share their imports, and step CartPole a fifth faster than workers that import for themselves.
-    with _gymnasium(partial(gymnasium.vector.AsyncVectorEnv, context="fork"), make_env, num_envs) as run:
-        line.send("ready")
-        for seconds in iter(line.recv, None):
-            line.send(run(seconds))
-
-
-def fork_from_now_on():
-    """Let a peer's workers share the caller's torch. To import it would take each seconds, and 300 MiB."""
-    import torch
-
-    multiprocessing.set_start_method("fork", force=True)
-    # OpenMP's threads do not survive a fork, and in the caller they would compete with the workers.
-    torch.set_num_threads(1)
+sync_vector_env = partial(_gymnasium, gymnasium.vector.SyncVectorEnv)
+# Forks share their imports, and step CartPole a fifth faster than workers that import for themselves.
+async_vector_env = partial(_gymnasium, partial(gymnasium.vector.AsyncVectorEnv, context="fork"))
 
 
 @contextlib.contextmanager
-def subproc_vec_env(make_env, num_envs):
+def subproc_vec_env(make_env, num_envs, policy=None):
     from stable_baselines3.common.vec_env import SubprocVecEnv
 
-    fork_from_now_on()
     with contextlib.closing(SubprocVecEnv([make_env] * num_envs, start_method="fork")) as envs:
         envs.seed(0)
-        envs.reset()
-        yield loops.same_step(envs, action_batches(make_env, num_envs))
+        observations = envs.reset()
+        if policy is None:
+            yield loops.same_step(envs, action_batches(make_env, num_envs))
+        else:
+            actor = policy.on_arrays(make_env, observations)
+            yield loops.collecting(
+                lambda actions: envs.step(actions)[:3], observations, actor, resets_next_step=False
+            )
 
 
 def _torchrl_env(make_env, seed=0):
@@ -97,8 +62,8 @@ def parallel_env(make_env, num_envs):
     """One process an env. A SerialEnv in each of two gained an eighth on CartPole, and lost more on Pong."""
     from torchrl.envs import ParallelEnv
 
-    fork_from_now_on()
-    with contextlib.closing(ParallelEnv(num_envs, partial(_torchrl_env, make_env))) as env:
+    env = ParallelEnv(num_envs, partial(_torchrl_env, make_env), mp_start_method="fork")
+    with contextlib.closing(env):
         env.set_seed(0)
         yield loops.torchrl(env, action_batches(make_env, num_envs))
 
@@ -108,7 +73,6 @@ def torchrl_pool(make_env, num_envs, min_get=None):
     """One worker a core, each with a thread an env. More workers, and lazy stacks, gain nothing overall."""
     from torchrl.envs import AsyncEnvPool
 
-    fork_from_now_on()
     env = AsyncEnvPool(
         [partial(_torchrl_env, make_env, seed) for seed in range(num_envs)],
         backend="multiprocessing",
@@ -118,6 +82,40 @@ def torchrl_pool(make_env, num_envs, min_get=None):
     )
     with contextlib.closing(env):
         yield loops.torchrl(env, action_batches(make_env, num_envs), min_get)
+
+
+def _torchrl_share(make_env, num_envs):
+    """Return one process's envs as a Gymnasium SyncVectorEnv, which is faster than a SerialEnv."""
+    from torchrl.envs import GymWrapper
+
+    mode = gymnasium.vector.AutoresetMode.SAME_STEP
+    envs = gymnasium.vector.SyncVectorEnv([make_env] * num_envs, autoreset_mode=mode)
+    return GymWrapper(envs, categorical_action_encoding=True)
+
+
+@contextlib.contextmanager
+def torchrl_collector(make_env, num_envs, policy):
+    """Each process has a copy of a policy for the CPU. One ParallelEnv feeds a policy on a device."""
+    from torchrl.collectors import Collector, MultiSyncCollector
+    from torchrl.envs import ParallelEnv
+
+    make_share = partial(_torchrl_share, make_env, num_envs // CORES)
+    options = {"frames_per_batch": num_envs * policy.steps, "total_frames": -1}
+    if policy.is_central:
+        env = ParallelEnv(CORES, make_share, mp_start_method="fork")
+        env.reset()
+        devices = {"policy_device": policy.device, "storing_device": policy.device, "env_device": "cpu"}
+        collector = Collector(
+            env, policy.on_tensordicts(make_env, num_envs), trust_policy=True, **options, **devices
+        )
+    else:
+        act = policy.on_tensordicts(make_env, num_envs)
+        collector = MultiSyncCollector([make_share] * CORES, act, trust_policy=act is not None, **options)
+    try:
+        batches = iter(collector)
+        yield timed(lambda: next(batches).numel())
+    finally:
+        collector.shutdown()
 
 
 class _WithoutInfos(gymnasium.Wrapper):
@@ -136,24 +134,19 @@ def _puffer_env(make_env, buf=None, seed=0):
 
 
 @contextlib.contextmanager
-def puffer(make_env, num_envs, min_get=None):
-    """The caller and every worker spin, so a second worker on two cores loses on every lockstep workload."""
+def puffer(make_env, num_envs, num_workers, policy=None, **options):
+    """With a `batch_size` below `num_envs`, the other batches step while the caller has one."""
     import pufferlib.vector
 
-    fork_from_now_on()
-    options = {"num_workers": CORES - 1}
-    if min_get:
-        # A worker sleeps through its envs in turn, so this needs more. With one for each env, spinning wins.
-        options = {"num_workers": num_envs // 2, "overwork": True}
-        options |= {"batch_size": min_get, "zero_copy": False, "sync_traj": False}
-    factory, actions = partial(_puffer_env, make_env), action_batches(make_env, num_envs)
-    envs = pufferlib.vector.make(factory, backend="Multiprocessing", num_envs=num_envs, **options)
+    options |= {"num_envs": num_envs, "num_workers": num_workers, "overwork": True}
+    envs = pufferlib.vector.make(partial(_puffer_env, make_env), backend="Multiprocessing", **options)
     try:
-        envs.reset(seed=0)
-        if min_get:
-            run = timed(lambda: len(envs.step(actions[0, :min_get])[1]), UNEVEN_LEAD_IN)
+        observations = envs.reset(seed=0)[0]
+        if policy is None and len(observations) < num_envs:
+            actions = action_batches(make_env, len(observations))[0]
+            run = timed(lambda: len(envs.step(actions)[1]), UNEVEN_LEAD_IN)
         else:
-            run = loops.next_step(envs, actions)
+            run = loops.gymnasium_style(envs, observations, make_env, policy)
         yield _stopped_between_slices(run, [psutil.Process(worker.pid) for worker in envs.processes])
     finally:
         envs.close()
@@ -181,13 +174,11 @@ def _stopped_between_slices(run, workers):
 
 
 _CPP_ENVS = {
-    # A second thread costs CartPole a fifth, and gains HalfCheetah half. Pinning threads gains nothing.
-    cartpole: {"task_id": "CartPole-v1", "num_threads": 1},
-    half_cheetah: {"task_id": "HalfCheetah-v5", "num_threads": CORES},
+    workloads.cartpole: {"task_id": "CartPole-v1"},
+    workloads.half_cheetah: {"task_id": "HalfCheetah-v5"},
     # As close to ALE/Pong-v5 as its options go. It still merges the last two frames, and puts channels first.
-    pong: {
+    workloads.pong: {
         "task_id": "Pong-v5",
-        "num_threads": CORES,
         "img_height": 210,
         "img_width": 160,
         "gray_scale": False,
@@ -196,18 +187,31 @@ _CPP_ENVS = {
         "use_fire_reset": False,
         "repeat_action_probability": 0.25,
     },
+    workloads.preprocessed_pong: {
+        "task_id": "Pong-v5",
+        "use_fire_reset": False,
+        "repeat_action_probability": 0.25,
+    },
 }
 
 
-def make_cpp_envs(make_env, num_envs):
+@contextlib.contextmanager
+def cpp_envpool(make_env, num_envs, num_threads, policy=None, batch_size=None):
+    """It cannot run a Python env, so this steps its own C++ implementation of the same task."""
     import envpool
 
-    return envpool.make_gymnasium(num_envs=num_envs, seed=0, **_CPP_ENVS[make_env])
+    options = {"num_envs": num_envs, "num_threads": num_threads, "batch_size": batch_size or num_envs}
+    with contextlib.closing(envpool.make_gymnasium(seed=0, **options, **_CPP_ENVS[make_env])) as envs:
+        if options["batch_size"] == num_envs:
+            yield loops.gymnasium_style(envs, envs.reset()[0], make_env, policy)
+            return
+        envs.async_reset()
+        first, *_, info = envs.recv()
 
+        def step(actions):
+            nonlocal info
+            envs.send(actions, info["env_id"])
+            observations, rewards, terminated, truncated, info = envs.recv()
+            return observations, rewards, terminated | truncated
 
-@contextlib.contextmanager
-def cpp_envpool(make_env, num_envs):
-    """It cannot run a Python env, so this steps its own C++ implementation of the same task."""
-    with contextlib.closing(make_cpp_envs(make_env, num_envs)) as envs:
-        envs.reset()
-        yield loops.next_step(envs, action_batches(make_env, num_envs))
+        yield loops.collecting(step, first, policy.on_arrays(make_env, first))

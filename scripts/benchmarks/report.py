@@ -1,46 +1,56 @@
-"""Measured rows: their file, and their Markdown tables."""
+"""What was measured: its JSON file, and its Markdown tables."""
 
 import dataclasses
 import json
 import statistics
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from benchmarks import harness
 
 
-@dataclasses.dataclass
-class Row:
-    """One workload against one peer, or with one setting against the defaults.
+@dataclass
+class Comparison:
+    """The env steps per second in each round: ours, those of the contender `against`, and of our `face`."""
 
-    `speeds` has each round's env steps per second for "theirs", "pool" and, if `face` names one, "face".
-    """
-
-    workload: str
     against: str
+    settings: dict
+    ours: list[float]
+    theirs: list[float]
     face: str | None = None
-    charted: bool = False
-    is_setting: bool = False
-    speeds: dict[str, list[float]] = dataclasses.field(default_factory=dict)
-
-    @property
-    def name(self) -> str:
-        return f"{self.workload}: {self.against}"
-
-    def median_ratio(self, ours: str) -> float:
-        return harness.ratio(self.speeds[ours], self.speeds["theirs"])[1]
+    face_speeds: list[float] | None = None
 
 
-def save(rows: list[Row], path: Path) -> None:
+@dataclass
+class Result:
+    """One measured row. `speeds` has all of our slices, and `settings` are ours."""
+
+    name: str
+    workload: str
+    settings: dict = field(default_factory=dict)
+    speeds: list[float] = field(default_factory=list)
+    comparisons: list[Comparison] = field(default_factory=list)
+
+
+@dataclass
+class Report:
+    machine: str
+    results: list[Result] = field(default_factory=list)
+
+
+def save(report: Report, path: Path) -> None:
     # Replaced whole, so that an interrupted run keeps the rows that it has.
     draft = path.with_name(path.name + ".part")
-    draft.write_text(json.dumps([dataclasses.asdict(row) for row in rows]) + "\n")
+    draft.write_text(json.dumps(dataclasses.asdict(report)) + "\n")
     draft.replace(path)
 
 
-def load(path: Path) -> list[Row]:
-    # Files from earlier releases have a further field, which is not shown.
-    rows = [dict(fields) for fields in json.loads(path.read_text())]
-    return [Row(**{name: value for name, value in row.items() if name != "targets"}) for row in rows]
+def load(path: Path) -> Report:
+    report = Report(**json.loads(path.read_text()))
+    report.results = [Result(**fields) for fields in report.results]
+    for result in report.results:
+        result.comparisons = [Comparison(**fields) for fields in result.comparisons]
+    return report
 
 
 def line(*cells: str) -> str:
@@ -58,27 +68,29 @@ def ratio(ours: list[float], theirs: list[float]) -> str:
     return f"{middle:.{digits}f} ({low:.{digits}f}-{high:.{digits}f})"
 
 
-def tables(rows: list[Row]) -> str:
-    """Return the table of comparisons and that of settings, leaving out one that has no rows."""
-    comparisons = [_comparison(row) for row in rows if not row.is_setting]
-    settings = [line(row.against, row.workload, _ratio(row, "pool")) for row in rows if row.is_setting]
-    parts = [(_COMPARISONS_HEAD, comparisons), (_SETTINGS_HEAD, settings)]
-    return "\n\n".join("\n".join([head, *lines]) for head, lines in parts if lines)
+_HEAD = """\
+| row | workload, envs/workers | against | ours, steps/s | theirs, steps/s | ratio (quartiles) | notes |
+|---|---|---|--:|--:|---|---|"""
 
 
-_COMPARISONS_HEAD = """\
-| workload, envs/workers | against | theirs, steps/s | ours, steps/s | ratio (quartiles) | face | its ratio |
-|---|---|--:|--:|---|---|---|"""
-_SETTINGS_HEAD = """\
-| setting | workload, envs/workers | speed over the default's (quartiles) |
-|---|---|---|"""
+def table(report: Report) -> str:
+    return "\n".join([report.machine, "", _HEAD, *(text for one in report.results for text in lines(one))])
 
 
-def _comparison(row: Row) -> str:
-    speeds = speed(row.speeds["theirs"]), speed(row.speeds["pool"])
-    face = (f"`{row.face}()`", _ratio(row, "face")) if row.face else ("", "")
-    return line(row.workload, row.against, *speeds, _ratio(row, "pool"), *face)
+def lines(result: Result) -> list[str]:
+    """Return a line of the table for each comparison. Only the first names the row."""
+    cells = [
+        (one.against, speed(one.ours), speed(one.theirs), ratio(one.ours, one.theirs), _notes(result, one))
+        for one in result.comparisons
+    ]
+    first, *rest = cells or [("", speed(result.speeds), "", "", "")]
+    return [line(result.name, result.workload, *first), *(line("", "", *others) for others in rest)]
 
 
-def _ratio(row: Row, ours: str) -> str:
-    return ratio(row.speeds[ours], row.speeds["theirs"])
+def _notes(result: Result, comparison: Comparison) -> str:
+    notes = [f"`{name}={value}`" for name, value in comparison.settings.items()]
+    if result.name.startswith("cost-"):
+        notes.append(f"{harness.ratio(comparison.theirs, comparison.ours)[1]:.2f} times the time")
+    if comparison.face:
+        notes.append(f"{comparison.face}: {ratio(comparison.face_speeds, comparison.theirs)}")
+    return ", ".join(notes)

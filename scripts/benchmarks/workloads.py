@@ -46,8 +46,32 @@ class SleepingEnv(EmptyEnv):
         return super().step(action)
 
 
-cartpole = functools.partial(gymnasium.make, "CartPole-v1")
-pong = functools.partial(gymnasium.make, "ale_py:ALE/Pong-v5")
+def cartpole():
+    return gymnasium.make("CartPole-v1")
+
+
+class _Unseeded(gymnasium.Wrapper):
+    """Drops the seed of a reset, with which ALE would load the game again and take twice as long to start."""
+
+    def reset(self, *, seed=None, options=None):
+        return self.env.reset(options=options)
+
+
+def pong(**options):
+    import ale_py
+
+    ale_py.ALEInterface.setLoggerMode(ale_py.LoggerMode.Error)
+    return _Unseeded(gymnasium.make("ALE/Pong-v5", **options))
+
+
+def preprocessed_pong():
+    """Pong as papers train on it, with a stack of four grey frames of 84 by 84 pixels."""
+    import cv2
+
+    cv2.setNumThreads(0)
+    return gymnasium.wrappers.FrameStackObservation(
+        gymnasium.wrappers.AtariPreprocessing(pong(frameskip=1)), 4
+    )
 
 
 def half_cheetah():
