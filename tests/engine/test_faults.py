@@ -17,7 +17,7 @@ from envpool_svc import (
     WorkerDiedError,
     WorkerTimeoutError,
 )
-from envpool_svc.engine.transports.local import _processes, _watchdog
+from envpool_svc.process import watchdog
 from tests.engine.faulty import Faulty, FaultyImport, strike
 from tests.processes import eventually, is_gone, run_script
 from tests.toy_envs import CountingEnv, Echo, Hooked
@@ -130,7 +130,7 @@ def test_healthy_results_outlive_an_envs_error_and_a_reset_resumes(kind, num_wor
 
 
 def test_an_error_does_not_wait_for_a_stuck_env(monkeypatch):
-    monkeypatch.setattr(_processes, "_CLOSE_BUSY_SECONDS", 0.1)
+    monkeypatch.setattr(watchdog, "_CLOSE_BUSY_SECONDS", 0.1)
     with (
         AsyncEnvPool(partial(Hooked, lambda env, _: strike("exception" if env.index else "hang")), 2) as pool,
         pytest.raises(EnvError),
@@ -198,7 +198,7 @@ def test_a_hang_is_found_while_other_envs_keep_going():
 
 
 def test_a_very_long_wait_is_logged_once(caplog, monkeypatch):
-    monkeypatch.setattr(_watchdog, "_LEAST_LATE_SECONDS", 0.3)
+    monkeypatch.setattr(watchdog, "_LEAST_LATE_SECONDS", 0.3)
     with AsyncEnvPool(lambda env_index: CountingEnv(sleep=1.2 * (env_index == 3)), 2, num_envs=4) as pool:
         with caplog.at_level(logging.WARNING):
             pool.rollout(2)

@@ -215,7 +215,7 @@ def test_close_timeout_bounds_an_envs_close_and_the_workers_exit(place, close_ti
             encode() if place == "close" else threading.Thread(target=encode).start()
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(_options, "_DEFAULT_CLOSE_SECONDS", 0.1)
+        patch.setattr(_options, "STILL_SECONDS", 0.1)
         AsyncEnvPool(Env, 1, close_timeout=close_timeout).close()
     assert (tmp_path / "video").exists() == (close_timeout != 0.3) == (not caplog.text)
     if close_timeout == 0.3:

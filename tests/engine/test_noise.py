@@ -124,22 +124,28 @@ def test_a_warning_appears_once_through_nested_pools():
 
 
 @pytest.mark.parametrize("start_method", ["forkserver", "spawn"])
-def test_lines_that_all_workers_print_appear_once_and_others_are_kept(start_method, capfd):
-    def on_step(env, result):
+def test_equal_lines_are_merged_only_while_the_envs_are_built(start_method, capfd):
+    def speak(index, count):
         import ctypes
 
         ctypes.CDLL(None).puts(b"from C")
         print("[bold]error[/bold] é", file=sys.stderr)
-        print(f"env {env.index} step {env.count}")
-        if env.count == 2:
-            os.write(1, b"no newline \xff")
+        print(f"env {index} step {count}")
 
-    with AsyncEnvPool(partial(Hooked, on_step), 3, start_method=start_method) as pool:
-        pool.rollout(2)
+    def on_step(env, result):
+        speak(env.index, env.count)
+        os.write(1, b"no newline \xff")
+
+    def make(env_index):
+        speak(env_index, -1), speak(env_index, 0)
+        return Hooked(on_step, env_index=env_index)
+
+    with AsyncEnvPool(make, 3, start_method=start_method) as pool:
+        pool.rollout(1)
     out, err = capfd.readouterr()
-    distinct = [f"env {env} step {step}" for env in range(3) for step in (1, 2)]
-    assert sorted(out.splitlines()) == [*distinct, "from C", "from C", r"no newline \xff"]
-    assert err.splitlines() == ["[bold]error[/bold] é"] * 2
+    distinct = [f"env {env} step {step}" for env in range(3) for step in (-1, 0, 1)]
+    assert sorted(out.splitlines()) == distinct + ["from C"] * (2 + 3) + [r"no newline \xff"] * 3
+    assert err.splitlines() == ["[bold]error[/bold] é"] * (2 + 3)
 
 
 def test_inherit_leaves_output_alone(capfd):

@@ -10,8 +10,9 @@ from typing import Any
 
 from envpool_svc.process import system
 from envpool_svc.protocol import wire
-from envpool_svc.protocol.messages import Stepped
+from envpool_svc.protocol.messages import Close, Stepped
 from envpool_svc.runner.concurrent import ConcurrentRunner, StepCommand
+from envpool_workers._ending import detach_from_caller
 from envpool_workers._process import Process
 from envpool_workers._scheduling import yield_on_waking
 
@@ -31,6 +32,12 @@ def listen(process: Process, commands: int, make_runner: Callable[[Emit], Concur
 
 async def _listen(process: Process, commands: int, make_runner: Callable[[Emit], ConcurrentRunner]) -> None:
     def emit(news: list[Any]) -> None:
+        try:
+            send(news)
+        except BrokenPipeError:
+            detach_from_caller(process.inherited.replies)
+
+    def send(news: list[Any]) -> None:
         process.warnings.flush()
         for message in news:
             if message is None:
@@ -43,7 +50,10 @@ async def _listen(process: Process, commands: int, make_runner: Callable[[Emit],
 
     def read() -> None:
         if not (data := os.read(commands, wire.READ_SIZE)):
-            runner.stop()
+            # The caller has died.
+            loop.remove_reader(commands)
+            detach_from_caller(process.inherited.replies)
+            runner.submit([Close()])
         runner.submit(
             [
                 pickle.loads(payload)

@@ -6,7 +6,9 @@ import atexit
 import contextlib
 import fcntl
 import gc
+import math
 import os
+import select
 import signal
 import stat
 import sys
@@ -15,14 +17,38 @@ from typing import NoReturn
 
 from envpool_svc.common import notice
 from envpool_svc.process import system
+from envpool_svc.process.launch import STILL_SECONDS, CloseLimits
 
-_CHILD_GRACE_SECONDS = 1.0
+_CHECK_SECONDS = 0.08
 _last_acts: list[Callable[[], object]] = []
 
 
 def prepare() -> None:
     """Call this before any import that may register an exit handler, since those run in reverse order."""
     atexit.register(_finish)
+
+
+def listen_then_close(
+    listen: Callable[[], object], close: Callable[[], object], commands: int, replies: int
+) -> None:
+    """Run a worker's main loop. If the loop ends because the caller has died, `close` the envs."""
+    with contextlib.suppress(BrokenPipeError):
+        listen()
+        poller = select.poll()
+        poller.register(commands, 0)  # The end of a pipe is reported whichever events are asked for.
+        if not poller.poll(0):
+            return
+    detach_from_caller(replies)
+    close()
+
+
+def detach_from_caller(replies: int) -> None:
+    """Point the pipes to a caller that has died at /dev/null, so that envs can print while they close."""
+    null = os.open(os.devnull, os.O_WRONLY)
+    for fd in (replies, 1, 2):
+        if not stat.S_ISREG(os.fstat(fd).st_mode):
+            os.dup2(null, fd, inheritable=fd != replies)
+    os.close(null)
 
 
 def end(last_act: Callable[[], object]) -> NoReturn:
@@ -39,21 +65,30 @@ def _limit_wait_for_children() -> None:
     if not (multiprocessing and multiprocessing.active_children()):
         return
 
-    def end_children(*_: object) -> None:
-        for child in multiprocessing.active_children():
+    from envpool_svc.process import watchdog
+
+    clock, watch = watchdog.JobClock(), watchdog.CloseWatch(CloseLimits(STILL_SECONDS, math.inf))
+
+    def end_idle_children(*_: object) -> None:
+        children = multiprocessing.active_children()
+        if children and not watch.check_processes(clock.now(), [child.pid for child in children]):
+            signal.setitimer(signal.ITIMER_REAL, _CHECK_SECONDS)
+            return
+        for child in children:
             notice(
-                f"The process {child.name!r} was still running after the envs had closed, and was ended. "
-                "If it has work to finish, join it in the env's close()."
+                f"The process {child.name!r} was still running after the envs had closed. It stood still for "
+                f"{STILL_SECONDS:g} s, and was ended. If it has work to finish, join it in the env's close()."
             )
             child.terminate()
 
-    signal.signal(signal.SIGALRM, end_children)
-    signal.setitimer(signal.ITIMER_REAL, _CHILD_GRACE_SECONDS)
+    signal.signal(signal.SIGALRM, end_idle_children)
+    signal.setitimer(signal.ITIMER_REAL, _CHECK_SECONDS)
 
 
 def _finish() -> None:
     if not _last_acts:
         return
+    signal.setitimer(signal.ITIMER_REAL, 0)
     gc.collect()
     with contextlib.suppress(OSError):
         _last_acts.pop()()

@@ -36,4 +36,4 @@ def main() -> None:
 
         _server.Server(inherited, sender, control, Ledger(ledger), forks=role == "forkserver").serve()
 
-    _keeper.keep(inherited.caller, serve, (control, *inherited.descriptors), Ledger(ledger))
+    _keeper.keep(inherited, serve, control, Ledger(ledger))

@@ -30,7 +30,7 @@ class Server:
         self._workers: dict[int, tuple[int, int]] = {}  # pid: slot, sender
 
     def serve(self) -> None:
-        """Serve until the parent closes the control socket."""
+        """Serve until the keeper ends this process."""
         # The first `Started` gives the pid to ask for a stack. The second says that imports are over.
         self._process.send(Started(os.getpid()))
         if self._forks:
@@ -50,9 +50,11 @@ class Server:
                     self._report_exits()
                     continue
                 request, fds, _, _ = socket.recv_fds(self._control, LAUNCH.size, 3)
-                if not request:
-                    return
-                self._launch(*LAUNCH.unpack(request), fds=fds)
+                if request:
+                    self._launch(*LAUNCH.unpack(request), fds=fds)
+                else:
+                    # The caller has died. Leaving now would kill the workers before they close their envs.
+                    poller.unregister(fd)
 
     def _preload(self) -> None:
         from envpool_workers import _forking, _preload, _worker
@@ -109,10 +111,13 @@ class Server:
     def _report_exits(self) -> None:
         for pid, status in system.reap():
             if pid in self._workers:
-                with contextlib.suppress(ProcessLookupError, PermissionError):
-                    os.killpg(pid, signal.SIGKILL)
+                # After a clean exit, what the envs have started may still be finishing its files.
+                if status:
+                    with contextlib.suppress(ProcessLookupError, PermissionError):
+                        os.killpg(pid, signal.SIGKILL)
                 slot, sender = self._workers.pop(pid)
                 if all(other != slot for other, _ in self._workers.values()):
                     self._ledger.set_pid(slot, 0)
                 # This follows all that the worker itself wrote to the same pipe.
-                self._process.send(Exited(status), sender=sender)
+                with contextlib.suppress(BrokenPipeError):
+                    self._process.send(Exited(status), sender=sender)

@@ -6,9 +6,11 @@ import importlib
 import os
 
 from envpool_svc.protocol import Layout, Table, segment
+from envpool_svc.protocol.messages import Close
 from envpool_svc.runner import generators
 from envpool_svc.runner.factories import Factories
 from envpool_svc.runner.stepping import Runner
+from envpool_workers._ending import listen_then_close
 from envpool_workers._listener import listen
 from envpool_workers._process import Process
 
@@ -48,5 +50,11 @@ def work(process: Process, slot: int, commands: int, factories: Factories | None
             ),
         )
     else:
-        listen(process, slot, commands, Runner(factories, status, process.send, map_table, prepare, seed))
+        runner = Runner(factories, status, process.send, map_table, prepare, seed)
+        listen_then_close(
+            lambda: listen(process, slot, commands, runner),
+            lambda: runner.handle(Close()),
+            commands,
+            inherited.replies,
+        )
     status[segment.PHASE] = segment.EXIT

@@ -12,9 +12,10 @@ from typing import Any, Literal
 import numpy as np
 
 from envpool_svc.common import require_choice, require_count
+from envpool_svc.process.launch import STILL_SECONDS, CloseLimits
 from envpool_svc.specs import Composite, Unbounded
 
-_DEFAULT_CLOSE_SECONDS = 5.0
+_LONGEST_CLOSE_SECONDS = 600.0
 
 
 @dataclass(frozen=True)
@@ -59,10 +60,16 @@ class Options:
 
     @property
     def close_seconds(self) -> float:
-        """The time for each env's `close`, and then for the worker's exit."""
+        """The time for an env's `close` that neither computes nor writes."""
         if self.close_timeout == "auto":
-            return max(_DEFAULT_CLOSE_SECONDS, self.step_timeout or 0)
+            return max(STILL_SECONDS, self.step_timeout or 0)
         return float(self.close_timeout or math.inf)
+
+    @property
+    def close_limits(self) -> CloseLimits:
+        """The times for each env's `close`, and then for the worker's exit."""
+        longest = _LONGEST_CLOSE_SECONDS if self.close_timeout == "auto" else 0
+        return CloseLimits(self.close_seconds, max(self.close_seconds, longest))
 
 
 def default_start_method() -> str:

@@ -1,4 +1,4 @@
-"""Relays what workers print, showing once what they all print."""
+"""Relays what workers print, and merges the equal lines that they print while they build their envs."""
 
 from __future__ import annotations
 
@@ -20,6 +20,7 @@ _TAIL_LINES = 30
 _TAIL_WIDTH = 400
 _C_STACK = ("Current thread's C stack trace", '  Binary file "')
 _READS_TO_DRAIN = 32
+_MERGED = " while building"  # This ends the name of a stream whose lines may be merged.
 
 
 def pipe() -> tuple[io.FileIO, io.FileIO]:
@@ -35,20 +36,21 @@ class Printer:
     def __init__(self) -> None:
         self.tail: deque[str] = deque(maxlen=_TAIL_LINES)
         self.streams: list[_Stream] = []
+        self.is_building = True
 
 
 def show(stream: str, text: str) -> None:
     """Write to this process's `stdout` or `stderr`."""
     # The caller's stream may be closed or missing. The pipes must be emptied all the same.
     with contextlib.suppress(Exception):
-        target = getattr(sys, stream)
+        target = getattr(sys, stream.removesuffix(_MERGED))
         encoding = getattr(target, "encoding", None) or "utf-8"
         target.write(text.encode(encoding, "backslashreplace").decode(encoding))
         target.flush()
 
 
 class Repeats:
-    """Lets a printer's k-th printing of a line through, unless another has printed it k times."""
+    """Merges lines printed during building, so that each appears as often as any one process printed it."""
 
     def __init__(self) -> None:
         # For each recent line: how often it was shown (under None), and printed by each printer.
@@ -56,6 +58,8 @@ class Repeats:
 
     def drop(self, printer: object, stream: str, lines: Iterable[str]) -> list[str]:
         """Return those of `lines` that are to be shown."""
+        if not stream.endswith(_MERGED):
+            return list(lines)
         return [line for line in lines if self._is_new(printer, hash((stream, line)))]
 
     def _is_new(self, printer: object, key: int) -> bool:
@@ -105,6 +109,13 @@ class OutputRelay:
                 self._selector.register(read, selectors.EVENT_READ, stream)
             ends.append(write)
         return ends
+
+    def stop_merging(self, printer: Printer) -> None:
+        """Show every line that a worker prints from now on, because it has built its envs."""
+        with self._lock:
+            for stream in printer.streams:
+                self._drain(stream)
+            printer.is_building = False
 
     def tail(self, printer: Printer) -> str:
         """Return the last lines that a process printed, up to this moment."""
@@ -164,5 +175,6 @@ class OutputRelay:
         # From Python 3.14, a crash also prints its C stack, which would push out the Python one.
         kept = [line for line in lines if not line.startswith(_C_STACK)][-_TAIL_LINES:]
         stream.printer.tail.extend(line[:_TAIL_WIDTH].rstrip() for line in kept)
-        if new := self._repeats.drop(stream.printer, stream.name, lines):
-            self._sink(stream.name, new)
+        name = stream.name + _MERGED if stream.printer.is_building else stream.name
+        if new := self._repeats.drop(stream.printer, name, lines):
+            self._sink(name, new)

@@ -48,13 +48,16 @@ def timed_out(setting: str, stack: str, phase: str, env: int | None) -> Death:
     return Death(f"timed out after {setting} and was killed", advice, phase, env, stack, timed_out=True)
 
 
-def not_closed(seconds: float, is_closing: bool, stack: str, phase: str, env: int | None) -> Death:
+def not_closed(
+    seconds: float, is_closing: bool, is_still: bool, stack: str, phase: str, env: int | None
+) -> Death:
     """Describe a worker that `close` gave up on, while it was closing or still busy with other work."""
     if not is_closing:
         return timed_out(f"the {seconds:g} s that close() waits", stack, phase, env)._replace(advice="")
-    death = timed_out(f"close_timeout={seconds:g}", stack, phase, env)
+    setting = f"{seconds:g} s of neither computing nor writing" if is_still else f"close_timeout={seconds:g}"
+    death = timed_out(setting, stack, phase, env)
     waits = "A worker waits for its non-daemon threads and exit handlers. " * (phase == "exit")
-    return death._replace(advice=waits + death.advice)
+    return death._replace(advice=f"{waits}If it is slow and not stuck, raise close_timeout.")
 
 
 def lateness(shares: Mapping[int, range], doing: Sequence[tuple[str, int | None]], seconds: float) -> str:

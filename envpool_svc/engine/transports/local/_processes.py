@@ -19,9 +19,16 @@ from envpool_svc.engine.relays import OutputRelay, Printer
 from envpool_svc.engine.transports._base import Death, Event
 from envpool_svc.engine.transports.local import _causes, _tree
 from envpool_svc.engine.transports.local._inbox import Inbox
-from envpool_svc.engine.transports.local._outbox import Outbox
-from envpool_svc.engine.transports.local._watchdog import JobClock, Watchdog
+from envpool_svc.engine.transports.local._tree import CommandPipe
 from envpool_svc.process.launch import Inherited
+from envpool_svc.process.watchdog import (
+    CLOSING_PHASES,
+    CloseWatch,
+    JobClock,
+    Watchdog,
+    is_running,
+    kill_families,
+)
 from envpool_svc.protocol import segment, wire
 from envpool_svc.protocol.messages import Close, Exited, Logged, Started, Stuck
 
@@ -31,14 +38,12 @@ _MAX_UNANSWERED_LAUNCHES = 16  # Few enough that the control socket never fills.
 _MAX_STACKS = 3
 _EXIT_REPORT_SECONDS = 0.5
 _KILL_REPORT_SECONDS = 5.0
-_CLOSE_BUSY_SECONDS = 2.0
-_CLOSING = (segment.CLOSE, segment.EXIT)
 
 
-class _Process:
+class _Launch:
     """One launch of a worker."""
 
-    def __init__(self, worker: int, sender: int, outbox: Outbox) -> None:
+    def __init__(self, worker: int, sender: int, outbox: CommandPipe) -> None:
         self.worker = worker
         self.sender = sender
         self.launched = 0.0
@@ -46,7 +51,7 @@ class _Process:
         self.outbox = outbox
         self.printer = Printer()
         self.is_built = False
-        self.verdict: Death | None = None  # Why it was killed, until its exit is reported.
+        self.kill_cause: Death | None = None  # Why it was killed, until its exit is reported.
         self.gone_at = math.inf
         self.death: Death | None = None
 
@@ -71,9 +76,11 @@ class Processes:
         relay: OutputRelay | None,
         first_worker: int,
     ) -> None:
-        self.backlogged: dict[Outbox, int] = {}
-        self.current = [_Process(worker, 0, Outbox(inbox, self.backlogged)) for worker in range(len(shares))]
-        self.alive: dict[int, _Process] = {}
+        self.backlogged: dict[CommandPipe, int] = {}
+        self.current = [
+            _Launch(worker, 0, CommandPipe(inbox, self.backlogged)) for worker in range(len(shares))
+        ]
+        self.alive: dict[int, _Launch] = {}
         self.events: list[Event] = []
         self._shares, self._first_worker, self._options = shares, first_worker, options
         self._inherited, self._inbox, self._stacks, self._relay = inherited, inbox, stacks, relay
@@ -81,17 +88,17 @@ class Processes:
         self._variables = _tree.environment(options.threads_per_worker)
         self._directory = os.getcwd()
         self.statuses = segment.map_statuses(inherited.segment, len(shares))
-        self._watchdog = Watchdog(self.statuses, options.start_timeout, options.step_timeout)
+        self._watchdog = Watchdog[int](options.start_timeout, options.step_timeout)
         self._tree: _tree.Tree | None = None
         self._clock = JobClock()
         self._is_closing = False
         self._senders = itertools.count(1)
-        self._unlaunched: deque[_Process] = deque()
+        self._unlaunched: deque[_Launch] = deque()
 
     def launch(self, worker: int) -> None:
         """Start a worker, in place of any earlier one."""
         self._release(self.current[worker])
-        process = _Process(worker, next(self._senders), Outbox(self._inbox, self.backlogged))
+        process = _Launch(worker, next(self._senders), CommandPipe(self._inbox, self.backlogged))
         process.launched = self._clock.now()
         self.current[worker] = process
         self.alive[process.sender] = process
@@ -105,6 +112,7 @@ class Processes:
                 self._variables,
                 self._directory,
                 self._relay,
+                self._options.close_limits,
             )
             self._clock.keeper_seconds = self._tree.seconds
         self._ask_for_launches()
@@ -117,17 +125,19 @@ class Processes:
         elif process and kind == wire.STEPPED:
             self.events.append((process.worker, wire.read_stepped(payload)))
         elif process:
+            if self._relay and not process.is_built:
+                self._relay.stop_merging(process.printer)
             process.is_built = True
             self.events.append((process.worker, None))
 
-    def _on_message(self, sender: int, process: _Process | None, message: Any) -> None:
+    def _on_message(self, sender: int, process: _Launch | None, message: Any) -> None:
         tree = self._tree
         if tree and sender == tree.sender:
             if isinstance(message, Started):
                 tree.is_up, tree.server_pid = tree.server_pid is not None, message.pid
                 self._ask_for_launches()
             else:
-                # Every worker inherits a warning at import, but a log record is for one showing.
+                # A warning at import counts for every worker, but a log record is shown only once.
                 events = [(process.worker, message) for process in self.alive.values()]
                 self.events += events[:1] if isinstance(message, Logged) else events
         elif process is None:
@@ -138,7 +148,11 @@ class Processes:
         elif isinstance(message, Stuck):
             self._kill(process, _causes.timed_out(message.setting, message.stack, message.phase, message.env))
         elif isinstance(message, Exited):
-            self._bury(process, process.verdict or _causes.exited(message.status, *self._doing(process)))
+            if process.pid and not self._is_closing:
+                _tree.kill_group(process.pid)  # The fork server does this only after an exit that failed.
+            self._report_death(
+                process, process.kill_cause or _causes.exited(message.status, *self._doing(process))
+            )
         else:
             self.events.append((process.worker, message))
 
@@ -148,28 +162,25 @@ class Processes:
         if self._tree and (status := self._tree.status()) is not None:
             self._lose_tree(lambda *doing: _causes.server_exited(status, *doing))
         watched = [
-            p for p in self.alive.values() if not (self._is_closing or p.verdict) and is_busy(p.worker)
+            p for p in self.alive.values() if not (self._is_closing or p.kill_cause) and is_busy(p.worker)
         ]
-        timed_out, late, seconds = self._watchdog.check(now, [p.worker for p in watched if p.is_built])
+        calls = self._watchdog.check(now, {p.worker: self.statuses[p.worker] for p in watched if p.is_built})
+        timed_out = [(call.key, call.setting) for call in calls if call.setting]
         if limit := self._options.start_timeout:
             overdue = [p for p in watched if not p.is_built and now - p.launched > limit]
             timed_out += [(process.worker, f"start_timeout={limit:g}") for process in overdue]
-        if late:
+        if late := {call.key: call.seconds for call in calls if not call.setting}:
             doing = [self._doing(self.current[worker]) for worker in late]
             shares = {self._first_worker + worker: self._shares[worker] for worker in late}
-            _log.warning(_causes.lateness(shares, doing, seconds))
+            _log.warning(_causes.lateness(shares, doing, max(late.values())))
         for count, (worker, setting) in enumerate(timed_out):
             self._time_out(self.current[worker], setting, with_stack=count < _MAX_STACKS)
 
         # An interrupt can lose an exit report, and a stopped server sends none.
         for process in list(self.alive.values()):
             if now > process.gone_at:
-                self._bury(process, process.verdict or _causes.exited(None, *self._doing(process)))
-            elif (
-                process.pid
-                and self._watchdog.is_stalled(process.worker)
-                and not _tree.is_running(process.pid)
-            ):
+                self._report_death(process, process.kill_cause or _causes.exited(None, *self._doing(process)))
+            elif process.pid and self._watchdog.is_stalled(process.worker) and not is_running(process.pid):
                 process.gone_at = min(process.gone_at, now + _EXIT_REPORT_SECONDS)
 
     def forget(self) -> None:
@@ -182,13 +193,13 @@ class Processes:
             if process.death:
                 self._release(process)
         if self._tree and not self._tree.is_up:
-            # Its word that it is up may be lost. Only workers that are being launched depend on it.
+            # The server's message that it is up may be lost. No worker has started yet, so end the tree.
             self._end_tree()
 
     def close(self, receive: Callable[[], Sequence[Event]], deadline: float | None = None) -> list[Event]:
         """Ask the workers to close, end the tree, and return what `receive` brought meanwhile."""
         events: list[Event] = []
-        self._is_closing = True
+        self._is_closing, began = True, monotonic()
         try:
             self.forget()
             self._unlaunched.clear()
@@ -199,7 +210,8 @@ class Processes:
                     process.outbox.send(wire.message_packets(0, Close()))
                 else:
                     self._release(process)
-            self._await_exits(receive, events, deadline)
+            if self._await_exits(receive, events, deadline) and self._tree and deadline is None:
+                self._tree.await_leftovers(began)
         finally:
             self._end_tree()
             for process in self.current:
@@ -223,7 +235,7 @@ class Processes:
             process.outbox.send()
             unanswered += 1
 
-    def _time_out(self, process: _Process, setting: str, with_stack: bool) -> None:
+    def _time_out(self, process: _Launch, setting: str, with_stack: bool) -> None:
         if process.death or self._tree is None:
             return
         pid = process.pid or self._tree.server_pid
@@ -233,14 +245,15 @@ class Processes:
             return
         self._kill(process, _causes.timed_out(setting, stack, *self._doing(process)))
 
-    def _kill(self, process: _Process, verdict: Death) -> None:
+    def _kill(self, process: _Launch, kill_cause: Death) -> None:
         assert process.pid
-        process.verdict = verdict
+        process.kill_cause = kill_cause
         process.gone_at = self._clock.now() + _KILL_REPORT_SECONDS
+        kill_families([process.pid])
         _tree.kill_group(process.pid)
 
     def _lose_tree(self, cause: Any) -> None:
-        """Bury every worker, after reading all that the tree wrote."""
+        """Report the death of every worker, after reading all that the tree wrote."""
         tree = self._tree
         assert tree is not None
         deaths = {process: cause(*self._doing(process)) for process in self.alive.values()}
@@ -253,16 +266,16 @@ class Processes:
         for process, death in deaths.items():
             if process.pid is None:
                 process.printer = tree.printer
-            elif not _tree.is_running(process.pid):
-                _tree.kill_group(process.pid)  # What it started, in case the keeper was killed too.
-            self._bury(process, death)
+            elif not is_running(process.pid):
+                _tree.kill_group(process.pid)  # The keeper may have been killed too, and left this group.
+            self._report_death(process, death)
 
     def _end_tree(self) -> None:
         if self._tree:
             self._tree.end()
             self._tree = None
 
-    def _doing(self, process: _Process) -> tuple[str, int | None]:
+    def _doing(self, process: _Launch) -> tuple[str, int | None]:
         status = self.statuses[process.worker]
         phase = int(status[segment.PHASE])
         if phase == segment.EXIT:
@@ -273,39 +286,43 @@ class Processes:
         row = int(status[segment.ENV])
         return segment.PHASE_NAMES[phase], None if row < 0 else self._shares[process.worker][row]
 
-    def _bury(self, process: _Process, death: Death) -> None:
+    def _report_death(self, process: _Launch, death: Death) -> None:
         process.death = death
         self._release(process)
         self.events.append((process.worker, death))
         self._ask_for_launches()
 
-    def _release(self, process: _Process) -> None:
+    def _release(self, process: _Launch) -> None:
         self.alive.pop(process.sender, None)
         process.outbox.close()
 
     def _await_exits(
         self, receive: Callable[[], Sequence[Event]], events: list[Event], deadline: float | None
-    ) -> None:
-        """Wait while the workers make progress towards closing, and say where the others are stuck."""
-        seen, since = None, 0.0
+    ) -> bool:
+        """Wait while the workers make progress towards closing, and return whether they have all ended.
+
+        `events` gets a Death for each worker that is stuck, which says where.
+        """
+        watch = CloseWatch(self._options.close_limits)
         while self.alive:
             events += receive()
-            statuses = [self.statuses[process.worker] for process in self.alive.values()]
-            closing = [(s[segment.PHASE], s[segment.SINCE]) for s in statuses if s[segment.PHASE] in _CLOSING]
-            patience = self._options.close_seconds if closing else _CLOSE_BUSY_SECONDS
             if deadline is not None:
                 if monotonic() >= deadline:
-                    return
-            elif (len(statuses), closing) != seen:
-                seen, since = (len(statuses), closing), self._clock.now()
-            elif self._clock.now() - since > patience:
+                    return False
+                continue
+            statuses = {p.pid: self.statuses[p.worker] for p in self.alive.values() if p.pid}
+            if limit := watch.check_workers(self._clock.now(), statuses):
+                is_still = limit < self._options.close_limits.total
                 for count, process in enumerate(list(self.alive.values())):
                     stack = _tree.python_stack(process.pid, self._stacks) if process.pid and not count else ""
-                    is_closing = self.statuses[process.worker][segment.PHASE] in _CLOSING
-                    self._bury(
-                        process, _causes.not_closed(patience, is_closing, stack, *self._doing(process))
+                    is_closing = self.statuses[process.worker][segment.PHASE] in CLOSING_PHASES
+                    doing = self._doing(process)
+                    self._report_death(
+                        process, _causes.not_closed(limit, is_closing, is_still, stack, *doing)
                     )
                 events += self.events
+                return False
+        return True
 
 
 def needs_readers() -> bool:

@@ -1,4 +1,4 @@
-"""The parent's handle on one process tree: a keeper, and the fork server under it."""
+"""The parent's handles on one process tree: its keeper, its fork server and its workers' pipes."""
 
 from __future__ import annotations
 
@@ -6,18 +6,22 @@ import array
 import contextlib
 import io
 import os
+import select
 import signal
 import socket
 import subprocess
 import time
-from collections.abc import Mapping, Sequence
+import weakref
+from collections import deque
+from collections.abc import Iterable, Mapping, Sequence
 
 import psutil
 
-from envpool_svc.engine.relays import OutputRelay, Printer
+from envpool_svc.engine.relays import OutputRelay, Printer, pipe
 from envpool_svc.engine.transports import Usage
-from envpool_svc.process import signals, system
-from envpool_svc.process.launch import LAUNCH, Inherited, Ledger
+from envpool_svc.engine.transports.local._inbox import Inbox
+from envpool_svc.process import signals, system, watchdog
+from envpool_svc.process.launch import LAUNCH, CloseLimits, Inherited, Ledger
 from envpool_svc.process.script import without_mpi
 from envpool_svc.protocol.segment import anonymous_file
 
@@ -31,6 +35,8 @@ _THREAD_VARIABLES = (
 _END_SECONDS = 4.0
 _STACK_SECONDS = 0.5
 _STACK_BYTES = 8192
+
+_command_files: weakref.WeakSet[io.FileIO] = weakref.WeakSet()
 
 
 def environment(threads: int | None) -> dict[str, str]:
@@ -52,6 +58,7 @@ class Tree:
         variables: Mapping[str, str],
         directory: str,
         relay: OutputRelay | None,
+        limits: CloseLimits,
     ) -> None:
         self.sender = sender
         self.server_pid: int | None = None
@@ -59,6 +66,8 @@ class Tree:
         self.printer = Printer()
         self._control, theirs = socket.socketpair()
         self._ledger = anonymous_file()
+        Ledger(self._ledger.fileno()).set_close_limits(limits)
+        self._limits, self._started = limits, time.monotonic()
         own = (theirs.fileno(), self._ledger.fileno())
         with theirs, contextlib.ExitStack() as stack:
             output = [stack.enter_context(end) for end in relay.open(self.printer)] if relay else [None, None]
@@ -93,6 +102,10 @@ class Tree:
         """Return for how long the tree has run, less the times when it was stopped."""
         return 0.0 if self._ledger.closed else Ledger(self._ledger.fileno()).seconds()
 
+    def await_leftovers(self, closed_at: float) -> None:
+        """Let what the envs have left running finish. `closed_at` is when closing began, by `monotonic`."""
+        watchdog.await_leftovers(self._keeper.pid, self.server_pid, closed_at - self._started, self._limits)
+
     def end(self) -> None:
         """End every process of the tree, with SIGTERM and then SIGKILL, and wait for that."""
         try:
@@ -108,12 +121,69 @@ class Tree:
             self._ledger.close()
 
 
-def is_running(pid: int) -> bool:
-    """Whether the process exists and has not ended."""
-    try:
-        return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
-    except psutil.Error:
-        return False
+class CommandPipe:
+    """The parent's end of a worker's command pipe. It writes packets in order, and never blocks.
+
+    Packets that are sent before `open` wait for it. While the pipe is full, this object is in `backlogged`,
+    and room in the pipe ends any wait of `inbox`.
+    """
+
+    def __init__(self, inbox: Inbox, backlogged: dict[CommandPipe, int]) -> None:
+        self.file: io.FileIO | None = None
+        self._inbox, self._backlogged = inbox, backlogged
+        self._reader: io.FileIO | None = None
+        self._backlog: deque[bytes] = deque()
+
+    def open(self, keep_reader: bool) -> io.FileIO:
+        """Make the pipe, and return the worker's end."""
+        theirs, self.file = pipe()
+        _command_files.add(self.file)
+        os.set_blocking(self.file.fileno(), False)
+        if keep_reader:
+            self._reader = io.FileIO(os.dup(theirs.fileno()))
+        return theirs
+
+    def send(self, packets: Iterable[bytes] = ()) -> None:
+        """Queue `packets`, and write as much of the queue as the pipe takes."""
+        backlog = self._backlog
+        backlog.extend(packets)
+        if self.file is None or self.file.closed:
+            return
+        fd = self.file.fileno()
+        try:
+            while backlog:
+                os.write(fd, backlog[0])
+                backlog.popleft()
+        except BlockingIOError:
+            self._inbox.poller.register(fd, select.POLLOUT)
+            self._backlogged[self] = fd
+            return
+        except BrokenPipeError:
+            backlog.clear()  # The report of the worker's exit is on its way.
+        if self._backlogged:
+            self._stop_waiting()
+
+    def forget(self) -> None:
+        """Drop what has not been written."""
+        self._backlog.clear()
+
+    def close(self) -> None:
+        self._stop_waiting()
+        for file in filter(None, (self.file, self._reader)):
+            file.close()
+
+    def _stop_waiting(self) -> None:
+        if fd := self._backlogged.pop(self, None):
+            self._inbox.poller.unregister(fd)
+
+
+def _close_command_files() -> None:
+    # A worker learns that the caller has died from the end of its pipe, so no fork may keep that pipe open.
+    for file in list(_command_files):
+        file.close()
+
+
+os.register_at_fork(after_in_child=_close_command_files)
 
 
 def usage(pid: int) -> Usage | None:
