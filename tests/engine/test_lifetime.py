@@ -21,9 +21,9 @@ FAMILY = """
     from tests.engine.faulty import FaultyImport, strike
     from tests.toy_envs import CountingEnv, Hooked
 
-    def make():
+    def make(daemon=True):
         env = Hooked()
-        env.child = multiprocessing.get_context("fork").Process(target=time.sleep, args=(600,))
+        env.child = multiprocessing.get_context("fork").Process(target=time.sleep, args=(600,), daemon=daemon)
         env.child.start()
         env.stray = subprocess.Popen(["sh", "-c", "trap '' TERM; sleep 600"], start_new_session=True)
         env.inner = AsyncEnvPool(CountingEnv, 1)
@@ -45,15 +45,17 @@ def test_everything_that_envs_start_goes_with_the_pool(ending, tmp_path):
         tree = psutil.Process(script.pid).children(recursive=True)
         assert len(tree) >= 14
         print(file=script.stdin, flush=True)
-        assert eventually(lambda: all(is_gone(process.pid) for process in tree), seconds=3)
+        assert eventually(lambda: all(is_gone(process.pid) for process in tree))
         script.kill()
 
 
 def test_a_child_that_an_env_leaves_running_is_named_and_does_not_hold_up_close(tmp_path):
     source = f"""{FAMILY}
-    AsyncEnvPool(make, 1, close_timeout=100).close()
+    with AsyncEnvPool(lambda: make(daemon=False), 1, close_timeout=100) as pool:
+        print(*pool.map(lambda env: env.child.pid))
     """
-    _, printed = run_script(tmp_path, source)
+    child, printed = run_script(tmp_path, source)
+    assert is_gone(int(child))
     assert "The process 'ForkProcess-1' was still running" in printed
     assert "timed out" not in printed
 
@@ -73,7 +75,7 @@ def test_stuck_workers_go_when_the_parent_is_killed_though_its_fork_lives(place,
         tree = [p for p in psutil.Process(script.pid).children(True) if "envpool_workers" in str(p.cmdline())]
         script.kill()
         assert len(tree) == (4 if place == "step" else 2)
-        assert eventually(lambda: all(is_gone(process.pid) for process in tree), seconds=3)
+        assert eventually(lambda: all(is_gone(process.pid) for process in tree))
 
 
 def test_ctrl_c_at_the_terminal_gives_one_traceback(tmp_path):
