@@ -37,7 +37,7 @@ HAS_FAILED = "failed earlier. Call reset(env_indices=error.env_indices) first."
 WAS_CALLED = (
     "a remote call of reset, step or close has left the pool's row behind the env. Call reset() first."
 )
-IS_LEASED = "leased. Until its `async with` ends, only the lease may reset or step it."
+IS_LEASED = "leased. Until its `with` block ends, only the lease may reset or step it."
 WAS_INTERRUPTED = "a call was interrupted. Call reset() first."
 
 

@@ -13,7 +13,7 @@ from envpool_svc.errors import EnvPoolError
 if sys.platform == "win32":
     raise EnvPoolError("envpool-svc needs POSIX processes, which Windows lacks. Run it under WSL.")
 
-from envpool_svc.common import require_choice, require_count
+from envpool_svc.common import require_choice, require_count, require_timeout
 from envpool_svc.engine import calls, start
 from envpool_svc.engine.config import Options, Plan, default_start_method, info_spec
 from envpool_svc.engine.stats import Timeline, warn_if_records_differ
@@ -301,13 +301,18 @@ class AsyncEnvPool:
         with self._engine.lock:
             return self._front.episodes(policy, iter(tasks), repeats, seed, min_get, max_steps).run(self)
 
-    def lease(self) -> Lease:
-        """Return an async context manager that waits for a free env, and gives it back afterwards.
+    def lease(self, timeout: float | None = None) -> Lease:
+        """Return a context manager that waits for a free env, and gives it back afterwards.
 
-        The env has awaitable `reset`, `step` and `call`, with Gymnasium's tuples. Its holder must reset it.
+        The env has `reset`, `step` and `call`, with Gymnasium's tuples, and its holder must reset it. They
+        are awaitable in `async with`. In a plain `with`, which any thread may use, they are plain.
+
+        Args:
+            timeout: the most seconds to wait for a free env. Past that, entering raises PoolTimeoutError.
         """
+        require_timeout(timeout)
         self._engine.require_single_envs("lease()")
-        return Lease(self._lender, self)
+        return Lease(self._lender, self, timeout)
 
     def call(self, name: str, /, *args: Any, env_indices: Indices = None, **kwargs: Any) -> list[Any]:
         """Call a method of each env, through any wrappers. Steps in flight finish first, and are kept."""

@@ -100,6 +100,14 @@ class NoOptions(dict[str, Any]):
     """In the place of reset options, has `reset` called without that keyword, as Stable-Baselines3 does."""
 
 
+class LoanOptions(NamedTuple):
+    """In the place of a lent env's reset options: those options, and what holds until its next reset."""
+
+    options: Any
+    whole_infos: bool = False
+    max_steps: int | None = None  # The parent cuts the episode there, and the worker keeps its last info.
+
+
 class Actions(NamedTuple):
     """The next step's actions, one per env of the worker, which it takes in the place of the table's."""
 

@@ -85,3 +85,19 @@ class AsyncAgent(Agent):
         await asyncio.sleep(0)
         if self.closed:
             Path(self.closed, str(self.index)).touch()
+
+
+class Served(Agent):
+    """An Agent for clients, whose orders are lists, and which has no options unless they give some."""
+
+    def reset(self, *, seed=None, options=None):
+        observation, info = super().reset(seed=seed, options=options or {})
+        return observation, info | {"pid": os.getpid(), "token": os.environ.get("ENVPOOL_TOKEN")}
+
+    def obey(self, order):
+        match order:
+            case ["say", text]:
+                print(f"printed {text}", flush=True)
+            case ["fail", text]:
+                raise ValueError(text)
+        return super().obey(order)

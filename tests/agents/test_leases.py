@@ -1,13 +1,17 @@
 import asyncio
+import contextlib
+import functools
 import random
+import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import gymnasium
 import numpy as np
 import pytest
 from gymnasium import spaces
 
-from envpool_svc import AsyncEnvPool, EnvError, PoolStateError, SpecError, WorkerDiedError
-from tests.agents.envs import Agent, AsyncAgent
+from envpool_svc import AsyncEnvPool, EnvError, PoolStateError, PoolTimeoutError, SpecError, WorkerDiedError
+from tests.agents.envs import Agent, AsyncAgent, wait_for
 
 
 async def play(pool, *actions, **options):
@@ -21,7 +25,7 @@ async def until(condition):
         await asyncio.sleep(0.005)
 
 
-@pytest.mark.parametrize(("num_workers", "concurrent"), [(0, False), (0, True), (2, False), (2, True)])
+@pytest.mark.parametrize(("num_workers", "concurrent"), [(0, False), (0, True), (2, False), (1, True)])
 def test_a_lease_gives_gymnasiums_tuples_in_one_loop_after_another(num_workers, concurrent):
     async def compare(seed):
         own = gymnasium.make("CartPole-v1")
@@ -263,3 +267,123 @@ def test_a_stream_and_a_lease_exclude_each_other():
 
     with AsyncEnvPool("CartPole-v1", 1, num_envs=2) as pool:
         asyncio.run(main())
+
+
+def test_threads_lease_in_a_plain_with_and_wait_no_longer_than_they_ask():
+    def play_plainly(number):
+        with pool.lease() as env:
+            assert env.reset(seed=number, options={})[0] == f"seed {number}"
+            return env.step(number)[0], env.call("left")
+
+    async def wait_in_vain():
+        async with pool.lease(timeout=0.01):
+            pass
+
+    def policy(td):
+        return [play_plainly(0)]
+
+    with AsyncEnvPool(Agent, 0, num_envs=2) as pool, ThreadPoolExecutor(6) as threads:
+        assert list(threads.map(play_plainly, range(30))) == [(number, 99) for number in range(30)]
+        with pool.lease(timeout=0) as env, pool.lease(0):
+            with pytest.raises(PoolTimeoutError, match="None of the 2 envs"), pool.lease(timeout=0):
+                pass
+            with pytest.raises(PoolTimeoutError):
+                asyncio.run(wait_in_vain())
+            waiter = threads.submit(play_plainly, 1)
+            env.reset(options={})
+            with pytest.raises(EnvError, match="timer's signal"):
+                env.step("alarm")
+        assert waiter.result() == (1, 99)
+        with pytest.raises(PoolStateError, match="lease has ended"):
+            env.step("a")
+        with pytest.raises(ValueError, match="timeout"):
+            pool.lease(-1)
+        pool.reset(options={})
+        with pytest.raises(PoolStateError, match="inside another call"):
+            pool.rollout(1, policy)
+
+
+def test_a_timeout_holds_while_another_thread_is_in_a_long_call(tmp_path):
+    begun, gate = tmp_path / "begun", tmp_path / "gate"
+    with AsyncEnvPool(Agent, 0) as pool:
+        call = threading.Thread(target=pool.map, args=(lambda env: (begun.touch(), wait_for(gate)),))
+        call.start()
+        wait_for(begun)
+        with pytest.raises(PoolTimeoutError), pool.lease(timeout=0.01):
+            pass
+        gate.touch()
+        call.join()
+
+
+def test_no_holder_gets_an_answer_from_an_env_that_has_replaced_its_own():
+    with AsyncEnvPool(Agent, 1, num_envs=5, max_restarts=2) as pool, contextlib.ExitStack() as stack:
+        solver, configured, fresh, ready, culprit = (stack.enter_context(pool.lease()) for _ in range(5))
+        for env in (solver, ready, culprit):
+            env.reset(options={"length": 1})
+        assert solver.step("right")[2] and configured.call("resets") == 0
+        for order, error in [("raise", EnvError), ("exit", WorkerDiedError)]:
+            culprit.reset(options={})
+            for call in (functools.partial(culprit.step, order), lambda: culprit.call("resets")):
+                with pytest.raises(error, match="episode is lost"):
+                    call()
+        for call in (*[lambda: solver.call("left")] * 2, lambda: configured.reset(options={})):
+            with pytest.raises(WorkerDiedError, match="episode is lost"):
+                call()
+        assert fresh.call("resets") == 0
+        for env in (solver, configured, fresh, ready):
+            assert env.reset(options={})[1] == {"resets": 1} and env.call("left") == 100
+
+
+@pytest.mark.parametrize("num_workers", [0, 1])
+def test_a_cancelled_lease_or_a_reset_cancels_the_async_call_and_costs_no_restart(num_workers):
+    async def give_up(call, seconds):
+        with pytest.raises(asyncio.TimeoutError):
+            await asyncio.wait_for(call, seconds)
+
+    async def main():
+        for seconds in (0.001, 0.05):
+            await give_up(play(pool, "hang"), seconds)
+            await give_up(play(pool, do="hang"), seconds)
+            async with pool.lease() as env:
+                await give_up(env.call("pause", "hang"), seconds)
+                await env.reset(options={})
+                await give_up(env.step("hang"), seconds)
+                await env.reset(options={})
+                assert (await env.step("a"))[::4] == ("a", {"left": 99})
+
+    with AsyncEnvPool(AsyncAgent, num_workers, concurrent=True, max_restarts=num_workers) as pool:
+        asyncio.run(asyncio.wait_for(main(), 30))
+        assert pool.stats().restarts == 0 and len(pool.get_attr("tasks")[0]) == 1
+
+
+def test_only_a_leased_env_must_have_infos_that_pickle():
+    class Unpicklable(gymnasium.Wrapper):
+        def step(self, action):
+            return *super().step(action)[:4], {"frames": (frame for frame in ())}
+
+    with AsyncEnvPool(lambda: Unpicklable(gymnasium.make("CartPole-v1")), 0, num_envs=2) as pool:
+        pool.reset(seed=0)
+        state = pool.state_dict()
+        for take_back in (
+            pool.reset,
+            lambda: pool.load_state_dict(state),
+            lambda: next(pool.episodes(None, [{}])),
+        ):
+            pool.reset()
+            with pool.lease() as env:
+                env.reset()
+                with pytest.raises(SpecError, match="info"):
+                    env.step(0)
+                assert len(pool.step({"action": [0], "env_index": [1 - env.env_index]})) == 1
+            take_back()
+            assert pool.rollout(2).batch_size == (2, 2)
+
+
+def test_an_unseeded_episode_does_not_follow_from_an_earlier_holders_seed():
+    def starts(*seeds):
+        with pool.lease() as env:
+            return [tuple(env.reset(seed=seed)[0]) for seed in seeds]
+
+    with AsyncEnvPool("CartPole-v1", 0) as pool:
+        assert starts(0, None) == starts(0, None)
+        assert len({(starts(0), starts(None))[1][0] for _ in range(3)}) == 3

@@ -13,7 +13,7 @@ from envpool_svc.common import require_count
 from envpool_svc.engine.inputs._actions import FEW, bad_input
 from envpool_svc.errors import LimitError
 from envpool_svc.protocol import Rows
-from envpool_svc.protocol.messages import pack
+from envpool_svc.protocol.messages import LoanOptions, pack
 from envpool_svc.specs.internal import value_text
 
 
@@ -73,11 +73,13 @@ def options_list(options: Any, envs: Sequence[int]) -> list[bytes]:
     return [packed("options", entry) for entry in entries]
 
 
-def packed_options(what: str, options: Any) -> bytes:
-    """Return the pickle of one env's reset options. Errors call them `what`."""
+def packed_options(
+    what: str, options: Any, *, whole_infos: bool = False, max_steps: int | None = None
+) -> bytes:
+    """Return the pickled LoanOptions for the reset of a lent env. Errors call its options `what`."""
     if not isinstance(options, Mapping | None):
         raise TypeError(f"{what} must be a dict of reset options or None, not {value_text(options)}")
-    return packed(what, options)
+    return packed(what, LoanOptions(options, whole_infos, max_steps))
 
 
 def packed(what: str, value: object) -> bytes:

@@ -19,6 +19,7 @@ class Outbox:
     Attributes:
         emit: sends any message at once.
         writes: the values that wait, each with its column and env.
+        sends_whole_infos: whether the parent wants whole infos of any row.
         holding: the rows for which the parent may hold a whole info that is not empty.
         info_keys: the info keys that the parent has been told of.
     """
@@ -26,7 +27,8 @@ class Outbox:
     def __init__(self, emit: Callable[[Any], None], envs: range) -> None:
         self.emit, self._envs = emit, envs
         self.writes: list[tuple[Key | None, int, bytes]] = []
-        self.sends_whole_infos = False
+        self.sends_whole_infos = self._sends_for_all = False
+        self._leased: set[int] = set()
         self.holding: set[int] = set()
         self._holding_final: set[int] = set()  # The same, for the info of an episode's end.
         self.info_keys: set[object] = set()
@@ -40,14 +42,24 @@ class Outbox:
             raise Mismatch("a value that the side channel can carry", found, label or key) from None
 
     def send_whole_infos(self, wanted: bool) -> None:
-        """Choose whether `whole_info` sends anything."""
-        self.sends_whole_infos = wanted
+        """Choose whether `whole_info` sends anything for the rows that are not leased."""
+        self._sends_for_all, self.sends_whole_infos = wanted, wanted or bool(self._leased)
         for row in range(len(self._envs)) if wanted else ():
             self.resend_info(row)
 
+    def set_leased(self, row: int, is_leased: bool) -> None:
+        """Say whether a lease has the row. Its holder wants whole infos, even if nobody else does."""
+        if is_leased:
+            self._leased.add(row)
+        elif row in self._leased:
+            self._leased.remove(row)
+            if not self._sends_for_all:
+                self.holding.discard(row)
+        self.sends_whole_infos = self._sends_for_all or bool(self._leased)
+
     def whole_info(self, row: int, info: dict[str, Any]) -> None:
         """Send an info dict if whole infos are wanted, but nothing while it stays empty."""
-        if info and self.sends_whole_infos:
+        if info and (self._sends_for_all or row in self._leased):
             if numbers := pack_numbers(info):
                 self.writes.append((WHOLE_INFO, self._envs[row], numbers))
             else:
@@ -59,7 +71,7 @@ class Outbox:
 
     def resend_info(self, row: int) -> None:
         """Send the row's next info even if it is empty, because what the parent holds is not known."""
-        if self.sends_whole_infos:
+        if self._sends_for_all or row in self._leased:
             self.holding.add(row)
             self._holding_final.add(row)
 
@@ -72,7 +84,7 @@ class Outbox:
 
     def last_observation(self, row: int, observation: object) -> None:
         """Send the faces an episode's last observation as the object that it is. None is a lost one."""
-        if self.sends_whole_infos:
+        if self._sends_for_all:
             self.put(LAST_OBSERVATION, row, observation, ("observation",))
 
     def note_info_keys(self, info: dict[str, Any]) -> None:

@@ -20,11 +20,12 @@ from envpool_svc.protocol import (
     RECORD_LENGTH,
     RESET_SECONDS,
     REWARD,
+    STEP_COUNT,
     STEP_SECONDS,
     Layout,
     Table,
 )
-from envpool_svc.protocol.messages import Described, NoOptions, pack
+from envpool_svc.protocol.messages import Described, LoanOptions, NoOptions, pack
 from envpool_svc.protocol.segment import CLOSE, ENV, FACTORY, IMPORT, PHASE, RESET, SINCE, STEP
 from envpool_svc.runner import records
 from envpool_svc.runner.awaiting import awaited
@@ -56,6 +57,7 @@ class SingleEnvs:
         self._infos: list[dict[str, Any] | None] = [None] * len(indices)
         self._final_infos: list[dict[str, Any] | None] = [None] * len(indices)
         self._last_observations: dict[int, object] = {}  # Each is kept from a last step until `end_episode`.
+        self._max_steps: dict[int, int] = {}  # For the rows whose episodes the parent may cut.
         self._given: list[Sequence[Any]] = []  # Holds the actions from `give_actions` until the step.
 
     def build(self, rows: Sequence[int]) -> None:
@@ -100,6 +102,9 @@ class SingleEnvs:
     ) -> Iterator[int]:
         self.give_actions(None)  # An interrupt may have come between the actions and their step.
         for row, seed, own in zip(rows, seeds, options, strict=True):
+            if self._max_steps:
+                self._keep_cut_info(row)
+            own = self._take_terms(row, own)
             self._outbox.resend_info(row)
             self._faults.turns.seed(row, seed)
             try:
@@ -219,9 +224,11 @@ class SingleEnvs:
         self._reset_seconds[row] += perf_counter() - start
 
     def info(self, row: int, final: bool) -> dict[str, Any]:
+        self._keep_cut_info(row)
         return (self._final_infos if final else self._infos)[row] or {}
 
     def set_info(self, row: int, final: bool, info: dict[str, Any]) -> None:
+        self._take_terms(row, None)  # Loading a state ends a loan, as a reset does.
         (self._final_infos if final else self._infos)[row] = info
 
     def close(self, rows: Sequence[int]) -> None:
@@ -230,6 +237,21 @@ class SingleEnvs:
             with self._faults.attempt(row, CLOSE):
                 if env is not None:
                     awaited(env.close())
+
+    def _take_terms(self, row: int, options: Any) -> Any:
+        """Apply what a loan asks for along with a reset, or end that. Return the env's own options."""
+        is_lent = type(options) is LoanOptions
+        self._outbox.set_leased(row, is_lent and options.whole_infos)
+        self._max_steps.pop(row, None)
+        if is_lent and options.max_steps:
+            self._max_steps[row] = options.max_steps
+        return options.options if is_lent else options
+
+    def _keep_cut_info(self, row: int) -> None:
+        """If the parent has cut the row's episode, make its last info the final one."""
+        if self._table[STEP_COUNT][row, 0] == self._max_steps.get(row):
+            self._final_infos[row] = _snapshot(self._infos[row] or {})
+            del self._max_steps[row]
 
     def _store_reward(self, row: int, reward: Any) -> float:
         """Store a reward that is not one plain number, and return its sum."""

@@ -1,0 +1,570 @@
+"""Lends single envs to coroutines and threads, in NumPy alone."""
+
+from __future__ import annotations
+
+import asyncio
+import concurrent.futures
+import contextlib
+import os
+import select
+import threading
+from collections import deque
+from collections.abc import Mapping
+from dataclasses import dataclass
+from time import monotonic
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from envpool_svc.common import remedies, require_count, unpickle
+from envpool_svc.engine import UNSET, Engine, Loan, Work, again
+from envpool_svc.engine.inputs import as_numpy, bad_input, packed, packed_options, split_actions
+from envpool_svc.engine.relays import pipe
+from envpool_svc.errors import EnvError, EnvPoolError, PoolStateError, PoolTimeoutError
+from envpool_svc.protocol import RESTARTED, REWARD, TERMINATED, TRUNCATED, WHOLE_INFO, Key, Table, infos
+from envpool_svc.protocol import name as key_name
+from envpool_svc.protocol.messages import Abandon, Call, Objects, Reset, pack
+from envpool_svc.runner import remote
+from envpool_svc.runner.awaiting import ALARM_REFUSED, refused_alarms
+from envpool_svc.specs import Composite, NonTensor, Spec
+from envpool_svc.specs.internal import children, is_tuple
+
+_CHECK_SECONDS = 0.05  # The longest sleep while anything can time out.
+_JOIN_SECONDS = 1.0
+_UNSET = "each holder of a lease must reset its env before it steps"
+_FINISHED = "the episode has ended"
+_FAILED = "its last step or reset has failed"
+_ENDED = "This lease has ended. Use its env only inside its `with`."
+_RESET_AGAIN = "Reset this env to go on. Other leases are not affected."
+_REBUILT = "This env was rebuilt, and its episode is lost. Reset it to go on."
+
+_Future = asyncio.Future[Any] | concurrent.futures.Future[Any]
+ResetResult = tuple[Any, dict[str, Any]]
+StepResult = tuple[Any, Any, bool, bool, dict[str, Any]]
+
+
+class Lease:
+    """Waits for a free env in `async with` or in a plain `with`, and gives it back however the block ends."""
+
+    def __init__(self, lender: Lender, pool: object, timeout: float | None) -> None:
+        self._lender, self._timeout = lender, timeout
+        self._pool = pool  # The pool must live for as long as the lease does.
+        self._holder: _Holder | None = None
+
+    async def __aenter__(self) -> LeasedEnv:
+        holder = self._begin()
+        try:
+            await holder.ask(_Turn(self._timeout))
+        except BaseException:
+            self.__exit__()
+            raise
+        return LeasedEnv(holder)
+
+    async def __aexit__(self, *exception: object) -> None:
+        # Nothing is awaited here, so a second cancellation cannot keep the env from going back.
+        self.__exit__()
+
+    def __enter__(self) -> BlockingLeasedEnv:
+        holder = self._begin()
+        try:
+            holder.ask_and_wait(_Turn(self._timeout))
+        except BaseException:
+            self.__exit__()
+            raise
+        return BlockingLeasedEnv(holder)
+
+    def __exit__(self, *exception: object) -> None:
+        if self._holder:
+            self._lender.give_back(self._holder)
+        self._holder = None
+
+    def _begin(self) -> _Holder:
+        if self._holder:
+            raise PoolStateError("This lease is in use. Call lease() once for each `with`.")
+        self._holder = _Holder(self._lender)
+        return self._holder
+
+
+class LeasedEnv:
+    """One env with Gymnasium's tuples. It does one thing at a time, and what it returns is the caller's.
+
+    Each method raises EnvError, SpecError or WorkerDiedError if the env fails, or was lost to a restart.
+
+    Attributes:
+        env_index: the env's index in the pool.
+    """
+
+    def __init__(self, holder: _Holder) -> None:
+        self.env_index, self._holder = holder.env, holder
+
+    async def reset(
+        self, *, seed: int | None = None, options: Mapping[str, Any] | None = None
+    ) -> ResetResult:
+        """Begin an episode, with Gymnasium's `seed` and `options`, and return `observation, info`."""
+        return await self._holder.ask(self._holder.reset_request(seed, options))
+
+    async def step(self, action: Any) -> StepResult:
+        """Take one `action`, and return `observation, reward, terminated, truncated, info`.
+
+        Raises:
+            PoolStateError: no episode is under way.
+            SpecError: the action does not fit the env's space. Nothing was sent.
+        """
+        return await self._holder.ask(self._holder.step_request(action))
+
+    async def call(self, name: str, /, *args: Any, **kwargs: Any) -> Any:
+        """Call the env's method `name`, through any wrappers. An attribute that is no method is returned."""
+        request = self._holder.call_request(name, args, kwargs)
+        return _call_result(request, await self._holder.ask(request))
+
+    def __repr__(self) -> str:
+        return f"LeasedEnv(env_index={self.env_index})"
+
+
+class BlockingLeasedEnv:
+    """What a plain `with` gives: a LeasedEnv whose methods wait for their results. Any thread may use it."""
+
+    def __init__(self, holder: _Holder) -> None:
+        self.env_index, self._holder = holder.env, holder
+
+    def reset(self, *, seed: int | None = None, options: Mapping[str, Any] | None = None) -> ResetResult:
+        """Begin an episode, with Gymnasium's `seed` and `options`, and return `observation, info`."""
+        return self._holder.ask_and_wait(self._holder.reset_request(seed, options))
+
+    def step(self, action: Any) -> StepResult:
+        """Take one `action`, and return `observation, reward, terminated, truncated, info`."""
+        return self._holder.ask_and_wait(self._holder.step_request(action))
+
+    def call(self, name: str, /, *args: Any, **kwargs: Any) -> Any:
+        """Call the env's method `name`, through any wrappers. An attribute that is no method is returned."""
+        request = self._holder.call_request(name, args, kwargs)
+        return _call_result(request, self._holder.ask_and_wait(request))
+
+    def __repr__(self) -> str:
+        return f"BlockingLeasedEnv(env_index={self.env_index})"
+
+
+class _Turn(NamedTuple):
+    """The request for a free env."""
+
+    timeout: float | None
+
+
+class _Step(NamedTuple):
+    actions: list[np.ndarray]
+    objects: dict[int, Objects]
+
+
+class _Command(NamedTuple):
+    holder: _Holder
+    request: _Turn | _Step | Reset | Call
+    future: _Future
+    is_abandoned: bool = False
+    is_retry: bool = False
+
+
+@dataclass(slots=True, eq=False)
+class _Holder:
+    """One lease, from its wait for an env until it has given that back. The methods run in the caller.
+
+    Attributes:
+        future: that of the latest command.
+        lost: why the env that the holder has used is gone. It stays set until the next reset.
+        knows_loss: whether that error has been raised.
+    """
+
+    lender: Lender
+    env: int = -1
+    loan: Loan | None = None
+    future: _Future | None = None
+    why_no_step: str = _UNSET
+    lost: EnvPoolError | None = None
+    knows_loss: bool = False
+    has_reset: bool = False
+    has_called: bool = False
+    is_over: bool = False
+
+    def ask(self, request: _Turn | _Step | Reset | Call) -> asyncio.Future[Any]:
+        future = asyncio.get_running_loop().create_future()
+        self.lender.post(_Command(self, request, future))
+        return future
+
+    def ask_and_wait(self, request: _Turn | _Step | Reset | Call) -> Any:
+        try:
+            threading.Condition(self.lender.engine.lock).notify()
+        except RuntimeError:
+            pass  # This thread does not hold the lock, which the lender needs.
+        else:
+            raise PoolStateError("A lease would wait for ever inside another call of its pool.")
+        future: concurrent.futures.Future[Any] = concurrent.futures.Future()
+        try:
+            self.lender.post(_Command(self, request, future))
+            return future.result()
+        finally:
+            future.cancel()  # After Ctrl-C, nobody waits for it any more.
+
+    def reset_request(self, seed: int | None, options: Any) -> Reset:
+        seed = None if seed is None else require_count("seed", seed, least=0)
+        return Reset([self.env], [seed], [packed_options("options", options, whole_infos=True)], None)
+
+    def step_request(self, action: Any) -> _Step:
+        engine, actions = self.lender.engine, []
+        root, spec = engine.layout.action_root, engine.layout.description.action
+        parts = split_actions(root, spec, [action]) if isinstance(spec, Composite) else {root: [action]}
+        for check in engine.checks:
+            if (batch := parts.get(check.field.key)) is None:
+                raise bad_input(key_name(check.field.key), "a value", "no such key")
+            actions.append(check(as_numpy(batch) if check.field.shared else batch, [self.env]))
+        return _Step(actions, engine.pack_objects(np.array([self.env], np.intp), actions))
+
+    def call_request(self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call:
+        label = f"call({name!r})"
+        arguments = packed(f"An argument of {label}", (name, args, kwargs))
+        return Call([self.env], pack(remote.call), [arguments], label)
+
+
+class Lender:
+    """Does all of the leases' work with the engine on a thread, so that `post` and `give_back` never block.
+
+    The thread holds the engine's lock only to send and to collect, and sleeps while nothing is in flight.
+    """
+
+    def __init__(self, engine: Engine) -> None:
+        self.engine = engine
+        # This guards the six below. Garbage collection can end a lease on any thread, so it is re-entrant.
+        self._mutex = threading.RLock()
+        self._inbox: list[_Command] = []
+        self._waiters: dict[_Holder, _Command] = {}
+        self._deadlines: dict[_Holder, float] = {}
+        self._returned: list[_Holder] = []
+        self._is_woken = False
+        self._thread: threading.Thread | None = None
+        self._free = deque(engine.all_envs)
+        self._unsent: list[_Command] = []
+        self._in_flight: dict[int, _Command] = {}
+        self._outcomes: list[tuple[_Command, Any]] = []
+        self._has_begun = False
+
+    def post(self, command: _Command) -> None:
+        """Take a holder's command. Its future gets the result or the error."""
+        holder, request = command.holder, command.request
+        if holder.is_over:
+            raise PoolStateError(_ENDED, [holder.env])
+        self._require_usable()  # In a forked child the mutex may be held for ever.
+        with self._mutex:
+            self._require_usable()
+            if holder.future and not holder.future.done():
+                text = f"env {holder.env}: a leased env does one thing at a time. Wait for its last call."
+                raise PoolStateError(text, [holder.env])
+            holder.future = command.future
+            if not isinstance(request, _Turn):
+                self._inbox.append(command)
+            else:
+                self._waiters[holder] = command
+                if request.timeout is not None:
+                    self._deadlines[holder] = monotonic() + request.timeout
+            if self._thread is None:
+                self._woken, self._waker = pipe()
+                self._thread = threading.Thread(target=self._serve, name="envpool-leases", daemon=True)
+                self.engine.on_close.append(self._on_close)
+                self._thread.start()
+            self._wake()
+
+    def give_back(self, holder: _Holder) -> None:
+        """End a lease, or its wait. The env goes to the next waiter once it has nothing in flight."""
+        with self._mutex:
+            self._stop_waiting(holder)
+            holder.is_over, loan, holder.loan = True, holder.loan, None
+            if loan:
+                loan.is_exclusive = False
+                self._returned.append(holder)
+                self._wake()
+
+    def _stop_waiting(self, holder: _Holder) -> _Command | None:
+        self._deadlines.pop(holder, None)
+        return self._waiters.pop(holder, None)
+
+    def _require_usable(self) -> None:
+        if error := self.engine.unusable:
+            raise again(error)
+
+    def _wake(self) -> None:
+        with self._mutex:
+            if not self._is_woken:
+                self._is_woken = True
+                self._waker.write(b"x")
+
+    def _on_close(self) -> None:
+        self._wake()
+        if self._thread and self._thread is not threading.current_thread():
+            self._thread.join(_JOIN_SECONDS)
+
+    def _serve(self) -> None:
+        engine, woken = self.engine, self._woken.fileno()
+        sleep = select.poll()
+        sleep.register(woken, select.POLLIN)
+        # With num_workers=0, the envs step on this thread.
+        runs_envs = engine.pid(0) == os.getpid()
+        with refused_alarms() if runs_envs else contextlib.nullcontext([]) as self._refused_alarms:
+            while not engine.unusable:
+                try:
+                    if self._in_flight or (self._waiters and self._free):
+                        engine.idle(_CHECK_SECONDS, woken)
+                    else:
+                        sleep.poll(_CHECK_SECONDS * 1000 if self._deadlines else None)
+                    self._advance()
+                except BaseException as error:
+                    self._fail_all(error)
+                self._deliver()
+        with self._mutex:
+            self._read_inbox()
+            self._is_woken = True  # From now on nobody writes to the pipe.
+            self._woken.close()
+            self._waker.close()
+        self._fail_all(engine.unusable)
+        self._deliver()
+
+    def _advance(self) -> None:
+        now = monotonic()
+        self._read_inbox()
+        # A waiter's timeout holds even while another thread has the lock for a long call.
+        if self.engine.lock.acquire(timeout=_CHECK_SECONDS):
+            try:
+                self._take_back()
+                self._collect()
+                self._lend()
+                self._send()
+            finally:
+                self.engine.lock.release()
+        else:
+            self._wake()
+        with self._mutex:
+            for holder, deadline in list(self._deadlines.items()):
+                if deadline <= now and (command := self._stop_waiting(holder)):
+                    text = f"None of the {self.engine.num_envs} envs became free in {command.request[0]:g} s."
+                    self._outcomes.append((command, PoolTimeoutError(text)))
+
+    def _read_inbox(self) -> None:
+        with self._mutex:
+            inbox, self._inbox = self._inbox, []
+            if self._is_woken:
+                os.read(self._woken.fileno(), 1)
+                self._is_woken = False
+        self._unsent += inbox
+
+    def _take_back(self) -> None:
+        """Free the envs of the leases that have ended. Whoever gets an env next discards its last result."""
+        while self._returned:
+            holder = self._returned.pop(0)
+            self._free.append(holder.env)
+            if command := self._in_flight.pop(holder.env, None):
+                self._outcomes.append((command, PoolStateError(_ENDED, [holder.env])))
+                self._abandon(holder)
+
+    def _abandon(self, holder: _Holder) -> None:
+        """Cancel the `async` call that the holder's env is making, unless the pool has taken the env back."""
+        engine, loan = self.engine, self.engine.supervisor.loans.get(holder.env)
+        if engine.is_concurrent and loan and loan.holder is holder:
+            requests = {engine.supervisor.worker_of[holder.env]: Abandon([holder.env])}
+            engine.begin()
+            engine.submit(Work(np.array([holder.env]), mode=None, requests=requests))
+            engine.end()
+
+    def _collect(self) -> None:
+        if not self._has_begun:
+            # The restart of a worker must not reset the envs that only leases will ever use.
+            self.engine.lend(self.engine.envs_in(UNSET).tolist(), None, exclusive=False)
+            self._has_begun = True
+        # The pool may already have sent work of its own to an env that has just been given back.
+        held = [env for env, command in self._in_flight.items() if command.holder.loan]
+        for env in self.engine.collect_lent(held, wait=False).tolist():
+            command = self._in_flight.pop(env)
+            if (loan := command.holder.loan) is None:
+                self._outcomes.append((command, PoolStateError(_ENDED, [env])))
+            elif command.is_abandoned:
+                command.holder.why_no_step = _FAILED
+            elif self._may_retry(command, loan):
+                self._unsent.append(command._replace(is_retry=True))
+            else:
+                self._outcomes.append((command, self._outcome(command, loan)))
+        if self._outcomes:
+            try:
+                self.engine.warnings.deliver()
+            except Warning as warning:
+                self._outcomes[0] = self._outcomes[0][0], warning
+
+    def _may_retry(self, command: _Command, loan: Loan) -> bool:
+        """Whether a command is a reset that another's fault has cut short, so that nothing is lost yet."""
+        if type(command.request) is not Reset or command.is_retry or command.holder.has_called:
+            return False
+        return loan.holder is command.holder and not loan.is_to_blame and self._is_lost(command.holder, loan)
+
+    def _is_lost(self, holder: _Holder, loan: Loan) -> bool:
+        # A restart may also have come just after the result, which then still holds.
+        return bool(loan.lost and (loan.holder is not holder or self.engine.table[RESTARTED][holder.env, 0]))
+
+    def _outcome(self, command: _Command, loan: Loan) -> Any:
+        """Return the result of a command that is over, or its error."""
+        holder, env, table, layout = command.holder, command.holder.env, self.engine.table, self.engine.layout
+        is_call = type(command.request) is Call
+        if loan.error:
+            holder.why_no_step = holder.why_no_step if is_call else _FAILED
+            return remedies.advised(loan.error, remedies.STILL_USABLE if is_call else _RESET_AGAIN)
+        if is_call and loan.answer is not None:
+            return loan.answer
+        if is_call or self._is_lost(holder, loan):
+            holder.lost, loan.lost = loan.lost, None
+            return _loss_error(holder)
+        observation = _read(table, layout.observation_root, layout.description.observation, env)
+        info = infos.unpack(table[WHOLE_INFO][env])
+        if type(command.request) is Reset:
+            holder.why_no_step, holder.lost, holder.has_reset = "", None, True
+            return observation, info
+        reward = table[REWARD].item(env) if table[REWARD].shape[1] == 1 else table[REWARD][env].copy()
+        terminated, truncated = table[TERMINATED].item(env), table[TRUNCATED].item(env)
+        holder.why_no_step = _FINISHED if terminated or truncated else ""
+        return observation, reward, terminated, truncated, info
+
+    def _lend(self) -> None:
+        """Give free envs to the waiters, in order."""
+        if not (self._waiters and self._free):
+            return
+        kept, stepping = self.engine.kept_from_loans()
+        if len(kept) == self.engine.num_envs:
+            raise PoolStateError(f"lease() would wait for ever. For every env, {remedies.IS_IN_FLIGHT}", kept)
+        for _ in range(len(self._free)):
+            with self._mutex:
+                if (holder := next(iter(self._waiters), None)) is None:
+                    return
+                if (env := self._free[0]) in kept or env in stepping:
+                    self._free.rotate(-1)
+                    continue
+                holder.loan = self.engine.lend([env], holder, exclusive=True)[0]
+                holder.env = self._free.popleft()
+                self.engine.drop_result(env)
+                if command := self._stop_waiting(holder):
+                    self._outcomes.append((command, None))
+                else:
+                    self.give_back(holder)  # Garbage collection has ended the lease just now.
+
+    def _send(self) -> None:
+        engine, steps, others = self.engine, dict[int, _Step](), list[Reset | Call]()
+        unsent, self._unsent = self._unsent, []
+        for command in unsent:
+            holder, request, env = command.holder, command.request, command.holder.env
+            if command.future.cancelled():
+                continue
+            if (loan := holder.loan) is None:
+                self._outcomes.append((command, PoolStateError(_ENDED, [env])))
+            elif env in self._in_flight:
+                # The holder has cancelled its wait for that work. A step needs it done, and a reset does not.
+                if type(request) is Reset and not self._in_flight[env].is_abandoned:
+                    self._in_flight[env] = self._in_flight[env]._replace(is_abandoned=True)
+                    self._abandon(holder)
+                self._unsent.append(command)
+            elif error := _refusal(holder, loan, request):
+                self._outcomes.append((command, error))
+            else:
+                self._in_flight[env], loan.holder = command, holder
+                if isinstance(request, _Step):
+                    steps[env] = request
+                elif isinstance(request, Call):
+                    holder.has_called = True
+                    others.append(request)
+                elif isinstance(request, Reset):
+                    holder.why_no_step = _FAILED  # Until the reset has succeeded.
+                    # Otherwise an unseeded episode would follow from the seed of an earlier holder.
+                    seeds = request.seeds if holder.has_reset else engine.seeds.fill([env], request.seeds)
+                    if seeds != request.seeds:
+                        engine.seeds.keep([env], seeds, temporary=False)
+                    others.append(request._replace(seeds=seeds))
+        if others:
+            engine.request_lent(others)
+        if steps:
+            objects: dict[int, Objects] = {}
+            for step in steps.values():
+                for worker, own in step.objects.items():
+                    objects.setdefault(worker, Objects([])).writes.extend(own.writes)
+            columns = zip(*(step.actions for step in steps.values()), strict=True)
+            engine.step_lent(np.array(list(steps), np.intp), list(map(np.concatenate, columns)), objects)
+        if self._refused_alarms:
+            self._refused_alarms.clear()
+            for env in (*steps, *(request.envs[0] for request in others)):
+                engine.supervisor.loans[env].error = EnvError(ALARM_REFUSED, [env])
+
+    def _fail_all(self, error: BaseException | None) -> None:
+        """Answer the waiters with `error`. If the pool is past use, answer everyone else with it too."""
+        with self._mutex:
+            failed, self._waiters, self._deadlines = list(self._waiters.values()), {}, {}
+        if self.engine.unusable or not isinstance(error, PoolStateError):
+            failed += [*self._unsent, *self._in_flight.values()]
+            self._unsent, self._in_flight = [], {}
+        for command in failed:
+            command.holder.why_no_step = _FAILED
+            self._outcomes.append((command, again(error) if isinstance(error, EnvPoolError) else error))
+
+    def _deliver(self) -> None:
+        by_loop: dict[asyncio.AbstractEventLoop, list[tuple[_Command, Any]]] = {}
+        for outcome in self._outcomes:
+            if isinstance(future := outcome[0].future, asyncio.Future):
+                by_loop.setdefault(future.get_loop(), []).append(outcome)
+            else:
+                _resolve([outcome])
+        self._outcomes = []
+        for loop, outcomes in by_loop.items():
+            with contextlib.suppress(RuntimeError):
+                loop.call_soon_threadsafe(_resolve, outcomes)
+            if loop.is_closed():
+                # Its coroutines will never run again.
+                for command, _ in outcomes:
+                    self.give_back(command.holder)
+
+
+def _refusal(holder: _Holder, loan: Loan, request: object) -> EnvPoolError | None:
+    """Return the error for a request that must not be sent, because no answer to it could be right."""
+    if loan.lost and (holder.has_reset or holder.has_called):
+        holder.lost, holder.knows_loss = loan.lost, False
+    loan.lost = None
+    # A reset loses nothing to a restart, unless calls have set the old env up.
+    must_hear = not holder.knows_loss and (type(request) is not Reset or holder.has_called)
+    if holder.lost and (must_hear or type(request) is Call):
+        return _loss_error(holder)
+    if type(request) is _Step and holder.why_no_step:
+        return PoolStateError(f"env {holder.env}: {holder.why_no_step}. Reset the env first.", [holder.env])
+    return None
+
+
+def _loss_error(holder: _Holder) -> EnvPoolError:
+    """Return the error that tells a holder that its episode is gone."""
+    assert holder.lost
+    error, holder.knows_loss, holder.why_no_step = again(holder.lost), True, _FAILED
+    return error if isinstance(error, PoolStateError) else remedies.advised(error, _REBUILT)
+
+
+def _resolve(outcomes: list[tuple[_Command, Any]]) -> None:
+    for command, outcome in outcomes:
+        # The caller may have cancelled its wait.
+        with contextlib.suppress(asyncio.InvalidStateError, concurrent.futures.InvalidStateError):
+            if isinstance(outcome, BaseException):
+                command.future.set_exception(outcome)
+            else:
+                command.future.set_result(outcome)
+
+
+def _call_result(request: Call, answer: bytes) -> Any:
+    try:
+        return unpickle(answer)
+    except Exception as error:
+        text = f"The result of {request.label} cannot be unpickled here: {error!r}"
+        raise EnvError(text, request.envs) from error
+
+
+def _read(table: Table, key: Key, spec: Spec, env: int) -> Any:
+    """Return one env's value under `key`, in the env's own containers."""
+    if isinstance(spec, NonTensor):
+        # It needs no copy, since the pool hands out nothing of a lent env before it has reset it.
+        return table[key][env]
+    if not isinstance(spec, Composite):
+        return table[key][env].copy()
+    parts = {native: _read(table, (*key, name), child, env) for name, native, child in children(spec)}
+    return tuple(parts.values()) if is_tuple(spec) else parts
