@@ -20,6 +20,7 @@ COMMANDS = {
     "schema": "show the fixed key schema",
     "check": "list every way in which the env breaks its specs",
     "tune": "find the fastest pool settings for this env on this machine",
+    "serve": "lend envs to clients in other processes, over the protocol of OpenEnv",
 }
 
 
@@ -29,11 +30,11 @@ def parse(argv: Sequence[str]) -> argparse.Namespace:
     leading = next((word for word in words if word != "--json"), None)
     command = words.pop(words.index(leading)) if leading in COMMANDS else "run"
     others = "\n".join(f"  envpool-run {name + ' ENV':<12} {purpose}" for name, purpose in COMMANDS.items())
+    purpose = COMMANDS.get(command, "step many envs in parallel, and sum up the run")
     parser = argparse.ArgumentParser(
         prog="envpool-run" if command == "run" else f"envpool-run {command}",
         usage="%(prog)s ENV [options]",
-        description=COMMANDS.get(command, "step many envs in parallel, and sum up the run").capitalize()
-        + ".",
+        description=f"{purpose[0].upper()}{purpose[1:]}.",
         epilog=f"other commands, each with its own --help:\n{others}" if command == "run" else None,
         formatter_class=argparse.RawDescriptionHelpFormatter,
         allow_abbrev=False,
@@ -46,7 +47,7 @@ def parse(argv: Sequence[str]) -> argparse.Namespace:
     add("--batched", action="store_true", help="ENV makes a whole batch of envs, given num_envs")
     add("--json", action="store_true", help="print one JSON object, and nothing else, on standard output")
     _seconds(parser, "--start-timeout", 120.0, "the longest that building an env may take")
-    {"run": _run, "schema": _schema, "check": _check, "tune": _tune}[command](parser)
+    {"run": _run, "schema": _schema, "check": _check, "tune": _tune, "serve": _serve}[command](parser)
     return parser.parse_args(words)
 
 
@@ -59,23 +60,11 @@ def _run(parser: argparse.ArgumentParser) -> None:
     )
     _count(group, "--max-restarts", 0, "rebuild a failed worker or env up to N times", least=0)
     _seconds(group, "--step-timeout", None, "the longest that one step or reset may take")
-    group.add_argument(
-        "--record-crashes",
-        default=False,
-        metavar="DIR",
-        help="write a program that replays each crash to DIR",
-    )
     group.add_argument("--device", default="cpu", metavar="D", help="where batches go: cpu, cuda or cuda:N")
     group.add_argument(
         "--sync-timing", action="store_true", help="charge GPU work to the phase that queued it"
     )
-    group.add_argument("--cluster", choices=["ray"], help="run the workers on the cluster at RAY_ADDRESS")
-    group.add_argument(
-        "--cluster-resources",
-        type=functools.partial(_json_object, sample='{"CPU": 0.5, "GPU": 0.25}'),
-        metavar="JSON",
-        help="the Ray resources of each worker (default: one CPU)",
-    )
+    _crashes_and_cluster(group)
 
     group = parser.add_argument_group("the run")
     _count(group, "--steps", 100_000, "env steps over the whole pool")
@@ -113,6 +102,40 @@ def _tune(parser: argparse.ArgumentParser) -> None:
     _count(parser, "--max-workers", None, "the most workers to try (default: 64, or one per CPU)", least=0)
     _policy(parser, "takes an input batch and gives actions")
     _seconds(parser, "--step-timeout", 60.0, "the longest that one step or reset may take")
+
+
+def _serve(parser: argparse.ArgumentParser) -> None:
+    group = parser.add_argument_group("the pool")
+    _count(group, "--num-workers", None, "processes (default: one per env, up to 64)", least=0)
+    _count(group, "--num-envs", None, "envs, each for one client at a time (default: one per worker, or 8)")
+    group.add_argument("--concurrent", action="store_true", help="the envs of a worker wait side by side")
+    _count(group, "--max-restarts", None, "the most restarts of each worker (default: no limit)", least=0)
+    _seconds(group, "--step-timeout", 600.0, "the longest that one step or reset may take")
+    _crashes_and_cluster(group)
+
+    group = parser.add_argument_group("the server")
+    group.add_argument("--host", default="127.0.0.1", help="any but 127.0.0.1 needs ENVPOOL_TOKEN")
+    _count(group, "--port", None, "0 takes a free port (default: 8000)", least=0)
+    parser.set_defaults(port=8000)
+    _count(group, "--max-waiting", 4096, "the most clients that may wait for an env", least=0)
+    _seconds(group, "--wait-timeout", 45.0, "tell a client that waits this long that the server is full")
+    _seconds(group, "--idle-timeout", 1800.0, "end a connection that is silent for this long")
+
+
+def _crashes_and_cluster(group: Any) -> None:
+    group.add_argument(
+        "--record-crashes",
+        default=False,
+        metavar="DIR",
+        help="write a program that replays each crash to DIR",
+    )
+    group.add_argument("--cluster", choices=["ray"], help="run the workers on the cluster at RAY_ADDRESS")
+    group.add_argument(
+        "--cluster-resources",
+        type=functools.partial(_json_object, sample='{"CPU": 0.5, "GPU": 0.25}'),
+        metavar="JSON",
+        help="the Ray resources of each worker (default: one CPU)",
+    )
 
 
 def _layout(group: Any) -> None:
