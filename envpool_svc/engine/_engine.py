@@ -127,9 +127,9 @@ class Engine:
         self.checks = [ActionCheck(field, layout, self.descriptions, full) for field in layout.actions]
         self.table = self._states.table = supervisor.attach(layout, full)
         self.random = (
-            BatchActions(layout, self.descriptions, shares)
+            BatchActions(layout, self.table, self.descriptions, shares)
             if options.batched
-            else RandomActions(layout, self.descriptions)
+            else RandomActions(layout, self.table, self.descriptions)
         )
         self._action_keys = list(enumerate(field.key for field in layout.actions))
         self._has_object_actions = not all(field.shared for field in layout.actions)

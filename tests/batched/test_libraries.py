@@ -72,8 +72,8 @@ def test_the_cpp_envpool():
     env = make(6, 0)
     assert_rows_are_those_of(batch, env, env.reset()[0])
     assert torch.equal(batch["info", "elapsed_step"].long(), batch["step_count"][..., 0])
-    with pytest.warns(UserWarning, match="same seed.*env_index"):
-        AsyncEnvPool(make, 2, num_envs=6, batched=True, env_kwargs={"seed": 1}).close()
+    with pytest.raises(ValueError, match="same seed.*env_index"):
+        AsyncEnvPool(make, 2, num_envs=6, batched=True, env_kwargs={"seed": 1})
     with pytest.raises(EnvError, match="Pass batched=True"):
         AsyncEnvPool(lambda: make(2, 0), 0)
     with pytest.raises(EnvError, match="env_type='gymnasium'"):

@@ -8,7 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from envpool_svc.protocol import Layout
+from envpool_svc.envs.masks import action_masks
+from envpool_svc.protocol import Layout, Table
 from envpool_svc.specs.internal import Description, leaves
 
 _BLOCK_BYTES = 4096
@@ -18,12 +19,21 @@ _STREAM = (0xAC7,)
 
 
 class RandomActions:
-    """Draws each env's actions a block ahead, within its own bounds, so that a batch is one look-up."""
+    """Draws each env's actions a block ahead, within its own bounds, so that a batch is one look-up.
 
-    def __init__(self, layout: Layout, descriptions: Sequence[Description]) -> None:
+    Attributes:
+        has_masks: whether `draw` reads action masks from the table. It must then be called for each step
+            in turn, once the rows are current.
+    """
+
+    def __init__(self, layout: Layout, table: Table, descriptions: Sequence[Description]) -> None:
         self._descriptions = descriptions
         self._fields = fields = layout.actions
         self._paths = [path for path, _ in leaves(layout.description.action)]
+        self._table, self._roots = table, {"observation": layout.observation_root, "info": ("info",)}
+        self._masks = action_masks(layout.description, layout.info_spec)
+        self.has_masks = bool(self._masks)
+        self._owners = np.arange(len(descriptions))  # The env whose generator each env draws from.
         size = sum(field.row_bytes if field.shared else _BLOCK_BYTES for field in fields)
         self._ahead = min(max(_BLOCK_BYTES // max(size, 1), 1), _MAX_AHEAD)
         self._blocks: list[np.ndarray] = []
@@ -41,6 +51,17 @@ class RandomActions:
 
     def draw(self, rows: np.ndarray) -> list[np.ndarray]:
         """Return the next action of each of `rows`, as one array for each action key."""
+        actions = self._draw_freely(rows)
+        for mask in self._masks:
+            column = self._table[(*self._roots[mask.role], *mask.path)]
+            own = actions[self._paths.index(mask.action_path)]
+            mask.apply(own, column[rows], lambda some: self._uniform(rows[some]))
+        return actions
+
+    def _uniform(self, rows: np.ndarray) -> np.ndarray:
+        return np.array([self._generator(env).random() for env in self._owners[rows].tolist()])
+
+    def _draw_freely(self, rows: np.ndarray) -> list[np.ndarray]:
         if not self._blocks:
             self._allocate()
         cursors = self._cursors.take(rows)
@@ -84,13 +105,16 @@ class RandomActions:
 class BatchActions(RandomActions):
     """Draws the actions of a whole batch at once, from the stream of its first env."""
 
-    def __init__(self, layout: Layout, descriptions: Sequence[Description], shares: Sequence[range]) -> None:
-        super().__init__(layout, descriptions)
+    def __init__(
+        self, layout: Layout, table: Table, descriptions: Sequence[Description], shares: Sequence[range]
+    ) -> None:
+        super().__init__(layout, table, descriptions)
+        self._owners = np.repeat([share.start for share in shares], list(map(len, shares)))
         self._shares, self._starts = shares, [share.start for share in shares]
         self._ahead = 0  # A batch draws nothing ahead, so its saved stream is only its generator.
         self._latest = [np.empty((len(descriptions), *f.spec.shape), f.spec.dtype) for f in self._fields]
 
-    def draw(self, rows: np.ndarray) -> list[np.ndarray]:
+    def _draw_freely(self, rows: np.ndarray) -> list[np.ndarray]:
         is_asked = np.zeros(len(self._descriptions), np.bool_)
         is_asked[rows] = True
         for share in itertools.compress(self._shares, np.logical_or.reduceat(is_asked, self._starts)):
