@@ -15,8 +15,7 @@ from hypothesis import strategies as st
 
 from envpool_svc import AsyncEnvPool, WorkerDiedError
 from envpool_svc.engine.stats import _timeline
-from envpool_svc.engine.stats._meters import _by_node
-from envpool_svc.engine.stats._phases import LOCKSTEP, SEND, Phases
+from envpool_svc.engine.stats._timeline import LOCKSTEP, SEND, Phases, _by_node
 from tests.processes import run_script
 from tests.toy_envs import CountingEnv, Hooked
 
@@ -25,6 +24,11 @@ def step(pool, times, action=2, pause=0.0):
     for _ in range(times):
         time.sleep(pause)
         pool.step_and_maybe_reset(np.full(pool.num_envs, action))
+
+
+def on_an_idle_machine(stats):
+    workers = [dataclasses.replace(worker, waiting_for_cpu=0) for worker in stats.workers]
+    return dataclasses.replace(stats, workers=workers)
 
 
 @pytest.fixture(scope="module")
@@ -141,7 +145,9 @@ def test_a_slow_env_is_named(num_workers):
     ) as pool:
         pool.rollout(5)
         stats = pool.stats()
+    stats = on_an_idle_machine(stats)
     slowest = stats.slowest_envs()[0]
+    assert "slow env 1 " in str(stats) and str(stats).count("slow env") == 1
     assert (slowest.index, stats.to_dict()["env/slowest/index"]) == (1, 1)
     assert slowest.step_seconds >= 0.04
     assert "above all env 1," in stats.bottleneck
@@ -156,14 +162,14 @@ def test_slow_resets_are_named(explicit):
             if explicit:
                 pool.reset()
             (pool.step if explicit else pool.step_and_maybe_reset)([0])
-        assert pool.stats().bottleneck.startswith("The bottleneck is env resets")
+        assert on_an_idle_machine(pool.stats()).bottleneck.startswith("The bottleneck is env resets")
 
 
 @pytest.mark.parametrize(
     ("phase", "busy", "seconds", "words"),
     [
         ("transfer", 0.1, 1e-5, "transfer to the device (80%"),
-        ("gathering", 0.1, 1e-5, "dispatch and gathering (85%"),
+        ("gathering", 0.1, 1e-5, "sending actions and copying results (85%"),
         ("waiting", 0.7, 1e-2, "the envs' steps (80% of the time), at 10 ms each"),
         ("waiting", 0.1, 1e-5, "num_workers=0"),
         ("waiting", 0.1, 1e-2, "min_get"),
@@ -178,9 +184,40 @@ def test_the_sentence_follows_the_largest_share(sample, phase, busy, seconds, wo
             name: replace(own, share=0.8 if name == phase else 0.05) for name, own in sample.phases.items()
         },
         envs=[replace(env, step_seconds=seconds) for env in sample.envs],
-        workers=[replace(worker, busy=busy, resetting=0) for worker in sample.workers],
+        workers=[replace(worker, busy=busy, resetting=0, waiting_for_cpu=0) for worker in sample.workers],
     )
     assert words in stats.bottleneck
+
+
+@pytest.mark.parametrize(
+    ("policy", "envs", "calls", "is_named"),
+    [(1e-3, 2e-3, 4, True), (1e-3, 2e-3, 8, False), (1e-3, 1e-1, 4, False), (1e-2, 1e-3, 4, False)],
+)
+def test_groups_are_named_where_they_would_pay(sample, policy, envs, calls, is_named):
+    medians = {"caller": policy, "waiting": envs}
+    phases = {
+        name: dataclasses.replace(own, p50=medians.get(name, 0), count=calls)
+        for name, own in sample.phases.items()
+    }
+    stats = dataclasses.replace(sample, in_process=False, phases=phases)
+    assert ("groups=2" in stats.bottleneck) == is_named
+    assert "groups" not in dataclasses.replace(stats, in_process=True).bottleneck
+
+
+@pytest.mark.skipif(not os.path.exists("/proc/self/schedstat"), reason="needs Linux's scheduler statistics")
+def test_workers_that_share_a_core_are_short_of_cpu_and_no_env_is_blamed():
+    def work(env, result):
+        until = time.process_time() + 0.005
+        while time.process_time() < until:
+            pass
+
+    with AsyncEnvPool(lambda: Hooked(work), 4, num_envs=8) as pool:
+        for pid in pool.worker_pids:
+            os.sched_setaffinity(pid, [min(os.sched_getaffinity(0))])
+        pool.rollout(5)
+        stats = pool.stats()
+    assert "the workers were short of CPU" in stats.bottleneck and "slow env" not in str(stats)
+    assert 0 < stats.to_dict()["worker/0/waiting_for_cpu"] <= 1
 
 
 def test_many_workers_make_a_short_table_by_node(sample):
@@ -195,7 +232,7 @@ def test_many_workers_make_a_short_table_by_node(sample):
     assert len(text.splitlines()) <= 32
     assert all(part in text for part in ("worker 63 ", "worker 0 ", "58 more", "host\\x1b1"))
     assert stats.to_dict()["node/host\x1b1/memory_bytes"] == 320
-    assert "nodes" not in str(sample)
+    assert "machine" in text and "machine " not in str(sample)
 
 
 @pytest.mark.parametrize("reward", [1.0, math.nan, math.inf])

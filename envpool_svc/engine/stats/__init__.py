@@ -1,9 +1,7 @@
-"""Counts, times and traces. Nothing here is public."""
+"""Counts, times and traces."""
 
-from envpool_svc.engine.stats._figures import EnvStats, NodeStats, Phase, Spread, WorkerStats
-from envpool_svc.engine.stats._meters import warn_if_records_differ
-from envpool_svc.engine.stats._stats import Stats
-from envpool_svc.engine.stats._timeline import Timeline
+from envpool_svc.engine.stats._stats import EnvStats, NodeStats, Phase, Spread, Stats, WorkerStats
+from envpool_svc.engine.stats._timeline import Timeline, warn_if_records_differ
 
 __all__ = [
     "EnvStats",

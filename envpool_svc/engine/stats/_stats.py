@@ -1,27 +1,159 @@
-"""What `AsyncEnvPool.stats` returns."""
+"""What `AsyncEnvPool.stats` returns: the figures, their table, and the sentence on the bottleneck."""
 
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
 
-from envpool_svc.engine.stats import _text
-from envpool_svc.engine.stats._figures import Figures
+import numpy as np
+
+from envpool_svc.common import size, table
+from envpool_svc.protocol import EPISODES, LENGTH_SUM, RESET_SECONDS, RESETS, RETURN_SUM, STEP_SECONDS, STEPS
+
+# Each phase of the parent's time, with what the table calls it.
+PHASES = {
+    "caller": "policy and other code",
+    "dispatch": "sending actions",
+    "waiting": "waiting for the envs",
+    "gathering": "copying results",
+    "transfer": "copying to the device",
+}
+_TOTALS = ("steps", "seconds", "steps_per_second", "episodes", "mean_return", "mean_length", "restarts")
+_MAX_WORKERS_SHOWN = 6
+# Waking a worker and hearing back from it takes about this long, so shorter times are not worth naming.
+_QUICK_SECONDS = 200e-6
+# An env stands out if its step takes this many times as long as the median env's.
+_SLOW_RATIO = 2
+# The workers are short of CPU if they wait for one during this share of the time.
+_SHORT_OF_CPU = 0.25
+_WORTHWHILE_GAIN = 1.15
 
 
-class Stats(Figures):
-    """A pool's counts and times. `str()` is a table, and docs/timing.md explains it."""
+@dataclass(frozen=True)
+class Spread:
+    """A series of numbers. The percentiles are within 1%, and all is 0 while it is empty."""
+
+    count: int
+    total: float
+    mean: float
+    p50: float
+    p95: float
+    p99: float
+    max: float
+
+
+@dataclass(frozen=True)
+class Phase(Spread):
+    """The seconds that each call spent in one phase, and their `share` (0 to 1) of the parent's time."""
+
+    share: float
+
+
+@dataclass(frozen=True)
+class EnvStats:
+    """One env. The seconds are means, and 0 where there is nothing to average."""
+
+    index: int
+    worker: int
+    steps: int
+    step_seconds: float
+    resets: int
+    reset_seconds: float
+    episodes: int
+    mean_return: float | None
+    mean_length: float | None
+
+
+@dataclass(frozen=True)
+class WorkerStats:
+    """One worker, or with `num_workers=0` the caller's process.
+
+    Attributes:
+        busy: the share (0 to 1) of the time that it spent in its envs' steps and resets.
+        resetting: the part of `busy` that went to resets.
+        policy: the share of the time that it spent running a policy, which `busy` leaves out.
+        waiting_for_cpu: the share of the time that it was ready to run and had no CPU. It is known only
+            for workers on this machine, under Linux.
+        cpu_seconds: the CPU time of its current process, since that started or the stats were reset.
+        memory_bytes: its proportional set size, so pages that workers share count once in a sum.
+
+    Once the process has ended, `node`, `cpu_seconds` and `memory_bytes` are as last read, or None.
+    """
+
+    index: int
+    node: str | None
+    steps: int
+    busy: float
+    resetting: float
+    cpu_seconds: float | None
+    memory_bytes: int | None
+    restarts: int
+    policy: float = 0.0
+    waiting_for_cpu: float | None = None
+
+
+@dataclass(frozen=True)
+class NodeStats:
+    """The workers of one machine. `busy` is their mean, and the rest are sums."""
+
+    workers: int
+    steps: int
+    busy: float
+    cpu_seconds: float
+    memory_bytes: int
+
+
+@dataclass(frozen=True, repr=False)
+class Stats:
+    """A snapshot of a pool's counts and times. `str()` is a table that ends with the bottleneck.
+
+    Attributes:
+        steps: env steps, over the whole pool.
+        seconds: from the start of the first step to the end of the last.
+        mean_return, mean_length: of the episodes that ended, or None if none did.
+        memory_bytes: the sum over the workers.
+        phases: the parent's time, as `caller`, `dispatch`, `waiting`, `gathering` and `transfer`.
+        batch_sizes: the rows of each first-ready batch.
+        envs, workers, nodes: the figures of each env, of each worker, and of each machine by its name.
+        in_process: whether the envs step in the caller's process, and so inside `dispatch`.
+    """
+
+    steps: int
+    seconds: float
+    steps_per_second: float
+    episodes: int
+    mean_return: float | None
+    mean_length: float | None
+    restarts: int
+    memory_bytes: int
+    phases: dict[str, Phase]
+    batch_sizes: Spread
+    envs: Sequence[EnvStats]
+    workers: tuple[WorkerStats, ...]
+    nodes: dict[str, NodeStats]
+    in_process: bool
 
     @property
     def bottleneck(self) -> str:
-        """One sentence that names what takes the most time."""
-        return _text.bottleneck(self)
+        """One sentence that names what takes the most time, and what would help."""
+        if not (self.steps and self.phases["waiting"].count):
+            return "No step has been timed, so there is no bottleneck to name."
+        return f"The bottleneck is {_largest_share(self)}{_advice_on_groups(self)}."
+
+    def slowest_envs(self, count: int = 3) -> list[EnvStats]:
+        """Return the `count` envs with the longest mean step, slowest first."""
+        stepped = self._per_env("steps").nonzero()[0]
+        order = (-self._per_env("step_seconds")[stepped]).argsort(kind="stable")
+        return [self.envs[index] for index in stepped[order][:count].tolist()]
 
     def to_dict(self, *, per_env: bool = False) -> dict[str, float]:
         """Return a flat dict of finite numbers, with keys such as `steps` and `time/waiting/p95`.
 
         A value that is unknown or not finite is left out. `per_env` adds `env/INDEX/...` for every env.
         """
-        totals = {name: getattr(self, name) for name in _TOTALS}
+        flat = {name: getattr(self, name) for name in (*_TOTALS, "memory_bytes")}
         groups: dict[str, object] = {f"time/{name}": phase for name, phase in self.phases.items()}
         if self.batch_sizes.count:
             groups["batch_size"] = self.batch_sizes
@@ -31,28 +163,210 @@ class Stats(Figures):
         if per_env:
             groups |= {f"env/{env.index}": env for env in self.envs}
         for prefix, group in groups.items():
-            totals |= {f"{prefix}/{name}": value for name, value in vars(group).items() if name != "index"}
-        totals["env/step_seconds"] = _text.mean_step(self)
-        totals["env/reset_seconds"] = _text.mean_reset(self)
+            flat |= {f"{prefix}/{name}": value for name, value in vars(group).items() if name != "index"}
+        flat |= {"env/step_seconds": self._mean("step"), "env/reset_seconds": self._mean("reset")}
         for slowest in self.slowest_envs(1):
-            totals |= {"env/slowest/index": slowest.index, "env/slowest/step_seconds": slowest.step_seconds}
-        return {
-            key: value
-            for key, value in totals.items()
-            if isinstance(value, int | float) and math.isfinite(value)
-        }
+            flat |= {"env/slowest/index": slowest.index, "env/slowest/step_seconds": slowest.step_seconds}
+        numbers = {key: value for key, value in flat.items() if isinstance(value, int | float)}
+        return {key: value for key, value in numbers.items() if math.isfinite(value)}
 
     def __repr__(self) -> str:
-        return _text.report(self)
+        sections = [_totals(self), _phases(self), _workers(self), _nodes(self), self.bottleneck]
+        return "\n\n".join(filter(None, sections))
+
+    def _per_env(self, name: str) -> np.ndarray:
+        if isinstance(self.envs, EnvTable):
+            return self.envs.column(name)
+        return np.array([getattr(env, name) for env in self.envs], np.float64)
+
+    def _mean(self, call: str) -> float:
+        """Return the mean seconds of an env's "step" or "reset"."""
+        counts = self._per_env(f"{call}s")
+        return float((self._per_env(f"{call}_seconds") * counts).sum() / max(counts.sum(), 1))
 
 
-_TOTALS = (
-    "steps",
-    "seconds",
-    "steps_per_second",
-    "episodes",
-    "mean_return",
-    "mean_length",
-    "restarts",
-    "memory_bytes",
-)
+class EnvTable(Sequence[EnvStats]):
+    """Makes an env's stats from its row of `totals` when they are asked for: a batched pool has very many."""
+
+    def __init__(self, totals: np.ndarray, worker_of: Sequence[int]) -> None:
+        self._totals, self._worker_of = totals, worker_of
+
+    def __len__(self) -> int:
+        return len(self._totals)
+
+    def __getitem__(self, at: Any) -> Any:
+        if isinstance(index := range(len(self))[at], range):
+            return tuple(map(self.__getitem__, index))
+        row = self._totals[index].tolist()
+        return EnvStats(
+            index=index,
+            worker=self._worker_of[index],
+            steps=int(row[STEPS]),
+            step_seconds=row[STEP_SECONDS] / max(row[STEPS], 1),
+            resets=int(row[RESETS]),
+            reset_seconds=row[RESET_SECONDS] / max(row[RESETS], 1),
+            episodes=int(row[EPISODES]),
+            mean_return=per_episode(row, RETURN_SUM),
+            mean_length=per_episode(row, LENGTH_SUM),
+        )
+
+    def column(self, name: str) -> np.ndarray:
+        """Return `steps`, `step_seconds`, `resets` or `reset_seconds` for all envs."""
+        count, seconds = (STEPS, STEP_SECONDS) if name.startswith("step") else (RESETS, RESET_SECONDS)
+        counts = self._totals[:, count]
+        return self._totals[:, seconds] / np.maximum(counts, 1) if name.endswith("seconds") else counts
+
+
+def per_episode(row: list[float], column: int) -> float | None:
+    """Return the mean of a meter over the episodes that have ended."""
+    return row[column] / row[EPISODES] if row[EPISODES] else None
+
+
+def _largest_share(stats: Stats) -> str:
+    share = {name: phase.share for name, phase in stats.phases.items()}
+    busiest = max(stats.workers, key=lambda worker: worker.busy)
+    caller, envs, pool = share["caller"], share["waiting"], share["dispatch"] + share["gathering"]
+    if stats.in_process:
+        envs = min(busiest.busy, share["dispatch"])
+        pool += share["waiting"] - envs
+    largest = max(caller, envs, pool, share["transfer"])
+    part = f"({largest:.0%} of the time)"
+    starved = max(worker.waiting_for_cpu or 0 for worker in stats.workers)
+    # A worker that loses its CPU in a step makes the step look slow, so this cause is ruled out first.
+    if starved > _SHORT_OF_CPU and largest in (envs, pool):
+        return (
+            f"the machine: the workers were short of CPU, and waited for one up to {starved:.0%} of the "
+            "time. Stop other programs, or use no more workers than there are free cores"
+        )
+    # Explicit resets fall between steps and autoresets inside them, so no one phase shows resets.
+    if busiest.resetting > max(largest, busiest.busy) / 2:
+        return f"env resets ({busiest.resetting:.0%} of the time), at {_duration(stats._mean('reset'))} each"
+    if largest == envs and (policy := max(worker.policy for worker in stats.workers)) > busiest.busy:
+        return f"the policy in the workers ({policy:.0%} of the time)"
+    if largest == caller:
+        return f"the policy and other code between steps {part}"
+    if largest == envs:
+        return _cause_of_waiting(stats, part, stats.in_process or busiest.busy > envs / 2)
+    if largest == pool:
+        return f"sending actions and copying results {part}, which costs less per env with more envs"
+    return f"transfer to the device {part}, which smaller observations would cut"
+
+
+def _cause_of_waiting(stats: Stats, part: str, are_workers_busy: bool) -> str:
+    step = stats._mean("step")
+    if are_workers_busy and (slow := _slow_envs(stats)):
+        return (
+            f"waiting for envs {part}, above all env {slow[0].index}, whose step takes "
+            f"{_duration(slow[0].step_seconds)} against a median of {_duration(_median_step(stats))}"
+        )
+    if are_workers_busy:
+        return f"the envs' steps {part}, at {_duration(step)} each"
+    if step * len(stats.envs) / len(stats.workers) < _QUICK_SECONDS:
+        return (
+            f"the round trip to the workers {part}: give each worker more such quick envs, or num_workers=0"
+        )
+    return f"waiting for the last envs of each step {part} while workers are idle: try a small min_get"
+
+
+def _advice_on_groups(stats: Stats) -> str:
+    """Return a clause that names `groups` if the envs could have stepped while the policy ran."""
+    caller, waiting = stats.phases["caller"], stats.phases["waiting"]
+    is_lockstep = round(stats.steps / waiting.count / len(stats.envs), 1) == 1 and not stats.batch_sizes.count
+    if stats.in_process or not is_lockstep or len(stats.envs) < 2 or caller.p50 < _QUICK_SECONDS:
+        return ""
+    # Medians leave out a learner's updates. A policy on a GPU takes as long for half of the envs as for all.
+    parent = caller.p50 + stats.phases["dispatch"].p50 + stats.phases["gathering"].p50
+    if parent + waiting.p50 < _WORTHWHILE_GAIN * max(2 * parent, waiting.p50):
+        return ""
+    return ". If the policy has a GPU or a core of its own, rollout(..., groups=2) steps envs while it runs"
+
+
+def _median_step(stats: Stats) -> float:
+    stepped = stats._per_env("step_seconds")[stats._per_env("steps") > 0]
+    return float(np.quantile(stepped, 0.5, method="lower"))
+
+
+def _slow_envs(stats: Stats) -> list[EnvStats]:
+    """Return the slowest envs that stand out, by more than their worker's waits for a CPU can explain."""
+    median = _median_step(stats)
+    return [
+        env
+        for env in stats.slowest_envs()
+        if env.step_seconds > max(_SLOW_RATIO * median, _QUICK_SECONDS)
+        and (env.step_seconds - median) * env.steps
+        > (stats.workers[env.worker].waiting_for_cpu or 0) * stats.seconds
+    ]
+
+
+def _totals(stats: Stats) -> str:
+    episodes = f"{stats.episodes:,} finished"
+    if stats.episodes:
+        episodes += f", mean return {stats.mean_return:.6g}, mean length {stats.mean_length:.6g}"
+    rows = [
+        ["steps", f"{stats.steps:,} in {_duration(stats.seconds)}, {stats.steps_per_second:,.0f} steps/s"],
+        ["episodes", episodes],
+    ]
+    if stats.steps:
+        times = [("an env takes", stats._mean("step"), stats._mean("reset"))]
+        times += [(f"slow env {e.index}", e.step_seconds, e.reset_seconds) for e in _slow_envs(stats)]
+        rows += [
+            [name, f"{_duration(step)} a step, {_duration(reset)} a reset"] for name, step, reset in times
+        ]
+    if stats.restarts:
+        rows.append(["restarts", f"{stats.restarts:,}"])
+    if stats.memory_bytes:
+        where = "this process" if stats.in_process else "the workers"
+        rows.append(["memory", f"{size(stats.memory_bytes)} in {where}"])
+    if (sizes := stats.batch_sizes).count:
+        spread = f"mean {sizes.mean:.1f}, median {sizes.p50:.0f}, p95 {sizes.p95:.0f}, max {sizes.max:.0f}"
+        rows.append(["ready envs", f"{sizes.count:,} batches, envs in each: {spread}"])
+    return table(rows)
+
+
+def _phases(stats: Stats) -> str:
+    labels = PHASES | ({"dispatch": "sending actions and stepping envs"} if stats.in_process else {})
+    rows = [
+        [labels[name], f"{phase.share:.0%}", *map(_duration, (phase.p50, phase.p95, phase.p99))]
+        for name, phase in stats.phases.items()
+        if phase.count
+    ]
+    return table([["time in the main process", "share", "median", "p95", "p99"], *rows]) if rows else ""
+
+
+def _workers(stats: Stats) -> str:
+    """Return the table of workers. Of many, it shows the busiest and the idlest."""
+    workers, half = list(stats.workers), _MAX_WORKERS_SHOWN // 2
+    shares = {"time in envs": "busy"}
+    for heading, name in (("in the policy", "policy"), ("waiting for a CPU", "waiting_for_cpu")):
+        if any(getattr(worker, name) for worker in workers):
+            shares[heading] = name
+    if (hidden := len(workers) - _MAX_WORKERS_SHOWN) > 1:
+        workers.sort(key=lambda worker: -worker.busy)
+    rows = [
+        [
+            "this process" if stats.in_process else f"worker {worker.index}",
+            *(f"{getattr(worker, name) or 0:.0%}" for name in shares.values()),
+            "-" if worker.cpu_seconds is None else f"{worker.cpu_seconds:.2f} s",
+            "-" if worker.memory_bytes is None else size(worker.memory_bytes),
+        ]
+        for worker in workers
+    ]
+    if hidden > 1:
+        rows[half:-half] = [[f"... {hidden} more", *[""] * (len(shares) + 2)]]
+    return table([["", *shares, "CPU time", "memory"], *rows])
+
+
+def _nodes(stats: Stats) -> str:
+    rows = [["machine", "workers", "steps", "time in envs", "CPU time", "memory"]]
+    for name, node in stats.nodes.items():
+        counts = [str(node.workers), f"{node.steps:,}", f"{node.busy:.0%}"]
+        rows.append([name, *counts, f"{node.cpu_seconds:.2f} s", size(node.memory_bytes)])
+    return table(rows) if len(stats.nodes) > 1 else ""
+
+
+def _duration(seconds: float) -> str:
+    if seconds >= 0.9995:
+        return f"{seconds:,.2f} s"
+    if seconds >= 0.9995e-3:
+        return f"{seconds * 1e3:.3g} ms"
+    return f"{seconds * 1e6:.3g} us" if seconds else "0 s"

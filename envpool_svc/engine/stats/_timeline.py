@@ -1,26 +1,52 @@
-"""Where the parent's time goes."""
+"""Records where the parent's time goes, and reads the totals that the workers keep."""
 
 from __future__ import annotations
 
 import contextlib
 import os
+import socket
 import threading
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Callable, Iterator
+from pathlib import Path
 from time import perf_counter
 from typing import Any, TypeVar, cast
 
 import numpy as np
 
-from envpool_svc.common import wait_for_device
+from envpool_svc.common import Histogram, notice, wait_for_device
 from envpool_svc.engine import Engine
-from envpool_svc.engine.stats._meters import Meters
-from envpool_svc.engine.stats._phases import CALL_WIDTH, LOCKSTEP, SEND, Phases
-from envpool_svc.engine.stats._stats import Stats
+from envpool_svc.engine.stats._stats import (
+    PHASES,
+    EnvTable,
+    NodeStats,
+    Phase,
+    Spread,
+    Stats,
+    WorkerStats,
+    per_episode,
+)
 from envpool_svc.engine.stats._trace import Trace
 from envpool_svc.errors import EnvPoolError, PoolStateError
+from envpool_svc.protocol import (
+    EPISODES,
+    LENGTH_SUM,
+    METERS,
+    RECORD,
+    RECORD_DIFFERS,
+    RESET_SECONDS,
+    RETURN_SUM,
+    STEP_SECONDS,
+    STEPS,
+    Table,
+)
 
 _Transfer = TypeVar("_Transfer", bound=Callable[..., object])
+
+# A call is a row of five numbers: its kind, then when it began, had sent, had its results, and ended.
+# The kind is one of these two, or else the number of rows in a first-ready batch.
+LOCKSTEP, SEND = -1.0, -2.0
+CALL_WIDTH = 5
 
 _MAX_CALLS = 2048
 _MAX_TRANSFERS = 8 * _MAX_CALLS
@@ -143,3 +169,160 @@ def _synchronised_clock(device: Any) -> Callable[[], float]:
         return perf_counter()
 
     return now
+
+
+class Phases:
+    """The durations of each phase. Together they cover the time from the first call to the last."""
+
+    def __init__(self) -> None:
+        self._durations = {name: Histogram() for name in PHASES}
+        self._batch_sizes = Histogram()
+        self._bounds: tuple[float, float] | None = None
+
+    @property
+    def seconds(self) -> float:
+        return self._bounds[1] - self._bounds[0] if self._bounds else 0.0
+
+    def add(self, calls: np.ndarray, transfers: np.ndarray) -> None:
+        """Take in one or more calls, and the start and end of each transfer up to the last one's end."""
+        kinds, is_first = calls[:, 0], self._bounds is None
+        first, last = self._bounds or (float(calls[0, 1]),) * 2
+        self._bounds = (first, float(calls[-1, -1]))
+        edges = np.concatenate(([last], calls[:, 1:].ravel()))
+        lengths = np.diff(edges)
+        if len(transfers := transfers[transfers[:, 0] >= last]):
+            # A transfer lies inside some other phase, which is not charged for it.
+            moving = transfers[:, 1] - transfers[:, 0]
+            inside = np.searchsorted(edges, transfers.mean(1)) - 1
+            np.subtract.at(lengths, inside, moving)
+            self._durations["transfer"].extend(moving)
+        caller, dispatch, waiting, gathering = lengths.clip(0).reshape(-1, 4).T
+        receives = kinds != SEND
+        self._durations["caller"].extend(caller[is_first:])
+        self._durations["dispatch"].extend(dispatch[kinds < 0])
+        self._durations["waiting"].extend(waiting[receives])
+        self._durations["gathering"].extend(gathering[receives])
+        self._batch_sizes.extend(kinds[kinds > 0])
+
+    def summary(self) -> dict[str, Phase]:
+        """Return each phase, by name."""
+        whole = sum(durations.total for durations in self._durations.values()) or 1.0
+        return {
+            name: Phase(**durations.to_dict(), share=durations.total / whole)
+            for name, durations in self._durations.items()
+        }
+
+    def batch_sizes(self) -> Spread:
+        """Return the sizes of the first-ready batches."""
+        sizes = self._batch_sizes.to_dict()
+        return Spread(**sizes | {name: round(sizes[name]) for name in ("p50", "p95", "p99")})
+
+
+class Meters:
+    """Reads the totals that the workers keep in shared memory, since the start or the last reset."""
+
+    def __init__(self, engine: Engine) -> None:
+        self._supervisor = supervisor = engine.supervisor
+        self._table, self._is_batched = engine.table, engine.layout.is_batched
+        self._in_process = supervisor.transport.pid(0) == os.getpid()
+        self._before = np.zeros_like(self._table[METERS])
+        self._early_resets = np.zeros(engine.num_envs)
+        self._restarts_before = [0] * len(supervisor.shares)
+        self.policy_seconds = [0.0] * len(supervisor.shares)
+        self._cpu_before = [0.0] * len(supervisor.shares)
+        self._cpu_waits_before = self._cpu_waits()
+        self._usage: list[tuple[str, float, int] | None] = [None] * len(supervisor.shares)
+
+    def start_clock(self) -> None:
+        """Leave the resets so far out of the busy shares, since they came before the first step."""
+        self._early_resets = self._table[METERS][:, RESET_SECONDS] - self._before[:, RESET_SECONDS]
+
+    def stats(self, seconds: float, phases: dict[str, Phase], batch_sizes: Spread, reset: bool) -> Stats:
+        """Return the stats, given the parent's side of them."""
+        reading, restarts = self._table[METERS].copy(), list(self._supervisor.restarts.counts)
+        usage = self._supervisor.transport.usage()
+        self._usage = [new or old for new, old in zip(usage, self._usage, strict=True)]
+        # Rewards may be infinite, and the caller may have made NumPy raise on that.
+        with np.errstate(all="ignore"):
+            totals = reading - self._before
+            whole = totals.sum(0).tolist()
+        waits = self._cpu_waits()
+        workers = tuple(self._worker(at, totals, seconds, count, waits) for at, count in enumerate(restarts))
+        if reset:
+            self._before, self._restarts_before, self._cpu_waits_before = reading, restarts, waits
+            self._early_resets, self.policy_seconds = np.zeros(len(reading)), [0.0] * len(restarts)
+            self._cpu_before = [usage[1] if usage else 0.0 for usage in self._usage]
+        envs = EnvTable(totals, self._supervisor.worker_of)
+        return Stats(
+            steps=int(whole[STEPS]),
+            seconds=seconds,
+            steps_per_second=whole[STEPS] / seconds if seconds and phases["waiting"].count else 0.0,
+            episodes=int(whole[EPISODES]),
+            mean_return=per_episode(whole, RETURN_SUM),
+            mean_length=per_episode(whole, LENGTH_SUM),
+            restarts=sum(worker.restarts for worker in workers),
+            memory_bytes=sum(worker.memory_bytes or 0 for worker in workers),
+            phases=phases,
+            batch_sizes=batch_sizes,
+            envs=envs if self._is_batched else tuple(envs),
+            workers=workers,
+            nodes=_by_node(workers),
+            in_process=self._in_process,
+        )
+
+    def _worker(
+        self, index: int, totals: np.ndarray, seconds: float, restarts: int, waits: dict[int | None, float]
+    ) -> WorkerStats:
+        share = self._supervisor.shares[index]
+        rows = slice(share.start, share.stop)
+        stepping = float(totals[rows, STEP_SECONDS].sum())
+        resetting = float((totals[rows, RESET_SECONDS] - self._early_resets[rows]).sum())
+        # Work may go on past the last stepping call, and a share is never more than the whole.
+        span = max(seconds, stepping + resetting + self.policy_seconds[index]) if seconds else float("inf")
+        restarts -= self._restarts_before[index]
+        node, cpu, memory = self._usage[index] or (None, None, None)
+        # A count that has gone down is that of a new process.
+        if cpu is not None and cpu >= self._cpu_before[index]:
+            cpu -= self._cpu_before[index]
+        pid, starved = self._supervisor.transport.pid(index), None
+        if pid in waits and node == socket.gethostname() and not self._in_process:
+            starved = min((waits[pid] - self._cpu_waits_before.get(pid, 0)) / span, 1.0)
+        steps, policy = int(totals[rows, STEPS].sum()), self.policy_seconds[index] / span
+        busy = (stepping + resetting) / span
+        return WorkerStats(index, node, steps, busy, resetting / span, cpu, memory, restarts, policy, starved)
+
+    def _cpu_waits(self) -> dict[int | None, float]:
+        """Return the seconds that each worker has been ready to run without a CPU, by its process id."""
+        waits = {}
+        for pid in map(self._supervisor.transport.pid, range(len(self._supervisor.shares))):
+            with contextlib.suppress(OSError):
+                waits[pid] = int(Path(f"/proc/{pid}/schedstat").read_text().split()[1]) / 1e9
+        return waits
+
+
+def warn_if_records_differ(table: Table, stacklevel: int) -> None:
+    """Warn, once, if an env's own record of an episode has differed from what the pool counted."""
+    if table[RECORD][:, RECORD_DIFFERS].any():
+        notice(
+            "The env's own record, info['episode'], differs from the returns or lengths that evaluate() and "
+            "stats() report. They count what the outermost wrapper gives, such as the clipped rewards of a "
+            "single life. evaluate(..., recorded=True) reports the env's record.",
+            stacklevel=stacklevel + 1,
+        )
+
+
+def _by_node(workers: tuple[WorkerStats, ...]) -> dict[str, NodeStats]:
+    groups = defaultdict(list)
+    for worker in workers:
+        if worker.node is not None:
+            groups[worker.node].append(worker)
+    return {
+        node: NodeStats(
+            workers=len(own),
+            steps=sum(worker.steps for worker in own),
+            busy=sum(worker.busy for worker in own) / len(own),
+            cpu_seconds=sum(worker.cpu_seconds or 0.0 for worker in own),
+            memory_bytes=sum(worker.memory_bytes or 0 for worker in own),
+        )
+        for node, own in groups.items()
+    }

@@ -9,7 +9,7 @@ from time import perf_counter
 from typing import Any, TextIO
 
 from envpool_svc.common import numbered
-from envpool_svc.engine.stats._phases import NAMES
+from envpool_svc.engine.stats._stats import PHASES
 from envpool_svc.protocol.messages import Span
 
 MAX_SLICES = 100_000  # For the parent, and again for all the workers together.
@@ -30,11 +30,11 @@ class Trace:
         self._seen = 0
 
     def add_calls(self, calls: list[list[float]], transfers: list[tuple[float, float]]) -> None:
-        """Add the parent's calls, as `_phases` lays them out, and the transfers among them."""
+        """Add the parent's calls, as `_timeline` lays them out, and the transfers among them."""
         slices = [(_PARENT, "transfer", start, end, 0) for start, end in transfers]
         for kind, *stamps in calls:
             starts = [stamps[0] if self._last_end is None else self._last_end, *stamps]
-            for name, start, end in zip(NAMES, starts, stamps, strict=False):
+            for name, start, end in zip(PHASES, starts, stamps, strict=False):
                 if end > start:
                     slices.append((_PARENT, name, start, end, max(int(kind), 0) * (name == "gathering")))
             self._last_end = stamps[-1]
@@ -58,7 +58,7 @@ class Trace:
         file.write("\n]}\n")
 
     def _complete(self) -> list[_Slice]:
-        """Return the slices from the time since when none was dropped."""
+        """Return the slices that began after the last one that was dropped."""
         groups = (self._parent, self._workers)
         since = max([self._opened, *(group[0][2] for group in groups if len(group) == MAX_SLICES)])
         return [item for group in groups for item in group if item[2] >= since]
