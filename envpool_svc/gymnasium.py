@@ -11,8 +11,17 @@ import gymnasium as _gymnasium
 from envpool_svc.errors import EnvPoolError as _EnvPoolError
 from envpool_svc.pool import AsyncEnvPool as _AsyncEnvPool
 from envpool_svc.pool.interop import async_vector as _async_vector
+from envpool_svc.pool.interop import start_method_for as _start_method_for
 from envpool_svc.pool.interop.gymnasium import autoreset_mode_of as _autoreset_mode_of
-from envpool_svc.pool.interop.start_methods import start_method_for as _start_method_for
+
+if _typing.TYPE_CHECKING:
+    from typing_extensions import Unpack
+
+    from envpool_svc.pool.interop import PoolOptions
+
+    class _Options(PoolOptions, total=False):
+        start_method: _typing.Literal["forkserver", "spawn"] | None
+
 
 __all__ = ["PoolVectorEnv"]
 
@@ -21,8 +30,19 @@ _Action = _typing.TypeVar("_Action")
 _Factory = _typing.Callable[..., _typing.Any]
 
 
-class PoolVectorEnv(_async_vector.AsyncVectorFace, _typing.Generic[_Observation, _Action]):
-    """A pool in the place of `gymnasium.vector.AsyncVectorEnv`. `options` are those of AsyncEnvPool.
+class PoolVectorEnv(_async_vector.AsyncVectorFace[_AsyncEnvPool], _typing.Generic[_Observation, _Action]):
+    """A pool in the place of `gymnasium.vector.AsyncVectorEnv`. It is a subclass of that class.
+
+    Args:
+        env_fns: one function for each env, which builds it.
+        shared_memory: False admits observations of a custom space.
+        copy, daemon: have no effect. Results are always copies, and workers always end with the caller.
+        context: "spawn" starts each worker as a new interpreter. The others use a fork server.
+        worker: must be None.
+        observation_mode: "same", "different" for bounds that differ, or a batched and a single space.
+        autoreset_mode: when an env whose episode has ended is reset.
+        max_concurrency: the most envs that run at once, which limits the number of workers.
+        options: keywords of AsyncEnvPool, such as `num_workers` and `max_restarts`.
 
     Attributes:
         pool: the AsyncEnvPool. Closing this env closes it.
@@ -39,7 +59,7 @@ class PoolVectorEnv(_async_vector.AsyncVectorFace, _typing.Generic[_Observation,
         observation_mode: str | tuple[_gymnasium.Space[_typing.Any], _gymnasium.Space[_typing.Any]] = "same",
         autoreset_mode: str | _gymnasium.vector.AutoresetMode = _gymnasium.vector.AutoresetMode.NEXT_STEP,
         max_concurrency: int | None = None,
-        **options: _typing.Any,
+        **options: Unpack[_Options],
     ) -> None:
         if worker is not None:
             raise ValueError(
@@ -58,8 +78,9 @@ class PoolVectorEnv(_async_vector.AsyncVectorFace, _typing.Generic[_Observation,
         self.max_concurrency = max_concurrency
 
         options.setdefault("start_method", _start_method_for("context", context))
-        is_one = callable(env_fns) or isinstance(env_fns, str)
-        factories: _typing.Any = env_fns if is_one else [_with_own_defaults(make) for make in env_fns]
+        factories: _typing.Any = env_fns
+        if not (is_one := callable(env_fns) or isinstance(env_fns, str)):
+            factories = [_with_own_defaults(make) for make in factories]
         if max_concurrency is not None:
             num_envs = options.get("num_envs") or (1 if is_one else len(factories))
             options["num_workers"] = _workers_for(max_concurrency, num_envs, options)
@@ -82,8 +103,8 @@ def _check_observation_mode(mode: _typing.Any) -> None:
         raise ValueError(f"observation_mode must be 'same', 'different' or a pair of spaces, not {mode!r}")
 
 
-def _workers_for(max_concurrency: _typing.Any, num_envs: int, options: dict[str, _typing.Any]) -> int:
-    """A worker steps its envs in turn, so the number of workers is the number of envs that run at once."""
+def _workers_for(max_concurrency: _typing.Any, num_envs: int, options: _Options) -> int:
+    """Return the number of workers. Each steps its envs in turn, so that many envs run at once."""
     if not hasattr(max_concurrency, "__index__") or max_concurrency < 1:
         raise ValueError(f"max_concurrency must be a positive integer or None, not {max_concurrency!r}")
     if options.get("concurrent"):

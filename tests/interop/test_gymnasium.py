@@ -211,7 +211,7 @@ def test_disabled_autoreset_refuses_to_step_a_finished_env():
 
 
 def test_a_masked_reset_resumes_after_an_error_with_no_stale_info():
-    with face(Fragile) as envs:
+    with face(Fragile, workers=0) as envs:
         envs.reset()
         envs.step([1, 1, 1])
         with pytest.raises(EnvError, match=r"(?s)fragile.*dropped. reset\(\) resumes.$") as raised:
@@ -222,6 +222,16 @@ def test_a_masked_reset_resumes_after_an_error_with_no_stale_info():
         observations, infos = envs.reset(options={"reset_mask": np.array([False, True, False])})
         assert (observations[:, 0].tolist(), infos) == ([2, 0, 2], {})
         assert envs.step([0, 0, 1])[4]["_count"].tolist() == [False, False, True]
+
+
+def test_a_masked_reset_does_not_hide_the_end_of_another_envs_episode():
+    with face(lambda: Fragile(episode_length=1), 2, workers=0) as envs:
+        envs.reset()
+        with pytest.raises(EnvError):
+            envs.step([1, 2])
+        with pytest.raises(PoolStateError, match="env 0: the episode ended"):
+            envs.reset(options={"reset_mask": np.array([False, True])})
+        assert envs.reset(options={"reset_mask": np.ones(2, bool)})[0][:, 0].tolist() == [0, 0]
 
 
 def test_an_info_that_was_dropped_with_a_failed_step_is_not_stale():
@@ -282,7 +292,7 @@ def test_no_torch_is_imported_and_a_missing_peer_names_its_extra():
     script = """
 import sys
 from envpool_svc import AsyncEnvPool
-envs = AsyncEnvPool("CartPole-v1", 2).as_gymnasium()
+envs = AsyncEnvPool("CartPole-v1", 1, num_envs=2).as_gymnasium()
 envs.reset(seed=0)
 envs.step([0, 1])
 assert not {"torch", "tensordict"} & set(sys.modules)

@@ -17,8 +17,9 @@ from gymnasium import spaces
 from gymnasium.error import AlreadyPendingCallError, ClosedEnvironmentError, NoAsyncCallError, ResetNeeded
 from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv
 
-from envpool_svc import EnvError, PoolStateError, PoolTimeoutError, SpecError
+from envpool_svc import AsyncEnvPool, EnvError, PoolStateError, PoolTimeoutError, SpecError
 from envpool_svc.gymnasium import PoolVectorEnv
+from envpool_svc.pool.interop import PoolOptions
 from tests.interop.samples import Fragile, Sampler, assert_same, uneven
 from tests.specs.spaces import Words
 from tests.toy_envs import CountingEnv
@@ -67,6 +68,14 @@ def test_it_has_async_vector_envs_constructor_methods_and_attributes():
         }
         assert (envs.env_fns, envs.copy, envs.context, envs.pool.num_workers) == (env_fns, False, "fork", 1)
         assert_same(envs.reset()[0], envs.observations)
+        assert isinstance(envs, AsyncVectorEnv)
+    inherited = {name for name in vars(AsyncVectorEnv) if name[0] != "_"}
+    assert not [name for name in inherited if getattr(PoolVectorEnv, name) is getattr(AsyncVectorEnv, name)]
+
+
+def test_the_typed_options_are_the_pools_keywords():
+    keywords = inspect.signature(AsyncEnvPool).parameters.keys() - {"make_env", "start_method"}
+    assert PoolOptions.__annotations__.keys() == keywords
 
 
 @pytest.mark.parametrize(
@@ -261,7 +270,8 @@ def test_close_ends_a_stuck_worker_without_the_pools_own_wait(tmp_path, caplog, 
     envs = PoolVectorEnv([partial(Waiting, tmp_path / "gate")])
     (pid,) = envs.pool.worker_pids
     starts(envs)[name]()
-    envs.close(**how)
+    with pytest.warns(UserWarning, match=f"pending call to `{name}`"):
+        envs.close(**how)
     assert envs.closed and not psutil.pid_exists(pid)
     assert not caplog.records and not (tmp_path / "closed").exists()
 

@@ -125,8 +125,26 @@ def test_bad_input_and_errors_leave_it_usable():
             env.step(td.set("action", torch.tensor([0, 2, 0])))
         with pytest.raises(PoolStateError, match=r"Call reset\(\) first"):
             env.step(td)
-        td = env.reset(td.set("_reset", torch.tensor([[False], [True], [False]])))
+        with pytest.raises(PoolStateError, match="envs 0, 2: .* out of date"):
+            env.reset(td.set("_reset", torch.tensor([[False], [True], [False]])))
+        td = env.reset()
         assert env.step(td.set("action", torch.tensor([1, 1, 1])))["next", "reward"].sum() == 3
+
+
+def test_a_step_that_is_lost_with_its_automatic_reset_needs_a_reset_of_all_envs():
+    class Once(CountingEnv):
+        def reset(self, **arguments):
+            observation = super().reset(**arguments)
+            assert self.index == 0 or len(self.resets) != 2
+            return observation
+
+    with face(lambda env_index: Once(9 - 8 * env_index, env_index=env_index), 2) as env:
+        td = env.reset()
+        with pytest.raises(EnvError):
+            env.step_and_maybe_reset(env.rand_action(td.clone()))
+        with pytest.raises(PoolStateError, match="env 0: .* out of date"):
+            env.reset(td.set("_reset", torch.tensor([[False], [True]])))
+        assert env.step(env.rand_action(env.reset()))["next", "observation"][:, 0].tolist() == [1, 1]
 
 
 def test_a_restart_is_a_truncation_that_says_so():
@@ -185,7 +203,7 @@ def script_for_their_pool(env):
 def test_async_methods_equal_those_of_torchrls_pool():
     with (
         closing(torchrl.envs.AsyncEnvPool(makers(), backend="threading")) as theirs,
-        face(uneven, 3, 2) as ours,
+        face(uneven) as ours,
     ):
         for our, their in zip(script_for_their_pool(ours), script_for_their_pool(theirs), strict=True):
             assert our.batch_size == their.batch_size
@@ -229,10 +247,14 @@ def test_results_dropped_by_a_failed_step_do_not_answer_a_later_send():
             env.step(td.set("action", torch.tensor([0, 2])))
         env.async_reset_send(env_index=1)
         env.async_reset_recv(env_index=1)
+        with pytest.raises(PoolStateError, match="env 0: the last step's results were dropped"):
+            env.async_step_send(TensorDict(action=torch.tensor([1]), batch_size=[1]), [0])
+        env.async_reset_send(env_index=0)
+        env.async_reset_recv(env_index=0)
         for index in (1, 0, 0):
             env.async_step_send(TensorDict(action=torch.tensor([1]), batch_size=[1]), [index])
             transition = env.async_step_recv()
-        assert transition["next", "observation"].tolist() == [[3, 0, 1]]
+        assert transition["next", "observation"].tolist() == [[2, 0, 1]]
 
 
 def test_faces_of_a_closed_pool_do_not_keep_the_segment_mapped():

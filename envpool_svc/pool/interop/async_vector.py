@@ -5,31 +5,33 @@ from __future__ import annotations
 import copy
 import functools
 import multiprocessing
-from collections.abc import Callable, Mapping
+import threading
+from collections.abc import Callable, Mapping, Sequence
+from concurrent import futures
 from typing import Any
 
 import numpy as np
-from gymnasium import Space
+from gymnasium import Space, logger, spaces
 from gymnasium.error import AlreadyPendingCallError, NoAsyncCallError
 from gymnasium.spaces.utils import is_space_dtype_shape_equiv
-from gymnasium.vector import AutoresetMode
-from gymnasium.vector.utils import batch_space, create_shared_memory
+from gymnasium.vector import AsyncVectorEnv, AutoresetMode
+from gymnasium.vector.utils import batch_space, create_shared_memory, iterate
 
 from envpool_svc.common import numbered, require_timeout
-from envpool_svc.engine import Engine
-from envpool_svc.engine.inputs import seed_list
+from envpool_svc.engine import Engine, Work
+from envpool_svc.engine.inputs import bad_input, packed, seed_list
 from envpool_svc.errors import EnvPoolError, PoolStateError, PoolTimeoutError, SpecError
-from envpool_svc.pool.interop import _spaces
-from envpool_svc.pool.interop._background import BackgroundCall
+from envpool_svc.pool.interop import Pool
 from envpool_svc.pool.interop._errors import also, with_own_class
-from envpool_svc.pool.interop._given_actions import GivenActionsCodec
-from envpool_svc.pool.interop._vector import overrides_step
-from envpool_svc.pool.interop.gymnasium import GymnasiumCodec, GymnasiumFace, Infos, Step
-from envpool_svc.protocol import NO_AUTORESET, STEP_PAST_END
+from envpool_svc.pool.interop._vector import batched_space, distinct_spaces, overrides
+from envpool_svc.pool.interop.gymnasium import GymnasiumCodec, GymnasiumFace, Infos, Seed, Step
+from envpool_svc.protocol import NO_AUTORESET, STEP_PAST_END, messages
+from envpool_svc.specs import Categorical, Composite, NonTensor, Spec
+from envpool_svc.specs.internal import children, is_tuple
 
 
-class AsyncVectorFace(GymnasiumFace):
-    """See AsyncVectorEnv for each method's contract.
+class AsyncVectorFace(GymnasiumFace[Pool], AsyncVectorEnv):
+    """Replaces every method of AsyncVectorEnv, and is its subclass for programs that test for that class.
 
     At most one `reset_async`, `step_async` or `call_async` is pending. After its wait has timed out, it
     can be waited for again, or be dropped by a reset.
@@ -38,11 +40,11 @@ class AsyncVectorFace(GymnasiumFace):
     observation_mode: Any
     shared_memory: bool
 
-    def __init__(self, pool: Any, engine: Engine, autoreset_mode: AutoresetMode | str) -> None:
+    def __init__(self, pool: Pool, engine: Engine, autoreset_mode: AutoresetMode | str) -> None:
         self._pending = ""
         self._has_timed_out = False
-        self._background: BackgroundCall | None = None
-        self._steps_in_halves = overrides_step(self, AsyncVectorFace)
+        self._background: futures.Future[Any] | None = None
+        self._steps_in_halves = overrides(self, AsyncVectorFace, "step")
         super().__init__(pool, engine, autoreset_mode)
 
     @property
@@ -52,14 +54,14 @@ class AsyncVectorFace(GymnasiumFace):
             self._require_open()
             return self._codec.observations.batch()
 
-    def reset(self, *, seed: Any = None, options: dict[str, Any] | None = None) -> tuple[Any, Infos]:
-        if self._overrides("reset_async", "reset_wait"):
+    def reset(self, *, seed: Seed = None, options: dict[str, Any] | None = None) -> tuple[Any, Infos]:
+        if overrides(self, AsyncVectorFace, "reset"):
             self.reset_async(seed=seed, options=options)
             return self.reset_wait()
         self._admit_reset(seed, options)
         return super().reset(seed=seed, options=options)
 
-    def reset_async(self, seed: Any = None, options: dict[str, Any] | None = None) -> None:
+    def reset_async(self, seed: Seed = None, options: dict[str, Any] | None = None) -> None:
         self._admit_reset(seed, options)
         seed, options = copy.deepcopy((seed, options))
         self._start("reset", functools.partial(super().reset, seed=seed, options=options))
@@ -91,7 +93,7 @@ class AsyncVectorFace(GymnasiumFace):
             raise
 
     def call(self, name: str, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
-        if self._overrides("call_async", "call_wait"):
+        if overrides(self, AsyncVectorFace, "call"):
             self.call_async(name, *args, **kwargs)
             return self.call_wait()
         self._admit_call(name)
@@ -111,23 +113,24 @@ class AsyncVectorFace(GymnasiumFace):
         super().set_attr(name, values)
 
     def close_extras(self, timeout: float | None = None, terminate: bool = False, **kwargs: Any) -> None:
+        pending = "" if self._has_timed_out else self._pending
         super().close_extras(timeout, terminate)
         if self._background:
             # That thread may be the one that ends the workers.
-            self._background.wait(None)
+            futures.wait([self._background])
         self._pending, self._background = "", None
+        if pending:
+            logger.warn(f"Calling `close` while waiting for a pending call to `{pending}` to complete.")
 
     def _make_codec(self, mode: int) -> GymnasiumCodec:
         mode = STEP_PAST_END if mode == NO_AUTORESET else mode
         return GivenActionsCodec(self._engine, mode, self.action_space)
 
-    def _action_spaces(self) -> tuple[Space[Any], Space[Any]]:
-        spaces = _spaces.distinct_spaces(self._engine, "action")
-        _require_all(spaces, lambda space: space == spaces[0], f"the action space is not env 0's {spaces[0]}")
-        return spaces[0], batch_space(spaces[0], self.num_envs)
-
-    def _observation_spaces(self) -> tuple[Space[Any], Space[Any]]:
-        spaces = _spaces.distinct_spaces(self._engine, "observation")
+    def _spaces(self, role: str) -> tuple[Space[Any], Space[Any]]:
+        spaces = distinct_spaces(self._engine, role)
+        if role == "action":
+            _require_all(spaces, lambda own: own == spaces[0], f"the action space is not env 0's {spaces[0]}")
+            return spaces[0], batch_space(spaces[0], self.num_envs)
         if self.shared_memory:
             self._refuse_custom_spaces()
         if isinstance(self.observation_mode, tuple):
@@ -139,7 +142,7 @@ class AsyncVectorFace(GymnasiumFace):
             )
             return single, batched
         if self.observation_mode == "different":
-            return spaces[0], _spaces.batched(spaces, self.num_envs)
+            return spaces[0], batched_space(spaces, self.num_envs)
         _require_all(
             spaces,
             lambda space: space == spaces[0],
@@ -157,9 +160,6 @@ class AsyncVectorFace(GymnasiumFace):
                     "Pass shared_memory=False."
                 )
 
-    def _overrides(self, *names: str) -> bool:
-        return any(getattr(type(self), name) is not getattr(AsyncVectorFace, name) for name in names)
-
     def _admit_reset(self, seed: Any, options: Any) -> None:
         self._require_turn("reset")
         seed_list(seed, range(self.num_envs))
@@ -175,13 +175,26 @@ class AsyncVectorFace(GymnasiumFace):
             raise ValueError(f"call({name!r}) would bypass the vector env. Use its own {name}().")
 
     def _start(self, name: str, function: Callable[[], Any]) -> None:
-        self._background, self._pending = BackgroundCall(function, not self.pool.num_workers), name
+        future: futures.Future[Any] = futures.Future()
+
+        def run(caught: type[BaseException]) -> None:
+            try:
+                future.set_result(function())
+            except caught as error:
+                future.set_exception(error)
+
+        if self.pool.num_workers:
+            # Python would wait for an executor's thread, and so for a stuck env, before it closes the pool.
+            threading.Thread(target=run, args=(BaseException,), daemon=True).start()
+        else:
+            run(Exception)
+        self._background, self._pending = future, name
 
     def _finish(self, name: str, timeout: float | None) -> Any:
         self._require_pending(name, timeout)
         call = self._background
         assert call is not None
-        if not call.wait(timeout):
+        if not futures.wait([call], timeout and min(timeout, threading.TIMEOUT_MAX)).done:
             self._has_timed_out = True
             text = (
                 f"The {name} did not finish within {timeout:g} s. Nothing is lost: call {name}_wait() again."
@@ -195,12 +208,12 @@ class AsyncVectorFace(GymnasiumFace):
             raise self._translated(PoolStateError("The pool is closed."))
 
     def _require_turn(self, caller: str) -> None:
-        """AsyncVectorEnv lets calls through after a timeout. Here they wait for the late one."""
+        """Refuse a call while another is pending. After a timeout, wait for the late call instead."""
         self._require_open()
         if not self._has_timed_out:
             self._require_idle(caller)
         elif self._background:
-            self._background.wait(None)
+            futures.wait([self._background])
 
     def _require_idle(self, caller: str) -> None:
         self._require_open()
@@ -231,3 +244,55 @@ def _require_all(spaces: list[Space[Any]], is_right: Callable[[Space[Any]], bool
     if wrong := [env for env, space in enumerate(spaces) if not is_right(space)]:
         text = f"{numbered('env', wrong)}: {fault}. Env {wrong[0]} has {spaces[wrong[0]]}."
         raise also(SpecError(text, env_indices=wrong), RuntimeError)
+
+
+# Gymnasium splits a batch of these spaces by iterating over it.
+_ARRAY_SPACES = (spaces.Box, spaces.MultiDiscrete, spaces.MultiBinary)
+
+
+class GivenActionsCodec(GymnasiumCodec):
+    """Gives each env the very action that AsyncVectorEnv would send it.
+
+    Arrays with the space's shape and dtype go through the table. Anything else is pickled.
+    """
+
+    def __init__(self, engine: Engine, mode: int, space: Space[Any]) -> None:
+        super().__init__(engine, mode)
+        self._space, self._spec = space, engine.layout.description.action
+
+    def encode(self, given: Any) -> Work:
+        engine = self._engine
+        if not engine.sends:
+            engine.waive_first_reset()
+        columns: list[np.ndarray] = []
+        if _collect(self._spec, given, self._num_envs, columns):
+            return Work(None, columns)
+        actions = self._split(given)
+        pickled = {
+            worker: messages.Actions(packed("An action", actions[share.start : share.stop]))
+            for worker, share in enumerate(engine.shares)
+        }
+        return Work(None, requests=pickled)
+
+    def _split(self, given: Any) -> Sequence[Any] | np.ndarray:
+        # One array pickles much faster than its rows do.
+        is_array = type(given) is np.ndarray and given.ndim and type(self._space) in _ARRAY_SPACES
+        actions = given if is_array else list(iterate(self._space, given))
+        if len(actions) != self._num_envs:
+            raise bad_input("action", f"one for each of {self._num_envs} envs", str(len(actions)))
+        return actions
+
+
+def _collect(spec: Spec, given: Any, num_envs: int, columns: list[np.ndarray]) -> bool:
+    """Append the leaves of `given` to `columns`, and say whether the table would pass them on unchanged."""
+    if type(given) is np.ndarray and not isinstance(spec, Composite | NonTensor):
+        columns.append(given)
+        # A worker reads a Box of shape () as an array, where Gymnasium gives a scalar.
+        is_read_alike = bool(spec.shape) or isinstance(spec, Categorical)
+        return is_read_alike and given.dtype == spec.dtype and given.shape == (num_envs, *spec.shape)
+    if not isinstance(spec, Composite) or type(given) is not (tuple if is_tuple(spec) else dict):
+        return False
+    parts: Any = dict(enumerate(given)) if is_tuple(spec) else given
+    return len(parts) == len(spec) and all(
+        key in parts and _collect(child, parts[key], num_envs, columns) for _, key, child in children(spec)
+    )

@@ -5,8 +5,8 @@ from __future__ import annotations
 import math
 import multiprocessing
 import numbers
-from collections.abc import Iterable, Mapping
-from typing import Any
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, Generic
 
 import numpy as np
 from gymnasium import Space
@@ -16,11 +16,9 @@ from gymnasium.vector import AutoresetMode, VectorEnv
 from envpool_svc.common import require_timeout
 from envpool_svc.engine import Engine, Work, calls
 from envpool_svc.errors import EnvPoolError, PoolStateError, PoolTimeoutError
-from envpool_svc.pool.interop import _spaces, _vector
-from envpool_svc.pool.interop._batch_infos import joined
+from envpool_svc.pool.interop import Pool, _vector
 from envpool_svc.pool.interop._errors import also, translating, with_own_class
-from envpool_svc.pool.interop._observations import Observations
-from envpool_svc.pool.interop._vector import VectorCodec
+from envpool_svc.pool.interop._vector import Observations, VectorCodec, joined_infos
 from envpool_svc.protocol import (
     AUTORESET,
     DEFERRED_AUTORESET,
@@ -46,17 +44,18 @@ _MODES = {
 _FINAL_INFO = final(WHOLE_INFO)
 
 Infos = dict[str, Any]
+Seed = int | Sequence[int | None] | None
 Step = tuple[Any, np.ndarray, np.ndarray, np.ndarray, Infos]
 
 
-class GymnasiumFace(VectorEnv[Any, Any, Any]):
+class GymnasiumFace(VectorEnv[Any, Any, Any], Generic[Pool]):
     """A pool with the calls and results of SyncVectorEnv, and AsyncVectorEnv's `step_async`/`step_wait`.
 
     Attributes:
         pool: the AsyncEnvPool, for `stats()` and the like. Closing this env closes it.
     """
 
-    def __init__(self, pool: Any, engine: Engine, autoreset_mode: AutoresetMode | str) -> None:
+    def __init__(self, pool: Pool, engine: Engine, autoreset_mode: AutoresetMode | str) -> None:
         self.autoreset_mode = autoreset_mode_of(autoreset_mode)
         engine.require_usable()
         first = engine.layout.description
@@ -70,8 +69,8 @@ class GymnasiumFace(VectorEnv[Any, Any, Any]):
         self.metadata = {**first.metadata, "autoreset_mode": self.autoreset_mode}
         self.render_mode = first.render_mode
         self._engine = engine
-        self.single_observation_space, self.observation_space = self._observation_spaces()
-        self.single_action_space, self.action_space = self._action_spaces()
+        self.single_observation_space, self.observation_space = self._spaces("observation")
+        self.single_action_space, self.action_space = self._spaces("action")
         self._codec = self._make_codec(_MODES[self.autoreset_mode])
 
     @property
@@ -88,7 +87,7 @@ class GymnasiumFace(VectorEnv[Any, Any, Any]):
         """Each env's seed."""
         return self.get_attr("np_random_seed")
 
-    def reset(self, *, seed: Any = None, options: dict[str, Any] | None = None) -> tuple[Any, Infos]:
+    def reset(self, *, seed: Seed = None, options: dict[str, Any] | None = None) -> tuple[Any, Infos]:
         """Reset all envs, or those in the bool array `options["reset_mask"]`. `options` is left unchanged."""
         envs = None
         if isinstance(options, Mapping) and "reset_mask" in options:
@@ -172,14 +171,10 @@ class GymnasiumFace(VectorEnv[Any, Any, Any]):
     def _make_codec(self, mode: int) -> GymnasiumCodec:
         return (_BatchCodec if self._engine.layout.is_batched else GymnasiumCodec)(self._engine, mode)
 
-    def _observation_spaces(self) -> tuple[Space[Any], Space[Any]]:
+    def _spaces(self, role: str) -> tuple[Space[Any], Space[Any]]:
         """Return the space of env 0, and that of a batch, in which each env has its own bounds."""
-        spaces = _spaces.distinct_spaces(self._engine, "observation")
-        return spaces[0], _spaces.batched(spaces, self.num_envs)
-
-    def _action_spaces(self) -> tuple[Space[Any], Space[Any]]:
-        spaces = _spaces.distinct_spaces(self._engine, "action")
-        return spaces[0], _spaces.batched(spaces, self.num_envs)
+        spaces = _vector.distinct_spaces(self._engine, role)
+        return spaces[0], _vector.batched_space(spaces, self.num_envs)
 
     def _is_closed(self) -> bool:
         return isinstance(self._engine.unusable, PoolStateError)
@@ -206,7 +201,7 @@ class GymnasiumFace(VectorEnv[Any, Any, Any]):
 
 
 class GymnasiumCodec(VectorCodec):
-    """It is apart from the face, so that no reference cycle keeps a dropped pool alive."""
+    """Makes Gymnasium's tuples, with infos that are batched as `VectorEnv._add_info` batches them."""
 
     def __init__(self, engine: Engine, mode: int) -> None:
         super().__init__(engine, mode)
@@ -302,20 +297,20 @@ def autoreset_mode_of(given: AutoresetMode | str) -> AutoresetMode:
 
 
 class _BatchCodec(GymnasiumCodec):
-    """Each worker's infos are arrays already, and a batch does its own next-step autoreset."""
+    """The codec for native batches, whose infos are arrays already, and which do their own autoreset."""
 
     def __init__(self, engine: Engine, mode: int) -> None:
         super().__init__(engine, mode)
         self.mode = AUTORESET if mode == DEFERRED_AUTORESET else mode
 
     def decode_reset(self, envs: list[int] | None) -> tuple[Any, Infos]:
-        return self.observations.batch(), joined(self._engine, WHOLE_INFO, self._mask(envs))
+        return self.observations.batch(), joined_infos(self._engine, WHOLE_INFO, self._mask(envs))
 
     def _step_infos(self) -> Infos:
-        return joined(self._engine, WHOLE_INFO, self._all_true)
+        return joined_infos(self._engine, WHOLE_INFO, self._all_true)
 
     def _final_infos(self, ended: list[int]) -> Infos:
-        return joined(self._engine, _FINAL_INFO, self._mask(ended))
+        return joined_infos(self._engine, _FINAL_INFO, self._mask(ended))
 
     def _mask(self, envs: list[int] | None) -> np.ndarray:
         return self._all_true if envs is None else np.bincount(envs, minlength=self._num_envs) > 0

@@ -5,19 +5,16 @@ from __future__ import annotations
 import warnings
 from collections import OrderedDict
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, Generic
 
 import numpy as np
 
 from envpool_svc.common import unpickle
 from envpool_svc.engine import Engine, calls
 from envpool_svc.errors import EnvError, PoolStateError, Problem, SpecError
-from envpool_svc.pool.interop import _extras, _vector
-from envpool_svc.pool.interop._batch_infos import joined
+from envpool_svc.pool.interop import Pool, _vector, require_extra
 from envpool_svc.pool.interop._errors import also, translating, with_own_class
-from envpool_svc.pool.interop._observations import Observations
-from envpool_svc.pool.interop._spaces import own_spaces
-from envpool_svc.pool.interop._vector import VectorCodec, overrides_step
+from envpool_svc.pool.interop._vector import Observations, VectorCodec, joined_infos, overrides, own_spaces
 from envpool_svc.protocol import AUTORESET, DONE, REWARD, TERMINATED, WHOLE_INFO, Key, Rows, final
 from envpool_svc.protocol import infos as _infos
 from envpool_svc.protocol.batch_infos import as_dicts
@@ -25,7 +22,7 @@ from envpool_svc.protocol.messages import NoOptions, pack
 from envpool_svc.runner import face_calls
 from envpool_svc.specs.internal import NEXT_STEP
 
-_extras.require("stable_baselines3", "sb3")
+require_extra("stable_baselines3", "sb3")
 
 from stable_baselines3.common.vec_env import VecEnv  # noqa: E402
 
@@ -34,7 +31,7 @@ _FINAL_INFO = final(WHOLE_INFO)
 Step = tuple[Any, np.ndarray, np.ndarray, list[dict[str, Any]]]
 
 
-class SB3Face(VecEnv):
+class SB3Face(VecEnv, Generic[Pool]):
     """A pool with the calls and results of DummyVecEnv. See VecEnv for each method's contract.
 
     Attributes:
@@ -42,7 +39,7 @@ class SB3Face(VecEnv):
         closed, waiting: whether `close` has run, and whether a `step_async` awaits its `step_wait`.
     """
 
-    def __init__(self, pool: Any, engine: Engine) -> None:
+    def __init__(self, pool: Pool, engine: Engine) -> None:
         engine.require_usable()
         if engine.layout.description.autoreset == NEXT_STEP:
             raise PoolStateError(
@@ -59,8 +56,7 @@ class SB3Face(VecEnv):
         self.pool = pool
         self._engine = engine
         self._codec = _SB3Codec(engine)
-        self._engine = engine
-        self._steps_in_halves = overrides_step(self, SB3Face)
+        self._steps_in_halves = overrides(self, SB3Face, "step")
         self.closed = self.waiting = False
         observation_space, action_space = (
             own_spaces(engine, role, [0])[0] for role in ("observation", "action")
@@ -175,7 +171,7 @@ class SB3Face(VecEnv):
 
 
 class _SB3Codec(VectorCodec):
-    """It is apart from the face, so that no reference cycle keeps a dropped pool alive."""
+    """Makes SB3's tuples, with one info dict for each env."""
 
     def __init__(self, engine: Engine) -> None:
         super().__init__(engine, AUTORESET)
@@ -207,7 +203,7 @@ class _SB3Codec(VectorCodec):
         engine = self._engine
         if not engine.layout.is_batched:
             return self._table[key].tolist()
-        return as_dicts(joined(engine, key, np.ones(engine.num_envs, np.bool_)), engine.num_envs)
+        return as_dicts(joined_infos(engine, key, np.ones(engine.num_envs, np.bool_)), engine.num_envs)
 
     def _observe(self) -> Any:
         batch = self._observations.batch()

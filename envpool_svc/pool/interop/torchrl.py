@@ -5,34 +5,38 @@
 from __future__ import annotations
 
 from envpool_svc.common import require_torchrl
-from envpool_svc.pool.interop import _extras
+from envpool_svc.pool.interop import require_extra
 
-_extras.require("torchrl", "torchrl", "TorchRL 0.15 or later")
+require_extra("torchrl", "torchrl", "TorchRL 0.15 or later")
 require_torchrl("as_torchrl()")
 
 import numbers
-from typing import Any
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, Generic, NamedTuple
 
 import numpy as np
 import torch
-from tensordict import TensorDictBase
+from tensordict import NonTensorData, NonTensorStack, TensorDict, TensorDictBase, is_non_tensor
+from torchrl import data
 from torchrl.envs import EnvBase
 
-from envpool_svc.common import require_timeout
-from envpool_svc.engine import READY, Engine, calls
-from envpool_svc.engine.inputs import packed
-from envpool_svc.errors import EnvPoolError, PoolTimeoutError
-from envpool_svc.pool.interop import _vector
-from envpool_svc.pool.interop._remedies import TORCHRL, TORCHRL_ASYNC
-from envpool_svc.pool.interop._torchrl_async import Mailbox, labelled
-from envpool_svc.pool.interop._torchrl_batches import Batches, TorchRLCodec
-from envpool_svc.protocol import AUTORESET, NO_AUTORESET, Rows
+from envpool_svc.common import numbered, plain, require_count, require_timeout, suggestion
+from envpool_svc.engine import READY, Codec, Engine, Work, calls
+from envpool_svc.engine.inputs import as_numpy, packed
+from envpool_svc.envs.internal import FLAGS, RENAMED, OneHot, Total
+from envpool_svc.errors import EnvPoolError, PoolStateError, PoolTimeoutError, SchemaKeyError
+from envpool_svc.pool.interop import Pool, _vector
+from envpool_svc.pool.interop._errors import TORCHRL, TORCHRL_ASYNC
+from envpool_svc.pool.tensors import flat_key, pool_outputs
+from envpool_svc.protocol import AUTORESET, ENV_INDEX, NO_AUTORESET, RESTARTED, Field, Key, Rows, name
 from envpool_svc.runner import face_calls
+from envpool_svc.specs import Binary, Categorical, MultiCategorical, NonTensor, Spec
+from envpool_svc.specs.internal import Ranged
 
 _STEP, _STEP_AND_RESET, _RESET = "async_step", "async_step_and_maybe_reset", "async_reset"
 
 
-class TorchRLFace(EnvBase):
+class TorchRLFace(EnvBase, Generic[Pool]):
     """A pool with the calls and results of SerialEnv, and the `async_*` methods of TorchRL's AsyncEnvPool.
 
     The `recv` methods return their rows in env order, with `env_index`. With an int `env_index`, a `send`
@@ -43,18 +47,19 @@ class TorchRLFace(EnvBase):
         min_get: the default of the `recv` methods.
     """
 
-    def __init__(self, pool: Any, engine: Engine) -> None:
+    def __init__(self, pool: Pool, engine: Engine) -> None:
         engine.require_usable()
         engine.units.require_disabled("as_torchrl()", "Use the pool's own calls, which give TensorDicts")
         super().__init__(device=engine.device, batch_size=(engine.num_envs,))
         self.pool, self.num_envs, self.min_get = pool, engine.num_envs, 1
-        self._engine, self._batches = engine, Batches(engine)
+        self._engine, self._batches = engine, TorchRLBatches(engine)
         self._codec = TorchRLCodec(self._batches, NO_AUTORESET, TORCHRL)
         self._async_codecs = {
             _STEP: TorchRLCodec(self._batches, NO_AUTORESET, TORCHRL_ASYNC),
             _STEP_AND_RESET: TorchRLCodec(self._batches, AUTORESET, TORCHRL_ASYNC),
         }
-        self._mailbox = Mailbox(engine)
+        self._sends = PendingSends(engine)
+        self._has_reset_failed = False
         for role, spec in self._batches.specs.items():
             setattr(self, f"full_{role}_spec", spec)
         self.is_closed = False
@@ -71,7 +76,7 @@ class TorchRLFace(EnvBase):
             seeds.append(super().set_seed(seeds[-1], static_seed))
         engine = self._engine
         with engine.lock:
-            self._mailbox.drop(engine.all_envs)
+            self._sends.drop(engine.all_envs)
             _vector.reset(self._engine, self._codec, None, seeds[:-1], None)
             if engine.layout.description.rooted:
                 each = [packed("A seed", (own,)) for own in seeds[:-1]]
@@ -89,16 +94,33 @@ class TorchRLFace(EnvBase):
         with engine.lock:
             if envs is not None:
                 # The result has every env's observation, so none may be stepping.
-                self._mailbox.require_free(engine.all_envs)
-            self._mailbox.drop(engine.all_envs)
+                self._sends.require_free(engine.all_envs)
+                self._require_up_to_date(envs)
+            self._sends.drop(engine.all_envs)
+            self._has_reset_failed = True
             _vector.reset(self._engine, self._codec, envs, seed, options)
+            self._has_reset_failed = False
             return self._placed(self._batches.current(None))
+
+    def _require_up_to_date(self, envs: np.ndarray) -> None:
+        """Refuse a partial reset if the caller has missed a step of another env.
+
+        TorchRL takes the other envs' observations from the caller's input. A reset that fails inside
+        `step_and_maybe_reset` loses the step before it.
+        """
+        missed = self._engine.all_envs if self._has_reset_failed else self._engine.due()
+        if stale := np.setdiff1d(missed, envs).tolist():
+            raise PoolStateError(
+                f"{numbered('env', stale)}: the last step's results were dropped with an error, so your "
+                "observations are out of date. Call reset() without a `_reset` mask.",
+                stale,
+            )
 
     def _step(self, tensordict: TensorDictBase) -> TensorDictBase:
         mask = tensordict.get("_step", None)
         rows = None if mask is None else self._in_mask(mask)
         with self._engine.lock:
-            self._mailbox.require_free(self._engine.all_envs)
+            self._sends.require_free(self._engine.all_envs)
             given = tensordict if rows is None else tensordict[rows.tolist()]
             stepped = self._placed(self._engine.step(self._codec, (given, rows))[1])
         if rows is None:
@@ -142,14 +164,14 @@ class TorchRLFace(EnvBase):
         """Reset envs. This call waits for them, and keeps the results for `async_reset_recv`."""
         engine = self._engine
         with engine.lock:
-            batch, envs = self._mailbox.address(tensordict, env_index)
+            batch, envs = self._sends.address(tensordict, env_index)
             try:
                 self._engine.reset(engine.select(envs), own_remedies=TORCHRL_ASYNC)
             except EnvPoolError:
-                self._mailbox.post(_RESET, _is_one(env_index), batch, envs)
-                self._mailbox.drop(set(envs).difference(engine.envs_in(READY).tolist()))
+                self._sends.post(_RESET, _is_one(env_index), batch, envs)
+                self._sends.drop(set(envs).difference(engine.envs_in(READY).tolist()))
                 raise
-            self._mailbox.post(_RESET, _is_one(env_index), batch, envs)
+            self._sends.post(_RESET, _is_one(env_index), batch, envs)
 
     def async_reset_recv(
         self,
@@ -167,7 +189,7 @@ class TorchRLFace(EnvBase):
         if args or kwargs:
             return super().state_dict(*args, **kwargs)
         with self._engine.lock:
-            self._mailbox.require_free(self._engine.all_envs)
+            self._sends.require_free(self._engine.all_envs)
             return self.pool.state_dict()
 
     def load_state_dict(self, state_dict: Any, *args: Any, **kwargs: Any) -> None:
@@ -176,7 +198,7 @@ class TorchRLFace(EnvBase):
         if state_dict:
             with self._engine.lock:
                 self.pool.load_state_dict(state_dict)
-                self._mailbox.drop(self._engine.all_envs)
+                self._sends.drop(self._engine.all_envs)
 
     def close(self, *, raise_if_closed: bool = True) -> None:
         """Close the pool. It may be repeated."""
@@ -192,12 +214,9 @@ class TorchRLFace(EnvBase):
 
     def _send(self, call: str, tensordict: TensorDictBase, env_index: Any) -> None:
         with self._engine.lock:
-            batch, envs = self._mailbox.address(tensordict, env_index)
-            # A failed `step` leaves results that nobody has asked for.
-            unasked = [env for env in self._engine.due().tolist() if env not in self._mailbox.sent]
-            _vector.discard(self._engine, self._codec, np.array(unasked, np.intp))
+            batch, envs = self._sends.address(tensordict, env_index)
             self._engine.send(self._async_codecs[call], (batch, self._engine.select(envs)))
-            self._mailbox.post(call, _is_one(env_index), batch, envs)
+            self._sends.post(call, _is_one(env_index), batch, envs)
 
     def _recv(
         self, call: str, min_get: int | None, env_index: Any, max_get: int | None, timeout: float | None
@@ -205,23 +224,23 @@ class TorchRLFace(EnvBase):
         require_timeout(timeout)
         with self._engine.lock:
             least = self.min_get if min_get is None else min_get
-            due, least, most = self._mailbox.due(call, least, env_index, max_get)
+            due, least, most = self._sends.due(call, least, env_index, max_get)
             if call == _RESET:
                 rows = np.sort(due[:most])
-                batch = self._placed(self._mailbox.receive(envs := rows.tolist()))
+                batch = self._placed(self._sends.receive(envs := rows.tolist()))
                 results = [batch.exclude(*self.reset_keys).update(self._placed(self._batches.current(rows)))]
             else:
                 try:
                     rows, after = self._engine.recv(self._async_codecs[call], least, most, timeout, due)
                 except EnvPoolError as error:
-                    self._mailbox.drop(() if isinstance(error, PoolTimeoutError) else error.env_indices)
+                    self._sends.drop(() if isinstance(error, PoolTimeoutError) else error.env_indices)
                     raise
-                batch = self._placed(self._mailbox.receive(envs := list(self._engine.listed(rows))))
+                batch = self._placed(self._sends.receive(envs := list(self._engine.listed(rows))))
                 after, preset = self._placed(after), batch.get("next", None)
                 results = [batch.set("next", after if preset is None else preset.update(after))]
                 if call == _STEP_AND_RESET:
                     results.append(self._following(batch, rows))
-            return [labelled(result, envs, _is_one(env_index)) for result in results]
+            return [_labelled(result, envs, _is_one(env_index)) for result in results]
 
     def _following(self, transition: Any, rows: Rows) -> TensorDictBase:
         following = self.step_mdp(transition)
@@ -272,3 +291,258 @@ def _options(options: Any = None, **others: Any) -> Any:
 
 def _is_one(env_index: Any) -> bool:
     return isinstance(env_index, numbers.Integral)
+
+
+class PendingSend(NamedTuple):
+    """One env's row of a send. `call` names its methods, and `alone` says that it was sent by an int."""
+
+    call: str
+    alone: bool
+    batch: TensorDictBase
+    row: int
+
+
+class PendingSends:
+    """Remembers the `async_*_send` calls whose results have not been received. Callers hold the lock.
+
+    As in TorchRL, a result goes only to the `recv` that matches its `send`.
+
+    Attributes:
+        sent: for each env whose result has not been received, its call and its input.
+    """
+
+    def __init__(self, engine: Engine) -> None:
+        self.sent: dict[int, PendingSend] = {}
+        self._engine = engine
+
+    def address(self, batch: TensorDictBase | None, env_index: Any) -> tuple[TensorDictBase, list[int]]:
+        """Return a copy of a send's input, with one batch dimension, and the envs of its rows."""
+        engine = self._engine
+        if env_index is None and batch is not None:
+            env_index = batch.get("env_index", None)
+            if isinstance(env_index, NonTensorData) and isinstance(env_index.data, Iterable):
+                env_index = env_index.data  # What `td["env_index"] = range(4)` stores.
+        envs = list(engine.listed(engine.select(env_index, "env_index")))
+        if batch is None:
+            batch = TensorDict(batch_size=[len(envs)])
+        batch = batch.exclude("env_index").detach().clone()
+        batch = batch if batch.batch_dims else batch.unsqueeze(0)
+        if batch.batch_size != (len(envs),):
+            raise ValueError(
+                f"The input has the batch size {list(batch.batch_size)}, but is for {len(envs)} envs. "
+                "Name the env of each row in `env_index`."
+            )
+        self.require_free(envs)
+        return batch, envs
+
+    def require_free(self, envs: Iterable[int]) -> None:
+        """Raise if a result for one of `envs` has not been received."""
+        if self.sent and (busy := [env for env in envs if env in self.sent]):
+            call = self.sent[busy[0]].call
+            raise PoolStateError(f"{numbered('env', busy)}: a result is due. Call {call}_recv() first.", busy)
+
+    def post(self, call: str, alone: bool, batch: TensorDictBase, envs: list[int]) -> None:
+        """Note a send."""
+        self.sent.update((env, PendingSend(call, alone, batch, row)) for row, env in enumerate(envs))
+
+    def drop(self, envs: Iterable[int]) -> None:
+        """Forget what `envs` were sent."""
+        for env in envs:
+            self.sent.pop(env, None)
+
+    def due(
+        self, call: str, min_get: int, env_index: Any, max_get: int | None
+    ) -> tuple[np.ndarray, int, int | None]:
+        """Return the envs whose results a `recv` may take, and the least and the most that it takes."""
+        if env_index is None:
+            least = require_count("min_get", min_get)
+            most = None if max_get is None else require_count("max_get", max_get, least)
+            due = [env for env, sent in self.sent.items() if sent.call == call and not sent.alone]
+        else:
+            named = self._engine.listed(self._engine.select(env_index, "env_index"))
+            least, most = len(named), None
+            due = [env for env in named if env in self.sent and self.sent[env].call == call]
+        if len(due) < least:
+            self._engine.require_usable()
+            raise PoolStateError(
+                f"{call}_recv() would wait for ever: it needs {least} results, and {len(due)} are due. Call "
+                f"{call}_send() first. A send with an int `env_index` needs a recv with the same."
+            )
+        return np.array(due, np.intp), least, most
+
+    def receive(self, envs: list[int]) -> TensorDictBase:
+        """Return the inputs that were sent to `envs`, and forget them."""
+        return _gathered([self.sent.pop(env) for env in envs])
+
+
+def _labelled(batch: Any, envs: list[int], alone: bool) -> Any:
+    """Return `batch` with `env_index` as TorchRL has it: Python ints. For one env alone, return its row."""
+    if alone:
+        return batch[0].set("env_index", NonTensorData(envs[0]))
+    return batch.set("env_index", NonTensorStack(*(NonTensorData(env, device=batch.device) for env in envs)))
+
+
+def _gathered(sends: list[PendingSend]) -> Any:
+    runs: list[tuple[Any, list[int]]] = []
+    for send in sends:
+        if not runs or runs[-1][0] is not send.batch:
+            runs.append((send.batch, []))
+        runs[-1][1].append(send.row)
+    parts = [batch if rows == list(range(len(batch))) else batch[torch.tensor(rows)] for batch, rows in runs]
+    if len(parts) == 1:
+        return parts[0]
+    keys = [set(part.keys(True, True)) for part in parts]
+    if any(own != keys[0] for own in keys):
+        # One send had keys, such as a policy's outputs, that another lacked. They are zero there.
+        every = parts[0][:1].copy()
+        for part in parts:
+            every.update(part[:1])
+        parts = [every.new_zeros(len(part)).update(part) for part in parts]
+    return torch.cat(parts)
+
+
+_OWN_NAMES = {renamed: name for name, renamed in RENAMED.items()}
+
+
+class TorchRLBatches:
+    """Turns the table into the TensorDicts that TorchRL expects, and reads the actions of such a batch.
+
+    It leaves out the pool's `step_count` and `is_init`, which are for TorchRL's transforms to write.
+
+    Attributes:
+        specs: TorchRL's full specs, by role.
+    """
+
+    def __init__(self, engine: Engine) -> None:
+        layout, device = engine.layout, torch.device(engine.device)
+        self._engine = engine
+        self._names = _OWN_NAMES if layout.description.rooted else {}
+        # TorchRL's multi-agent envs have no reward at the root, and its losses expect one reward key.
+        totals = [field for field in layout.rewards if isinstance(field.spec, Total)]
+        self._not_next = ["reward"] * len(totals)
+
+        outcomes = {f.key[1:]: [f.spec] for f in layout.rewards + layout.flags if f not in totals}
+        dones = {key: [Binary(own[0].shape, np.bool_)] for key, own in outcomes.items() if key[-1] in FLAGS}
+        restarted = {key: dones["done",] for key in outcomes if key == RESTARTED[1:]}
+        observations = self._own("observation", layout.observation_root, layout.observations)
+        observations = {(self._names.get(key[0], key[0]), *key[1:]): own for key, own in observations.items()}
+        roles: dict[str, Any] = {
+            "observation": observations | {field.key: [field.spec] for field in layout.infos} | restarted,
+            "action": self._own("action", layout.action_root, layout.actions),
+            "state": {ENV_INDEX: [Categorical(engine.num_envs)]},
+            "reward": {key: own for key, own in outcomes.items() if key not in dones | restarted},
+            "done": dones,
+        }
+        self.specs = {
+            role: _batch_spec(roles[role], layout.groups, engine.num_envs, device) for role in roles
+        }
+        self._flags = {flat_key(key): own[0].shape for key, own in (dones | restarted).items()}
+
+    def actions(self, batch: TensorDictBase, rows: Rows) -> list[np.ndarray]:
+        """Return the checked actions of `batch`, which is for the envs `rows`."""
+        listed = self._engine.all_envs if rows is None else rows
+        checked = []
+        for check in self._engine.checks:
+            value = batch.get(check.field.key, None)
+            if value is None:
+                raise self._lacking(batch, name(check.field.key))
+            checked.append(check(value.tolist() if is_non_tensor(value) else as_numpy(value), listed))
+        return checked
+
+    def after_step(self, rows: Rows) -> Any:
+        """Return what goes under "next" for the step that has just finished."""
+        outputs = self._engine.part(pool_outputs)
+        leaves = dict(zip(outputs.next_keys, outputs.tensors(outputs.next(rows)), strict=True))
+        return self._batch(leaves, rows, self._not_next)
+
+    def current(self, rows: Rows) -> Any:
+        """Return the current observations, with no flag set."""
+        outputs = self._engine.part(pool_outputs)
+        count = self._engine.num_envs if rows is None else len(rows)
+        arrays = outputs.inputs(rows) + [
+            np.zeros((count, *shape), np.bool_) for shape in self._flags.values()
+        ]
+        leaves = dict(zip([*outputs.input_keys, *self._flags], outputs.tensors(arrays), strict=True))
+        return self._batch(leaves, rows, RENAMED)
+
+    def _batch(self, leaves: dict[Any, Any], rows: Rows, dropped: Iterable[str]) -> Any:
+        for key in dropped:
+            del leaves[key]
+        for key in leaves.keys() & self._names if self._names else ():
+            leaves[self._names[key]] = leaves.pop(key)
+        outputs = self._engine.part(pool_outputs)
+        return outputs.batch(leaves, outputs.size(rows), outputs.is_flat)
+
+    def _own(self, role: str, root: Key, fields: list[Field]) -> dict[Key, list[Spec]]:
+        trees = [getattr(description, role) for description in self._engine.descriptions]
+        paths = {field.key: field.key[len(root) :] for field in fields}
+        return {key: [tree[path] if path else tree for tree in trees] for key, path in paths.items()}
+
+    def _lacking(self, batch: TensorDictBase, key: str) -> SchemaKeyError:
+        present = [each if isinstance(each, str) else "/".join(each) for each in batch.keys(True, True)]
+        near = suggestion(key, present).replace("Did you mean", "Is it misspelt as")
+        schema = self._engine.schema
+        return SchemaKeyError(plain(f"the input lacks the key {key!r}.{near}\n\n{schema}"), schema)
+
+
+class TorchRLCodec(Codec):
+    """Takes a TensorDict and its rows. Gives the rows that finished, in order, and what goes under "next"."""
+
+    def __init__(self, batches: TorchRLBatches, mode: int, remedies: Mapping[str, str]) -> None:
+        self._batches, self.mode, self.remedies = batches, mode, remedies
+
+    def encode(self, given: tuple[TensorDictBase, Rows]) -> Work:
+        return Work(given[1], self._batches.actions(*given))
+
+    def decode(self, rows: Rows) -> tuple[Rows, Any]:
+        rows = None if rows is None else np.sort(rows)
+        return rows, self._batches.after_step(rows)
+
+
+def _batch_spec(
+    fields: Mapping[Key, Sequence[Spec]],
+    groups: Mapping[Key, tuple[int, ...]],
+    rows: int,
+    device: torch.device,
+) -> data.Composite:
+    """Return the spec of a batch. `fields` has, for each key, the spec of each env or one for all."""
+    made = data.Composite(shape=(rows,), device=device)
+    for key, specs in fields.items():
+        for depth in range(1, len(key)):
+            if key[:depth] not in made.keys(True):
+                shape = (*made[key[: depth - 1]].shape,) if depth > 1 else (rows,)
+                shape = (rows, *groups[key[:depth]]) if key[:depth] in groups else shape
+                made[key[:depth]] = data.Composite(shape=shape, device=device)
+        made[key] = _leaf_spec(specs, rows, device)
+    return made
+
+
+def _leaf_spec(specs: Sequence[Spec], rows: int, device: torch.device) -> data.TensorSpec:
+    first = specs[0]
+    if isinstance(first, NonTensor):
+        example = first.zero() if first.space is not None else first.example
+        return data.NonTensor((rows,), device, example_data=example)
+    shape = torch.Size((rows, *first.shape))
+    options = {"shape": shape, "dtype": torch.from_numpy(np.empty(0, first.dtype)).dtype, "device": device}
+    if all(spec is first or spec == first for spec in specs):
+        specs = [first]
+        match first:
+            case OneHot() if len(first.sizes) == 1:
+                return data.OneHot(first.sizes[0], **options)
+            case OneHot():
+                return data.MultiOneHot(first.sizes, **options)
+            case Categorical() if first.start == 0:
+                return data.Categorical(first.n, **options)
+            case MultiCategorical() if first.shape and not first.start.any():
+                return data.MultiCategorical(torch.tensor(first.nvec), **options)
+            case Binary() if first.shape and first.dtype != np.bool_:
+                return data.Binary(**options)
+            case Binary():
+                return data.Categorical(2, **options)
+    ranged = [spec for spec in specs if isinstance(spec, Ranged)]
+    if len(ranged) < len(specs):
+        return data.Unbounded(**options)
+    # This also serves for choices that do not start at 0, or that differ between the envs.
+    low = torch.from_numpy(np.stack([spec.low for spec in ranged])).expand(shape).clone()
+    high = torch.from_numpy(np.stack([spec.high for spec in ranged])).expand(shape).clone()
+    return data.Bounded(low, high, **options)
