@@ -2,6 +2,7 @@
 
 python scripts/ppo.py CartPole-v1 --target 475
 python scripts/ppo.py Hopper-v5 --steps 400000
+python scripts/ppo.py HalfCheetah-v5 --num-envs 256 --groups 2 --device cuda
 """
 
 import argparse
@@ -33,6 +34,7 @@ def parse_options() -> argparse.Namespace:
     parser.add_argument("--num-workers", type=int, help="default: one per CPU")
     parser.add_argument("--rollout-steps", type=int, default=128, help="steps of each env per update")
     where = parser.add_mutually_exclusive_group().add_argument
+    where("--groups", type=int, help="let the policy act for one of these groups while the others step")
     where("--in-workers", action="store_true", help="run the policy in the workers")
     where("--stream", action="store_true", help="the same, and collect the next batch during each update")
     parser.add_argument("--learning-rate", type=float, default=5e-4)
@@ -159,8 +161,9 @@ def train(pool: AsyncEnvPool, options: argparse.Namespace) -> None:
             # A batch then comes from the weights before the last update. Its log_prob is theirs too, so
             # PPO's ratio corrects for that.
             yield from pool.stream(options.rollout_steps, agent.explore)
+        how = {"in_workers": in_workers} if options.groups is None else {"groups": options.groups}
         while True:
-            yield pool.rollout(options.rollout_steps, agent.explore, in_workers=in_workers)
+            yield pool.rollout(options.rollout_steps, agent.explore, **how)
 
     agent = Agent(pool.observation_spec, pool.action_spec).to(options.device)
     optimizer = torch.optim.Adam(agent.parameters(), options.learning_rate, eps=1e-5, fused=True)
