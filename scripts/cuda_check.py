@@ -3,8 +3,10 @@
     python scripts/cuda_check.py [--wheels DIR]
 
 The exit status is 0 if every test passes and the pool's transfer is at least 1.5 times as fast as a plain
-copy, 1 if not, and 2 without a GPU. It needs pytest, pytest-timeout and hypothesis. On a machine with no
-network, --wheels supplies missing packages. Fill DIR elsewhere with:
+copy, 1 if not, and 2 without a GPU. `scripts/benchmark.py gpu` times whole rollouts there.
+
+It needs pytest, pytest-timeout and hypothesis. On a machine with no network, --wheels supplies missing
+packages. Fill DIR elsewhere with:
 
     pip download --no-deps -d DIR "tensordict<0.16" pyvers gymnasium farama-notifications cloudpickle
 """
@@ -18,7 +20,6 @@ import tempfile
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
-TESTS = ["tests/test_timing.py", "tests/pool/test_cuda.py", "tests/replay/test_buffer.py"]
 MIN_SPEED_UP = 1.5
 
 
@@ -63,7 +64,9 @@ def check(folders):
     print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}, CUDA {torch.version.cuda}", flush=True)
     variables = {**os.environ, "PYTHONPATH": os.pathsep.join(filter(None, sys.path))}
     # The project's options need pytest-xdist, which this machine may lack.
-    command = [sys.executable, "-m", "pytest", "-o", "addopts=", "-m", "cuda", *TESTS]
+    # Only files with such tests are named, since the others import packages that it may lack too.
+    files = [path for path in sorted(ROOT.glob("tests/**/test_*.py")) if "mark.cuda" in path.read_text()]
+    command = [sys.executable, "-m", "pytest", "-o", "addopts=", "-m", "cuda", *files]
     tests = subprocess.run(command, cwd=ROOT, env=variables)
     ratio = benchmark("cuda")
     print(f"tests: {'FAILED' if tests.returncode else 'passed'}")

@@ -1,5 +1,6 @@
 """What the device tests share. Importing this does not import torch, so workers may load it."""
 
+import gymnasium
 import numpy as np
 from gymnasium import spaces
 
@@ -16,6 +17,56 @@ class Frames(CountingEnv):
 
     def observe(self, action):
         return np.full((210, 160, 3), (self.count * 40 + self.index * 4 + action + 1) % 256, np.uint8)
+
+
+class Scenes(CountingEnv):
+    """Observes an image, the counting env's three numbers as float64, and a text. All tell the step."""
+
+    def __init__(self, side=8, env_index=0):
+        super().__init__(episode_length=3 + env_index % 4, env_index=env_index, truncates=True)
+        self.observation_space = spaces.Dict(
+            image=spaces.Box(0, 255, (3, side, side), np.uint8),
+            numbers=spaces.Box(-np.inf, np.inf, (3,), np.float64),
+            text=spaces.Text(8),
+        )
+
+    def observe(self, action):
+        numbers = super().observe(action).astype(np.float64)
+        image = np.full(self.observation_space["image"].shape, numbers.sum() + 1, np.uint8)
+        return {"image": image, "numbers": numbers, "text": f"step{self.count}"}
+
+
+class TensorEnv(gymnasium.Env):
+    """A simulator whose state and results are tensors on `device`. It observes its number of steps."""
+
+    observation_space = spaces.Box(0, np.inf, (2,), np.float32)
+    action_space = spaces.Discrete(2)
+    shape = ()
+
+    def __init__(self, device):
+        self.device = device
+
+    def reset(self, *, seed=None, options=None):
+        import torch
+
+        self.state = torch.zeros(*self.shape, 2, device=self.device)
+        return self.state, {}
+
+    def step(self, action):
+        self.state = self.state + 1
+        never = self.state[..., 0] < 0
+        return self.state, self.state[..., 0], never, never, {}
+
+
+class TensorBatch(gymnasium.vector.VectorEnv):
+    """The same simulator as a native batch."""
+
+    single_observation_space, single_action_space = TensorEnv.observation_space, TensorEnv.action_space
+    metadata = {"autoreset_mode": gymnasium.vector.AutoresetMode.DISABLED}
+    reset, step = TensorEnv.reset, TensorEnv.step
+
+    def __init__(self, num_envs, device):
+        self.num_envs, self.shape, self.device = num_envs, (num_envs,), device
 
 
 def collect(pool, before_each=lambda: None):
