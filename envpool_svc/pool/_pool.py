@@ -25,14 +25,15 @@ if TYPE_CHECKING:
     from contextlib import AbstractContextManager
 
     import torch
-    from gymnasium.vector import AutoresetMode, VectorEnv
-    from stable_baselines3.common.vec_env import VecEnv
+    from gymnasium.vector import AutoresetMode
     from tensordict import TensorDict
-    from torchrl.envs import EnvBase
 
     from envpool_svc.engine.relays import WarningRecord
     from envpool_svc.engine.stats import Stats
     from envpool_svc.pool._front import Front
+    from envpool_svc.pool.interop.gymnasium import GymnasiumFace
+    from envpool_svc.pool.interop.sb3 import SB3Face
+    from envpool_svc.pool.interop.torchrl import TorchRLFace
     from envpool_svc.pool.rollouts import Policy
     from envpool_svc.protocol import Schema
     from envpool_svc.specs import Spec
@@ -381,7 +382,7 @@ class AsyncEnvPool:
         """Return a context manager that records the parent and each worker, and writes a Chrome trace."""
         return self._engine.timeline.trace(path)
 
-    def as_gymnasium(self, autoreset_mode: AutoresetMode | str | None = None) -> VectorEnv[Any, Any, Any]:
+    def as_gymnasium(self, autoreset_mode: AutoresetMode | str | None = None) -> GymnasiumFace[AsyncEnvPool]:
         """Return this pool as a Gymnasium VectorEnv. Closing that closes the pool.
 
         The default mode is "NextStep" or, for batched envs, their own, which is the only one that they take.
@@ -392,13 +393,13 @@ class AsyncEnvPool:
             autoreset_mode = self._engine.layout.description.autoreset or "NextStep"
         return GymnasiumFace(self, self._engine, autoreset_mode)
 
-    def as_sb3(self) -> VecEnv:
+    def as_sb3(self) -> SB3Face[AsyncEnvPool]:
         """Return this pool as a Stable-Baselines3 VecEnv. Closing that closes the pool."""
         from envpool_svc.pool.interop.sb3 import SB3Face
 
         return SB3Face(self, self._engine)
 
-    def as_torchrl(self) -> EnvBase:
+    def as_torchrl(self) -> TorchRLFace[AsyncEnvPool]:
         """Return this pool as a TorchRL EnvBase. Closing that closes the pool."""
         from envpool_svc.pool.interop.torchrl import TorchRLFace
 
