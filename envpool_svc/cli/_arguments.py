@@ -45,6 +45,7 @@ def parse(argv: Sequence[str]) -> argparse.Namespace:
     add("--version", action="version", version=f"envpool-svc {version('envpool-svc')}")
     add("--env-kwargs", type=_json_object, default={}, metavar="JSON", help="arguments for each env")
     add("--batched", action="store_true", help="ENV makes a whole batch of envs, given num_envs")
+    add("--python", metavar="PATH", help="run each env under this interpreter, or a command that ends in one")
     add("--json", action="store_true", help="print one JSON object, and nothing else, on standard output")
     _seconds(parser, "--start-timeout", 120.0, "the longest that building an env may take")
     {"run": _run, "schema": _schema, "check": _check, "tune": _tune, "serve": _serve}[command](parser)

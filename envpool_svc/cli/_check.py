@@ -74,7 +74,7 @@ def check(options: argparse.Namespace, outcome: Outcome, warnings: Warnings) -> 
     """Report every problem of the env. It runs in a worker, so a crash or a hang is one of them."""
     with progress("Checking"), tempfile.TemporaryDirectory(prefix="envpool-check-") as folder:
         job = Job(
-            env=Source.of_env(options.env, options.batched),
+            env=Source.of_env(options.env, options.batched, options.python),
             env_kwargs=options.env_kwargs,
             policy=Source.of_callable(options.policy) if options.policy is not None else None,
             steps=options.steps,

@@ -26,7 +26,7 @@ def open_pool(
     `wrapper` is applied to each single env, in its worker.
     """
     settings = {name: getattr(options, name) for name in _SETTINGS if name in options} | overrides
-    source = Source.of_env(options.env, settings["batched"])
+    source = Source.of_env(options.env, settings["batched"], options.python)
     num_envs = settings["num_envs"] or settings["num_workers"] or 1
     limits.require("envs", num_envs, limits.ENVS)
     factories = [Factory(source, renders=True, wrapper=wrapper)] * min(rendering, num_envs)

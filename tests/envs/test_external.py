@@ -17,8 +17,17 @@ from gymnasium import spaces
 from hypothesis import given, settings, strategies
 from hypothesis.extra.numpy import array_shapes, arrays, scalar_dtypes
 
-from envpool_svc import AsyncEnvPool, EnvError, EnvPoolError, ExternalEnv, LimitError, check_env_specs
+from envpool_svc import (
+    AsyncEnvPool,
+    EnvError,
+    EnvPoolError,
+    ExternalEnv,
+    LimitError,
+    ReplayBuffer,
+    check_env_specs,
+)
 from envpool_svc.envs import _external_child
+from tests.cli.conftest import command  # noqa: F401
 from tests.envs.interpreters import old_python
 from tests.processes import eventually, is_gone
 
@@ -246,3 +255,15 @@ def test_the_childs_program_has_the_syntax_of_python_37_and_imports_nothing_of_o
     modules = [node.module for node in ast.walk(tree) if isinstance(node, ast.ImportFrom)]
     modules += [name.name for node in ast.walk(tree) if isinstance(node, ast.Import) for name in node.names]
     assert {name.partition(".")[0] for name in modules} - sys.stdlib_module_names == {"numpy"}
+
+
+def test_every_command_takes_python(old, request):
+    run, env = request.getfixturevalue("command"), (ARM, "--python", old)
+    here = ("--num-workers", 0, "--num-envs", 2)
+    assert run(*env, *here, "--steps", 8, "--out", "run", "--video", "run.gif", "--json").json["steps"] == 8
+    assert ReplayBuffer.load("run").sample(64)["observation", "angle"][:, 1].unique().tolist() == [0, 1]
+    assert "observation/pixels" in run("schema", *env, *here).out
+    report = run("check", *env, "--steps", 9, saves=True).out
+    assert "No problems in 9 steps" in report and "Checkpoints: exact" in report
+    assert "--batched" in run(*env, *here, "--batched", status=2).err
+    assert "No module named 'no_tasks'" in run("check", "no_tasks:make", "--python", old, status=1).out
