@@ -123,7 +123,9 @@ def _to_json(value: Any, is_info: bool) -> Any:
         return [_to_json(item, is_info) for item in value]
     if not isinstance(value, type):
         if dataclasses.is_dataclass(value):
-            return _to_json(dataclasses.asdict(value), is_info)
+            return _to_json(
+                {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}, is_info
+            )
         # These are the methods of NumPy and torch, and of pydantic.
         if convert := getattr(value, "tolist", None) or getattr(value, "model_dump", None):
             return _to_json(convert(), is_info)

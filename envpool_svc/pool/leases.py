@@ -303,9 +303,10 @@ class Lender:
         engine, woken = self.engine, self._woken.fileno()
         sleep = select.poll()
         sleep.register(woken, select.POLLIN)
-        # With num_workers=0, the envs step on this thread.
-        runs_envs = engine.pid(0) == os.getpid()
-        with refused_alarms() if runs_envs else contextlib.nullcontext([]) as self._refused_alarms:
+        with contextlib.ExitStack() as stack:
+            # With num_workers=0, the envs step on this thread.
+            runs_envs = engine.pid(0) == os.getpid()
+            self._refused_alarms = stack.enter_context(refused_alarms()) if runs_envs else []
             while not engine.unusable:
                 try:
                     if self._in_flight or (self._waiters and self._free):

@@ -73,6 +73,10 @@ class AsyncAgent(Agent):
         match order:
             case "hang":
                 await asyncio.sleep(60)
+            case ("run", path):
+                program = await asyncio.create_subprocess_exec("sleep", "60", start_new_session=True)
+                Path(path).write_text(str(program.pid))
+                await program.wait()
             case "resist":
                 while True:
                     with contextlib.suppress(asyncio.CancelledError):

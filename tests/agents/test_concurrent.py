@@ -13,6 +13,7 @@ from gymnasium import spaces
 from envpool_svc import AsyncEnvPool, EnvError, PoolStateError, SpecError, WorkerTimeoutError
 from envpool_svc.gymnasium import PoolVectorEnv
 from tests.agents.envs import Agent, AsyncAgent
+from tests.processes import eventually, is_gone
 
 
 @pytest.mark.parametrize("num_workers", [0, 2])
@@ -77,11 +78,12 @@ def test_without_the_flag_the_error_names_it():
             pool.call("pause", "x")
 
 
-def test_a_stuck_async_step_is_cancelled_alone_unless_it_resists():
+def test_a_stuck_async_step_is_cancelled_alone_unless_it_resists(tmp_path):
     with AsyncEnvPool(AsyncAgent, 1, num_envs=2, concurrent=True, step_timeout=0.7) as pool:
         pool.reset(options={})
         with pytest.raises(EnvError, match=r"(?s)step_timeout=0.7.*in pause") as caught:
-            pool.step(["hang", "a"])
+            pool.step([("run", str(tmp_path / "pid")), "a"])
+        assert eventually(lambda: is_gone(int((tmp_path / "pid").read_text())))
         assert caught.value.env_indices == [0] and isinstance(caught.value.__cause__, TimeoutError)
         assert list(pool.recv()[0]["next", "observation"]) == ["a"]
         pool.reset(options={}, env_indices=0)

@@ -1,11 +1,15 @@
+import os
 import re
 import runpy
 import subprocess
 import sys
+from importlib.metadata import version
 from importlib.util import find_spec
 
 import pytest
+from packaging.version import Version
 
+from tests.agents.peers import openenv_python, trl_python
 from tests.processes import ROOT
 
 
@@ -31,3 +35,34 @@ def test_the_benchmark_runs():
         *["leases"] * 2,
         *["episodes"] * 2,
     ]
+
+
+def output_of(*command, **options):
+    done = subprocess.run(command, capture_output=True, text=True, timeout=170, **options)
+    assert done.returncode == 0, done.stderr
+    return done.stdout
+
+
+@pytest.mark.timeout(600)  # The first run installs OpenEnv.
+def test_the_benchmark_of_the_service_runs():
+    small = ["--workloads=computing", "--envs=2", "--seconds=0.2", "--rounds=1"]
+    out = output_of(sys.executable, ROOT / "scripts" / "benchmark_serve.py", openenv_python(), *small)
+    assert re.fullmatch(r"computing: ours [1-9][\d,]* steps/s, OpenEnv's [1-9][\d,]*, ratio [\d.]+\n", out)
+
+
+def test_a_short_soak_of_the_service_crosses_no_answers_and_leaks_nothing():
+    out = output_of(sys.executable, ROOT / "scripts" / "soak_serve.py", "--sessions=300")
+    assert " 3 kill" in out and "drop in a step" in out and "lost to a kill" in out
+
+
+@pytest.mark.timeout(600)  # The first run installs TRL.
+@pytest.mark.skipif(
+    sys.version_info < (3, 11) or Version(version("torch")) < Version("2.6"), reason="too old for TRL"
+)
+def test_trl_trains_for_two_steps_on_leased_envs(tmp_path):
+    command = trl_python(), "-I", ROOT / "tests/agents/tiny_trl.py", ROOT / "scripts" / "trl_grpo.py"
+    out = output_of(*command, cwd=tmp_path, env=os.environ | {"HF_HUB_OFFLINE": "1"})
+    assert int(re.search(r"2 training steps, 8 episodes and (\d+) env steps", out)[1]) >= 8
+    assert out.count("'tools/failure_frequency': '0'") == 2
+    # The rewards come from the envs, and only their differences give a gradient.
+    assert max(map(float, re.findall(r"'grad_norm': '([^']+)'", out))) > 0

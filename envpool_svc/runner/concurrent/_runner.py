@@ -12,11 +12,23 @@ from dataclasses import dataclass, field
 from time import perf_counter
 from typing import Any, NamedTuple
 
+from envpool_svc.process.watchdog import JobClock, Watchdog
 from envpool_svc.protocol import Layout, Table, messages
-from envpool_svc.protocol.segment import CALL, CLOSE, ENV, FACTORY, IDLE, IMPORT, PHASE, RESET, SINCE, STEP
+from envpool_svc.protocol.segment import (
+    CALL,
+    CLOSE,
+    ENV,
+    FACTORY,
+    IDLE,
+    IMPORT,
+    PHASE,
+    PHASE_NAMES,
+    RESET,
+    SINCE,
+    STEP,
+)
 from envpool_svc.runner.awaiting import adapt_async
 from envpool_svc.runner.concurrent._thread import EnvThread, Result
-from envpool_svc.runner.concurrent._watchdog import Watchdog
 from envpool_svc.runner.factories import Factories
 from envpool_svc.runner.stepping import Neighbours, Runner
 
@@ -28,6 +40,7 @@ _PHASES: dict[type, int] = {
     messages.Close: CLOSE,
 }
 _SPARE_THREADS = 32
+_CHECK_SECONDS = 0.05
 # While this many envs are busy, results gather for a moment, because a message costs more than a result does.
 _MANY_BUSY, _GATHER_SECONDS = 64, 0.003
 
@@ -80,7 +93,8 @@ class ConcurrentRunner:
             seed_globals,
             load,
         )
-        self._timeouts, self._watchdog = timeouts, Watchdog(timeouts)
+        self._timeouts, self._clock, self._watchdog = timeouts, JobClock(), Watchdog[EnvThread](*timeouts)
+        self._check_seconds = min(_CHECK_SECONDS, (timeouts.step or 1) / 4)
         self._loop = asyncio.get_running_loop()
         self._neighbours = Neighbours()
         self._envs = range(0)
@@ -222,7 +236,7 @@ class ConcurrentRunner:
         self._unbuilt, opened, jobs = (), self._open[0], {}
         for env in envs:
             try:
-                self._threads[env] = EnvThread(env, self._make_runner, self._on_result)
+                self._threads[env] = EnvThread(env, self._make_runner, self._on_result, any(self._timeouts))
             except RuntimeError as error:
                 hint = "Each env needs a thread. Raise `ulimit -u`, or use fewer envs."
                 opened.messages.append(messages.Raised(env, "factory", repr(error), "", b"", hint))
@@ -288,13 +302,23 @@ class ConcurrentRunner:
 
     def _watch(self) -> None:
         self._show()
-        if not self._is_closing and (stuck := self._watchdog.check(self._busy)):
+        if not self._is_closing and (stuck := self._cancel_overdue_calls()):
             self._emit([stuck])  # The parent ends this process.
         elif self._busy:
             self._emit([])  # What has been logged during a long step goes with this.
-            self._loop.call_later(self._watchdog.interval, self._watch)
+            self._loop.call_later(self._check_seconds, self._watch)
         else:
             self._is_watching = False
+
+    def _cancel_overdue_calls(self) -> messages.Stuck | None:
+        """Apply the timeouts to each env. Return the report of an env whose call cannot be cancelled."""
+        busy = {thread: thread.status for thread in self._busy if thread.status[PHASE] not in (IDLE, CLOSE)}
+        for thread, setting, _, is_repeat in self._watchdog.check(self._clock.now(), busy):
+            error = TimeoutError(f"timed out after {setting} and was cancelled")
+            if setting and (is_repeat or not thread.cancel(error)):
+                phase = PHASE_NAMES[int(thread.status[PHASE])]
+                return messages.Stuck(thread.env, phase, setting, thread.stack())
+        return None
 
     def _show(self) -> None:
         """Sum the busy envs up in the worker's status, by which the parent judges deaths and closing."""

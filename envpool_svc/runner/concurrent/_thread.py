@@ -12,6 +12,7 @@ from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from envpool_svc.process.watchdog import kill_families, record_programs
 from envpool_svc.protocol.messages import Answer, Close, Raised, Refused
 from envpool_svc.protocol.segment import CALL, CLOSE, FACTORY, PHASE, PHASE_NAMES, RESET, STATUS_BYTES, STEP
 from envpool_svc.runner.awaiting import ALARM_REFUSED, refused_alarms, this_thread
@@ -55,6 +56,7 @@ class EnvThread:
     Args:
         make_runner: takes the Runner's `status` and `emit`.
         finish: called on the thread with the result of each job.
+        ends_programs: whether a cancelled call's programs are killed. That is only for worker processes.
 
     Attributes:
         status: what the env is doing, in the form of a worker's status.
@@ -62,9 +64,13 @@ class EnvThread:
     """
 
     def __init__(
-        self, env: int, make_runner: Callable[[Any, Any], Runner], finish: Callable[[Result], None]
+        self,
+        env: int,
+        make_runner: Callable[[Any, Any], Runner],
+        finish: Callable[[Result], None],
+        ends_programs: bool,
     ) -> None:
-        self.env, self._finish = env, finish
+        self.env, self._finish, self._ends_programs = env, finish, ends_programs
         self.status = memoryview(bytearray(STATUS_BYTES)).cast("d")
         self.before: list[Any] = []
         self._loop = asyncio.get_running_loop()
@@ -192,7 +198,8 @@ class EnvThread:
 
     async def _outcome_of(self, awaitable: Awaitable[Any]) -> tuple[Any, BaseException | None]:
         """Return the value or the error of one `async` call."""
-        phase, refusal = self.status[PHASE], None
+        phase = self.status[PHASE]
+        refusal: Exception | None = None
         if self._job and self._job.is_abandoned:
             refusal = _AbandonedError()
         elif self._was_cancelled_between_calls and phase in (STEP, RESET, CALL):
@@ -204,6 +211,7 @@ class EnvThread:
                 awaitable.close()
             return None, refusal
         self._is_awaiting, self._cancelled_by = True, None
+        programs = record_programs() if self._ends_programs else []
         try:
             return await awaitable, None
         except BaseException as error:
@@ -212,6 +220,9 @@ class EnvThread:
             return None, error
         finally:
             self._is_awaiting = False
+            # An abandoned reset may have started a program that the env needs for its next episodes.
+            if self._cancelled_by and (phase == STEP or isinstance(self._cancelled_by, TimeoutError)):
+                kill_families(program.pid for program in programs if program.returncode is None)
             if sys.version_info >= (3, 11) and self._task and self._cancelled_by:
                 self._task.uncancel()
 
