@@ -10,20 +10,20 @@ import warnings
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
-from envpool_svc.common import notice
-
 _MAX_SEARCHED_BYTES = 1 << 16
 
 
 class Registrations(NamedTuple):
-    specs: dict[str, bytes]
-    notes: dict[str, list[str]]  # Warnings for a worker that uses that id.
+    """The script's Gymnasium registry."""
+
+    specs: dict[str, Any]  # By id, a pickle, or what `dump` made of a registration that captures something.
+    notes: dict[str, list[str]]  # By id, why a registration could not be pickled.
     imported: frozenset[str]  # The modules whose own registrations are among these, as the script left them.
 
 
-def export(dump: Callable[[str, object], tuple[bytes, list[str]]]) -> Registrations:
-    """Return this process's registrations. `dump(what, spec)` gives a pickle and warnings, or a TypeError."""
-    specs: dict[str, bytes] = {}
+def export(dump: Callable[[str, object], tuple[Any, list[str]]]) -> Registrations:
+    """Return this process's registrations. `dump(what, spec)` pickles one, or raises TypeError."""
+    specs: dict[str, Any] = {}
     notes: dict[str, list[str]] = {}
     for env_id, spec in _own().items():
         spec = _without_main(spec)
@@ -33,7 +33,7 @@ def export(dump: Callable[[str, object], tuple[bytes, list[str]]]) -> Registrati
             else:
                 specs[env_id], notes[env_id] = dump(f"The registration of {env_id}", spec)
         except TypeError as error:
-            notes[env_id] = [f"{error} Workers have that id only as an import registers it."]
+            notes[env_id] = [str(error)]
     return Registrations(specs, notes, frozenset(list(sys.modules)))
 
 
@@ -46,15 +46,24 @@ def entry_modules(pickles: Iterable[bytes]) -> set[str]:
     return {entry.partition(":")[0] for entry in entries if isinstance(entry, str)}
 
 
-def install(registrations: Registrations) -> None:
-    """Add the parent's registrations. Each is unpickled only when used, since that may import torch."""
+def install(registrations: Registrations, load: Callable[[Any], Any] = pickle.loads) -> None:
+    """Add the parent's registrations. Each is unpickled only when used, since that may import torch.
+
+    `load` returns the running env's own copy of a registration that captures something.
+    """
     from gymnasium.envs.registration import EnvSpec, parse_env_id, registry
+
+    captured = {env_id: spec for env_id, spec in registrations.specs.items() if type(spec) is not bytes}
+    missing = {
+        env_id: notes for env_id, notes in registrations.notes.items() if env_id not in registrations.specs
+    }
 
     class Deferred(EnvSpec):
         def __getattribute__(self, name: str) -> Any:
             state = object.__getattribute__(self, "__dict__")
             if name not in state:
-                state.update(vars(pickle.loads(state["_pickled"])))
+                pickled = state["_pickled"]
+                state.update(vars(pickle.loads(pickled) if type(pickled) is bytes else load(pickled)))
                 del state["_pickled"]
                 object.__setattr__(self, "__class__", EnvSpec)
             return object.__getattribute__(self, name)
@@ -64,11 +73,13 @@ def install(registrations: Registrations) -> None:
             # The script has made this import too, and may have changed the registration since.
             if not (env_id in registrations.specs and _importing() in registrations.imported):
                 super().__setitem__(env_id, spec)
+                captured.pop(env_id, None)
+                missing.pop(env_id, None)
 
         def get(self, env_id: str, default: Any = None) -> Any:
-            for note in registrations.notes.get(env_id, ()):
-                notice(note)
-            return super().get(env_id, default)
+            if env_id in missing:
+                raise TypeError(*missing[env_id])
+            return load(captured[env_id]) if env_id in captured else super().get(env_id, default)
 
     for env_id, pickled in registrations.specs.items():
         namespace, name, version = parse_env_id(env_id)

@@ -48,8 +48,8 @@ def fork(run: Callable[[], object]) -> int:
     """Run `run` in a child that is killed when this process ends. Call it from the main thread."""
     parent = os.getpid()
     with warnings.catch_warnings():
-        # Python 3.12 warns of threads. Where an import has started one, the child goes on to exec.
-        warnings.simplefilter("ignore", DeprecationWarning)
+        # Python 3.12 and JAX warn of threads. Where an import has started one, the child goes on to exec.
+        warnings.simplefilter("ignore")
         child = os.fork()
     if child:
         return child

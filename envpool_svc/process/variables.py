@@ -7,7 +7,7 @@ import os
 import sys
 from collections.abc import Callable, Collection, Mapping
 
-from envpool_svc.process.script import is_scripts_own
+from envpool_svc.process.imports import is_scripts_own
 
 _MPI_PREFIXES = ("OMPI_", "PMI_", "PMIX_")
 _DIRECTORY = ""  # The working directory is handled as a variable with this name.

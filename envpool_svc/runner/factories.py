@@ -4,46 +4,59 @@ from __future__ import annotations
 
 import contextlib
 import copy
+import ctypes
 import inspect
-import pickle
+import threading
 from collections.abc import Callable, Mapping
 from typing import Any
 
 from envpool_svc.process import registry as _registry
+from envpool_svc.process.captures import NO_ENV
 from envpool_svc.process.script import World
 from envpool_svc.protocol.messages import Recipe
 
+_building = threading.local()  # `env` is the env that this thread has last begun to build.
+
 
 class Factories:
-    """Makes env `i` from its factory and keyword arguments."""
+    """Makes env `i` from its factory and keyword arguments.
+
+    Args:
+        load, kwargs: return the factory and the arguments that have a number, anew for each env.
+        choices: those two numbers for each env.
+    """
 
     def __init__(
         self,
         load: Callable[[int], Callable[..., object]],
         kwargs: Callable[[int], dict[str, Any]],
         choices: Mapping[int, tuple[int, int]],
-        building: Callable[[Any], contextlib.AbstractContextManager[object]] = contextlib.nullcontext,
         batched: bool = False,
+        world: World | None = None,
     ) -> None:
-        self.batched = batched
-        self._load = load
-        self._kwargs = kwargs
-        self._choices = choices
-        self._building = building
+        self.load, self.batched = load, batched
+        self._kwargs, self._choices, self._world = kwargs, choices, world
         self._finish: Callable[[int, object], object] = lambda env, made: made
-        self._loaded: dict[int, Callable[..., object]] = {}
 
     @classmethod
     def from_recipe(cls, recipe: Recipe, world: World) -> Factories:
-        """Each env unpickles its own arguments, so that envs of one worker share no mutable value."""
-        _registry.install(recipe.registrations)
-        return cls(
-            lambda index: pickle.loads(recipe.factories[index]),
-            lambda index: pickle.loads(recipe.kwargs[index]),
-            recipe.choices,
-            world.building,
-            recipe.batched,
-        )
+        """Return factories of which each env unpickles its own copy, with all that it captures."""
+
+        def load(sealed: Any) -> Any:
+            return world.unpacker.load(sealed, getattr(_building, "env", NO_ENV))
+
+        def load_factory(index: int) -> Any:
+            factory = load(recipe.factories[index])
+            # It is never freed, since the `__del__` of a copy could remove what the script still uses.
+            ctypes.pythonapi.Py_IncRef(ctypes.py_object(factory))
+            return factory
+
+        def load_registration(sealed: Any) -> Any:
+            loaded = vars(_building).setdefault("registrations", {})
+            return loaded.get(id(sealed)) or loaded.setdefault(id(sealed), load(sealed))
+
+        _registry.install(recipe.registrations, load_registration)
+        return cls(load_factory, lambda at: load(recipe.kwargs[at]), recipe.choices, recipe.batched, world)
 
     def finished_by(self, finish: Callable[[int, object], object]) -> Factories:
         """Return factories that give `finish(env_index, made)` in the place of what these make."""
@@ -51,24 +64,23 @@ class Factories:
         finished._finish = lambda env, made: finish(env, self._finish(env, made))
         return finished
 
-    def load(self, index: int) -> Callable[..., object]:
-        """Return a factory, importing what it refers to on first use."""
-        if index not in self._loaded:
-            self._loaded[index] = self._load(index)
-        return self._loaded[index]
-
     def bind(self, env: int) -> Callable[[], object]:
         """Return the call that makes this env."""
+        if self._world:
+            _building.env, _building.registrations = env, {}
         factory_index, kwargs_index = self._choices[env]
-        factory, kwargs = self.load(factory_index), self._kwargs(kwargs_index)
-        if _wants_index(factory):
+        kwargs, factory = self._kwargs(kwargs_index), self.load(factory_index)
+        if wants_index(factory):
             kwargs = {"env_index": env, **kwargs}
 
         require_fit(factory, kwargs, self.batched)
 
         def make() -> object:
-            with self._building(factory):
+            try:
                 return self._finish(env, factory(**kwargs))
+            finally:
+                if self._world:
+                    self._world.carrier.check()
 
         return make
 
@@ -89,7 +101,8 @@ def require_fit(factory: Callable[..., object], kwargs: dict[str, Any], batched:
         raise TypeError("The factory needs `num_envs`. For a batched env, pass batched=True (--batched).")
 
 
-def _wants_index(factory: Callable[..., object]) -> bool:
+def wants_index(factory: Callable[..., object]) -> bool:
+    """Whether the factory is to be called with `env_index`."""
     if "env_index" in getattr(factory, "keywords", ()):
         return False
     # Classes written in C may have no signature.

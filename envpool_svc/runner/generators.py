@@ -18,7 +18,7 @@ from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 
-from envpool_svc.process.script import after_import
+from envpool_svc.process.imports import after_import
 from envpool_svc.protocol.segment import CALL, CLOSE, ENV, FACTORY, PHASE, RESET, STEP
 
 _PYTHON, _NUMPY, _TORCH = range(3)

@@ -1,13 +1,19 @@
 """What one env can do to the others in its worker."""
 
 import gc
+import importlib
 import os
+import random
+import sys
 from functools import partial
 
 import gymnasium
+import numpy as np
 import pytest
 
 from envpool_svc import AsyncEnvPool, EnvError, WorkerDiedError
+from envpool_svc.process import script
+from envpool_svc.runner import generators
 from tests.engine.faulty import Exclusive, Faulty, SharesEngine
 from tests.toy_envs import CountingEnv
 
@@ -21,16 +27,15 @@ def marks(pool, steps):
     return pool.rollout(steps)["next", "restarted"][..., 0].int().tolist()
 
 
-@pytest.mark.parametrize("num_workers", [0, 2])
 @pytest.mark.parametrize("form", ["itself", "wrapped", "adapted"])
-def test_one_object_cannot_serve_two_envs(form, num_workers):
+def test_one_object_cannot_serve_two_envs(form):
     env = CountingEnv()
     if form == "adapted":
         env = type("Quacking", (Duck,), {"reset": lambda self: None, "step": lambda self, action: None})()
     make = (lambda: gymnasium.Wrapper(env)) if form == "wrapped" else lambda: env
     with pytest.raises(EnvError, match="same object, a (CountingEnv|Quacking)") as caught:
-        AsyncEnvPool(make, num_workers, num_envs=4)
-    assert caught.value.env_indices == ([1, 3] if num_workers else [1, 2, 3])
+        AsyncEnvPool(make, 0, num_envs=4)
+    assert caught.value.env_indices == [1, 2, 3]
     assert "one instance" not in str(caught.value)
 
 
@@ -41,33 +46,153 @@ def test_a_captured_env_serves_a_worker_of_its_own_and_is_fresh_after_a_restart(
         assert len(pool.get_attr("resets")[0]) == 2  # The old object's first reset is not among them.
 
 
-@pytest.mark.parametrize("num_workers", [0, 1])
-def test_an_env_that_two_envs_hold_is_named(num_workers):
-    inner = CountingEnv()
+def random_factory(seed, folder, sources):
+    """Return a factory of envs that each use their own random choice of what a process has only one of."""
+    levels, table, inner, level = list(range(500)), np.zeros(20_000), CountingEnv(10**6), None
 
-    def make():
-        env = CountingEnv()
-        env.simulator = inner
-        return env
+    def with_torch(name, *arguments):
+        # The pool must find out without the help of this name.
+        return getattr(importlib.import_module("to" + "rch"), name)(*arguments)
 
-    with pytest.warns(UserWarning, match="CountingEnv.simulator is the same object"):
-        AsyncEnvPool(make, num_workers, num_envs=2).close()
+    class Env(gymnasium.Env):
+        observation_space = gymnasium.spaces.Box(-np.inf, np.inf, (1,), np.float64)
+        action_space = gymnasium.spaces.Discrete(2)
 
+        def __init__(self, choices):
+            self.sources = choices.sample(sources, choices.randint(0, 4))
+            self.seeds_itself, self.first_draw = choices.random() < 0.5, choices.randint(0, 6)
+            self.length, self.steps = choices.randint(2, 5), 0
+            self.start = self.read() if choices.random() < 0.3 else 0
 
-@pytest.mark.parametrize("setting", ["the variable SIM_PORT", "the working directory", None])
-def test_a_process_wide_setting_that_differs_between_envs_is_named(setting, tmp_path, recwarn):
+        def read(self):
+            table[0] += 1
+            reads = {
+                "random": random.gauss,
+                "numpy": np.random.normal,
+                "object": np.random.mtrand._rand.uniform,
+                "torch": lambda *_: float(with_torch("rand", ())),
+                "list": lambda *_: levels.pop(),
+                "array": lambda *_: table[0],
+                "env": lambda *_: inner.step(0)[0][0],
+                "rebound": lambda *_: level,
+                "variable": lambda *_: int(os.environ.get("SIM_TASK", -1)),
+                "directory": lambda *_: len(os.getcwd()),
+            }
+            return sum(reads[source](0, 1) for source in self.sources)
+
+        def reset(self, *, seed=None, options=None):
+            if seed is not None and self.seeds_itself:
+                random.seed(seed), np.random.seed(seed)
+                if "torch" in self.sources:
+                    with_torch("manual_seed", seed)
+            return np.array([self.start + (self.read() if self.steps >= self.first_draw else 0.0)]), {}
+
+        def step(self, action):
+            self.steps += 1
+            value = self.read() if self.steps >= self.first_draw else 0
+            return np.array([value], np.float64), 0.0, False, self.steps % self.length == 0, {}
+
     def make(env_index):
-        os.environ["SIM_MODE"] = "fast"
-        os.environ["SIM_PATH"] = os.environ.get("SIM_PATH", "") + ":/opt/sim"
-        if setting == "the working directory":
-            os.makedirs(tmp_path / str(env_index))
-            os.chdir(tmp_path / str(env_index))
-        elif setting:
-            os.environ["SIM_PORT"] = str(5000 + env_index)
+        nonlocal level
+        choices, level = random.Random(seed * 100 + env_index), env_index
+        inner.reset()
+        if choices.random() < 0.5:
+            os.environ["SIM_TASK"] = str(env_index)
+        if choices.random() < 0.5:
+            os.makedirs(folder / ("x" * (env_index + 1)), exist_ok=True)
+            os.chdir(folder / ("x" * (env_index + 1)))
+        return Env(choices)
+
+    return make
+
+
+SOURCES = ["random", "numpy", "object", "list", "array", "env", "rebound", "variable", "directory"]
+
+
+@pytest.mark.parametrize(
+    ("seed", "sources", "num_envs", "workers"),
+    [(0, SOURCES, 12, [1, 5]), (1, SOURCES, 12, [2]), (2, ["torch", "numpy"] * 2, 4, [1])],
+)
+def test_every_number_of_workers_gives_the_data_of_one_process_per_env(
+    seed, sources, num_envs, workers, tmp_path, monkeypatch
+):
+    def run(num_workers):
+        monkeypatch.setattr(
+            script, "_derive_seeds", lambda: [1, 2, 3]
+        )  # As a seeded script's first pool has.
+        make, imports = random_factory(seed, tmp_path, sources), ["torch"] * ("torch" in sources)
+        with AsyncEnvPool(make, num_workers, num_envs=num_envs, worker_imports=imports) as pool:
+            seen = [pool.reset()["observation"], pool.rollout(4)["next", "observation"]]
+            seen += [pool.reset(seed)["observation"], pool.rollout(120)["next", "observation"]]
+            seen += [np.array(pool.call("read")), pool.reset(7, env_indices=[1])["observation"]]
+            return [each.tolist() for each in (*seen, pool.rollout(6)["observation"])]
+
+    alone = run(num_envs)
+    assert len({str(row) for row in alone[3]}) > num_envs / 2
+    for num_workers in workers:
+        assert run(num_workers) == alone
+
+
+@pytest.mark.parametrize("concurrent", [False, True])
+def test_an_env_that_seeds_the_global_generators_gets_the_run_of_its_seed(concurrent):
+    class Legacy(gymnasium.Env):
+        observation_space = gymnasium.spaces.Box(-np.inf, np.inf, (2,), np.float64)
+        action_space = gymnasium.spaces.Discrete(2)
+        draw = np.random.randn
+
+        def reset(self, *, seed=None, options=None):
+            random.seed(seed), np.random.seed(seed)
+            return np.zeros(2), {}
+
+        def step(self, action):
+            return np.array([random.gauss(0, 1), self.draw()]), 0.0, False, False, {}
+
+    with AsyncEnvPool(Legacy, 1, num_envs=3, concurrent=concurrent) as pool:
+        pool.reset(seed=0)
+        for seed, seen in enumerate(pool.rollout(3)["next", "observation"].tolist()):
+            python, numpy = random.Random(seed), np.random.RandomState(seed)
+            assert seen == [[python.gauss(0, 1), numpy.randn()] for _ in range(3)]
+
+
+def test_the_state_of_an_envs_generators_goes_on_in_another_env():
+    draw = lambda env: (random.random(), np.random.randn())  # noqa: E731
+    with AsyncEnvPool(CountingEnv, 1, num_envs=2) as pool:
+        pool.map(draw)
+        saved = pool.map(generators.save_generators)[0]
+        expected = pool.map(draw)
+        assert expected[0] != expected[1]
+        pool.map(lambda env: generators.load_generators(env, saved))
+        assert pool.map(draw) == expected[:1] * 2
+
+
+def test_a_variable_that_an_import_sets_holds_for_every_env(tmp_path, monkeypatch):
+    (tmp_path / "sets_home.py").write_text("import os\nos.environ['SIM_HOME'] = 'here'")
+    monkeypatch.syspath_prepend(tmp_path)
+    with AsyncEnvPool(lambda: __import__("sets_home") and CountingEnv(), 1, num_envs=2) as pool:
+        assert pool.map(lambda env: os.getenv("SIM_HOME")) == ["here"] * 2
+
+
+def test_concurrent_envs_cannot_each_have_their_own_variable():
+    def make(env_index):
+        os.environ.update(SIM_MODE="fast", SIM_PATH=os.environ.get("SIM_PATH", "") + ":/opt/sim")
+        os.environ["SIM_PORT"] = str(5000 + env_index)
         return CountingEnv()
 
-    AsyncEnvPool(make, 1, num_envs=3).close()
-    assert [f"own value of {setting}" in str(each.message) for each in recwarn] == [True] * bool(setting)
+    with pytest.raises(EnvError, match="own value of SIM_PORT.*num_workers=num_envs"):
+        AsyncEnvPool(make, 1, num_envs=2, concurrent=True)
+
+
+def test_a_remote_call_knows_an_env_whose_class_captures_something():
+    # This needs cloudpickle's record of the classes that it has loaded.
+    levels = [1, 2]
+
+    class Env(CountingEnv):
+        def __init__(self):
+            super().__init__(levels.pop())
+
+    with AsyncEnvPool(Env, 1, num_envs=2) as pool:
+        assert pool.get_attr("episode_length") == [2, 2]
+        assert pool.map(lambda env: (isinstance(env, Env), type(env))) == [(True, Env)] * 2
 
 
 @pytest.mark.parametrize("place", ["factory", "reset"])
@@ -114,9 +239,8 @@ def test_the_pool_recovers_from_a_close_that_shuts_down_its_neighbours(
 
 @pytest.mark.parametrize("fault", ["exception", "os._exit"])
 def test_a_rebuild_that_fails_beside_a_neighbour_gets_a_new_process(fault, tmp_path):
-    built = []
-
     def make(env_index):
+        built = vars(sys).setdefault("built", [])  # The process has one such list.
         if env_index in built:
             Faulty(fault, "factory", env_index=1)
         built.append(env_index)
@@ -142,18 +266,18 @@ def test_neighbours_with_the_same_bug_are_rebuilt_alone():
 
 
 def test_a_failed_env_is_finalized_before_its_successor_is_built(tmp_path):
-    alive = []
-
     class Licensed(Faulty):
+        alive = []
+
         def __init__(self):
-            if alive:
+            if self.alive:
                 raise RuntimeError("the one licence is taken")
             super().__init__("exception", "step", tmp_path / "once", env_index=1)
-            alive.append(1)
+            self.alive.append(1)
             self.cycle = self
 
         def __del__(self):
-            alive.clear()
+            self.alive.clear()
 
     with AsyncEnvPool(Licensed, 1, max_restarts=1) as pool:
         pids = pool.worker_pids

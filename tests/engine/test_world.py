@@ -1,5 +1,6 @@
-"""An env in a worker meets what it would in the script, or a warning says what it does not."""
+"""An env in a worker meets what it would in the script, or an error says why it cannot."""
 
+import ctypes
 import importlib
 import itertools
 import logging
@@ -7,16 +8,19 @@ import os
 import random
 import sys
 import textwrap
+import threading
 import warnings
 from functools import partial
 
 import gymnasium
 import numpy as np
+import psutil
 import pytest
 
 from envpool_svc import AsyncEnvPool, EnvError
+from envpool_svc.process.imports import is_scripts_own
 from tests.processes import run_script
-from tests.toy_envs import CountingEnv, Echo, Hooked
+from tests.toy_envs import CountingEnv, Hooked
 
 both_methods = pytest.mark.parametrize("start_method", ["forkserver", "spawn"])
 _names = (f"sim{number}" for number in itertools.count())
@@ -78,8 +82,8 @@ def test_ordinary_factories_get_no_warning(tmp_path):
         with warnings.catch_warnings(record=True) as shown:
             warnings.simplefilter("always")
             for make in factories:
-                AsyncEnvPool(make, 2).close()
-            AsyncEnvPool(ids[2], 2, start_method="spawn").close()
+                AsyncEnvPool(make, 1, num_envs=2).close()
+            AsyncEnvPool(ids[2], 1, start_method="spawn").close()
             make_vec_env(ids[0], 2, seed=0, vec_env_cls=PoolVecEnv).close()
         print([str(warning.message) for warning in shown])
         """,
@@ -88,15 +92,16 @@ def test_ordinary_factories_get_no_warning(tmp_path):
 
 
 def test_the_scripts_registrations_hold(tmp_path):
-    out, err = run_script(
+    out, _ = run_script(
         tmp_path,
         """
         import threading, ale_py, gymnasium as gym, minigrid, numpy as np
-        from envpool_svc import AsyncEnvPool
+        from envpool_svc import AsyncEnvPool, EnvError
         from tests.toy_envs import CountingEnv
 
-        rng = np.random.default_rng()
+        rng, limits = np.random.default_rng(0), [9, 8, 7]
         class Mine(CountingEnv):
+            def __init__(self): super().__init__(limits.pop())
             def draw(self): return rng.random()
         def again():
             gym.register("CartPole-v1", Mine, max_episode_steps=4)
@@ -106,123 +111,184 @@ def test_the_scripts_registrations_hold(tmp_path):
         gym.registry["ALE/Pong-v5"].max_episode_steps = 2
         gym.registry["MiniGrid-Empty-5x5-v0"].max_episode_steps = 2
         gym.registry["Pendulum-v1"].kwargs["lock"] = threading.Lock()
-        for make in ("ALE/Pong-v5", "minigrid:MiniGrid-Empty-5x5-v0", "Mine-v0", again, "Pendulum-v1"):
-            with AsyncEnvPool(make, 2) as pool:
-                print(pool.get_attr("_max_episode_steps")[0], len(pool.warnings))
+        for make in ("ALE/Pong-v5", "minigrid:MiniGrid-Empty-5x5-v0", again, "Pendulum-v1", "Mine-v0"):
+            try:
+                with AsyncEnvPool(make, 1, num_envs=1 + (make == "Mine-v0")) as pool:
+                    print(pool.get_attr("_max_episode_steps")[0], len(pool.warnings))
+                    if make == "Mine-v0":
+                        print(pool.get_attr("episode_length"))
+                        pool.call("draw")
+            except EnvError as error:
+                print(repr(error.__cause__)[:55])
         """,
     )
-    assert out.splitlines() == ["2 0", "2 0", "3 1", "4 0", "200 1"]
-    assert "The registration of Mine-v0 holds a Generator" in err
-    assert "The registration of Pendulum-v1 cannot be sent" in err
+    assert out.splitlines() == [
+        *("2 0", "2 0", "4 0", 'TypeError("The registration of Pendulum-v1 cannot be se'),
+        *("3 0", "[7, 7]", 'TypeError("Every env gets a copy of a Generator that th'),
+    ]
 
 
 SETTINGS = """
-    import argparse, os, time, rich.rule
-    title = rich.rule.Rule("a")
+    import argparse, enum, os, threading, time, gymnasium, numpy as np
     LENGTH, CONFIG, LEVELS, options = 5, {"speed": 1.5}, ["a"], argparse.Namespace(hard=False)
-    PID, STARTED, _seed, _cache, is_ready = os.getpid(), time.time(), None, {}, False
+    PID, is_ready, _level, TABLE = os.getpid(), False, 0, np.zeros(3)
+    LOCK, _client, _fonts, GUARDED = threading.Lock(), None, {}, {"lock": threading.Lock(), "size": 1}
+    MAPS = [{"name": "easy"}, {"name": "hard"}]
+    MAP, SPACE, Mode = MAPS[0], gymnasium.spaces.Box(0, 1), enum.Enum("Mode", "A B", module=__name__)
+    MODE, started = Mode.A, []
     def reward(): return 1
-    import gymnasium
-    SPACE = gymnasium.spaces.Box(0, 1)
+    def speed(config=CONFIG): return config["speed"]
+    def set_level(level):
+        global _level
+        _level = level
+    def start():
+        global is_ready, _client
+        if not is_ready:
+            is_ready = True
+            started.append(os.getpid())
+        _client = _client or threading.Lock()
+        _fonts["small"] = threading.Lock()
     class Env(Hooked):
         gravity = 10
+        def name(self): return "stock"
     def make():
-        global is_ready
-        is_ready = True
+        start()
         return Env()
 """
+CHANGES = {
+    "LENGTH = 7": "LENGTH",
+    "ADDED = (1, 'b')": "ADDED",
+    "CONFIG['speed'] = 2.0": "speed()",
+    "LEVELS.append('b')": "LEVELS",
+    "options.hard = True": "options.hard",
+    "TABLE[1] = 4": "TABLE.tolist()",
+    "Env.gravity = 2": "Env.gravity",
+    "Env.name = lambda self: 'patched'": "Env.name(None)",
+    "set_level(3)": "_level",
+    "MAP = MAPS[1]": "MAP, MAPS",
+    "MODE = Mode.B": "MODE is Mode.B, Mode.A.name",
+    "start(), repr(SPACE)": "PID == os.getpid() or PID == os.getppid(), os.getpid() in started",
+}
 
 
-@pytest.mark.parametrize(
-    ("change", "text"),
-    [
-        ("LENGTH = 7", "LENGTH is 7 in the script, but 5 in workers"),
-        ("CONFIG['speed'] = 2.0", "CONFIG['speed'] is 2.0 in the script, but 1.5"),
-        ("LEVELS.append('b')", "LEVELS[1] is 'b' in the script, but missing"),
-        ("options.hard = True", "options.hard is True"),
-        ("Env.gravity = 2", "Env.gravity is 2"),
-        ("Env.step = lambda *_: 0", "Env.step is the function <lambda>"),
-        ("reward = lambda: 2", "reward is the function <lambda> of line 1 in the script"),
-        ("reward = make", "reward is the function make of line"),
-        ("_seed = 3", "_seed is 3"),
-        ("make(); _cache['map'] = 1; title.cached = True", None),
-        ("repr(SPACE)", None),
-    ],
-)
-def test_a_change_to_a_module_is_named(change, text, sim):
-    module = sim(SETTINGS)
-    exec(change, vars(module))
-    shown = warnings_of(module.make, 1)
-    assert [f"{module.__name__}.{text}" in message for message in shown] == [True] * bool(text), shown
+@pytest.mark.parametrize(("folder", "start_method"), [("own", "forkserver"), ("site-packages", "spawn")])
+def test_what_the_script_has_changed_in_a_module_reaches_the_envs(folder, start_method, sim):
+    module = sim(SETTINGS, folder)
+    changes = CHANGES | ({"GUARDED['size'] = 2": "GUARDED['size']"} if folder == "own" else {})
+    exec("\n".join(changes), vars(module))
+    module.reward = lambda: 2
+    read = f"[{', '.join(f'({each})' for each in changes.values())}, reward()]"
+    with AsyncEnvPool(module.make, 1, start_method=start_method) as pool:
+        assert pool.map(lambda env: eval(read, vars(module))) == [eval(read, vars(module))]
+        assert not pool.warnings
 
 
-@both_methods
-def test_a_change_to_an_installed_package_is_named_until_worker_init_repeats_it(start_method, sim):
-    module = sim(SETTINGS, "site-packages")
-    module.LENGTH = 7
-    (message,) = warnings_of(lambda: module.make(), 2, start_method=start_method)
-    assert "LENGTH is 7" in message
-    module.LENGTH = 8
-    repeat = partial(setattr, module, "LENGTH", 8)
-    assert not warnings_of(module.make, 2, start_method=start_method, worker_init=repeat)
+def test_a_default_that_comes_from_a_setting_is_as_in_the_script(sim):
+    config = sim("LENGTH = 1")
+    config.LENGTH = 7
+    module = sim(f"import {config.__name__} as config\ndef length(value=config.LENGTH): return value")
+    with AsyncEnvPool(lambda: CountingEnv(module.length()), 1) as pool:
+        assert pool.get_attr("episode_length") == [7]
 
 
-def test_a_patch_of_a_stock_env_is_named(monkeypatch):
+def test_a_patch_of_a_stock_env_holds(monkeypatch):
     from gymnasium.envs.classic_control import CartPoleEnv
 
-    monkeypatch.setattr(CartPoleEnv, "step", lambda self, action: None)
-    (message,) = warnings_of("CartPole-v1", 1)
-    assert "CartPoleEnv.step is the function <lambda>" in message
+    step = CartPoleEnv.step
+    monkeypatch.setattr(
+        CartPoleEnv, "step", lambda self, action: (step(self, action)[0], 5, False, False, {})
+    )
+    with AsyncEnvPool("CartPole-v1", 1) as pool:
+        assert pool.rollout(2)["next", "reward"].flatten().tolist() == [5, 5]
 
 
-@pytest.mark.parametrize(
-    ("source", "start_method", "name"),
-    [
-        ("rng = np.random.default_rng()", "forkserver", "rng"),
-        ("rng = np.random.default_rng()", "spawn", None),
-        ("class Env: _rng = random.Random(0)", "spawn", "Env._rng"),
-        ("ids = itertools.count()", "forkserver", "ids"),
-        ("N = 0\ndef make():\n  global N; N += 1; return Hooked()", "forkserver", "N"),
-        (
-            "rng = random.Random()\ndef make(env_index): return rng.seed(env_index) or Hooked()",
-            "forkserver",
-            None,
-        ),
-    ],
-)
-def test_module_state_that_makes_envs_alike_is_named(source, start_method, name, sim):
-    module = sim(f"import itertools, random, numpy as np\n{source}")
-    shown = warnings_of(module.make, 2, start_method=start_method)
-    assert [f"{module.__name__}.{name}," in message for message in shown] == [True] * bool(name), shown
+def test_a_value_that_cannot_be_carried_is_an_error_only_in_the_users_own_module(sim):
+    own, installed = sim("CLIENT = None"), sim("CLIENT = None", "site-packages")
+    own.CLIENT = installed.CLIENT = threading.Lock()
+    with pytest.raises(EnvError, match=f"TypeError.*set {own.__name__}.CLIENT .*worker_init"):
+        AsyncEnvPool(own.make, 1)
+    connect = lambda: setattr(own, "CLIENT", threading.Lock())  # noqa: E731
+    assert not warnings_of(lambda: installed and own.make(), 1, worker_init=connect)
+
+
+def test_a_package_is_installed_wherever_pip_has_put_it(tmp_path, monkeypatch):
+    (tmp_path / "lib-1.dist-info").mkdir()
+    (tmp_path / "lib-1.dist-info" / "RECORD").write_text("lib/__init__.py,,\n")
+    monkeypatch.syspath_prepend(tmp_path)
+    assert [is_scripts_own(str(tmp_path / name)) for name in ("lib/envs/a.py", "mine.py")] == [False, True]
+
+
+def test_generators_in_a_module_do_not_make_envs_alike(sim):
+    module = sim("""
+        import random, numpy as np
+        free = [*(a := np.random.default_rng(), b := np.random.RandomState(), c := random.Random())]
+        seeded = np.random.default_rng(0)
+        class Env: rng = random.Random(0)
+    """)
+    with AsyncEnvPool(module.make, 2) as pool:
+        draws = pool.map(lambda env: [generator.random() for generator in module.free])
+        assert len({*itertools.chain(*draws)}) == 6
+        for draw in (lambda env: module.seeded.random(), lambda env: module.Env.rng.randint(0, 9)):
+            with pytest.raises(EnvError, match=rf"copy of {module.__name__}\.(seeded|Env.rng).*env_index"):
+                pool.map(draw)
 
 
 @pytest.mark.parametrize(
     "source", [np.random.default_rng(), np.random.RandomState(), random.Random(), iter([1, 2, 3])]
 )
-def test_a_captured_generator_is_named_if_it_is_copied(source):
-    (message,) = warnings_of(lambda: source and CountingEnv(), 2)
-    assert f"holds a {type(source).__name__} as source." in message
-    assert not warnings_of(lambda: source and CountingEnv(), 1, num_envs=2)
+def test_a_captured_generator_is_refused(source):
+    class Drawing(CountingEnv):
+        def draw(self):
+            return source
+
+    for make in (lambda: source and CountingEnv(), Drawing):
+        with pytest.raises(TypeError, match=f"holds a {type(source).__name__} source.*env_index"):
+            AsyncEnvPool(make, 1, num_envs=2)
 
 
 @pytest.mark.parametrize("num_workers", [0, 1])
-def test_a_generator_among_the_arguments_is_named_unless_each_env_has_its_own(num_workers):
-    make, each = lambda rng: CountingEnv(), [{"rng": np.random.default_rng()} for _ in range(2)]
-    (message,) = warnings_of(make, num_workers, num_envs=2, env_kwargs=each[0])
-    assert message.startswith("env_kwargs holds a Generator as ['rng']")
+def test_a_generator_among_the_arguments_is_refused_unless_each_env_has_its_own(num_workers):
+    make, each = lambda rng: CountingEnv(rng.random()), [{"rng": np.random.default_rng(0)} for _ in range(2)]
+    with pytest.raises(TypeError, match="env_kwargs holds a Generator rng.*env_index"):
+        AsyncEnvPool(make, num_workers, num_envs=2, env_kwargs=each[0])
     assert not warnings_of(make, num_workers, num_envs=2, env_kwargs=each)
 
 
-def test_a_captured_counter_list_or_sampled_space_is_named():
-    count, seeds, space = 0, [1, 2], gymnasium.spaces.Discrete(9, seed=0)
+def test_a_captured_counter_or_seed_sequence_is_refused():
+    count, seeds = 0, np.random.SeedSequence(0)
 
     def make():
         nonlocal count
         count += 1
-        return Echo(space, first=seeds.pop() * space.sample() % 9)
+        return CountingEnv(count)
 
-    shown = "\n".join(warnings_of(make, 2))
-    assert "changed count," in shown and "changed len(seeds)," in shown and "as space._np_random" in shown
+    with pytest.raises(TypeError, match="holds the counter count.*env_index"):
+        AsyncEnvPool(make, 2)
+    with pytest.raises(TypeError, match="holds a SeedSequence seeds.*env_index"):
+        AsyncEnvPool(lambda: CountingEnv(seeds.spawn(1)), 2)
+
+
+def test_a_generator_inside_a_captured_object_is_an_error_only_when_envs_draw_alike_from_it():
+    held = {
+        "space": gymnasium.spaces.Discrete(9, seed=0),
+        "legacy": np.random.RandomState(0),
+        "python": random.Random(0),
+        "ids": itertools.count(),
+        "free": np.random.default_rng(),
+    }
+
+    def make():
+        env = CountingEnv()
+        env.held = held
+        return env
+
+    with AsyncEnvPool(make, 1, num_envs=2) as pool:
+        for draw in ("space.sample()", "legacy.randn()", "python.choice('ab')", "next(ids)"):
+            with pytest.raises(EnvError, match="TypeError: Every env gets a copy.*env_index"):
+                pool.map(lambda env, draw=draw: eval(draw, {}, env.held))
+        assert len(set(pool.map(lambda env: env.held["free"].random()))) == 2
+        seeded = pool.map(lambda env: env.held["python"].seed(0) or env.held["python"].random())
+        assert seeded == [random.Random(0).random()] * 2
 
 
 def test_captured_functions_of_the_global_generators_use_the_workers_own():
@@ -245,27 +311,61 @@ def test_a_seeded_script_builds_the_same_envs_again(tmp_path):
     assert first == second and len(set(first)) == 8
 
 
-def test_captured_memory_that_stops_being_shared_is_named(tmp_path):
+def test_captured_memory_stays_shared_or_is_refused(tmp_path):
     out, _ = run_script(
         tmp_path,
         """
-        import multiprocessing, warnings, numpy as np, torch
+        import mmap, multiprocessing, numpy as np, torch
+        from multiprocessing.shared_memory import SharedMemory
         from envpool_svc import AsyncEnvPool
         from tests.toy_envs import Hooked
 
-        shared, mapped = torch.zeros(2).share_memory_(), np.memmap("file", mode="w+", shape=4)[1:]
-        view, raw = shared.numpy(), np.frombuffer(multiprocessing.RawArray("d", 2))
-        private, read_only, (pipe, _) = torch.zeros(2), np.memmap("file", mode="r"), multiprocessing.Pipe()
+        memory = SharedMemory(create=True, size=16)
+        arrays = [
+            torch.zeros(2).share_memory_(), torch.zeros(2).share_memory_().numpy(),
+            np.memmap("file", mode="w+", shape=4)[1::2], np.frombuffer(multiprocessing.RawArray("d", 2)),
+            np.ndarray(2, np.uint8, memory.buf), torch.zeros(2), np.memmap("file", mode="c")[::2],
+        ]
+        large = torch.zeros(2, 50_000)
+        row = large[1]
         torch.set_default_dtype(torch.float64)
-        def make():
-            print(torch.ones(1).dtype, pipe.closed)
-            return (shared, mapped, view, raw, private, read_only) and Hooked()
-        with warnings.catch_warnings(record=True) as shown:
-            AsyncEnvPool(make, 1).close()
-        print(*sorted(str(w.message).split(" as ")[1].split(",")[0] for w in shown), shown[0].filename)
+        def make(env_index):
+            print(torch.ones(1).dtype, float(large.sum()), env_index)
+            row[0] = 1
+            assert large[1, 0] == 1
+            for array in arrays:
+                array[env_index] = 1 + env_index
+            return Hooked()
+        AsyncEnvPool(make, 1, num_envs=2).close()
+        print(*(int(array.sum()) for array in arrays))
+        pipe, anonymous = multiprocessing.Pipe()[0], np.frombuffer(mmap.mmap(-1, 8))
+        for lost in (pipe, anonymous, multiprocessing.RawValue("d")):
+            try:
+                AsyncEnvPool(lambda: lost and Hooked(), 1)
+            except TypeError as error:
+                print("because of 'lost'" in str(error))
+        del arrays
+        memory.unlink()
         """,
     )
-    assert out.splitlines() == ["torch.float64 True", f"mapped pipe raw shared view {tmp_path}/script.py"]
+    assert out.splitlines() == ["torch.float64 0.0 0", "torch.float64 0.0 1", "3 3 3 3 3 0 0", *["True"] * 3]
+
+
+def test_a_large_array_is_each_envs_own_and_is_held_once():
+    table = np.ones((4, 1 << 20))  # 32 MiB
+
+    def make(index):
+        env = CountingEnv()
+        env.table = table
+        table[0, index] = table.sum()
+        return env
+
+    with AsyncEnvPool([partial(make, index) for index in range(8)], 1) as pool:
+        assert pool.map(lambda env: env.table.sum()) == [2 * table.size - 1] * 8
+        maps = psutil.Process(pool.worker_pids[0]).memory_maps()
+        assert (
+            sum(each.pss for each in maps if "memfd" in each.path or "/" not in each.path) < 3 * table.nbytes
+        )
 
 
 @both_methods
@@ -321,30 +421,30 @@ def test_the_scripts_settings_hold(start_method, tmp_path):
 
 
 @pytest.mark.parametrize("where", ["worker_init", "factory"])
-def test_a_variable_that_is_set_after_its_import_is_named(where, sim):
-    module = sim("import os\nBACKEND = os.environ.get('SIM_GL')")
+def test_a_variable_that_is_set_in_the_worker_comes_before_the_import_of_an_id(where, sim, monkeypatch):
+    module = sim("""
+        import os
+        from tests.toy_envs import CountingEnv
+        BACKEND, LENGTH = os.environ.get("SIM_GL"), 1
+        def make(): return CountingEnv((BACKEND, LENGTH))
+    """)
+    module.LENGTH = 7
+    spec = gymnasium.envs.registration.EnvSpec("Sim-v0", f"{module.__name__}:make")
+    monkeypatch.setitem(gymnasium.registry, "Sim-v0", spec)
+    make, init = "Sim-v0", lambda: os.environ.update(SIM_GL="egl")
+    if where == "factory":
+        make, init = lambda: os.environ.update(SIM_GL="egl") or gymnasium.make("Sim-v0"), None
+    with AsyncEnvPool(make, 1, worker_init=init) as pool:
+        assert pool.get_attr("episode_length") == [("egl", 7)]
 
-    def choose():
-        os.environ.update(SIM_GL="egl", SIM_UNREAD="1")
 
-    make, init = (
-        (module.make, choose) if where == "worker_init" else (lambda: choose() or module.make(), None)
-    )
-    assert warnings_of(make, 2, worker_init=init) == [
-        f"SIM_GL was set in a worker, but {module.__name__} had read it already, when it was loaded. "
-        "Set SIM_GL before the pool is made."
-    ]
-
-
-def test_workers_are_no_part_of_the_mpi_job(monkeypatch):
-    for name in ("OMPI_COMM_WORLD_RANK", "PMI_FD", "PMIX_RANK"):
+def test_an_env_reads_its_mpi_rank_but_is_no_part_of_the_job(monkeypatch):
+    names = ["OMPI_COMM_WORLD_RANK", "PMI_FD", "PMIX_RANK"]
+    for name in names:
         monkeypatch.setenv(name, "3")
     with AsyncEnvPool(Hooked, 1) as pool:
-        assert pool.call(
-            "run", lambda env: [name for name in os.environ if "PMI" in name or "OMPI" in name]
-        ) == [[]]
-    (message,) = warnings_of(lambda: CountingEnv(os.getenv("OMPI_COMM_WORLD_RANK")), 1)
-    assert "read OMPI_COMM_WORLD_RANK, which workers do not get" in message
+        assert pool.map(lambda env: [os.environ[name] for name in names]) == [["3"] * 3]
+        assert pool.map(lambda env: [ctypes.CDLL(None).getenv(name.encode()) for name in names]) == [[0] * 3]
 
 
 def test_a_debugger_or_a_prompt_points_to_a_pool_without_workers(monkeypatch):

@@ -29,10 +29,15 @@ def preload(recipe: Recipe, world: World) -> Factories:
     for module in recipe.imports:
         with contextlib.suppress(Exception, SystemExit):
             importlib.import_module(module)
+    # `worker_init` may set what an import reads, such as an environment variable, so it must come first.
+    if recipe.worker_init:
+        return factories
     names: set[str] = set()
     for index in range(len(recipe.factories)):
         with contextlib.suppress(Exception, SystemExit):
             names.update(_strings(factories.load(index), _SEARCH_DEPTH))
+    if "environ" in names:  # So may the factory, before it makes the env of an id.
+        return factories
     for match in filter(None, map(_GYMNASIUM_ID.fullmatch, sorted(names))):
         with contextlib.suppress(Exception, SystemExit):
             if match["module"]:
@@ -57,5 +62,11 @@ def _parts(value: object) -> list[object]:
     if isinstance(value, types.FunctionType):
         named = [value.__globals__.get(name) for name in value.__code__.co_names]
         enclosed = [cell.cell_contents for cell in value.__closure__ or ()]
-        return [*value.__code__.co_consts, *(value.__defaults__ or ()), *enclosed, *named]
+        return [
+            *value.__code__.co_names,
+            *value.__code__.co_consts,
+            *(value.__defaults__ or ()),
+            *enclosed,
+            *named,
+        ]
     return []

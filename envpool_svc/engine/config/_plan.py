@@ -2,21 +2,22 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
+import io
 import itertools
-import sys
+import pkgutil
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
-from envpool_svc.common import notice, require_count
-from envpool_svc.engine.config._pickling import Pickled, name_of
+from envpool_svc.common import require_count
+from envpool_svc.process import captures, script
 from envpool_svc.process import registry as _registry
-from envpool_svc.process import script
-from envpool_svc.protocol import limits
+from envpool_svc.process.captures import name_of
+from envpool_svc.protocol import limits, pickler
 from envpool_svc.protocol.machine import usable_cpus
 from envpool_svc.protocol.messages import Recipe
+from envpool_svc.runner.factories import wants_index
 
 Factory = Callable[..., Any]
 
@@ -83,54 +84,81 @@ class Plan:
         self.choices = dict(zip(owners, zip(factory_choices, kwargs_choices, strict=True), strict=True))
         if not num_workers and any(self.kwargs):
             # Each env gets a copy of its arguments here too, but they need not be picklable.
-            with contextlib.suppress(TypeError):
-                copied = [Pickled("env_kwargs", dict(kwargs)) for kwargs in self.kwargs]
-                self._warn([copied[choice] for choice in kwargs_choices])
+            kwargs_uses = Counter(kwargs_choices)
+            held = {
+                at: list(filter(captures.is_generator, each.values())) for at, each in enumerate(self.kwargs)
+            }
+            shared = captures.shared_generators(kwargs_uses, held, can_choose=False)
+            for each in self.kwargs:
+                captures.refuse_plain_draws("env_kwargs", dict(each), shared, is_called_alike=False)
 
     def recipe(self) -> Recipe:
-        """Pickle what workers need, and warn of what their copies will not do.
+        """Pickle what workers need.
 
         Raises:
-            TypeError: something cannot be pickled. The message names it.
+            TypeError: something cannot be pickled, or its copies would make envs alike. The message names it.
         """
-        factories = [Pickled(f"The factory {name_of(factory)}", factory) for factory in self.factories]
-        kwargs = [Pickled("env_kwargs", dict(kwargs)) for kwargs in self.kwargs]
-        # A worker loads each factory once, and the arguments once for each env.
-        copies = [kwargs[choice] for _, choice in self.choices.values()]
-        copies += [factories[at] for share in self._owners for at in {self.choices[env][0] for env in share}]
-        init = self.worker_init and Pickled(f"worker_init {name_of(self.worker_init)}", self.worker_init)
-        copies += [init] * self.num_workers if init else []
-        self._warn(copies)
-        named = _registry.entry_modules(pickled.data for pickled in copies)
-        named.update(*(pickled.modules for pickled in set(copies)))
+        values: list[tuple[str, Any]] = [(f"The factory {name_of(each)}", each) for each in self.factories]
+        values += [("env_kwargs", dict(each)) for each in self.kwargs]
+        first_kwargs = len(self.factories)
+        uses = Counter(at for f, k in self.choices.values() for at in (f, first_kwargs + k))
+        if self.worker_init:
+            values.append((f"worker_init {name_of(self.worker_init)}", self.worker_init))
+
+        # The first pass finds the generators and the variables that are assigned to. Few factories have any.
+        packer = captures.Packer()
+        packed = [packer.pack(*value) for value in values]
+        takes_index = [wants_index(factory) for factory in self.factories]
+        can_choose = any(takes_index) or len(self.factories) + len(self.kwargs) > 2
+        found = {at: generators for at, (_, generators) in enumerate(packed)}
+        shared = captures.shared_generators(uses, found, can_choose)
+        for at, (what, value) in enumerate(values):
+            is_called_alike = at < first_kwargs and uses[at] > 1 and not takes_index[at]
+            if uses[at]:
+                captures.refuse_plain_draws(what, value, shared, is_called_alike)
+        if shared or packer.rebound:
+            packer = captures.Packer(frozenset(packer.rebound), shared)
+            packed = [packer.pack(*value) for value in values]
+
+        pickles: list[Any] = [sealed for sealed, _ in packed]
+        registrations = _registry.export(functools.partial(self._pack_registration, packer))
+        packer.modules |= _registry.entry_modules(sealed.data for sealed in pickles)
         return Recipe(
             range(self.num_envs),
-            [pickled.data for pickled in factories],
-            [pickled.data for pickled in kwargs],
+            pickles[:first_kwargs],
+            pickles[first_kwargs : first_kwargs + len(self.kwargs)],
             self.choices,
-            init.data if init else None,
-            _registry.export(self._dump_registration),
-            script.capture(named),
+            pickles[-1] if self.worker_init else None,
+            registrations,
+            script.capture(packer, self.num_envs),  # type: ignore[arg-type]
             self.worker_imports,
             batched=self.batched,
         )
 
-    def _warn(self, copies: list[Pickled]) -> None:
-        for text in self._warnings(Counter(copies)):
-            notice(text, stacklevel=_levels_to_caller())
+    def _pack_registration(self, packer: captures.Packer, what: str, spec: object) -> tuple[Any, list[str]]:
+        _, generators = captures.Packer().pack(what, spec)
+        packer.guarded |= captures.shared_generators(Counter({0: self.num_envs}), {0: generators}, False)
+        return packer.pack(what, spec)[0], []
 
-    def _warnings(self, copies: Counter[Pickled]) -> Iterator[str]:
-        generators: Counter[int] = Counter()
-        for pickled, count in copies.items():
-            yield from pickled.losses()
-            for identity, text in pickled.generators(self.num_envs).items():
-                generators[identity] += count
-                if generators[identity] - count < 2 <= generators[identity]:
-                    yield text
 
-    def _dump_registration(self, what: str, spec: object) -> tuple[bytes, list[str]]:
-        pickled = Pickled(what, spec)
-        return pickled.data, list(self._warnings(Counter({pickled: self.num_workers})))
+class _Standalone(pickler.Pickler):
+    def reducer_override(self, value: Any) -> Any:
+        if place := captures.global_generators().get(id(value)):
+            return pkgutil.resolve_name, (place,)
+        return super().reducer_override(value)
+
+
+class Pickled:
+    """One value, pickled so that it needs nothing else to be loaded."""
+
+    def __init__(self, what: str, value: object) -> None:
+        try:
+            _Standalone(file := io.BytesIO()).dump(value)
+        except Exception as error:
+            raise captures.unpicklable(
+                what, value, error, "Create that object inside the factory."
+            ) from error
+        self.data = file.getvalue()
 
 
 def _require_batchable(make_env: object, num_envs: int | None, env_kwargs: object) -> None:
@@ -171,11 +199,3 @@ def _distinct(values: Sequence[Any]) -> tuple[list[Any], list[int]]:
     by_identity = {id(value): value for value in values}
     places = {identity: place for place, identity in enumerate(by_identity)}
     return list(by_identity.values()), [places[id(value)] for value in values]
-
-
-def _levels_to_caller() -> int:
-    """Return the `stacklevel` at which this function's caller names the first line outside the library."""
-    frame, levels = sys._getframe(1), 1
-    while frame.f_back and frame.f_globals.get("__name__", "").startswith("envpool_svc."):
-        frame, levels = frame.f_back, levels + 1
-    return levels

@@ -14,8 +14,9 @@ from typing import Any, ClassVar
 
 from envpool_svc.envs.internal import adapt
 from envpool_svc.envs.layers import layers
+from envpool_svc.process.captures import Unpacker
 from envpool_svc.process.variables import Variables
-from envpool_svc.protocol.segment import ENV, FACTORY, PHASE, STEP
+from envpool_svc.protocol.segment import CALL, ENV, FACTORY, PHASE, RESET, STEP
 from envpool_svc.runner import generators
 from envpool_svc.runner.generators import Generators
 
@@ -89,6 +90,8 @@ class Turns:
         if phase == FACTORY and self._is_on and not self._own:
             # They are made only now, since `worker_init` may have set the seeds that they follow from.
             self._own.update((row, Generators(env)) for row, env in enumerate(self._envs))
+        if self._is_on and phase in (CALL, RESET):
+            Unpacker.of_process.use_classes_of(self._envs[int(self._status[ENV])])
         if not self._swaps:
             return
         own, previous, has_torch = generators.current(), Generators.in_torch, "torch" in sys.modules

@@ -9,14 +9,14 @@ from collections.abc import Callable, Iterator
 from types import ModuleType
 from typing import NamedTuple
 
-from envpool_svc.process.script._imports import after_imports
+from envpool_svc.process.imports import around_imports
 from envpool_svc.protocol.messages import Logged
 
 _PLAIN = (str, int, float, bool, type(None))
 _MAX_CHARACTERS = 100_000
 
 
-class Logger(NamedTuple):
+class LoggerSettings(NamedTuple):
     """One of the script's loggers."""
 
     level: int
@@ -25,19 +25,19 @@ class Logger(NamedTuple):
     handled_from: int | None  # The lowest level among its handlers, if it has any.
 
 
-def capture() -> tuple[int, dict[str, Logger]]:
+def capture() -> tuple[int, dict[str, LoggerSettings]]:
     """Return the level of `logging.disable`, and each logger that is not as it was made."""
     loggers = {}
     for name, logger in [("", logging.root), *list(logging.root.manager.loggerDict.items())]:
         if isinstance(logger, logging.Logger):
             levels = [h.level for h in logger.handlers if not isinstance(h, logging.NullHandler)]
-            found = Logger(logger.level, logger.propagate, logger.disabled, min(levels, default=None))
+            found = LoggerSettings(logger.level, logger.propagate, logger.disabled, min(levels, default=None))
             if found != (logging.NOTSET, True, False, None) or not name:
                 loggers[name] = found
     return logging.root.manager.disable, loggers
 
 
-def restore(disabled: int, loggers: dict[str, Logger], send: Callable[[Logged], bool]) -> None:
+def restore(disabled: int, loggers: dict[str, LoggerSettings], send: Callable[[Logged], bool]) -> None:
     """Put a relay on each logger that has handlers in the script."""
     logging.disable(disabled)
     for name, theirs in loggers.items():
@@ -45,12 +45,14 @@ def restore(disabled: int, loggers: dict[str, Logger], send: Callable[[Logged], 
         if theirs.handled_from is not None:
             logging.getLogger(name).addHandler(_Relay(name, theirs.handled_from, loggers, send))
 
-    def set_up_again(module: ModuleType) -> None:
+    @contextlib.contextmanager
+    def set_up_again(module: ModuleType) -> Iterator[None]:
+        yield
         # A module may set its logger's level on import, which the script has overridden since.
         for name in {module.__name__, module.__name__.partition(".")[0]} & loggers.keys():
             _set_up(name, loggers[name])
 
-    after_imports(lambda name, file: name in loggers or name.partition(".")[0] in loggers, set_up_again)
+    around_imports(lambda name, file: name in loggers or name.partition(".")[0] in loggers, set_up_again)
 
 
 @contextlib.contextmanager
@@ -69,7 +71,7 @@ def unconfigured() -> Iterator[None]:
 
 class _Relay(logging.Handler):
     def __init__(
-        self, logger: str, level: int, loggers: dict[str, Logger], send: Callable[[Logged], bool]
+        self, logger: str, level: int, loggers: dict[str, LoggerSettings], send: Callable[[Logged], bool]
     ) -> None:
         super().__init__(level)
         self._logger, self._loggers, self._send = logger, loggers, send
@@ -96,7 +98,7 @@ class _Relay(logging.Handler):
         return Logged(self._logger, fields, handled_by, theirs is None or theirs.level != logger.level)
 
 
-def _set_up(name: str, theirs: Logger) -> None:
+def _set_up(name: str, theirs: LoggerSettings) -> None:
     logger = logging.getLogger(name)
     logger.propagate, logger.disabled = theirs.propagate, theirs.disabled
     if logger.level != theirs.level:

@@ -1,0 +1,525 @@
+"""Carries into a worker what the script has changed in its modules.
+
+A worker imports a module afresh, and only then can anyone tell what the script has changed in it. So the
+script sends the values of its modules, and the worker sets those that differ from what its own import made.
+"""
+
+from __future__ import annotations
+
+import ast
+import contextlib
+import dataclasses
+import dis
+import enum
+import functools
+import io
+import itertools
+import os
+import pickle
+import random
+import re
+import sys
+import threading
+import zlib
+from collections import defaultdict
+from collections.abc import Collection, Iterator
+from pathlib import PurePath
+from types import CodeType, FunctionType, ModuleType
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from envpool_svc.process import captures
+from envpool_svc.process.imports import around_imports, is_scripts_own
+
+_SCALARS = frozenset({type(None), bool, int, float, complex, str, bytes})
+_CONTAINERS = frozenset({dict, list, tuple, set, frozenset, np.ndarray})
+_NEVER_CARRIED = {"__main__", "__mp_main__", "envpool_svc", "envpool_workers", "cloudpickle", "psutil"}
+_NEVER_CARRIED |= {"numpy", "torch", "tensordict", "torchrl", "pytest", "_pytest", *sys.stdlib_module_names}
+_MAX_PACKAGE_MODULES = 200  # Of a larger package, only the modules that a factory names are looked at.
+_MAX_BYTES = {True: 64 << 20, False: 16 << 10}  # For one value, by whether its module is the user's own.
+_MAX_DEPTH = 4
+_SETTINGS_CLASS = re.compile("config|setting|option|param|namespace", re.IGNORECASE)
+_MISSING: Any = object()
+_unseeded: list[Any] | None = None  # In a worker, the unseeded generators in the user's modules.
+
+Path = tuple[Any, ...]
+"""The attributes and dict keys that lead from a module to a value."""
+
+
+class _Value(NamedTuple):
+    """A value that is no scalar."""
+
+    mark: bytes | str  # This is the same in two processes unless their values differ.
+    data: bytes | None  # Its pickle, if it can be pickled.
+    identity: int
+
+
+def capture(named: Collection[str]) -> dict[str, bytes]:
+    """Return the values of each of the script's modules. `named` are the modules that the factories name."""
+    packages = defaultdict(list)
+    for name, module in list(sys.modules.items()):
+        if (package := name.partition(".")[0]) not in _NEVER_CARRIED and issubclass(type(module), ModuleType):
+            packages[package].append((name, module))
+    return {
+        name: pickle.dumps((file, _Reader(module).values))
+        for modules in packages.values()
+        for name, module in modules
+        if (len(modules) <= _MAX_PACKAGE_MODULES or name in named)
+        and (file := str(vars(module).get("__file__"))).endswith(".py")
+        and vars(module).get("__name__") == name
+    }
+
+
+class _Reader:
+    """Reads the values of a module, of its classes, and of the objects in it that hold settings.
+
+    In an installed package it reads only plain values, and the user's own functions and classes.
+
+    Attributes:
+        values: a scalar or a _Value for each path.
+        held: by path, the ids of the objects that the value is made of.
+    """
+
+    def __init__(self, module: ModuleType) -> None:
+        self._home, self._file = module.__name__, str(module.__file__)
+        self.is_own = is_scripts_own(self._file)
+        self.values: dict[Path, Any] = {}
+        self.held: dict[Path, Collection[int]] = {}
+        self._read_members((), vars(module))
+
+    def _read_members(self, path: Path, members: Any) -> None:
+        values, is_own = self.values, self.is_own
+        for name, value in list(members.items()):
+            kind = type(value)
+            if kind is FunctionType:
+                if is_own or is_scripts_own(value.__code__.co_filename):
+                    self._read_function((*path, name), value)
+            elif type(name) is not str or name.startswith(("__", "_abc_")):
+                continue
+            elif kind in _SCALARS:
+                values[(*path, name)] = value
+            elif len(path) < _MAX_DEPTH:
+                self._read((*path, name), value)
+
+    def _read_function(self, path: Path, value: Any) -> None:
+        function = getattr(value, "__func__", None) or getattr(value, "fget", value)
+        if type(function) is not FunctionType:
+            return
+        code = function.__code__
+        if code.co_filename == self._file and code.co_name == path[-1]:
+            # It is where its `def` put it, but a default may come from a setting of another module.
+            if (
+                value is function
+                and value.__defaults__
+                and _SCALARS.issuperset(map(type, value.__defaults__))
+            ):
+                self._pickle((*path, "__defaults__"), value.__defaults__)
+        elif self.is_own or is_scripts_own(code.co_filename):
+            self._pickle(path, value, _mark_of_function(function))
+
+    def _read(self, path: Path, value: Any) -> None:
+        kind = type(value)
+        if issubclass(kind, type):
+            if getattr(value, "__module__", "") == self._home and value.__name__ == path[-1]:
+                if not issubclass(value, enum.Enum):
+                    self._read_members(path, vars(value))
+            elif self.is_own or _is_users(value):
+                self._pickle(path, value, f"{getattr(value, '__module__', '')}.{value.__qualname__}")
+        elif kind in (staticmethod, classmethod, property):
+            self._read_function(path, value)
+        elif issubclass(kind, ModuleType):
+            # A package gets each submodule as an attribute, and the worker need not import them all.
+            if self.is_own and path[-1].isidentifier() and value.__name__ != f"{self._home}.{path[-1]}":
+                self._pickle(path, value, value.__name__)
+        elif not self.is_own:
+            # The registries of Gymnasium and PettingZoo are large, and Gymnasium's is sent by itself.
+            if kind in _CONTAINERS or issubclass(kind, (dict, enum.Enum, PurePath, np.generic)):
+                if not path[-1].endswith("registry") and (path[-1][0] != "_" or kind is dict):
+                    self._pickle(path, value)
+            elif _holds_settings(kind, self._home):
+                self._read_members(path, getattr(value, "__dict__", {}))
+        elif kind is random.Random:
+            self._pickle(path, value, str(hash(value.getstate()[1])))
+        elif hasattr(kind, "__get__") and len(path) > 1 and not callable(value):
+            return  # A descriptor, such as a slot, is part of its class's code.
+        elif not self._pickle(path, value) and (kind is dict or _holds_settings(kind, self._home)):
+            self._read_members(path, value if kind is dict else getattr(value, "__dict__", {}))
+
+    def _pickle(self, path: Path, value: Any, mark: bytes | str = "") -> bool:
+        file = _Bounded(_MAX_BYTES[self.is_own])
+        pickler = (_OwnPickler if self.is_own or mark else _PlainPickler)(file)
+        try:
+            pickler.dump(value)
+        except Exception:
+            if self.is_own:
+                self.values[path] = _Value(mark or _mark_of_unpicklable(value), None, id(value))
+            return False
+        data = file.getvalue()
+        if type(value) in (set, frozenset) and {str}.issuperset(map(type, value)):
+            mark = pickle.dumps(sorted(value))  # Each process orders a set of strings in its own way.
+        self.values[path] = _Value(mark or data, data, id(value))
+        if _unseeded is not None:  # Only a worker needs these.
+            self.held[path] = pickler.memo.copy().keys()
+        return True
+
+
+class _Bounded(io.BytesIO):
+    def __init__(self, limit: int) -> None:
+        self._limit = limit
+
+    def write(self, data: Any) -> int:
+        if self.tell() + memoryview(data).nbytes > self._limit:
+            raise pickle.PicklingError("it is too large")
+        return super().write(data)
+
+
+class _OwnPickler(captures.Pickler):
+    """Leaves out the state of an unseeded generator, since every worker is to draw other values from it."""
+
+    def reducer_override(self, value: Any) -> Any:
+        kind = type(value)
+        if kind in captures.GENERATORS and id(value) not in self._globals and not captures.is_seeded(value):
+            if _unseeded is not None:
+                _unseeded.append(value)
+            return _new_generator, (kind,)
+        return super().reducer_override(value)
+
+
+def _new_generator(kind: Any) -> Any:
+    generator = np.random.default_rng() if kind is np.random.Generator else kind()
+    _unseeded.append(generator)  # type: ignore[union-attr]
+    return generator
+
+
+class _PlainPickler(captures.Pickler):
+    """Refuses the objects of installed packages, since to unpickle one may import anything."""
+
+    def reducer_override(self, value: Any) -> Any:
+        is_code = isinstance(value, type | FunctionType)
+        if _is_users(value if is_code else type(value)):
+            file = io.BytesIO()
+            captures.Pickler(file).dump(value)
+            return pickle.loads, (file.getvalue(),)
+        named: Any = value if is_code or value is pickle.loads else type(value)
+        is_plain = str(named.__module__).startswith(
+            ("numpy", "pathlib", "collections", "builtins", "_pickle")
+        )
+        if is_plain or (isinstance(named, type) and issubclass(named, enum.Enum)):
+            return NotImplemented
+        raise pickle.PicklingError("it is not plain")
+
+
+class Carrier:
+    """Sets the script's values in each module of a worker, once the import that brought it in is over.
+
+    Args:
+        captured: what `capture` returned.
+        has_several_envs: whether the pool has, so that a generator in a module could make them alike.
+    """
+
+    def __init__(self, captured: dict[str, bytes], has_several_envs: bool) -> None:
+        self._captured, self._has_several_envs = captured, has_several_envs
+        self._variables = dict(os.environ)
+        self._imports = threading.local()
+        self._unchanged: set[int] = set()  # The ids of the objects in values that the script left alone.
+        self._carried: dict[int, Any] = {}  # By its id in the script, each object that has been carried.
+        self._lacking: list[tuple[ModuleType, Path, object]] = []
+        global _unseeded
+        _unseeded = []
+        around_imports(lambda name, file: name in captured or _is_users_file(name, file), self._importing)
+        self._carry([sys.modules[name] for name in captured if name in sys.modules])
+
+    def check(self) -> None:
+        """Raise TypeError if a value could not be carried, and the worker has not set it itself either."""
+        for module, path, imported in self._lacking:
+            if _get(module, path) is imported:
+                raise TypeError(
+                    f"The script has set {'.'.join((module.__name__, *path))} to a value that cannot be sent "
+                    "to a worker, since it cannot be pickled or is larger than 64 MiB. Set it in "
+                    "worker_init or in the factory."
+                )
+
+    def reseed(self) -> None:
+        """In a fork, give new entropy to the unseeded generators that the user's modules have made."""
+        for generator in _unseeded or ():
+            captures.reseed(generator)
+
+    @contextlib.contextmanager
+    def _importing(self, module: ModuleType) -> Iterator[None]:
+        # Until the outermost import is over, a value may refer to a module that is only half made.
+        is_outermost = not hasattr(self._imports, "done")
+        done = vars(self._imports).setdefault("done", [])
+        try:
+            yield
+            done.append(module)
+        finally:
+            if is_outermost:
+                del self._imports.done
+                self._carry(done)
+
+    def _carry(self, modules: list[ModuleType]) -> None:
+        changes = []
+        for module in modules:
+            ours = _Reader(module)
+            file, theirs = "", {}
+            if captured := self._captured.pop(module.__name__, None):
+                file, theirs = pickle.loads(captured)
+            changed = {
+                path: value
+                for path, value in theirs.items()
+                if not _is_same(value, ours.values.get(path, _MISSING))
+            }
+            self._unchanged.update(*(ids for path, ids in ours.held.items() if path not in changed))
+            for path in ours.values if ours.is_own else ():
+                if type(generator := _get(module, path)) is random.Random and path in changed:
+                    del changed[path]  # Its import gave it another state than in the script, so no seed.
+                elif type(generator) in captures.GENERATORS and path not in changed:
+                    is_seeded = captures.is_seeded(generator) or (
+                        type(generator) is random.Random and path in theirs
+                    )
+                    if is_seeded:
+                        _put(_get(module, path[:-1]), path[-1], self._guarded(module, path, generator))
+            # On another node a package may lie elsewhere, and be of another release.
+            if changed and (ours.is_own or file == module.__file__):
+                changes.append((_Source(module, ours.is_own, file), changed))
+        names = changes and [name for name, value in os.environ.items() if self._variables.get(name) != value]
+        reads_variable = any(name in _code(module).constants for name in names for module in modules)
+        for source, changed in changes:
+            for path in source.settings_among(changed, reads_variable):
+                self._set(source, path, changed[path])
+
+    def _guarded(self, module: ModuleType, path: Path, generator: Any) -> Any:
+        """Return what takes the place of a seeded generator, of which every worker would have a copy."""
+        if not self._has_several_envs or id(generator) in captures.global_generators():
+            return generator
+        return captures.guard(generator, ".".join((module.__name__, *path)))
+
+    def _set(self, source: _Source, path: Path, value: Any) -> None:
+        holder, old = _get(source.module, path[:-1]), _get(source.module, path)
+        if holder is _MISSING or holder is None:
+            return
+        try:
+            if type(value) is _Value:
+                if value.identity not in self._carried:
+                    self._carried[value.identity] = self._merge(old, pickle.loads(value.data))  # type: ignore[arg-type]
+                value = self._carried[value.identity]
+                if type(value) in captures.GENERATORS and captures.is_seeded(value):
+                    value = self._guarded(source.module, path, value)
+            _put(holder, path[-1], value)
+        except Exception:
+            if source.is_own:
+                self._lacking.append((source.module, path, old))
+
+    def _merge(self, old: Any, new: Any) -> Any:
+        """Return `new`, or else `old` changed to equal it, since a default argument may hold `old` too."""
+        if type(old) is not type(new) or id(old) in self._unchanged:
+            return new
+        self._unchanged.add(id(old))
+        if isinstance(old, dict):
+            merged = {key: _older(old.get(key, _MISSING), value) for key, value in new.items()}
+            old.clear()
+            old.update(merged)
+        elif isinstance(old, list):
+            old[:] = map(_older, itertools.chain(old[:], itertools.repeat(_MISSING)), new)
+        elif isinstance(old, set):
+            old.clear()
+            old.update(new)
+        elif (
+            type(old) is np.ndarray and (old.shape, old.dtype) == (new.shape, new.dtype) and old.flags.owndata
+        ):
+            if captures.is_shared(new) or not old.flags.writeable:
+                return new
+            old[...] = new
+        elif (
+            _holds_settings(type(old), "")
+            and hasattr(old, "__dict__")
+            and not isinstance(old, enum.Enum | type)
+        ):
+            vars(old).update(
+                {key: _older(vars(old).get(key, _MISSING), new) for key, new in vars(new).items()}
+            )
+        else:
+            return new
+        return old
+
+
+class _Write(NamedTuple):
+    """One function's assignment to a name of its module or of a class."""
+
+    is_setter: bool  # It takes an argument and stores no constant, as `set_level(level)` does.
+    is_lazy: bool  # It reads the name too, as a cache, a counter or a first-use test does.
+    others: set[str]  # All the names that it assigns.
+
+
+@dataclasses.dataclass
+class _Source:
+    """Tells a setting from a module's own record of this process, such as a note that it is initialised."""
+
+    module: ModuleType
+    is_own: bool
+    file_in_script: str
+
+    def settings_among(self, changed: dict[Path, Any], reads_variable: bool) -> Iterator[Path]:
+        """Yield the paths to carry. `reads_variable`: the import read a variable that the worker has set."""
+        code = _code(self.module)
+        lost = {path for path, value in changed.items() if type(value) is _Value and value.data is None}
+        lost_names = {path[-1] for path in lost}
+        for path, value in changed.items():
+            name, old, writes = path[-1], _get(self.module, path), code.writes(path[-1])
+            if any(path[:end] in lost for end in range(1, len(path))):
+                continue
+            is_computed = old is not _MISSING and name not in code.literals
+            if is_computed and (reads_variable or self._is_of_this_process(old, value)):
+                continue
+            is_lazy = any(write.is_lazy for write in writes)
+            if path in lost:
+                is_setting = not is_lazy
+            elif any(write.others & lost_names for write in writes):
+                is_setting = False  # The worker will run that function itself.
+            elif self.is_own:
+                is_setting = not (is_lazy and value is True)
+            elif type(value) is _Value and (
+                type(value.mark) is str or b"_pickle\x94\x8c\x05loads" in value.mark
+            ):  # type: ignore[operator]
+                is_setting = True  # It holds the user's own code, so no package has put it there.
+            else:
+                is_public = not any(step.startswith("_") for step in path)
+                is_setting = any(write.is_setter for write in writes) or (is_public and not writes)
+            if is_setting:
+                yield path
+
+    def _is_of_this_process(self, old: object, value: object) -> bool:
+        if type(old) is int and type(value) is int:
+            return old == os.getpid() or min(old, value) > 1 << 40  # The latter are addresses.
+        return (
+            self.file_in_script != self.module.__file__
+            and os.sep in str(old)
+            and isinstance(old, str | PurePath)
+        )
+
+
+class _Code:
+    """What a module's bytecode says about the names in it."""
+
+    def __init__(self, module: ModuleType) -> None:
+        loader: Any = module.__loader__
+        self._source = functools.partial(loader.get_source, module.__name__)
+        self._codes = list(captures.codes_in(loader.get_code(module.__name__)))
+        self.constants = {each for code in self._codes for each in code.co_consts if type(each) is str}
+
+    @functools.cached_property
+    def literals(self) -> set[str]:
+        """The names that the module or a class in it sets without reading any other name."""
+        pairs: list[tuple[ast.AST, ast.AST | None]] = []
+        for node in ast.walk(ast.parse(self._source())):
+            if isinstance(node, ast.Assign | ast.AnnAssign):
+                targets = node.targets if isinstance(node, ast.Assign) else [node.target]
+                pairs += [(target, node.value) for target in targets]
+        for target, value in pairs:
+            if isinstance(target, ast.Tuple) and isinstance(value, ast.Tuple):
+                pairs += zip(target.elts, value.elts, strict=False)
+        return {
+            target.id
+            for target, value in pairs
+            if isinstance(target, ast.Name) and value and ast.Name not in map(type, ast.walk(value))
+        }
+
+    def writes(self, name: str) -> list[_Write]:
+        """Return how the module's functions assign to `name`, or add to a container of that name."""
+        found = []
+        for code in (code for code in self._codes if name in code.co_names and _is_function(code)):
+            steps, stores = list(dis.get_instructions(code)), {}
+            for at, step in enumerate(steps):
+                if step.opname == "STORE_GLOBAL":
+                    stores[step.argval] = steps[at - 1]
+                elif step.opname == "STORE_ATTR" and steps[at - 1].argval != "self":
+                    stores[step.argval] = steps[at - 2]
+            reads = any(step.argval == name and step.opname.startswith("LOAD") for step in steps)
+            if name in stores:
+                is_setter = code.co_argcount > 0 and not reads and stores[name].opname != "LOAD_CONST"
+                found.append(_Write(is_setter, reads, set(stores)))
+            elif any(_adds_to(name, steps[at : at + 5]) for at in range(len(steps))):
+                found.append(_Write(False, True, set(stores)))
+        return found
+
+
+_code = functools.lru_cache(maxsize=256)(_Code)
+
+
+def _adds_to(name: str, steps: list[dis.Instruction]) -> bool:
+    adding = ("append", "add", "setdefault", "update", "extend", "insert")
+    return steps[0].argval == name and any(
+        step.opname == "STORE_SUBSCR" or (step is steps[1] and step.argval in adding) for step in steps[1:]
+    )
+
+
+def _is_function(code: CodeType) -> bool:
+    return bool(code.co_flags & 1)  # CO_OPTIMIZED, which the bodies of modules and classes lack.
+
+
+def _is_same(theirs: Any, ours: Any) -> bool:
+    if type(theirs) is not type(ours):
+        return False
+    return theirs.mark == ours.mark if type(ours) is _Value else theirs == ours or repr(theirs) == repr(ours)
+
+
+def _older(old: Any, new: Any) -> Any:
+    """Return `old` if it equals `new`, so that it stays the object that other values refer to."""
+    if type(old) is type(new) and type(old) not in _SCALARS:
+        mark = _mark_of_function if type(old) is FunctionType else captures.dumps
+        with contextlib.suppress(Exception):
+            if mark(old) == mark(new):
+                return old
+    return new
+
+
+def _mark_of_function(function: Any) -> str:
+    code = function.__code__
+    scalars = [
+        pair for pair in captures.captured_by(function, with_globals=False) if type(pair[1]) in _SCALARS
+    ]
+    return f"{os.path.basename(code.co_filename)} {code.co_name} {code.co_firstlineno} {scalars}"
+
+
+def _mark_of_unpicklable(value: Any) -> str:
+    if type(value) is np.ndarray and not value.dtype.hasobject:
+        return f"{value.shape} {zlib.crc32(value.flat[:: value.size // 4096 + 1].tobytes())}"
+    return f"{type(value).__name__} {len(value) if type(value) in _CONTAINERS else ''}"
+
+
+def _holds_settings(kind: type, home: str) -> bool:
+    package = str(kind.__module__).partition(".")[0]
+    if home and package not in (home.partition(".")[0], "types", "argparse"):
+        return _is_users(kind)
+    return bool(_SETTINGS_CLASS.search(kind.__name__)) or dataclasses.is_dataclass(kind) or _is_users(kind)
+
+
+def _is_users(code: Any) -> bool:
+    """Whether a function or a class is from the script or from one of the user's own modules."""
+    if type(code) is FunctionType:
+        return (
+            _is_users_file(str(code.__module__), code.__code__.co_filename) or code.__module__ == "__main__"
+        )
+    name = str(getattr(code, "__module__", ""))
+    file = getattr(sys.modules.get(name), "__dict__", {}).get("__file__")
+    return name == "__main__" or (isinstance(file, str) and _is_users_file(name, file))
+
+
+def _is_users_file(module: str, file: str) -> bool:
+    return module.partition(".")[0] not in _NEVER_CARRIED and is_scripts_own(file)
+
+
+def _get(holder: Any, path: Path) -> Any:
+    for step in path:
+        if step == "__defaults__":
+            return getattr(holder, step, _MISSING)
+        holder = (holder if type(holder) is dict else getattr(holder, "__dict__", {})).get(step, _MISSING)
+    return holder
+
+
+def _put(holder: Any, name: str, value: Any) -> None:
+    if isinstance(holder, type | FunctionType):
+        setattr(holder, name, value)
+    else:
+        (holder if type(holder) is dict else vars(holder))[name] = value
