@@ -1,7 +1,10 @@
 import gc
+import json
 import os
 import signal
+import subprocess
 import sys
+import textwrap
 import time
 
 import psutil
@@ -9,7 +12,7 @@ import pytest
 from hypothesis import settings
 
 from envpool_svc.common import _once
-from tests.processes import MARK, pool_descriptors, pool_processes
+from tests.processes import MARK, ROOT, pool_descriptors, pool_processes
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
@@ -36,6 +39,12 @@ def pytest_xdist_auto_num_workers(config):
 
 def pytest_collection_modifyitems(items):
     items.sort(key=lambda item: item.path.name not in SLOW_FILES)
+
+
+def pytest_collection_finish():
+    # Every full collection would walk all that torch and the peers have imported, for tenths of a second.
+    gc.collect()
+    gc.freeze()
 
 
 # scripts/check_versions.py names the modules that do not install there. Otherwise a missing one is a failure.
@@ -65,6 +74,27 @@ def pytest_make_collect_report(collector):
     if report.failed:
         skip_if_missing(report, collector, report.call.excinfo.value)
     return report
+
+
+@pytest.fixture(scope="session")
+def run_forked():
+    """Like `run_script`, but the script starts at once, with torch and the library already imported.
+
+    A test of imports, of interpreter options or of unseeded global generators needs `run_script` itself.
+    """
+
+    def run(folder, source, status=0):
+        (folder / "script.py").write_text(textwrap.dedent(source))
+        print(json.dumps([str(folder), dict(os.environ)]), file=launcher.stdin, flush=True)
+        ended_with = int(launcher.stdout.readline())
+        out, err = (folder / "script.out").read_text(), (folder / "script.err").read_text()
+        assert ended_with == status, err
+        return out, err
+
+    command, pipes = [sys.executable, ROOT / "tests" / "forking.py"], subprocess.PIPE
+    variables = {**os.environ, "PYTHONPATH": os.pathsep.join([str(ROOT), *filter(None, sys.path)])}
+    with subprocess.Popen(command, stdin=pipes, stdout=pipes, text=True, env=variables) as launcher:
+        yield run
 
 
 @pytest.fixture

@@ -4,11 +4,12 @@ import importlib.util
 import json
 import os
 import sys
+from unittest import mock
 from xml.etree import ElementTree
 
 import pytest
 
-from tests.processes import ROOT, run_script
+from tests.processes import ROOT
 
 SCRIPTS = ROOT / "scripts"
 
@@ -101,24 +102,30 @@ def test_the_rows_fit_any_number_of_cores(benchmark, cores):
                 assert rest == 0 and given.get("batch_size", share) % share == 0, row.name
 
 
-def test_the_fastest_settings_are_measured_and_a_failure_is_reported(benchmark, capsys):
+def test_a_contender_that_fails_is_reported_and_left_out(benchmark, capsys):
     from benchmarks import measuring, rows, workloads
 
-    job = {"make_env": workloads.SleepingEnv, "num_envs": 4}
-    # These envs only sleep, so four loops take four times as many steps as one.
-    loops = rows.Contender("loops", "bare.bare", job, rows.each("num_workers", [1, 4]))
-    broken = rows.Contender("broken", "bare.bare", job, rows.each("no_such_argument", [1]))
+    loops = rows.bare(workloads.EmptyEnv, 1, num_workers=1)
+    broken = rows.Contender("broken", "bare.bare", loops.arguments, rows.each("no_such_argument", [1]))
     with measuring.Session(0) as session:
-        result = session.measure(rows.Row("toy", "toy", loops, [broken], 0.1))
-    assert (result.settings, result.comparisons) == ({"num_workers": 4}, [])
+        result = session.measure(rows.Row("toy", "toy", loops, [broken], 0.01))
+    assert len(result.speeds) == 5 and result.comparisons == []
     assert session.failures == ["broken in toy"] and "no_such_argument" in capsys.readouterr().err
+
+
+def test_the_trial_keeps_the_fastest_settings_and_closes_the_others(benchmark):
+    from benchmarks import measuring, rows
+
+    choices = [({"speed": speed}, mock.Mock(return_value=speed)) for speed in (2, 3, 1)]
+    assert measuring._fastest(choices, rows.Row("toy", "toy", None, [])) is choices[1]
+    assert [host.close.called for _, host in choices] == [True, False, True]
 
 
 AUDIT = """
     import json, multiprocessing, pathlib, sys, tempfile
     from functools import partial
 
-    sys.path[:0] = {paths!r}
+    sys.path.insert(0, {scripts!r})
     from benchmarks import harness, workloads
 
     # Seven calls take the place of a slice, and give the count that a speed would be made of.
@@ -166,11 +173,11 @@ AUDIT = """
 """
 
 
-def test_every_contender_takes_the_same_actions_and_counts_no_reset(tmp_path):
+def test_every_contender_takes_the_same_actions_and_counts_no_reset(run_forked, tmp_path):
     if not importlib.util.find_spec("torchrl"):
         pytest.skip("needs torchrl")
     has_puffer = importlib.util.find_spec("pufferlib") is not None
-    out, _ = run_script(tmp_path, AUDIT.format(paths=[str(SCRIPTS), *sys.path], has_puffer=has_puffer))
+    out, _ = run_forked(tmp_path, AUDIT.format(scripts=str(SCRIPTS), has_puffer=has_puffer))
     actions, work = json.loads(out.splitlines()[-1])
 
     assert len(work) == 13 + 2 * has_puffer

@@ -17,32 +17,6 @@ FENCE = re.compile(r"^[ >]*(```+|~~~+)([^\n]*)\n(.*?)^[ >]*\1 *$", re.MULTILINE 
 CI_LINES = (ROOT / ".ci" / "run").read_text().splitlines()
 # Pages whose every ```text block is printed by their code.
 TRANSCRIPTS = {"errors.md"}
-# Importing torch takes longer than most pages do, so each runs in a fork of a process that did only that.
-LAUNCHER = """
-import os, runpy, signal, sys, tensordict
-while folder := sys.stdin.readline().strip():
-    if not os.fork():
-        os.chdir(folder)
-        os.dup2(os.open("out", os.O_WRONLY | os.O_CREAT), 1)
-        os.dup2(os.open("err", os.O_WRONLY | os.O_CREAT), 2)
-        signal.alarm(150)
-        runpy.run_path("script.py", run_name="__main__")
-        break
-    print(os.wait()[1], flush=True)
-"""
-
-
-@pytest.fixture(scope="module")
-def run_python():
-    def run(folder, source):
-        (folder / "script.py").write_text(source)
-        print(folder, file=launcher.stdin, flush=True)
-        assert int(launcher.stdout.readline()) == 0, (folder / "err").read_text()
-        return (folder / "out").read_text()
-
-    command = [sys.executable, "-c", LAUNCHER]
-    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as launcher:
-        yield run
 
 
 def blocks(page, language):
@@ -100,9 +74,9 @@ def without_pids(text):
 
 
 @pages(lambda page: blocks(page, "python"))
-def test_the_code_of_a_page_runs(page, run_python, tmp_path):
+def test_the_code_of_a_page_runs(page, run_forked, tmp_path):
     needs = [(block, missing_for(block)) for block in blocks(page, "python")]
-    out = run_python(tmp_path, "\n".join(block for block, missing in needs if not missing))
+    out, _ = run_forked(tmp_path, "\n".join(block for block, missing in needs if not missing))
     for shown in blocks(page, "text") if page.name in TRANSCRIPTS else ():
         assert without_pids(shown) in without_pids(out)
     if left_out := [name for _, missing in needs for name in missing]:
@@ -117,7 +91,7 @@ def test_the_commands_of_a_page_run(page, tmp_path):
 def test_ci_runs_precisely_the_commands_that_set_up_an_environment():
     # A test cannot run these: they install, and one of them runs the tests.
     documented = {command for page in PAGES for command in shell_lines(page)[0]}
-    assert documented == {line for line in CI_LINES if line.startswith("./in-venv ")}
+    assert documented == {line.removesuffix(" &") for line in CI_LINES if line.startswith("./in-venv ")}
     assert len(shell_lines(ROOT / "README.md")[0]) == 2
 
 
@@ -164,6 +138,6 @@ def test_a_command_that_fails_fails_its_page(line, tmp_path):
         run_shell(tmp_path, [line, "true"])
 
 
-def test_code_that_fails_fails_its_page(run_python, tmp_path):
+def test_code_that_fails_fails_its_page(run_forked, tmp_path):
     with pytest.raises(AssertionError, match="NameError: name 'tensordict'"):
-        run_python(tmp_path, "tensordict")
+        run_forked(tmp_path, "tensordict")
