@@ -8,12 +8,12 @@ from benchmarks.rows import BARE, OURS
 
 # Mid-tones, which read on a white page and on a dark one.
 _INK, _OUR_COLOUR, _PEER_COLOUR = "#78818c", "#2f81f7", "#a3abb5"
-_NAMES_WIDTH, _PANEL_WIDTH, _LABEL_WIDTH = 184, 226, 62
+_NAMES_WIDTH, _PANEL_WIDTH, _LABEL_WIDTH = 200, 226, 76
 _TOP, _LINE_HEIGHT, _BAR_HEIGHT = 76, 24, 15
 _CPP = "C++ envpool"
 _NOTES = [
     f"{_CPP} steps its own C++ versions of the envs. Bare loops only step the Python envs, with no policy.",
-    "Each peer has the fastest of the settings that were tried. A blank was not run.",
+    "Each peer has its best settings. PufferLib is the fork pufferlib-core. A blank was not run.",
 ]
 
 
@@ -49,6 +49,8 @@ def svg(report: Report) -> str:
             parts.append(_bar(left, top, speed * scale, name))
             parts.append(_text(left + speed * scale + 5, top + 12, label, bold=name == OURS))
     notes = [*_NOTES, report.machine]
+    if results[0].name.startswith("grouped-"):
+        notes.insert(0, "The policy sleeps in each call, which stands in for the wait for a GPU.")
     parts += [_text(0, bottom + 16 + 15 * index, note, size=11) for index, note in enumerate(notes)]
     height = bottom + 10 + 15 * len(notes)
     size = f'width="{width}" height="{height}" viewBox="0 0 {width} {height}"'
