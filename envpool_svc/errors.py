@@ -41,7 +41,11 @@ class Problem:
 
 
 class EnvPoolError(Exception):
-    """The base of this library's errors. `env_indices` lists the envs concerned, in order."""
+    """The base of this library's errors.
+
+    Attributes:
+        env_indices: the envs concerned, in order. It is empty if the error is about no particular env.
+    """
 
     _remedy = ""
     _crashes: Mapping[int, Any] = {}  # By env, what `record_crashes` has kept.
@@ -53,6 +57,9 @@ class EnvPoolError(Exception):
     def reproduce(self, env_index: int | None = None) -> None:
         """Rebuild a failed env in this process, replay its episode, and raise the original exception.
 
+        Args:
+            env_index: which of `env_indices` to replay, by default the first.
+
         Raises:
             PoolStateError: there is no record, or the crash ended or hung a worker.
             EnvPoolError: the replay took another course.
@@ -60,7 +67,15 @@ class EnvPoolError(Exception):
         self._crash(env_index).reproduce()
 
     def save(self, path: str | PathLike[str], env_index: int | None = None) -> None:
-        """Write a Python program that replays the crash of a failed env, by default the first."""
+        """Write a Python program that replays the crash of a failed env.
+
+        Args:
+            path: the file to write.
+            env_index: which of `env_indices` to replay, by default the first.
+
+        Raises:
+            PoolStateError: the pool kept no record, since it was not made with `record_crashes=True`.
+        """
         self._crash(env_index).save(path)
 
     def _crash(self, env_index: int | None) -> Any:
@@ -79,7 +94,7 @@ class EnvPoolError(Exception):
 
 
 class SchemaKeyError(EnvPoolError, KeyError):
-    """An input has a missing or unknown key. `schema` holds the keys that exist."""
+    """An input has a missing or unknown key. `schema` holds the keys that exist, and prints as a table."""
 
     def __init__(self, message: str = "", schema: Any = None) -> None:
         super().__init__(message)
@@ -105,7 +120,7 @@ class EnvError(EnvPoolError):
 
 
 class WorkerDiedError(EnvPoolError):
-    """A worker process ended."""
+    """A worker process ended. `env_indices` lists the envs concerned, and the message gives the cause."""
 
     _cause = ""  # Such as "was killed by SIGSEGV".
 

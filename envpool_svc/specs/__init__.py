@@ -2,8 +2,7 @@
 
 from envpool_svc.specs._arrays import Binary, Bounded, Categorical, MultiCategorical, Unbounded
 from envpool_svc.specs._base import Spec
-from envpool_svc.specs._composite import Composite
-from envpool_svc.specs._gymnasium import from_gymnasium, to_gymnasium
+from envpool_svc.specs._composite import Composite, from_gymnasium, to_gymnasium
 from envpool_svc.specs._non_tensor import NonTensor
 
 __all__ = [

@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 import copy
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from envpool_svc.errors import SpecError
-from envpool_svc.specs._base import Shape, ShapeLike, Spec, as_dtype, as_shape
-from envpool_svc.specs._values import Mismatch, limits
+from envpool_svc.specs._base import Mismatch, Shape, ShapeLike, Spec, as_dtype, as_shape, limits
+
+if TYPE_CHECKING:
+    from envpool_svc.specs._base import AnyDType
 
 _OPEN_REACH = 100
 """How far `rand` goes along an integer range that has no end."""
@@ -66,7 +68,7 @@ def _short(array: np.ndarray) -> str:
 class Array(Spec):
     """A numeric array within inclusive bounds. The bounds are stored compact, to be broadcast."""
 
-    def __init__(self, low: ArrayLike, high: ArrayLike, shape: ShapeLike, dtype: Any) -> None:
+    def __init__(self, low: ArrayLike, high: ArrayLike, shape: ShapeLike, dtype: AnyDType) -> None:
         self._shape, self._dtype = as_shape(shape), as_dtype(dtype)
         self._low, self._open_low = _bound("low", low, self._shape, self._dtype)
         self._high, self._open_high = _bound("high", high, self._shape, self._dtype)
@@ -155,9 +157,14 @@ class Array(Spec):
 
 
 class Unbounded(Array):
-    """Any finite array of this shape and dtype. `rand` gives standard normal floats, or small integers."""
+    """Any finite array. `rand` gives standard normal floats, or small integers.
 
-    def __init__(self, shape: ShapeLike = (), dtype: Any = np.float32) -> None:
+    Args:
+        shape: a length or a tuple.
+        dtype: a bool, integer or float type of NumPy or torch.
+    """
+
+    def __init__(self, shape: ShapeLike = (), dtype: AnyDType = np.float32) -> None:
         super().__init__(-np.inf, np.inf, shape, dtype)
 
     def __repr__(self) -> str:
@@ -189,12 +196,14 @@ class Ranged(Array):
 class Bounded(Ranged):
     """An array from `low` to `high`, inclusive.
 
-    The bounds are numbers or arrays that broadcast to `shape`, which defaults to theirs. They may be
-    infinite.
+    Args:
+        low, high: numbers or arrays that broadcast to `shape`. They may be infinite.
+        shape: by default that of the bounds.
+        dtype: a bool, integer or float type of NumPy or torch, which can hold the bounds.
     """
 
     def __init__(
-        self, low: ArrayLike, high: ArrayLike, shape: ShapeLike | None = None, dtype: Any = np.float32
+        self, low: ArrayLike, high: ArrayLike, shape: ShapeLike | None = None, dtype: AnyDType = np.float32
     ) -> None:
         if shape is None:
             try:
@@ -212,7 +221,7 @@ class Bounded(Ranged):
 class Choices(Ranged):
     """Integers that name choices: `count` of them, from `start`."""
 
-    def __init__(self, count: ArrayLike, start: ArrayLike, shape: ShapeLike, dtype: Any) -> None:
+    def __init__(self, count: ArrayLike, start: ArrayLike, shape: ShapeLike, dtype: AnyDType) -> None:
         counts, starts = np.asarray(count), np.asarray(start)
         kind = type(self).__name__
         if as_dtype(dtype).kind not in "iu":
@@ -236,9 +245,16 @@ class Choices(Ranged):
 
 
 class Categorical(Choices):
-    """One of the `n` integers from `start`. With `shape`, an array of such choices."""
+    """One of the `n` integers from `start`.
 
-    def __init__(self, n: int, start: int = 0, *, shape: ShapeLike = (), dtype: Any = np.int64) -> None:
+    Args:
+        n: the number of choices, at least 1.
+        start: the first choice.
+        shape: for an array of such choices.
+        dtype: an integer type that can hold every choice.
+    """
+
+    def __init__(self, n: int, start: int = 0, *, shape: ShapeLike = (), dtype: AnyDType = np.int64) -> None:
         if np.ndim(n):
             raise SpecError(f"Categorical takes one count, not {n!r}. Use MultiCategorical for several.")
         super().__init__(n, start, shape, dtype)
@@ -267,9 +283,15 @@ class Categorical(Choices):
 
 
 class MultiCategorical(Choices):
-    """An array of choices, each with its own count in `nvec` and its own `start`."""
+    """An array of choices, each with a range of its own.
 
-    def __init__(self, nvec: ArrayLike, start: ArrayLike = 0, *, dtype: Any = np.int64) -> None:
+    Args:
+        nvec: each element's number of choices. The spec has its shape.
+        start: the first choice, for all elements or for each.
+        dtype: an integer type that can hold every choice.
+    """
+
+    def __init__(self, nvec: ArrayLike, start: ArrayLike = 0, *, dtype: AnyDType = np.int64) -> None:
         super().__init__(nvec, start, np.shape(nvec), dtype)
 
     @property
@@ -288,9 +310,9 @@ class MultiCategorical(Choices):
 
 
 class Binary(Ranged):
-    """An array of zeros and ones. `shape` is a length or a tuple."""
+    """An array of zeros and ones. `shape` is a length or a tuple, and `dtype` a bool or integer type."""
 
-    def __init__(self, shape: ShapeLike = (), dtype: Any = np.int8) -> None:
+    def __init__(self, shape: ShapeLike = (), dtype: AnyDType = np.int8) -> None:
         if as_dtype(dtype).kind == "f":
             raise SpecError(f"A Binary needs a bool or integer dtype, not {as_dtype(dtype)}.")
         super().__init__(0, 1, shape, dtype)

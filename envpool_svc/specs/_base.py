@@ -1,21 +1,31 @@
-"""What every spec has, and the reading of shapes and dtypes."""
+"""What every spec has, and how shapes, dtypes and an env's values are converted and described."""
 
 from __future__ import annotations
 
 import abc
 import operator
-from collections.abc import Iterable
-from typing import Any
+import reprlib
+from collections.abc import Iterable, Mapping
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import numpy as np
 
+from envpool_svc.common import plain
 from envpool_svc.errors import SpecError
-from envpool_svc.specs._values import Mismatch, array_text, convert
+
+if TYPE_CHECKING:
+    import torch
+    from numpy.typing import DTypeLike
+
+    AnyDType = DTypeLike | torch.dtype
 
 Shape = tuple[int, ...]
 ShapeLike = int | Iterable[int]
 
 _DTYPES = "bool int8 int16 int32 int64 uint8 uint16 uint32 uint64 float16 float32 float64"
+_FIRST_GAP = {2: 2.0**11, 4: 2.0**24, 8: 2.0**53}
+"""By the bytes of a float dtype, the magnitude beyond which it lacks some integers."""
+_Self = TypeVar("_Self", bound="Spec")
 
 
 class Spec(abc.ABC):
@@ -53,9 +63,9 @@ class Spec(abc.ABC):
             return False
         return True
 
-    def expand(self, *shape: Any) -> Any:
-        """Return the spec of a batch of these values: `shape` is put in front of every shape."""
-        return self._expand(as_shape(shape[0] if len(shape) == 1 else shape))
+    def expand(self: _Self, *shape: ShapeLike) -> _Self:
+        """Return the spec of a batch: `shape`, as sizes or one tuple, goes before every shape."""
+        return self._expand(as_shape(shape[0] if len(shape) == 1 else shape))  # type: ignore[arg-type]
 
     @abc.abstractmethod
     def _rand(self, lead: Shape, rng: np.random.Generator) -> Any: ...
@@ -64,7 +74,7 @@ class Spec(abc.ABC):
     def _zero(self, lead: Shape) -> Any: ...
 
     @abc.abstractmethod
-    def _expand(self, lead: Shape) -> Spec: ...
+    def _expand(self: _Self, lead: Shape) -> _Self: ...
 
     def _conform(self, value: Any) -> tuple[np.ndarray, bool]:
         """Do `conform` for a leaf."""
@@ -108,3 +118,119 @@ def as_dtype(dtype: Any) -> np.dtype[Any]:
             f"Use one of {_DTYPES.replace(' ', ', ')}; or NonTensor for other objects."
         )
     return np.dtype(name)
+
+
+class Mismatch(Exception):
+    """A value does not fit. `path` leads on from the spec that was given; `hint` is a remedy, or empty."""
+
+    def __init__(self, expected: str, found: str, path: tuple[str, ...] = (), hint: str = "") -> None:
+        super().__init__(expected, found)
+        self.expected, self.found, self.path, self.hint = expected, found, path, hint
+
+    def __str__(self) -> str:
+        return f"expected {self.expected}, found {self.found}"
+
+
+def value_text(value: Any) -> str:
+    """Return a short account of any value, in the words of `spec_text`."""
+    if value is None:
+        return "None"
+    if hasattr(value, "dtype") and isinstance(getattr(value, "shape", None), tuple):
+        return f"{value.dtype} {list(value.shape)}"
+    if isinstance(value, Mapping):
+        return f"a dict with the keys {plain(reprlib.repr(list(value)))}"
+    if isinstance(value, tuple | list):
+        return f"a {type(value).__name__} of {len(value)}"
+    return f"{type(value).__name__} {plain(reprlib.repr(value))}"
+
+
+def as_numbers(value: Any) -> np.ndarray | None:
+    """Return `value` as an array of real numbers, or None if it is not one."""
+    try:
+        array = np.asarray(value)
+    except (ValueError, TypeError, RuntimeError):
+        # A ragged list, or a tensor that NumPy may not read.
+        return None
+    return array if array.dtype.kind in "biuf" else None
+
+
+def unfit(expected: str, value: Any, array: np.ndarray | None) -> Mismatch:
+    """Return the mismatch of `value`, for which `as_numbers` gave `array`."""
+    found = value_text(value)
+    if isinstance(value, tuple | list):
+        found += " that is ragged or not numeric" if array is None else f": {value_text(array)}"
+    if array is None and hasattr(value, "detach"):
+        hint = "NumPy cannot read this tensor. Return `tensor.detach().cpu().numpy()`."
+        return Mismatch(expected, found, hint=hint)
+    return Mismatch(expected, found)
+
+
+def limits(dtype: np.dtype[Any]) -> tuple[Any, Any]:
+    """Return the least and the greatest value of `dtype`, as Python numbers."""
+    if dtype.kind == "f":
+        return -np.inf, np.inf
+    return (0, 1) if dtype.kind == "b" else (np.iinfo(dtype).min, np.iinfo(dtype).max)
+
+
+def array_text(shape: tuple[int, ...], dtype: np.dtype[Any]) -> str:
+    """Return a shape and dtype in the words of `value_text`, such as `uint8 [84, 84, 3]`."""
+    return f"{dtype} {list(shape)}"
+
+
+def convert(value: Any, shape: tuple[int, ...], dtype: np.dtype[Any]) -> tuple[np.ndarray, bool]:
+    """Return `value` as an array of this shape and dtype, and whether precision was lost.
+
+    That is so for an array of wider floats, and for an integer that the float dtype rounds.
+
+    Raises:
+        Mismatch: another shape, another kind of value, or a number that the dtype cannot hold.
+    """
+    array = as_numbers(value)
+    if array is None or array.shape != shape:
+        raise unfit(array_text(shape, dtype), value, array)
+    if array.dtype == dtype:
+        return array, False
+    if dtype.kind == "f":
+        try:
+            with np.errstate(over="raise", under="ignore"):
+                cast = array.astype(dtype)
+        except FloatingPointError:
+            raise Mismatch(
+                array_text(shape, dtype), f"{value_text(array)} with a value too large for {dtype}"
+            ) from None
+        wider = array.dtype.kind == "f" and array.dtype.itemsize > dtype.itemsize
+        if wider and not isinstance(value, float | np.generic | list | tuple):
+            return cast, True
+        return cast, rounds_integers(value, cast)
+    if array.size and array.dtype.kind == "f":
+        raise unfit(array_text(shape, dtype), value, array)
+    if array.size and not np.can_cast(array.dtype, dtype):
+        least, most = limits(dtype)
+        for extreme in (int(array.min()), int(array.max())):
+            if not least <= extreme <= most:
+                raise Mismatch(array_text(shape, dtype), f"{value_text(array)} holding {extreme}")
+    return array.astype(dtype), False
+
+
+def rounds_integers(value: Any, cast: np.ndarray) -> bool:
+    """Say whether `cast`, the float array made from `value`, has changed an integer in it."""
+    if cast.dtype.kind != "f" or isinstance(value, float):
+        return False
+    if isinstance(value, int):
+        # Python compares an int with a float exactly, and NumPy does not.
+        return cast.item() != value
+    if isinstance(value, list | tuple):
+        # The usual list is told apart without NumPy, which is several times slower on so few values.
+        if set(map(type, value)) == {float}:
+            return False
+    else:
+        value = np.asarray(value)
+        if value.dtype.kind not in "iu" or value.dtype.itemsize < cast.dtype.itemsize:
+            return False
+    large = np.abs(cast) >= _FIRST_GAP[cast.dtype.itemsize]
+    if not np.count_nonzero(large):
+        return False
+    # As objects, because NumPy turns the integers of a list into floats if it also holds a float.
+    given = (np.array(value, object) if isinstance(value, list | tuple) else value)[large].tolist()
+    pairs = zip(given, cast[large].tolist(), strict=True)
+    return any(isinstance(old, int | np.integer) and int(old) != new for old, new in pairs)

@@ -1,17 +1,32 @@
-"""The spec of nested values."""
+"""The spec of nested values, and conversion to and from Gymnasium spaces, which a Composite also takes.
+
+Gymnasium is imported only when a space is converted.
+"""
 
 from __future__ import annotations
 
+import inspect
 from collections.abc import Callable, Hashable, Iterator, Mapping, MutableMapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from envpool_svc.common import suggestion
 from envpool_svc.errors import SpecError
-from envpool_svc.specs._base import Shape, ShapeLike, Spec, as_shape
-from envpool_svc.specs._leaf_spaces import leaf_spec
-from envpool_svc.specs._values import Mismatch, value_text
+from envpool_svc.specs._arrays import (
+    Array,
+    Binary,
+    Bounded,
+    Categorical,
+    MultiCategorical,
+    Unbounded,
+    _compact,
+)
+from envpool_svc.specs._base import Mismatch, Shape, ShapeLike, Spec, as_shape, value_text
+from envpool_svc.specs._non_tensor import NonTensor
+
+if TYPE_CHECKING:
+    import gymnasium
 
 
 def as_spec(value: Any) -> Spec:
@@ -20,23 +35,7 @@ def as_spec(value: Any) -> Spec:
         return value
     if isinstance(value, dict | tuple | list):
         return Composite(value)
-    return space_spec(value)
-
-
-def space_spec(space: Any) -> Spec:
-    """Return the spec of a Gymnasium space, nested or not."""
-    from gymnasium import spaces
-
-    if isinstance(space, spaces.Tuple):
-        return Composite(space.spaces)
-    if not isinstance(space, spaces.Dict):
-        return leaf_spec(space)
-    composite = Composite()
-    for key, child in space.spaces.items():
-        if str(key) in composite._specs:
-            raise SpecError(f"Two keys of {list(space)} would both be named {str(key)!r}. Rename one.")
-        composite._put(key, child)
-    return composite
+    return from_gymnasium(value)
 
 
 def _path(key: Any) -> tuple[Hashable, ...]:
@@ -62,7 +61,7 @@ class Composite(Spec, MutableMapping[Any, Any]):
         self,
         mapping: Mapping[Any, Any] | Sequence[Any] | None = None,
         batch_size: ShapeLike = (),
-        **specs: Any,
+        **specs: Spec | gymnasium.Space[Any] | dict[Any, Any] | tuple[Any, ...],
     ) -> None:
         self._shape, self._dtype = as_shape(batch_size), np.dtype(object)
         self._specs: dict[str, Spec] = {}
@@ -183,7 +182,7 @@ class Composite(Spec, MutableMapping[Any, Any]):
 
     __copy__ = copy
 
-    def select(self, *keys: Any) -> Composite:
+    def select(self, *keys: Hashable) -> Composite:
         """Return a new Composite of only these keys. A missing key raises KeyError."""
         for key in keys:
             self._holder(key)
@@ -199,14 +198,14 @@ class Composite(Spec, MutableMapping[Any, Any]):
                 selected[name] = self[name]._select(below)
         return selected
 
-    def exclude(self, *keys: Any) -> Composite:
+    def exclude(self, *keys: Hashable) -> Composite:
         """Return a new Composite without these keys. A missing key is passed over."""
         rest = self.copy()
         for key in keys:
             rest.pop(key, None)
         return rest
 
-    def separates(self, *keys: Any) -> Composite:
+    def separates(self, *keys: Hashable) -> Composite:
         """Move these keys into a new Composite, and return it. A missing key raises, and nothing moves."""
         moved = self.select(*keys)
         for key in keys:
@@ -285,3 +284,101 @@ class Composite(Spec, MutableMapping[Any, Any]):
             lines.append(f"batch_size={self._shape},")
         body = "".join(f"\n{line}" for line in lines).replace("\n", "\n    ")
         return f"Composite({body}\n)" if lines else "Composite()"
+
+
+def from_gymnasium(space: gymnasium.Space[Any]) -> Spec:
+    """Return the spec of a Gymnasium space. One with no fixed size becomes a NonTensor that holds it.
+
+    Raises:
+        SpecError: `space` is not a space, has a dtype that torch lacks, or has two keys of one name.
+    """
+    from gymnasium import spaces
+
+    from envpool_svc.specs._any_space import AnyObject
+
+    match space:
+        case spaces.Tuple():
+            return Composite(space.spaces)
+        case spaces.Dict():
+            composite = Composite()
+            for key, child in space.spaces.items():
+                if str(key) in composite._specs:
+                    raise SpecError(
+                        f"Two keys of {list(space)} would both be named {str(key)!r}. Rename one."
+                    )
+                composite._put(key, child)
+            return composite
+        case spaces.Box():
+            return _from_box(space)
+        case spaces.Discrete():
+            return Categorical(int(space.n), int(space.start), dtype=space.dtype)
+        case spaces.MultiDiscrete():
+            return MultiCategorical(space.nvec, space.start, dtype=space.dtype)
+        case spaces.MultiBinary():
+            return Binary(space.n)
+        case AnyObject():
+            return NonTensor(example=space._example)
+        case spaces.Space():
+            return NonTensor(space)
+    is_old = type(space).__module__.startswith("gym.")
+    old = " That is the old `gym` package: use `gymnasium.spaces`." if is_old else ""
+    raise SpecError(f"Expected a spec or a Gymnasium space, but found {space!r}.{old}")
+
+
+def _from_box(box: gymnasium.spaces.Box) -> Spec:
+    signed = box.low.dtype.kind == "i"
+    # An integer Box stores infinity as the end of its dtype, and remembers it in these two flags.
+    below, above = (box.bounded_below, box.bounded_above) if signed else map(np.isfinite, (box.low, box.high))
+    if not (np.any(below) or np.any(above)):
+        return Unbounded(box.shape, box.dtype)
+    spec = Bounded(box.low, box.high, box.shape, box.dtype)
+    if signed:
+        spec._open_low, spec._open_high = _compact(np.asarray(~below)), _compact(np.asarray(~above))
+        spec._closed = bool(np.all(below) and np.all(above))
+    return spec
+
+
+def to_gymnasium(spec: Spec) -> gymnasium.Space[Any]:
+    """Return the Gymnasium space of a spec. A space comes back from `from_gymnasium` as it was."""
+    from gymnasium import spaces
+
+    from envpool_svc.specs._any_space import AnyObject
+
+    match spec:
+        case Composite() if spec._is_tuple():
+            return spaces.Tuple(map(to_gymnasium, spec.values()))
+        case Composite():
+            # Pairs, because Dict sorts the keys of a mapping.
+            pairs: list[Any] = [(key, to_gymnasium(child)) for _, key, child in spec._children()]
+            return spaces.Dict(pairs)
+        case NonTensor():
+            space = AnyObject(spec.example) if spec.space is None else spec.space
+            for length in reversed(spec.shape):
+                space = spaces.Tuple([space] * length)
+            return space
+        case Categorical() if not spec.shape:
+            return _discrete(spec)
+        case Categorical():
+            return spaces.MultiDiscrete(np.full(spec.shape, spec.n), spec.dtype.type, start=spec.low)
+        case MultiCategorical():
+            return spaces.MultiDiscrete(spec.nvec, spec.dtype.type, start=spec.start)
+        case Binary() if spec.dtype == np.int8 and 0 not in spec.shape:
+            return spaces.MultiBinary(
+                spec.shape[0] if spec._from_length and len(spec.shape) == 1 else spec.shape
+            )
+        case Array():
+            low, high = (np.full(spec.shape, bound, spec.dtype) for bound in (spec._low, spec._high))
+            box = spaces.Box(low, high, spec.shape, spec.dtype.type)
+            box.bounded_below = np.full(spec.shape, ~spec._open_low)
+            box.bounded_above = np.full(spec.shape, ~spec._open_high)
+            return box
+    raise SpecError(f"Expected a spec, but found {spec!r}.")
+
+
+def _discrete(spec: Categorical) -> gymnasium.Space[Any]:
+    from gymnasium import spaces
+
+    # Discrete takes a dtype from Gymnasium 1.2.2. Before that it is always int64.
+    takes_dtype = "dtype" in inspect.signature(spaces.Discrete.__init__).parameters
+    options: dict[str, Any] = {"dtype": spec.dtype.type} if takes_dtype else {}
+    return spaces.Discrete(spec.n, start=spec.start, **options)

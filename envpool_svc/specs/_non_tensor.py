@@ -4,14 +4,16 @@ from __future__ import annotations
 
 import copy
 import functools
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from envpool_svc.common import plain, unpickle
 from envpool_svc.errors import Problem, SpecError
-from envpool_svc.specs._base import Shape, ShapeLike, Spec, as_shape
-from envpool_svc.specs._values import Mismatch, value_text
+from envpool_svc.specs._base import Mismatch, Shape, ShapeLike, Spec, as_shape, value_text
+
+if TYPE_CHECKING:
+    import gymnasium
 
 
 class NonTensor(Spec):
@@ -23,7 +25,9 @@ class NonTensor(Spec):
         example: what `rand` and `zero` give where there is no space.
     """
 
-    def __init__(self, space: Any = None, *, shape: ShapeLike = (), example: Any = None) -> None:
+    def __init__(
+        self, space: gymnasium.Space[Any] | None = None, *, shape: ShapeLike = (), example: object = None
+    ) -> None:
         if space is not None and not (hasattr(space, "contains") and hasattr(space, "sample")):
             raise SpecError(f"NonTensor takes a Gymnasium space, not {space!r}. Pass a value as `example=`.")
         self._shape, self._dtype = as_shape(shape), np.dtype(object)
@@ -31,7 +35,7 @@ class NonTensor(Spec):
         self._content = (space, example)
 
     @property
-    def space(self) -> Any:
+    def space(self) -> gymnasium.Space[Any] | None:
         """The Gymnasium space, or None."""
         return self._content[0]
 

@@ -1,25 +1,36 @@
-"""What the library's other packages use of specs, beyond the public names. Nothing here is public."""
+"""What the library's other packages use of specs, beyond the public names. Nothing here is public.
 
+The pool and the checker both judge by these functions whether an env's value fits its spec.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from envpool_svc.common import notice
 from envpool_svc.specs._arrays import Array, Choices, Ranged
-from envpool_svc.specs._base import Shape
-from envpool_svc.specs._composite import as_spec
-from envpool_svc.specs._conform import (
-    check_values,
-    conform,
-    conform_flag,
-    conform_reward,
-    finite_bounds,
-    key_mismatches,
-    spec_text,
-    split,
+from envpool_svc.specs._base import (
+    Mismatch,
+    Shape,
+    Spec,
+    as_numbers,
+    convert,
+    limits,
+    rounds_integers,
+    unfit,
+    value_text,
 )
+from envpool_svc.specs._composite import Composite, as_spec
 from envpool_svc.specs._description import DISABLED, NEXT_STEP, SAME_STEP, SCALAR_REWARD, Description
 from envpool_svc.specs._non_tensor import Undeclared
 from envpool_svc.specs._tree import children, is_tuple, leaves
-from envpool_svc.specs._values import Mismatch, as_numbers, limits, rounds_integers, value_text
 
 __all__ = [
     "DISABLED",
+    "MAX_REWARD",
     "NEXT_STEP",
     "SAME_STEP",
     "SCALAR_REWARD",
@@ -42,8 +53,110 @@ __all__ = [
     "key_mismatches",
     "leaves",
     "limits",
+    "require_reward_fits",
+    "rounding_remedy",
     "rounds_integers",
     "spec_text",
     "split",
     "value_text",
 ]
+
+MAX_REWARD = float(np.finfo(np.float32).max)
+
+
+def spec_text(spec: Spec) -> str:
+    """Return what a spec expects, such as `uint8 [84, 84, 3]`."""
+    return spec._text()
+
+
+def conform(spec: Spec, value: Any) -> tuple[np.ndarray, bool]:
+    """Return `value` as an array of the leaf's shape and dtype, and whether precision was lost.
+
+    The array may share memory with `value`. A NonTensor's is an object array that holds the value.
+    The caller warns of a loss, by the value's `dtype`. For a Python integer or list, which has none, the
+    warning is issued here instead.
+
+    Raises:
+        Mismatch: another shape, another kind of value, or a number that the dtype cannot hold.
+    """
+    array, narrowed = spec._conform(value)
+    if narrowed and not hasattr(value, "dtype"):
+        notice(
+            f"An env returned a Python integer that the dtype {spec.dtype} cannot hold exactly, so it is "
+            f"rounded. {rounding_remedy(spec)}"
+        )
+        return array, False
+    return array, narrowed
+
+
+def rounding_remedy(spec: Spec) -> str:
+    """Say how to keep an integer that the float leaf `spec` rounds."""
+    if spec.dtype != np.float64:
+        return "Declare an integer dtype or float64, or scale it down."
+    return 'Declare an integer dtype. For an info key, pass info_keys={NAME: Unbounded((), "int64")}.'
+
+
+def check_values(spec: Spec, array: np.ndarray) -> None:
+    """Check an array from `conform` or `conform_reward`, or a batch of them, against the leaf's bounds.
+
+    Raises:
+        Mismatch: a value is NaN, infinite, out of bounds, or not in a NonTensor's space.
+    """
+    spec._check_values(array)
+
+
+def finite_bounds(spec: Spec) -> tuple[np.ndarray, np.ndarray]:
+    """Return the least and greatest values that `check_values` passes. They broadcast to the leaf's shape."""
+    assert isinstance(spec, Array)
+    if spec._dtype.kind != "f":
+        return spec._low, spec._high
+    most = np.finfo(spec._dtype).max
+    return np.asarray(np.maximum(spec._low, -most)), np.asarray(np.minimum(spec._high, most))
+
+
+def key_mismatches(composite: Composite, value: Any) -> list[Mismatch]:
+    """Return every way in which the container `value` and its own keys differ from the Composite's."""
+    return composite._key_mismatches(value)
+
+
+def split(composite: Composite, value: Any) -> Sequence[Any]:
+    """Return the children's values, in the order of `children`.
+
+    Raises:
+        Mismatch: the wrong container, or a missing or extra key, which `path` names.
+    """
+    if mismatches := composite._key_mismatches(value):
+        first = mismatches[0]
+        if len(mismatches) > 1:
+            first.hint = f"The env gave {value_text(value)}."
+        raise first
+    return [value[key] for _, key, _ in composite._children()]
+
+
+def conform_reward(spec: Spec, value: Any) -> np.ndarray:
+    """Return a reward as a float64 array of the spec's shape. A scalar serves for the shape `(1,)`."""
+    array, scalar = as_numbers(value), spec.shape == (1,)
+    if array is not None and (array.shape == spec.shape or (scalar and array.size == 1)):
+        require_reward_fits(spec, array)
+        return array.astype(np.float64).reshape(spec.shape)
+    mismatch = unfit("a number" if scalar else f"{spec.shape[0]} numbers", value, array)
+    if scalar and array is not None and array.ndim == 1 and array.size:
+        mismatch.hint = f"For a vector reward, give the env `reward_spec = Unbounded(({array.size},))`."
+    raise mismatch
+
+
+def require_reward_fits(spec: Spec, array: np.ndarray) -> None:
+    """Raise Mismatch if a finite reward would become infinite in a batch, which has the spec's dtype."""
+    if array.itemsize > spec._dtype.itemsize and array.size:
+        most = MAX_REWARD if spec._dtype.itemsize == 4 else 0
+        # On few numbers, these take a fraction of the time of `min` and `max`.
+        if not (array.item(array.argmin()) >= -most and array.item(array.argmax()) <= most):
+            convert(array, array.shape, spec._dtype)
+
+
+def conform_flag(value: Any) -> bool:
+    """Return `terminated` or `truncated` as a bool. The integers 0 and 1, and arrays of one, serve."""
+    array = as_numbers(value)
+    if array is not None and array.size == 1 and array.dtype.kind != "f" and array.item() in (0, 1):
+        return bool(array.item())
+    raise Mismatch("a bool", value_text(value))

@@ -7,7 +7,7 @@ from gymnasium import spaces
 
 from envpool_svc import SpecError
 from envpool_svc.specs import Categorical, Composite, NonTensor, Unbounded
-from envpool_svc.specs._tree import is_tuple
+from envpool_svc.specs.internal import is_tuple
 
 
 @pytest.fixture

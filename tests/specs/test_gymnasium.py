@@ -20,7 +20,7 @@ from envpool_svc.specs import (
     from_gymnasium,
     to_gymnasium,
 )
-from envpool_svc.specs._tree import children, is_tuple, leaves
+from envpool_svc.specs.internal import children, is_tuple, leaves
 from tests.specs.spaces import Words, fixed, nested, unsized
 
 quick = settings(derandomize=True, deadline=None, database=None, max_examples=80)
