@@ -41,7 +41,7 @@ STEPS, STEP_SECONDS, RESETS, RESET_SECONDS, EPISODES, RETURN_SUM, LENGTH_SUM, RE
 RECORD_RETURN, RECORD_LENGTH, RECORD_DIFFERS = range(3)
 
 _CACHE_LINE = 64
-_FLAG = Unbounded((1,), np.bool_)
+_FLAG, _PRESENCE = Unbounded((1,), np.bool_), Unbounded((), np.bool_)
 
 
 @dataclass(frozen=True)
@@ -107,8 +107,9 @@ class Layout:
         self.actions = _fields(self.action_root, description.action)
         self.rewards = _fields(self.reward_root, description.reward)
         self.infos = _fields(("info",), info)
-        self.infos += [Field(presence(key), Unbounded((), np.bool_)) for key in info]
+        self.infos += [Field(presence(key), _PRESENCE) for key in info]
         self.states = self.observations + self.infos
+        limits.require("keys in the schema", len(self.actions + self.states + self.rewards), limits.KEYS)
         self.finals = [Field(final(field.key), field.spec) for field in self.states]
         self.counters = [Field(STEP_COUNT, Unbounded((1,), np.int64)), Field(IS_INIT, _FLAG)]
         self.flags = [Field(key, _FLAG) for key in (TERMINATED, TRUNCATED, DONE, *[RESTARTED] * restarts)]
@@ -127,7 +128,6 @@ class Layout:
         self.stored.append(Field(RECORD, Unbounded((3,), np.float64)))
         self.stored += [Field(key, NonTensor()) for key in (WHOLE_INFO, final(WHOLE_INFO), LAST_OBSERVATION)]
         _require_distinct([ENV_INDEX, *(field.key for field in self.stored)])
-        limits.require("keys in the schema", len(self.actions + self.states + self.rewards), limits.KEYS)
         limits.require("bytes in the segment", self.nbytes(num_envs), limits.SEGMENT_BYTES)
 
         shapes = {

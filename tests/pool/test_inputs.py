@@ -1,3 +1,5 @@
+import itertools
+
 import numpy as np
 import pytest
 import tensordict
@@ -209,3 +211,11 @@ def test_nested_actions_and_strings_come_as_a_dict_or_a_tensordict():
         for form in forms:
             seen = pool.step(form)["next", "observation"]
             assert seen["move"].equal(td["action", "move"]) and list(seen["say"]) == list(td["action", "say"])
+
+
+@pytest.mark.parametrize("endless", [lambda: range(10**15), itertools.count])
+def test_endless_indices_and_seeds_are_refused_before_they_are_listed(pool, endless):
+    with pytest.raises(SpecError, match=r"(?s)indices in 0\.\.2.*found +3"):
+        pool.reset(env_indices=endless())
+    with pytest.raises(ValueError, match="seed has (1000000000000000|more) entries, but 3 envs"):
+        pool.reset(seed=endless())

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import itertools
 import numbers
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence, Sized
 from typing import Any
 
 import numpy as np
@@ -33,7 +34,8 @@ def select(indices: Any, num_envs: int, key: str = "env_indices") -> Rows:
 
 def _env_list(indices: Any, num_envs: int, key: str) -> list[int]:
     values = indices.tolist() if hasattr(indices, "tolist") else indices
-    envs = list(values) if isinstance(values, Iterable) else [values]
+    # Among more indices than envs, one is out of range or repeated, so a huge range is never built.
+    envs = list(itertools.islice(values, num_envs + 1)) if isinstance(values, Iterable) else [values]
     if set(map(type, envs)) != {int}:
         envs = [env.tolist() if hasattr(env, "tolist") else env for env in envs]
         envs = [env[0] if isinstance(env, list) and len(env) == 1 else env for env in envs]
@@ -93,7 +95,9 @@ def packed(what: str, value: object) -> bytes:
 
 
 def _each(name: str, values: Iterable[Any], envs: Sequence[int]) -> list[Any]:
-    entries = list(values)
+    entries = list(itertools.islice(values, len(envs) + 1))
     if len(entries) != len(envs):
-        raise ValueError(f"{name} has {len(entries)} entries, but {len(envs)} envs are being reset")
+        is_uncounted = len(entries) > len(envs) and not isinstance(values, Sized)
+        count = "more" if is_uncounted else len(values if isinstance(values, Sized) else entries)
+        raise ValueError(f"{name} has {count} entries, but {len(envs)} envs are being reset")
     return entries

@@ -10,7 +10,7 @@ import numpy as np
 from envpool_svc.envs.internal import batch_rewards, require_one_per_env, stack, take_rows
 from envpool_svc.protocol import Key, Table, presence
 from envpool_svc.runner.stepping._group import ALL
-from envpool_svc.runner.stepping._values import Write, Writers, _at, info_value
+from envpool_svc.runner.stepping._values import InfoNames, Write, Writers, _at, info_value
 from envpool_svc.specs import Composite, Spec
 from envpool_svc.specs.internal import (
     Mismatch,
@@ -19,6 +19,7 @@ from envpool_svc.specs.internal import (
     conform,
     is_tuple,
     leaves,
+    require_reward_fits,
     rounds_integers,
 )
 
@@ -38,13 +39,21 @@ class BatchWriters(Writers):
             columns = [self._table[("info", key, *path)] for path, _ in leaves(spec)]
             parts.append((key, spec, self.tree(("info", key), spec, [own.get(key, spec)]), columns))
 
+        names = InfoNames(declared, [own])
+
         def write_infos(wanted: np.ndarray, info: Any) -> None:
+            if names.unseen:
+                for each in [info] if isinstance(info, Mapping) else filter(None, info):
+                    names.check(each)
             for key, spec, write, columns in parts:
                 rows, values = _info_rows(info, key, spec, wanted)
                 for column in (*columns, present := self._table[presence(key)]):
                     column[wanted] = None if column.dtype.hasobject else 0
                 if len(rows):
-                    write(rows, values)
+                    try:
+                        write(rows, values)
+                    except Mismatch as mismatch:
+                        raise names.advised(key, mismatch) from None
                     present[rows] = True
 
         return write_infos if parts else None
@@ -60,7 +69,7 @@ class BatchWriters(Writers):
                 return batch_rewards(spec, value, count)
             array, narrowed = conform(spec.expand(count), value)
             if key not in self._narrowed and (narrowed or rounds_integers(value, array)):
-                self._report_narrowing(key, np.asarray(value).dtype, column.dtype)
+                self._report_narrowing(key, np.asarray(value).dtype, spec)
             return array
 
         def write(rows: Any, value: Any) -> None:
@@ -68,6 +77,8 @@ class BatchWriters(Writers):
             try:
                 if not (type(value) is np.ndarray and value.dtype == column.dtype and value.shape == shape):
                     value = convert(value, shape[0])
+                if as_reward:
+                    require_reward_fits(spec, value)
                 if check_bounds:
                     check_values(own[0], value)
             except Mismatch as mismatch:

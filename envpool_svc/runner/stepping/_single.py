@@ -36,7 +36,7 @@ from envpool_svc.runner.stepping._group import End
 from envpool_svc.runner.stepping._neighbours import Neighbours
 from envpool_svc.runner.stepping._outbox import Outbox
 from envpool_svc.runner.stepping._values import Writers, action_reader, is_read_in_place
-from envpool_svc.specs.internal import Description, Mismatch, conform_flag
+from envpool_svc.specs.internal import MAX_REWARD, Description, Mismatch, conform_flag
 
 _NUMBERS = frozenset({float, int, np.float64, np.float32, np.int64})
 
@@ -125,6 +125,7 @@ class SingleEnvs:
         outbox, has_known_keys = self._outbox, self._outbox.info_keys.issuperset
         is_plain = len(layout.rewards) == self._reward_width == 1
         plain_reward, plain_rewards = (float, _NUMBERS) if is_plain else (None, frozenset())
+        least, most = -MAX_REWARD, MAX_REWARD
         read_actions = action_reader(layout.action_root, layout.description.action, table)
         plain_actions = table[layout.action_root] if is_read_in_place(layout.description.action) else None
         given, turns = self._given, self._faults.turns
@@ -155,9 +156,9 @@ class SingleEnvs:
                             self._write_observation(row, observation)
                     else:
                         self._write_observation(row, observation)
-                    if type(reward) is plain_reward:
+                    if type(reward) is plain_reward and least <= reward <= most:
                         rewards[row] = reward
-                    elif type(reward) in plain_rewards:
+                    elif type(reward) in plain_rewards and least <= float(reward) <= most:
                         rewards[row] = reward = float(reward)
                     else:
                         reward = self._store_reward(row, reward)

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Callable, Mapping, Sequence
+import re
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -11,7 +12,7 @@ import numpy as np
 from envpool_svc.protocol import Key, Table, name, presence
 from envpool_svc.protocol.messages import Warned
 from envpool_svc.runner.stepping._outbox import Outbox
-from envpool_svc.specs import Categorical, Composite, NonTensor, Spec
+from envpool_svc.specs import Categorical, Composite, NonTensor, Spec, Unbounded
 from envpool_svc.specs.internal import (
     Mismatch,
     check_values,
@@ -20,11 +21,15 @@ from envpool_svc.specs.internal import (
     conform_reward,
     is_tuple,
     leaves,
+    rounding_remedy,
     split,
 )
 
 Write = Callable[[Any, Any], None]
 """Checks a value and stores it in a row. It raises Mismatch, with the value's whole key as its path."""
+
+_BARE_NAME = Unbounded((), np.float64)
+_MAX_COMPARED_KEYS = 4096
 
 
 class Writers:
@@ -57,11 +62,18 @@ class Writers:
             paths = [(("info", key, *path), isinstance(leaf, NonTensor)) for path, leaf in leaves(spec)]
             parts.append((key, write, self._table[presence(key)], paths))
 
+        names = InfoNames(declared, own)
+
         def write_infos(row: int, info: dict[str, Any]) -> None:
+            if names.unseen:
+                names.check(info)
             for key, write, present, paths in parts:
                 value = info_value(info, key) if "/" in key else info.get(key)
                 if value is not None:
-                    write(row, value)
+                    try:
+                        write(row, value)
+                    except Mismatch as mismatch:
+                        raise names.advised(key, mismatch) from None
                 else:
                     for path, is_object in paths:
                         if is_object:
@@ -107,7 +119,7 @@ class Writers:
             except Mismatch as mismatch:
                 raise _at(key, mismatch) from None
             if narrowed and key not in self._narrowed:
-                self._report_narrowing(key, value.dtype, dtype)
+                self._report_narrowing(key, value.dtype, spec)
             column[row] = array
 
         def write(row: int, value: Any) -> None:
@@ -116,7 +128,7 @@ class Writers:
             else:
                 write_converted(row, value)
 
-        return write_converted if self._check_array_bounds else write
+        return write_converted if self._check_array_bounds or as_reward else write
 
     def _object(self, key: Key, own: Sequence[Spec]) -> Write:
         def write(row: int, value: Any) -> None:
@@ -129,13 +141,72 @@ class Writers:
 
         return write
 
-    def _report_narrowing(self, key: Key, found: object, declared: object) -> None:
+    def _report_narrowing(self, key: Key, found: object, spec: Spec) -> None:
         self._narrowed.add(key)
+        remedy = "Return the declared dtype, or change the space."
         text = (
-            f"An env returned {found} for {name(key)!r}, which is declared {declared}, so it is rounded. "
-            "Return the declared dtype, or change the space."
+            f"An env returned {found} for {name(key)!r}, which is declared {spec.dtype}, so it is rounded. "
+            f"{rounding_remedy(spec) if key[0] == 'info' and spec.dtype == np.float64 else remedy}"
         )
         self._outbox.emit(Warned((("builtins", "UserWarning"),), text, __file__, 1, __name__, (text,), 1))
+
+
+class InfoNames:
+    """Explains mistakes in the names that a pool was given as `info_keys`.
+
+    Attributes:
+        unseen: the names that no info has had so far.
+    """
+
+    def __init__(self, declared: Composite, own: Sequence[Composite]) -> None:
+        self._declared = declared
+        self._given = {key for key in declared if not any(key in specs for specs in own)}
+        self._compared: set[object] = set()
+        self.unseen = set(self._given)
+
+    def check(self, info: Mapping[Any, Any]) -> None:
+        """Raise Mismatch if `info` has an undeclared key that is nearly an unseen name, which reads as 0."""
+        if self._compared.issuperset(info) or len(self._compared) > _MAX_COMPARED_KEYS:
+            return
+        present = list(_paths(info))
+        self.unseen.difference_update(present)
+        for key in sorted(self.unseen):
+            for other in present:
+                if _is_near_miss(key, other) and other not in self._declared:
+                    hint = f"Write {other!r} in info_keys. If the env gives both keys, name both."
+                    raise Mismatch(f"the info key {key!r}", f"only {other!r}", ("info", key), hint)
+        self._compared.update(info)
+
+    def advised(self, key: str, mismatch: Mismatch) -> Mismatch:
+        """Return the mismatch of an info value, with the remedy if the pool was given only its name."""
+        if key in self._given and self._declared[key] == _BARE_NAME and not mismatch.hint:
+            mismatch.hint = (
+                "A bare name in info_keys stands for one number. For any other value give a spec or a space, "
+                f"as in info_keys={{{key!r}: Unbounded(shape, dtype)}}, or NonTensor() for text and objects."
+            )
+        return mismatch
+
+
+def _paths(info: Mapping[Any, Any], depth: int = 8) -> Iterator[str]:
+    """Yield the keys of an info and of the dicts in it, without the masks of a batch."""
+    for key, value in info.items():
+        if isinstance(key, str) and not (key[:1] == "_" and key[1:] in info):
+            yield key
+            if isinstance(value, Mapping) and depth:
+                yield from (f"{key}/{path}" for path in _paths(value, depth - 1))
+
+
+def _is_near_miss(first: str, second: str) -> bool:
+    """Say whether two names differ only in case, in separators, by "is" or "has", or by one typing error."""
+    spellings = []
+    for key in (first, second):
+        words = [word.lower() for word in re.findall(r"[A-Z]+(?![a-z])|[A-Z]?[^\W\d_A-Z]+|\d+", key)]
+        text = "".join(word for word in words if word not in ("is", "has"))
+        # A number or a lone letter tells real keys apart, as in x_position and y_position.
+        labels = "".join(word for word in words if len(word) == 1 or word.isdigit())
+        shortened = {text[:at] + text[at + 1 :] for at in range(len(text)) if len(text) > 4}
+        spellings.append({(labels, each) for each in (text, *shortened) if each})
+    return not spellings[0].isdisjoint(spellings[1])
 
 
 def info_value(info: Any, key: str) -> Any:
