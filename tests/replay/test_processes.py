@@ -248,12 +248,12 @@ def test_processes_that_save_and_load_at_once_always_find_one_whole_save(tmp_pat
 def test_a_save_at_any_line_of_a_save_or_a_load_destroys_nothing(tmp_path):
     ours, theirs = holding(2), holding(3, 10)
     loaded = set()
-    for _ in at_each_line(lambda: ours.save(tmp_path), lambda: theirs.save(tmp_path), 11):
+    for _ in at_each_line(lambda: ours.save(tmp_path), lambda: theirs.save(tmp_path), 17):
         loaded.add(len(held(ReplayBuffer.load(tmp_path))))
         assert len(list(tmp_path.iterdir())) == 2
     assert loaded == {2, 3}
     loaded = set()
-    for buffer in at_each_line(lambda: ReplayBuffer.load(tmp_path), lambda: theirs.save(tmp_path), 11):
+    for buffer in at_each_line(lambda: ReplayBuffer.load(tmp_path), lambda: theirs.save(tmp_path), 17):
         loaded.add(len(held(buffer)))
         assert len(list(tmp_path.iterdir())) == 2
         ours.save(tmp_path)

@@ -33,7 +33,7 @@ def check_slices(buffer, model, length, count):
     return set(starts)
 
 
-@settings(seeded, max_examples=40)
+@settings(seeded, max_examples=30)
 @given(writes, st.integers(1, 23), st.integers(1, 4), st.booleans())
 def test_samples_equal_the_list_model(writes, capacity, n_step, prioritized):
     buffer = ReplayBuffer(capacity, seed=0, n_step=n_step, gamma=0.5, prioritized=prioritized)

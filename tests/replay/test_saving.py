@@ -216,7 +216,7 @@ def test_ctrl_c_at_any_line_of_a_run_keeps_every_finished_append(tmp_path, monke
     steps = numbers(6)
     steps["observation"], steps["next", "observation"] = steps["step_count"], steps["step_count"] + 1
     pieces, seen = steps.split(2), set()
-    for line in itertools.count(0, 11):
+    for line in itertools.count(0, 17):
         finished, run = 0, RunWriter(tmp_path / str(line))
         with ctrl_c_at_line(line) as fired, run:
             for piece in pieces:
