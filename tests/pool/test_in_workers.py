@@ -6,7 +6,6 @@ import os
 import signal
 import threading
 import time
-import warnings
 from functools import partial
 
 import numpy as np
@@ -171,21 +170,15 @@ def test_the_callers_default_dtype_and_autocast_hold_for_the_policy(pool):
     assert dtypes() == (torch.float32, torch.float32)
 
 
-def test_what_a_policy_changes_in_itself_stays_there_with_one_warning(pool):
+def test_what_a_policy_changes_in_itself_is_an_error_and_does_not_reach_the_caller(pool):
     norm, rng = torch.nn.BatchNorm1d(3), np.random.default_rng(0)
 
     def policy(td):
         norm(td["observation"])
         return rng.integers(3, size=len(td))
 
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        for _ in range(2):
-            pool.rollout(2, policy, in_workers=True)
-    texts = sorted(str(each.message) for each in caught)
-    assert (
-        len(texts) == 2 and "buffers of its BatchNorm1d" in texts[0] and "drew from a Generator" in texts[1]
-    )
+    with pytest.raises(EnvPoolError, match=r"lost: rng, norm.running_mean, norm.running_var, norm.num_b"):
+        pool.rollout(2, policy, in_workers=True)
     assert norm.num_batches_tracked == 0
 
 

@@ -6,25 +6,22 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
+from tensordict.nn import composite_lp_aggregate, set_composite_lp_aggregate
 from tensordict.nn.probabilistic import interaction_type, set_interaction_type
 
 
 class Modes(NamedTuple):
-    """Those settings, as they are at one moment.
+    """The global settings that change what a policy computes, as they are at one moment."""
 
-    Attributes:
-        interaction: whether TorchRL's policies sample their actions or take the mode.
-        autocast: the dtype of `torch.autocast` for the CPU, or None while that is off.
-    """
-
-    interaction: Any
+    interaction: Any  # Whether TorchRL's policies sample their actions or take the mode.
+    sums_log_probs: bool
     default_dtype: torch.dtype
     autocast: torch.dtype | None
 
     @classmethod
     def current(cls) -> Modes:
         autocast = torch.get_autocast_dtype("cpu") if torch.is_autocast_enabled("cpu") else None
-        return cls(interaction_type(), torch.get_default_dtype(), autocast)
+        return cls(interaction_type(), composite_lp_aggregate(True), torch.get_default_dtype(), autocast)
 
     def wrap(self, policy: Callable[[Any], Any]) -> Callable[[Any], Any]:
         """Return `policy`, made to run in these modes. The envs beside it keep the worker's own."""
@@ -36,6 +33,7 @@ class Modes(NamedTuple):
             try:
                 with (
                     set_interaction_type(self.interaction),
+                    set_composite_lp_aggregate(self.sums_log_probs),
                     torch.autocast("cpu", self.autocast, enabled=self.autocast is not None),
                 ):
                     return policy(batch)
