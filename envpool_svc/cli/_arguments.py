@@ -56,6 +56,7 @@ def _run(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group("the pool")
     _layout(group)
     _count(group, "--min-get", None, "act on the first N envs to finish, instead of in lockstep")
+    parser.set_defaults(groups=None)
     group.add_argument(
         "--in-workers", action="store_true", help="each worker runs the policy on its own envs"
     )

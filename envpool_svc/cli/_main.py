@@ -15,7 +15,6 @@ from collections.abc import Sequence
 from typing import Any, TextIO
 
 from envpool_svc.cli import _arguments
-from envpool_svc.cli._advice import install_advice
 from envpool_svc.cli._outcome import (
     FAILED,
     WRONG_CALL,
@@ -24,6 +23,7 @@ from envpool_svc.cli._outcome import (
     Stopped,
     Warnings,
     WrongCall,
+    install_advice,
     signals_raise,
 )
 from envpool_svc.common import plain

@@ -3,113 +3,71 @@
 from __future__ import annotations
 
 import argparse
+import contextlib
 import importlib.util
+import os
 import shutil
+import tempfile
 import warnings
-from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
+import gymnasium
 import numpy as np
 
 from envpool_svc.cli._opening import counted
 from envpool_svc.cli._outcome import Failure, Outcome, WrongCall, refusing, signals_deferred
 from envpool_svc.cli.recovery import env_spec_json
-from envpool_svc.pool import AsyncEnvPool
+from envpool_svc.envs.internal import adapt
 from envpool_svc.specs import Composite, Spec, to_gymnasium
 from envpool_svc.specs.internal import is_tuple, leaves
 
 if TYPE_CHECKING:
     from tensordict import TensorDict
 
+    from envpool_svc.pool import AsyncEnvPool
+
 Key = tuple[str, ...]
+
+SEED_KEY = "episode_seed"
+_SEEDS = 2**31  # Simulators written in C take no larger seed.
+# Minari opens its file for each write, so episodes are written in groups of about this size.
+_GROUP_BYTES = 8 * 2**20
+# HDF5 pads each array to whole chunks, and gives it an index. The file's own tables grow in steps.
+_PADDING, _BYTES_PER_ARRAY, _SPARE_BYTES = 3, 12 * 2**10, 2**20
+_OUTCOMES = [("next", name) for name in ("reward", "terminated", "truncated")]
+
+
+class SeededEpisodes(gymnasium.Wrapper[Any, Any, Any, Any]):
+    """Gives each reset a seed, and reports it in the info, so that any episode can be replayed alone."""
+
+    def __init__(self, made: object) -> None:
+        super().__init__(adapt(made))
+        self._seeds = np.random.default_rng()
+
+    def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> Any:
+        if seed is not None:
+            self._seeds = np.random.default_rng(seed)
+        if seed is None or seed >= _SEEDS:
+            seed = int(self._seeds.integers(_SEEDS))
+        observation, info = self.env.reset(seed=seed, options=options)
+        return observation, {**info, SEED_KEY: seed}
 
 
 @dataclass
-class Episode:
-    """One env's episode, as rows of values.
-
-    Attributes:
-        number: how many episodes this env began before it.
-        states: what the env showed after its reset and after each step, so one more row than `steps`.
-    """
+class _RecordedEpisode:
+    """`states` has what the env showed after its reset and each step, so one more row than `steps`."""
 
     env_index: int
-    number: int
+    seed: int
     states: list[tuple[Any, ...]]
     steps: list[tuple[Any, ...]] = field(default_factory=list)
 
-
-class Episodes:
-    """Collects episodes in `finished`, from which the caller may take them.
-
-    Args:
-        state_keys: keys that an input batch has, and that a transition has under `next`.
-        step_keys: other keys of a transition.
-    """
-
-    def __init__(self, state_keys: Sequence[Key], step_keys: Sequence[Key]) -> None:
-        self.state_keys, self.step_keys = state_keys, step_keys
-        self.finished: list[Episode] = []
-        self._next_keys = [("next", *key) for key in state_keys]
-        self._open: dict[int, Episode] = {}
-        self._begun: dict[int, int] = {}
-        self._lost = 0
-
-    @property
-    def unfinished(self) -> int:
-        """The number of episodes that have steps and no end: those under way, and those lost to a restart."""
-        return self._lost + sum(bool(episode.steps) for episode in self._open.values())
-
-    def see_inputs(self, batch: TensorDict) -> None:
-        """Take the first observations from an input batch, before a policy can change them."""
-        if not len(rows := np.flatnonzero(batch["is_init"].numpy(force=True))):
-            return
-        envs, columns = batch["env_index"].tolist(), _columns(batch, self.state_keys)
-        for row in rows.tolist():
-            env = envs[row]
-            if env in self._open:
-                self._lost += bool(self._open[env].steps)
-            self._begun[env] = self._begun.get(env, -1) + 1
-            self._open[env] = Episode(env, self._begun[env], [_row(columns, row)])
-
-    def add(self, transitions: TensorDict) -> None:
-        """Add one step to the episode of each env in `transitions`."""
-        states, steps = _columns(transitions, self._next_keys), _columns(transitions, self.step_keys)
-        done, restarted, skipped = (_flags(transitions, name) for name in ("done", "restarted", "skipped"))
-        for row, env in enumerate(transitions["env_index"].tolist()):
-            if restarted[row]:
-                self._lost += self._open.pop(env, None) is not None
-            elif not skipped[row]:
-                episode = self._open[env]
-                episode.states.append(_row(states, row))
-                episode.steps.append(_row(steps, row))
-                if done[row]:
-                    self.finished.append(self._open.pop(env))
-
-
-def _flags(transitions: TensorDict, name: str) -> list[bool]:
-    flags = transitions.get(("next", name), None)
-    return [False] * len(transitions) if flags is None else flags.flatten().tolist()
-
-
-def _columns(batch: TensorDict, keys: Sequence[Key]) -> list[Any]:
-    """Return an array for each key, or a list where its values are not tensors."""
-    from tensordict import is_non_tensor
-
-    values = [batch.get(key) for key in keys]
-    return [value.tolist() if is_non_tensor(value) else value.numpy(force=True) for value in values]
-
-
-def _row(columns: list[Any], row: int) -> tuple[Any, ...]:
-    # Copies, since a view would keep the rows of all envs in memory for as long as this episode lasts.
-    return tuple(column[row] if isinstance(column, list) else column[row].copy() for column in columns)
-
-
-# Minari opens its file for each write, so episodes are written in groups of about this size.
-_CHUNK_BYTES = 8 * 2**20
-_MAX_PENDING_STEPS = 10_000
-_REWARD, _TERMINATED, _TRUNCATED = (("next", name) for name in ("reward", "terminated", "truncated"))
+    def room(self) -> int:
+        """Return a number of bytes that is enough for this episode in the file."""
+        values = [value for row in (*self.states, *self.steps) for value in row]
+        data = sum(len(value.encode()) + 32 if isinstance(value, str) else value.nbytes for value in values)
+        return _PADDING * data + _BYTES_PER_ARRAY * (len(self.states[0]) + len(self.steps[0]))
 
 
 def require_new(dataset_id: str) -> None:
@@ -136,20 +94,15 @@ def require_new(dataset_id: str) -> None:
 
 
 class Dataset:
-    """A context manager that writes the episodes that finish. It says in `kept` and `outcome` what it wrote.
+    """A context manager that writes the episodes that finish, and says in `outcome` what it wrote.
 
     Making one checks that Minari can hold the env's data, and touches no file.
     """
 
     def __init__(
-        self,
-        pool: AsyncEnvPool,
-        options: argparse.Namespace,
-        provenance: dict[str, Any],
-        kept: list[str],
-        outcome: Outcome,
+        self, pool: AsyncEnvPool, options: argparse.Namespace, provenance: dict[str, Any], outcome: Outcome
     ) -> None:
-        self._options, self._kept, self._outcome = options, kept, outcome
+        self._options, self._provenance, self._outcome = options, provenance, outcome
         self._specs = {"observation": pool.observation_spec, "action": pool.action_spec}
         batch = pool.observe()
         keys = {key if isinstance(key, tuple) else (key,) for key in batch.keys(True, True)}
@@ -158,107 +111,178 @@ class Dataset:
             raise WrongCall(
                 "--minari needs a Gymnasium env, and not a multi-agent or TorchRL one. Use --out."
             )
-        self._info_keys = sorted(key for key in keys if key[0] == "info")
-        self.episodes = Episodes(
-            [*observations, *self._info_keys], [*actions, _REWARD, _TERMINATED, _TRUNCATED]
-        )
-        self._metadata = {"env_spec": env_spec_json(pool, options), "envpool_run": provenance}
-        step_bytes = sum(batch[key].nbytes for key in keys) // len(batch)
-        self._chunk_steps = min(_CHUNK_BYTES // step_bytes, _MAX_PENDING_STEPS)
-        self._pending_steps = 0
+        self._info_keys = sorted(key for key in keys if key[0] == "info" and key[1].lstrip("_") != SEED_KEY)
+        self._state_keys, self._step_keys = [*observations, *self._info_keys], [*actions, *_OUTCOMES]
+        self._env_spec = pool.map(_registered_spec, env_indices=0)[0]
+        self._first_states: dict[tuple[int, int], tuple[Any, ...]] = {}  # By env and seed.
+        self._playing: dict[int, _RecordedEpisode] = {}
+        self._finished: list[tuple[_RecordedEpisode, int]] = []  # Each with the room that it needs.
+        self._episodes = self._steps = self._lost = self._pending_bytes = 0
 
     def __enter__(self) -> Dataset:
         import minari
 
         # Another command may have taken the id while the pool was starting.
         require_new(self._options.minari)
-        with refusing("--minari"), warnings.catch_warnings():
+        self._path = minari.storage.get_dataset_path(self._options.minari)
+        with refusing("--minari"), warnings.catch_warnings(), contextlib.ExitStack() as undo:
+            undo.callback(shutil.rmtree, self._path, ignore_errors=True)
             # Minari asks for an author, an address and a link, which the command does not know.
             warnings.simplefilter("ignore")
-            # It is given no env, since it would build one in this process.
+            self._path.parent.mkdir(parents=True, exist_ok=True)
+            with tempfile.TemporaryFile(dir=self._path.parent) as trial:
+                trial.write(bytes(_SPARE_BYTES))
+            # Minari is given no env, since it would build one in this process.
             self._storage = minari.create_dataset_from_buffers(
                 self._options.minari,
                 [],
                 observation_space=to_gymnasium(self._specs["observation"]),
                 action_space=to_gymnasium(self._specs["action"]),
-                algorithm_name=self._options.policy or "random actions",
-                description=f"Episodes of {self._options.env}, recorded by envpool-run.",
+                algorithm_name=self._provenance["policy"] or "random actions",
+                description=f"Episodes of {self._provenance['env']}, recorded by envpool-run.",
                 data_format="hdf5",
                 jpeg_encoding=False,
             ).storage
-            self._storage.update_metadata(self._metadata)
+            spec = env_spec_json(self._options, self._env_spec)
+            self._storage.update_metadata({"env_spec": spec, "envpool_run": self._provenance})
+            undo.pop_all()
         return self
 
     def __exit__(self, kind: type[BaseException] | None, *exception: object) -> None:
         try:
             self._write()
         finally:
-            written = self._sum_up()
-        if not written and kind is None:
+            self._sum_up()
+        if not self._episodes and kind is None:
             raise Failure(
                 f"No episode ended in {counted(self._options.steps, 'step')}, so there is no Minari dataset. "
                 "Raise --steps, or lower --num-envs."
             )
 
-    def add(self, transitions: TensorDict) -> None:
-        """Add a batch of transitions. `episodes.see_inputs` must have seen their inputs."""
-        known = len(self.episodes.finished)
-        self.episodes.add(transitions)
-        self._pending_steps += sum(len(episode.steps) for episode in self.episodes.finished[known:])
-        if self._pending_steps > self._chunk_steps:
+    def see_inputs(self, batch: TensorDict) -> None:
+        """Take the first observations of episodes from an input batch, before a policy can change them."""
+        if len(rows := np.flatnonzero(batch["is_init"].numpy(force=True))):
+            envs, seeds, *states = _columns(batch, [("env_index",), ("info", SEED_KEY), *self._state_keys])
+            for row in rows.tolist():
+                self._first_states.setdefault((int(envs[row]), int(seeds[row])), _row(states, row))
+
+    def add(self, rollout: TensorDict) -> None:
+        """Add transitions `[envs, steps]` to their episodes."""
+        batch = rollout.transpose(0, 1).reshape(-1)
+        self.see_inputs(batch)
+        envs, seeds, done = _columns(batch, [("env_index",), ("info", SEED_KEY), ("next", "done")])
+        states = _columns(batch, [("next", *key) for key in self._state_keys])
+        steps, restarted = _columns(batch, self._step_keys), batch.get(("next", "restarted"), None)
+        for row, env in enumerate(envs.tolist()):
+            if env not in self._playing:
+                seed = int(seeds[row])
+                self._playing[env] = _RecordedEpisode(env, seed, [self._first_states.pop((env, seed))])
+            episode = self._playing[env]
+            episode.states.append(_row(states, row))
+            episode.steps.append(_row(steps, row))
+            if restarted is not None and restarted[row]:
+                del self._playing[env]
+                self._lost += 1
+            elif done[row]:
+                self._finished.append((self._playing.pop(env), room := episode.room()))
+                self._pending_bytes += room
+        if self._pending_bytes > _PADDING * _GROUP_BYTES:
             self._write()
 
     def _write(self) -> None:
+        """Write the finished episodes, or as many of them as the disk has room for."""
         with signals_deferred():
-            finished, self.episodes.finished, self._pending_steps = self.episodes.finished, [], 0
-            try:
-                self._storage.update_episodes(map(self._buffer, finished))
-            except (OSError, ValueError, TypeError, RuntimeError) as error:
-                raise Failure(f"--minari cannot write to {self._storage.data_path}: {error}") from error
+            pending, self._finished, self._pending_bytes = self._finished, [], 0
+            count = len(pending)
+            while group := pending[:count]:
+                try:
+                    self._reserve(sum(room for _, room in group) + _SPARE_BYTES)
+                except OSError as error:
+                    if count := len(group) // 2:
+                        continue
+                    raise Failure(
+                        f"--minari: {counted(len(pending), 'finished episode')} did not fit in {self._path}: "
+                        f"{error.strerror}"
+                    ) from error
+                try:
+                    self._storage.update_episodes(self._buffer(episode) for episode, _ in group)
+                    envs = [{"env_index": episode.env_index} for episode, _ in group]
+                    numbers = range(self._episodes, self._episodes + len(group))
+                    self._storage.update_episode_metadata(envs, numbers)
+                except (OSError, ValueError, TypeError, RuntimeError) as error:
+                    raise Failure(
+                        f"--minari: a write failed, and may have damaged {self._path}: {error}"
+                    ) from error
+                self._episodes += len(group)
+                self._steps += sum(len(episode.steps) for episode, _ in group)
+                del pending[:count]
 
-    def _buffer(self, episode: Episode) -> Any:
+    def _reserve(self, size: int) -> None:
+        """Add `size` bytes to the file, which HDF5 writes over, and cuts off when it closes the file.
+
+        A write that fails for lack of room leaves the whole file unreadable, and can crash HDF5.
+        """
+        path = self._storage.data_path / "main_data.hdf5"
+        before, block = path.stat().st_size, bytes(_SPARE_BYTES)
+        try:
+            with open(path, "ab") as file:
+                file.writelines(block for _ in range(0, size, len(block)))
+        except OSError:
+            os.truncate(path, before)
+            raise
+
+    def _buffer(self, episode: _RecordedEpisode) -> Any:
         from minari.data_collector import EpisodeBuffer
 
-        columns = _stacked(self.episodes.state_keys, episode.states)
-        columns |= _stacked(self.episodes.step_keys, episode.steps)
+        columns = _stacked(self._state_keys, episode.states) | _stacked(self._step_keys, episode.steps)
         infos: dict[str, Any] = {}
         for key in self._info_keys:
             holder = infos
             for name in key[1:-1]:
                 holder = holder.setdefault(name, {})
             holder[key[-1]] = columns[key]
-        # Only an env's first episode follows from a seed alone, and HDF5 holds 64 bits of one.
-        seed = None if self._options.seed is None else self._options.seed + episode.env_index
-        rewards = columns[_REWARD]
+        rewards, terminated, truncated = (columns[key] for key in _OUTCOMES)
         return EpisodeBuffer(
-            seed=seed if seed is not None and seed < 2**64 and not episode.number else None,
+            seed=episode.seed,
             observations=_nested(self._specs["observation"], ("observation",), columns),
             actions=_nested(self._specs["action"], ("action",), columns),
             rewards=rewards[:, 0] if rewards.shape[1] == 1 else rewards,
-            terminations=columns[_TERMINATED][:, 0],
-            truncations=columns[_TRUNCATED][:, 0],
+            terminations=terminated[:, 0],
+            truncations=truncated[:, 0],
             infos=infos,
         )
 
-    def _sum_up(self) -> int:
-        """Report the dataset, and return its number of episodes."""
-        episodes, steps = self._storage.total_episodes, self._storage.total_steps
-        unfinished, path = self.episodes.unfinished, self._storage.data_path.parent
-        self._outcome.data["minari"] = {
-            "id": self._options.minari,
-            "episodes": episodes,
-            "steps": steps,
-            "unfinished_episodes": unfinished,
-        }
-        if episodes:
-            self._kept.append(
-                f"{counted(episodes, 'episode')} of {counted(steps, 'step')} in the Minari dataset "
-                f"{self._options.minari}, at {path}. Left out: {counted(unfinished, 'unfinished episode')}"
+    def _sum_up(self) -> None:
+        name, left_out = self._options.minari, self._lost + len(self._playing)
+        counts = {"episodes": self._episodes, "steps": self._steps, "unfinished_episodes": left_out}
+        self._outcome.data["minari"] = {"id": name, **counts}
+        if self._episodes:
+            self._outcome.kept.append(
+                f"{counted(self._episodes, 'episode')} of {counted(self._steps, 'step')} in the Minari "
+                f"dataset {name}, at {self._path}. Left out: {counted(left_out, 'unfinished episode')}"
             )
         else:
             # An empty dataset would refuse the next attempt.
-            shutil.rmtree(path)
-        return episodes
+            shutil.rmtree(self._path)
+
+
+def _registered_spec(env: Any) -> Any:
+    """Return the spec of the env inside SeededEpisodes as JSON, unless it holds a class or other objects."""
+    with contextlib.suppress(AttributeError, TypeError, ValueError):
+        return env.env.spec.to_json()
+
+
+def _columns(batch: TensorDict, keys: list[Key]) -> list[Any]:
+    """Return an array for each key, or a list where its values are not tensors."""
+    from tensordict import is_non_tensor
+
+    values = [batch.get(key) for key in keys]
+    return [value.tolist() if is_non_tensor(value) else value.numpy(force=True) for value in values]
+
+
+def _row(columns: list[Any], row: int) -> tuple[Any, ...]:
+    # These are copies, since a view would keep the rows of all envs in memory while this episode lasts.
+    return tuple(column[row] if isinstance(column, list) else column[row].copy() for column in columns)
 
 
 def _storable_keys(role: str, spec: Spec) -> list[Key]:

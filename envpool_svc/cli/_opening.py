@@ -5,8 +5,7 @@ from __future__ import annotations
 import argparse
 from typing import Any
 
-from envpool_svc.cli._advice import install_advice
-from envpool_svc.cli._outcome import WrongCall
+from envpool_svc.cli._outcome import WrongCall, install_advice, with_flags
 from envpool_svc.cli._sources import Factory, Source, Wrapper
 from envpool_svc.errors import EnvPoolError
 from envpool_svc.pool import AsyncEnvPool
@@ -41,7 +40,7 @@ def open_pool(
     except (ValueError, TypeError) as error:
         if isinstance(error, EnvPoolError):
             raise
-        raise WrongCall(str(error)) from None
+        raise WrongCall(with_flags(str(error))) from None
 
 
 def describe(num_envs: int, num_workers: int) -> str:

@@ -1,4 +1,4 @@
-"""What every command shares: its progress bar, its warnings, its signals and how it ends."""
+"""What every command shares: how it ends, and its signals, progress bar, warnings and advice."""
 
 from __future__ import annotations
 
@@ -9,6 +9,7 @@ import signal
 import sys
 import textwrap
 import time
+import traceback
 import warnings
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import asdict, dataclass, field
@@ -21,6 +22,23 @@ if TYPE_CHECKING:
 
 FAILED = 1
 WRONG_CALL = 2
+# `timeout` and other launchers deliver one request twice: to the process, and to its group.
+_ECHO_SECONDS = 1.0
+_MAX_KEPT = 2048
+_MAX_SHOWN = 20
+_KEYWORD = re.compile(r"\b(num_workers|num_envs|min_get|max_restarts|step_timeout|start_timeout)\b(=?)")
+_PROVIDED_BY = {
+    "ale_py": "envpool-svc[atari]",
+    "mujoco": "envpool-svc[mujoco]",
+    "pettingzoo": "envpool-svc[pettingzoo]",
+    "torchrl": "envpool-svc[torchrl]",
+    "pygame": "envpool-svc[video]",
+    "imageio": "envpool-svc[video]",
+    "imageio_ffmpeg": "envpool-svc[video]",
+    "ray": "envpool-svc[ray]",
+    "Box2D": "gymnasium[box2d]",
+    "minigrid": "minigrid",
+}
 
 
 class WrongCall(Exception):
@@ -46,6 +64,7 @@ class Outcome:
     text: str = ""
     data: dict[str, Any] = field(default_factory=dict)
     status: int = 0
+    kept: list[str] = field(default_factory=list)  # A line for each file or dataset that a run has written.
 
 
 @contextlib.contextmanager
@@ -55,10 +74,6 @@ def refusing(flag: str) -> Iterator[None]:
         yield
     except OSError as error:
         raise WrongCall(f"{flag}: {error}") from None
-
-
-# `timeout` and other launchers deliver one request twice: to the process, and to its group.
-_ECHO_SECONDS = 1.0
 
 
 @contextlib.contextmanager
@@ -132,12 +147,8 @@ def progress(doing: str) -> Iterator[Update]:
         yield update
 
 
-_MAX_KEPT = 2048
-_MAX_SHOWN = 20
-
-
 @dataclass
-class _Group:
+class _WarningCount:
     category: str
     message: str
     filename: str
@@ -150,7 +161,7 @@ class Warnings:
     """A context manager that collects what the warning filters let through. `str()` lists it."""
 
     def __init__(self) -> None:
-        self._groups: dict[tuple[object, ...], _Group] = {}
+        self._groups: dict[tuple[object, ...], _WarningCount] = {}
         self._scope = warnings.catch_warnings()
 
     def __enter__(self) -> Warnings:
@@ -174,7 +185,7 @@ class Warnings:
             key = _key(record.message, record.category, *place)
             if key in self._groups or not sys.warnoptions:
                 name = record.category.__name__
-                self._groups[key] = _Group(name, record.message, *place, record.count, record.workers)
+                self._groups[key] = _WarningCount(name, record.message, *place, record.count, record.workers)
 
     def to_list(self) -> list[dict[str, Any]]:
         """Return the groups as plain JSON."""
@@ -195,8 +206,31 @@ class Warnings:
         text = plain(str(message))
         key = _key(text, category, filename, lineno)
         if key in self._groups or len(self) < _MAX_KEPT:
-            self._groups.setdefault(key, _Group(category.__name__, text, filename, lineno)).count += 1
+            self._groups.setdefault(key, _WarningCount(category.__name__, text, filename, lineno)).count += 1
 
 
 def _key(message: str, category: type, filename: str, lineno: int) -> tuple[object, ...]:
     return category.__name__, filename, lineno, re.sub(r"-?\d[\d.]*(e[-+]?\d+)?", "#", message)
+
+
+def with_flags(text: str) -> str:
+    """Return one of the pool's messages with the command's flags in the place of the pool's keywords."""
+    text = text.replace("rollout(..., groups=2)", "--groups 2")
+    return _KEYWORD.sub(lambda found: f"--{found[1].replace('_', '-')}{' ' * (found[2] == '=')}", text)
+
+
+def install_advice(error: BaseException | None) -> str:
+    """Return the install command for the missing package behind `error`, or nothing."""
+    while error is not None:
+        if isinstance(error, ModuleNotFoundError) and error.name in _PROVIDED_BY:
+            return f"{error.name} is not installed. Run: pip install '{_PROVIDED_BY[error.name]}'"
+        error = error.__cause__ or error.__context__
+    return ""
+
+
+def user_traceback(error: BaseException) -> str:
+    """Return the traceback of `error`, from the first frame that is not this library's."""
+    frames = error.__traceback__
+    while frames and frames.tb_frame.f_globals.get("__name__", "").startswith(("envpool_svc.", "importlib")):
+        frames = frames.tb_next
+    return "".join(traceback.format_exception(type(error), error, frames)).rstrip()

@@ -1,4 +1,4 @@
-"""`--out` and `--video`: keep a run's transitions, how they were made, and its frames."""
+"""`--out`, `--trace` and `--video`: the files that a run writes."""
 
 from __future__ import annotations
 
@@ -6,10 +6,11 @@ import argparse
 import contextlib
 import importlib.metadata
 import importlib.util
+import io
 import json
 import math
 import platform
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -17,14 +18,21 @@ import numpy as np
 
 from envpool_svc.cli._opening import counted
 from envpool_svc.cli._outcome import Failure, WrongCall, refusing
+from envpool_svc.cli.recovery import split_kwargs, without_folder
 from envpool_svc.pool import AsyncEnvPool
 from envpool_svc.specs.internal import value_text
 
 if TYPE_CHECKING:
     from tensordict import TensorDict
 
-FILE_NAME = "envpool-run.json"
-_OPTIONS = ("env", "env_kwargs", "seed", "policy", "steps", "min_get", "info_keys", "max_restarts", "device")
+_PROVENANCE_FILE = "envpool-run.json"
+_OPTIONS = ("seed", "steps", "min_get", "info_keys", "max_restarts", "device")
+_NEEDS = {".mp4": ("imageio", "imageio_ffmpeg"), ".gif": ("imageio",)}
+_DEFAULT_FPS = 30
+# A GIF counts in hundredths of a second, and viewers slow down anything shorter than two.
+_SHORTEST_GIF_MILLISECONDS = 20
+_GAP = 4
+_GAP_GREY = 128
 
 
 def provenance(options: argparse.Namespace, pool: AsyncEnvPool) -> dict[str, Any]:
@@ -33,7 +41,12 @@ def provenance(options: argparse.Namespace, pool: AsyncEnvPool) -> dict[str, Any
     found = [each.metadata for each in importlib.metadata.distributions()]
     # Reversed, since of two installed copies Python imports the first.
     versions = {each["Name"].lower(): each["Version"] for each in reversed(found) if "Name" in each}
+    stored, withheld = split_kwargs(options.env_kwargs)
     return {name: getattr(options, name) for name in _OPTIONS} | {
+        "env": without_folder(options.env),
+        "policy": without_folder(options.policy),
+        "env_kwargs": stored,
+        "withheld_env_kwargs": withheld,
         "num_envs": pool.num_envs,
         "num_workers": pool.num_workers,
         "versions": {"python": platform.python_version(), **dict(sorted(versions.items()))},
@@ -42,22 +55,24 @@ def provenance(options: argparse.Namespace, pool: AsyncEnvPool) -> dict[str, Any
 
 @contextlib.contextmanager
 def saving(path: Path, provenance: dict[str, Any], kept: list[str]) -> Iterator[Callable[[TensorDict], None]]:
-    """Yield the function that saves a batch of transitions. At the end, say in `kept` what was saved."""
+    """Yield the function that saves a rollout. At the end, say in `kept` what was saved."""
     from envpool_svc.replay.internal import RunWriter, remove
 
     with refusing("--out"):
         is_new = not path.exists()
         writer = RunWriter(path)
 
-    def save(transitions: TensorDict) -> None:
+    def save(rollout: TensorDict) -> None:
         try:
-            writer.append(transitions)
+            # The rows are in order of time, so the file does not depend on the lengths of the rollouts.
+            for step in rollout.unbind(1):
+                writer.append(step)
         except TypeError as error:
             raise Failure(f"--out: {error}") from error
 
     try:
         with writer:
-            (writer.path / FILE_NAME).write_text(json.dumps(provenance, indent=1) + "\n")
+            (writer.path / _PROVENANCE_FILE).write_text(json.dumps(provenance, indent=1) + "\n")
             yield save
     finally:
         if writer.rows:
@@ -65,17 +80,21 @@ def saving(path: Path, provenance: dict[str, Any], kept: list[str]) -> Iterator[
         else:
             # An empty run would refuse the next attempt.
             remove(writer.path)
-            (writer.path / FILE_NAME).unlink(missing_ok=True)
+            (writer.path / _PROVENANCE_FILE).unlink(missing_ok=True)
             if is_new and not any(writer.path.iterdir()):
                 writer.path.rmdir()
 
 
-_NEEDS = {".mp4": ("imageio", "imageio_ffmpeg"), ".gif": ("imageio",)}
-_DEFAULT_FPS = 30
-# A GIF counts in hundredths of a second, and viewers slow down anything shorter than two.
-_SHORTEST_GIF_MILLISECONDS = 20
-_GAP = 4
-_GAP_GREY = 128
+@contextlib.contextmanager
+def tracing(pool: AsyncEnvPool, path: Path, kept: list[str]) -> Iterator[None]:
+    """Trace the block. Say so in `kept` only once the file has been written."""
+    trace = contextlib.ExitStack()
+    trace.enter_context(pool.trace(path))
+    try:
+        yield
+    finally:
+        trace.close()
+        kept.append(f"Trace in {path}")
 
 
 def require_writable(path: Path) -> None:
@@ -87,8 +106,8 @@ def require_writable(path: Path) -> None:
             raise WrongCall(f"--video needs {package}. Run: pip install 'envpool-svc[video]'")
 
 
-class Recorder:
-    """A context manager that adds a frame whenever env 0 has stepped. It says in `kept` what it wrote."""
+class Video:
+    """A context manager that adds a frame for each step of env 0. It says in `kept` what it wrote."""
 
     def __init__(self, pool: AsyncEnvPool, options: argparse.Namespace, kept: list[str]) -> None:
         self._pool, self._kept = pool, kept
@@ -104,39 +123,50 @@ class Recorder:
         self._frames = 0
         fps = (pool.get_attr("metadata", 0)[0] or {}).get("render_fps") or _DEFAULT_FPS
         self._settings: dict[str, Any] = {"fps": fps, "macro_block_size": 2}
-        if self._path.suffix.lower() == ".gif":
-            self._settings = {"duration": max(1000 / fps, _SHORTEST_GIF_MILLISECONDS), "loop": 0}
+        # A GIF is made in memory, because imageio repeats a failed write whenever its writer is collected.
+        self._gif = io.BytesIO() if self._path.suffix.lower() == ".gif" else None
+        if self._gif:
+            self._settings = {
+                "format": ".gif",
+                "duration": max(1000 / fps, _SHORTEST_GIF_MILLISECONDS),
+                "loop": 0,
+            }
 
-    def __enter__(self) -> Recorder:
+    def __enter__(self) -> Video:
         import imageio.v2 as imageio
 
-        self._writer = imageio.get_writer(self._path.absolute(), mode="I", **self._settings)
+        self._writer = imageio.get_writer(self._gif or self._path.absolute(), mode="I", **self._settings)
         self._add_frame()
         return self
 
     def __exit__(self, *exception: object) -> None:
-        self._writer.close()
+        import imageio.v2 as imageio
+
+        try:
+            self._writer.close()
+            if self._gif:
+                self._path.write_bytes(self._gif.getvalue())
+            else:
+                # ffmpeg's own failure, as on a full disk, shows only when the file is read.
+                imageio.get_reader(self._path.absolute()).close()
+        except (OSError, ValueError) as error:
+            raise Failure(f"--video could not write {self._path}: {str(error).splitlines()[0]}") from error
         limit = " (the limit of --video-frames)" if self._frames == self._most else ""
         self._kept.append(f"{counted(self._frames, 'frame')} in {self._path}{limit}")
 
-    def watching(self, transitions: Iterable[TensorDict]) -> Iterator[TensorDict]:
-        """Pass `transitions` on, rendering the recorded envs that are among them."""
-        for transition in transitions:
-            yield transition
-            if self._frames == self._most:
-                continue
-            if envs := [env for env in transition["env_index"].tolist() if env < len(self._tiles)]:
-                for env, frame in zip(envs, self._pool.render(envs), strict=True):
-                    self._tiles[env] = _as_rgb(frame)
-                if 0 in envs:
-                    self._add_frame()
+    def add(self, rollout: TensorDict) -> None:
+        """Render the recorded envs that have just taken the one step of `rollout`."""
+        if self._frames < self._most:
+            envs = list(range(min(len(rollout), len(self._tiles))))
+            self._tiles[: len(envs)] = map(_as_rgb, self._pool.render(envs))
+            self._add_frame()
 
     def _add_frame(self) -> None:
         height, width = self._tile_shape
         columns = math.ceil(math.sqrt(len(self._tiles)))
         rows = math.ceil(len(self._tiles) / columns)
         size = [count * (side + _GAP) - _GAP for count, side in ((rows, height), (columns, width))]
-        if self._path.suffix.lower() == ".mp4":
+        if not self._gif:
             # H.264 takes only even sizes, and ffmpeg would stretch the picture to get one.
             size = [side + side % 2 for side in size]
         frame = np.full((*size, 3), _GAP_GREY, np.uint8)

@@ -6,93 +6,101 @@ import argparse
 import contextlib
 import itertools
 import os
-import sys
 import time
-from collections.abc import Iterable, Iterator
-from typing import TYPE_CHECKING
+from typing import Any
 
 from envpool_svc.cli import _minari, _recording
 from envpool_svc.cli._opening import counted, describe, open_pool
-from envpool_svc.cli._outcome import Outcome, Update, Warnings, WrongCall, progress, refusing
-from envpool_svc.cli._recording import provenance
+from envpool_svc.cli._outcome import Outcome, Warnings, WrongCall, progress, refusing, with_flags
 from envpool_svc.cli._sources import Source
 from envpool_svc.pool import AsyncEnvPool
 
-if TYPE_CHECKING:
-    from tensordict import TensorDict
-
-_SECONDS_BETWEEN_UPDATES = 0.1
+_ROLLOUT_SECONDS = 0.5
+# All envs wait for the last one at the end of a rollout, which undoes what `min_get` and `groups` gain.
+_MIN_OVERLAPPING_STEPS = 32
+_CONFLICTS = [
+    *(
+        (name, "in_workers", "needs each step in this process")
+        for name in ("min_get", "groups", "video", "minari")
+    ),
+    *((name, "batched", "needs single envs") for name in ("video", "minari")),
+    ("groups", "min_get", "fixes which envs go to the policy together"),
+]
 
 
 def run(options: argparse.Namespace, outcome: Outcome, warnings: Warnings) -> None:
     """Step the pool, keep what was asked for, and report its stats, however the run ends."""
     _require_possible(options)
-    # Asked first, since the bar replaces the stream, and older versions of rich then say no.
-    is_watched = sys.stderr.isatty()
     with progress("Starting") as update, contextlib.ExitStack() as stack:
         began = time.perf_counter()
-        rendering = options.video_envs if options.video else 0
-        imports = []
-        if options.in_workers and options.policy:
-            Source.of_callable(
-                options.policy
-            )  # This puts its folder on the path that workers are about to get.
-            imports = ["torch"]
-        pool = stack.enter_context(open_pool(options, rendering, extra_keys="carry", worker_imports=imports))
+        pool = stack.enter_context(_open(options))
         startup = time.perf_counter() - began
         stack.callback(lambda: warnings.count(pool.warnings))
 
         # torch takes seconds to import, so a misspelt ENV is reported before this.
         update("Loading torch", None, "")
-        from envpool_svc.cli._driving import drive, drive_in_workers, load_policy
+        from envpool_svc.cli._rollouts import load_policy, rollouts
 
         if options.batched:
             options.steps += -options.steps % pool.num_envs
-        policy = load_policy(options.policy, options.seed)
-        batch = pool.reset(seed=options.seed)
-        kept: list[str] = []
-        stack.callback(_sum_up, options, pool, startup, kept, outcome)
-        made = provenance(options, pool) if options.out or options.minari else {}
+        policy = load_policy(options.policy, options.seed, options.device)
+        pool.reset(seed=options.seed)
+        stack.callback(_sum_up, options, pool, startup, outcome)
+        made = _recording.provenance(options, pool) if options.out or options.minari else {}
         # Each refusal comes before any file is touched: a repeated command must not cost the last video.
-        recorder = _recording.Recorder(pool, options, kept) if options.video else None
-        dataset = _minari.Dataset(pool, options, made, kept, outcome) if options.minari else None
-        sinks = [stack.enter_context(_recording.saving(options.out, made, kept))] if options.out else []
+        video = _recording.Video(pool, options, outcome.kept) if options.video else None
+        dataset = _minari.Dataset(pool, options, made, outcome) if options.minari else None
+        sinks = (
+            [stack.enter_context(_recording.saving(options.out, made, outcome.kept))] if options.out else []
+        )
         if dataset:
             sinks.append(stack.enter_context(dataset).add)
-        watch = dataset.episodes.see_inputs if dataset else None
-        transitions = drive(pool, batch, policy, options.steps, options.min_get, watch)
-        if options.in_workers:
-            transitions = drive_in_workers(pool, policy, options.steps, by_step=bool(sinks))
-        if recorder:
-            transitions = stack.enter_context(recorder).watching(transitions)
+        if video:
+            sinks.append(stack.enter_context(video).add)
         if options.trace:
-            stack.enter_context(pool.trace(options.trace))
-            kept.append(f"Trace in {options.trace}")
-        if is_watched:
-            transitions = _showing(transitions, options.steps, update, warnings)
-        for transition in transitions:
+            stack.enter_context(_recording.tracing(pool, options.trace, outcome.kept))
+
+        how = {name: getattr(options, name) for name in ("min_get", "groups", "in_workers")}
+        how = {name: value for name, value in how.items() if value}
+        # A video needs each step, and a failure loses no data if each step is saved as soon as it is taken.
+        by_step = video is not None or (bool(sinks) and not how)
+        shortest = _MIN_OVERLAPPING_STEPS if how and not by_step else 1
+        watch = dataset.see_inputs if dataset else None
+        began, done = time.perf_counter(), 0
+        update("Stepping", 0.0, "")
+        for batch in rollouts(
+            pool, policy, options.steps, how, shortest, 0 if by_step else _ROLLOUT_SECONDS, watch
+        ):
             for sink in sinks:
-                sink(transition)
+                sink(batch)
+            done += batch.numel()
+            noted = f"  {counted(len(warnings), 'warning')}" if len(warnings) else ""
+            rate = done / (time.perf_counter() - began)
+            update("Stepping", done / options.steps, f"{done:,} steps  {rate:,.0f}/s{noted}")
+
+
+def _open(options: argparse.Namespace) -> AsyncEnvPool:
+    settings: dict[str, Any] = {"extra_keys": "carry"}
+    if options.in_workers and options.policy:
+        # Parsing the policy's name puts its folder on the path that the workers are about to get.
+        Source.of_callable(options.policy)
+        settings["worker_imports"] = ["torch"]
+    if options.minari:
+        settings |= {"wrapper": _minari.SeededEpisodes, "info_keys": [*options.info_keys, _minari.SEED_KEY]}
+    return open_pool(options, options.video_envs if options.video else 0, **settings)
 
 
 def _require_possible(options: argparse.Namespace) -> None:
     """Refuse now what would otherwise fail after the start-up, or after the whole run."""
     num_envs = options.num_envs or options.num_workers or 1
-    for flag, count in (("--min-get", options.min_get or 1), ("--video-envs", options.video_envs)):
-        if count > num_envs:
+    for name in ("min_get", "groups", "video_envs"):
+        if (count := getattr(options, name) or 1) > num_envs:
             raise WrongCall(
-                f"{flag} {count} needs at least that many envs. Raise --num-envs from {num_envs}."
+                f"{_flag(name)} {count} needs at least that many envs. Raise --num-envs from {num_envs}."
             )
-    for flag in ("min_get", "video", "minari") if options.in_workers else ():
-        if getattr(options, flag):
-            raise WrongCall(
-                f"--{flag.replace('_', '-')} needs each step in this process. Leave out --in-workers."
-            )
-    for flag in ("video", "minari") if options.batched else ():
-        if getattr(options, flag):
-            raise WrongCall(
-                f"--{flag} needs single envs. Leave out --batched, or use --out to keep the steps."
-            )
+    for first, second, reason in _CONFLICTS:
+        if getattr(options, first) and getattr(options, second):
+            raise WrongCall(f"{_flag(first)} {reason}. Leave out {_flag(second)}.")
     if options.batched and not options.num_envs:
         raise WrongCall("--batched needs --num-envs, the number of envs in all batches.")
     if options.cluster_resources is not None and not options.cluster:
@@ -118,34 +126,16 @@ def _require_possible(options: argparse.Namespace) -> None:
                 path.unlink()
 
 
-def _showing(
-    transitions: Iterable[TensorDict], steps: int, update: Update, warnings: Warnings
-) -> Iterator[TensorDict]:
-    began = shown = time.perf_counter()
-    done = 0
-    update("Stepping", 0.0, "")
-    for transition in transitions:
-        yield transition
-        done += transition.numel()
-        if (now := time.perf_counter()) - shown > _SECONDS_BETWEEN_UPDATES:
-            shown = now
-            noted = f"  {counted(len(warnings), 'warning')}" if len(warnings) else ""
-            update("Stepping", done / steps, f"{done:,} steps  {done / (now - began):,.0f}/s{noted}")
+def _flag(name: str) -> str:
+    return "--" + name.replace("_", "-")
 
 
-def _sum_up(
-    options: argparse.Namespace, pool: AsyncEnvPool, startup: float, kept: list[str], outcome: Outcome
-) -> None:
+def _sum_up(options: argparse.Namespace, pool: AsyncEnvPool, startup: float, outcome: Outcome) -> None:
     stats = pool.stats()
-    outcome.data = (
-        stats.to_dict()
-        | {
-            "num_envs": pool.num_envs,
-            "num_workers": pool.num_workers,
-            "startup_seconds": startup,
-        }
-        | outcome.data
-    )
+    layout = {"num_envs": pool.num_envs, "num_workers": pool.num_workers, "startup_seconds": startup}
+    outcome.data = stats.to_dict() | layout | outcome.data
     title = f"{options.env}: {describe(pool.num_envs, pool.num_workers)}, started in {startup:.2f} s"
-    parts = [title, str(stats)] if stats.steps else []
-    outcome.text = "\n\n".join(filter(None, [*parts, "\n".join(kept)]))
+    if not options.policy:
+        title += "\nThe actions are random. To use a policy of your own, pass --policy FILE.py:NAME."
+    parts = [title, with_flags(str(stats))] if stats.steps else []
+    outcome.text = "\n\n".join(filter(None, [*parts, "\n".join(outcome.kept)]))

@@ -19,9 +19,8 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from envpool_svc.cli._advice import install_advice, user_traceback
 from envpool_svc.cli._arguments import expand_home
-from envpool_svc.cli._outcome import Failure, WrongCall
+from envpool_svc.cli._outcome import Failure, WrongCall, install_advice, user_traceback
 from envpool_svc.common import suggestion
 from envpool_svc.process.registry import make_batch
 

@@ -23,8 +23,46 @@ from envpool_svc.protocol.machine import available_memory, usable_cpus
 # Short trials differ by about this much from one to the next, so within it the simpler setting wins.
 _TIE = 0.05
 _GROWTH = 4
-_OPENING = 2
+_OPENING = 2  # This many trials follow the first, however fast that was.
 _STEPS_A_TRIAL = 4
+_DEFAULT_MAX_WORKERS = 64
+_TRIALS_A_BUDGET = 30
+_WARM_UP_SHARE = 0.2
+# Each further mode starts from the best pool so far, so it needs only this share of the budget.
+_MODE_SHARE = 0.15
+# A rollout cannot be cut short, so it must be a small part of a trial.
+_ROLLOUTS_PER_TRIAL = 4
+# The learner needs memory too, and envs grow as they run.
+_MEMORY_SHARE = 0.5
+_LEFT_OUT = {
+    "time": "The time ran out with settings untried. --seconds gives more.",
+    "memory": "Larger pools were left out, since they would take over half of the free memory.",
+    "limit": "Larger pools were refused, for lack of memory or file descriptors.",
+}
+
+
+class Mode(NamedTuple):
+    """How a pool's envs are built and stepped. Each mode has a search of its own.
+
+    Attributes:
+        condition: when a program can use this mode.
+    """
+
+    name: str = ""
+    condition: str = ""
+    batched: bool = False
+    in_workers: bool = False
+    groups: int = 1
+
+    @property
+    def rollout_options(self) -> dict[str, Any]:
+        return {"in_workers": True} if self.in_workers else {"groups": self.groups} if self.groups > 1 else {}
+
+    def allows(self, setting: Setting) -> bool:
+        """Return whether `setting` can be stepped in this mode. A group holds whole native batches."""
+        if self.rollout_options and (setting.min_get or not setting.num_workers):
+            return False
+        return (max(setting.num_workers, 1) if self.batched else setting.num_envs) >= self.groups
 
 
 class Setting(NamedTuple):
@@ -63,15 +101,16 @@ class Search:
         self._cpus, self._max_workers = cpus, max_workers
         self._max_envs, self._num_envs = max_envs, num_envs
         self._start: Setting | None = None
-        self._in_workers = False
+        self._mode = Mode()
 
-    def branch(self, in_workers: bool) -> Search:
+    def branch(self, mode: Mode) -> Search:
         """Return a search for another mode, which starts from the best pool of this one."""
         search = Search(self._cpus, self._max_workers, self._max_envs, self._num_envs)
         workers, envs, _ = self.best().setting
-        if in_workers:
+        if mode.rollout_options:
             workers = max(workers, min(self._cpus, _GROWTH))
-        search._start, search._in_workers = self._allowed(workers, 1, envs=envs), in_workers
+            envs = min(max(envs, workers * mode.groups), self._max_envs)
+        search._start, search._mode = self._allowed(workers, 1, envs=envs), mode
         return search
 
     def next(self, seconds: float, memory_bytes: int) -> Setting | None:
@@ -82,9 +121,7 @@ class Search:
         to_beat = self.best().steps_per_second if len(self.trials) > _OPENING else 0
         quickest_step = min(trial.step_seconds for trial in self.trials)
         for near, setting in self._candidates():
-            if setting in tried or setting in self.skipped:
-                continue
-            if self._in_workers and (setting.min_get or not setting.num_workers):
+            if setting in tried or setting in self.skipped or not self._mode.allows(setting):
                 continue
             # No pool beats its workers all stepping without a pause.
             if max(setting.num_workers, 1) < to_beat * quickest_step:
@@ -143,43 +180,16 @@ class Search:
         return Setting(workers, envs, max(envs // 4, 1) if ready and workers > 1 else None)
 
 
-_DEFAULT_MAX_WORKERS = 64
-_TRIALS_A_BUDGET = 30
-_WARM_UP_SHARE = 0.2
-# Each further mode starts from the best pool so far, so it needs only this share of the budget.
-_MODE_SHARE = 0.2
-_ROLLOUTS_PER_TRIAL, _MAX_ROLLOUT_STEPS = 4, 128
-# The learner needs memory too, and envs grow as they run.
-_MEMORY_SHARE = 0.5
-_LEFT_OUT = {
-    "time": "The time ran out with settings untried. --seconds gives more.",
-    "memory": "Larger pools were left out, since they would take over half of the free memory.",
-    "limit": "Larger pools were refused, for lack of memory or file descriptors.",
-}
-_CONDITIONS = {
-    "batched": "if the id's vector entry point is the task that you want",
-    "in_workers": "if the policy can run in the workers",
-}
-
-
-class _Mode(NamedTuple):
-    """How a pool's envs are built and stepped. Each mode has a search of its own."""
-
-    name: str
-    batched: bool
-    in_workers: bool
-
-
 def tune(options: argparse.Namespace, outcome: Outcome, warnings: Warnings) -> None:
     """Time pool settings until the budget is spent, and report them with the ones to use."""
     with progress("Loading torch") as update:
-        from envpool_svc.cli._driving import load_policy
+        from envpool_svc.cli._rollouts import load_policy
 
         _Tuner(options, load_policy(options.policy, seed=0), outcome, warnings, update).run()
 
 
 class _Tuner:
-    """Searches step by step first, since any program can use that result, and then in the other modes."""
+    """Searches the modes that any program can use first, lockstep and `min_get`, and then the others."""
 
     def __init__(
         self, options: argparse.Namespace, policy: Any, outcome: Outcome, warnings: Warnings, update: Update
@@ -189,36 +199,36 @@ class _Tuner:
         cpus = usable_cpus()
         most = max(_DEFAULT_MAX_WORKERS, cpus) if options.max_workers is None else options.max_workers
         self._first = Search(cpus, most, options.max_envs, options.num_envs)
-        self._searches: dict[_Mode, Search] = {}
+        self._searches: dict[Mode, Search] = {}
         self._notes: list[str] = []
         self._began, self._window = perf_counter(), options.seconds / _TRIALS_A_BUDGET
 
     def run(self) -> None:
         options, others = self._options, []
         # Only an id can have a vector entry point, and only a worker finds out whether it does.
-        if not options.batched and not Source.of_env(options.env).module:
-            others.append(_Mode("batched", batched=True, in_workers=False))
+        if not (options.batched or options.python or Source.of_env(options.env).module):
+            others.append(Mode("batched", "if the id's vector entry point is the task that you want", True))
         if options.max_workers != 0:
-            others.append(_Mode("in_workers", options.batched, in_workers=True))
-        self._search(_Mode("", options.batched, in_workers=False), self._first, len(others))
+            others.append(Mode("in_workers", "if the policy can run in the workers", options.batched, True))
+        self._search(Mode(batched=options.batched), self._first, len(others))
         while others:
             mode = others.pop(0)
             if self._first.best().startup_seconds > self._seconds_left(0):
                 self._notes.append(_LEFT_OUT["time"])
                 break
             try:
-                self._search(mode, self._first.branch(mode.in_workers), len(others))
+                self._search(mode, self._first.branch(mode), len(others))
             except (EnvPoolError, Failure, WrongCall) as error:
                 self._searches.pop(mode)
                 reason = str(error.__cause__ or error).partition("\n")[0]
-                self._notes.append(plain(f"{mode.name}=True was left out: {reason}"))
+                self._notes.append(plain(f"The mode {mode.name} was left out: {reason}"))
         _sum_up(options, self._searches, self._notes, self._outcome)
 
     def _seconds_left(self, later_modes: int) -> float:
         budget = self._options.seconds * (1 - later_modes * _MODE_SHARE)
         return self._began + budget - self._window - perf_counter()
 
-    def _search(self, mode: _Mode, search: Search, later_modes: int) -> None:
+    def _search(self, mode: Mode, search: Search, later_modes: int) -> None:
         self._searches[mode] = search
         while setting := search.next(
             self._seconds_left(later_modes), int(available_memory() * _MEMORY_SHARE)
@@ -234,8 +244,8 @@ class _Tuner:
                 search.skipped[setting] = "limit"
             _sum_up(self._options, self._searches, self._notes, self._outcome)
 
-    def _try(self, mode: _Mode, setting: Setting) -> Trial:
-        from envpool_svc.cli._driving import drive, drive_in_workers
+    def _try(self, mode: Mode, setting: Setting) -> Trial:
+        from envpool_svc.cli._rollouts import rollouts
 
         options, policy, window = self._options, self._policy, self._window
         # In this process, the envs' memory is what comes on top of torch's.
@@ -244,21 +254,17 @@ class _Tuner:
         timeout = options.step_timeout if setting.num_workers else None
         arguments = _arguments(options, mode, setting)
         with open_pool(options, **arguments, step_timeout=timeout, extra_keys="carry") as pool:
-            batch = pool.reset(seed=0)
-            if mode.in_workers:
-                # A rollout cannot be cut short, so it must be a small part of the trial.
-                rounds = self._first.best().steps_per_second * window / setting.num_envs
-                length = min(max(int(rounds / _ROLLOUTS_PER_TRIAL), 1), _MAX_ROLLOUT_STEPS)
-                transitions = drive_in_workers(pool, policy, sys.maxsize, by_step=False, longest=length)
-            else:
-                transitions = drive(pool, batch, policy, sys.maxsize, setting.min_get)
+            pool.reset(seed=0)
+            how = _rollout_options(mode, setting)
+            shortest = _STEPS_A_TRIAL if how else 1
+            batches = rollouts(pool, policy, sys.maxsize, how, shortest, window / _ROLLOUTS_PER_TRIAL)
             startup = perf_counter() - began
             for seconds in (window * _WARM_UP_SHARE, window):
                 pool.stats(reset=True)
-                # Counted here, since the stats also count steps that have finished but were not received.
-                began, steps = perf_counter(), 0
-                while steps < setting.num_envs or perf_counter() < began + seconds:
-                    steps += _count_steps(next(transitions), mode)
+                began = perf_counter()
+                next(batches)
+                while perf_counter() < began + seconds:
+                    next(batches)
                 elapsed = perf_counter() - began
             stats = pool.stats()
             memory = psutil.Process().memory_info().rss - baseline if baseline else stats.memory_bytes
@@ -266,7 +272,7 @@ class _Tuner:
         cpu = sum(worker.cpu_seconds or 0 for worker in stats.workers)
         return Trial(
             setting,
-            steps_per_second=steps / elapsed,
+            steps_per_second=stats.steps / elapsed,
             memory_bytes=max(memory, 0),
             startup_seconds=startup,
             step_seconds=sum(env.step_seconds for env in stats.envs) / setting.num_envs,
@@ -274,14 +280,12 @@ class _Tuner:
         )
 
 
-def _count_steps(transitions: Any, mode: _Mode) -> int:
-    """Count the rows, but for those in which a batched env only reset."""
-    skipped = transitions.get(("next", "skipped"), None) if mode.batched else None
-    return transitions.numel() - (0 if skipped is None else int(skipped.sum()))
+def _rollout_options(mode: Mode, setting: Setting) -> dict[str, Any]:
+    return {"min_get": setting.min_get} if setting.min_get else mode.rollout_options
 
 
 def _sum_up(
-    options: argparse.Namespace, searches: dict[_Mode, Search], left_out: list[str], outcome: Outcome
+    options: argparse.Namespace, searches: dict[Mode, Search], left_out: list[str], outcome: Outcome
 ) -> None:
     (mode, first), *others = searches.items()
     best = first.best()
@@ -290,14 +294,14 @@ def _sum_up(
     if any(search.best() is not _ranked(search)[0] for search in searches.values()):
         notes.append("* is the simplest setting within 5% of the fastest in its mode.")
     if not best.setting.num_workers:
-        notes.append("Step by step, worker processes do not pay for this env here, so use your own process.")
+        notes.append("In lockstep, worker processes do not pay for this env here, so use num_workers=0.")
     outcome.data = _findings(options, mode, first) | {"modes": {}}
     codes = [outcome.data["code"]]
     for mode, search in others:
         outcome.data["modes"][mode.name] = found = _findings(options, mode, search)
         if search.beats(first):
             gain = search.best().steps_per_second / best.steps_per_second
-            codes.append(f"# Or {gain:.1f} times as fast, {_CONDITIONS[mode.name]}:\n{found['code']}")
+            codes.append(f"# Or {gain:.1f} times as fast, {mode.condition}:\n{found['code']}")
     outcome.text = "\n\n".join(filter(None, [_table(searches), "\n".join(notes), *codes]))
 
 
@@ -305,7 +309,7 @@ def _ranked(search: Search) -> list[Trial]:
     return sorted(search.trials, key=lambda trial: -trial.steps_per_second)
 
 
-def _table(searches: dict[_Mode, Search]) -> str:
+def _table(searches: dict[Mode, Search]) -> str:
     rows = [["", "workers", "envs", "mode", "steps/s", "workers' memory", "start-up"]]
     width = max(len(f"{_ranked(search)[0].steps_per_second:,.0f}") for search in searches.values())
     for mode, search in searches.items():
@@ -319,7 +323,7 @@ def _table(searches: dict[_Mode, Search]) -> str:
     return table(rows)
 
 
-def _findings(options: argparse.Namespace, mode: _Mode, search: Search) -> dict[str, Any]:
+def _findings(options: argparse.Namespace, mode: Mode, search: Search) -> dict[str, Any]:
     best, trials = search.best(), list(map(_as_json, _ranked(search)))
     return {"best": _as_json(best), "code": _code(options, mode, best.setting), "trials": trials}
 
@@ -331,7 +335,7 @@ def _as_json(trial: Trial) -> dict[str, Any]:
     return trial.setting._asdict() | measured
 
 
-def _arguments(options: argparse.Namespace, mode: _Mode, setting: Setting) -> dict[str, Any]:
+def _arguments(options: argparse.Namespace, mode: Mode, setting: Setting) -> dict[str, Any]:
     """Return the pool's arguments that a trial and the line to paste share."""
     arguments: dict[str, Any] = {"num_workers": setting.num_workers, "num_envs": setting.num_envs}
     if mode.batched:
@@ -341,18 +345,22 @@ def _arguments(options: argparse.Namespace, mode: _Mode, setting: Setting) -> di
     return arguments
 
 
-def _code(options: argparse.Namespace, mode: _Mode, setting: Setting) -> str:
+def _code(options: argparse.Namespace, mode: Mode, setting: Setting) -> str:
     """Return the Python that makes the pool."""
-    source, lines = Source.of_env(options.env), []
+    source, lines = Source.of_env(options.env, python=options.python), []
     if source.module:
         module = Path(source.module).stem if os.sep in source.module else source.module
         lines.append(f"from {module} import {source.name.partition('.')[0]}")
     factory = source.name if source.module else f'"{source.name}"'
     kwargs = f", env_kwargs={options.env_kwargs!r}" if options.env_kwargs else ""
+    if source.python:
+        lines.append("from envpool_svc import ExternalEnv")
+        factory, kwargs = (
+            f"lambda: ExternalEnv({source.python!r}, {source.name!r}, {options.env_kwargs!r})",
+            "",
+        )
     layout = ", ".join(f"{name}={value!r}" for name, value in _arguments(options, mode, setting).items())
     lines.append(f"pool = AsyncEnvPool({factory}, {layout}{kwargs})")
-    if setting.min_get:
-        lines.append(f"# Collect with pool.send(td) and pool.recv(min_get={setting.min_get}).")
-    if mode.in_workers:
-        lines.append("# Collect with pool.rollout(steps, policy, in_workers=True).")
+    for name, value in _rollout_options(mode, setting).items():
+        lines.append(f"# Collect with pool.rollout(steps, policy, {name}={value}).")
     return "\n".join(lines)

@@ -135,6 +135,19 @@ def overwriting(batch):
     return by_index(batch)
 
 
+def with_login(length, **login):
+    env = Counting(length=length)
+    env.login = login
+    return env
+
+
+class Wide(Counting):
+    observation_space = spaces.Box(0, 9, (3, 3, 3, 1001))
+
+    def observe(self):
+        return np.full((3, 3, 3, 1001), self.count, np.float32)
+
+
 class WithoutSpaces:
     def reset(self, seed=None, options=None):
         return 0, {}

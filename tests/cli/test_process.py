@@ -13,7 +13,7 @@ import sys
 import pytest
 
 from envpool_svc import ReplayBuffer
-from tests.cli.conftest import arguments, finish, start
+from tests.cli.conftest import HERE, arguments, finish, start
 from tests.processes import eventually
 
 ENDLESS = ("--steps", "1e9", "--out", "run")
@@ -73,7 +73,9 @@ needs_full = pytest.mark.skipif(not os.path.exists("/dev/full"), reason="needs /
 
 
 @pytest.mark.parametrize("redirection", [">&-", pytest.param(">/dev/full", marks=needs_full)])
-@pytest.mark.parametrize("words", [["--help"], ["schema", ":Counting"], ["schema", ":Counting", "--json"]])
+@pytest.mark.parametrize(
+    "words", [["--help"], ["schema", ":Counting", *HERE], ["schema", ":Counting", *HERE, "--json"]]
+)
 def test_a_lost_report_is_one_line_and_status_1(tmp_path, redirection, words):
     result = in_shell(tmp_path, redirection, *words)
     (line,) = result.stderr.splitlines()
@@ -82,5 +84,5 @@ def test_a_lost_report_is_one_line_and_status_1(tmp_path, redirection, words):
 
 @pytest.mark.parametrize("redirection", ["<&- 2>&-", pytest.param("2>/dev/full", marks=needs_full)])
 def test_the_report_needs_no_other_stream(tmp_path, redirection):
-    result = in_shell(tmp_path, redirection, "schema", "Missing-v0", "--json")
-    assert result.returncode == 2 and "There is no env" in json.loads(result.stdout)["error"]
+    result = in_shell(tmp_path, redirection, "schema", ":Missing", "--json")
+    assert result.returncode == 2 and "has no 'Missing'" in json.loads(result.stdout)["error"]

@@ -1,4 +1,5 @@
 import json
+import os
 
 import imageio.v2 as imageio
 import numpy as np
@@ -6,7 +7,7 @@ import pytest
 import torch
 
 from envpool_svc import ReplayBuffer
-from tests.cli.conftest import HERE, SAMPLES
+from tests.cli.conftest import HERE
 from tests.pool.test_data import same
 
 
@@ -24,12 +25,17 @@ def test_summary_of_a_gymnasium_id(command):
     assert result.out.startswith("CartPole-v1: 6 envs on 2 workers, started in ")
     for part in ("1,200 in", "steps/s", "mean return", "memory", "waiting", "bottleneck"):
         assert part in result.out
-    assert result.err == ""
+    assert result.err == "" and "The actions are random" in result.out
 
 
 @pytest.mark.parametrize(
     ("steps", "extra"),
-    [(2, HERE), (2, (*HERE, "--min-get", 2)), (103, (*HERE, "--sync-timing")), (103, ("--min-get", 2))],
+    [
+        (2, HERE),
+        (2, (*HERE, "--min-get", 2)),
+        (103, (*HERE, "--sync-timing")),
+        (103, ("--min-get", 2)),
+    ],
 )
 def test_steps_are_exact(command, steps, extra):
     assert command(":Counting", "--num-envs", 5, "--steps", steps, "--json", *extra).json["steps"] == steps
@@ -42,7 +48,7 @@ def test_json_has_the_stats(command):
     assert data["startup_seconds"] > 0 and "error" not in data
 
 
-@pytest.mark.parametrize("extra", [HERE, ("--min-get", 1)])
+@pytest.mark.parametrize("extra", [HERE, (*HERE, "--min-get", 1)])
 @pytest.mark.parametrize("policy", [":by_index", ":by_index_bare", ":by_index_in_a_dict"])
 def test_each_form_of_answer_reaches_the_right_envs(command, policy, extra):
     command(":Counting", "--num-envs", 4, "--steps", 22, "--policy", policy, "--out", "run", *extra)
@@ -51,7 +57,7 @@ def test_each_form_of_answer_reaches_the_right_envs(command, policy, extra):
     assert rows["next", "reward"][:, 0].tolist() == (rows["observation"][:, 1] % 3).tolist()
 
 
-@pytest.mark.parametrize("extra", [HERE, ("--min-get", 1)])
+@pytest.mark.parametrize("extra", [HERE, (*HERE, "--min-get", 1)])
 def test_recurrent_state_is_carried_and_saved(command, extra):
     command(":Counting", "--num-envs", 2, "--steps", 40, "--policy", ":remembering", "--out", "run", *extra)
     rows = saved("run")
@@ -96,7 +102,7 @@ def test_a_saved_run_says_how_it_was_made(command, tmp_path):
     words = ("--steps", 4, "--seed", 2**53 + 1, "--policy", ":by_index", "--out", "run")
     command(":Counting", *HERE, *words, length=2)
     made = json.loads((tmp_path / "run/envpool-run.json").read_text())
-    assert (made["env"], made["policy"]) == (f"{SAMPLES}:Counting", f"{SAMPLES}:by_index")
+    assert (made["env"], made["policy"]) == ("sample_envs.py:Counting", "sample_envs.py:by_index")
     assert (made["env_kwargs"], made["seed"], made["num_envs"]) == ({"length": 2}, 2**53 + 1, 1)
     assert made["versions"]["numpy"] == np.__version__
     assert {"python", "envpool-svc", "gymnasium", "torch", "tensordict"} <= made["versions"].keys()
@@ -128,12 +134,12 @@ def test_an_env_index_that_the_factory_has_bound_stays(command):
     assert saved("run")["observation"].tolist() == [[0, 7]]
 
 
-@pytest.mark.parametrize("workers", [0, 3])
+@pytest.mark.parametrize("workers", [0, 2])
 def test_a_warning_appears_once_with_its_count(command, workers):
     layout = ("--num-envs", 3, "--num-workers", workers)
     result = command(":Counting", *layout, "--steps", 12, warns="[red]low[/red] \x1b[2J fuel")
     assert (result.out + result.err).count("[red]low[/red] \\x1b[2J fuel") == 1
-    assert not workers or "UserWarning, 12 times in workers 0-2" in result.out
+    assert not workers or "UserWarning, 12 times in workers 0-1" in result.out
 
 
 def test_a_failed_env_ends_with_its_traceback_and_the_stats_so_far(command):
@@ -142,9 +148,21 @@ def test_a_failed_env_ends_with_its_traceback_and_the_stats_so_far(command):
     assert "envs 0-1 failed in step" in result.err and "1 / 0" in result.err
 
 
+def test_a_failed_run_keeps_every_step_before_the_failure(command):
+    assert "2 transitions in run" in command(":Faulty", *HERE, "--out", "run", status=1).out
+
+
+@pytest.mark.skipif(not os.path.exists("/dev/full"), reason="needs /dev/full")
+@pytest.mark.parametrize(("flag", "name"), [("--trace", "a.json"), ("--video", "a.gif")])
+def test_a_file_that_did_not_fit_is_not_reported_as_kept(command, tmp_path, flag, name):
+    (tmp_path / name).symlink_to("/dev/full")
+    result = command(":Counting", *HERE, "--steps", 3, flag, name, status=1)
+    assert name not in result.out and "No space left" in result.err
+
+
 def test_a_failed_policy_shows_only_its_own_frames(command):
     err = command(":Counting", "--policy", ":failing", *HERE, status=1).err
-    assert "ValueError: [bold]no idea[/bold]" in err and "_driving.py" not in err
+    assert "ValueError: [bold]no idea[/bold]" in err and "_rollouts.py" not in err
 
 
 def test_spaces_that_cannot_be_sampled_or_saved(command):
@@ -184,7 +202,7 @@ def test_trace(command, tmp_path):
 
 
 def test_gif_tiles_the_first_envs(command):
-    command(":Counting", "--num-envs", 4, "--steps", 16, "--video", "a.gif", "--video-envs", 3)
+    command(":Counting", *HERE, "--num-envs", 4, "--steps", 16, "--video", "a.gif", "--video-envs", 3)
     frames = np.stack([frame[..., :3] for frame in imageio.mimread("a.gif")])
     assert frames.shape == (5, 46, 70, 3)
     for env, (row, column) in enumerate([(0, 0), (0, 69), (45, 0)]):

@@ -9,12 +9,12 @@ from envpool_svc.cli._arguments import parse
 from tests.cli.conftest import HERE, SAMPLES
 
 REFUSALS = [
-    (["CartPol-v1"], "Did you mean 'CartPole-v1'?"),
+    (["CartPol-v1", *HERE], "Did you mean 'CartPole-v1'?"),
     (["cartpole-v1", *HERE], "Did you mean 'CartPole-v1'?"),
     (["Pendulum-v9", *HERE], "Did you mean 'Pendulum-v1'?"),
-    (["check", "ALE/Pnog-v5"], "Did you mean 'ALE/Pong-v5'?"),
-    (["Pong-v5"], "Did you mean 'ALE/Pong-v5'?"),
-    (["check", "pong"], "Did you mean 'Pong-v4'?"),
+    (["schema", "ALE/Pnog-v5", *HERE], "Did you mean 'ALE/Pong-v5'?"),
+    (["Pong-v5", *HERE], "Did you mean 'ALE/Pong-v5'?"),
+    (["schema", "pong", *HERE], "Did you mean 'Pong-v4'?"),
     (["schema", "Empty-5x5-v0", *HERE], "Did you mean 'MiniGrid-Empty-5x5-v0'?"),
     (["Qzx-v5", *HERE], "There is no env 'Qzx-v5'.\n"),
     ([f"{'x' * 300}/y.py:make"], "There is no file"),
@@ -29,6 +29,7 @@ REFUSALS = [
     (["missing.py:make"], "There is no file 'missing.py'"),
     ([SAMPLES], "sample_envs.py:NAME"),
     ([":Countin"], "Did you mean 'Counting'?"),
+    (["check", ":Countin"], "Did you mean 'Counting'?"),
     ([":not_a_function", *HERE], "must be a function"),
     ([":Counting", "--policy", ":by_indx", *HERE], "Did you mean 'by_index'?"),
     ([":Counting", "--policy", ":Faulty", *HERE], "is a class"),
@@ -39,7 +40,8 @@ REFUSALS = [
     ([":Counting", "--env-kwargs", "{a: 1}"], "Write one object in JSON"),
     ([":Counting", "--env-kwargs", "[1]"], "not an object"),
     ([":Counting", "--num-workers", 4, "--num-envs", 2], "at least as many envs"),
-    ([":Counting", "--num-workers", 0, "--max-restarts", 1], "need worker processes"),
+    ([":Counting", "--num-workers", 0, "--max-restarts", 1], "--max-restarts"),
+    ([":Counting", *HERE, "--step-timeout", 1], "need worker processes"),
     ([":Counting", "--num-envs", "1e12"], "too many envs"),
     ([":Counting", "--min-get", 2], "--num-envs"),
     ([":Counting", "--device", "gpu"], "not a device"),
@@ -111,7 +113,7 @@ def test_a_file_imports_its_siblings_once_and_not_in_the_parent(command, tmp_pat
     (folder / "walls.py").write_text("import os\nopen('imports', 'a').write(f'{os.getpid()}\\n')")
     (folder / name).write_text("import walls, gymnasium\nmake = lambda: gymnasium.make('CartPole-v1')")
     before = list(sys.path)
-    assert command(f"my envs/{name}:make", "--num-workers", 3, "--steps", 3, "--json").json["steps"] == 3
+    assert command(f"my envs/{name}:make", "--num-workers", 2, "--steps", 3, "--json").json["steps"] == 3
     assert len((tmp_path / "imports").read_text().split()) == 1
     assert "walls" not in sys.modules and sys.path == before
 

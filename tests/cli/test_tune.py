@@ -3,7 +3,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from envpool_svc import AsyncEnvPool
-from envpool_svc.cli._tune import Search, Setting, Trial
+from envpool_svc.cli._tune import Mode, Search, Setting, Trial
 from tests.cli.conftest import SAMPLES
 
 MIB = 1 << 20
@@ -60,8 +60,8 @@ def test_every_trial_is_new_and_within_the_limits(cpus, workers, envs, num_envs,
 
 def test_a_search_in_workers_starts_from_the_best_pool_and_always_has_workers():
     first = search_model(lambda s: s.num_envs / (1 + s.num_workers), 1e-6)
-    assert first.best().setting == first.branch(in_workers=False).next(1e9, 1 << 40) == Setting(0, 256)
-    search = first.branch(in_workers=True)
+    assert first.best().setting == first.branch(Mode()).next(1e9, 1 << 40) == Setting(0, 256)
+    search = first.branch(Mode(in_workers=True))
     while setting := search.next(1e9, 1 << 40):
         assert setting.num_workers and setting.min_get is None
         search.trials.append(Trial(setting, 1000 / setting.num_workers, MIB, 0.1, 1e-6, 1))
@@ -80,7 +80,9 @@ def test_each_mode_gets_a_line_that_makes_its_pool(command, short_trials):
     data = command("tune", "CartPole-v1", *short_trials, "--json").json
     assert data["modes"].keys() == {"batched", "in_workers"} and "batched" not in data["code"]
     for name, found in data["modes"].items():
-        assert found["best"] in found["trials"] and f"{name}=True" in found["code"]
+        assert (
+            found["best"] in found["trials"] and f"{name}={2 if name == 'groups' else True}" in found["code"]
+        )
         exec(found["code"], scope := {"AsyncEnvPool": AsyncEnvPool})
         with scope["pool"] as pool:
             assert pool.num_workers == found["best"]["num_workers"]
@@ -91,11 +93,11 @@ def test_each_mode_gets_a_line_that_makes_its_pool(command, short_trials):
 def test_an_id_without_a_vector_entry_point_is_tuned_in_the_other_modes(command, short_trials):
     table, notes, *_ = command("tune", "Pendulum-v1", *short_trials).out.split("\n\n")
     assert "lockstep" in table and "in_workers" in table and "batched" not in table
-    assert "batched=True was left out" in notes and "vector entry point" in notes
+    assert "batched was left out" in notes and "vector entry point" in notes
 
 
 def test_the_printed_line_makes_the_best_pool(command, monkeypatch):
-    limits = ("--seconds", 1.5, "--max-workers", 2, "--max-envs", 4)
+    limits = ("--seconds", 0.8, "--max-workers", 2, "--max-envs", 4)
     data = command("tune", ":Counting", *limits, "--json", length=3).json
     assert all(trial["steps_per_second"] > 0 for trial in data["trials"]) and data["best"] in data["trials"]
     monkeypatch.syspath_prepend(SAMPLES.parent)
