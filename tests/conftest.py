@@ -6,12 +6,14 @@ import subprocess
 import sys
 import textwrap
 import time
+import weakref
 
 import psutil
 import pytest
 from hypothesis import settings
 
 from envpool_svc.common import _once
+from envpool_svc.engine import _lifecycle
 from tests.processes import MARK, ROOT, pool_descriptors, pool_processes
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
@@ -103,14 +105,6 @@ def prompt_freeing():
     pytest.importorskip("tensordict", "0.8.2")
 
 
-@pytest.fixture(params=["fast", "general"])
-def either_codec(request, monkeypatch):
-    """Run a test with the one special case as the library has it, and again with it turned off."""
-    if request.param == "general":
-        monkeypatch.setattr("envpool_svc.pool.tensors._fast_codec.IS_ENABLED", False)
-    return request.param
-
-
 @pytest.fixture(autouse=True)
 def nothing_is_left(request):
     """Fail a test that leaves a process, a descriptor or a segment behind.
@@ -119,11 +113,15 @@ def nothing_is_left(request):
     """
     _once._shown.clear()
     processes, descriptors = pool_processes(), pool_descriptors()
+    shared_pools = weakref.WeakSet(_lifecycle._lifecycles)
     yield
 
     def leftovers():
         left = [process.pid for process in pool_processes() - processes]
         extra = pool_descriptors() - descriptors
+        # A pool that several tests share keeps the memory of its latest rollouts until it is closed.
+        if any(not pool.unusable for pool in shared_pools):
+            extra = {target for target in extra if "envpool-svc-block" not in target}
         if request.node.get_closest_marker("keeps_descriptors"):
             return left + [target for target in extra if "envpool" in target]
         return left + list(extra)

@@ -74,3 +74,8 @@ def test_ppo_resumes_with_the_weights_of_an_unbroken_run(run_example, monkeypatc
     run_example(*words, "--checkpoint", "run", "--save", "resumed.pt")
     assert len(saves) == 4
     torch.testing.assert_close(torch.load("resumed.pt"), torch.load("unbroken.pt"), rtol=0, atol=0)
+
+
+def test_ppo_learns_cartpole_in_two_groups(run_example):
+    steps, result = run_example("ppo.py", "--groups", 2, "--target", 60, "--steps", 20_000, "--episodes", 4)
+    assert result >= 60 and steps < 20_000

@@ -14,7 +14,7 @@ from tests.processes import ROOT
 
 SCRIPT = ROOT / "scripts" / "soak.py"
 FAULTS = {"kill", "raise", "interrupt", "pause", "stop", "server_kill"}
-MODES = {"first_ready", "in_workers", "stream", "episodes", "checkpoint"}
+MODES = {"first_ready", "groups", "in_workers", "stream", "episodes", "checkpoint"}
 
 
 @pytest.fixture(scope="module")

@@ -134,7 +134,7 @@ class _Acting:
             return answer
         # Bare actions do not say which envs they are for, so they join the batch that does.
         request = self._inputs.read(answer, carry=True, default=self._inputs.rows_of(batch["env_index"]))
-        for key in request.sorting.given:
+        for key in request.keys.given:
             batch.set(key, request.leaves[key])
         for key, array in zip(self._outputs.action_keys, request.actions, strict=True):
             batch.set(

@@ -35,8 +35,6 @@ from envpool_svc.engine._work import Codec, Work
 from envpool_svc.engine.config import Options
 from envpool_svc.engine.inputs import (
     ActionCheck,
-    BatchActions,
-    RandomActions,
     options_list,
     packed,
     seed_list,
@@ -44,8 +42,18 @@ from envpool_svc.engine.inputs import (
 )
 from envpool_svc.engine.transports import Transport
 from envpool_svc.errors import EnvError, EnvPoolError, PoolStateError, PoolTimeoutError
-from envpool_svc.protocol import DEFERRED_AUTORESET, DONE, IS_INIT, NO_AUTORESET, STEP_PAST_END, Rows, Schema
-from envpool_svc.protocol.messages import Call, Instead, Objects, Reset
+from envpool_svc.protocol import (
+    DEFERRED_AUTORESET,
+    DONE,
+    IS_INIT,
+    NO_AUTORESET,
+    STEP_PAST_END,
+    Key,
+    Rows,
+    Schema,
+)
+from envpool_svc.protocol.messages import Call, Collected, Instead, Objects, Reset
+from envpool_svc.runner.random_actions import random_actions
 from envpool_svc.specs.internal import NEXT_STEP, Description
 
 if TYPE_CHECKING:
@@ -94,6 +102,7 @@ class Engine:
         self.shares, self.num_envs = transport.shares, transport.shares[-1].stop
         self.all_envs = range(self.num_envs)
         self.is_concurrent, self.is_remote = options.concurrent, transport.is_remote
+        self.can_record = transport.can_record
         self.seeds, self.attributes = supervisor.seeds, supervisor.restarts.attributes
         self.warnings, self.on_close = supervisor.warnings, self._lifecycle.on_close
         self.on_reset: list[Callable[[Rows], None]] = []
@@ -126,11 +135,7 @@ class Engine:
         full = options.validate == "full"
         self.checks = [ActionCheck(field, layout, self.descriptions, full) for field in layout.actions]
         self.table = self._states.table = supervisor.attach(layout, full)
-        self.random = (
-            BatchActions(layout, self.table, self.descriptions, shares)
-            if options.batched
-            else RandomActions(layout, self.table, self.descriptions)
-        )
+        self.random = random_actions(layout, self.table, self.descriptions, shares)
         self._action_keys = list(enumerate(field.key for field in layout.actions))
         self._has_object_actions = not all(field.shared for field in layout.actions)
         self._settle(None)
@@ -154,6 +159,11 @@ class Engine:
     @property
     def restart_count(self) -> int:
         return sum(self.supervisor.restarts.counts)
+
+    @property
+    def object_keys(self) -> list[Key]:
+        """The columns of objects that the workers keep up to date here."""
+        return self.layout.object_keys if self.supervisor.sends_whole_infos else self.layout.object_keys[:-1]
 
     def pid(self, worker: int) -> int | None:
         """Return a worker's process id. One that is just being restarted has none."""
@@ -319,11 +329,13 @@ class Engine:
     def hold(self, call: str, function: Callable[..., _Result], *arguments: Any) -> _Result:
         """Return `function(*arguments)`. Meanwhile no policy or signal handler may step or reset an env."""
         with self._lifecycle.lock:
+            self.require_usable()
             outer, self._holder = self._holder, call
             try:
                 return function(*arguments)
             finally:
                 self._holder = outer
+                self._lifecycle.close_if_asked()
 
     def require_free(self) -> None:
         """Raise if this call comes from inside one that holds the envs."""
@@ -438,6 +450,39 @@ class Engine:
             self.end()
             raise self._too_few(least, due, len(rows), timeout, among)
         return None if len(rows) == self.num_envs else rows
+
+    def await_background(self) -> None:
+        """Wait for any rollout that the workers are running."""
+        self.begin(beside_stream=True)
+        self.end()
+
+    def wait_for_job(self) -> dict[int, Collected] | Exception:
+        """Wait for the workers' rollout, inside a call. Return their parts, or else the error that ended it.
+
+        The first fault stops all workers, after the step that they are in.
+        """
+        supervisor, lifecycle = self.supervisor, self._lifecycle
+        errors: list[Exception] = []
+
+        def missing() -> int:
+            try:
+                supervisor.warnings.deliver()
+            except Warning as warning:  # An `error` filter has raised it.
+                errors.append(warning)
+            has_failed = supervisor.faults or any(part.error for part in supervisor.collected.values())
+            return 0 if has_failed or errors else self._tickets.count_in_flight()
+
+        lifecycle.wait(missing)
+        supervisor.configure(collect=None)  # Any request stops a job.
+        lifecycle.wait(None)
+        try:
+            self.wait(None)
+        except (EnvPoolError, Warning) as error:
+            lifecycle.busy = True
+            errors.insert(0, error)
+        self._tickets.take(None)
+        parts, supervisor.collected = supervisor.collected, {}
+        return errors.pop(0) if errors else parts
 
     def release(self, rows: Rows) -> None:
         """End a call that has copied the results of `rows`."""

@@ -47,8 +47,7 @@ class Lifecycle:
 
     def require_usable(self) -> None:
         """Raise if the engine is closed or broken, or if this is a signal handler inside one of its calls."""
-        if self._must_close and not self._is_reentered():
-            self._end_workers()
+        self.close_if_asked()
         if self.unusable:
             raise _reports.again(self.unusable)
         if self.busy and self._is_reentered():
@@ -59,6 +58,11 @@ class Lifecycle:
     def end_call(self) -> None:
         """Note that the bookkeeping is in order again, and close if a signal handler has asked for that."""
         self.busy = False
+        if self._must_close:
+            self.close_if_asked()
+
+    def close_if_asked(self) -> None:
+        """End the workers if a signal handler has asked for that, and its call is no longer under way."""
         if self._must_close and not self._is_reentered():
             self._end_workers()
 

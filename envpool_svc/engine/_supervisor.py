@@ -153,6 +153,7 @@ class Supervisor:
         self.transport.forget()
         self.tickets.cancel()
         self.faults.clear()
+        self.collected.clear()
         for env, loan in self.loans.items():
             loan.holder, loan.lost = None, PoolStateError(f"env {env}: {WAS_INTERRUPTED}", [env])
         self._unsettled.update(range(len(self.shares)))

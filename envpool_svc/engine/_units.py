@@ -12,7 +12,7 @@ import numpy as np
 from envpool_svc.common import numbered
 from envpool_svc.engine.inputs import seed_list
 from envpool_svc.errors import PoolStateError, Problem, SpecError
-from envpool_svc.protocol import AUTORESET, Rows, Tickets
+from envpool_svc.protocol import AUTORESET, ROLLOUT, Rows, Tickets
 from envpool_svc.specs.internal import DISABLED, Description
 
 
@@ -145,7 +145,7 @@ class BatchUnits(Units):
             )
 
     def admit(self, rows: Rows, mode: int) -> None:
-        if mode != AUTORESET:
+        if mode not in (AUTORESET, ROLLOUT):
             self.require_disabled("step()", "Use step_and_maybe_reset()")
         if rows is not None:
             self.require_whole(rows, "this step", "Step whole batches, as recv() returns them.")

@@ -15,38 +15,38 @@ from envpool_svc.engine.inputs import bad_input, require_evaluation_fits, requir
 from envpool_svc.pool.rollouts import (
     Actor,
     Collection,
+    DeviceRollout,
     EpisodeLoop,
+    Evaluation,
     Policy,
+    Rollout,
     ShippedPolicy,
-    evaluate,
     evaluate_in_workers,
     evaluation_result,
     plays,
-    rollout,
     start_evaluation,
 )
 from envpool_svc.pool.tensors import (
-    Held,
     Leaves,
+    RowStore,
     TensorDictCodec,
-    autoreset_codec,
     non_tensor,
     pool_inputs,
     pool_outputs,
 )
-from envpool_svc.protocol import NO_AUTORESET, Rows
+from envpool_svc.protocol import AUTORESET, NO_AUTORESET, Rows
 
 
 class Front:
     """See the methods of the same names on AsyncEnvPool, which holds the lock around them."""
 
     def __init__(self, engine: Engine, carry: bool) -> None:
-        self.autoreset = autoreset_codec(engine, carry)
+        self.autoreset = TensorDictCodec(engine, AUTORESET, carry)
         self.no_autoreset = TensorDictCodec(engine, NO_AUTORESET, carry)
         self._engine = engine
         self._inputs, self._outputs = engine.part(pool_inputs), engine.part(pool_outputs)
         # What the last rollout's policy carried, and the engine's count of sends when that rollout ended.
-        self._carried = Held(engine.num_envs, sparse=True)
+        self._carried = RowStore(engine.num_envs, sparse=True)
         self._rolled_to = -1
         engine.on_reset.append(self._carried.drop)
         self._loaded: Leaves = {}  # The batch of a stream, from a state that has just been loaded.
@@ -58,6 +58,9 @@ class Front:
 
     def observe(self, rows: Rows) -> TensorDict:
         self._engine.poll()
+        return self._engine.hold("observe()", self._observe, rows)
+
+    def _observe(self, rows: Rows) -> TensorDict:
         self._engine.require(rows, FINISHED)
         return self._outputs.input_batch(rows)
 
@@ -82,12 +85,15 @@ class Front:
             batch.set(key, value if isinstance(value, torch.Tensor) else non_tensor(value, 1, outputs.device))
         return batch
 
-    def rollout(self, steps: int, policy: Policy | None, min_get: int | None) -> TensorDict:
+    def rollout(self, steps: int, policy: Policy | None, min_get: int | None, groups: int) -> TensorDict:
+        engine, kind = self._engine, DeviceRollout if self._outputs.link else Rollout
+        parts = engine.units.split(groups) if groups > 1 else [None]
         self._prepare_rollout(steps)
+        actor = self._actor(policy, self._carried)
         try:
-            return rollout(self._engine, self._actor(policy, self._carried), steps, min_get)
+            return engine.hold("rollout()", lambda: kind(engine, actor, steps).run(parts, min_get))
         finally:
-            self._rolled_to = self._engine.sends
+            self._rolled_to = engine.sends
 
     def collect(self, steps: int, policy: Policy | None) -> Collection:
         """Start a rollout in the workers."""
@@ -107,15 +113,16 @@ class Front:
         if in_workers:
             evaluate_in_workers(engine, shipped, scores)
         else:
-            evaluate(engine, self._actor(policy, Held(self._engine.num_envs, sparse=True)), scores)
+            actor = self._actor(policy, RowStore(engine.num_envs, sparse=True))
+            engine.hold("evaluate()", Evaluation(engine, actor, scores).run)
         engine.reset(None)
         return evaluation_result(engine, scores)
 
     def _prepare_rollout(self, steps: int) -> None:
         engine = self._engine
-        engine.begin()
-        engine.end()
-        require_rollout_fits(engine.layout, steps, self._outputs.device.type == "cpu")
+        engine.require_free()
+        engine.poll()
+        require_rollout_fits(engine.layout, steps, not self._outputs.link)
         self._loaded.clear()
         # Recurrent state goes on from the last rollout, unless the envs were stepped in between.
         if self._rolled_to != engine.sends:
@@ -165,7 +172,7 @@ class Front:
         max_steps: int | None,
     ) -> EpisodeLoop:
         self._engine.require(None, DUE, *NEED_RESET)
-        carried = Held(self._engine.num_envs, sparse=True)
+        carried = RowStore(self._engine.num_envs, sparse=True)
         actor = self._actor(policy, carried)
         return EpisodeLoop(self._engine, actor, carried, plays(tasks, repeats, seed), min_get, max_steps)
 
@@ -174,7 +181,7 @@ class Front:
         engine = self._engine
         return np.split(np.arange(engine.num_envs), engine.units.owners(None)[1:])
 
-    def _actor(self, policy: Policy | None, carried: Held) -> Actor:
+    def _actor(self, policy: Policy | None, carried: RowStore) -> Actor:
         return Actor(self._inputs, self._outputs, self._engine.random, policy, carried)
 
 

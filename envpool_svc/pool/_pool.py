@@ -202,22 +202,28 @@ class AsyncEnvPool:
         steps: int,
         policy: Policy | None = None,
         *,
+        groups: int = 1,
         min_get: int | None = None,
         in_workers: bool = False,
     ) -> TensorDict:
         """Return transitions `[num_envs, steps]`, continuing from the pool's current state.
 
         Envs that cannot step are first reset, unseeded. `policy` takes an input batch and returns it
-        with `action` set, or returns bare actions; its other outputs are kept, detached. With `min_get`,
+        with `action` set, or returns bare actions; its other outputs are kept, detached. With `groups`,
+        the policy acts for one fixed group of envs while the workers step the others. With `min_get`,
         envs advance at their own pace, and the policy sees them in batches of at least that many. With
         `in_workers`, each worker runs a copy of the policy, as it is now, on its own envs.
 
         Raises:
             PoolStateError: steps are in flight.
             TypeError: the policy cannot be sent to the workers.
+            ValueError: the pool has too few envs or workers for that many groups.
         """
-        steps = require_count("steps", steps)
+        steps, groups = require_count("steps", steps), require_count("groups", groups)
         _require_policy(policy)
+        if groups > 1 and (in_workers or min_get is not None):
+            other = "in_workers=True, where the policy is not in this process" if in_workers else "min_get"
+            raise ValueError(f"groups cannot go with {other}. Choose one of the two.")
         if in_workers:
             self._require_taking_turns("in_workers=True")
             if min_get is not None:
@@ -231,7 +237,7 @@ class AsyncEnvPool:
         if min_get is not None:
             min_get = require_count("min_get", min_get)
         with self._engine.lock:
-            return self._front.rollout(steps, policy, min_get)
+            return self._front.rollout(steps, policy, min_get, groups)
 
     def stream(self, steps: int, policy: Policy | None = None) -> Generator[TensorDict, None, None]:
         """Return an endless iterator of `rollout(steps, policy, in_workers=True)`, with no step between them.

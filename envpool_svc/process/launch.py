@@ -29,6 +29,7 @@ class Inherited(NamedTuple):
     recipe: int
     stacks: int
     wake_fd: int
+    mailbox: int
     slots: int
     caller: int  # The pid of the process that owns the pool.
 

@@ -1,6 +1,5 @@
 """What the parent and its workers share. Nothing here is public."""
 
-from envpool_svc.protocol._address import Address
 from envpool_svc.protocol._layout import (
     DONE,
     ENV_INDEX,
@@ -29,6 +28,7 @@ from envpool_svc.protocol._layout import (
     Field,
     Key,
     Layout,
+    aligned,
     final,
     name,
     presence,
@@ -38,8 +38,9 @@ from envpool_svc.protocol._schema import Schema
 from envpool_svc.protocol._scores import Scores
 from envpool_svc.protocol._table import Recorder, Rows, Table
 from envpool_svc.protocol._tickets import Tickets
-from envpool_svc.protocol._waiting import patience
-from envpool_svc.protocol.wire import AUTORESET, DEFERRED_AUTORESET, NO_AUTORESET, STEP_PAST_END
+from envpool_svc.protocol.blocks import Address
+from envpool_svc.protocol.signals import patience
+from envpool_svc.protocol.wire import AUTORESET, DEFERRED_AUTORESET, NO_AUTORESET, ROLLOUT, STEP_PAST_END
 
 __all__ = [
     "AUTORESET",
@@ -62,6 +63,7 @@ __all__ = [
     "RETURN",
     "RETURN_SUM",
     "REWARD",
+    "ROLLOUT",
     "SKIPPED",
     "STEPS",
     "STEP_COUNT",
@@ -81,6 +83,7 @@ __all__ = [
     "Scores",
     "Table",
     "Tickets",
+    "aligned",
     "final",
     "name",
     "patience",

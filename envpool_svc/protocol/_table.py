@@ -13,19 +13,19 @@ from envpool_svc.protocol._layout import DONE, Field, Key, Layout, aligned, fina
 Rows = np.ndarray | None
 """Distinct env indices, in the caller's order. None stands for all envs, in order."""
 
-_FEW_ENDS = 6  # Up to this many rows are copied faster one by one than through an array of indices.
-
 
 class Table(dict[Key, np.ndarray]):
     """Columns with the leading shape `[N]`, for the current step of each env, or `[N, T]`, for a rollout."""
 
     @classmethod
-    def allocate(cls, fields: Sequence[Field], shape: tuple[int, ...], memory: Any = None) -> Table:
+    def allocate(
+        cls, fields: Sequence[Field], shape: tuple[int, ...], memory: Any = None, offset: int = 0
+    ) -> Table:
         """Return columns that lie one after another in the buffer `memory`, or else each in its own zeros.
 
         A column of objects is always private to this process.
         """
-        table, offset = cls(), 0
+        table = cls()
         for field in fields:
             if not field.shared:
                 table[field.key] = np.empty(shape, object)
@@ -48,32 +48,21 @@ class Table(dict[Key, np.ndarray]):
 
 
 class Recorder:
-    """Copies the outcomes of steps from a table `[N]` into the "next" columns of a table `[N, T]`."""
+    """Copies the outcomes of steps from a table `[N]` into those "next" columns that a table `[N, T]` has."""
 
     def __init__(self, layout: Layout, current: Table, rollout: Table) -> None:
         keys = [(final(field.key), field.key) for field in layout.states]
         keys += [(field.key, field.key) for field in layout.flags + layout.rewards]
-        self._copies = [(rollout[target], current[source]) for target, source in keys]
-        self._finals = [(rollout[field.key], current[field.key]) for field in layout.finals]
-        self._done = current[DONE][:, 0]
+        self._copies = [(rollout[target], current[source]) for target, source in keys if target in rollout]
+        self._finals = [(rollout[f.key], current[f.key]) for f in layout.finals if f.key in rollout]
+        self._done, self._all_rows = current[DONE][:, 0], np.arange(len(current[DONE]))
 
-    def record(self, rows: Rows, steps: Any) -> None:
-        """Record the last step of `rows` in the place `steps`, which is one int or one per row."""
-        if rows is None:
-            for target, source in self._copies:
-                target[:, steps] = source
-        else:
-            for target, source in self._copies:
-                target[rows, steps] = source.take(rows, 0)
-        # After an autoreset the current columns hold the next episode's first values.
-        flags = (done := self._done if rows is None else self._done[rows]).tobytes()
-        if rows is None and type(steps) is int and flags.count(1) <= _FEW_ENDS:
-            env = -1
-            while (env := flags.find(1, env + 1)) >= 0:
-                for target, source in self._finals:
-                    target[env, steps] = source[env]
-        elif 1 in flags:
-            ended = done.nonzero()[0]
-            envs, at = ended if rows is None else rows[ended], steps if type(steps) is int else steps[ended]
+    def record(self, rows: np.ndarray | slice, steps: Any) -> None:
+        """Record the last step of `rows` in the place `steps`: an int, or one for each row of an array."""
+        for target, source in self._copies:
+            target[rows, steps] = source[rows]
+        # After an automatic reset the current columns hold the next episode's first values.
+        if self._finals and 1 in (done := self._done[rows]).tobytes():
+            ended, at = self._all_rows[rows][done], steps if type(steps) is int else steps[done]
             for target, source in self._finals:
-                target[envs, at] = source.take(envs, 0)
+                target[ended, at] = source.take(ended, 0)

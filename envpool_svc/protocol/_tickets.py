@@ -13,7 +13,6 @@ from envpool_svc.protocol._table import Rows
 
 _COUNT_UP = bytes.maketrans(b"\0\1", b"\1\0")
 _TIME = struct.Struct("d")
-_FEW = 512  # Up to this many envs, Python's integers count faster than NumPy does.
 
 
 class Tickets:
@@ -100,11 +99,11 @@ class Tickets:
 
     def count_in_flight(self, rows: Rows = None) -> int:
         """Return how many of `rows` have a step in flight."""
-        return self._count(self._done, self._done_array, rows)
+        return self._count(self._done_array, rows)
 
     def count_due(self, rows: Rows = None) -> int:
         """Return how many of `rows` have a result due."""
-        return self._count(self._taken, self._taken_array, rows)
+        return self._count(self._taken_array, rows)
 
     def in_flight(self) -> np.ndarray:
         """Return the envs that have a step in flight."""
@@ -137,10 +136,7 @@ class Tickets:
         )
         self.finished_at = np.frombuffer(memory, np.float64, count, 3 * self._stride)
 
-    def _count(self, counter: slice, array: np.ndarray, rows: Rows) -> int:
+    def _count(self, array: np.ndarray, rows: Rows) -> int:
         if rows is not None:
-            return int(np.count_nonzero(self._sent_array[rows] != array[rows]))
-        if len(array) > _FEW:
-            return int(np.count_nonzero(self._sent_array != array))
-        sent, other = self._memory[self._sent], self._memory[counter]
-        return (int.from_bytes(sent, "little") ^ int.from_bytes(other, "little")).bit_count()
+            return (self._sent_array.take(rows) != array.take(rows)).tobytes().count(1)
+        return (self._sent_array != array).tobytes().count(1)

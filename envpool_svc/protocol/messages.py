@@ -16,8 +16,8 @@ from envpool_svc.protocol import limits
 from envpool_svc.protocol.pickler import Pickler
 
 if TYPE_CHECKING:
-    from envpool_svc.protocol._address import Address
     from envpool_svc.protocol._layout import Key
+    from envpool_svc.protocol.blocks import Address
 
 
 def pack(value: object) -> bytes:
@@ -69,13 +69,17 @@ class Attach(NamedTuple):
 
 
 class Collect(NamedTuple):
-    """Makes the next step a whole rollout."""
+    """The rollout that steps in the mode ROLLOUT belong to.
+
+    With a `job`, the first such step runs the whole rollout. Otherwise the parent gives the actions of each.
+    """
 
     serial: int
-    job: Address | bytes  # A Job, in a block. For workers on other machines, it is the bytes of that.
-    size: int  # The bytes of the rollout's table, which has a row for every env of the pool.
-    block: Address | None = None  # Where that table lies. On a cluster, each host fills this in.
+    steps: int
+    size: int  # The bytes of the rollout's block, which has a row for every env of the pool.
+    block: Address | None = None  # On a cluster, each host fills this in.
     reusable: tuple[int, ...] = ()  # The inodes of the blocks that are worth keeping mapped.
+    job: Address | bytes | None = None  # A Job, in a block or, for other machines, as the bytes of one.
 
 
 class Settings(NamedTuple):

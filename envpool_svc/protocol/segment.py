@@ -1,4 +1,4 @@
-"""The shared segment: the signals, each worker's status, the tickets, and then the table."""
+"""The shared segment: who sleeps, each worker's status, the tickets, the orders, and then the table."""
 
 from __future__ import annotations
 
@@ -9,13 +9,11 @@ import os
 import sys
 import tempfile
 
-from envpool_svc.protocol import signals
 from envpool_svc.protocol._layout import aligned
 from envpool_svc.protocol._tickets import Tickets
 
 # A worker's status is one cache line of float64, on which it shows what it is doing.
-# From FRAMES on, it holds the request of `frames`.
-PHASE, ENV, SINCE, FRAMES = range(4)
+PHASE, ENV, SINCE = range(3)
 IDLE, IMPORT, FACTORY, RESET, STEP, CALL, CLOSE, EXIT, POLICY = range(9)
 PHASE_NAMES = ("idle", "import", "factory", "reset", "step", "call", "close", "exit", "policy")
 STATUS_BYTES = 64
@@ -24,30 +22,40 @@ _MFD_CLOEXEC = 1
 libc = ctypes.CDLL(None, use_errno=True)
 
 
-def anonymous_file() -> io.FileIO:
-    """Return a file with no name, which goes away with the last process that holds it."""
+def anonymous_file(label: bytes = b"envpool-svc") -> io.FileIO:
+    """Return a file with no name, which goes away with its last holder. Debuggers show `label` for it."""
     if sys.platform != "linux":
         return tempfile.TemporaryFile(buffering=0)
     # Through libc, since conda's builds of Python lack `os.memfd_create`.
     try:
-        return io.FileIO(libc.memfd_create(b"envpool-svc", _MFD_CLOEXEC), "r+")
+        return io.FileIO(libc.memfd_create(label, _MFD_CLOEXEC), "r+")
     except ValueError:  # The call has returned -1.
         raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno())) from None
 
 
 def tickets_offset(workers: int) -> int:
-    """Return where the tickets start, which is after the signals and each worker's status."""
-    return aligned(signals.size(workers) + workers * STATUS_BYTES, mmap.ALLOCATIONGRANULARITY)
+    """Return where the tickets start, which is after each worker's status."""
+    return aligned(_sleepers_size(workers) + workers * STATUS_BYTES, mmap.ALLOCATIONGRANULARITY)
+
+
+def orders_offset(workers: int, envs: range) -> int:
+    """Return where the orders of `signals` start, which is after the tickets."""
+    return tickets_offset(workers) + Tickets.size(envs)
 
 
 def table_offset(workers: int, envs: range) -> int:
-    """Return where the table starts, which is after the tickets."""
-    return tickets_offset(workers) + Tickets.size(envs)
+    """Return where the table starts, which is after the orders."""
+    return orders_offset(workers, envs) + aligned(envs.stop, mmap.ALLOCATIONGRANULARITY)
+
+
+def _sleepers_size(workers: int) -> int:
+    # One cache line for the parent, and then one byte for each worker.
+    return aligned(1) + aligned(workers)
 
 
 def map_statuses(fd: int, workers: int) -> list[memoryview[float]]:
     """Map the statuses of the first `workers` workers."""
-    memory = map_range(fd, 0, tickets_offset(workers))[signals.size(workers) :]
+    memory = map_range(fd, 0, tickets_offset(workers))[_sleepers_size(workers) :]
     return [memory[slot * STATUS_BYTES : (slot + 1) * STATUS_BYTES].cast("d") for slot in range(workers)]
 
 

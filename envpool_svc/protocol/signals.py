@@ -1,8 +1,8 @@
-"""Starts a step of all of a worker's envs through shared memory, and wakes whoever has gone to sleep.
+"""Starts steps through shared memory, and wakes whoever has gone to sleep.
 
-A system call costs more than a cheap env's step. So the parent stores one byte per worker, each worker
-finishes its own tickets, and the kernel is called only to wake a sleeper. One write to an eventfd wakes
-every worker, and the parent is woken only once as many steps have finished as it needs.
+A system call costs more than a cheap env's step. So the parent stores one byte, an *order*, for each env
+that is to step. Each worker finishes its own tickets, and the kernel is called only to wake a sleeper. One
+write to an eventfd wakes every worker, and the parent is woken once as many steps have finished as it needs.
 
 This relies on x86 keeping each CPU's stores, and each CPU's loads, in order. Elsewhere steps are sent and
 answered through the pipes, whose system calls are the memory barriers.
@@ -16,21 +16,34 @@ import os
 import platform
 import sys
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
+import numpy as np
+
+from envpool_svc.protocol import segment
 from envpool_svc.protocol._layout import aligned
+from envpool_svc.protocol._table import Rows
+from envpool_svc.protocol.machine import usable_cpus
 from envpool_svc.protocol.wire import MODES
 
 IS_AVAILABLE = sys.platform == "linux" and platform.machine() == "x86_64"
 
-MODE_MASK = 3
-# For each mode, the command byte that follows each other. The upper bits count, so that it always changes.
-_NEXT = {mode: bytes(((last | MODE_MASK) + 1 + mode) & 0xFF for last in range(256)) for mode in MODES}
+_POLL_SECONDS = 0.002
+# An order is `turn * 8 + mode + 1`, and 0 is none. Turn 0 is a step of all envs. Other steps take the turns
+# from 1 on in rotation, by which a worker tells them apart, and takes them one by one, the oldest first.
+_TURNS = 32
+
+Order = tuple[int, Sequence[int] | None]
+"""A mode, and the envs to step, or None for all of a worker's."""
 
 
-def size(workers: int) -> int:
-    """Return the bytes of the signals, which lie at the start of the segment."""
-    return aligned(1) + 2 * aligned(workers)
+def patience(workers: int) -> float:
+    """Return the longest time for which a process polls before it sleeps, in seconds.
+
+    Waking a sleeper costs more than a cheap env's step, so a wait first polls, yielding the CPU between
+    looks, if the wait before it was this short. Where workers share CPUs, polling takes time from the others.
+    """
+    return _POLL_SECONDS if workers <= usable_cpus() else 0.0
 
 
 def wake_file() -> io.FileIO:
@@ -49,31 +62,74 @@ class Signals:
     Whoever goes to sleep says so, calls `fence`, and looks once more. Whoever has news stores it, calls
     `fence`, and looks for sleepers. So at least one of the two sees the other.
 
+    Args:
+        envs: the envs whose rows the segment holds.
+
     Attributes:
         wake_below: holds one number. The parent asks to be woken once fewer steps than that are in flight.
-        commands, sleepers: places in `memory` that hold one byte per worker.
+        sleepers: the place in `memory` that holds one byte per worker.
     """
 
-    def __init__(self, segment: int, wake_fd: int, workers: int) -> None:
-        self.memory = mmap.mmap(segment, size(workers))
+    def __init__(self, segment_fd: int, wake_fd: int, workers: int, envs: range) -> None:
+        self.memory = mmap.mmap(segment_fd, segment.table_offset(workers, envs))
         self.wake_below = memoryview(self.memory)[:4].cast("i")
-        self.commands = slice(aligned(1), aligned(1) + workers)
-        self.sleepers = slice(aligned(1) + aligned(workers), aligned(1) + aligned(workers) + workers)
-        self._all_awake, self._wake_fd = bytes(workers), wake_fd
+        self.sleepers = slice(aligned(1), aligned(1) + workers)
+        self._first_order = segment.orders_offset(workers, envs)
+        self._all_orders = self._orders_of(envs)
+        self._order_array = np.frombuffer(self.memory, np.uint8, envs.stop, self._first_order)
+        self._step_all = {mode: bytes([mode + 1]) * len(envs) for mode in MODES}
+        self._all_awake, self._wake_fd, self._turn = bytes(workers), wake_fd, 0
 
-    def start_step(self, mode: int, workers: Sequence[int] | None = None) -> None:
-        """Have `workers`, or all, step all their envs. They must have finished all earlier commands."""
-        memory, commands = self.memory, self.commands
-        if workers is None:
-            memory[commands] = memory[commands].translate(_NEXT[mode])
+    def start_step(self, rows: Rows, mode: int) -> None:
+        """Have envs step. Their workers must have finished all earlier requests."""
+        memory = self.memory
+        if rows is None:
+            memory[self._all_orders] = self._step_all[mode]
         else:
-            for worker in workers:
-                memory[commands.start + worker] = _NEXT[mode][memory[commands.start + worker]]
+            self._turn = self._turn % (_TURNS - 1) + 1
+            self._order_array[rows] = self._turn * 8 + mode + 1
         fence()
         if memory[self.sleepers] != self._all_awake:
             os.eventfd_write(self._wake_fd, 1)
 
+    def cancel(self, envs: range) -> None:
+        """Take back the orders that no worker has read yet."""
+        self.memory[self._orders_of(envs)] = bytes(len(envs))
+
+    def order_reader(
+        self, envs: range, is_batch: bool
+    ) -> tuple[Callable[[], bool], Callable[[], Order | None]]:
+        """Return a worker's two functions: whether its envs have an order, and one that takes the oldest."""
+        memory, own, none, latest = self.memory, self._orders_of(envs), bytes(len(envs)), 0
+        whole = {bytes([mode + 1]) * len(envs): (mode, None) for mode in MODES if envs}
+
+        def take() -> Order | None:
+            nonlocal latest
+            if order := whole.get(orders := memory[own]):
+                memory[own] = none
+                return order
+            if orders == none:
+                return None
+            code = min(set(orders.replace(b"\0", b"")), key=lambda code: (code // 8 - latest - 1) % _TURNS)
+            first, end, count = orders.find(code), orders.rfind(code) + 1, orders.count(code)
+            if count < len(envs) and (is_batch or code < 8):
+                return None  # The parent is still writing these orders.
+            latest, mode = code // 8, code % 8 - 1
+            if count == end - first:
+                memory[own.start + first : own.start + end] = none[:count]
+                return mode, None if count == len(envs) else envs[first:end]
+            listed = [env for env, each in zip(envs, orders, strict=True) if each == code]
+            for env in listed:
+                memory[self._first_order + env] = 0
+            return mode, listed
+
+        return lambda: memory[own] != none, take
+
     def close(self) -> None:
         """Let go of the segment."""
         self.wake_below.release()
+        del self._order_array
         self.memory.close()
+
+    def _orders_of(self, envs: range) -> slice:
+        return slice(self._first_order + envs.start, self._first_order + envs.stop)

@@ -16,12 +16,13 @@ from collections.abc import Iterable, Iterator, Sequence
 
 from envpool_svc.protocol.messages import Stepped
 
-# The kinds of packet. The first four are the ways to step, and a worker answers them with STEPPED. It
+# The kinds of packet. The first five are the ways to step, and a worker answers them with STEPPED. It
 # answers a request, which is a MESSAGE, with DONE. WAKE only ends the parent's sleep.
-AUTORESET, NO_AUTORESET, DEFERRED_AUTORESET, STEP_PAST_END, STEPPED, MESSAGE, DONE, WAKE = range(8)
+AUTORESET, NO_AUTORESET, DEFERRED_AUTORESET, STEP_PAST_END, ROLLOUT, STEPPED, MESSAGE, DONE, WAKE = range(9)
 
-# From DEFERRED_AUTORESET on, a finished env may be sent a step. With STEP_PAST_END that reaches the env.
-MODES = (AUTORESET, NO_AUTORESET, DEFERRED_AUTORESET, STEP_PAST_END)
+# With DEFERRED_AUTORESET and STEP_PAST_END, a finished env may be sent a step, which only the latter passes
+# on to the env. ROLLOUT is AUTORESET for the `Collect` in the worker's settings.
+MODES = (AUTORESET, NO_AUTORESET, DEFERRED_AUTORESET, STEP_PAST_END, ROLLOUT)
 
 READ_SIZE = 16 * mmap.PAGESIZE  # A pipe's capacity: one read takes all, and so ends on a whole packet.
 

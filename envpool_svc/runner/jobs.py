@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 import copy
+import functools
+from collections.abc import Sequence
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
-from envpool_svc.protocol import Field, Key, Layout, Rows, Scores, Table
-from envpool_svc.specs import Spec
+from envpool_svc.common import unpickle
+from envpool_svc.protocol import Key, Layout, Rows, Scores, Table, aligned
+from envpool_svc.runner.random_actions import Streams, random_actions
 
 
 class Agent(Protocol):
@@ -28,17 +31,26 @@ class Agent(Protocol):
 
 
 class Job(NamedTuple):
-    """One rollout, for all workers. Arrays have a row for every env of the pool."""
+    """A rollout that all workers run by themselves. Arrays have a row for every env of the pool."""
 
-    steps: int
+    shares: Sequence[range]
     agent: Agent
     objects: dict[Key, np.ndarray]  # The current values outside the segment, which only the parent holds.
-    scores: Scores | None  # In an evaluation, each env stops once it has run its episodes.
+    scores: (
+        Scores | None
+    )  # An evaluation records only these, and each env stops once it has run its episodes.
 
 
-def recorded_fields(layout: Layout, scores: Scores | None) -> list[Field]:
-    """Return the columns of a job's table. An evaluation records none."""
-    return [] if scores else layout.roots + layout.outcomes
+def rollout_size(layout: Layout, steps: int) -> int:
+    """Return the bytes of the memory that `map_rollout` needs."""
+    return aligned(8 * layout.num_envs) + Table.size(layout.roots + layout.outcomes, (layout.num_envs, steps))
+
+
+def map_rollout(layout: Layout, steps: int, memory: Any) -> tuple[Table, np.ndarray]:
+    """Return a rollout's table `[N, T]`, and the place in it of the step that each env was sent last."""
+    places = np.ndarray(layout.num_envs, np.int64, memory)
+    fields, shape = layout.roots + layout.outcomes, (layout.num_envs, steps)
+    return Table.allocate(fields, shape, memory, aligned(places.nbytes)), places
 
 
 class Result(NamedTuple):
@@ -51,54 +63,42 @@ class Result(NamedTuple):
 
 
 class RandomAgent:
-    """Plays actions `[N, T]` that the parent has drawn from the envs' own streams. It needs no torch."""
+    """Draws random actions as the parent would, from the envs' own streams. It needs no torch.
 
-    def __init__(self, actions: dict[Key, np.ndarray]) -> None:
-        self._actions = actions
+    Args:
+        descriptions: by each worker's first env, the pickled description of each of its envs, or its batch.
+        streams: by the same, the result of `RandomActions.export`. `save` returns what has become of it.
+    """
+
+    def __init__(self, descriptions: dict[int, bytes], streams: dict[int, Streams]) -> None:
+        self._descriptions, self._streams = descriptions, streams
 
     def start(self, layout: Layout, table: Table, rollout: Table, envs: range, steps: int) -> None:
-        self._plays = [(table[key], drawn[envs.start : envs.stop]) for key, drawn in self._actions.items()]
-        roots = [field.key for field in layout.roots if field.key in rollout]
-        self._copies = [(rollout[key], table[key]) for key in roots]
+        own = _load_descriptions(self._descriptions[envs.start])
+        self._rows, self._all_rows = range(len(envs)), np.arange(len(envs))
+        self._random = random_actions(layout, table, own * (len(envs) // len(own)), [self._rows])
+        self._random.adopt(self._rows, self._streams[envs.start])
+        self._actions = [table[field.key] for field in layout.actions]
+        self._copies = [(rollout[f.key], table[f.key]) for f in layout.roots if f.key in rollout]
+        self._replayed = 0
 
     def act(self, step: int, rows: Rows) -> None:
-        for column, drawn in self._plays:
-            column[...] = drawn[:, step]
+        drawn = self._random.draw(self._all_rows if rows is None else rows)
+        for column, actions in zip(self._actions, drawn):  # noqa: B905
+            is_objects = column.dtype.hasobject
+            column[... if rows is None else rows] = np.fromiter(actions, object) if is_objects else actions
         for target, source in self._copies:
             # An env may change an action that is an object.
             target[:, step] = copy.deepcopy(source) if source.dtype.hasobject else source
 
-    def save(self, step: int | None) -> Any:
-        pass
+    def save(self, step: int | None) -> Streams | None:
+        return self._random.export(self._rows) if step is None else None
 
-    def restore(self, step: int, saved: Any) -> None:
-        pass
+    def restore(self, step: int, saved: None) -> None:
+        # Drawing the lost worker's actions again costs less than saving the streams at every step would.
+        for _ in range(self._replayed, step + 1):
+            self._random.draw(self._all_rows)
+        self._replayed = step + 1
 
 
-class RandomBatchAgent(RandomAgent):
-    """Draws a batch's actions as it goes, so that the parent need not draw those of all batches first.
-
-    Args:
-        streams: by each batch's first env, the spec of each action key, and the generator, whose state
-            `save` returns.
-    """
-
-    def __init__(self, streams: dict[int, tuple[list[Spec], np.random.Generator]]) -> None:
-        super().__init__({})
-        self._streams = streams
-
-    def start(self, layout: Layout, table: Table, rollout: Table, envs: range, steps: int) -> None:
-        super().start(layout, table, rollout, envs, steps)
-        specs, self._generator = self._streams[envs.start]
-        self._draws = [(table[field.key], spec) for field, spec in zip(layout.actions, specs, strict=True)]
-
-    def act(self, step: int, rows: Rows) -> None:
-        for column, spec in self._draws:
-            column[...] = spec.rand((len(column),), rng=self._generator)
-        super().act(step, rows)
-
-    def save(self, step: int | None) -> Any:
-        return self._generator.bit_generator.state
-
-    def restore(self, step: int, saved: Any) -> None:
-        self._generator.bit_generator.state = saved
+_load_descriptions = functools.lru_cache(1)(unpickle)

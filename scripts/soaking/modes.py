@@ -9,7 +9,7 @@ from envpool_svc import WorkerDiedError
 from soaking.env import RAISE
 
 HANG_SECONDS = 60
-MODES = ("first_ready", "in_workers", "stream", "episodes", "checkpoint")
+MODES = ("first_ready", "groups", "in_workers", "stream", "episodes", "checkpoint")
 _MAX_ROLLOUT_STEPS = 40
 # This is longer than any true episode, so that a wrong one ends too.
 _MAX_EPISODE_STEPS = 100
@@ -19,7 +19,7 @@ class Modes:
     """Has a method for each of MODES. Each takes one short turn, and leaves no step in flight.
 
     Args:
-        policy: what the workers run, or None for random actions. Both sometimes give the action RAISE.
+        policy: what rollouts run, or None for random actions. Both sometimes give the action RAISE.
     """
 
     def __init__(self, pool, verifier, saboteur, seed, policy):
@@ -33,6 +33,11 @@ class Modes:
             batch = self._recv(self._chance.randint(1, self._pool.num_envs // 3))
         if self._verifier.in_flight:
             self._recv(len(self._verifier.in_flight))
+
+    def groups(self):
+        steps, groups = self._chance.randint(1, _MAX_ROLLOUT_STEPS), self._chance.randint(1, 3)
+        batch = self._exposed(self._pool.rollout, steps, self._policy, groups=groups)
+        self._verifier.rollout(batch, steps, self._policy)
 
     def in_workers(self):
         for _ in range(self._chance.randint(1, 4)):

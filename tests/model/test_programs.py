@@ -18,6 +18,7 @@ from tests.processes import eventually, is_gone
 
 SHARES = [range(2), range(2, 4), range(4, 5)]
 ALL = list(range(5))
+WAYS = [{}, {"min_get": 1}, {"min_get": 3}, {"groups": 2}, {"groups": 3}]
 
 
 class Model:
@@ -231,7 +232,7 @@ class Program:
         if self.in_workers and self.chance.random() < 0.7:
             batch = self.rollout_in_workers(steps, policy)
         else:
-            batch = self.pool.rollout(steps, policy, min_get=self.chance.choice([None, None, 1, 3]))
+            batch = self.pool.rollout(steps, policy, **self.chance.choice(WAYS))
         assert batch.batch_size == (len(ALL), steps)
         for model in self.models:
             for step in range(steps):
@@ -272,7 +273,7 @@ class Program:
                 self.pool.send({"env_index": torch.tensor(unfit[:1]), "action": torch.tensor([0])})
 
 
-@pytest.mark.parametrize("observation", ["array", "array without the fast codec", "dict"])
+@pytest.mark.parametrize("observation", ["array", "dict"])
 @pytest.mark.parametrize(
     ("workers", "signalling", "restarts"),
     [(0, "none", False)]
@@ -283,8 +284,6 @@ def test_every_row_of_a_random_program_has_its_one_right_value(
 ):
     if signalling == "portable":
         monkeypatch.setattr(signals, "IS_AVAILABLE", False)
-    if "without" in observation:
-        monkeypatch.setattr("envpool_svc.pool.tensors._fast_codec.IS_ENABLED", False)
     make = partial(ModelEnv, observation == "dict")
     with AsyncEnvPool(make, workers, num_envs=len(ALL), max_restarts=10**6 * restarts) as pool:
         seeds = range(int(os.environ.get("MODEL_PROGRAMS", 3)))

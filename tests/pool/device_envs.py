@@ -85,6 +85,7 @@ def collect(pool, before_each=lambda: None):
     pool.send(policy(td))
     batches += pool.recv(pool.num_envs)
     batches += [pool.rollout(5, policy), pool.rollout(5, policy, min_get=1), pool.observe([2, 0])]
+    batches.append(pool.rollout(5, policy, groups=2))
     batches.append(pool.step(policy(pool.observe([3, 1]))))
     return [*batches, pool.evaluate(policy, 5, seed=0)]
 

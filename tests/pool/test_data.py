@@ -5,7 +5,6 @@ from functools import partial
 import gymnasium
 import numpy as np
 import pytest
-import tensordict
 import torch
 from gymnasium import spaces
 from hypothesis import given, settings
@@ -13,7 +12,6 @@ from hypothesis import strategies as st
 from tensordict import TensorDict
 
 from envpool_svc import AsyncEnvPool, SpecError
-from envpool_svc.common import minor_version
 from envpool_svc.pool.tensors import _tensordicts
 from tests.toy_envs import CountingEnv, Echo, Hooked
 
@@ -299,7 +297,7 @@ def test_the_schema_lists_every_key_of_a_batch():
     space = spaces.Dict(image=spaces.Box(0, 255, (4, 4), np.uint8), text=spaces.Text(5))
     with AsyncEnvPool(lambda: Echo(space), 1, num_envs=2, info_keys=["x"], max_restarts=1) as pool:
         batch, dump = pool.rollout(1)[:, 0], pool.schema.to_dict()
-    assert set(dump["keys"]) == {"/".join(_tensordicts.path(key)) for key in _tensordicts.flatten(batch)[0]}
+    assert set(dump["keys"]) == {"/".join(_tensordicts.path(key)) for key in _tensordicts.flatten(batch)}
     assert dump["keys"]["action/image"] == {
         "direction": "in",
         "shape": [4, 4],
@@ -311,18 +309,16 @@ def test_the_schema_lists_every_key_of_a_batch():
     assert dump["keys"]["next/observation/text"]["transport"] == "side channel"
 
 
-def test_the_direct_tensordict_is_the_public_one():
-    if minor_version(tensordict.__version__) not in _tensordicts._VERIFIED:
-        assert _tensordicts.assemble is _tensordicts.assemble_publicly
-        return
-    assert _tensordicts.assemble is _tensordicts.assemble_directly
-    arguments = torch.Size([2]), torch.device("cpu")
-    leaf = torch.zeros(2)
-    direct, public = (
-        make({"a": leaf}, *arguments)
-        for make in (_tensordicts.assemble_directly, _tensordicts.assemble_publicly)
-    )
-    assert type(direct) is TensorDict and vars(direct) == vars(public)
+@pytest.mark.parametrize("is_direct", [True, False])
+def test_a_compiled_tensordict_is_the_public_one(is_direct, monkeypatch):
+    assert _tensordicts.IS_DIRECT, "this tensordict has other private attributes, so every step is slower"
+    monkeypatch.setattr(_tensordicts, "IS_DIRECT", is_direct)
+    size, device, leaf, keys = torch.Size([2]), torch.device("cpu"), torch.zeros(2), ("a", ("b", "c"))
+    made = _tensordicts.builder.__wrapped__(keys)([leaf, leaf], size, device)
+    public = TensorDict({"a": leaf, "b": {"c": leaf}}, size, device=device)
+    assert repr(made) == repr(public) and same(made, public) and made.names == public.names
+    assert _tensordicts.reader(keys)(public) == dict.fromkeys(keys, leaf)
+    assert _tensordicts.reader(keys[:1])(public) is None
 
 
 @settings(max_examples=25)

@@ -9,9 +9,10 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from envpool_svc import AsyncEnvPool
 from envpool_svc.engine.inputs import as_numpy
-from envpool_svc.pool.tensors._device import Staging, resolve_device
-from envpool_svc.pool.tensors._store import Held
-from tests.pool.device_envs import Frames, assert_same, collect, send_in_and_out_of_inference_mode
+from envpool_svc.pool.tensors import _device
+from envpool_svc.pool.tensors._device import Link, resolve_device
+from envpool_svc.pool.tensors._store import RowStore
+from tests.pool.device_envs import Frames, Scenes, assert_same, collect, send_in_and_out_of_inference_mode
 from tests.processes import pool_processes
 from tests.toy_envs import CountingEnv
 
@@ -51,21 +52,21 @@ def test_sync_timing_works_without_starting_cuda():
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
-def test_staging_keeps_every_dtype_and_shape(dtype):
+def test_an_upload_keeps_every_dtype_and_shape(dtype):
     shapes = [(3,), (0,), (2, 0, 4), (), (5, 3)]
     sources = [np.arange(np.prod(shape, dtype=int)).astype(dtype).reshape(shape) for shape in shapes]
     # The odd bytes in front would misalign the rest, and the last array is not contiguous.
     sources = [np.ones(3, np.uint8), *sources, sources[-1].T]
-    for source, tensor in zip(sources, Staging(CPU)(sources), strict=True):
+    for source, tensor in zip(sources, Link(CPU).upload(sources), strict=True):
         np.testing.assert_array_equal(tensor.numpy(), source, strict=True)
-    assert Staging(CPU)([sources[2]])[0].shape == (0,)
+    assert Link(CPU).upload([sources[2]])[0].shape == (0,)
 
 
 @given(
     st.lists(arrays.arrays(st.sampled_from(DTYPES), arrays.array_shapes(min_dims=0, min_side=0)), max_size=6)
 )
-def test_staging_keeps_the_bytes_of_any_mix(sources):
-    results = [tensor.numpy() for tensor in Staging(CPU)(sources)]
+def test_an_upload_keeps_the_bytes_of_any_mix(sources):
+    results = [tensor.numpy() for tensor in Link(CPU).upload(sources)]
     assert [(a.dtype, a.shape, a.tobytes()) for a in results] == [
         (a.dtype, a.shape, a.tobytes()) for a in sources
     ]
@@ -73,8 +74,8 @@ def test_staging_keeps_the_bytes_of_any_mix(sources):
 
 def test_object_arrays_stay_as_they_are():
     words = np.array(["a", None], object)
-    assert Staging(CPU)([words])[0] is words
-    first, second = Staging(CPU, [words])([words, np.arange(2)])
+    assert Link(CPU).upload([words])[0] is words
+    first, second = Link(CPU, [words]).upload([words, np.arange(2)])
     assert first is words
     assert second.tolist() == [0, 1]
 
@@ -82,18 +83,18 @@ def test_object_arrays_stay_as_they_are():
 @pytest.mark.parametrize("length", [4, 1 << 20])
 def test_each_result_has_its_own_storage(length):
     column = np.ones(length, np.uint8)
-    staging = Staging(CPU, [column])
-    first, second, other = staging([column, column, np.arange(3)])
+    link = Link(CPU, [column])
+    first, second, other = link.upload([column, column, np.arange(3)])
     column[:] = 2
-    (later,) = staging([column])
+    (later,) = link.upload([column])
     first.zero_()
     assert (int(second.sum()), int(later.sum()), other.tolist()) == (length, 2 * length, [0, 1, 2])
     assert [tensor.untyped_storage().nbytes() for tensor in (first, second, other)] == [length, length, 24]
 
 
-def test_staging_ignores_the_default_device():
+def test_an_upload_ignores_the_default_device():
     with torch.device("meta"):
-        assert Staging(CPU)([np.arange(2)])[0].tolist() == [0, 1]
+        assert Link(CPU).upload([np.arange(2)])[0].tolist() == [0, 1]
 
 
 def test_actions_become_arrays_whatever_made_them():
@@ -114,11 +115,11 @@ def labelled_envs():
     return lambda env_index: Labelled(2 + env_index)
 
 
-@pytest.mark.parametrize("make_env", [Frames, labelled_envs()])
+@pytest.mark.parametrize("make_env", [Frames, Scenes, labelled_envs()])
 def test_a_pool_that_stages_its_batches_returns_the_same_data(make_env, monkeypatch):
     with AsyncEnvPool(make_env, 0, num_envs=4) as plain, AsyncEnvPool(make_env, 2, num_envs=4) as staged:
         expected = collect(plain)
-        monkeypatch.setattr("envpool_svc.pool.tensors._outputs._needs_transfer", lambda device: True)
+        monkeypatch.setattr("envpool_svc.pool.tensors._device.is_accelerator", lambda device: True)
         assert_same(collect(staged), expected)
         assert staged.stats().phases["transfer"].count > 0
         assert plain.stats().phases["transfer"].count == 0
@@ -130,7 +131,7 @@ def test_sends_work_in_and_out_of_inference_mode(dtype):
         send_in_and_out_of_inference_mode(pool, dtype)
 
 
-def test_a_result_is_fit_for_training_even_if_it_was_sent_in_inference_mode(either_codec):
+def test_a_result_is_fit_for_training_even_if_it_was_sent_in_inference_mode():
     with AsyncEnvPool(CountingEnv, 0, num_envs=2) as pool:
         td = pool.rand_action(pool.reset())
         with torch.inference_mode():
@@ -157,12 +158,13 @@ def test_rows_are_stored_on_a_device_with_one_index_that_is_already_there():
                 assert all(tensor.is_meta for tensor in [*args[1], *args[2:3]])
             return operation(*args, **(kwargs or {}))
 
-    seen, held, rows = [], Held(4), np.array([2, 0])
+    seen, held, rows = [], RowStore(4), np.array([2, 0])
     leaves = {key: torch.zeros(2, 3, device="meta") for key in "abcde"}
     with Watch():
+        _device._uploaded_index.cache_clear()
         held.put(rows, leaves)
         assert held.get(rows).keys() == leaves.keys()
-        assert [seen.count(name) for name in ("_to_copy", "index_put_", "index")] == [2, 5, 5]
+        assert [seen.count(name) for name in ("copy_", "index_put_", "index")] == [2, 5, 5]
         held.drop(rows)
 
 
@@ -170,22 +172,120 @@ def test_memory_is_pinned_one_buffer_at_a_time():
     segment = bytearray(3 << 20)
     first, last = (np.ndarray(1 << 20, np.uint8, segment, offset) for offset in (0, 2 << 20))
     index = np.arange(32_768)
-    spans = Staging(CPU, [first, index, last])._spans
+    spans = Link(CPU, [first, index, last]).spans
     assert spans == [(first.ctypes.data, len(segment)), (index.ctypes.data, index.nbytes)]
 
 
 @pytest.mark.parametrize("num_workers", [0, 1])
 def test_a_pool_pins_no_more_than_its_segment(num_workers, monkeypatch):
     def watched(*arguments):
-        spans.extend((staging := Staging(*arguments))._spans)
-        return staging
+        spans.extend((link := Link(*arguments)).spans)
+        return link
 
     # Every column counts as large, as the indices and counters do in a pool of 32,768 envs.
-    monkeypatch.setattr("envpool_svc.pool.tensors._device._OWN_TRANSFER_BYTES", 1)
-    monkeypatch.setattr("envpool_svc.pool.tensors._outputs._needs_transfer", lambda device: True)
-    monkeypatch.setattr("envpool_svc.pool.tensors._outputs.Staging", watched)
+    monkeypatch.setattr("envpool_svc.pool.tensors._device._PINNED_COLUMN_BYTES", 1)
+    monkeypatch.setattr("envpool_svc.pool.tensors._device.is_accelerator", lambda device: True)
+    monkeypatch.setattr("envpool_svc.pool.tensors._outputs.Link", watched)
     spans = []
     with AsyncEnvPool(CountingEnv, num_workers, num_envs=4) as pool:
         pool.reset()
         ((_, length),) = spans
         assert length <= pool.schema.to_dict()["segment_bytes"]
+
+
+class Traffic:
+    """Makes the CPU count as a device, and counts what would cross to and from it."""
+
+    def __init__(self, monkeypatch):
+        self.clear()
+        self._is_downloading, transfer, download = False, _device._transfer, Link.download
+
+        def counted(target, source):
+            (self.down if self._is_downloading else self.up).append(source.numel() * source.element_size())
+            transfer(target, source)
+
+        def downloading(*arguments):
+            self._is_downloading = True
+            found = download(*arguments)
+            self._is_downloading = False
+            return found
+
+        monkeypatch.setattr(_device, "is_accelerator", lambda device: True)
+        monkeypatch.setattr(_device, "_transfer", counted)
+        monkeypatch.setattr(_device, "_wait", lambda stream: self.waits.append(stream))
+        monkeypatch.setattr(Link, "download", downloading)
+
+    def clear(self):
+        self.up, self.down, self.waits = [], [], []
+
+
+FRAME = 210 * 160 * 3
+
+
+def bare_policy(td):
+    return (td["step_count"][:, 0] + td["env_index"]) % 3
+
+
+def whole_policy(td):
+    td["observation"].floor_divide_(2)
+    td["next", "memory"] = td.get("memory", torch.zeros(len(td))) + 1
+    return td.update({"action": bare_policy(td).int(), "value": td["observation"].flatten(1)[:, 0].float()})
+
+
+@pytest.mark.parametrize("policy", [bare_policy, whole_policy])
+@pytest.mark.parametrize("groups", [1, 2])
+def test_a_rollout_sends_each_observation_once_and_waits_only_for_actions(groups, policy, monkeypatch):
+    envs, steps = 8, 6
+    with AsyncEnvPool(Frames, 0, num_envs=envs) as pool:
+        expected = [pool.rollout(steps, policy) for _ in range(2)]
+    traffic = Traffic(monkeypatch)
+    with AsyncEnvPool(Frames, 2, num_envs=envs) as pool:
+        found = [pool.rollout(steps, policy, groups=groups)]
+        traffic.clear()
+        found.append(pool.rollout(steps, policy, groups=groups))
+    assert_same(found, expected)
+    turns, ends = steps * groups, int(found[1]["next", "done"].sum())
+    assert 0 < sum(traffic.up) - FRAME * (envs * (steps + 1) + ends) < FRAME
+    # A turn sends its small keys together, and the frames of each run of envs. The end does the same.
+    assert len(traffic.up) == turns * (1 + groups) + 2
+    assert len(traffic.down) == turns and sum(traffic.down) <= 12 * envs * steps
+    assert len(traffic.waits) == turns + 1
+
+
+def test_a_step_sends_each_observation_once_and_no_action(monkeypatch):
+    traffic = Traffic(monkeypatch)
+    with AsyncEnvPool(Frames, 0, num_envs=4) as pool:
+        td = pool.step_and_maybe_reset(pool.reset().set("action", torch.zeros(4, dtype=torch.int64)))[1]
+        for ends in (0, 2, 1):
+            traffic.clear()
+            transition, td = pool.step_and_maybe_reset(td.set("action", bare_policy(td)))
+            assert transition["next", "done"].sum() == ends
+            assert 0 < sum(traffic.up) - FRAME * (4 + ends) < 1000
+            assert (len(traffic.up), traffic.down, len(traffic.waits)) == (2, [4 * 16], 2)
+
+
+@pytest.mark.parametrize("options", [{"groups": 2}, {"min_get": 1}, {}])
+def test_a_device_rollout_follows_a_policy_that_reorders_its_rows_or_acts_at_random(options, monkeypatch):
+    def backwards(td):
+        return td.select("env_index").set("action", bare_policy(td))[torch.arange(len(td)).flip(0)]
+
+    def play(**options):
+        with AsyncEnvPool(Scenes, 0, num_envs=5) as pool:
+            pool.reset(seed=0)
+            return [pool.rollout(6, backwards, **options), pool.rollout(6, **options)]
+
+    expected = play()
+    Traffic(monkeypatch)
+    assert_same(play(**options), expected)
+
+
+def test_actions_of_any_dtypes_and_strides_come_back_together():
+    values = {
+        "a": torch.arange(3).bool(),
+        "b": torch.arange(6.0).view(2, 3).t().requires_grad_(),
+        "c": torch.arange(4).bfloat16()[::2],
+        "d": torch.arange(4)[::2][:1],
+        "e": torch.empty(0, 2),
+    }
+    found = Link(CPU).download(values | {"other": None}, [*values, "absent"])
+    assert found.keys() == values.keys() and all(torch.equal(found[key], values[key]) for key in values)

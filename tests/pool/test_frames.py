@@ -1,4 +1,4 @@
-"""Large observations, which the workers copy into a step's result, are the caller's own like any other."""
+"""Large observations, whose memory is used again, are the caller's own like any other."""
 
 import gc
 import io
@@ -23,12 +23,6 @@ def pixels(frames):
     flat = frames.flatten(1)
     assert torch.equal(flat.amin(1), flat.amax(1))
     return flat[:, 0].tolist()
-
-
-def is_handed_over(tensor):
-    with open("/proc/self/maps") as maps:
-        spans = [line.split()[0].split("-") for line in maps if "envpool-svc" in line]
-    return any(int(start, 16) <= tensor.data_ptr() < int(end, 16) for start, end in spans)
 
 
 @pytest.mark.parametrize("is_nested", [False, True])
@@ -60,11 +54,7 @@ def test_any_mix_of_calls_and_of_kept_results_gives_what_a_pool_without_workers_
 
     make = partial(Camera, is_nested=is_nested)
     with AsyncEnvPool(make, 2, num_envs=4) as pool, AsyncEnvPool(make, 0, num_envs=4) as serial:
-        key, handed = ("observation", "left") if is_nested else "observation", []
-        for ours, expected in zip(play(pool), play(serial), strict=True):
-            same(ours, expected)
-            handed.append(is_handed_over(ours[key]))
-    assert any(handed) and not all(handed)
+        assert all(same(*pair) for pair in zip(play(pool), play(serial), strict=True))
 
 
 @pytest.mark.usefixtures("prompt_freeing")
@@ -74,12 +64,11 @@ def test_memory_and_descriptors_are_bounded_and_results_outlive_the_pool():
         first, td = pool.step_and_maybe_reset(acting(td))
         for _ in range(30):
             transition, td = pool.step_and_maybe_reset(acting(td))
-            assert is_handed_over(td["observation"]) and is_handed_over(transition["next", "observation"])
             addresses |= {td["observation"].data_ptr(), transition["next", "observation"].data_ptr()}
-        assert len(addresses) <= 4
+        assert len(addresses) <= 8
         descriptors = psutil.Process().num_fds()
         kept = [pool.step_and_maybe_reset(torch.ones(4, dtype=torch.int64)) for _ in range(20)]
-        assert psutil.Process().num_fds() <= descriptors + 3
+        assert psutil.Process().num_fds() == descriptors
     gc.collect()
     for step, (transition, td) in enumerate(kept, 31):
         assert pixels(transition["next", "observation"]) == [
@@ -99,7 +88,6 @@ def test_a_restart_gives_the_marked_rows(fault, num_workers, tmp_path):
         for _ in range(3):
             transition, td = pool.step_and_maybe_reset(acting(td))
             steps.append((pixels(transition["next", "observation"]), pixels(td["observation"])))
-        assert is_handed_over(td["observation"])
     is_lost = fault == "die" and num_workers == 2
     assert steps[1] == ([1 if is_lost else 2, 51, 102, 152], [0 if is_lost else 2, 50, 102, 152])
     assert steps[2] == ([1 if is_lost else 3, 51, 103, 153], [1 if is_lost else 0, 51, 103, 153])

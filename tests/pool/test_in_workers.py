@@ -23,7 +23,6 @@ from envpool_svc import (
     SpecError,
     WorkerTimeoutError,
 )
-from envpool_svc.pool.rollouts import _collection
 from tests.engine.faulty import Faulty, strike
 from tests.pool import policies
 from tests.pool.test_data import same
@@ -59,9 +58,7 @@ def pool(request, two_workers):
         pool = two_workers if request.param == "two workers" else in_process
         pool.reset(seed=0)
         yield pool
-    # The shared pool keeps its latest blocks, which would count as left behind by the test.
     two_workers.reset()
-    two_workers._engine._parts.pop(_collection._blocks, None)
 
 
 POLICIES = {

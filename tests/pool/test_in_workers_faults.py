@@ -17,7 +17,7 @@ import torch
 from gymnasium import spaces
 
 from envpool_svc import AsyncEnvPool, EnvError, EnvPoolError, SpecError
-from envpool_svc.pool.tensors._handover import ResultBlock
+from envpool_svc.pool.tensors._memory import SharedBuffer
 from tests.engine.test_lifetime import interrupt_at
 from tests.envs.foreign import Shifts
 from tests.pool.test_data import same
@@ -223,7 +223,7 @@ def test_a_block_that_ctrl_c_left_half_made_is_collected_in_silence(monkeypatch)
     complaints, made = [], []
     monkeypatch.setattr(sys, "unraisablehook", complaints.append)
     line = 0
-    while interrupt_at(line, lambda: made.append(ResultBlock(4096))):
+    while interrupt_at(line, lambda: made.append(SharedBuffer(4096))):
         line += 1
     assert line > 3
     assert [complaint.exc_value for complaint in complaints] == []

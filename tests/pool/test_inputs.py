@@ -11,8 +11,6 @@ from envpool_svc import AsyncEnvPool, SchemaKeyError, SpecError
 from envpool_svc.common import minor_version
 from tests.toy_envs import CountingEnv, Echo
 
-pytestmark = pytest.mark.usefixtures("either_codec")
-
 
 @pytest.fixture
 def pool():

@@ -9,8 +9,6 @@ from envpool_svc import AsyncEnvPool, EnvError, SpecError
 from tests.pool.test_data import same
 from tests.toy_envs import CountingEnv, Hooked
 
-pytestmark = pytest.mark.usefixtures("either_codec")
-
 
 def recurrent(td):
     memory = td.get("memory", torch.zeros(len(td)))

@@ -6,7 +6,7 @@ import torch
 from gymnasium import spaces
 
 from envpool_svc import AsyncEnvPool, SpecError
-from envpool_svc.pool.tensors import Inputs, _tensordicts
+from envpool_svc.pool.tensors import _inputs
 from tests.pool.test_data import same
 from tests.toy_envs import CountingEnv, Echo
 
@@ -28,22 +28,39 @@ EDITS = {
 }
 
 
-pytestmark = pytest.mark.usefixtures("either_codec")
-
-
 @pytest.fixture
-def pool(either_codec):
+def pool():
     with AsyncEnvPool(CountingEnv, 0, num_envs=3, env_kwargs={"episode_length": 2}) as pool:
         yield pool
 
 
-def test_the_common_calls_take_the_fast_codec_unless_it_is_off(pool, either_codec, monkeypatch):
-    td, reads, read = pool.reset(), [], Inputs.read
-    monkeypatch.setattr(Inputs, "read", lambda *arguments: reads.append(1) or read(*arguments))
-    pool.send(pool.step_and_maybe_reset(pool.rand_action(td))[1].set("action", td["action"]))
-    pool.recv(3)
-    is_verified = _tensordicts.assemble is _tensordicts.assemble_directly
-    assert len(reads) == (0 if either_codec == "fast" and is_verified else 2)
+def test_an_input_with_the_keys_of_the_last_is_read_by_compiled_code(monkeypatch):
+    space = spaces.Dict(a=spaces.Discrete(3), b=spaces.Dict(c=spaces.Box(-1, 1, (2,))))
+    with AsyncEnvPool(lambda: Echo(space), 0, num_envs=2) as pool:
+        _, td = pool.step_and_maybe_reset(pool.rand_action(pool.reset()))
+        monkeypatch.delattr(_inputs, "flatten")
+        transition, following = pool.step_and_maybe_reset(pool.rand_action(td))
+    assert same(transition["action"], following["observation"])
+
+
+def test_keys_may_hold_any_text():
+    key = "it's \\ a\n{key}\""
+    with AsyncEnvPool(lambda: Echo(spaces.Dict({key: spaces.Discrete(3)})), 0, extra_keys="carry") as pool:
+        td = pool.reset()
+        for _ in range(2):
+            transition, td = pool.step_and_maybe_reset(pool.rand_action(td).set(key, torch.ones(1)))
+    assert transition[key] == 1 and transition["action", key] == td["observation", key]
+
+
+@pytest.mark.parametrize("edit", EDITS)
+def test_a_rollouts_root_is_what_the_policy_made_of_its_input(pool, edit):
+    given = []
+
+    def policy(td):
+        EDITS[edit](td.set("action", torch.tensor([1, 2, 0])))
+        given.append(td.detach().clone())
+
+    assert same(pool.rollout(3, policy).exclude("next"), torch.stack(given, 1))
 
 
 @pytest.mark.parametrize("edit", EDITS)

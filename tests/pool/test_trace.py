@@ -59,7 +59,7 @@ def test_the_parent_and_each_worker_have_a_track(tmp_path, num_workers, names):
 
 
 def test_transfers_lie_inside_their_phase_and_batches_show_their_size(tmp_path, monkeypatch):
-    monkeypatch.setattr("envpool_svc.pool.tensors._outputs._needs_transfer", lambda device: True)
+    monkeypatch.setattr("envpool_svc.pool.tensors._device.is_accelerator", lambda device: True)
     with AsyncEnvPool(CountingEnv, 0, num_envs=3) as pool:
         td = pool.rand_action(pool.reset())
         with pool.trace(tmp_path / "trace.json"):
@@ -68,13 +68,12 @@ def test_transfers_lie_inside_their_phase_and_batches_show_their_size(tmp_path, 
     parent = tracks((tmp_path / "trace.json").read_text())["parent"]
     assert [event["name"] for event in parent] == [
         "dispatch",
-        "transfer",
         "caller",
         "waiting",
         "gathering",
         "transfer",
     ]
-    assert parent[4]["args"] == {"envs": 2}
+    assert parent[3]["args"] == {"envs": 2}
 
 
 def test_a_long_trace_keeps_its_end(tmp_path, monkeypatch):

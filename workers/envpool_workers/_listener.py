@@ -14,8 +14,8 @@ from time import perf_counter
 
 from envpool_svc.process.launch import Inherited
 from envpool_svc.protocol import Tickets, segment, wire
-from envpool_svc.protocol.messages import Close
-from envpool_svc.protocol.signals import MODE_MASK, Signals, fence
+from envpool_svc.protocol.messages import Build, Close
+from envpool_svc.protocol.signals import Order, Signals, fence
 from envpool_svc.runner.stepping import Runner
 from envpool_workers._process import Process
 from envpool_workers._scheduling import (
@@ -33,17 +33,18 @@ _LOOKS_PER_POLL = 8
 
 def listen(process: Process, slot: int, commands: int, runner: Runner) -> None:
     """Serve the signals and the descriptor `commands`, until told to close or until the pipe ends."""
-    inherited, warnings = process.inherited, process.warnings
-    signals = Signals(inherited.segment, inherited.wake_fd, inherited.slots)
-    tickets = Tickets(process.recipe.envs, inherited.segment, segment.tickets_offset(inherited.slots))
-    memory, command_at, wake_below = signals.memory, signals.commands.start + slot, signals.wake_below
+    inherited, warnings, held = process.inherited, process.warnings, process.recipe.envs
+    signals = Signals(inherited.segment, inherited.wake_fd, inherited.slots, held)
+    tickets = Tickets(held, inherited.segment, segment.tickets_offset(inherited.slots))
     poll, seconds = _poller(commands, inherited.wake_fd), process.patience
     wait = _patient_wait(signals, slot, inherited, poll, seconds) if seconds else None
     # A worker that never polls counts as asleep throughout, and epoll keeps each wake-up for it.
-    memory[signals.sleepers.start + slot] = not seconds
+    signals.memory[signals.sleepers.start + slot] = not seconds
     yield_on_waking(inherited.slots)
-    seen, was_signalled, lock, reader = memory[command_at], False, threading.Lock(), wire.Reader()
-    finish = None  # It is made once the worker knows its envs.
+    wake_below, lock, reader = signals.wake_below, threading.Lock(), wire.Reader()
+    # These are made again once the worker knows its envs.
+    (has_order, take_order), finish_all = signals.order_reader(range(0), False), None
+    order: Order | None = None
     unread: deque[tuple[int, int, bytes]] = deque()
     runner.has_request = lambda: bool(unread) or commands in dict(poll(0, 2))
 
@@ -53,31 +54,39 @@ def listen(process: Process, slot: int, commands: int, runner: Runner) -> None:
             os.write(inherited.replies, packet)
 
     while True:
-        data = b""
-        for fd, _ in wait(seen, was_signalled) if wait else poll(-1, 2):
-            if fd == commands and not (data := os.read(commands, wire.READ_SIZE)):
-                return
-        # Only an idle worker is signalled, so a signal comes before anything in the pipe.
-        if was_signalled := (command := memory[command_at]) != seen:
-            seen, process.has_spoken = command, False
-            stepped = runner.step(command & MODE_MASK)
+        if not unread:
+            # One wake-up may stand for several orders, unless the last step was of all of the worker's envs.
+            if (order is None or order[1] is not None) and has_order():
+                events = poll(0, 2)
+            else:
+                events = wait(has_order, order is not None) if wait else poll(-1, 2)
+            for fd, _ in events:
+                if fd == commands:
+                    if not (data := os.read(commands, wire.READ_SIZE)):
+                        return
+                    unread += reader.feed(data)
+        # The parent gives no order while a request is pending, so any order came before that request.
+        if (not unread or unread[0][1] == wire.MESSAGE) and (order := take_order()):
+            process.has_spoken = False
+            stepped = runner.step(*order)
             if warnings.pending:
                 warnings.flush()
             if process.has_spoken:
                 answer(stepped)
+                continue
+            if stepped is None and finish_all:
+                finish_all(perf_counter())
             else:
-                finish = finish or tickets.finisher(runner.envs)
-                finish(perf_counter())
-                with lock:  # This is `fence`, without a new lock each time: no Ctrl-C can leave it held.
-                    pass
-                if (limit := wake_below[0]) and (
-                    tickets.all_done() if limit == 1 else tickets.count_in_flight() < limit
-                ):
-                    os.write(inherited.replies, wire.signal(0, wire.WAKE))
-        if data:
-            unread += reader.feed(data)
-        while unread:
+                tickets.finish(stepped or (), perf_counter())
+            with lock:  # This is `fence`, without a new lock each time: no Ctrl-C can leave it held.
+                pass
+            if (limit := wake_below[0]) and (
+                tickets.all_done() if limit == 1 else tickets.count_in_flight() < limit
+            ):
+                os.write(inherited.replies, wire.signal(0, wire.WAKE))
+        elif unread:
             _, kind, payload = unread.popleft()
+            order = None
             if kind != wire.MESSAGE:
                 stepped = runner.step(kind, wire.envs_to_step(payload))
                 warnings.flush()
@@ -87,17 +96,20 @@ def listen(process: Process, slot: int, commands: int, runner: Runner) -> None:
             warnings.flush()
             if isinstance(request, Close):
                 return
+            if isinstance(request, Build):
+                has_order, take_order = signals.order_reader(runner.envs, process.recipe.batched)
+                finish_all = tickets.finisher(runner.envs)
             os.write(inherited.replies, wire.signal(process.sender, wire.DONE))
 
 
 def _patient_wait(
     signals: Signals, slot: int, inherited: Inherited, poll: Poll, patience: float
-) -> Callable[[int, bool], Events]:
-    """Return a wait for a command other than `seen`, or for the pipe, that polls before it sleeps."""
-    memory, command_at, asleep = signals.memory, signals.commands.start + slot, signals.sleepers.start + slot
+) -> Callable[[Callable[[], bool], bool], Events]:
+    """Return a wait for an order or for the pipe, which polls before it sleeps."""
+    memory, asleep = signals.memory, signals.sleepers.start + slot
     woke, waited, shortest_step, moved, steps = 0.0, 0.0, math.inf, 0.0, 0
 
-    def wait(seen: int, was_signalled: bool) -> Events:
+    def wait(has_order: Callable[[], bool], was_signalled: bool) -> Events:
         nonlocal woke, waited, shortest_step, moved, steps
         events: Events = []
         began, looks = perf_counter(), 0
@@ -109,15 +121,15 @@ def _patient_wait(
                 choose_cpu(slot, inherited.slots, inherited.caller, shortest_step)
                 shortest_step, moved, steps = math.inf, began, 0
         if waited < patience:
-            while memory[command_at] == seen and not events and perf_counter() - began < patience:
+            while not has_order() and not events and perf_counter() - began < patience:
                 os.sched_yield()
                 looks += 1
                 if not was_signalled or not looks % _LOOKS_PER_POLL:
                     events = poll(0, 2)
-        if not events and memory[command_at] == seen:
+        if not events and not has_order():
             memory[asleep] = 1
             fence()
-            if memory[command_at] == seen:
+            if not has_order():
                 events = poll(-1, 2)
             memory[asleep] = 0
         woke = perf_counter()

@@ -5,7 +5,7 @@ from __future__ import annotations
 import importlib
 import os
 
-from envpool_svc.protocol import Layout, Table, segment
+from envpool_svc.protocol import Layout, Table, blocks, segment
 from envpool_svc.protocol.messages import Close
 from envpool_svc.runner import generators
 from envpool_svc.runner.factories import Factories
@@ -19,6 +19,7 @@ def work(process: Process, slot: int, commands: int, factories: Factories | None
     """Serve the commands on the descriptor `commands`, until told to close or until it ends."""
     inherited, recipe = process.inherited, process.recipe
     os.set_inheritable(commands, False)
+    blocks.use_mailbox(inherited.mailbox)
 
     def map_table(layout: Layout, envs: range) -> Table:
         held = recipe.envs

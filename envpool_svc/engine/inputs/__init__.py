@@ -1,15 +1,12 @@
-"""Checks what callers pass, and draws random actions, in NumPy alone. Nothing here is public."""
+"""Checks what callers pass, in NumPy alone. Nothing here is public."""
 
 from envpool_svc.engine.inputs._actions import FEW, ActionCheck, as_numpy, bad_input, split_actions
 from envpool_svc.engine.inputs._arguments import options_list, packed, packed_options, seed_list, select
-from envpool_svc.engine.inputs._random import BatchActions, RandomActions
 from envpool_svc.engine.inputs._sizes import require_evaluation_fits, require_rollout_fits
 
 __all__ = [
     "FEW",
     "ActionCheck",
-    "BatchActions",
-    "RandomActions",
     "as_numpy",
     "bad_input",
     "options_list",

@@ -41,11 +41,10 @@ class Transport(abc.ABC):
         tickets: a transport finishes those of a step itself, or leaves that to whoever reads `Stepped`.
         pending: for each worker, its unfinished requests, oldest first. Whoever reads events removes them.
         close_deadline: the `monotonic` time at which `close` ends the workers, if a caller has set one.
-        statuses: each worker's, where they can be asked for `frames`.
     """
 
     is_remote = False  # Whether workers may be on other machines, where this one's memory is out of reach.
-    statuses: Sequence[memoryview[float]] = ()
+    can_record = False  # Whether the workers can record the parent's steps in a rollout's block.
 
     def __init__(self, shares: Sequence[range], tickets: Tickets) -> None:
         self.shares, self.tickets = shares, tickets

@@ -471,7 +471,7 @@ class TorchRLBatches:
         for key in leaves.keys() & self._names if self._names else ():
             leaves[self._names[key]] = leaves.pop(key)
         outputs = self._engine.part(pool_outputs)
-        return outputs.batch(leaves, outputs.size(rows), outputs.is_flat)
+        return outputs.batch(leaves, outputs.size(rows))
 
     def _own(self, role: str, root: Key, fields: list[Field]) -> dict[Key, list[Spec]]:
         trees = [getattr(description, role) for description in self._engine.descriptions]

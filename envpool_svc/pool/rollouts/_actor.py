@@ -1,4 +1,4 @@
-"""Asks a policy for actions, for rollouts and evaluation."""
+"""Asks a policy for actions, in the parent or in a worker."""
 
 from __future__ import annotations
 
@@ -7,12 +7,30 @@ from typing import Any
 
 import numpy as np
 from tensordict import TensorDict
+from torch import from_numpy
 
-from envpool_svc.engine.inputs import RandomActions, bad_input
-from envpool_svc.pool.tensors import LARGE_BYTES, Blanks, Held, Input, Inputs, Leaves, Outputs, flat_key
+from envpool_svc.engine.inputs import bad_input
+from envpool_svc.pool.tensors import (
+    Backing,
+    Input,
+    Inputs,
+    LeafStore,
+    Leaves,
+    Outputs,
+    RowStore,
+    arrays_behind,
+    backings,
+    builder,
+    flat_key,
+)
 from envpool_svc.protocol import Rows
+from envpool_svc.runner.random_actions import RandomActions
 
 Policy = Callable[[TensorDict], Any]
+"""Takes an input batch. Returns it with `action` set, or bare actions, or None after setting it in place."""
+
+_Blank = tuple[list[np.ndarray], list[Any], list[Backing]]
+"""The arrays of an input batch that has yet to be filled, their tensors, and the two together."""
 
 
 class Actor:
@@ -21,7 +39,10 @@ class Actor:
     Args:
         carried: holds those values, and may come from an earlier Actor.
         ahead: how many small input batches get their tensors at once. Envs' steps drive torch's code out of
-            the CPU's caches, so making and freeing tensors in bulk costs a fraction.
+            the CPU's caches, so making tensors in bulk costs a fraction.
+
+    Attributes:
+        uploaded: on a device, the latest input as it arrived there, whatever the policy has done to it.
     """
 
     def __init__(
@@ -30,78 +51,98 @@ class Actor:
         outputs: Outputs,
         random: RandomActions | None,
         policy: Policy | None,
-        carried: Held,
+        carried: RowStore,
         ahead: int = 1,
     ) -> None:
         self._inputs, self._outputs, self._random = inputs, outputs, random
         self._policy, self._carried = policy, carried
-        self._lent: Blanks | None = None  # The tensors that the policy was last given.
-        is_small = sum(column.nbytes for column in outputs.columns.values()) < LARGE_BYTES
-        self._stock: list[Blanks] = []
-        self._stock_size, self._unused = ahead if is_small else 1, 0
-        self._is_on_cpu = outputs.device.type == "cpu"
+        self._columns, self._keys = list(outputs.columns.values()), outputs.input_keys
+        self._build = None if outputs.groups else builder(tuple(self._keys))
         self._all_rows = np.arange(len(outputs.columns["env_index"]))
+        self._ahead = ahead if outputs.is_small else 1
+        self._stocks: dict[int, list[_Blank]] = {}  # By their number of rows.
+        self._handed_out: list[Backing] = []
+        self.uploaded: Leaves = {}
 
     def ask(self, rows: Rows) -> Input:
         """Return the checked input for `rows`. Its rows may be in another order."""
-        index, carried = self._all_rows if rows is None else rows, self._carried
+        index, carried, outputs = self._all_rows if rows is None else rows, self._carried, self._outputs
+        if outputs.link:
+            self.uploaded = dict(
+                zip(self._keys, outputs.link.upload_input(outputs.inputs(rows)), strict=True)
+            )
         if self._policy is None:
             assert self._random is not None
             if carried.keys:
                 carried.forget()
             return self._inputs.of_actions(rows, self._random.draw(index))
-        outputs, extra = self._outputs, carried.get(index) if carried.keys else None
-        if rows is None and outputs.has_blanks:
-            if not self._unused:
-                self._restock()
-            self._unused -= 1
-            self._lent = blanks = self._stock[self._unused]
-            blanks.fill()
-            leaves = blanks.leaves | extra if extra else blanks.leaves
-            batch = outputs.batch(leaves, outputs.size(None), outputs.is_flat and not extra)
+        if outputs.is_plain:
+            arrays, values, self._handed_out = (
+                self._stocks.get(len(index)) or self._restock(len(index), 1)
+            ).pop()
+            for array, column in zip(arrays, self._columns):  # noqa: B905
+                if rows is None:
+                    array[...] = column
+                else:
+                    column.take(rows, 0, array, "clip")
+        elif outputs.link:
+            values = list(map(outputs.copier.own, self.uploaded.values()))
         else:
-            self._lent, batch = None, outputs.input_batch(rows, extra)
+            values = list(outputs.tensors(outputs.inputs(rows)))
+        if self._build and outputs.is_plain and not carried.keys:
+            batch = self._build(values, outputs.size(rows), outputs.device)
+        else:
+            batch = outputs.batch(
+                dict(zip(self._keys, values, strict=True)) | carried.get(index), outputs.size(rows)
+            )
         answer = self._policy(batch)
-        request = self._inputs.read(batch if answer is None else answer, True, rows)
-        if request.rows is not rows:
-            answered = self._all_rows if request.rows is None else request.rows
-            if not np.array_equal(np.sort(answered), np.sort(index)):
-                raise bad_input("env_index", "the envs that the policy was given", "other envs")
-            index = answered
-        if request.sorting.carried or carried.keys:
-            carried.put(index, {flat_key(key[1:]): request.leaves[key] for key in request.sorting.carried})
-        return request
+        work = self._inputs.read(batch if answer is None else answer, True, rows)
+        if work.rows is not rows:
+            index = self._follow_order(index, self._all_rows if work.rows is None else work.rows)
+        if work.keys.carried or carried.keys:
+            carried.put(index, {flat_key(key[1:]): work.leaves[key] for key in work.keys.carried})
+        return work
 
-    def prepare(self) -> None:
-        """Make the tensors of the next input batch of all envs, while the workers step."""
-        if self._lent and not self._unused:
-            self._restock()
+    def prepare(self, count: int) -> None:
+        """Make the tensors of the next input batch of `count` rows now, which is best while envs step."""
+        if self._policy and self._outputs.is_plain and not self._stocks.get(count):
+            self._restock(count, self._ahead)
 
-    def root(self, request: Input) -> tuple[Leaves, Leaves]:
+    def root(self, work: Input) -> tuple[Leaves, Leaves]:
         """Return the root of an input's transition, but for `env_index`, for a LeafStore to copy.
 
-        The first part must be copied before the envs step. The second is arrays that can wait until they do.
+        The first part may be refused, or is about to change, so it must be copied before the envs step. The
+        second part can wait until they do.
         """
-        outputs, rows, leaves, sorting = self._outputs, request.rows, request.leaves, request.sorting
-        later = self._lent.arrays_in(leaves) if self._lent else {}
-        now = (
-            {}
-            if len(later) > len(sorting.given)
-            else {key: leaves[key] for key in sorting.given if key not in later}
-        )
-        later.pop("env_index", None)
-        if sorting.missing:
-            columns = [
-                outputs.columns[key] if rows is None else outputs.columns[key][rows]
-                for key in sorting.missing
-            ]
-            now.update(
-                zip(sorting.missing, columns if self._is_on_cpu else outputs.tensors(columns), strict=True)
+        outputs, rows, leaves, keys = self._outputs, work.rows, work.leaves, work.keys
+        later: Leaves = arrays_behind(leaves, self._handed_out)
+        now = {} if len(later) == len(keys.given) else {k: leaves[k] for k in keys.given if k not in later}
+        if outputs.link:
+            later.update((key, self.uploaded[key]) for key in keys.missing)
+            later.update(zip(outputs.action_keys, outputs.device_actions(leaves, work.actions), strict=True))
+            return now, later
+        for key in keys.missing:
+            now[key] = (
+                outputs.columns[key] if rows is None else outputs.copier.copy(outputs.columns[key], rows)
             )
-        actions = request.actions if self._is_on_cpu else outputs.tensors(request.actions)
-        later.update(zip(outputs.action_keys, actions))  # noqa: B905
+        later.update(zip(outputs.action_keys, work.actions))  # noqa: B905
         return now, later
 
-    def _restock(self) -> None:
-        self._stock = [self._outputs.blank_inputs() for _ in range(self._stock_size)]
-        self._unused = self._stock_size
+    def _restock(self, count: int, batches: int) -> list[_Blank]:
+        stock = self._stocks[count] = []
+        for _ in range(batches):
+            arrays = self._outputs.empty_inputs(count)
+            tensors = list(map(from_numpy, arrays))
+            # The last key is `env_index`, which is not the policy's to change.
+            stock.append((arrays, tensors, backings(self._keys[:-1], tensors, arrays)))
+        return stock
+
+    def _follow_order(self, asked: np.ndarray, answered: np.ndarray) -> np.ndarray:
+        """Return `answered`, if those are the rows that were asked for."""
+        if not np.array_equal(np.sort(answered), np.sort(asked)):
+            raise bad_input("env_index", "the envs that the policy was given", "other envs")
+        if self.uploaded:
+            moved = LeafStore((len(self._all_rows),))
+            moved.write((asked,), self.uploaded)
+            self.uploaded = moved.read((answered,), self.uploaded)
+        return answered

@@ -14,10 +14,9 @@ from envpool_svc.errors import EnvPoolError
 from envpool_svc.pool.rollouts._actor import Actor, Policy
 from envpool_svc.pool.rollouts._modes import Modes
 from envpool_svc.pool.rollouts._shipping import ShippedPolicy, state_of
-from envpool_svc.pool.tensors import Held, Inputs, LeafStore, Leaves, Outputs, flat_key
+from envpool_svc.pool.tensors import Inputs, LeafStore, Leaves, Outputs, RowStore, flat_key
 from envpool_svc.protocol import Layout, Rows, Table
 
-_CPU = torch.device("cpu")
 _MAX_INPUTS_AHEAD = 32
 _CHANGED_BUFFERS = (
     "The policy changed the buffers of its {} in a worker, where that change is lost. Put the module in "
@@ -49,14 +48,14 @@ class PolicyAgent:
         except Exception as error:
             raise _failure("cannot be unpickled", error, envs) from error
         self._stateful = [(each, state_of(each)) for each in stateful]
-        self._outputs = outputs = Outputs(layout, table, envs, _CPU)
-        self._carried = Held(len(envs), sparse=True)
+        self._outputs = outputs = Outputs(layout, table, envs)
+        self._carried = RowStore(len(envs), sparse=True)
         if first := self._first_carried:
             self._carried.put(
                 self._all_rows, {key: own[envs.start : envs.stop] for key, own in first.items()}
             )
         schema, checks = _load_checks(self._checks)
-        inputs = Inputs(layout, schema, checks, envs, _CPU)
+        inputs = Inputs(layout, schema, checks, envs, None)
         guarded = _guarded(self._modes.wrap(policy), envs)
         self._actor = Actor(inputs, outputs, None, guarded, self._carried, min(steps, _MAX_INPUTS_AHEAD))
         self._actions = [table[field.key] for field in layout.actions]
@@ -67,6 +66,8 @@ class PolicyAgent:
         self._roots = LeafStore((len(envs), steps), self._homes)
 
     def act(self, step: int, rows: Rows) -> None:
+        if rows is None:
+            self._actor.prepare(len(self._all_rows))
         request = self._actor.ask(rows)
         index = slice(None) if request.rows is None else request.rows
         for column, actions in zip(self._actions, request.actions, strict=True):

@@ -18,7 +18,7 @@ from envpool_svc.engine.inputs import packed_options
 from envpool_svc.errors import EnvPoolError, PoolStateError
 from envpool_svc.pool.rollouts._actor import Actor
 from envpool_svc.pool.rollouts._unfinished import Unfinished
-from envpool_svc.pool.tensors import Held, pool_outputs
+from envpool_svc.pool.tensors import RowStore, pool_outputs
 from envpool_svc.protocol import DONE, RESTARTED, TRUNCATED
 from envpool_svc.protocol.messages import Reset
 
@@ -65,7 +65,7 @@ class EpisodeLoop:
         self,
         engine: Engine,
         actor: Actor,
-        carried: Held,
+        carried: RowStore,
         plays: Iterator[Play],
         min_get: int,
         max_steps: int | None,
@@ -196,8 +196,11 @@ class EpisodeLoop:
         envs = self._engine.listed(request.rows)
         rows = np.array(envs, np.intp)
         objects = self._engine.pack_objects(rows, request.actions)
-        for env, place in zip(envs, self._unfinished.put_inputs(request, rows), strict=True):
+        now, later = self._actor.root(request)
+        for env, place in zip(envs, self._unfinished.put_inputs(now | later, rows), strict=True):
             self._playing[env].steps.append(place)
+        if self._outputs.link:
+            self._outputs.link.settle()
         self._engine.step_lent(rows, request.actions, objects)
         self._in_flight.update(envs)
         self._ready = []

@@ -9,17 +9,17 @@ import torch
 from tensordict import TensorDict
 
 from envpool_svc.common import numbered
-from envpool_svc.engine import Codec, Engine, calls
+from envpool_svc.engine import Engine, calls
 from envpool_svc.errors import EnvPoolError
 from envpool_svc.pool.rollouts._actor import Actor
 from envpool_svc.pool.rollouts._collection import Collection
+from envpool_svc.pool.rollouts._rollout import PolicyLoop
 from envpool_svc.pool.rollouts._shipping import ShippedPolicy
-from envpool_svc.pool.tensors import Held, Input, Roots
+from envpool_svc.pool.tensors import Input, Leaves, RowStore
 from envpool_svc.protocol import METERS, REWARD, STEPS, RecordedScores, Rows, Scores
 from envpool_svc.runner import records
 
-# Random actions are drawn this far ahead for the workers. A policy needs no such pauses.
-_RANDOM_STEPS = 256
+_ENDLESS = 1 << 40
 # After this many episode ends in a row without a record, an env is taken not to keep any.
 _MAX_LIVES = 10
 _MAX_LIVES_WITH_RECORDER = 100
@@ -39,19 +39,36 @@ def start_evaluation(engine: Engine, episodes: int, seed: Any, recorded: bool) -
     return RecordedScores(episodes, max_lives, under_way, engine.layout.is_batched)
 
 
-def evaluate(engine: Engine, actor: Actor, scores: Scores) -> None:
-    """Fill `scores` with the first episodes of envs that have just been reset."""
-    codec = _NoResult(engine)
-    while len(rows := scores.stepping(engine.all_envs)):
-        engine.step(codec, actor.ask(engine.select(rows)))
-        scores.add(engine.table, engine.all_envs)
+class Evaluation(PolicyLoop):
+    """Fills `scores` with the first episodes of envs that have just been reset."""
+
+    def __init__(self, engine: Engine, actor: Actor, scores: Scores) -> None:
+        super().__init__(engine, actor)
+        self._scores = scores
+
+    def run(self) -> None:
+        while len(rows := self._scores.stepping(self._engine.all_envs)):
+            self.step(self._engine.select(rows))
+
+    def _keep_input(self, work: Input) -> Leaves:
+        # The root is kept only so that `recv` can return the healthy envs' steps if one env fails.
+        now, later = self._actor.root(work)
+        index = self._all_rows if work.rows is None else work.rows
+        root = {key: leaf.copy() if type(leaf) is np.ndarray else leaf for key, leaf in now.items()} | later
+        self._roots.unstored = lambda: (
+            index,
+            root | {"env_index": torch.tensor(index, device=self._outputs.device)},
+        )
+        return {}
+
+    def _keep_outcome(self, rows: Rows) -> None:
+        self._roots.unstored = None
+        self._scores.add(self._engine.table, self._engine.all_envs)
 
 
 def evaluate_in_workers(engine: Engine, policy: ShippedPolicy | None, scores: Scores) -> None:
-    """The same, with each worker running its own envs' episodes."""
-    while len(scores.active(engine.all_envs)):
-        carried = Held(engine.num_envs, sparse=True)
-        Collection(engine, policy, 1 << 40 if policy else _RANDOM_STEPS, carried, scores).finish()
+    """Fill `scores` as Evaluation does, with each worker running its own envs' episodes."""
+    Collection(engine, policy, _ENDLESS, RowStore(engine.num_envs, sparse=True), scores).finish()
 
 
 def evaluation_result(engine: Engine, scores: Scores) -> TensorDict:
@@ -71,19 +88,3 @@ def evaluation_result(engine: Engine, scores: Scores) -> TensorDict:
     result = {"episode_return": returns, "episode_length": scores.lengths, "env_index": scores.owners}
     entries = {key: torch.from_numpy(array) for key, array in result.items()}
     return TensorDict(entries, [len(returns)], device=engine.device)
-
-
-class _NoResult(Codec):
-    """Keeps each input only so that `recv` can return the healthy envs' steps if one env fails."""
-
-    def __init__(self, engine: Engine) -> None:
-        self._roots = engine.part(Roots)
-
-    def hold(self, request: Input, waits: bool) -> None:
-        self._roots.hold(request, waits)
-
-    def prepare(self, request: Input) -> None:
-        self._roots.copy()
-
-    def decode(self, rows: Rows) -> None:
-        self._roots.claim(rows)

@@ -1,7 +1,8 @@
-"""Collects a rectangular batch of transitions, each written straight to its place."""
+"""A rollout whose policy runs in the parent: for all envs at once, for groups, or for the first ready."""
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Sequence
 from typing import Any
 
@@ -9,92 +10,308 @@ import numpy as np
 import torch
 from tensordict import TensorDict
 
-from envpool_svc.engine import Codec, Engine
+from envpool_svc.engine import Engine
 from envpool_svc.pool.rollouts._actor import Actor
-from envpool_svc.pool.tensors import Input, LeafStore, Leaves, Roots, as_leaves, pool_outputs
-from envpool_svc.protocol import ENV_INDEX, Recorder, Rows, Table
+from envpool_svc.pool.tensors import (
+    Input,
+    LeafStore,
+    Leaves,
+    Recycler,
+    Roots,
+    SharedBuffer,
+    as_tensors,
+    flat_key,
+    own_objects,
+    pool_outputs,
+)
+from envpool_svc.protocol import AUTORESET, DONE, ROLLOUT, Address, Key, Recorder, Rows, Table, final
+from envpool_svc.protocol.messages import Collect
+from envpool_svc.runner.jobs import map_rollout, rollout_size
 
 # Envs that go to the policy together come back together. If all that are ready were taken at once, the
 # rollout would fall back into lockstep, and inference would overlap nothing.
 _MIN_BATCHES = 8
+_MAX_BUFFERS = 3  # A stream fills one while the caller holds the last batch, and briefly the one before.
+# A smaller column is copied, which takes little time. Keeping it then does not keep the whole rollout.
+_MIN_HANDED_BYTES, _MIN_HANDED_SHARE = 1 << 20, 1 / 16
+_serials = itertools.count(1)
 
 
-def rollout(engine: Engine, actor: Actor, steps: int, min_get: int | None) -> TensorDict:
-    """Return transitions `[N, steps]`. Every env must be ready to step."""
-    codec, roots, num_envs = _RolloutCodec(engine, actor, steps), engine.part(Roots), engine.num_envs
-    roots.store()
-    roots.unstored = codec.roots_in_flight
-    if min_get is None:
-        for _ in range(steps):
-            engine.step(codec, actor.ask(None))
-    else:
-        most, in_flight = max(min_get, num_envs // _MIN_BATCHES), num_envs
-        groups: Sequence[range] = [range(at, min(at + most, num_envs)) for at in range(0, num_envs, most)]
-        if engine.layout.is_batched:
-            groups, most = engine.shares, max(most, min_get + len(engine.shares[0]) - 1)
-        for group in groups:
-            engine.send(codec, actor.ask(engine.select(np.arange(group.start, group.stop))))
-        while in_flight:
-            finished, going_on = engine.recv(codec, min(min_get, in_flight), most)
-            in_flight -= finished
-            if len(going_on):
-                engine.send(codec, actor.ask(going_on))
-    roots.unstored = None
-    return codec.batch()
+class RolloutMemory:
+    """The shared memory of one rollout, which the workers fill, and which the caller then owns.
+
+    Attributes:
+        table, places: see `map_rollout`. They are for use until `hand_over`.
+    """
+
+    def __init__(self, engine: Engine, steps: int) -> None:
+        self._layout, self._steps, self._recycler = engine.layout, steps, engine.part(_recycler)
+        self._buffer = self._recycler.take(rollout_size(engine.layout, steps))
+        self.table, self.places = map_rollout(engine.layout, steps, self._buffer.memory)
+
+    def collect(self, steps: int, job: Address | None = None) -> Collect:
+        """Return the message that tells the workers of the rollout."""
+        reusable = tuple(each.block.address.inode for each in (self._buffer, *self._recycler.buffers))
+        return Collect(next(_serials), steps, self._buffer.size, self._buffer.block.address, reusable, job)
+
+    def hand_over(self, keys: Sequence[Key]) -> Table:
+        """Return some columns as the caller's own. No worker may write to the memory any more."""
+        lent, _ = map_rollout(self._layout, self._steps, self._recycler.lend(self._buffer))
+        least, table = max(_MIN_HANDED_BYTES, self._buffer.size * _MIN_HANDED_SHARE), Table()
+        for key in keys:
+            column = self.table[key]
+            is_handed = column.nbytes >= least and not column.dtype.hasobject
+            table[key] = lent[key] if is_handed else column if column.dtype.hasobject else column.copy()
+        return table
 
 
-class _RolloutCodec(Codec):
-    """Stores each input in a LeafStore, since a policy chooses its keys, and each outcome in a Table."""
+class PolicyLoop:
+    """Gives envs their steps with an Actor's actions. A subclass keeps what it wants of each.
+
+    Its methods run inside `Engine.hold`.
+    """
+
+    mode = AUTORESET
+
+    def __init__(self, engine: Engine, actor: Actor) -> None:
+        self._engine, self._actor, self._outputs = engine, actor, engine.part(pool_outputs)
+        self._now, self._all_rows = engine.timeline.now, np.arange(engine.num_envs)
+        self._roots = engine.part(Roots)
+        self._roots.store()
+
+    def step(self, rows: Rows) -> None:
+        """Have the policy act for `rows`, and wait for their step."""
+        engine, now = self._engine, self._now
+        began = self._start(rows)
+        sent = now()
+        engine.wait(rows)
+        arrived = now()
+        self._keep_outcome(rows)
+        engine.timeline.record(began, sent, arrived, now())
+        engine.release(rows)
+
+    def send(self, rows: Rows) -> None:
+        """Have the policy act for `rows`, and start their step."""
+        began = self._start(rows)
+        self._engine.timeline.record_send(began, self._now())
+        self._engine.end()
+
+    def wait(self, rows: Rows) -> None:
+        """Wait for the step that `send` has started."""
+        began = self._now()
+        self._engine.begin()
+        self._engine.wait(rows)
+        self._finish(rows, began)
+
+    def take(self, least: int, most: int) -> np.ndarray:
+        """Wait for the first `least` steps to finish, and return the envs of up to `most`."""
+        began = self._now()
+        rows = self._engine.take(least, most, None)
+        self._finish(rows, began)
+        return self._all_rows if rows is None else rows
+
+    def _start(self, rows: Rows) -> float:
+        """Begin a call that sends a step, and return the time at which the policy had answered."""
+        engine, work = self._engine, self._actor.ask(rows)
+        began = self._now()
+        engine.begin()
+        try:
+            engine.admit(work, self.mode)
+            later = self._keep_input(work)
+            if self._outputs.link:
+                self._outputs.link.settle()
+        except BaseException:
+            engine.end()  # Nothing was sent, so no reset is needed even after Ctrl-C.
+            raise
+        engine.submit(work)
+        self._keep_rest(work, later)
+        return began
+
+    def _finish(self, rows: Rows, began: float) -> None:
+        arrived = self._now()
+        self._keep_outcome(rows)
+        count = len(self._all_rows if rows is None else rows)
+        self._engine.timeline.record_recv(began, arrived, self._now(), count)
+        self._engine.release(rows)
+
+    def _keep_input(self, work: Input) -> Leaves:
+        """Keep what must be kept of an input before its step is sent, and return what can wait."""
+        raise NotImplementedError
+
+    def _keep_rest(self, work: Input, later: Leaves) -> None:
+        """Keep the rest of an input, while the envs step."""
+
+    def _keep_outcome(self, rows: Rows) -> None:
+        """Keep what the table holds for a step that has finished."""
+        raise NotImplementedError
+
+
+class Rollout(PolicyLoop):
+    """Collects transitions `[N, T]`, each written straight to its place. Every env must be ready to step.
+
+    The parent stores the roots, since those are whatever the policy has made of its inputs. The workers
+    record the outcomes where they can reach this process's memory, and the parent records what is left.
+    """
 
     def __init__(self, engine: Engine, actor: Actor, steps: int) -> None:
-        layout = engine.layout
-        self._actor, self._outputs, self._steps = actor, engine.part(pool_outputs), steps
-        self._shape = (engine.num_envs, steps)
-        self._roots = LeafStore(self._shape)
-        self._outcomes = Table.allocate(layout.outcomes, self._shape)
-        self._recorder = Recorder(layout, engine.table, self._outcomes)
-        self._all_rows = np.arange(engine.num_envs)
-        self._lockstep = 0  # The number of steps that all envs have taken together.
-        self._taken = np.zeros(engine.num_envs, np.intp)  # The number that each has taken at its own pace.
-        self._waits = True
+        super().__init__(engine, actor)
+        self._steps, self._shape = steps, (engine.num_envs, steps)
+        self._step: int | None = 0  # The place of the step at hand, or None if each env has its own.
         self._index: tuple[Any, Any] = (), ()
-        self._later: Leaves = {}
+        self._allocate()
+        self._roots.unstored = self._roots_in_flight
 
-    def hold(self, request: Input, waits: bool) -> None:
-        (now, self._later), rows, self._waits = self._actor.root(request), request.rows, waits
-        if waits:
-            self._index = slice(None) if rows is None else rows, self._lockstep
+    def run(self, groups: Sequence[Rows], min_get: int | None) -> TensorDict:
+        """Return the rollout. With `min_get`, envs take their turns as they finish, and not in `groups`."""
+        if min_get is not None:
+            self._run_first_ready(min_get)
+        elif len(groups) > 1:
+            self._run_groups(groups)
         else:
-            rows = self._all_rows if rows is None else rows
-            self._index = rows, self._taken[rows]
+            for step in range(self._steps):
+                self._step = step
+                self.step(None)
+        self._roots.unstored = None
+        return self._outputs.batch(self._leaves(), torch.Size(self._shape))
+
+    def _run_groups(self, groups: Sequence[Rows]) -> None:
+        for step in range(self._steps + 1):
+            for rows in groups:
+                if step:
+                    self._step = step - 1
+                    self.wait(rows)
+                if step < self._steps:
+                    self._step = step
+                    self.send(rows)
+
+    def _run_first_ready(self, min_get: int) -> None:
+        engine, in_flight = self._engine, self._engine.num_envs
+        most = max(min_get, in_flight // _MIN_BATCHES)
+        firsts: Sequence[range] = [engine.all_envs[at : at + most] for at in range(0, in_flight, most)]
+        if engine.layout.is_batched:
+            firsts, most = engine.shares, max(most, min_get + len(engine.shares[0]) - 1)
+        for envs in firsts:
+            self.send(self._all_rows[envs.start : envs.stop])
+        self._step = None
+        while in_flight:
+            rows = self.take(min(min_get, in_flight), most)
+            going_on = rows[self._places.take(rows) < self._steps - 1]
+            in_flight -= len(rows) - len(going_on)
+            if len(going_on):
+                self.send(going_on)
+
+    def _allocate(self) -> None:
+        engine, layout = self._engine, self._engine.layout
+        self._memory = memory = RolloutMemory(engine, self._steps)
+        self._homes = {flat_key(field.key): memory.table[field.key] for field in layout.roots}
+        self._inputs, self._places = LeafStore(self._shape, self._homes), memory.places
+        self._places[:] = 0
+        fields = layout.outcomes
+        if engine.can_record:
+            engine.configure(collect=memory.collect(self._steps))
+            self.mode, fields = ROLLOUT, [field for field in fields if not field.shared]
+        recorded = Table({field.key: memory.table[field.key] for field in fields})
+        self._recorder = Recorder(layout, engine.table, recorded) if recorded else None
+
+    def _keep_input(self, work: Input) -> Leaves:
+        rows = slice(None) if work.rows is None else work.rows
+        step: Any = self._step
+        if step is None:
+            rows = self._all_rows[rows]
+            step = self._places.take(rows) + 1
+        now, later = self._actor.root(work)
+        self._index = rows, step
         if now:
-            self._roots.write(self._index, now)
+            self._inputs.write(self._index, now)
+        self._places[rows] = step
+        return later
 
-    def prepare(self, request: Input) -> None:
-        self._roots.write(self._index, self._later)
-        self._actor.prepare()
+    def _keep_rest(self, work: Input, later: Leaves) -> None:
+        self._inputs.write(self._index, later)
+        if self._step is not None:
+            self._actor.prepare(len(work.actions[0]))
 
-    def decode(self, rows: Rows) -> Any:
-        """Return, for a first-ready batch, how many envs have now taken all their steps, and the others."""
-        if self._waits:
-            self._recorder.record(rows, self._lockstep)
-            self._lockstep += 1
-            return None
+    def _keep_outcome(self, rows: Rows) -> None:
+        if self._recorder:
+            self._recorder.record(*self._place_of(rows))
+
+    def _place_of(self, rows: Rows) -> tuple[Any, Any]:
+        """Return the index in the rollout of the latest step of `rows`."""
+        if self._step is not None:
+            return slice(None) if rows is None else rows, self._step
         rows = self._all_rows if rows is None else rows
-        steps = self._taken[rows]
-        self._recorder.record(rows, steps)
-        self._taken[rows] = steps + 1
-        going_on = rows[steps < self._steps - 1]
-        return len(rows) - len(going_on), going_on
+        return rows, self._places.take(rows)
 
-    def roots_in_flight(self) -> tuple[Rows, Leaves]:
+    def _leaves(self) -> Leaves:
+        layout, stored = self._engine.layout, self._inputs.columns
+        at_home = [f.key for f in layout.roots if stored[flat_key(f.key)] is self._homes[flat_key(f.key)]]
+        table = self._memory.hand_over(at_home + [field.key for field in layout.outcomes])
+        leaves = stored | {"env_index": self._all_rows[:, None].repeat(self._steps, 1)} | own_leaves(table)
+        return {
+            key: as_tensors([leaf])[0] if type(leaf) is np.ndarray else leaf for key, leaf in leaves.items()
+        }
+
+    def _roots_in_flight(self) -> tuple[Rows, Leaves]:
         """Return the latest input of each env, so that `recv` can go on after the rollout has failed."""
-        steps = np.minimum(self._taken + self._lockstep, self._steps - 1)
-        index = torch.arange(len(steps), device=self._outputs.device)
-        return None, self._roots.read((self._all_rows, steps), self._roots.columns) | {"env_index": index}
+        index = torch.arange(len(self._all_rows), device=self._outputs.device)
+        roots = self._inputs.read((self._all_rows, self._places), self._inputs.columns)
+        return None, roots | {"env_index": index}
 
-    def batch(self) -> TensorDict:
-        """Return the whole rollout."""
-        table = Table({ENV_INDEX: self._all_rows[:, None].repeat(self._steps, 1), **self._outcomes})
-        leaves = self._roots.leaves() | as_leaves(table, self._outputs.device)
-        return self._outputs.batch(leaves, torch.Size(self._shape))
+
+class DeviceRollout(Rollout):
+    """A rollout that is put together on the pool's device, to which each observation crosses once.
+
+    What lies under "next" is copied there from the following step's input. The flags, the rewards and the
+    last observations of the episodes that have ended are kept here, and cross together at the end.
+    """
+
+    def _allocate(self) -> None:
+        layout, table = self._engine.layout, self._engine.table
+        self._states = [field.key for field in layout.states if field.shared]
+        uploaded = {final(key) for key in self._states}
+        self._outcomes = Table.allocate([f for f in layout.outcomes if f.key not in uploaded], self._shape)
+        self._recorder = Recorder(layout, table, self._outcomes)
+        self._inputs, self._following = LeafStore(self._shape), LeafStore(self._shape)
+        self._places = np.zeros(len(self._all_rows), np.int64)
+        self._ends: list[list[np.ndarray]] = []  # The envs, their places, and each state's last values.
+
+    def _keep_rest(self, work: Input, later: Leaves) -> None:
+        super()._keep_rest(work, later)
+        rows, step = self._index
+        if type(step) is not int or step:
+            self._keep_following((rows, step - 1), [self._actor.uploaded[flat_key(k)] for k in self._states])
+
+    def _keep_following(self, index: tuple[Any, Any], states: Sequence[Any]) -> None:
+        self._following.write(index, dict(zip(map(final, self._states), states, strict=True)))
+
+    def _keep_outcome(self, rows: Rows) -> None:
+        super()._keep_outcome(rows)
+        table, envs = self._engine.table, self._all_rows if rows is None else rows
+        if len(ended := envs[table[DONE][envs, 0]]):
+            self._ends.append([ended, self._places[ended], *(table[final(k)][ended] for k in self._states)])
+
+    def _leaves(self) -> Leaves:
+        outputs, table, count = self._outputs, self._engine.table, len(self._states)
+        assert outputs.link
+        latest = [outputs.select(table[key], None) for key in self._states]
+        outcomes = own_leaves(self._outcomes) | {"env_index": self._all_rows[:, None].repeat(self._steps, 1)}
+        ends = [np.concatenate(part) for part in zip(*self._ends, strict=True)]
+        arrived = outputs.link.upload([*latest, *outcomes.values(), *ends])
+        self._keep_following((slice(None), self._steps - 1), arrived[:count])
+        if ends:
+            envs, places, *lasts = arrived[count + len(outcomes) :]
+            self._keep_following((envs, places), lasts)
+        return (
+            self._inputs.columns
+            | self._following.columns
+            | dict(zip(outcomes, arrived[count:], strict=False))
+        )
+
+
+def own_leaves(table: Table) -> Leaves:
+    """Return columns by flat key, with objects that share nothing with the pool or with each other."""
+    return {flat_key(key): own_objects(c) if c.dtype.hasobject else c for key, c in table.items()}
+
+
+def _recycler(engine: Engine) -> Recycler[SharedBuffer]:
+    return Recycler(SharedBuffer, _MAX_BUFFERS)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from envpool_svc.pool.tensors import Held, Input, Leaves, Outputs, path
+from envpool_svc.pool.tensors import Leaves, Outputs, RowStore, path
 
 
 class Unfinished:
@@ -12,22 +12,18 @@ class Unfinished:
 
     def __init__(self, outputs: Outputs, capacity: int) -> None:
         self._outputs, self._capacity = outputs, capacity
-        self._inputs, self._outcomes = Held(capacity, sparse=True), Held(capacity)
+        self._inputs, self._outcomes = RowStore(capacity, sparse=True), RowStore(capacity)
         self._free = list(range(capacity))
         self._next_keys = [("next", *path(key)) for key in outputs.next_keys]
 
-    def put_inputs(self, request: Input, rows: np.ndarray) -> list[int]:
+    def put_inputs(self, root: Leaves, rows: np.ndarray) -> list[int]:
         """Keep the roots of steps that are about to be sent, and return their places."""
-        outputs, missing = self._outputs, ["env_index", *request.sorting.missing]
         if len(self._free) < len(rows):
             self._free += range(self._capacity, 2 * self._capacity)
             self._capacity *= 2
             self._inputs.grow(self._capacity)
             self._outcomes.grow(self._capacity)
-        arrays = [outputs.columns[key][rows] for key in missing] + list(request.actions)
-        root = {key: request.leaves[key] for key in request.sorting.given}
-        values = arrays if outputs.device.type == "cpu" else outputs.tensors(arrays)
-        root.update(zip(missing + outputs.action_keys, values, strict=True))
+        (root["env_index"],) = self._outputs.tensors([rows.copy()])
         places = self._free[-len(rows) :]
         self._inputs.put(np.array(places, np.intp), root)
         del self._free[-len(rows) :]

@@ -1,33 +1,50 @@
 """Between tables and TensorDicts, on any device. Nothing here is public."""
 
-from envpool_svc.pool.tensors._blanks import Blanks
-from envpool_svc.pool.tensors._codec import TensorDictCodec
-from envpool_svc.pool.tensors._copies import LARGE_BYTES
-from envpool_svc.pool.tensors._device import parse_device, resolve_device
-from envpool_svc.pool.tensors._fast_codec import autoreset_codec
-from envpool_svc.pool.tensors._handover import Blocks
+from envpool_svc.pool.tensors._codec import Roots, TensorDictCodec
+from envpool_svc.pool.tensors._device import Link, indexable, parse_device, resolve_device
 from envpool_svc.pool.tensors._inputs import Input, Inputs, pool_inputs
-from envpool_svc.pool.tensors._outputs import Outputs, pool_outputs
-from envpool_svc.pool.tensors._roots import Roots
-from envpool_svc.pool.tensors._store import Held, LeafStore, as_leaves
-from envpool_svc.pool.tensors._tensordicts import Leaves, flat_key, non_tensor, path
+from envpool_svc.pool.tensors._memory import Recycler, SharedBuffer
+from envpool_svc.pool.tensors._outputs import (
+    Backing,
+    Outputs,
+    arrays_behind,
+    as_tensors,
+    backings,
+    pool_outputs,
+)
+from envpool_svc.pool.tensors._store import LeafStore, RowStore
+from envpool_svc.pool.tensors._tensordicts import (
+    FlatKey,
+    Leaves,
+    builder,
+    flat_key,
+    non_tensor,
+    own_objects,
+    path,
+)
 
 __all__ = [
-    "LARGE_BYTES",
-    "Blanks",
-    "Blocks",
-    "Held",
+    "Backing",
+    "FlatKey",
     "Input",
     "Inputs",
     "LeafStore",
     "Leaves",
+    "Link",
     "Outputs",
+    "Recycler",
     "Roots",
+    "RowStore",
+    "SharedBuffer",
     "TensorDictCodec",
-    "as_leaves",
-    "autoreset_codec",
+    "arrays_behind",
+    "as_tensors",
+    "backings",
+    "builder",
     "flat_key",
+    "indexable",
     "non_tensor",
+    "own_objects",
     "parse_device",
     "path",
     "pool_inputs",

@@ -3,22 +3,30 @@
 from __future__ import annotations
 
 import contextlib
+import functools
+import itertools
 import logging
 import weakref
-from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
 from envpool_svc.common import size
+from envpool_svc.protocol import Rows, aligned
 
 _log = logging.getLogger("envpool_svc")
 
 _ALIGNMENT = 16
-# A smaller column is copied into the packed transfer in about the time that its own would take to start.
-_OWN_TRANSFER_BYTES = 1 << 18
+# Fewer bytes are copied into the packed transfer in about the time that their own would take to start.
+_OWN_TRANSFER_BYTES = 1 << 16
+_PINNED_COLUMN_BYTES = 1 << 18
 _PINNED_FOR_ALL_DEVICES = 1  # cudaHostRegisterPortable
+_INDEXED_AS = {torch.uint16: torch.int16, torch.uint32: torch.int32, torch.uint64: torch.int64}
+_INDEXED_AS |= dict.fromkeys(
+    (torch.float8_e4m3fn, torch.float8_e4m3fnuz, torch.float8_e5m2, torch.float8_e5m2fnuz), torch.uint8
+)
 
 
 def parse_device(device: torch.device | str | int) -> torch.device:
@@ -50,99 +58,222 @@ def resolve_device(device: torch.device | str | int) -> torch.device:
     return torch.device("cuda", torch.cuda.current_device() if resolved.index is None else resolved.index)
 
 
-class Staging:
-    """Sends many arrays to a device, on a side stream, and gives each its own storage there.
+def is_accelerator(device: torch.device) -> bool:
+    """Whether data reaches `device` through transfers. Tests make this true of the CPU, to count them."""
+    return device.type != "cpu"
 
-    The arrays are packed into one pinned buffer, and travel in one transfer. torch's host allocator
-    hands that buffer out again only after the copy from it has finished. Packing a large array would
-    cost more than sending it, so the large ones among `columns` are pinned where they are, and sent from
-    there. Once a call has returned, its arrays may be changed.
+
+class Selection(NamedTuple):
+    """Some rows of a column, where those at the positions `ended` have the values `last` instead."""
+
+    column: np.ndarray
+    rows: Rows
+    ended: np.ndarray | None = None
+    last: np.ndarray | None = None
+
+
+class Link:
+    """Moves arrays to a device and actions back, in few transfers and with few waits.
+
+    Small arrays are packed into one pinned buffer, and cross in one transfer. torch's host allocator hands
+    that buffer out again only after the copy from it has finished. Packing a large array would cost more
+    than sending it, so the large ones among `columns` are pinned where they are, and cross from there.
+
+    Args:
+        timed: wraps the function that starts the transfers to the device, to time it.
     """
 
-    def __init__(self, device: torch.device, columns: Sequence[np.ndarray] = ()) -> None:
-        self._device = device
-        self._stream = torch.cuda.Stream(device) if device.type == "cuda" else None
-        large = [c for c in columns if c.nbytes >= _OWN_TRANSFER_BYTES and not c.dtype.hasobject]
-        self._sources = {id(column): torch.from_numpy(column) for column in large}
-        self._spans = _spans(large)
-        for start, length in self._spans if self._stream is not None else ():
+    def __init__(
+        self,
+        device: torch.device,
+        columns: Sequence[np.ndarray] = (),
+        timed: Callable[[Any], Any] | None = None,
+    ) -> None:
+        self.device = device
+        self._send = timed(self._send_all) if timed else self._send_all
+        self._side = torch.cuda.Stream(device) if device.type == "cuda" else None
+        large = [c for c in columns if c.nbytes >= _PINNED_COLUMN_BYTES and not c.dtype.hasobject]
+        self._pinned = {id(column): torch.from_numpy(column) for column in large}
+        self._reading: list[Any] = []  # The streams that may still be reading pinned columns.
+        self.spans = _spans(large)
+        for start, length in self.spans if self._side is not None else ():
             self._pin(start, length, large)
 
-    def __call__(self, arrays: Sequence[np.ndarray]) -> list[Any]:
-        """Return the arrays as tensors on the device. Object arrays stay as they are."""
-        # An array that is listed twice, as the observation is while no episode ends, travels once.
-        distinct = {id(array): array for array in arrays if not array.dtype.hasobject}
-        small = {identity: array for identity, array in distinct.items() if identity not in self._sources}
-        places, end = {}, 0
-        for identity, array in small.items():
-            places[identity] = slice(end, end + array.nbytes)
-            end += -(-array.nbytes // _ALIGNMENT) * _ALIGNMENT
-        with _selected(self._device):
-            is_cuda = self._stream is not None
-            host = torch.empty(max(end, _ALIGNMENT), dtype=torch.uint8, device="cpu", pin_memory=is_cuda)
-            memory = host.numpy()
-            for identity, array in small.items():
-                memory[places[identity]].view(array.dtype).reshape(array.shape)[...] = array
-            large = [identity for identity in distinct if identity not in small]
-            # Workers write to a column again on the next step, so its transfer must be over by then.
-            packed, *moved = self._upload([host, *map(self._sources.__getitem__, large)], wait=bool(large))
-        arrived = dict(zip(large, moved, strict=True))
-        for identity, array in small.items():
-            arrived[identity] = (
-                packed[places[identity]].view(getattr(torch, array.dtype.name)).view(array.shape)
-            )
-        return [array if array.dtype.hasobject else arrived[id(array)].clone() for array in arrays]
+    def upload(self, items: Sequence[np.ndarray | Selection]) -> list[Any]:
+        """Return `items` as tensors that each have their own storage. Object arrays stay as they are.
 
-    def _upload(self, hosts: list[torch.Tensor], wait: bool) -> list[torch.Tensor]:
-        """Return `hosts` on the device. `wait` waits once for the side stream, and never for the caller's."""
-        if self._stream is None:
-            return hosts
-        current = torch.cuda.current_stream(self._device)
-        with torch.cuda.stream(self._stream):
-            moved = [host.to(self._device, non_blocking=True) for host in hosts]
-        current.wait_stream(self._stream)
-        for tensor in moved:
-            # The side stream must not reuse this block while the caller's stream still reads it.
-            tensor.record_stream(current)
-        if wait:
-            self._stream.synchronize()
-        return moved
+        The transfers take a side stream, so this never waits for work that the caller has queued. Once it
+        has returned, the arrays may be changed.
+        """
+        with _selected(self.device):
+            current = self._current_stream()
+            with torch.cuda.stream(self._side) if self._side is not None else contextlib.nullcontext():
+                tensors = self._send(items, True)
+            if self._side is not None:
+                current.wait_stream(self._side)
+                for tensor in filter(torch.is_tensor, tensors):
+                    # The side stream must not reuse this block while the caller's stream still reads it.
+                    tensor.record_stream(current)
+        self.settle()
+        return tensors
+
+    def upload_input(self, items: Sequence[np.ndarray | Selection]) -> list[Any]:
+        """The same for a policy's input, whose small tensors share a storage. Call `settle` before a step."""
+        with _selected(self.device):
+            return self._send(items, False)
+
+    def download(self, values: Mapping[Any, Any], keys: Iterable[Any]) -> dict[Any, Any]:
+        """Return those of `keys` that `values` has, with the device's tensors on the CPU, in one transfer."""
+        found = {key: values[key] for key in keys if key in values}
+        there = [
+            key for key, value in found.items() if torch.is_tensor(value) and value.device == self.device
+        ]
+        if not there:
+            return found
+        # With the widest numbers first, each tensor starts at a multiple of its own width.
+        there.sort(key=lambda key: -found[key].element_size())
+        parts = [_bytes(found[key]) for key in there]
+        with _selected(self.device):
+            packed = parts[0] if len(parts) == 1 else torch.cat(parts)
+            host = _host_buffer(len(packed), self.device)
+            _transfer(host, packed)
+            _wait(stream := self._current_stream())
+        self._reading = [other for other in self._reading if other != stream]
+        for key, part in zip(there, host.split(list(map(len, parts))), strict=True):
+            found[key] = part.view(found[key].dtype).view(found[key].shape)
+        return found
+
+    def settle(self) -> None:
+        """Wait until no transfer reads the table, which is so already once `download` has followed it."""
+        while self._reading:
+            _wait(self._reading.pop())
+
+    def _send_all(self, items: Sequence[np.ndarray | Selection], own: bool) -> list[Any]:
+        selections = [item if isinstance(item, Selection) else Selection(item, None) for item in items]
+        # A column that is listed twice, as the observation is in a step's result, crosses once.
+        arrived: dict[int, Any] = {}
+        small: dict[int, np.ndarray] = {}
+        for column, rows, ended, last in selections:
+            if id(column) not in arrived and id(column) not in small and not column.dtype.hasobject:
+                if runs := self._runs(column, rows):
+                    arrived[id(column)] = self._send_runs(self._pinned[id(column)], runs)
+                else:
+                    small[id(column)] = column if rows is None else column.take(rows, 0)
+            if ended is not None and last is not None:
+                small[id(ended)], small[id(last)] = ended, last
+        arrived.update(zip(small, self._send_packed(list(small.values())), strict=True))
+        final_use = {id(selection.column): at for at, selection in enumerate(selections)}
+        tensors = []
+        for at, (column, _, ended, last) in enumerate(selections):
+            tensor = arrived.get(id(column), column)
+            if tensor is not column and (final_use[id(column)] != at or (own and id(column) in small)):
+                tensor = tensor.clone()
+            if ended is not None:
+                indexable(tensor)[arrived[id(ended)]] = indexable(arrived[id(last)])
+            tensors.append(tensor)
+        return tensors
+
+    def _runs(self, column: np.ndarray, rows: Rows) -> list[tuple[int, int]]:
+        """Return the runs of consecutive rows, if each is worth a transfer of its own."""
+        if id(column) not in self._pinned or (rows is not None and not len(rows)):
+            return []
+        if rows is None:
+            return [(0, len(column))]
+        cuts = [0, *((np.diff(rows) != 1).nonzero()[0] + 1).tolist(), len(rows)]
+        if len(rows) * column[:1].nbytes < (len(cuts) - 1) * _OWN_TRANSFER_BYTES:
+            return []
+        return [(int(rows[first]), end - first) for first, end in itertools.pairwise(cuts)]
+
+    def _send_runs(self, column: torch.Tensor, runs: list[tuple[int, int]]) -> torch.Tensor:
+        lengths = [length for _, length in runs]
+        tensor = torch.empty((sum(lengths), *column.shape[1:]), dtype=column.dtype, device=self.device)
+        for part, (start, length) in zip(tensor.split(lengths), runs, strict=True):
+            _transfer(part, column[start : start + length])
+        if (stream := self._current_stream()) not in self._reading:
+            self._reading.append(stream)
+        return tensor
+
+    def _send_packed(self, arrays: list[np.ndarray]) -> list[torch.Tensor]:
+        if not arrays:
+            return []
+        *starts, end = itertools.accumulate((aligned(each.nbytes, _ALIGNMENT) for each in arrays), initial=0)
+        host = _host_buffer(max(end, _ALIGNMENT), self.device)
+        memory = host.numpy()
+        for array, start in zip(arrays, starts, strict=True):
+            np.ndarray(array.shape, array.dtype, memory, start)[...] = array
+        packed = torch.empty(len(host), dtype=torch.uint8, device=self.device)
+        _transfer(packed, host)
+        tensors, storage = [], packed.untyped_storage()
+        for array, start in zip(arrays, starts, strict=True):
+            # Views would share a version counter, so a change to one would break another's backward pass.
+            tensor: Any = packed.new_empty(0, dtype=getattr(torch, array.dtype.name))
+            tensors.append(tensor.set_(storage, start // array.itemsize, array.shape))
+        return tensors
+
+    def _current_stream(self) -> Any:
+        return None if self._side is None else torch.cuda.current_stream(self.device)
 
     def _pin(self, start: int, length: int, columns: list[np.ndarray]) -> None:
-        with _selected(self._device):
+        with _selected(self.device):
             status = int(torch.cuda.cudart().cudaHostRegister(start, length, _PINNED_FOR_ALL_DEVICES))
         if not status:
-            weakref.finalize(self, _unpin, self._device, start, columns).atexit = False
+            weakref.finalize(self, _unpin, self.device, start, columns).atexit = False
             return
         _log.warning(
             "CUDA error %d on pinning %s of observations: transfers are slower.", status, size(length)
         )
         # CUDA keeps that error for the next kernel launch, which must not be one of the caller's.
         with contextlib.suppress(RuntimeError):
-            torch.ones(1, device=self._device)
+            torch.ones(1, device=self.device)
 
 
 def upload(host: torch.Tensor, device: torch.device) -> torch.Tensor:
     """Return a tensor on `device`. From the CPU this does not wait, and `host` may be changed at once."""
-    if device.type != "cuda" or not host.is_cpu:
+    if not (host.is_cpu and is_accelerator(device)):
         return host.to(device)
-    # A plain copy to the device would wait for all that is queued on the caller's stream.
+    # A copy from memory that is not pinned would wait for all that is queued on the caller's stream.
     with _selected(device):
-        pinned = torch.empty(host.shape, dtype=host.dtype, device="cpu", pin_memory=True)
-        return pinned.copy_(host.detach()).to(device, non_blocking=True)
+        pinned = torch.empty(host.shape, dtype=host.dtype, device="cpu", pin_memory=device.type == "cuda")
+        _transfer(tensor := torch.empty_like(pinned, device=device), pinned.copy_(host.detach()))
+    return tensor
 
 
-def download(values: Mapping[Any, Any], keys: Iterable[Any]) -> dict[Any, Any]:
-    """Return those of `keys` that `values` has, with CUDA tensors on the CPU. It waits once for them all."""
-    found = {key: values[key] for key in keys if key in values}
-    devices = set()
-    for key, value in found.items():
-        if isinstance(value, torch.Tensor) and value.is_cuda:
-            found[key] = value.detach().to("cpu", non_blocking=True)
-            devices.add(value.device)
-    for device in devices:
-        torch.cuda.current_stream(device).synchronize()
-    return found
+def index_on(device: torch.device, index: np.ndarray) -> torch.Tensor:
+    """Return indices on `device`. The rows of a group cross only once, so the result must not be changed."""
+    return _uploaded_index(device, index.astype(np.int64, copy=False).tobytes())
+
+
+@functools.lru_cache(64)
+def _uploaded_index(device: torch.device, data: bytes) -> torch.Tensor:
+    with torch.inference_mode(False):
+        return upload(torch.from_numpy(np.frombuffer(data, np.int64).copy()), device)
+
+
+def indexable(value: Any) -> Any:
+    """Return an array or tensor, or a view of the tensor if some releases of torch cannot index its dtype."""
+    if type(value) is np.ndarray or value.dtype not in _INDEXED_AS:
+        return value
+    return value.view(_INDEXED_AS[value.dtype])
+
+
+def _transfer(target: torch.Tensor, source: torch.Tensor) -> None:
+    """Start a copy to or from a device. Every transfer of a pool passes here, and every wait `_wait`."""
+    target.copy_(source, non_blocking=True)
+
+
+def _wait(stream: Any) -> None:
+    if stream is not None:
+        stream.synchronize()
+
+
+def _host_buffer(length: int, device: torch.device) -> torch.Tensor:
+    return torch.empty(length, dtype=torch.uint8, device="cpu", pin_memory=device.type == "cuda")
+
+
+def _bytes(tensor: torch.Tensor) -> torch.Tensor:
+    flat = tensor.detach().reshape(-1)
+    # `contiguous` would pass a slice of one number as it is, and only a stride of 1 can be viewed as bytes.
+    return (flat if flat.stride(0) == 1 else flat.new_empty(len(flat)).copy_(flat)).view(torch.uint8)
 
 
 def _selected(device: torch.device) -> contextlib.AbstractContextManager[Any]:

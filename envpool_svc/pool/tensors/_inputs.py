@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import difflib
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,47 +14,48 @@ from envpool_svc.common import plain, suggestion
 from envpool_svc.engine import Engine, Work
 from envpool_svc.engine.inputs import FEW, ActionCheck, as_numpy, bad_input, select, split_actions
 from envpool_svc.errors import SchemaKeyError
-from envpool_svc.pool.tensors._device import download, upload
-from envpool_svc.pool.tensors._tensordicts import FlatKey, Leaves, flat_key, flatten, path
-from envpool_svc.pool.tensors._undeclared import with_plain_actions
+from envpool_svc.pool.tensors._device import Link, upload
+from envpool_svc.pool.tensors._outputs import pool_link
+from envpool_svc.pool.tensors._tensordicts import FlatKey, Leaves, flat_key, flatten, non_tensor, path, reader
 from envpool_svc.protocol import DONE, ENV_INDEX, REWARD, Key, Layout, Rows, Schema, name
 from envpool_svc.specs import Composite
 from envpool_svc.specs.internal import Undeclared, value_text
 
-_MAX_SORTINGS = 64
+_MAX_KNOWN_KEYS = 64  # Sets of keys that are remembered.
 
 
-class Sorting(NamedTuple):
-    """What to do with each key of an input."""
+class InputKeys(NamedTuple):
+    """The keys of an input, by what is done with each."""
 
     given: list[FlatKey]  # The caller's values, which the transition keeps.
     missing: list[FlatKey]  # Keys of an input batch that the pool has to supply.
     carried: list[Key]  # Those of `given` that lie under "next".
+    has_extras: bool  # Whether any lies outside the schema.
+    read: Callable[[TensorDict], Leaves | None]  # Gives the leaves of another input with just these keys.
 
 
 class Input(Work):
-    """A checked input with its leaves, which are still the caller's. `is_flat` is as from `flatten`."""
+    """A checked input with its leaves, which are still the caller's."""
 
-    __slots__ = ("is_flat", "leaves", "sorting")
+    __slots__ = ("keys", "leaves")
 
-    def __init__(
-        self, rows: Rows, actions: Sequence[np.ndarray], leaves: Leaves, sorting: Sorting, is_flat: bool
-    ) -> None:
+    def __init__(self, rows: Rows, actions: Sequence[np.ndarray], leaves: Leaves, keys: InputKeys) -> None:
         self.rows, self.actions, self.requests = rows, actions, None
-        self.leaves, self.sorting, self.is_flat = leaves, sorting, is_flat
+        self.leaves, self.keys = leaves, keys
 
 
 class Inputs:
-    """Turns a TensorDict, or bare actions, into an Input for some of `envs`."""
+    """Turns a TensorDict, or bare actions, into an Input for some of `envs`. `link` reaches its device."""
 
     def __init__(
-        self, layout: Layout, schema: Schema, checks: Sequence[ActionCheck], envs: range, device: torch.device
+        self, layout: Layout, schema: Schema, checks: Sequence[ActionCheck], envs: range, link: Link | None
     ) -> None:
-        self._layout, self._schema, self._envs, self._device = layout, schema, envs, device
-        self._few = list(envs) if len(envs) <= FEW else None
+        self._layout, self._schema, self._envs, self._link = layout, schema, envs, link
+        self._device = link.device if link else torch.device("cpu")
+        self._all_envs = np.arange(envs.start, envs.stop)
+        self._listed_envs = list(envs) if len(envs) <= FEW else None
         self._checks = [(flat_key(check.field.key), check) for check in checks]
-        # The values that must be read from the device, where that is not the CPU.
-        self._downloaded = ["env_index", *dict(self._checks)] * (device.type != "cpu")
+        self._needed_here = ["env_index", *dict(self._checks)]
         self._actions = [field.key for field in layout.actions]
         self._passed_back = [field.key for field in layout.states + layout.counters]
         self._outputs = [field.key for field in layout.finals + layout.rewards + layout.flags]
@@ -62,19 +63,27 @@ class Inputs:
         # The names at the top of nested bare actions, which tell those from a batch.
         self._own_names = set(spec) if isinstance(spec, Composite) and layout.action_root else set()
         self._is_undeclared = isinstance(spec, Undeclared)
-        self._must_convert = bool(self._own_names) or self._is_undeclared
-        self._sortings: dict[tuple[Any, ...], Sorting] = {}
+        self._known_keys: dict[tuple[Any, ...], InputKeys] = {}
         self._bare = self._sort(dict(self._checks), carry=False)
+        # The next input most likely has the keys of the latest, and is then read without a look at them.
+        self._latest = self._bare._replace(read=lambda batch: None)
 
     def rows_of(self, index: Any, default: Rows = None) -> Rows:
         """Return the rows that an input's `env_index` names. If they are `default`, return that object."""
         if index is None:
             return default
-        listed = index.tolist() if self._few else as_numpy(index)
-        first = self._envs.start  # In a worker, rows count from its first env.
-        if self._few and listed == (self._few if default is None else (default + first).tolist()):
-            return default
-        rows = select(listed, self._envs.stop, "env_index")
+        if default is None and self._listed_envs:
+            if index.tolist() == self._listed_envs:
+                return None
+        else:
+            index, usual = (
+                as_numpy(index),
+                self._all_envs if default is None else self._all_envs.take(default),
+            )
+            if (index.dtype, index.shape, index.tobytes()) == (usual.dtype, usual.shape, usual.tobytes()):
+                return default
+        rows, first = select(index, self._envs.stop, "env_index"), self._envs.start
+        # In a worker, rows count from its first env.
         return (np.arange(self._envs.stop) if rows is None else rows) - first if first else rows
 
     def read(self, batch: Any, carry: bool, default: Rows = None) -> Input:
@@ -84,37 +93,45 @@ class Inputs:
             SchemaKeyError: a key is missing or unknown.
             SpecError: a value is wrong.
         """
-        if type(batch) is not TensorDict or self._must_convert:
+        keys = self._latest
+        try:
+            leaves: Any = keys.read(batch) if carry or not keys.has_extras else None
+        except KeyError:
+            leaves = None
+        if is_new := leaves is None:
             batch = self._as_batch(batch)
-        is_bare = type(batch) is dict
-        if not is_bare and len(size := batch.batch_size) > 1:
+            leaves = batch if type(batch) is dict else flatten(batch)
+        size = None if type(batch) is dict else batch.batch_size
+        if size is not None and len(size) > 1:
             raise bad_input("batch_size", "one dimension, with one row an env", str(list(size)))
-        leaves, is_flat = (batch, True) if is_bare else flatten(batch)
-        sorting = self._sortings.get((carry, *leaves)) or self._sort(leaves, carry)
-        host = download(leaves, self._downloaded) if self._downloaded else leaves
-        rows = self.rows_of(host.get("env_index"), default)
+        if is_new:
+            keys = self._known_keys.get((carry, *leaves)) or self._sort(leaves, carry)
+            if type(batch) is TensorDict and not self._is_undeclared:
+                self._latest = keys
+        here = self._link.download(leaves, self._needed_here) if self._link else leaves
+        rows = self.rows_of(here.get("env_index"), default)
         envs = self._envs if rows is None else rows + self._envs.start if self._envs.start else rows
         actions = []
         for key, check in self._checks:
-            actions.append(check(as_numpy(host[key]), envs))
-        if not is_bare and (not size or size[0] != len(envs) or batch.device != self._device):
-            leaves = self._conformed(leaves, sorting, len(envs))
-        return Input(rows, actions, leaves, sorting, is_flat)
+            actions.append(check(as_numpy(here[key]), envs))
+        if size is not None and (not size or size[0] != len(envs) or batch.device != self._device):
+            leaves = self._conformed(leaves, keys, len(envs))
+        return Input(rows, actions, leaves, keys)
 
     def of_actions(self, rows: Rows, actions: list[np.ndarray]) -> Input:
         """Return the input for actions that the pool drew itself."""
         # A column holds one object per env, even where that is an array of objects.
         actions = [np.fromiter(each, object, len(each)) if each.dtype.hasobject else each for each in actions]
-        return Input(rows, actions, {}, self._bare, True)
+        return Input(rows, actions, {}, self._bare)
 
     def _as_batch(self, given: Any) -> TensorDictBase | Leaves:
         layout = self._layout
         if self._is_undeclared:
-            given = with_plain_actions(given, self._device)
+            given = _with_plain_actions(given, self._device)
         if is_tensor_collection(given):
             if not (self._own_names and set(given.keys()) == self._own_names) or "action" in self._own_names:
                 return given
-            return {(*layout.action_root, *path(key)): leaf for key, leaf in flatten(given)[0].items()}
+            return {(*layout.action_root, *path(key)): leaf for key, leaf in flatten(given).items()}
         if isinstance(given, Mapping) and (not self._own_names or "action" in given.keys() - self._own_names):
             return TensorDict(dict(given))
         if not layout.action_root:
@@ -125,17 +142,17 @@ class Inputs:
         found = split_actions(layout.action_root, layout.description.action, given)
         return {flat_key(key): value for key, value in found.items()}
 
-    def _conformed(self, leaves: Leaves, sorting: Sorting, rows: int) -> Leaves:
+    def _conformed(self, leaves: Leaves, keys: InputKeys, rows: int) -> Leaves:
         leaves = dict(leaves)
-        for key in sorting.given:
+        for key in keys.given:
             value = leaves[key]
             if tuple(value.shape[:1]) != (rows,):
                 raise bad_input(name(path(key)), f"{rows} rows", f"the shape {list(value.shape)}")
-            if isinstance(value, torch.Tensor):
+            if isinstance(value, torch.Tensor) and value.device != self._device:
                 leaves[key] = upload(value, self._device)
         return leaves
 
-    def _sort(self, leaves: Leaves, carry: bool) -> Sorting:
+    def _sort(self, leaves: Leaves, carry: bool) -> InputKeys:
         keys = [path(key) for key in leaves]
         known = {*self._passed_back, *self._actions, ENV_INDEX}
         extra = [key for key in keys if key not in known]
@@ -164,14 +181,16 @@ class Inputs:
                     f"the input has the unknown key {name(key)!r}.{suggestion(name(key), map(name, known))}",
                     "Remove it, or pass extra_keys='carry' to have such keys come back in the transition.",
                 )
-        sorting = Sorting(
+        found_keys = InputKeys(
             [flat_key(key) for key in keys if key not in (*self._actions, ENV_INDEX)],
             [flat_key(key) for key in self._passed_back if key not in keys],
             [key for key in extra if key[0] == "next"],
+            bool(extra),
+            reader(list(leaves)),
         )
-        if len(self._sortings) < _MAX_SORTINGS:
-            self._sortings[(carry, *leaves)] = sorting
-        return sorting
+        if len(self._known_keys) < _MAX_KNOWN_KEYS:
+            self._known_keys[(carry, *leaves)] = found_keys
+        return found_keys
 
     def _error(self, what: str, remedy: str) -> SchemaKeyError:
         schema = self._schema
@@ -180,4 +199,27 @@ class Inputs:
 
 def pool_inputs(engine: Engine) -> Inputs:
     """Return the Inputs of a whole pool."""
-    return Inputs(engine.layout, engine.schema, engine.checks, engine.all_envs, torch.device(engine.device))
+    return Inputs(engine.layout, engine.schema, engine.checks, engine.all_envs, engine.part(pool_link))
+
+
+def _with_plain_actions(given: Any, device: torch.device) -> Any:
+    """Return an input whose actions no later step converts, for an env that declares no action space.
+
+    A TensorDict has made tensors of any numbers, and lists of numbers, that were put in it. Those are
+    turned back, so that a list of token ids reaches the env as a list.
+    """
+    if isinstance(given, list):
+        return _objects(given)
+    if is_tensor_collection(given):
+        actions = flatten(given).get("action")
+        if actions is None or not actions.ndim or not any(map(torch.is_tensor, actions)):
+            return given
+        plain = [each.tolist() if isinstance(each, torch.Tensor) else each for each in actions]
+        return given.exclude("action").set("action", non_tensor(_objects(plain), 1, device))
+    if isinstance(given, Mapping) and isinstance(given.get("action"), list):
+        return {**given, "action": non_tensor(_objects(given["action"]), 1, device)}
+    return given
+
+
+def _objects(values: list[Any]) -> np.ndarray:
+    return np.fromiter(values, object, len(values))

@@ -9,18 +9,13 @@ import numpy as np
 import torch
 
 from envpool_svc.engine.inputs import bad_input
-from envpool_svc.pool.tensors._copies import NUMPY_DTYPES
-from envpool_svc.pool.tensors._device import upload
-from envpool_svc.pool.tensors._tensordicts import FlatKey, Leaves, flat_key, own_objects, path
-from envpool_svc.protocol import Rows, Table, name
+from envpool_svc.pool.tensors import _device
+from envpool_svc.pool.tensors._memory import NUMPY_DTYPES
+from envpool_svc.pool.tensors._tensordicts import FlatKey, Leaves, own_objects, path
+from envpool_svc.protocol import Rows, name
 from envpool_svc.specs.internal import value_text
 
 Index = tuple[Any, ...]
-
-# Some releases of torch cannot index these, so they are stored through a view.
-_VIEWS = {torch.uint16: torch.int16, torch.uint32: torch.int32, torch.uint64: torch.int64} | dict.fromkeys(
-    (torch.float8_e4m3fn, torch.float8_e4m3fnuz, torch.float8_e5m2, torch.float8_e5m2fnuz), torch.uint8
-)
 
 
 class LeafStore:
@@ -41,13 +36,12 @@ class LeafStore:
         Raises:
             SpecError: a value's shape or dtype differs from what its key had before.
         """
-        moved: dict[torch.device, Index] = {}
         for key, value in leaves.items():
             if type(value) is np.ndarray and self._checked.get(key) == (value.dtype, value.shape):
                 self.columns[key][index] = value
                 continue
             if type(value) is not np.ndarray:
-                is_native = value.is_cpu and value.dtype in NUMPY_DTYPES
+                is_native = value.dtype in NUMPY_DTYPES and not _device.is_accelerator(value.device)
                 value = value.numpy(force=True) if is_native else value.detach()
             elif value.dtype.hasobject:
                 value = own_objects(value)
@@ -63,7 +57,7 @@ class LeafStore:
                 column[index] = value
                 self._checked[key] = None if value.dtype.hasobject else (value.dtype, value.shape)
             else:
-                _indexable(column)[_beside(column, index, moved)] = _indexable(value)
+                _device.indexable(column)[_beside(column, index)] = _device.indexable(value)
 
     def grow(self, rows: int) -> None:
         """Extend the first dimension to `rows`."""
@@ -74,35 +68,28 @@ class LeafStore:
 
     def clear(self, key: FlatKey, index: Index) -> None:
         """Put some rows of a column back to zeros."""
-        column = _indexable(self.columns[key])
+        column = _device.indexable(self.columns[key])
         if type(column) is np.ndarray:
             column[index] = None if column.dtype == object else 0
         else:
             # torch would wait for the device while it sent a plain 0 there.
-            column[_beside(column, index, {})] = column.new_zeros(())
+            column[_beside(column, index)] = column.new_zeros(())
 
     def read(self, index: Index, keys: Iterable[FlatKey]) -> Leaves:
         """Return copies of some rows. `index` must hold an array."""
-        leaves, moved = {}, dict[torch.device, Index]()
+        leaves = {}
         for key in keys:
             column = self.columns[key]
             if type(column) is not np.ndarray:
-                leaves[key] = _indexable(column)[_beside(column, index, moved)].view(column.dtype)
+                leaves[key] = _device.indexable(column)[_beside(column, index)].view(column.dtype)
             else:
                 rows = column.take(index[0], 0) if len(index) == 1 else column[index]
                 leaves[key] = own_objects(rows) if column.dtype.hasobject else torch.from_numpy(rows)
         return leaves
 
-    def leaves(self) -> Leaves:
-        """Return the whole columns, with no copy."""
-        return {
-            key: torch.from_numpy(column) if type(column) is np.ndarray and column.dtype != object else column
-            for key, column in self.columns.items()
-        }
 
-
-class Held:
-    """Leaves with one row per env. Unless `sparse`, only rows that have been put may be got."""
+class RowStore:
+    """Leaves with one row per env. Only rows that have been put may be read, unless it is `sparse`."""
 
     def __init__(self, num_envs: int, sparse: bool = False) -> None:
         self._sparse = sparse
@@ -147,14 +134,6 @@ class Held:
         return self._store.read((rows,), keys)
 
 
-def as_leaves(table: Table, device: torch.device) -> Leaves:
-    """Return the columns of a table that is the caller's to keep. On the CPU, no array is copied."""
-    return {
-        flat_key(key): own_objects(column) if column.dtype.hasobject else torch.from_numpy(column).to(device)
-        for key, column in table.items()
-    }
-
-
 def _blank(lead: tuple[int, ...], like: Any) -> Any:
     shape = (*lead, *like.shape[1:])
     if type(like) is not np.ndarray:
@@ -164,20 +143,8 @@ def _blank(lead: tuple[int, ...], like: Any) -> Any:
     return np.empty(shape, object) if like.dtype.hasobject else np.zeros(shape, like.dtype)
 
 
-def _beside(column: torch.Tensor, index: Index, moved: dict[torch.device, Index]) -> Index:
-    """Return `index` with its arrays on the column's device. `moved` keeps it for the other columns.
-
-    torch would send a NumPy index to the device itself, but would wait for the device at each use.
-    """
-    if (device := column.device) not in moved:
-        moved[device] = tuple(
-            upload(torch.from_numpy(part.copy()), device) if type(part) is np.ndarray else part
-            for part in index
-        )
-    return moved[device]
-
-
-def _indexable(value: Any) -> Any:
-    if type(value) is np.ndarray or value.dtype not in _VIEWS:
-        return value
-    return value.view(_VIEWS[value.dtype])
+def _beside(column: torch.Tensor, index: Index) -> Index:
+    """Return `index` with its arrays on the column's device. torch would wait for the device to move them."""
+    return tuple(
+        _device.index_on(column.device, each) if type(each) is np.ndarray else each for each in index
+    )

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 import functools
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -39,33 +39,87 @@ def path(key: FlatKey) -> Key:
     return (key,) if isinstance(key, str) else key
 
 
-def assemble_directly(entries: dict[Any, Any], size: torch.Size, device: torch.device) -> TensorDict:
-    """Return a TensorDict that takes over `entries`, at a twentieth of the constructor's cost."""
-    made = _new(TensorDict)
-    made._tensordict, made._batch_size, made._device, made._td_dim_names = entries, size, device, None
-    return made
-
-
-def assemble_publicly(entries: dict[Any, Any], size: torch.Size, device: torch.device) -> TensorDict:
-    """The same through the constructor, for a tensordict release with other attributes."""
-    return TensorDict(entries, size, device=device)
-
-
 def _has_known_attributes() -> bool:
-    size, device = torch.Size([1]), torch.device("cpu")
-    state = vars(assemble_publicly({"a": torch.zeros(1)}, size, device))
-    same = state.keys() == vars(assemble_directly({}, size, device)).keys()
-    return same and type(state["_tensordict"]) is dict
+    """Whether the constructor sets just the attributes that the compiled functions below set and read."""
+    leaf, size, device = torch.zeros(1), torch.Size([1]), torch.device("cpu")
+    known = {"_tensordict": {"a": leaf}, "_batch_size": size, "_device": device}
+    state = vars(TensorDict({"a": leaf}, size, device=device))
+    # Some releases set the names of the dimensions on each instance. All have None for them on the class.
+    is_same = {"_td_dim_names": None} | state == known | {"_td_dim_names": None}
+    return is_same and type(state["_tensordict"]) is dict and getattr(TensorDict, "_td_dim_names", 0) is None
 
+
+IS_DIRECT = _has_known_attributes()
+"""Whether TensorDicts are made without their constructor, which costs twenty times as much."""
 
 _ONLY_TENSORS = frozenset({torch.Tensor})
-_new = object.__new__
-# The tests have passed with the direct way on these releases. Any other takes the public way.
-_VERIFIED: tuple[tuple[int, ...], ...] = ((0, 15), (0, 16))
-_VERSION = minor_version(tensordict.__version__ or "")
-_IS_KNOWN = _VERSION in _VERIFIED and _has_known_attributes()
-_STACKS_LISTS = _VERSION >= (0, 10)
-assemble = assemble_directly if _IS_KNOWN else assemble_publicly
+_STACKS_LISTS = minor_version(tensordict.__version__ or "") >= (0, 10)
+
+
+@functools.lru_cache(256)
+def builder(keys: tuple[FlatKey, ...]) -> Callable[[Sequence[Any], torch.Size, torch.device], TensorDict]:
+    """Return a function that makes a TensorDict from one value for each key, with no checks and no copies."""
+    lines = [f"{''.join(f'leaf{at}, ' for at in range(len(keys)))} = values"] if keys else []
+
+    def add_branch(tree: dict[str, Any]) -> str:
+        parts = [
+            f"{name!r}: {add_branch(part) if type(part) is dict else f'leaf{part}'}"
+            for name, part in tree.items()
+        ]
+        branch, entries = f"branch{len(lines)}", f"{{{', '.join(parts)}}}"
+        if IS_DIRECT:
+            lines.append(f"{branch} = new(TensorDict)")
+            lines.append(f"{branch}._tensordict = {entries}")
+            lines.append(f"{branch}._batch_size = size")
+            lines.append(f"{branch}._device = device")
+        else:
+            lines.append(f"{branch} = TensorDict({entries}, size, device=device)")
+        return branch
+
+    lines.append(f"return {add_branch(_tree(keys))}")
+    return _compiled("values, size, device", lines)
+
+
+def reader(keys: Sequence[FlatKey]) -> Callable[[TensorDict], Leaves | None]:
+    """Return a function that gives the leaves of a TensorDict if they are tensors with just these keys.
+
+    Otherwise it gives None, or raises KeyError. Do not change the dict: it may be the TensorDict's own.
+    """
+    lines: list[str] = []
+    leaves: list[str] = []
+
+    def read_branch(branch: str, tree: dict[str, Any]) -> None:
+        entries = f"entries{len(lines)}"
+        lines.append(f"if type({branch}) is not TensorDict: return None")
+        lines.append(f"{entries} = " + (f"{branch}._tensordict" if IS_DIRECT else f"dict({branch}.items())"))
+        lines.append(f"if len({entries}) != {len(tree)}: return None")
+        for name, part in tree.items():
+            if type(part) is dict:
+                read_branch(f"{entries}[{name!r}]", part)
+            else:
+                lines.append(f"if type(leaf{part} := {entries}[{name!r}]) is not Tensor: return None")
+                leaves.append(f"{keys[part]!r}: leaf{part}")
+
+    read_branch("batch", tree := _tree(keys))
+    is_flat = dict not in map(type, tree.values())
+    lines.append("return entries0" if is_flat else f"return {{{', '.join(leaves)}}}")
+    return _compiled("batch", lines)
+
+
+def _tree(keys: Sequence[FlatKey]) -> dict[str, Any]:
+    """Return nested dicts that hold the position of each key."""
+    tree: dict[str, Any] = {}
+    for at, key in enumerate(keys):
+        *branches, name = map(str, path(key))
+        functools.reduce(lambda branch, part: branch.setdefault(part, {}), branches, tree)[name] = at
+    return tree
+
+
+def _compiled(parameters: str, lines: list[str]) -> Any:
+    # Straight-line code, made as `dataclasses` makes it. Keys enter it only as the `repr` of a string.
+    names = {"__name__": __name__, "TensorDict": TensorDict, "Tensor": torch.Tensor, "new": object.__new__}
+    exec(f"def compiled({parameters}):\n    " + "\n    ".join(lines), names)
+    return names["compiled"]
 
 
 def nest(leaves: Leaves, size: torch.Size, device: torch.device) -> TensorDict:
@@ -75,30 +129,7 @@ def nest(leaves: Leaves, size: torch.Size, device: torch.device) -> TensorDict:
         values = [
             non_tensor(each, len(size), device) if type(each) is np.ndarray else each for each in values
         ]
-    for places in _branches(tuple(leaves)):
-        entries = {}
-        for name, at in places:
-            entries[name] = values[at]
-        values.append(assemble(entries, size, device))
-    return values[-1]
-
-
-@functools.lru_cache(256)
-def _branches(keys: tuple[FlatKey, ...]) -> list[list[tuple[str, int]]]:
-    """Return each branch's names and the places of their values, in a list of leaves and then branches."""
-    found: list[list[tuple[str, int]]] = []
-
-    def add(paths: list[tuple[Key, int]]) -> int:
-        places = [(key[0], at) for key, at in paths if len(key) == 1]
-        for name in dict.fromkeys(key[0] for key, _ in paths if len(key) > 1):
-            places.append(
-                (name, add([(key[1:], at) for key, at in paths if len(key) > 1 and key[0] == name]))
-            )
-        found.append(places)
-        return len(keys) + len(found) - 1
-
-    add([(path(key), at) for at, key in enumerate(keys)])
-    return found
+    return builder(tuple(leaves))(values, size, device)
 
 
 def grouped(batch: TensorDict, groups: Mapping[Key, tuple[int, ...]]) -> TensorDict:
@@ -107,21 +138,16 @@ def grouped(batch: TensorDict, groups: Mapping[Key, tuple[int, ...]]) -> TensorD
         size = batch.batch_size + shape
         for group in (batch.get(key, None), batch.get(("next", *key), None)):
             # A key that the caller has put in the group need not have a row for each agent.
-            if group is not None and all(
-                leaf.shape[: len(size)] == size for leaf in flatten(group)[0].values()
-            ):
+            if group is not None and all(leaf.shape[: len(size)] == size for leaf in flatten(group).values()):
                 group.batch_size = size
     return batch
 
 
-def flatten(batch: TensorDictBase) -> tuple[Leaves, bool]:
-    """Return the leaves of a batch with one dimension, and whether all are tensors at its root.
-
-    Do not change the dict: it may be the batch's own.
-    """
-    entries: Any = batch._tensordict if type(batch) is TensorDict and _IS_KNOWN else dict(batch.items())
+def flatten(batch: TensorDictBase) -> Leaves:
+    """Return the leaves of a batch with one dimension. Do not change the dict: it may be the batch's own."""
+    entries: Any = batch._tensordict if type(batch) is TensorDict and IS_DIRECT else dict(batch.items())
     if _ONLY_TENSORS.issuperset(map(type, entries.values())):
-        return entries, True
+        return entries
     leaves: Leaves = {}
     for name, value in entries.items():
         if type(value) is torch.Tensor:
@@ -129,11 +155,11 @@ def flatten(batch: TensorDictBase) -> tuple[Leaves, bool]:
         elif type(value) is not TensorDict and is_non_tensor(value):
             leaves[name] = _objects(value)
         elif type(value) is TensorDict or is_tensor_collection(value):
-            for key, leaf in flatten(value)[0].items():
+            for key, leaf in flatten(value).items():
                 leaves[(name, key) if type(key) is str else (name, *key)] = leaf
         else:
             leaves[name] = value
-    return leaves, False
+    return leaves
 
 
 def own_objects(objects: np.ndarray) -> np.ndarray:

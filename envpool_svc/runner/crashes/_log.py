@@ -12,6 +12,7 @@ import io
 import mmap
 import os
 import struct
+import threading
 import zlib
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -32,6 +33,8 @@ _MAX_CHECKED_NUMBERS = 512
 _ARRAYS = (np.ndarray, np.generic)
 _REWARDS = frozenset({float, int, np.float64, np.float32, np.int64})
 
+_in_use = threading.Lock()  # A lock on the file holds between processes, and this one between threads.
+
 
 class Entry(NamedTuple):
     kind: int
@@ -46,29 +49,27 @@ def index_size(num_envs: int) -> int:
 
 def begin_record(address: Address, env: int, start: bytes, room: int) -> mmap.mmap:
     """Replace the env's record with one that has no entries, and return its room, ready for writing."""
-    with io.BufferedRandom(address.open()) as file:
+    with _in_use, address.open() as file:
         offset, capacity, _, _ = _place(file, env)
         if room + len(start) > capacity:
             capacity = aligned(2 * (room + len(start)), mmap.ALLOCATIONGRANULARITY)
-            fcntl.flock(file, fcntl.LOCK_EX)  # Other workers extend the file too.
-            file.truncate((offset := file.seek(0, os.SEEK_END)) + capacity)
-            fcntl.flock(file, fcntl.LOCK_UN)
+            # Other workers extend the file too.
+            fcntl.lockf(file, fcntl.LOCK_EX)
+            file.truncate((offset := os.fstat(file.fileno()).st_size) + capacity)
+            fcntl.lockf(file, fcntl.LOCK_UN)
         # The index shows no record until the new one is whole, since the worker may be killed meanwhile.
         os.pwrite(file.fileno(), _PLACE.pack(offset, capacity, 0, 0), env * _PLACE.size)
-        file.seek(offset)
-        file.writelines([bytes(room), start])
-        file.flush()
+        os.pwrite(file.fileno(), bytes(room) + start, offset)
         os.pwrite(file.fileno(), _PLACE.pack(offset, capacity, room, len(start)), env * _PLACE.size)
         return mmap.mmap(file.fileno(), room, offset=offset)
 
 
 def read_record(address: Address, env: int) -> tuple[bytes, list[Entry]] | None:
     """Return the start and the entries of an env, or None if it has not been reset yet."""
-    with io.BufferedReader(address.open()) as file:
+    with address.open() as file:
         offset, _, room, start_size = _place(file, env)
-        file.seek(offset)
-        entries = list(_entries(file.read(room)))
-        return (file.read(start_size), entries) if entries else None
+        entries = list(_entries(os.pread(file.fileno(), room, offset)))
+        return (os.pread(file.fileno(), start_size, offset + room), entries) if entries else None
 
 
 def outcome_of(result: Any) -> bytes:
@@ -78,7 +79,7 @@ def outcome_of(result: Any) -> bytes:
     return OUTCOME.pack(RETURNED, _checksum(result[0]), result[1] if type(result[1]) in _REWARDS else 0.0)
 
 
-def _place(file: io.BufferedIOBase, env: int) -> tuple[int, ...]:
+def _place(file: io.FileIO, env: int) -> tuple[int, ...]:
     return _PLACE.unpack(os.pread(file.fileno(), _PLACE.size, env * _PLACE.size))
 
 

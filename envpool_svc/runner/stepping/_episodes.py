@@ -80,7 +80,7 @@ class Episodes:
                 mode, due = NO_AUTORESET, self._done.nonzero()[0]
             if self._replaced and self._replace_step(0, mode):
                 return
-        elif self._replaced or (mode >= DEFERRED_AUTORESET and 1 in self._done.tobytes()):
+        elif self._replaced or (mode in (DEFERRED_AUTORESET, STEP_PAST_END) and 1 in self._done.tobytes()):
             rows = [row for row in rows if not self._replace_step(row, mode)]
         counts, is_init, steps, returns = self._counts, self._is_init, self._steps, self._returns
         for row, reward, end in self._group.step(rows):

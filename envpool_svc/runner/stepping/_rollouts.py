@@ -1,4 +1,4 @@
-"""Runs a whole rollout in the worker: a loop over Episodes that records each step in a table `[N, T]`."""
+"""The worker's part of a rollout: it steps, and records each step in a table `[N, T]`."""
 
 from __future__ import annotations
 
@@ -12,26 +12,43 @@ import numpy as np
 
 from envpool_svc.common import numbered, plain
 from envpool_svc.errors import EnvPoolError
-from envpool_svc.protocol import AUTORESET, RESTARTED, WHOLE_INFO, Layout, Recorder, Table, blocks, final
+from envpool_svc.protocol import (
+    AUTORESET,
+    RESTARTED,
+    WHOLE_INFO,
+    Key,
+    Layout,
+    Recorder,
+    Table,
+    aligned,
+    blocks,
+    final,
+)
 from envpool_svc.protocol.messages import Caught, Collect, Collected, Objects, pack
 from envpool_svc.protocol.segment import IMPORT, POLICY
-from envpool_svc.runner.jobs import Job, Result, recorded_fields
+from envpool_svc.runner.jobs import Job, Result, map_rollout
 from envpool_svc.runner.stepping._episodes import Episodes
 from envpool_svc.runner.stepping._faults import Faults
 from envpool_svc.runner.stepping._journal import Journal
-from envpool_svc.runner.stepping._staging import Staging
 
 _SECONDS_BETWEEN_LOOKS = 0.005  # This is how soon a worker notices that the parent wants it to stop.
 
+_MIN_STAGED_ENVS = 256
+_STAGED_ROW_BYTES = (1, 2, 4, 8, 16)  # NumPy moves items of these sizes fast. For others, nothing is gained.
+_MAX_STAGED_BYTES = 16 << 20  # Each staged column takes its memory twice.
+_PADDING_ROWS = 64  # Without these, one env's steps would often compete for the same few cache sets.
+
 
 class Rollouts:
-    """While there is a `collect`, a step from the parent runs that whole rollout.
+    """Carries out the steps in the mode ROLLOUT. Only the source of the actions differs.
 
-    The envs are in flight until it is over. An env's fault pauses it. A restart sends that env its step
-    again, as it always does, and the rollout then goes on from the marked row.
+    If the parent gives them, each of its steps is recorded at the place that it has noted for the env. With
+    a job, one step from the parent runs the whole rollout, and the envs are in flight until that is over.
+    An env's fault pauses it. A restart sends that env its step again, as it always does, and the rollout
+    then goes on from the marked row.
 
     Args:
-        has_request: whether the parent has sent anything, which it does only to stop the rollout.
+        has_request: whether the parent has sent anything, which it does only to stop a job.
     """
 
     def __init__(
@@ -43,25 +60,26 @@ class Rollouts:
         has_request: Callable[[], bool],
         load: Callable[[bytes], Any],
     ) -> None:
-        self.collect: Collect | None = None
         self._episodes, self._layout, self._faults, self._envs = episodes, layout, faults, envs
-        self._table, self._outbox, self._has_request, self._load = (
-            faults.table,
-            faults.outbox,
-            has_request,
-            load,
-        )
+        self._table, self._outbox = faults.table, faults.outbox
+        self._has_request, self._load = has_request, load
         self._emit = faults.outbox.emit
         self._objects = layout.object_keys
         self._state_keys = [field.key for field in layout.current] + [WHOLE_INFO]
         self._mappings: dict[int, mmap.mmap] = {}  # Blocks are used again, and mapping their pages is slow.
         self._staging = Staging()
+        self._collect: Collect | None = None
         self._run: _Run | None = None
+        self._recording: tuple[Recorder, np.ndarray] | None = None  # With the parent's places for the steps.
+
+    @property
+    def has_job(self) -> bool:
+        return bool(self._collect and self._collect.job)
 
     def expect(self, collect: Collect | None) -> None:
-        """Drop any rollout under way, and have the next step start this one."""
-        self.collect, self._run = collect, None
-        self._outbox.emit = self._emit  # Without workers, Ctrl-C may have kept `step` from restoring it.
+        """Drop any job under way, and have the next steps belong to this rollout."""
+        self._collect, self._run, self._recording = collect, None, None
+        self._outbox.emit = self._emit  # Without workers, Ctrl-C may have kept `_run_job` from restoring it.
         if collect:
             self._mappings = {
                 inode: own for inode, own in self._mappings.items() if inode in collect.reusable
@@ -69,10 +87,53 @@ class Rollouts:
 
     def close(self) -> None:
         """Let go of all shared memory, which matters where the worker is the caller's own process."""
-        self._mappings, self._staging, self._run = {}, Staging(), None
+        self.expect(None)
+        self._mappings, self._staging = {}, Staging()
 
-    def step(self, mode: int, rows: Sequence[int] | None = None) -> None:
-        """Start the rollout, or go on with it now that the failed envs `rows` have been rebuilt."""
+    def step(self, rows: Sequence[int] | None) -> None:
+        """Step and record some rows, or all. With a job, start it, or go on now that `rows` are rebuilt."""
+        if self._recording is None and not self._begin_recording(rows):
+            return
+        assert self._recording
+        (recorder, places), failed = self._recording, self._faults.failed
+        self._episodes.step(AUTORESET, rows)
+        if failed:
+            rows = [row for row in rows or range(len(places)) if self._envs[row] not in failed]
+        if rows is None or type(rows) is range:
+            run = slice(None) if rows is None else slice(rows.start, rows.stop)
+            if len(steps := set(places[run].tolist())) == 1:
+                recorder.record(run, steps.pop())
+                return
+        listed = np.arange(len(places)) if rows is None else np.array(rows, np.intp)
+        recorder.record(listed, places.take(listed))
+
+    def _begin_recording(self, rows: Sequence[int] | None) -> bool:
+        """Get ready to record the parent's steps. Where that is not the thing to do, do what is instead."""
+        collect, own = self._collect, slice(self._envs.start, self._envs.stop)
+        if collect is None:  # An interrupt has ended the rollout.
+            self._episodes.step(AUTORESET, rows)
+        elif collect.job:
+            self._run_job(rows)
+        else:
+            try:
+                table, places = map_rollout(self._layout, collect.steps, self._map(collect))
+            except OSError as error:
+                for row in rows or range(len(self._envs)):
+                    self._faults.report(row, error, "the mapping of the rollout's shared memory")
+                return False
+            # The parent holds the objects, so it records those itself.
+            shared = Table({key: column[own] for key, column in table.items() if not column.dtype.hasobject})
+            self._recording = Recorder(self._layout, self._table, shared), places[own]
+        return self._recording is not None
+
+    def _map(self, collect: Collect) -> mmap.mmap:
+        assert collect.block is not None
+        if collect.block.inode not in self._mappings:
+            with collect.block.open() as file:
+                self._mappings[collect.block.inode] = mmap.mmap(file.fileno(), collect.size)
+        return self._mappings[collect.block.inode]
+
+    def _run_job(self, rows: Sequence[int] | None) -> None:
         outbox, emit = self._outbox, self._emit
         # The policy needs the objects that envs return. The parent needs only the last of them.
         outbox.emit = lambda message: self._store(message) if type(message) is Objects else emit(message)
@@ -112,8 +173,9 @@ class Rollouts:
             if run.journal:
                 self._commit(run)
             rows = None if job.scores is None else job.scores.stepping(self._envs)
-            if run.step == job.steps or (rows is not None and not len(rows)):
+            if run.step == run.steps or (rows is not None and not len(rows)):
                 self._staging.finish()
+                faults.show(0, POLICY)
                 return Result(run.private, job.agent.save(None), job.scores, run.policy_seconds)
             if rows is not None and len(rows) == len(self._envs):
                 rows = None
@@ -135,7 +197,7 @@ class Rollouts:
             run.failed.update(env - self._envs.start for env in self._faults.failed)
             return False
         if run.recorder:
-            run.recorder.record(None, run.step)
+            run.recorder.record(slice(None), run.step)
         elif run.job.scores:
             run.job.scores.add(self._table, self._envs)
         run.step += 1
@@ -150,45 +212,34 @@ class Rollouts:
         return self._take_step(run, rows)
 
     def _start(self) -> _Run:
-        collect, envs = self.collect, self._envs
-        assert collect is not None
+        collect, envs = self._collect, self._envs
+        assert collect is not None and collect.block is not None
         self._faults.show(0, IMPORT)
         try:
-            job, table, file = self._open(collect)
+            job, memory = _load_job(collect), self._map(collect)
+            # A replacement for this worker goes on from the journal.
+            file = collect.block.open() if RESTARTED in self._table else None
         except OSError as error:
             raise EnvPoolError(f"A worker cannot open the rollout's shared memory: {error}", envs) from error
+        own = slice(envs.start, envs.stop)
+        table = Table() if job.scores else map_rollout(self._layout, collect.steps, memory)[0].part(own)
         for key, values in job.objects.items():
-            self._table[key][:] = values[envs.start : envs.stop]
-        # A replacement for this worker would need each step in the shared table at once.
-        filled = table if RESTARTED in self._table else self._staging.begin(table)
-        job.agent.start(self._layout, self._table, filled, envs, job.steps)
+            self._table[key][:] = values[own]
+        # A replacement would need each step in the shared table at once.
+        filled = table if file else self._staging.begin(table)
+        job.agent.start(self._layout, self._table, filled, envs, collect.steps)
         private = {key: column for key, column in table.items() if column.dtype.hasobject}
         run = _Run(
             job,
+            collect.steps,
             None if job.scores else Recorder(self._layout, self._table, filled),
             dict(table) if isinstance(collect.job, bytes) else private,
         )
-        if RESTARTED in self._table:
-            run.journal = Journal(file, envs.start, collect.serial)
+        if file:
+            worker = job.shares.index(envs)
+            run.journal = Journal(file, aligned(collect.size), worker, len(job.shares), collect.serial)
             self._recover(run, run.journal)
-        else:
-            file.close()
         return run
-
-    def _open(self, collect: Collect) -> tuple[Job, Table, Any]:
-        if isinstance(collect.job, bytes):
-            job: Job = blocks.load(memoryview(bytearray(collect.job)))
-        else:
-            with collect.job.open() as file:
-                # All workers share these pages, and so the weights, until one writes to them.
-                job = blocks.load(memoryview(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY)))
-        assert collect.block is not None
-        file = collect.block.open()
-        if collect.block.inode not in self._mappings:
-            self._mappings[collect.block.inode] = mmap.mmap(file.fileno(), collect.size)
-        fields, shape = recorded_fields(self._layout, job.scores), (self._layout.num_envs, job.steps)
-        table = Table.allocate(fields, shape, self._mappings[collect.block.inode])
-        return job, table.part(slice(self._envs.start, self._envs.stop)), file
 
     def _commit(self, run: _Run) -> None:
         assert run.journal is not None
@@ -232,9 +283,61 @@ class _Run:
         before: with `max_restarts`, the rows as they were before that step.
     """
 
-    def __init__(self, job: Job, recorder: Recorder | None, private: dict[Any, np.ndarray]) -> None:
-        self.job, self.recorder, self.private = job, recorder, private
+    def __init__(
+        self, job: Job, steps: int, recorder: Recorder | None, private: dict[Any, np.ndarray]
+    ) -> None:
+        self.job, self.steps, self.recorder, self.private = job, steps, recorder, private
         self.step, self.policy_seconds = 0, 0.0
         self.failed: set[int] = set()
         self.journal: Journal | None = None
         self.before: dict[Any, np.ndarray] = {}
+
+
+class Staging:
+    """Lets a worker with many envs record a job step by step in adjacent memory.
+
+    In a column `[N, T]`, the narrow rows of one step lie in N cache lines, which push the envs' own data out
+    of the caches. So they are gathered as `[T, N]`, and transposed once at the end. The memory is kept from
+    one rollout to the next, since faulting in new pages is slow.
+    """
+
+    def __init__(self) -> None:
+        self._rollout = Table()
+        self._staged: dict[Key, np.ndarray] = {}
+
+    def begin(self, rollout: Table) -> Table:
+        """Return a table to fill in the place of `rollout`."""
+        kept, self._staged, self._rollout = self._staged, {}, rollout
+        for key, column in rollout.items():
+            if _is_worth_staging(column):
+                envs, steps, *shape = column.shape
+                if key not in kept or kept[key].shape != column.shape:
+                    steps_first = np.empty((steps, envs + _PADDING_ROWS, *shape), column.dtype)
+                    kept[key] = steps_first[:, :envs].swapaxes(0, 1)
+                self._staged[key] = kept[key]
+        return Table(rollout | self._staged)
+
+    def finish(self) -> None:
+        """Copy what has been staged into the rollout."""
+        rollout, self._rollout = self._rollout, Table()
+        for key in self._staged if rollout else ():
+            _as_items(rollout[key])[...] = _as_items(self._staged[key])
+
+
+def _is_worth_staging(column: np.ndarray) -> bool:
+    is_small = not column.dtype.hasobject and 0 < column.nbytes <= _MAX_STAGED_BYTES
+    return is_small and len(column) >= _MIN_STAGED_ENVS and column[:1, :1].nbytes in _STAGED_ROW_BYTES
+
+
+def _as_items(column: np.ndarray) -> np.ndarray:
+    """Return a view `[N, T]` in which each row is one item."""
+    return column.reshape(*column.shape[:2], -1).view(f"V{column[:1, :1].nbytes}")[..., 0]
+
+
+def _load_job(collect: Collect) -> Job:
+    if isinstance(collect.job, bytes):
+        return blocks.load(memoryview(bytearray(collect.job)))
+    assert collect.job is not None
+    with collect.job.open() as file:
+        # All workers share these pages, and so the weights, until one writes to them.
+        return blocks.load(memoryview(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY)))

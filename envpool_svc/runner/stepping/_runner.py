@@ -9,16 +9,15 @@ from collections.abc import Callable, Sequence
 from time import perf_counter
 from typing import Any
 
-from envpool_svc.protocol import Layout, Table, frames, messages
+from envpool_svc.protocol import ROLLOUT, Layout, Table, messages
 from envpool_svc.protocol.messages import pack
-from envpool_svc.protocol.segment import CALL, FACTORY, FRAMES, IDLE, IMPORT, PHASE, RESET
+from envpool_svc.protocol.segment import CALL, FACTORY, IDLE, IMPORT, PHASE, RESET
 from envpool_svc.runner.awaiting import awaited
 from envpool_svc.runner.crashes.recorder import record, remote_call
 from envpool_svc.runner.factories import Factories
 from envpool_svc.runner.stepping._batched import BatchedEnv
 from envpool_svc.runner.stepping._episodes import Episodes
 from envpool_svc.runner.stepping._faults import Faults
-from envpool_svc.runner.stepping._frames import FrameWriter
 from envpool_svc.runner.stepping._group import EnvGroup
 from envpool_svc.runner.stepping._neighbours import Neighbours
 from envpool_svc.runner.stepping._outbox import Outbox
@@ -68,20 +67,15 @@ class Runner:
         """Step some envs, or all. Return those that did not fail, with None again for all."""
         start, faults = self._sends_spans and perf_counter(), self._faults
         faults.in_step = True
-        self._step(mode, envs and self._rows(envs))
-        if self._status[FRAMES] > 0 and envs is None and not faults.failed:
-            self._frames.write()
+        if mode == ROLLOUT:
+            self._rollouts.step(envs and self._rows(envs))
+        else:
+            self._episodes.step(mode, envs and self._rows(envs))
         if self._outbox.writes:
             self._outbox.flush()
         if start:
-            self._emit(
-                messages.Span(
-                    "rollout" if self._rollouts.collect else "step",
-                    start,
-                    perf_counter(),
-                    len(envs or self.envs),
-                )
-            )
+            name = "rollout" if mode == ROLLOUT and self._rollouts.has_job else "step"
+            self._emit(messages.Span(name, start, perf_counter(), len(envs or self.envs)))
         self._status[PHASE] = IDLE
         if faults.failed:
             envs = [env for env in envs or self.envs if env not in faults.failed]
@@ -109,7 +103,12 @@ class Runner:
         )
 
     def _rows(self, envs: Sequence[int]) -> Sequence[int]:
-        return range(len(envs)) if envs == self.envs else [env - self.envs.start for env in envs]
+        first = self.envs.start
+        return (
+            range(envs.start - first, envs.stop - first)
+            if type(envs) is range
+            else [env - first for env in envs]
+        )
 
     def _owners(self, rows: Sequence[int]) -> Sequence[int]:
         """Return the rows that hold the env objects of `rows`."""
@@ -129,17 +128,14 @@ class Runner:
         self._table = self._faults.table = self._map_table(layout, self.envs)
         self._group.attach(layout, self._table, attach.check_bounds)
         self._episodes = Episodes(self._group, layout, self._table, self._faults)
-        self._frames = FrameWriter(layout, self._table, self.envs, self._status)
         self._rollouts = Rollouts(
             self._episodes, layout, self._faults, self.envs, self.has_request, self._load
         )
-        self._step = self._episodes.step
 
     def _on_settings(self, settings: messages.Settings) -> None:
         self._group.send_whole_infos(settings.whole_infos)
         self._sends_spans = settings.spans
         self._rollouts.expect(settings.collect)
-        self._step = self._rollouts.step if settings.collect else self._episodes.step
         self._emit(messages.Settled(settings.serial))
 
     def _on_objects(self, objects: messages.Objects) -> None:
@@ -201,7 +197,6 @@ class Runner:
 
     def _on_revive(self, revive: messages.Revive) -> None:
         rows = self._rows(revive.envs)
-        self._status[FRAMES] = frames.NOT_WRITTEN  # What a dead worker has written may be of a lost step.
         for key, values in revive.rows.items():
             self._table[key][rows] = values
         self._episodes.mark_lost(self._owners(rows))

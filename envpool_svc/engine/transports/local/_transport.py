@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import os
 import pickle
-import sys
 from collections.abc import Callable, Sequence
 from time import monotonic
 from typing import Any
+
+import numpy as np
 
 from envpool_svc.common import size
 from envpool_svc.engine.config import Options
@@ -19,7 +20,8 @@ from envpool_svc.engine.transports.local._processes import Processes, needs_read
 from envpool_svc.errors import LimitError
 from envpool_svc.process.launch import Inherited
 from envpool_svc.protocol import Layout, Rows, Table, Tickets, machine, segment, signals, wire
-from envpool_svc.protocol.messages import Recipe, Timeouts
+from envpool_svc.protocol.blocks import Address, Mailbox
+from envpool_svc.protocol.messages import Build, Recipe, Settings, Timeouts
 
 _SPARE_DESCRIPTORS = 24
 _LEAST_WORKER_BYTES = 2 << 20
@@ -58,24 +60,34 @@ class Local(Transport):
         heard, replies = pipe()
         self._segment, stacks, recipe_file = (segment.anonymous_file() for _ in range(3))
         wake_file = signals.wake_file()
-        self._files = [heard, replies, self._segment, recipe_file, stacks, wake_file]
+        self._mailbox, self._lasting_blocks = Mailbox(), list[Address]()
+        self._files: list[Any] = [
+            heard,
+            replies,
+            self._segment,
+            recipe_file,
+            stacks,
+            wake_file,
+            self._mailbox.reader,
+        ]
         with open(recipe_file.fileno(), "wb", closefd=False) as file:
             pickle.dump(recipe, file)
         segment.grow(self._segment.fileno(), segment.table_offset(len(shares), recipe.envs))
         inherited = Inherited(*[*(file.fileno() for file in self._files[1:]), len(shares), os.getpid()])
 
+        self.can_record = not options.concurrent
         super().__init__(shares, Tickets(recipe.envs, inherited.segment, segment.tickets_offset(len(shares))))
-        self._signals = signals.Signals(inherited.segment, wake_file.fileno(), len(shares))
+        self._signals = signals.Signals(inherited.segment, wake_file.fileno(), len(shares), recipe.envs)
         self._inbox = Inbox(heard.fileno(), self._signals, self.tickets, len(shares), wakers)
         self._relay = OutputRelay(sink) if captures else None
         self._processes = Processes(
             shares, options, inherited, self._inbox, stacks, self._relay, first_worker
         )
         self._next_check = 0.0
-        if sys.platform == "linux" and not options.concurrent:
-            self.statuses = self._processes.statuses
+        self._has_cpu_each = bool(signals.patience(len(shares)))
 
     def launch(self, worker: int) -> None:
+        self._signals.cancel(self.shares[worker])  # Its predecessor's steps are sent again.
         self._processes.launch(worker)
 
     def allocate(self, layout: Layout) -> Table:
@@ -90,21 +102,20 @@ class Local(Transport):
         )
 
     def step(self, rows: Rows, mode: int) -> None:
-        if rows is None and self._uses_signals and not any(self.pending):
-            self._signals.start_step(mode)
+        if self._uses_signals and not any(self.pending) and (rows is None or self._is_worth_waking_all(rows)):
+            self._signals.start_step(rows, mode)
             return
-        groups = self.by_worker(rows)
-        # A worker that steps all its envs has no other step in flight, so with no request pending it is idle.
-        idle = [w for w, envs in groups.items() if envs is self.shares[w] and not self.pending[w]]
-        if idle and self._uses_signals and self._is_worth_waking_all(len(idle)):
-            self._signals.start_step(mode, idle)
-            for worker in idle:
-                del groups[worker]
-        for worker, envs in groups.items():
+        for worker, envs in self.by_worker(rows).items():
             packets = _STEP_WHOLE[mode] if envs is self.shares[worker] else wire.step_packets(mode, envs)
             self._processes.current[worker].outbox.send(packets)
 
     def _send(self, worker: int, request: Any) -> None:
+        if type(request) is Build and request.records:
+            self._lasting_blocks = [request.records]
+            self._mailbox.offer(self._lasting_blocks)
+        elif type(request) is Settings and (collect := request.collect):
+            blocks = [each for each in (collect.block, collect.job) if isinstance(each, Address)]
+            self._mailbox.offer(self._lasting_blocks + blocks)
         self._processes.current[worker].outbox.send(wire.message_packets(0, request))
 
     def receive(self, timeout: float, max_in_flight: int = -1) -> Sequence[Event]:
@@ -124,6 +135,7 @@ class Local(Transport):
             self._inbox.idle(timeout, waker, list(self._processes.backlogged.values()))
 
     def forget(self) -> None:
+        self._signals.cancel(self._held)
         self._processes.forget()
 
     def pid(self, worker: int) -> int | None:
@@ -148,12 +160,14 @@ class Local(Transport):
             if self._relay:
                 self._relay.close()
             self._signals.close()
+            self._mailbox.close()
             self.tickets.detach()
             for file in self._files:
                 file.close()
 
-    def _is_worth_waking_all(self, stepping: int) -> bool:
-        """Whether enough workers are to step, given that a signal also wakes each of those that are not."""
-        idle_envs = len(self._held) - self.tickets.count_in_flight()
-        others = idle_envs * len(self.shares) // len(self._held)
-        return stepping * _MAX_WOKEN_PER_STEP >= len(self.shares) and stepping >= others
+    def _is_worth_waking_all(self, rows: np.ndarray) -> bool:
+        """Whether enough envs are to step, given that a signal also wakes the workers of the others."""
+        if self._has_cpu_each:
+            return True
+        idle = len(self._held) - self.tickets.count_in_flight()
+        return len(rows) * _MAX_WOKEN_PER_STEP >= len(self._held) and len(rows) >= idle

@@ -99,7 +99,7 @@ class Host:
         )
         self._blocks: Blocks | None = None
         self._generations = [0] * len(setup.shares)
-        self._rollouts: dict[int, tuple[int, Block]] = {}  # Each worker's, with its serial.
+        self._rollout: tuple[int, Block] | None = None  # The one under way, with its serial.
         # The driver bears a silence of more than step_timeout, so most rollouts need no reply but the last.
         self._rollout_heartbeat = max((setup.options.step_timeout or math.inf) / 2, _HEARTBEAT_SECONDS)
         self._deaths: dict[int, Death] = {}
@@ -127,7 +127,7 @@ class Host:
             while self._newest == place:
                 if self._inbox:
                     self._carry_out_inbox()
-                is_rolling = self._rollouts and self._is_busy()
+                is_rolling = self._rollout and self._is_busy()
                 heartbeat = received + (self._rollout_heartbeat if is_rolling else _HEARTBEAT_SECONDS)
                 left = max(min(heartbeat, self._due + patience) - perf_counter(), 0)
                 in_flight = self._local.tickets.count_due()
@@ -207,13 +207,13 @@ class Host:
                 local.step(rows, command.mode)
             elif type(command) is Settings and (collect := command.collect):
                 # The rollout's rows lie here, and not in a worker, so that they outlast its death.
-                if worker not in self._rollouts or self._rollouts[worker][0] != collect.serial:
-                    self._rollouts[worker] = collect.serial, Block(collect.size)
-                block = self._rollouts[worker][1].address
+                if self._rollout is None or self._rollout[0] != collect.serial:
+                    self._rollout = collect.serial, Block(collect.size)
+                block = self._rollout[1].address
                 local.request(worker, command._replace(collect=collect._replace(block=block)))
             else:
                 if type(command) is Settings:
-                    self._rollouts.pop(worker, None)
+                    self._rollout = None
                 local.request(worker, command)
         for worker in self._deaths:
             self._abandon(worker)
@@ -251,7 +251,7 @@ class Host:
                 elif not isinstance(event, Described | Death) and event.in_step:
                     self._written.update(envs := local.shares[worker] if self._is_batched else [event.env])
                     tickets.cancel(envs)
-        has_news = any(_is_urgent(event) for _, event in events) if self._rollouts else stepped or events
+        has_news = any(_is_urgent(event) for _, event in events) if self._rollout else stepped or events
         if has_news:
             self._due = min(self._due, perf_counter())
 

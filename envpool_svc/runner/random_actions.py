@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -16,6 +16,15 @@ _BLOCK_BYTES = 4096
 _MAX_AHEAD = 256
 # Keeps an env's actions independent of its own generator, which has the same seed.
 _STREAM = (0xAC7,)
+
+
+class Streams(NamedTuple):
+    """The random actions of some envs: each generator's seed or state, and what has been drawn ahead."""
+
+    seeds: list[int | None]
+    states: list[Any]
+    cursors: np.ndarray
+    blocks: list[np.ndarray]
 
 
 class RandomActions:
@@ -38,7 +47,9 @@ class RandomActions:
         self._ahead = min(max(_BLOCK_BYTES // max(size, 1), 1), _MAX_AHEAD)
         self._blocks: list[np.ndarray] = []
         self._cursors = np.full(len(descriptions), self._ahead)
+        # An env's generator is made when it is first needed, from its state or else from its seed.
         self._seeds: dict[int, int] = {}
+        self._states: dict[int, Any] = {}
         self._generators: dict[int, np.random.Generator] = {}
 
     def seed(self, envs: Sequence[int], seeds: Sequence[int | None]) -> None:
@@ -47,6 +58,7 @@ class RandomActions:
             if seed is not None:
                 self._seeds[env] = seed
                 self._generators.pop(env, None)
+                self._states.pop(env, None)
                 self._cursors[env] = self._ahead
 
     def draw(self, rows: np.ndarray) -> list[np.ndarray]:
@@ -86,6 +98,33 @@ class RandomActions:
         for block, ahead in zip(self._blocks, saved["ahead"], strict=False):
             block[env, cursor:] = ahead
 
+    def export(self, envs: range) -> Streams:
+        """Return the streams of a worker's envs, for another process to go on with."""
+        own, owners = slice(envs.start, envs.stop), self._owners_among(envs)
+        states = [
+            self._generators[env].bit_generator.state if env in self._generators else self._states.get(env)
+            for env in owners
+        ]
+        seeds = list(map(self._seeds.get, owners))
+        return Streams(seeds, states, self._cursors[own], [block[own] for block in self._blocks])
+
+    def adopt(self, envs: range, streams: Streams) -> None:
+        """Have `envs` go on with the streams that `export` has returned."""
+        if not self._blocks:
+            self._allocate()
+        for env, seed, state in zip(self._owners_among(envs), streams.seeds, streams.states, strict=True):
+            self._generators.pop(env, None)
+            if seed is not None:
+                self._seeds[env] = seed
+            if state is not None:
+                self._states[env] = state
+        self._cursors[envs.start : envs.stop] = streams.cursors
+        for block, drawn in zip(self._blocks, streams.blocks, strict=False):
+            block[envs.start : envs.stop] = drawn
+
+    def _owners_among(self, envs: range) -> range:
+        return envs
+
     def _allocate(self) -> None:
         lead = (len(self._cursors), self._ahead)
         self._blocks = [np.empty((*lead, *field.spec.shape), field.spec.dtype) for field in self._fields]
@@ -94,6 +133,8 @@ class RandomActions:
         if env not in self._generators:
             sequence = np.random.SeedSequence(self._seeds.get(env), spawn_key=_STREAM)
             self._generators[env] = np.random.default_rng(sequence)
+            if env in self._states:
+                self._generators[env].bit_generator.state = self._states.pop(env)
         return self._generators[env]
 
     def _refill(self, env: int) -> None:
@@ -115,15 +156,28 @@ class BatchActions(RandomActions):
         self._latest = [np.empty((len(descriptions), *f.spec.shape), f.spec.dtype) for f in self._fields]
 
     def _draw_freely(self, rows: np.ndarray) -> list[np.ndarray]:
+        if len(self._shares) == 1 and len(rows) == len(self._descriptions) and (rows[1:] > rows[:-1]).all():
+            return self._draw_batch(self._shares[0])  # This is how a worker draws, at every step.
         is_asked = np.zeros(len(self._descriptions), np.bool_)
         is_asked[rows] = True
         for share in itertools.compress(self._shares, np.logical_or.reduceat(is_asked, self._starts)):
-            specs, generator = self.stream(share.start)
-            for spec, column in zip(specs, self._latest, strict=True):
-                column[share.start : share.stop] = spec.rand((len(share),), rng=generator)
+            for column, actions in zip(self._latest, self._draw_batch(share), strict=True):
+                column[share.start : share.stop] = actions
         return [column.take(rows, 0) for column in self._latest]
 
-    def stream(self, env: int) -> tuple[list[Any], np.random.Generator]:
-        """Return the spec of each action key of the batch that begins with `env`, and its generator."""
-        own: Any = self._descriptions[env].action
-        return [own[path] if path else own for path in self._paths], self._generator(env)
+    def _draw_batch(self, share: range) -> list[np.ndarray]:
+        own: Any = self._descriptions[share.start].action
+        generator = self._generator(share.start)
+        return [(own[path] if path else own).rand((len(share),), rng=generator) for path in self._paths]
+
+    def _owners_among(self, envs: range) -> range:
+        return envs[:1]
+
+
+def random_actions(
+    layout: Layout, table: Table, descriptions: Sequence[Description], shares: Sequence[range]
+) -> RandomActions:
+    """Return the random actions for the envs of `table`, which has one description for each row."""
+    if layout.is_batched:
+        return BatchActions(layout, table, descriptions, shares)
+    return RandomActions(layout, table, descriptions)
