@@ -12,7 +12,7 @@ from envpool_svc.protocol.messages import Raised
 
 _ONE_INSTANCE = (
     "The first env of this worker succeeded in {}. If the simulator allows only one instance per process, "
-    "try num_workers=num_envs."
+    "try num_workers=num_envs. If it allows one per thread, as Playwright does, try concurrent=True."
 )
 _CLOSED_FIRST = (
     "Another env of this worker closed first. If `close` shuts down what the whole process uses, try "

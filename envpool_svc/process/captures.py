@@ -220,7 +220,13 @@ class Packer:
             return True
         seen.add(id(value))
         if isinstance(value, FunctionType | type):
-            parts = captured_by(value) if _travels_by_value(value) else []
+            if not _travels_by_value(value):
+                return True
+            parts = captured_by(value)
+            if isinstance(value, FunctionType):
+                # A variable that the code assigns to may have no value yet.
+                names = *_global_names(value.__code__), *value.__code__.co_freevars
+                parts += [*vars(value).items(), *((name, None) for name in names)]
             return all(name not in self.rebound and self._is_constant(part, seen) for name, part in parts)
         if isinstance(value, tuple | frozenset):
             return all(self._is_constant(part, seen) for part in value)
@@ -489,7 +495,8 @@ def guard(generator: Any, name: str) -> Any:
     """Return a copy of a generator or iterator whose draws raise TypeError, until it is seeded."""
     if type(generator) not in GENERATORS:
         return _GuardedIterator(generator, name)
-    guarded = _guarded_class(type(generator))(getattr(generator, "_bit_generator", 0))
+    kind: Any = type(generator)
+    guarded = _guarded_class(kind)(getattr(generator, "_bit_generator", 0))
     if isinstance(generator, random.Random):
         guarded.setstate(generator.getstate())
     guarded._unseeded = name, pickle.dumps(guarded)
@@ -511,8 +518,13 @@ def _guarded_class(kind: Any) -> Any:
         self._unseeded = None
         kind.seed(self, *args, **kwargs)
 
+    def deep_copy(self: Any, memo: object) -> Any:
+        plain = pickle.loads(data := pickle.dumps(self))
+        return guard(plain, self._unseeded[0]) if self._unseeded and self._unseeded[1] == data else plain
+
     draws = [name for name in dir(kind) if not re.search("^_|seed|state|spawn|bit_generator|VERSION", name)]
     members = {name: checked(getattr(kind, name)) for name in draws} | {"_unseeded": None}
+    members["__deepcopy__"] = deep_copy
     members |= {"seed": seed} if hasattr(kind, "seed") else {}
     members |= {"__reduce__": lambda self: (kind, (), self.getstate())} if kind is random.Random else {}
     return type(kind.__name__, (kind,), members)

@@ -36,7 +36,10 @@ _SCALARS = frozenset({type(None), bool, int, float, complex, str, bytes})
 _CONTAINERS = frozenset({dict, list, tuple, set, frozenset, np.ndarray})
 _NEVER_CARRIED = {"__main__", "__mp_main__", "envpool_svc", "envpool_workers", "cloudpickle", "psutil"}
 _NEVER_CARRIED |= {"numpy", "torch", "tensordict", "torchrl", "pytest", "_pytest", *sys.stdlib_module_names}
-_MAX_PACKAGE_MODULES = 200  # Of a larger package, only the modules that a factory names are looked at.
+# Reading a module takes time. So of a large package, and of the tools that torch brings along, only the
+# modules that a factory names are read.
+_MAX_PACKAGE_MODULES = 200
+_TOOLS = {"functorch", "mpmath", "optree", "pygments", "rich", "setuptools", "torchgen", "tqdm"}
 _MAX_BYTES = {True: 64 << 20, False: 16 << 10}  # For one value, by whether its module is the user's own.
 _MAX_DEPTH = 4
 _SETTINGS_CLASS = re.compile("config|setting|option|param|namespace", re.IGNORECASE)
@@ -53,21 +56,23 @@ class _Value(NamedTuple):
     mark: bytes | str  # This is the same in two processes unless their values differ.
     data: bytes | None  # Its pickle, if it can be pickled.
     identity: int
+    has_users_code: bool = False
 
 
 def capture(named: Collection[str]) -> dict[str, bytes]:
     """Return the values of each of the script's modules. `named` are the modules that the factories name."""
     packages = defaultdict(list)
     for name, module in list(sys.modules.items()):
-        if (package := name.partition(".")[0]) not in _NEVER_CARRIED and issubclass(type(module), ModuleType):
+        # To look into a lazy module would import it.
+        is_loaded = type(module).__getattribute__ is ModuleType.__getattribute__
+        if is_loaded and (package := name.partition(".")[0]) not in _NEVER_CARRIED:
             packages[package].append((name, module))
     return {
         name: pickle.dumps((file, _Reader(module).values))
-        for modules in packages.values()
+        for package, modules in packages.items()
         for name, module in modules
-        if (len(modules) <= _MAX_PACKAGE_MODULES or name in named)
-        and (file := str(vars(module).get("__file__"))).endswith(".py")
-        and vars(module).get("__name__") == name
+        if name in named or (len(modules) <= _MAX_PACKAGE_MODULES and package not in _TOOLS)
+        if (file := str(vars(module).get("__file__"))).endswith(".py") and module.__name__ == name
     }
 
 
@@ -93,30 +98,33 @@ class _Reader:
         for name, value in list(members.items()):
             kind = type(value)
             if kind is FunctionType:
-                if is_own or is_scripts_own(value.__code__.co_filename):
+                code = value.__code__
+                if is_own or code.co_name != name or is_scripts_own(code.co_filename):
                     self._read_function((*path, name), value)
             elif type(name) is not str or name.startswith(("__", "_abc_")):
                 continue
-            elif kind in _SCALARS:
-                values[(*path, name)] = value
             elif len(path) < _MAX_DEPTH:
-                self._read((*path, name), value)
+                try:
+                    if kind in _SCALARS:
+                        values[(*path, name)] = value
+                    else:
+                        self._read((*path, name), value)
+                except Exception:
+                    continue  # A proxy may refuse to be looked at, and then it is no setting.
 
     def _read_function(self, path: Path, value: Any) -> None:
         function = getattr(value, "__func__", None) or getattr(value, "fget", value)
         if type(function) is not FunctionType:
             return
-        code = function.__code__
+        code, defaults = function.__code__, function.__defaults__
         if code.co_filename == self._file and code.co_name == path[-1]:
             # It is where its `def` put it, but a default may come from a setting of another module.
-            if (
-                value is function
-                and value.__defaults__
-                and _SCALARS.issuperset(map(type, value.__defaults__))
-            ):
-                self._pickle((*path, "__defaults__"), value.__defaults__)
+            if self.is_own and value is function and defaults and _SCALARS.issuperset(map(type, defaults)):
+                self._pickle((*path, "__defaults__"), defaults)
         elif self.is_own or is_scripts_own(code.co_filename):
-            self._pickle(path, value, _mark_of_function(function))
+            self._pickle(path, value, _mark_of_function(function), has_users_code=True)
+        elif code.co_filename == self._file and function.__globals__.get(code.co_name) is function:
+            self._pickle(path, value, code.co_name)  # Another function of this module has taken its place.
 
     def _read(self, path: Path, value: Any) -> None:
         kind = type(value)
@@ -125,7 +133,7 @@ class _Reader:
                 if not issubclass(value, enum.Enum):
                     self._read_members(path, vars(value))
             elif self.is_own or _is_users(value):
-                self._pickle(path, value, f"{getattr(value, '__module__', '')}.{value.__qualname__}")
+                self._pickle(path, value, f"{value.__module__}.{value.__qualname__}", has_users_code=True)
         elif kind in (staticmethod, classmethod, property):
             self._read_function(path, value)
         elif issubclass(kind, ModuleType):
@@ -137,6 +145,8 @@ class _Reader:
             if kind in _CONTAINERS or issubclass(kind, (dict, enum.Enum, PurePath, np.generic)):
                 if not path[-1].endswith("registry") and (path[-1][0] != "_" or kind is dict):
                     self._pickle(path, value)
+            elif kind is np.ufunc or _is_users(kind):
+                self._pickle(path, value)
             elif _holds_settings(kind, self._home):
                 self._read_members(path, getattr(value, "__dict__", {}))
         elif kind is random.Random:
@@ -146,7 +156,7 @@ class _Reader:
         elif not self._pickle(path, value) and (kind is dict or _holds_settings(kind, self._home)):
             self._read_members(path, value if kind is dict else getattr(value, "__dict__", {}))
 
-    def _pickle(self, path: Path, value: Any, mark: bytes | str = "") -> bool:
+    def _pickle(self, path: Path, value: Any, mark: bytes | str = "", has_users_code: bool = False) -> bool:
         file = _Bounded(_MAX_BYTES[self.is_own])
         pickler = (_OwnPickler if self.is_own or mark else _PlainPickler)(file)
         try:
@@ -158,7 +168,7 @@ class _Reader:
         data = file.getvalue()
         if type(value) in (set, frozenset) and {str}.issuperset(map(type, value)):
             mark = pickle.dumps(sorted(value))  # Each process orders a set of strings in its own way.
-        self.values[path] = _Value(mark or data, data, id(value))
+        self.values[path] = _Value(mark or data, data, id(value), has_users_code or pickler.has_users_code)
         if _unseeded is not None:  # Only a worker needs these.
             self.held[path] = pickler.memo.copy().keys()
         return True
@@ -176,6 +186,8 @@ class _Bounded(io.BytesIO):
 
 class _OwnPickler(captures.Pickler):
     """Leaves out the state of an unseeded generator, since every worker is to draw other values from it."""
+
+    has_users_code = False
 
     def reducer_override(self, value: Any) -> Any:
         kind = type(value)
@@ -195,12 +207,13 @@ def _new_generator(kind: Any) -> Any:
 class _PlainPickler(captures.Pickler):
     """Refuses the objects of installed packages, since to unpickle one may import anything."""
 
+    has_users_code = False
+
     def reducer_override(self, value: Any) -> Any:
         is_code = isinstance(value, type | FunctionType)
         if _is_users(value if is_code else type(value)):
-            file = io.BytesIO()
-            captures.Pickler(file).dump(value)
-            return pickle.loads, (file.getvalue(),)
+            self.has_users_code = True
+            return pickle.loads, (captures.dumps(value),)
         named: Any = value if is_code or value is pickle.loads else type(value)
         is_plain = str(named.__module__).startswith(
             ("numpy", "pathlib", "collections", "builtins", "_pickle")
@@ -283,7 +296,9 @@ class Carrier:
             # On another node a package may lie elsewhere, and be of another release.
             if changed and (ours.is_own or file == module.__file__):
                 changes.append((_Source(module, ours.is_own, file), changed))
-        names = changes and [name for name, value in os.environ.items() if self._variables.get(name) != value]
+        if not changes:
+            return
+        names = [name for name, value in os.environ.items() if self._variables.get(name) != value]
         reads_variable = any(name in _code(module).constants for name in names for module in modules)
         for source, changed in changes:
             for path in source.settings_among(changed, reads_variable):
@@ -379,9 +394,7 @@ class _Source:
                 is_setting = False  # The worker will run that function itself.
             elif self.is_own:
                 is_setting = not (is_lazy and value is True)
-            elif type(value) is _Value and (
-                type(value.mark) is str or b"_pickle\x94\x8c\x05loads" in value.mark
-            ):  # type: ignore[operator]
+            elif type(value) is _Value and value.has_users_code:
                 is_setting = True  # It holds the user's own code, so no package has put it there.
             else:
                 is_public = not any(step.startswith("_") for step in path)

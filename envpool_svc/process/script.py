@@ -80,7 +80,7 @@ class World:
         _explain_terminal(warn, script.has_own_debugger)
         after_import("multiprocessing.shared_memory", _track_only_created)
 
-    def initialize(self, worker_init: captures.Sealed | None) -> None:
+    def initialize(self, worker_init: Any) -> None:
         """Finish the set-up in the worker itself, and run `worker_init`. This comes before any factory."""
         self.carrier.reseed()
         if worker_init:
@@ -93,7 +93,7 @@ def _derive_seeds() -> list[int]:
     """Return seeds that follow from the script's generators, so that a seeded script builds the same envs."""
     states: list[object] = [random.getstate()[1], None, None]
     # Python reseeds `random` in a fork, but forks of an unseeded script share the state of these two.
-    if (source := np.random.get_bit_generator()).seed_seq is None:
+    if (source := np.random.get_bit_generator()).seed_seq is None:  # type: ignore[attr-defined]
         states[1] = (*source.state["state"]["key"].tolist(), source.state["state"]["pos"])
     if (torch := sys.modules.get("torch")) and torch.initial_seed() < 2**32:
         states[2] = (torch.initial_seed(),)

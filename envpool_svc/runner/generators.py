@@ -46,6 +46,7 @@ class Generators:
 
     def __init__(self, *name: int) -> None:
         self.name = name
+        self._torch: bytes | None = None
         self.seed(None)
 
     def seed(self, entropy: Sequence[int] | None) -> None:
@@ -103,7 +104,7 @@ class Generators:
         if "numpy" in states:
             self.numpy = np.random.RandomState(getattr(np.random, states["numpy"]["bit_generator"])())
             self.numpy.set_state(states["numpy"])
-        self._torch: bytes | None = states.get("torch")
+        self._torch = states.get("torch")
         self.has_used_torch = "torch" in states
         if self is getattr(Generators, "in_torch", None):
             self.write_torch()
@@ -170,7 +171,7 @@ def install(script_seeds: Sequence[int], is_concurrent: bool) -> None:
     # SciPy, scikit-learn and others reach the generator objects by these two names.
     random._inst = _replace(_PYTHON, _PythonStandIn(), random)  # type: ignore[attr-defined]
     np.random.mtrand._rand = _replace(_NUMPY, _NumpyStandIn(0), np.random, np.random.mtrand)
-    np.random.set_bit_generator = lambda bitgen: setattr(current(), "numpy", np.random.RandomState(bitgen))
+    vars(np.random)["set_bit_generator"] = _set_bit_generator
     # Python does the same for its own generator, so that the forks of an env draw different values.
     os.register_at_fork(after_in_child=lambda: current().python.seed())
     after_import("torch", _set_up_torch)
@@ -217,6 +218,10 @@ def _replace(library: int, stand_in: Any, *modules: Any) -> Any:
             for holder in (stand_in, *(module for module in modules if hasattr(module, name))):
                 setattr(holder, name, forward)
     return stand_in
+
+
+def _set_bit_generator(bitgen: np.random.BitGenerator) -> None:
+    current().numpy = np.random.RandomState(bitgen)
 
 
 def _seed_later_envs(library: int, seed: object) -> None:

@@ -1,5 +1,6 @@
 """What one env can do to the others in its worker."""
 
+import copy
 import gc
 import importlib
 import os
@@ -165,6 +166,20 @@ def test_the_state_of_an_envs_generators_goes_on_in_another_env():
         assert pool.map(draw) == expected[:1] * 2
 
 
+def test_every_way_to_reach_numpys_global_generator_leads_to_the_envs_own():
+    # This needs the name `numpy.random.mtrand._rand`, by which SciPy finds the generator.
+    def draws(env):
+        np.random.seed(3)
+        seen = [np.random.mtrand._rand.random(), np.random.sample(), copy.deepcopy(np.random.rand)()]
+        seen.append(np.random.Generator(np.random.get_bit_generator()).random())
+        np.random.set_bit_generator(np.random.PCG64(3))
+        return [*seen, np.random.random()]
+
+    with AsyncEnvPool(CountingEnv, 1, num_envs=2) as pool:
+        expected = [*np.random.RandomState(3).random(4), np.random.default_rng(3).random()]
+        assert pool.map(draws) == [expected] * 2
+
+
 def test_a_variable_that_an_import_sets_holds_for_every_env(tmp_path, monkeypatch):
     (tmp_path / "sets_home.py").write_text("import os\nos.environ['SIM_HOME'] = 'here'")
     monkeypatch.syspath_prepend(tmp_path)
@@ -199,7 +214,9 @@ def test_a_remote_call_knows_an_env_whose_class_captures_something():
 @pytest.mark.parametrize(("fault", "kind"), [("exception", EnvError), ("os._exit", WorkerDiedError)])
 def test_a_second_instance_that_fails_suggests_a_worker_for_each(fault, kind, place):
     make = partial(Exclusive, fault, place)
-    with pytest.raises(kind, match="first env of this worker succeeded.*num_workers=num_envs"):
+    with pytest.raises(
+        kind, match="first env of this worker succeeded.*num_workers=num_envs.*concurrent=True"
+    ):
         with AsyncEnvPool(make, 1, num_envs=2) as pool:
             pool.reset()
     with AsyncEnvPool(make, 2) as pool:

@@ -1,5 +1,6 @@
 """An env in a worker meets what it would in the script, or an error says why it cannot."""
 
+import copy
 import ctypes
 import importlib
 import itertools
@@ -137,6 +138,8 @@ SETTINGS = """
     MAP, SPACE, Mode = MAPS[0], gymnasium.spaces.Box(0, 1), enum.Enum("Mode", "A B", module=__name__)
     MODE, started = Mode.A, []
     def reward(): return 1
+    def cost(): return 3
+    def bonus(): return 4
     def speed(config=CONFIG): return config["speed"]
     def set_level(level):
         global _level
@@ -164,6 +167,7 @@ CHANGES = {
     "TABLE[1] = 4": "TABLE.tolist()",
     "Env.gravity = 2": "Env.gravity",
     "Env.name = lambda self: 'patched'": "Env.name(None)",
+    "cost = bonus": "cost()",
     "set_level(3)": "_level",
     "MAP = MAPS[1]": "MAP, MAPS",
     "MODE = Mode.B": "MODE is Mode.B, Mode.A.name",
@@ -283,12 +287,54 @@ def test_a_generator_inside_a_captured_object_is_an_error_only_when_envs_draw_al
         return env
 
     with AsyncEnvPool(make, 1, num_envs=2) as pool:
-        for draw in ("space.sample()", "legacy.randn()", "python.choice('ab')", "next(ids)"):
+        for draw in (
+            "space.sample()",
+            "legacy.randn()",
+            "python.choice('ab')",
+            "next(ids)",
+            "deepcopy(space).sample()",
+        ):
             with pytest.raises(EnvError, match="TypeError: Every env gets a copy.*env_index"):
-                pool.map(lambda env, draw=draw: eval(draw, {}, env.held))
+                pool.map(lambda env, draw=draw: eval(draw, {"deepcopy": copy.deepcopy}, env.held))
         assert len(set(pool.map(lambda env: env.held["free"].random()))) == 2
         seeded = pool.map(lambda env: env.held["python"].seed(0) or env.held["python"].random())
         assert seeded == [random.Random(0).random()] * 2
+
+
+def test_a_scripts_functions_share_their_globals_within_each_env(tmp_path):
+    out, _ = run_script(
+        tmp_path,
+        """
+        from envpool_svc import AsyncEnvPool
+        from tests.toy_envs import CountingEnv
+
+        class Mine(CountingEnv):
+            def task(self): return TASK
+        def make(env_index):
+            global TASK
+            TASK = env_index
+            return Mine()
+        print(AsyncEnvPool(make, 1, num_envs=3).call("task"))
+        """,
+    )
+    assert out == "[0, 1, 2]\n"
+
+
+def test_an_env_creator_works_unless_it_shares_statistics(tmp_path):
+    out, _ = run_script(
+        tmp_path,
+        """
+        from torchrl.envs import EnvCreator, GymEnv, TrajCounter, TransformedEnv
+        from envpool_svc import AsyncEnvPool
+
+        print(AsyncEnvPool(EnvCreator(lambda: GymEnv("CartPole-v1")), 1, num_envs=2).rollout(2).numel())
+        try:
+            AsyncEnvPool(EnvCreator(lambda: TransformedEnv(GymEnv("CartPole-v1"), TrajCounter())), 1)
+        except TypeError as error:
+            print("Put that transform outside the pool" in str(error))
+        """,
+    )
+    assert out.split() == ["4", "True"]
 
 
 def test_captured_functions_of_the_global_generators_use_the_workers_own():

@@ -57,11 +57,11 @@ class Server:
                     poller.unregister(fd)
 
     def _preload(self) -> None:
-        from envpool_workers import _forking, _preload, _worker
+        from envpool_workers import _preload, _worker
 
         gc.freeze()
         gc.enable()
-        self._check = _forking.ForkCheck()
+        self._check = _preload.ForkCheck()
         self._work = _worker.work
         self._factories = _preload.preload(self._process.recipe, self._process.world)
         self._process.warnings.flush()

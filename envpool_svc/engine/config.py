@@ -1,25 +1,106 @@
-"""Which factory makes each env, in which worker, and the pickles that carry the factories there."""
+"""Checks a pool's arguments before any process starts, and packs what its workers need."""
 
 from __future__ import annotations
 
 import functools
 import io
 import itertools
+import math
+import numbers
 import pkgutil
+import sys
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any
+from dataclasses import dataclass
+from typing import Any, Literal
 
-from envpool_svc.common import require_count
+import numpy as np
+
+from envpool_svc.common import require_choice, require_count
 from envpool_svc.process import captures, script
 from envpool_svc.process import registry as _registry
-from envpool_svc.process.captures import name_of
+from envpool_svc.process.captures import global_generators as global_generators
+from envpool_svc.process.captures import name_of as name_of
+from envpool_svc.process.captures import unpicklable as unpicklable
+from envpool_svc.process.launch import STILL_SECONDS, CloseLimits
 from envpool_svc.protocol import limits, pickler
 from envpool_svc.protocol.machine import usable_cpus
 from envpool_svc.protocol.messages import Recipe
 from envpool_svc.runner.factories import wants_index
+from envpool_svc.specs import Composite, Unbounded
 
+_LONGEST_CLOSE_SECONDS = 600.0
 Factory = Callable[..., Any]
+
+
+@dataclass(frozen=True)
+class Options:
+    """The settings of `AsyncEnvPool` that concern the engine."""
+
+    info: Composite
+    validate: str
+    start_timeout: float | None
+    step_timeout: float | None
+    max_restarts: int
+    start_method: str
+    threads_per_worker: int | None
+    worker_output: str
+    close_timeout: float | Literal["auto"] | None = "auto"
+    record_crashes: Any = False
+    cluster: str | None = None
+    cluster_resources: Mapping[str, float] | None = None
+    concurrent: bool = False
+    batched: bool = False
+
+    def __post_init__(self) -> None:
+        if self.batched and (self.concurrent or self.record_crashes):
+            raise ValueError(
+                f"{'concurrent' if self.concurrent else 'record_crashes'} works on single envs, so it does "
+                "not go with batched=True. Leave it out, or make the pool from single envs."
+            )
+        require_choice("validate", self.validate, ("shape", "full"))
+        require_choice("start_method", self.start_method, ("forkserver", "spawn"))
+        require_choice("worker_output", self.worker_output, ("once", "inherit"))
+        require_choice("cluster", self.cluster, (None, "ray"))
+        require_choice("concurrent", self.concurrent, (False, True))
+        require_count("max_restarts", self.max_restarts, least=0)
+        if self.threads_per_worker is not None:
+            require_count("threads_per_worker", self.threads_per_worker)
+        for name in ("start_timeout", "step_timeout", *["close_timeout"] * (self.close_timeout != "auto")):
+            seconds = getattr(self, name)
+            if seconds is not None and not (
+                isinstance(seconds, numbers.Real) and 0 < float(seconds) <= math.inf
+            ):
+                raise ValueError(f"{name} must be a positive number of seconds or None, not {seconds!r}")
+
+    @property
+    def close_seconds(self) -> float:
+        """The time for an env's `close` that neither computes nor writes."""
+        if self.close_timeout == "auto":
+            return max(STILL_SECONDS, self.step_timeout or 0)
+        return float(self.close_timeout or math.inf)
+
+    @property
+    def close_limits(self) -> CloseLimits:
+        """The times for each env's `close`, and then for the worker's exit."""
+        longest = _LONGEST_CLOSE_SECONDS if self.close_timeout == "auto" else 0
+        return CloseLimits(self.close_seconds, max(self.close_seconds, longest))
+
+
+def default_start_method() -> str:
+    """Return `forkserver` where forking is safe, and `spawn` elsewhere."""
+    return "forkserver" if sys.platform == "linux" else "spawn"
+
+
+def info_spec(info_keys: Iterable[str] | Mapping[str, Any]) -> Composite:
+    """Return the specs that `info_keys` declares. A bare name is a float64 scalar."""
+    if not isinstance(info_keys, Mapping):
+        names = [info_keys] if isinstance(info_keys, str) else info_keys
+        info_keys = dict.fromkeys(names, Unbounded((), np.float64))
+    for name in info_keys:
+        if not isinstance(name, str):
+            raise TypeError(f"info_keys takes names as strings, not {name!r}")
+    return Composite(dict(info_keys))
 
 
 class Plan:
@@ -103,6 +184,7 @@ class Plan:
         first_kwargs = len(self.factories)
         uses = Counter(at for f, k in self.choices.values() for at in (f, first_kwargs + k))
         if self.worker_init:
+            uses[len(values)] = self.num_workers
             values.append((f"worker_init {name_of(self.worker_init)}", self.worker_init))
 
         # The first pass finds the generators and the variables that are assigned to. Few factories have any.
@@ -114,8 +196,7 @@ class Plan:
         shared = captures.shared_generators(uses, found, can_choose)
         for at, (what, value) in enumerate(values):
             is_called_alike = at < first_kwargs and uses[at] > 1 and not takes_index[at]
-            if uses[at]:
-                captures.refuse_plain_draws(what, value, shared, is_called_alike)
+            captures.refuse_plain_draws(what, value, shared, is_called_alike)
         if shared or packer.rebound:
             packer = captures.Packer(frozenset(packer.rebound), shared)
             packed = [packer.pack(*value) for value in values]
