@@ -1,6 +1,7 @@
 """Transforms for a TransformedEnv. They run in the worker, on NumPy data, and change the specs to match."""
 
 from envpool_svc.envs.internal import (
+    ActionChunks,
     CatFrames,
     CatTensors,
     Compose,
@@ -15,6 +16,7 @@ from envpool_svc.envs.internal import (
 )
 
 __all__ = [
+    "ActionChunks",
     "CatFrames",
     "CatTensors",
     "Compose",

@@ -10,9 +10,9 @@ import typing as _typing
 
 if _typing.TYPE_CHECKING:
     from envpool_svc.envs._base import EnvBase
-    from envpool_svc.envs._check import check_env_specs
     from envpool_svc.envs._external import ExternalEnv
     from envpool_svc.envs._transformed import TransformedEnv
+    from envpool_svc.envs.checking import check_env_specs
 
 __all__ = ["EnvBase", "ExternalEnv", "TransformedEnv", "check_env_specs"]
 
@@ -20,7 +20,7 @@ _HOMES = {
     "EnvBase": "_base",
     "ExternalEnv": "_external",
     "TransformedEnv": "_transformed",
-    "check_env_specs": "_check",
+    "check_env_specs": "checking",
 }
 
 

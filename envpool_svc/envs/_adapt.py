@@ -1,4 +1,4 @@
-"""The edge at which whatever a factory made becomes a Gymnasium env."""
+"""Chooses the adapter that turns whatever a factory made into a Gymnasium env or a Batch."""
 
 from __future__ import annotations
 
@@ -9,11 +9,9 @@ from typing import Any
 import gymnasium
 
 from envpool_svc.common import require_torchrl
-from envpool_svc.envs._batch import Batch, VectorBatch
-from envpool_svc.envs._batch_envpool import EnvPoolBatch
-from envpool_svc.envs._batch_sb3 import VecEnvBatch
+from envpool_svc.envs._adapters import DmEnv, DuckEnv
+from envpool_svc.envs._batches import AtariBatch, AtariSettings, Batch, VecEnvBatch, VectorBatch
 from envpool_svc.envs._convention import spec_error
-from envpool_svc.envs._duck import DuckEnv
 from envpool_svc.specs.internal import Mismatch, value_text
 
 
@@ -53,14 +51,10 @@ def adapt(made: object) -> gymnasium.Env[Any, Any]:
 
         return PettingZooEnv(made)
     if _is_a(made, "pettingzoo.utils.env", "AECEnv"):
-        raise TypeError(
-            f"Expected a PettingZoo ParallelEnv, but found the AEC env {made}, whose agents take turns. "
-            "Call its module's `parallel_env()`, or convert it with `aec_to_parallel(env)` from "
-            "pettingzoo.utils.conversions; for a turn-based game, with `turn_based_aec_to_parallel(env)`."
-        )
-    if _is_a(made, "dm_env", "Environment"):
-        from envpool_svc.envs._dm_env import DmEnv
+        from envpool_svc.envs._pettingzoo import TurnBasedEnv
 
+        return TurnBasedEnv(made)
+    if _is_a(made, "dm_env", "Environment"):
         return DmEnv(made)
     if not (callable(getattr(made, "reset", None)) and callable(getattr(made, "step", None))):
         advice = "Call it to make the env." if callable(made) else "Subclass gymnasium.Env or EnvBase."
@@ -80,7 +74,9 @@ def build_batch(make: Callable[[], object], num_envs: int) -> Batch:
     inherited = gymnasium.vector.VectorEnv.metadata
     left = inherited.pop("autoreset_mode", None)
     try:
-        return _adapt_batch(make(), num_envs)
+        with AtariSettings():
+            made = make()
+        return _adapt_batch(made, num_envs)
     finally:
         if left is not None:
             inherited.setdefault("autoreset_mode", left)
@@ -102,15 +98,13 @@ def _adapt_batch(made: object, num_envs: int) -> Batch:
 
 def _batch_adapter(made: Any) -> Callable[[Any], Batch] | None:
     if isinstance(made, gymnasium.vector.VectorEnv):
-        return (
-            EnvPoolBatch if _is_a(made.unwrapped, "envpool.python.envpool", "EnvPoolMixin") else VectorBatch
-        )
+        return AtariBatch if AtariSettings.signals_lost_lives(made.unwrapped) else VectorBatch
     if _is_a(made, "envpool.python.envpool", "EnvPoolMixin"):
         raise TypeError("Make the envpool env with env_type='gymnasium', and pass batched=True.")
     if _is_a(made, "torchrl.envs.common", "EnvBase"):
         # Single envs come by here too, before either adapter is imported.
         require_torchrl("A TorchRL env")
-        from envpool_svc.envs._batch_torchrl import TorchRLBatch
+        from envpool_svc.envs._torchrl import TorchRLBatch
 
         return TorchRLBatch if made.batch_size else None
     return VecEnvBatch if hasattr(made, "num_envs") and hasattr(made, "step_wait") else None

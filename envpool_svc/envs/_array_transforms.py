@@ -12,9 +12,8 @@ from typing import Any, Literal
 import numpy as np
 from numpy.typing import ArrayLike
 
-from envpool_svc.envs._leaves import Keys, Leaves, Path, as_path, assemble, bounds, ranged
-from envpool_svc.envs._rounding import warn_if_rounded
-from envpool_svc.envs._transform import Info, Transform
+from envpool_svc.envs._convention import warn_if_rounded
+from envpool_svc.envs._transform import Info, Keys, Leaves, Path, Transform, as_path, assemble, bounds, ranged
 from envpool_svc.specs import Bounded, Composite, Spec, Unbounded
 from envpool_svc.specs.internal import Array, spec_text
 

@@ -1,11 +1,19 @@
-"""The base of envs that carry specs."""
+"""The base of envs that carry specs, and the inference of specs from a short run."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import copy
+from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from envpool_svc.envs._declared import DeclaringEnv
+import numpy as np
+
+from envpool_svc.envs._convention import bad_reset, bad_step, is_reset, is_step, spec_error
+from envpool_svc.envs._describe import DeclaringEnv, declared_spec, reward_spec
+from envpool_svc.envs._generators import borrowed_generators
+from envpool_svc.errors import Problem, SpecError
+from envpool_svc.specs import Composite, NonTensor, Spec, Unbounded
+from envpool_svc.specs.internal import as_numbers, children, is_tuple, spec_text
 
 if TYPE_CHECKING:
     from envpool_svc.envs._report import Report
@@ -30,7 +38,7 @@ class EnvBase(DeclaringEnv):
     ) -> Report:
         """Run `check_env_specs` on this env."""
         # Imported here, since every worker loads this module and few need the checker.
-        from envpool_svc.envs._check_run import require_sound
+        from envpool_svc.envs._checker import require_sound
 
         return require_sound(self, steps, seed, policy)
 
@@ -46,7 +54,104 @@ class EnvBase(DeclaringEnv):
         Raises:
             SpecError: a key's shape or kind varied, or there is neither a policy nor an action spec.
         """
-        from envpool_svc.envs._infer import infer_specs
 
-        infer_specs(self, policy, steps)
+        _infer_specs(self, policy, steps)
         return self
+
+
+def _infer_specs(env: DeclaringEnv, policy: Callable[[Any], Any] | None, steps: int) -> None:
+    """Set the specs that `env` lacks. If any cannot be inferred, none is set."""
+    if steps < 1:
+        raise ValueError(f"`steps` must be 1 or more, not {steps}.")
+    action_spec = declared_spec(env, "action_spec")
+    if policy is None and action_spec is not None:
+        policy = lambda _: action_spec.rand()  # noqa: E731
+    if policy is None:
+        raise SpecError(
+            f"{type(env).__name__} declares no action, so auto_specs_ needs a policy: "
+            "`env.auto_specs_(lambda observation: action)`.",
+            [Problem("action", "a policy or an `action_spec`", "neither", "spec")],
+        )
+    missing = {role for role in ("observation", "action", "reward") if getattr(env, f"{role}_spec") is None}
+    if hasattr(env, "reward_space"):
+        missing.discard("reward")
+    found: dict[str, Spec] = {}
+    infos: dict[str, Spec] = {}
+
+    def see(role: str, value: Any, phase: str, step: int | None) -> None:
+        if role in missing:
+            spec = reward_spec(_spec_of(np.asarray(value))) if role == "reward" else _spec_of(value)
+            found[role] = _merge(found.get(role, spec), spec, role, phase, step)
+
+    def see_info(info: dict[Any, Any]) -> None:
+        for name, value in info.items():
+            if isinstance(name, str) and value is not None:
+                spec = _spec_of(value)
+                try:
+                    infos[name] = _merge(infos.get(name, spec), spec, name, "", None)
+                except SpecError:
+                    # Infos are free to vary. Such a key stays out of the schema.
+                    infos[name] = NonTensor()
+
+    with borrowed_generators():
+        done, observation = True, None
+        for step in range(1, steps + 1):
+            if done:
+                # With no seed: one would leave every env of a pool with the same generator.
+                start = env.reset()
+                if not is_reset(start):
+                    raise spec_error("The env returned", "reset", bad_reset(start), "reset")
+                observation = start[0]
+                see("observation", observation, "reset", None)
+                see_info(start[1])
+            action = policy(observation)
+            see("action", action, "step", step)
+            result = env.step(action)
+            if not is_step(result):
+                raise spec_error("The env returned", "step", bad_step(result), "step")
+            observation, reward, terminated, truncated, info = result
+            see("observation", observation, "step", step)
+            see("reward", reward, "step", step)
+            see_info(info)
+            done = bool(terminated or truncated)
+    for role, spec in found.items():
+        setattr(env, f"{role}_spec", spec)
+    if not env.info_spec:
+        env.info_spec = Composite({name: spec for name, spec in infos.items() if isinstance(spec, Unbounded)})
+
+
+def _spec_of(value: Any) -> Spec:
+    if isinstance(value, Mapping):
+        composite = Composite()
+        for key, item in value.items():
+            composite._put(key, _spec_of(item))
+        return composite
+    # A named tuple, such as a graph, is an object of its own type.
+    if type(value) is tuple:
+        return Composite([_spec_of(item) for item in value])
+    array = None if isinstance(value, tuple) else as_numbers(value)
+    return NonTensor(example=copy.deepcopy(value)) if array is None else Unbounded(array.shape, array.dtype)
+
+
+def _merge(known: Spec, seen: Spec, key: str, phase: str, step: int | None) -> Spec:
+    """Return the spec that holds the values of both."""
+    if isinstance(known, NonTensor) and isinstance(seen, NonTensor):
+        return known
+    if isinstance(known, Unbounded) and isinstance(seen, Unbounded) and known.shape == seen.shape:
+        return Unbounded(known.shape, np.promote_types(known.dtype, seen.dtype))
+    before, now = spec_text(known), spec_text(seen)
+    if isinstance(known, Composite) and isinstance(seen, Composite) and is_tuple(known) == is_tuple(seen):
+        odd = [name for name in (*known, *seen) if name not in known or name not in seen]
+        if not odd:
+            merged = known.copy()
+            for name, _, child in children(known):
+                merged[name] = _merge(child, seen[name], f"{key}/{name}", phase, step)
+            return merged
+        key = f"{key}/{odd[0]}"
+        before, now = (spec_text(side[odd[0]]) if odd[0] in side else "no such key" for side in (known, seen))
+    raise SpecError(
+        f"auto_specs_ cannot infer {key!r}, because it varies\n  at first  {before}\n"
+        f"  {f'on step {step}' if step else 'on a reset'}  {now}\n"
+        "Give it one shape, or declare the spec yourself, with NonTensor for data whose size varies.",
+        [Problem(key, before, now, phase, step)],
+    )

@@ -1,18 +1,22 @@
-"""What is wrong with a result of `reset` or `step` that does not follow Gymnasium's convention."""
+"""What the results of `reset` and `step` must be like, and the remedy for each way in which they are not."""
 
 from __future__ import annotations
 
 import dis
 import inspect
 import traceback
-from types import FrameType, TracebackType
+from types import TracebackType
 from typing import Any
 
 import gymnasium
+import numpy as np
 from gymnasium.utils import passive_env_checker
 
+from envpool_svc.common import notice
+from envpool_svc.envs._external_child import takes_keyword
 from envpool_svc.errors import Problem, SpecError
-from envpool_svc.specs.internal import Mismatch, value_text
+from envpool_svc.specs import Spec
+from envpool_svc.specs.internal import Mismatch, as_numbers, rounds_integers, value_text
 
 _RESULTS = (tuple, list)
 _INFOS = {False: (dict,), True: (dict, list)}
@@ -26,6 +30,7 @@ OLD_STEP = (
     "This looks like the old Gym API. Return `observation, reward, terminated, truncated, info`, with "
     f"`done` split in two, {_SHIM}"
 )
+_NO_OPTIONS = "Define `reset(self, *, seed=None, options=None)`, as Gymnasium asks."
 _NO_INFO = "Return `{}` as the info where there is nothing to report."
 _NO_RETURN = "Is the `return` missing?"
 _OLD_WRAPPER = (
@@ -33,6 +38,10 @@ _OLD_WRAPPER = (
     "`observation, reward, terminated, truncated, info`."
 )
 _ASYNC = "The env has an `async def {0}`, which only a pool with concurrent=True awaits."
+
+
+class ChildTraceback(Exception):
+    """The `__cause__` of an exception from an ExternalEnv. Its text is the traceback in the other Python."""
 
 
 def bad_reset(result: Any) -> Mismatch:
@@ -101,40 +110,27 @@ def old_api_hint(error: BaseException) -> str:
     if isinstance(error, SpecError):
         hint = vars(error).get("_hint")
         return hint if hint in (OLD_RESET, OLD_STEP, *map(_ASYNC.format, ("reset", "step"))) else ""
-    if refused_seed(error):
-        return OLD_RESET
-    return _hint_from_result(error) or _hint_from_unpacking(error)
+    return reset_signature_hint(error) or _hint_from_result(error) or _hint_from_unpacking(error)
 
 
-def refused_seed(error: BaseException) -> bool:
-    """Say whether `error` arose from calling a `reset` that takes no `seed` or no `options`."""
+def reset_signature_hint(error: BaseException) -> str:
+    """Return the remedy if `error` arose from calling a `reset` that takes no `seed` or no `options`."""
     if not isinstance(error, TypeError) or (last := _raising_frame(error)) is None:
-        return False
+        return ""
     # Arguments that do not fit raise in the caller's frame, since the method never gets one of its own.
     frame = last.tb_frame
     is_library = frame.f_globals.get("__name__", "").startswith(_LIBRARIES)
     if "reset" not in frame.f_code.co_names or not (is_library or frame.f_code.co_name == "reset"):
-        return False
-    return any(map(_takes_no_seed, _envs_in_reach(frame)))
-
-
-def _envs_in_reach(frame: FrameType) -> list[Any]:
-    """Return the envs that a frame may have called, going by the names under which callers keep them."""
+        return ""
+    # These are the names under which callers keep their envs.
     names = getattr(frame.f_locals.get("self"), "__dict__", {}) | dict(frame.f_locals)
-    group = names.get("envs")
-    found = [names.get("env"), names.get("_inner"), *(group if isinstance(group, list) else ())]
-    return [env for env in found if hasattr(env, "reset")]
-
-
-def _takes_no_seed(env: Any) -> bool:
-    try:
-        inspect.signature(env.reset).bind_partial(seed=None, options=None)
-    except TypeError:
-        return True
-    except ValueError:
-        # A method that is written in C may have no signature.
-        pass
-    return False
+    group = names["envs"] if isinstance(names.get("envs"), list) else []
+    for env in (*map(names.get, ("env", "_env", "_inner")), *group):
+        if hasattr(env, "reset") and takes_keyword([env.reset], "seed") is False:
+            return OLD_RESET
+        if isinstance(env, gymnasium.Env) and takes_keyword([env.reset], "options") is False:
+            return _NO_OPTIONS
+    return ""
 
 
 def _hint_from_result(error: BaseException) -> str:
@@ -180,3 +176,68 @@ def _raising_frame(error: BaseException) -> TracebackType | None:
     while last is not None and last.tb_next is not None:
         last = last.tb_next
     return last
+
+
+def batch_flags(value: Any, count: int, path: tuple[str, ...] = ()) -> np.ndarray:
+    """Return terminations or truncations as bools. The integers 0 and 1 serve, and so does `[n, 1]`."""
+    if type(value) is np.ndarray and value.dtype.kind == "b" and value.shape == (count,):
+        return value
+    array = as_numbers(value)
+    fits = array is not None and array.shape in ((count,), (count, 1)) and array.dtype.kind != "f"
+    if array is None or not fits or ((array != 0) & (array != 1)).any():
+        raise Mismatch(f"bool [{count}]", value_text(value), path)
+    return array.astype(np.bool_).reshape(count)
+
+
+def batch_rewards(spec: Spec, value: Any, count: int) -> np.ndarray:
+    """Return `count` rewards as an array. `[n]` serves for `[n, 1]`."""
+    if type(value) is np.ndarray and value.dtype.kind == "f" and (*value.shape, 1) == (count, *spec.shape):
+        return value[:, None]
+    array, shape = as_numbers(value), (count, *spec.shape)
+    if array is None or array.shape not in (shape, (count,) if spec.shape == (1,) else shape):
+        raise Mismatch(f"numbers of the shape {list(shape)}", value_text(value))
+    return array.reshape(shape)
+
+
+def require_one_per_env(values: Any, count: int) -> None:
+    """Raise Mismatch unless `values` holds `count` objects."""
+    if not isinstance(values, list | tuple | np.ndarray) or len(values) != count:
+        raise Mismatch(f"{count} values, one per env", value_text(values))
+
+
+def ended_twice() -> Mismatch:
+    """Describe a batch with next-step autoreset that has ended an episode in a step that only resets."""
+    return Mismatch(
+        "False in the step after an episode's end, which only resets",
+        "True",
+        ("next", "done"),
+        "The batch declares next-step autoreset, but does not follow it. Correct its autoreset_mode.",
+    )
+
+
+def ignored_mask() -> Mismatch:
+    """Describe a batch with autoreset disabled that has reset more envs than it was asked to."""
+    return Mismatch(
+        "the same observations as before, for the envs outside `reset_mask`",
+        "new ones",
+        ("observation",),
+        "With autoreset disabled, `reset` must reset only the envs of options['reset_mask']. "
+        "Make it do so, or use next-step or same-step autoreset.",
+    )
+
+
+def conform_leaf(key: str, spec: Spec, value: Any) -> np.ndarray:
+    """Do `conform`, and warn once if that rounds an integer."""
+    array, narrowed = spec._conform(value)
+    if narrowed:
+        warn_if_rounded(key, value, array)
+    return array
+
+
+def warn_if_rounded(key: str, value: Any, cast: np.ndarray) -> None:
+    """Warn once for `key` if `cast` has changed an integer of `value`."""
+    if rounds_integers(value, cast):
+        notice(
+            f"{key!r} holds an integer that {cast.dtype} cannot hold exactly, so it is rounded. "
+            "Keep it in an integer dtype or in float64, or scale it down."
+        )

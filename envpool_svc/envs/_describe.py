@@ -1,17 +1,143 @@
-"""Reads an env's specs, through its wrappers."""
+"""How an env declares its specs, and how they are read through its wrappers."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import gymnasium
+import numpy as np
 
-from envpool_svc.envs._declared import DeclaringEnv
-from envpool_svc.envs._special_specs import Total
 from envpool_svc.errors import Problem, SpecError
-from envpool_svc.specs import Bounded, Composite, NonTensor, Spec, Unbounded, from_gymnasium, to_gymnasium
-from envpool_svc.specs.internal import SCALAR_REWARD, Description, Ranged, Undeclared, as_spec, spec_text
+from envpool_svc.specs import (
+    Binary,
+    Bounded,
+    Composite,
+    NonTensor,
+    Spec,
+    Unbounded,
+    from_gymnasium,
+    to_gymnasium,
+)
+from envpool_svc.specs.internal import (
+    SCALAR_REWARD,
+    Description,
+    Ranged,
+    Shape,
+    Undeclared,
+    as_spec,
+    spec_text,
+)
+
+RENAMED = {name: f"env_{name}" for name in ("step_count", "is_init")}
+"""Keys that both a pool and TorchRL's transforms write, and the names under which the env's own go."""
+
+FLAGS = ("terminated", "truncated", "done")
+
+
+# Only adapters declare the next three specs. To all other code, each is its base class.
+class Total(Unbounded):
+    """An env's reward that is nothing but the sum of its agents' rewards."""
+
+    def __init__(self) -> None:
+        super().__init__((1,))
+
+
+class Mask(Binary):
+    """Says which agents of a group are there. Transforms pass it over unless it is named."""
+
+    def __init__(self, agents: int) -> None:
+        super().__init__((agents,), np.bool_)
+
+
+class OneHot(Binary):
+    """TorchRL's way to encode choices: the last dimension is blocks of `sizes`, with a single 1 in each."""
+
+    def __init__(self, sizes: Sequence[int], shape: Shape, dtype: Any) -> None:
+        super().__init__(shape, dtype)
+        self.sizes = tuple(sizes)
+
+    def _rand(self, lead: Shape, rng: np.random.Generator) -> Any:
+        shape = (*lead, *self._shape[:-1], 1)
+        blocks = [np.arange(size) == rng.integers(size, size=shape) for size in self.sizes]
+        return np.concatenate(blocks, -1).astype(self._dtype)
+
+
+class _SpecAttribute:
+    """A spec attribute that also takes a space or a dict, and is None until it is set."""
+
+    def __set_name__(self, owner: type, name: str) -> None:
+        self.name = name
+
+    def __get__(self, env: Any, owner: type | None = None) -> Any:
+        return self if env is None else vars(env).get(self.name)
+
+    def __set__(self, env: Any, value: Any) -> None:
+        vars(env)[self.name] = None if value is None else as_spec(value)
+
+
+class _InfoAttribute(_SpecAttribute):
+    """The info spec, which starts empty so that keys can be added to it."""
+
+    def __get__(self, env: Any, owner: type | None = None) -> Any:
+        if env is not None and vars(env).get(self.name) is None:
+            vars(env)[self.name] = Composite()
+        return super().__get__(env, owner)
+
+
+class _PairedAttribute(_SpecAttribute):
+    """A spec or its space. The one of the two that was set last holds, and the other is derived from it."""
+
+    def __init__(self, twin: str) -> None:
+        self.twin = twin
+
+    def __set__(self, env: Any, value: Any) -> None:
+        vars(env).pop(self.twin, None)
+        if self.name.endswith("_spec"):
+            super().__set__(env, value)
+        else:
+            vars(env)[self.name] = value
+        # A value that the class gave the twin cannot follow this one, so the instance gets its own.
+        if value is not None and not hasattr(getattr(type(env), self.twin), "__get__"):
+            spec = as_spec(value)
+            vars(env)[self.twin] = spec if self.twin.endswith("_spec") else to_gymnasium(spec)
+
+    def __get__(self, env: Any, owner: type | None = None) -> Any:
+        own = super().__get__(env, owner)
+        if own is not None:
+            return own
+        # A subclass may have replaced the twin with a class attribute or a property.
+        paired = isinstance(getattr(type(env), self.twin), _PairedAttribute)
+        twin = vars(env).get(self.twin) if paired else getattr(env, self.twin)
+        if twin is None:
+            return None
+        if self.name.endswith("_spec"):
+            return from_gymnasium(twin)
+        # The space is kept, since it has a generator that callers seed, until the spec changes.
+        spec, kept = as_spec(twin), vars(env).get(f"_kept_{self.name}")
+        if kept is None or kept[0] != spec:
+            kept = (spec.copy() if isinstance(spec, Composite) else spec, to_gymnasium(spec))
+            vars(env)[f"_kept_{self.name}"] = kept
+        return kept[1]
+
+
+class DeclaringEnv(gymnasium.Env[Any, Any]):
+    """The attributes of EnvBase that declare specs. The checker reads them, and EnvBase calls the checker."""
+
+    _rooted = False  # As in Description.
+
+    observation_spec: Any = _PairedAttribute("observation_space")
+    action_spec: Any = _PairedAttribute("action_space")
+    observation_space: Any = _PairedAttribute("observation_spec")
+    action_space: Any = _PairedAttribute("action_spec")
+    reward_spec: Any = _SpecAttribute()
+    info_spec: Any = _InfoAttribute()
+
+    def _current_specs(self) -> dict[str, Spec]:
+        """Return what the env declares at this moment, by the names that a message gives them."""
+        specs = {"observation space": self.observation_spec, "action space": self.action_spec}
+        return {name: as_spec(spec) for name, spec in specs.items() if spec is not None}
+
 
 Env = gymnasium.Env[Any, Any]
 
@@ -37,7 +163,7 @@ def describe(env: Env) -> Description:
 
 
 def _layers(env: Any) -> Iterator[Any]:
-    """Yield `env` and the envs inside it, outermost first, down to one that speaks for all below."""
+    """Yield `env` and the envs inside it, outermost first, down to the first that declares specs."""
     yield env
     while isinstance(env, gymnasium.Wrapper) and not isinstance(env, DeclaringEnv):
         env = env.env

@@ -4,18 +4,18 @@ from __future__ import annotations
 
 import copy
 import operator
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from envpool_svc.envs._convention import spec_error
-from envpool_svc.envs._leaves import Leaves, Path, assemble, bounds, ranged
-from envpool_svc.envs._special_specs import Total
-from envpool_svc.envs._transform import Info, Step, Transform
+from envpool_svc.envs._describe import Total
+from envpool_svc.envs._transform import Info, Leaves, Path, Step, Transform, assemble, bounds, ranged
 from envpool_svc.errors import SpecError
-from envpool_svc.specs import Bounded, Composite, Spec, Unbounded
-from envpool_svc.specs.internal import Mismatch, conform_reward
+from envpool_svc.specs import Bounded, Categorical, Composite, Spec, Unbounded
+from envpool_svc.specs.internal import Mismatch, Undeclared, children, conform_reward, value_text
 
 
 def _declare(owner: Transform, info: Composite, key: str, spec: Spec) -> Composite:
@@ -52,6 +52,70 @@ class StepCounter(Transform):
         if self._max_steps is not None and self._count >= self._max_steps:
             truncated = True
         return observation, reward, terminated, truncated, {**info, self._info_key: self._count}
+
+
+class ActionChunks(Transform):
+    """Takes `k` actions at once, as `[k, ...]`, and steps the env with each in turn until the episode ends.
+
+    The reward is the sum over those steps, and `info["chunk_steps"]` is their number. The observation and
+    the rest of the info are those of the last step. Transforms before this one see every step.
+    """
+
+    _repeats_steps = True
+
+    def __init__(self, k: int) -> None:
+        if operator.index(k) < 1:
+            raise ValueError(f"`k` must be 1 or more, not {k}.")
+        self._k = k
+
+    def transform_action_spec(self, spec: Any) -> Spec:
+        chunked = spec if isinstance(spec, Undeclared) else spec.expand(self._k)
+        self._actions = Leaves(self, "action", chunked, None, lambda _: True)
+        # A single choice is a scalar, but a Box of no dimensions still holds arrays.
+        self._boxes = [
+            path for path, leaf in self._actions.chosen.items() if not isinstance(leaf, Categorical)
+        ]
+        return chunked
+
+    def transform_reward_spec(self, spec: Any) -> Spec:
+        self._rewards = Leaves(self, "reward", spec, None, lambda leaf: leaf.dtype.kind == "f")
+        return self._rewards.changed_spec(
+            lambda _, leaf: leaf if type(leaf) is Total else Unbounded(leaf.shape)
+        )
+
+    def transform_info_spec(self, spec: Composite) -> Composite:
+        return _declare(self, spec, "chunk_steps", Bounded(0, self._k, (), np.int64))
+
+    def reset(self, observation: Any, info: Info) -> tuple[Any, Info]:
+        return observation, {**info, "chunk_steps": 0}
+
+    def _step_through(self, step: Callable[[Any], Step], action: Any) -> Step:
+        chunks, total = self._actions.take(action), None
+        for path, chunk in chunks.items():
+            if not hasattr(chunk, "__getitem__") or isinstance(chunk, str) or len(chunk) != self._k:
+                mismatch = Mismatch(f"{self._k} actions", value_text(chunk))
+                raise spec_error("ActionChunks was given", self._actions.key(path), mismatch)
+        for index in range(self._k):
+            one = {path: chunk[index] for path, chunk in chunks.items()}
+            one.update((path, np.asarray(one[path])) for path in self._boxes)
+            observation, reward, terminated, truncated, info = step(assemble(self._actions.spec, one))
+            total = self._add(self._rewards.spec, total, reward)
+            if terminated or truncated:
+                break
+        return observation, total, terminated, truncated, {**info, "chunk_steps": index + 1}
+
+    def _add(self, spec: Spec, total: Any, reward: Any) -> Any:
+        """Return a new sum of rewards. In a tree of them, an agent's flag is set if any step has set it."""
+        if isinstance(spec, Composite):
+            return {
+                key: self._add(part, total and total[key], reward[key]) for _, key, part in children(spec)
+            }
+        try:
+            array = conform_reward(spec, reward) if spec.dtype.kind == "f" else np.array(reward)
+        except Mismatch as mismatch:
+            raise spec_error("ActionChunks was given", "reward", mismatch, "step") from None
+        array = array.copy() if total is None else array + total
+        return array.item() if array.shape == (1,) and spec.dtype.kind == "f" else array
 
 
 class _RewardTransform(Transform):

@@ -24,6 +24,7 @@ import gymnasium
 from envpool_svc.common import plain
 from envpool_svc.envs import _external_child as child
 from envpool_svc.envs._base import EnvBase
+from envpool_svc.envs._convention import ChildTraceback
 from envpool_svc.errors import EnvError, EnvPoolError, LimitError
 
 Command = str | os.PathLike[str] | Sequence[str | os.PathLike[str]]
@@ -145,10 +146,6 @@ class ForeignSpace(gymnasium.Space[Any]):
 
     def __repr__(self) -> str:
         return "ForeignSpace()"
-
-
-class ChildTraceback(Exception):
-    """The `__cause__` of an exception from the real env. Its text is the traceback in the other Python."""
 
 
 class _ChildProcess:

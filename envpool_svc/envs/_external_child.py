@@ -1,7 +1,7 @@
 """The program that runs an ExternalEnv's real env, and the format of the messages between the two.
 
 This file's text is sent to the other interpreter. So it must run on Python 3.7 and any NumPy, and it may
-import nothing else of this package. ExternalEnv imports it as well, for `encode` and `receive`.
+import nothing else of this package. This side imports it as well, for the functions that both need.
 
 A message is a header, a pickle that names no class, and the bytes of the arrays to which the pickle refers.
 """
@@ -215,13 +215,11 @@ def _make_env(name: str, kwargs: dict[str, Any], optional: dict[str, Any]) -> An
     for part in attribute.split("."):
         factory = getattr(factory, part, None)
     if factory is not None:
-        parameters = inspect.signature(factory).parameters
-        takes_mode = _takes([factory], "render_mode") is not False
+        takes_mode = takes_keyword([factory], "render_mode") is not False
     else:
         gym = _gym_with(attribute, f"{module_name} has no {attribute!r}, and no" if module_name else "No")
         factory, takes_mode = functools.partial(gym.make, attribute), hasattr(gym.Env, "render_mode")
-        parameters = inspect.Signature().parameters
-    given = {key: value for key, value in optional.items() if key in parameters}
+    given = {key: value for key, value in optional.items() if takes_keyword([factory], key)}
     given.update(kwargs)
     if not takes_mode:
         given.pop("render_mode", None)  # The old Gym takes the mode in `render`.
@@ -249,10 +247,13 @@ def _gym_with(env_id: str, subject: str) -> Any:
     raise LookupError(f"{subject} env {env_id!r} is registered {where}.")
 
 
-def _takes(functions: list[Any], name: str) -> bool | None:
+def takes_keyword(functions: list[Any], name: str) -> bool | None:
     """Say whether a chain of calls takes a keyword. None means that all of them pass unknown keywords on."""
     for function in functions:
-        parameters = inspect.signature(function).parameters
+        try:
+            parameters = inspect.signature(function).parameters
+        except ValueError:
+            break  # A function that is written in C may have no signature.
         if name in parameters:
             return True
         if not any(each.kind is each.VAR_KEYWORD for each in parameters.values()):
@@ -271,14 +272,16 @@ class _RealEnv:
         ):
             layers.append(layers[-1].env)
         resets = [layer.reset for layer in layers]
-        self._reset_takes = {key: _takes(resets, key) for key in ("seed", "options", "return_info")}
+        self._reset_takes = {key: takes_keyword(resets, key) for key in ("seed", "options", "return_info")}
         metadata = getattr(env, "metadata", None) or {}
         metadata = {key: value for key, value in metadata.items() if _can_cross(value)}
         modes = metadata.setdefault("render_modes", metadata.get("render.modes", []))
         if "video.frames_per_second" in metadata:
             metadata.setdefault("render_fps", metadata["video.frames_per_second"])
         mode, self._render_arguments = getattr(env, "render_mode", None), {}
-        if not mode and _takes([layer.render for layer in layers if hasattr(layer, "render")][-1:], "mode"):
+        if not mode and takes_keyword(
+            [layer.render for layer in layers if hasattr(layer, "render")][-1:], "mode"
+        ):
             mode = kwargs.get("render_mode") or (
                 "rgb_array" if "rgb_array" in modes or not modes else modes[0]
             )

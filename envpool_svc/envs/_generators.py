@@ -33,28 +33,6 @@ def borrowed_generators(seed: int | None = None) -> Iterator[None]:
         yield
 
 
-class GeneratorWatch:
-    """A reusable context manager that collects in `used` the generators that its block seeds or draws from.
-
-    Making one advances the generators, so make it inside `borrowed_generators`.
-    """
-
-    def __init__(self) -> None:
-        self.used: set[str] = set()
-        # Without these draws, an env that sets the checker's own seed would change nothing.
-        random.random()
-        np.random.random()
-        if (torch := sys.modules.get("torch")) is not None:
-            torch.rand((), device="cpu")
-
-    def __enter__(self) -> None:
-        self._before = global_generators()
-
-    def __exit__(self, *exception: object) -> None:
-        after = global_generators()
-        self.used.update(name for name, state in self._before.items() if after[name] != state)
-
-
 def global_generators() -> dict[str, Any]:
     """Return the states of the generators of `random`, NumPy and, if it is imported, torch."""
     states: dict[str, Any] = {

@@ -1,19 +1,25 @@
-"""The adapter for a PettingZoo ParallelEnv: a fixed slot for each possible agent, in groups of like ones."""
+"""The adapters for PettingZoo's envs: a fixed slot for each possible agent, in groups of like ones."""
 
 from __future__ import annotations
 
+import contextlib
+import copy
+import inspect
 import re
+import weakref
 from collections import Counter
 from collections.abc import Hashable, Mapping
 from typing import Any
 
 import numpy as np
+from gymnasium.utils import EzPickle
 
-from envpool_svc.envs._convention import bad_reset, bad_step, is_reset, is_step, spec_error
-from envpool_svc.envs._duck import Adapter
-from envpool_svc.envs._pettingzoo_state import has_state, read_state
-from envpool_svc.envs._rounding import conform_leaf
-from envpool_svc.envs._special_specs import Mask, Total
+from envpool_svc.common import notice
+from envpool_svc.envs._adapters import Adapter
+from envpool_svc.envs._convention import bad_reset, bad_step, conform_leaf, is_reset, is_step, spec_error
+from envpool_svc.envs._describe import FLAGS, Mask, Total
+from envpool_svc.envs._generators import borrowed_generators
+from envpool_svc.envs.layers import layers
 from envpool_svc.errors import Problem, SpecError
 from envpool_svc.specs import Binary, Composite, NonTensor, Spec, Unbounded, from_gymnasium
 from envpool_svc.specs.internal import (
@@ -27,11 +33,9 @@ from envpool_svc.specs.internal import (
     value_text,
 )
 
-_FLAGS = ("terminated", "truncated", "done")
-
 
 class PettingZooEnv(Adapter):
-    """An episode ends when no agent is left to act. The slot of an agent that is away holds zeros.
+    """A ParallelEnv. An episode ends when no agent is left to act. An absent agent's slot holds zeros.
 
     Attributes:
         group_map: the agents of each group, in the order of their slots.
@@ -59,7 +63,7 @@ class PettingZooEnv(Adapter):
         }
         self._acting: list[Hashable] = []
 
-        self._has_state = has_state(inner)
+        self._has_state = _has_state(inner)
         if taken := [
             name for name in self.group_map if name == "reward" or (name == "state" and self._has_state)
         ]:
@@ -76,7 +80,7 @@ class PettingZooEnv(Adapter):
             masks = {"mask": Mask(count), "acts": Mask(count)}
             observations[group] = Composite(masks, count, observation=observation)
             actions[group] = Composite({"action": action}, count)
-            flags = dict.fromkeys(_FLAGS, Binary((count, 1), np.bool_))
+            flags = dict.fromkeys(FLAGS, Binary((count, 1), np.bool_))
             rewards[group] = Composite(flags, count, reward=Unbounded((count, 1)))
         self._groups = observations.copy()
         if self._has_state:
@@ -85,25 +89,25 @@ class PettingZooEnv(Adapter):
         self.observation_spec, self.action_spec, self.reward_spec = observations, actions, rewards
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> Any:
-        result = self._inner.reset(seed=seed, options=options)
+        result = self._reset_agents(seed, options)
         if not is_reset(result):
             raise spec_error("The PettingZoo env returned", "reset", bad_reset(result), "reset")
         self._acting = list(self._inner.agents)
-        return self._observe(result[0], "reset"), result[1]
+        return self._observe(result[0], "reset"), self._with_masks(result[1])
 
     def step(self, action: Any) -> Any:
         actions = {}
         for agent in self._acting:
             group, slot = self._slots[agent]
             actions[agent] = _take(self._specs[agent][1], action[group]["action"], slot)
-        result = self._inner.step(actions)
+        result = self._step_agents(actions)
         if not is_step(result):
             raise spec_error("The PettingZoo env returned", "step", bad_step(result), "step")
         observations, rewards, terminations, truncations, infos = result
 
         outcome: dict[str, Any] = {
             group: {"reward": np.zeros((len(agents), 1))}
-            | {flag: np.zeros((len(agents), 1), np.bool_) for flag in _FLAGS}
+            | {flag: np.zeros((len(agents), 1), np.bool_) for flag in FLAGS}
             for group, agents in self.group_map.items()
         }
         for key, values, convert in (
@@ -122,10 +126,39 @@ class PettingZooEnv(Adapter):
             each["done"] = each["terminated"] | each["truncated"]
         total = float(sum(each["reward"].sum() for each in outcome.values()))
 
-        self._acting = [a for a in self._inner.agents if not (terminations.get(a) or truncations.get(a))]
+        self._acting = self._left_to_act(terminations, truncations)
         truncated = not self._acting and any(truncations.values())
         terminated = not self._acting and (not truncated or all(map(terminations.get, truncations)))
-        return self._observe(observations, "step"), {"reward": total, **outcome}, terminated, truncated, infos
+        outcome["reward"] = total
+        return self._observe(observations, "step"), outcome, terminated, truncated, self._with_masks(infos)
+
+    def _reset_agents(self, seed: int | None, options: dict[str, Any] | None) -> Any:
+        return self._inner.reset(seed=seed, options=options)
+
+    def _step_agents(self, actions: dict[Hashable, Any]) -> Any:
+        return self._inner.step(actions)
+
+    def _left_to_act(self, terminations: Any, truncations: Any) -> list[Hashable]:
+        return [
+            agent for agent in self._inner.agents if not (terminations.get(agent) or truncations.get(agent))
+        ]
+
+    def _to_move(self) -> list[Hashable]:
+        """Return the agents whose actions the next step uses."""
+        for layer in layers(self._inner):
+            # This conversion takes the actions of all agents, and uses one.
+            if type(layer).__name__ == "turn_based_aec_to_parallel_wrapper" and self._acting:
+                return [layer.aec_env.agent_selection]
+        return self._acting
+
+    def _with_masks(self, infos: dict[Any, Any]) -> dict[Any, Any]:
+        """Add the masks in the agents' infos as one array by slot, which a pool can declare as a key."""
+        own = [infos.get(agent) for agent in self.group_map.get("agents", ())]
+        masks = [info.get("action_mask") if isinstance(info, dict) else None for info in own]
+        if not (given := [mask for mask in masks if isinstance(mask, np.ndarray | list)]):
+            return infos
+        stacked = np.array([np.zeros_like(given[0]) if mask is None else mask for mask in masks])
+        return {"action_mask": stacked, **infos}
 
     def _current_specs(self) -> dict[str, Spec]:
         return {
@@ -149,11 +182,11 @@ class PettingZooEnv(Adapter):
             except Mismatch as mismatch:
                 raise spec_error(f"Agent {agent!r} got", f"{group}/observation", mismatch, phase) from None
             batch[group]["mask"][slot] = True
-        for agent in self._agents_of(dict.fromkeys(self._acting), "agents", phase):
+        for agent in self._agents_of(dict.fromkeys(self._to_move()), "agents", phase):
             group, slot = self._slots[agent]
             batch[group]["acts"][slot] = True
         if self._has_state:
-            batch["state"] = read_state(self._inner, self.observation_spec["state"])
+            batch["state"] = _read_state(self._inner)
         return batch
 
     def _agents_of(self, values: Any, key: str, phase: str) -> list[Hashable]:
@@ -164,6 +197,46 @@ class PettingZooEnv(Adapter):
         else:
             return list(values)
         raise spec_error("The PettingZoo env returned", key, mismatch, phase)
+
+
+class TurnBasedEnv(PettingZooEnv):
+    """An AECEnv. A step is one agent's move, and its rewards are those that this move gives to each agent."""
+
+    def _reset_agents(self, seed: int | None, options: dict[str, Any] | None) -> Any:
+        self._inner.reset(seed=seed, options=options)
+        return self._look(self._inner.agents)
+
+    def _step_agents(self, actions: dict[Hashable, Any]) -> Any:
+        env = self._inner
+        env.step(actions[env.agent_selection])
+        # An agent that has ended before stays in `env.agents` until its next turn, and is reported once.
+        agents = [agent for agent in env.agents if agent in actions or not self._has_ended(agent)]
+        ended = [agent for agent in agents if self._has_ended(agent)]
+        flags = [{agent: each[agent] for agent in agents} for each in (env.terminations, env.truncations)]
+        rewards, (observations, infos) = dict(env.rewards), self._look(ended)
+        # The turn of an agent that has ended takes no action, and removes that agent.
+        for _ in range(len(env.agents)):
+            if env.agents and self._has_ended(env.agent_selection):
+                env.step(None)
+        # The others are read only now, since what they see may depend on whose turn it is.
+        other_observations, other_infos = self._look(
+            [agent for agent in env.agents if not self._has_ended(agent)]
+        )
+        return observations | other_observations, rewards, *flags, infos | other_infos
+
+    def _look(self, agents: list[Hashable]) -> tuple[dict[Hashable, Any], dict[Hashable, Any]]:
+        """Return the observations and the infos of some agents."""
+        env = self._inner
+        return {agent: env.observe(agent) for agent in agents}, {agent: env.infos[agent] for agent in agents}
+
+    def _has_ended(self, agent: Hashable) -> bool:
+        return bool(self._inner.terminations[agent] or self._inner.truncations[agent])
+
+    def _left_to_act(self, terminations: Any, truncations: Any) -> list[Hashable]:
+        return [agent for agent in self._inner.agents if not self._has_ended(agent)]
+
+    def _to_move(self) -> list[Hashable]:
+        return [self._inner.agent_selection] if self._acting else []
 
 
 def _groups(specs: dict[Hashable, tuple[Spec, Spec]]) -> dict[str, list[Hashable]]:
@@ -203,3 +276,67 @@ def _put(key: str, spec: Spec, batch: Any, slot: int, value: Any) -> None:
         except Mismatch as mismatch:
             mismatch.path = (name, *mismatch.path)
             raise
+
+
+def _has_state(env: Any) -> bool:
+    """Say whether `state()` works on this env. Some envs define one that always raises."""
+    # PettingZoo's base classes and wrappers have a `state` whether or not the env does.
+    method = inspect.getattr_static(env.unwrapped, "state", None)
+    if not callable(method) or method.__module__ == "pettingzoo.utils.env":
+        return False
+    with borrowed_generators():
+        error = _error_of_state(env.unwrapped)
+        if error is not None and not isinstance(error, NotImplementedError):
+            error = _error_after_reset(env)
+    if error is not None and not isinstance(error, NotImplementedError):
+        notice(
+            f"The state() of {type(env.unwrapped).__name__} raised {type(error).__name__}: {error}. "
+            "The env runs without the key 'state'."
+        )
+    return error is None
+
+
+def _read_state(env: Any) -> Any:
+    try:
+        return env.state()
+    except Exception as error:
+        raise RuntimeError(
+            f"The state() of {type(env.unwrapped).__name__} raised {type(error).__name__}: {error}. To run "
+            "without the key 'state', set `env.unwrapped.state = None` in the factory."
+        ) from error
+
+
+def _error_of_state(env: Any) -> Exception | None:
+    try:
+        env.state()
+    except Exception as error:
+        return error
+    return None
+
+
+def _error_after_reset(env: Any) -> Exception | None:
+    """Try `state()` where it is meant to work. A copy is reset if possible, since an env may count resets."""
+    try:
+        trial = copy.deepcopy(env)
+    except Exception:
+        trial = env
+    try:
+        trial.reset()
+    except Exception:
+        # This says nothing about `state`. If the env cannot reset, the caller's own reset reports that.
+        return None
+    else:
+        return _error_of_state(trial)
+    finally:
+        if trial is not env:
+            _dispose(trial, env)
+
+
+def _dispose(trial: Any, env: Any) -> None:
+    if isinstance(trial.unwrapped, EzPickle):
+        # It was rebuilt from the constructor's arguments, so its resources are its own.
+        with contextlib.suppress(Exception):
+            trial.close()
+    else:
+        # A plain copy may share a handle with the env, so its `__del__` must not run while the env lives.
+        weakref.finalize(env, id, trial)

@@ -1,17 +1,35 @@
-"""What the checker found."""
+"""The checker's report, and its judgement of single values."""
 
 from __future__ import annotations
 
+import contextlib
+from collections.abc import Hashable, Iterator
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
+import numpy as np
+
 from envpool_svc.common import plain, table
+from envpool_svc.envs._batches import take_rows
+from envpool_svc.envs._convention import batch_flags, batch_rewards, require_one_per_env
 from envpool_svc.errors import Problem
+from envpool_svc.specs import Composite, NonTensor, Spec, Unbounded
+from envpool_svc.specs.internal import (
+    Description,
+    Mismatch,
+    as_numbers,
+    check_values,
+    children,
+    conform_flag,
+    conform_reward,
+    key_mismatches,
+    rounds_integers,
+)
 
 
 @dataclass
 class Report:
-    """The result of a check. `str()` is a table, and it pickles without Gymnasium.
+    """The result of a check. `str()` is a table.
 
     Attributes:
         problems: each distinct way in which the env breaks its specs, where it was first seen.
@@ -49,3 +67,162 @@ class Report:
 
 def _count(number: int, noun: str) -> str:
     return f"{number} {noun}{'' if number == 1 else 's'}"
+
+
+_MAX_PROBLEMS = 200
+
+
+class Findings:
+    """Fills a Report, with each distinct finding once. The caller keeps `phase` and `step` current."""
+
+    def __init__(self) -> None:
+        self.report = Report()
+        self.phase = "spec"
+        self.step: int | None = None
+        self.info_seen: set[str] = set()
+        self._phases: dict[Hashable, str] = {}
+        self._arrays: dict[str, np.ndarray] = {}
+
+    def problem(self, key: str, mismatch: Mismatch, kind: Hashable) -> None:
+        """Record a problem, unless `key` has had one of this kind."""
+        key = "/".join((key, *mismatch.path) if key else mismatch.path)
+        if (key, kind) in self._phases:
+            if self._phases[key, kind] != self.phase:
+                self.hint(f"{key!r} is wrong in the same way in both reset and step.")
+        elif len(self.report.problems) == _MAX_PROBLEMS:
+            self.note(f"Only the first {_MAX_PROBLEMS} problems are listed.")
+        else:
+            self._phases[key, kind] = self.phase
+            self.report.problems.append(
+                Problem(key, mismatch.expected, mismatch.found, self.phase, self.step)
+            )
+            if mismatch.hint:
+                self.hint(f"{key}: {mismatch.hint}")
+
+    @contextlib.contextmanager
+    def judging(self, key: str, kind: Hashable) -> Iterator[None]:
+        """Record the Mismatch that a block raises."""
+        try:
+            yield
+        except Mismatch as mismatch:
+            self.problem(key, mismatch, kind)
+
+    def hint(self, text: str) -> None:
+        if text not in self.report.hints:
+            self.report.hints.append(text)
+
+    def note(self, text: str) -> None:
+        if text not in self.report.notes:
+            self.report.notes.append(text)
+
+    def value(self, key: str, spec: Spec, value: Any, rows: int | None = None) -> None:
+        """Judge an observation or an info value, at every depth. A batch's value has `rows`."""
+        if isinstance(spec, Composite):
+            for part in self._parts(key, spec, value):
+                self.value(*part, rows)
+        elif rows is not None and isinstance(spec, NonTensor):
+            with self.judging(key, "rows"):
+                require_one_per_env(value, rows)
+                for each in value:
+                    self._leaf(key, spec, each)
+        else:
+            self._leaf(key, spec if rows is None else spec.expand(rows), value)
+
+    def info(self, described: Description, info: Any, rows: int | None = None) -> None:
+        """Judge the declared keys of an info. Any of them may be absent, or None."""
+        if isinstance(info, list):
+            with self.judging("info", "rows"):
+                require_one_per_env(info, rows or 0)
+            for each in info:
+                self.info(described, each)
+            return
+        for name, own_key, spec in children(described.info):
+            if (value := info.get(own_key)) is None:
+                continue
+            self.info_seen.add(name)
+            if rows is None:
+                self.value(f"info/{name}", spec, value)
+                continue
+            present = np.broadcast_to(info.get(f"_{own_key}", True), rows).nonzero()[0]
+            with self.judging(f"info/{name}", "rows"):
+                self.value(f"info/{name}", spec, take_rows(value, present, rows, ()), len(present))
+
+    def reward(self, described: Description, reward: Any, rows: int | None = None) -> None:
+        """Judge a reward, or the tree that holds each agent's."""
+        self._reward("reward", described.reward, reward, rows)
+
+    def _reward(self, key: str, spec: Spec, reward: Any, rows: int | None) -> None:
+        if isinstance(spec, Composite):
+            for part in self._parts(key, spec, reward):
+                self._reward(*part, rows)
+        elif spec.dtype.kind != "f":
+            self.value(key, spec, reward, rows)
+        else:
+            with self.judging(key, type(reward).__name__):
+                if rows is None:
+                    self._bounds(key, spec, conform_reward(spec, reward))
+                else:
+                    self._bounds(key, spec.expand(rows), batch_rewards(spec, reward, rows).astype(np.float64))
+
+    def flag(self, key: str, value: Any, rows: int | None = None) -> np.ndarray:
+        """Judge `terminated` or `truncated`, and return what the env meant by it, where that is plain."""
+        with self.judging(key, "flag"):
+            return np.array(conform_flag(value) if rows is None else batch_flags(value, rows))
+        shape, array = () if rows is None else (rows,), as_numbers(value)
+        return array != 0 if array is not None and array.shape == shape else np.zeros(shape, np.bool_)
+
+    def _parts(self, key: str, spec: Composite, value: Any) -> list[tuple[str, Spec, Any]]:
+        """Judge the keys of a nested value, and return the key, spec and value of each part that it has."""
+        mismatches = key_mismatches(spec, value)
+        for mismatch in mismatches:
+            self.problem(key, mismatch, "keys")
+        absent = {mismatch.path for mismatch in mismatches}
+        if () in absent:
+            return []
+        return [
+            (f"{key}/{name}", child, value[own])
+            for name, own, child in children(spec)
+            if (name,) not in absent
+        ]
+
+    def _leaf(self, key: str, spec: Spec, value: Any) -> None:
+        try:
+            array, narrowed = spec._conform(value)
+        except Mismatch as mismatch:
+            # Shapes that are wrong in different ways are one mistake; a wrong dtype is another.
+            kind = (getattr(value, "dtype", type(value)), getattr(value, "shape", None) == spec.shape)
+            self.problem(key, mismatch, str(kind))
+            return
+        self._bounds(key, spec, array)
+        if narrowed and rounds_integers(value, array):
+            self.note(f"{key!r} holds an integer that {spec.dtype} cannot hold exactly. A pool rounds it.")
+        if isinstance(spec, NonTensor) or not isinstance(value, np.ndarray):
+            return
+        if value.dtype != spec.dtype:
+            self.note(f"{key!r} is {value.dtype} where {spec.dtype} is declared. A pool converts it.")
+        # The last array is kept alive, so that a new one cannot take its address.
+        if (
+            key.startswith("observation")
+            and key in self._arrays
+            and np.shares_memory(value, self._arrays[key])
+        ):
+            self.note(
+                f"{key!r} reuses one array for successive observations. A pool copies it in time, "
+                "but code that keeps an observation will see it change."
+            )
+        self._arrays[key] = value
+
+    def _bounds(self, key: str, spec: Spec, array: np.ndarray) -> None:
+        """Judge the numbers in an array of the right shape."""
+        parts = {"bounds": (spec, array)}
+        if spec.dtype.kind == "f" and not np.isfinite(array).all():
+            # One at a time, so that a NaN does not hide a value that is out of bounds.
+            finite = Unbounded(spec.shape, spec.dtype)
+            parts = {
+                "nan": (finite, np.where(np.isnan(array), array, 0)),
+                "inf": (finite, np.where(np.isinf(array), array, 0)),
+                "bounds": (spec, np.where(np.isfinite(array), array, spec.zero())),
+            }
+        for kind, part in parts.items():
+            with self.judging(key, kind):
+                check_values(*part)

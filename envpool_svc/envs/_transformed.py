@@ -62,10 +62,13 @@ class TransformedEnv(EnvBase, gymnasium.Wrapper[Any, Any, Any, Any]):
         return self.transform.reset(*result)
 
     def step(self, action: Any) -> Any:
-        result = self.env.step(self.transform.inverse_action(action))
+        return self.transform._step_through(self._step_inside, action)
+
+    def _step_inside(self, action: Any) -> Any:
+        result = self.env.step(action)
         if not is_step(result):
             raise spec_error("The env inside a TransformedEnv returned", "step", bad_step(result), "step")
-        return self.transform.step(*result)
+        return result
 
     def __repr__(self) -> str:
         return f"TransformedEnv({self.env}, {self.transform!r})"

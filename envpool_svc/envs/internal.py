@@ -1,6 +1,7 @@
 """What the library's other packages use of envs, beyond the public names. Nothing here is public."""
 
 from envpool_svc.envs._adapt import adapt, build_batch
+from envpool_svc.envs._adapters import Adapter
 from envpool_svc.envs._array_transforms import (
     CatFrames,
     CatTensors,
@@ -8,35 +9,34 @@ from envpool_svc.envs._array_transforms import (
     ObservationNorm,
     RescaleAction,
 )
-from envpool_svc.envs._batch import Batch, stack, take_rows
-from envpool_svc.envs._batch_convention import (
+from envpool_svc.envs._batches import Batch, stack, take_rows
+from envpool_svc.envs._convention import (
+    bad_reset,
+    bad_step,
     batch_flags,
     batch_rewards,
     ended_twice,
     ignored_mask,
-    require_one_per_env,
-)
-from envpool_svc.envs._convention import (
-    OLD_RESET,
-    OLD_STEP,
-    bad_reset,
-    bad_step,
     is_reset,
     is_step,
     old_api_hint,
+    require_one_per_env,
 )
-from envpool_svc.envs._describe import describe
-from envpool_svc.envs._duck import Adapter
-from envpool_svc.envs._episode_transforms import RewardClipping, RewardScaling, RewardSum, StepCounter
+from envpool_svc.envs._describe import FLAGS, RENAMED, OneHot, Total, describe
+from envpool_svc.envs._episode_transforms import (
+    ActionChunks,
+    RewardClipping,
+    RewardScaling,
+    RewardSum,
+    StepCounter,
+)
 from envpool_svc.envs._generators import borrowed_generators, global_generators, set_global_generators
-from envpool_svc.envs._special_specs import FLAGS, RENAMED, OneHot, Total
 from envpool_svc.envs._transform import Compose, Transform
 
 __all__ = [
     "FLAGS",
-    "OLD_RESET",
-    "OLD_STEP",
     "RENAMED",
+    "ActionChunks",
     "Adapter",
     "Batch",
     "CatFrames",

@@ -59,6 +59,58 @@ def test_atari_keeps_the_last_observation_in_both_its_modes():
         AsyncEnvPool(make, 0, num_envs=2, batched=True, env_kwargs={"batch_size": 1})
 
 
+def test_atari_that_signals_lost_lives_goes_on_from_the_same_frame():
+    def make(num_envs, mode="SameStep"):
+        from ale_py.vector_env import AtariVectorEnv
+
+        options = {"max_num_frames_per_episode": 240, "num_threads": 1, "autoreset_mode": mode}
+        return AtariVectorEnv("breakout", num_envs, life_loss_info=True, **options)
+
+    with AsyncEnvPool(make, 0, num_envs=3, batched=True) as pool:
+        pool.reset(seed=0)
+        batch = pool.rollout(130, ones)
+    after = batch["next"]
+    assert after["terminated"].sum() > 3 and after["truncated"].any()
+    # A stack of frames moves on by one in each step.
+    assert torch.equal(after["observation"][:, :, :3], batch["observation"][:, :, 1:])
+    goes_on = ~after["truncated"][:, :-1, 0]
+    assert torch.equal(after["observation"][:, :-1][goes_on], batch["observation"][:, 1:][goes_on])
+    with pytest.raises(EnvError, match="life_loss_info.*SameStep"):
+        AsyncEnvPool(make, 0, num_envs=1, batched=True, env_kwargs={"mode": "NextStep"})
+    assert not hasattr(gymnasium.vector.VectorEnv, "ale")
+
+
+def test_an_sb3_wrapper_round_a_foreign_batch():
+    vec_env = pytest.importorskip("stable_baselines3.common.vec_env")
+
+    class Foreign(vec_env.VecEnvWrapper):
+        def __init__(self, venv):
+            self.venv, self.num_envs, self.class_attributes = venv, venv.num_envs, {}
+            self.observation_space, self.action_space = (
+                venv.single_observation_space,
+                venv.single_action_space,
+            )
+
+        def reset(self):
+            return self.venv.reset()[0]
+
+        def step_async(self, actions):
+            self.result = self.venv.step(actions)
+
+        def step_wait(self):
+            observations, rewards, terminated, _, info = self.result
+            lasts = info.get("final_obs", terminated)
+            return observations, rewards, terminated, [{"terminal_observation": last} for last in lasts]
+
+    def make(num_envs):
+        singles = [lambda: gymnasium.make("CartPole-v1")] * num_envs
+        return Foreign(gymnasium.vector.SyncVectorEnv(singles, autoreset_mode="SameStep"))
+
+    with AsyncEnvPool(make, 0, num_envs=2, batched=True) as pool:
+        first, second = ([pool.reset(seed=3), pool.rollout(15, ones)][1] for _ in range(2))
+    assert first["next", "done"].any() and (first == second).all()
+
+
 @pytest.mark.filterwarnings("ignore:.*precision lowered")
 def test_the_cpp_envpool():
     envpool = pytest.importorskip("envpool")

@@ -7,7 +7,7 @@ import dm_env
 import numpy as np
 from dm_env import specs
 from gymnasium import spaces
-from pettingzoo import ParallelEnv
+from pettingzoo import AECEnv, ParallelEnv
 
 
 class Shifts(ParallelEnv):
@@ -70,6 +70,45 @@ class Talkers(ParallelEnv):
 
     def step(self, actions):
         return actions, dict.fromkeys(actions, 0), *[dict.fromkeys(actions, False)] * 2, {}
+
+
+class Knockout(AECEnv):
+    """The first move puts `c` out, and the fourth ends the game. Move `n` must be `n`, as the infos say."""
+
+    metadata = {"name": "knockout"}
+    possible_agents = ["a", "b", "c"]
+
+    def observation_space(self, agent):
+        return spaces.Discrete(5)
+
+    def action_space(self, agent):
+        return spaces.Discrete(4)
+
+    def observe(self, agent):
+        return self.count
+
+    def reset(self, seed=None, options=None):
+        self.count, self.agents, self.agent_selection = 0, list(self.possible_agents), "a"
+        self.terminations, self.truncations = (dict.fromkeys(self.agents, False) for _ in range(2))
+        self.infos = {"a": {"action_mask": np.arange(4) == 0}, "b": {}, "c": {}}
+
+    def step(self, action):
+        agent = self.agent_selection
+        if self.terminations[agent]:
+            assert action is None
+            self.agents.remove(agent)
+        else:
+            assert action == self.count
+            self.count += 1
+            self.rewards = {each: int(each == agent) for each in self.agents}
+            if self.count == 1:
+                self.terminations["c"], self.rewards["c"] = True, -1
+            if self.count == 4:
+                self.terminations = dict.fromkeys(self.agents, True)
+        later = [each for each in self.agents if each > agent]
+        self.agent_selection = (later or self.agents or [None])[0]
+        self.infos = {each: {} for each in self.agents}
+        self.infos[self.agent_selection] = {"action_mask": np.arange(4) == self.count}
 
 
 Move = namedtuple("Move", ["gear", "push"])

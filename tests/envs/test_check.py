@@ -9,7 +9,7 @@ import pytest
 from gymnasium import spaces
 
 from envpool_svc import SpecError, TransformedEnv, check_env_specs
-from envpool_svc.envs._check import inspect_env
+from envpool_svc.envs.checking import inspect_env
 from envpool_svc.specs import Bounded, Composite, NonTensor, Unbounded
 from envpool_svc.transforms import ObservationNorm
 from tests.envs.samples import Counter, Echo, TwoGoals
@@ -237,7 +237,7 @@ def test_the_seed_is_any_integer():
 
 @pytest.mark.parametrize("name", ["random", "np.random", "torch"])
 @pytest.mark.parametrize("draws", [True, False])
-def test_a_seeded_global_generator_is_noted(name, draws):
+def test_a_seeded_global_generator_is_no_doubt(name, draws):
     import torch
 
     seeder, draw = {
@@ -255,8 +255,7 @@ def test_a_seeded_global_generator_is_noted(name, draws):
         def observe(self):
             return np.float32([draw() if draws else 0, 0])
 
-    (note,) = check_env_specs(Global(), steps=20).notes
-    assert f"global generator of `{name}`. Envs in one worker share" in note and "ignored" not in note
+    assert check_env_specs(Global(), steps=20).notes == []
 
 
 def test_a_policys_draws_are_not_the_envs():

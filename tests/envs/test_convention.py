@@ -134,3 +134,35 @@ def test_a_warning_that_is_an_error_is_judged_by_the_result():
 
 def test_an_error_that_was_never_raised_has_no_hint():
     assert old_api_hint(TypeError("reset() got an unexpected keyword argument 'seed'")) == ""
+
+
+def test_an_env_in_the_style_of_gem_takes_options_as_keywords():
+    class Question:
+        def reset(self, seed=None, idx=None):
+            return f"question {idx}", {}
+
+        def step(self, action):
+            return "", 1.0, True, True, {}
+
+    class Wrapped:
+        def __init__(self):
+            self.env = Question()
+            self.step = self.env.step
+
+        def reset(self, seed=None, **kwargs):
+            return self.env.reset(seed=seed, **kwargs)
+
+    with AsyncEnvPool([Question, Wrapped], 0) as pool:
+        assert pool.reset(seed=0, options={"idx": 1})["observation"] == ["question 1"] * 2
+        with pytest.raises(EnvPoolError, match="unexpected keyword argument 'level'") as caught:
+            pool.reset(options={"level": 1})
+    assert "old Gym" not in str(caught.value)
+
+
+def test_a_gymnasium_env_that_lacks_only_options_is_not_called_old():
+    class NoOptions(Counter):
+        def reset(self, seed=None):
+            return self.observe(), {}
+
+    text = str(inspect_env(NoOptions(), steps=5))
+    assert "options=None" in text and "old Gym" not in text

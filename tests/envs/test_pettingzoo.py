@@ -5,11 +5,21 @@ import numpy as np
 import pytest
 import torch
 from gymnasium import spaces
+from pettingzoo.classic import tictactoe_v3
+from pettingzoo.utils.conversions import turn_based_aec_to_parallel
 
 from envpool_svc import AsyncEnvPool, EnvError, ReplayBuffer, SpecError, TransformedEnv, check_env_specs
 from envpool_svc.envs._adapt import adapt
-from envpool_svc.transforms import CatFrames, RewardClipping, RewardScaling, RewardSum, StepCounter
-from tests.envs.foreign import Shifts, Talkers
+from envpool_svc.specs import Binary
+from envpool_svc.transforms import (
+    ActionChunks,
+    CatFrames,
+    RewardClipping,
+    RewardScaling,
+    RewardSum,
+    StepCounter,
+)
+from tests.envs.foreign import Knockout, Shifts, Talkers
 
 # The dev extra has mpe2 from Python 3.11.
 simple_spread_v4 = pytest.importorskip("mpe2.simple_spread_v4")
@@ -21,7 +31,7 @@ def ones(td):
 
 
 def test_agents_that_leave_and_join_keep_their_slots():
-    with AsyncEnvPool(Shifts, 2, validate="full") as pool:
+    with AsyncEnvPool(Shifts, 1, num_envs=2, validate="full") as pool:
         batch = pool.rollout(5, ones)
         assert pool.get_attr("received")[0] == [{"early": 1, "steady": 1}]
         assert pool.stats().to_dict()["steps"] == 10
@@ -170,9 +180,62 @@ def test_through_the_torchrl_and_gymnasium_faces():
         assert envs.step({"agents": {"action": np.ones((2, 3))}})[1].tolist() == [32, 32]
 
 
-def test_an_aec_env_is_told_how_to_convert():
-    with pytest.raises(EnvError, match="aec_to_parallel"):
-        AsyncEnvPool(simple_spread_v4.env, 0)
+@pytest.mark.parametrize("converted", [False, True])
+def test_a_turn_based_game_equals_the_game_played_alone(converted):
+    def make():
+        return turn_based_aec_to_parallel(tictactoe_v3.env()) if converted else tictactoe_v3.env()
+
+    with AsyncEnvPool(make, 0, validate="full") as pool:
+        pool.reset(seed=0)
+        pool.rollout(1)
+        state, batch = pool.state_dict(), pool.rollout(60)
+        pool.load_state_dict(state)
+        assert (pool.rollout(60) == batch).all()
+        pool.reset(seed=0)
+        batch = pool.rollout(60)[0]
+    game = tictactoe_v3.raw_env()  # It has no wrapper that forgives an illegal move.
+    game.reset()
+    for step in batch:
+        slot = game.possible_agents.index(game.agent_selection)
+        assert step["agents", "acts"].tolist() == [slot == 0, slot == 1]
+        assert np.array_equal(
+            step["agents", "observation", "observation"][slot], game.last()[0]["observation"]
+        )
+        game.step(step["agents", "action"][slot].item())
+        assert step["next", "agents", "reward"][:, 0].tolist() == list(game.rewards.values())
+        assert step["next", "terminated"].item() == all(game.terminations.values())
+        if step["next", "done"]:
+            assert not step["next", "agents", "acts"].any()
+            game.reset()
+    assert batch["next", "agents", "reward"].abs().sum() > 6
+    assert check_env_specs(tictactoe_v3.raw_env(), steps=40).episodes >= 4
+
+
+def test_a_player_who_is_out_is_reported_once_and_masks_may_be_in_the_infos():
+    with AsyncEnvPool(Knockout, 0, info_keys={"action_mask": Binary((3, 4))}) as pool:
+        batch = pool.rollout(5)[0]
+        assert pool.get_attr("agent_selection") == ["b"]
+    assert batch["agents", "acts"].int().argmax(-1).tolist() == [0, 1, 0, 1, 0]
+    assert batch["agents", "action"][batch["agents", "acts"]].tolist() == [0, 1, 2, 3, 0]
+    assert batch["next", "agents", "terminated"][..., 0].nonzero().tolist() == [
+        [0, 2],
+        [3, 0],
+        [3, 1],
+        [4, 2],
+    ]
+    assert batch["next", "agents", "reward"][:2, :, 0].tolist() == [[1, 0, -1], [0, 1, 0]]
+    assert batch["next", "done"][:, 0].tolist() == [0, 0, 0, 1, 0]
+
+
+def test_chunks_add_up_each_agents_rewards_and_flags():
+    def policy(td):
+        return td.set(("agents", "action"), torch.ones(1, 3, 3, dtype=torch.int64))
+
+    with AsyncEnvPool(lambda: TransformedEnv(Shifts(), ActionChunks(3)), 0) as pool:
+        after = pool.rollout(2, policy)[0]["next"]
+    assert after["agents", "reward"][..., 0].tolist() == [[11, 63, 61], [0, 21, 31]]
+    assert after["reward"][:, 0].tolist() == [135, 52]
+    assert after["agents", "done"][..., 0].tolist() == [[1, 0, 0], [0, 1, 1]]
 
 
 def test_possible_agents_are_required():
@@ -200,7 +263,7 @@ def stateless(error, copyable=True):
 def test_an_env_whose_state_raises_runs_without_it(copyable):
     error = AttributeError(f"no state here, {copyable}")
     with pytest.warns(UserWarning, match="no state here.*runs without the key 'state'"):
-        with AsyncEnvPool(lambda: stateless(error, copyable), 1, num_envs=2) as pool:
+        with AsyncEnvPool(lambda: stateless(error, copyable), 0, num_envs=2) as pool:
             batch = pool.rollout(3, ones)
     assert "state" not in batch and batch["next", "reward"][0, :, 0].tolist() == [32, 51, 52]
 
@@ -210,15 +273,18 @@ def test_a_state_that_is_not_implemented_is_left_out_quietly():
     assert "state" not in adapt(stateless(NotImplementedError())).observation_spec
 
 
-def test_a_state_that_raises_on_some_steps_is_zero_there():
+def test_a_state_that_raises_on_some_steps_is_an_error_whose_remedy_works():
     class Falling(Shifts):
         def state(self):
             return super().state() + 1 // (self.count != 4)
 
-    with pytest.warns(UserWarning, match="ZeroDivisionError.*'state' holds zeros") as caught:
-        with AsyncEnvPool(Falling, 2, validate="full") as pool:
-            batch = pool.rollout(8, ones)
-    assert batch["next", "state"][0, :, 0].tolist() == [2, 3, 4, 0] * 2 and len(caught) == 1
+    with AsyncEnvPool(Falling, 0) as pool:
+        assert pool.rollout(3, ones)["next", "state"][0, :, 0].tolist() == [2, 3, 4]
+        with pytest.raises(EnvError, match=r"ZeroDivisionError.*`env.unwrapped.state = None`"):
+            pool.rollout(1, ones)
+    env = Falling()
+    env.unwrapped.state = None
+    assert "state" not in adapt(env).observation_spec
 
 
 def test_looking_for_a_state_does_not_reset_the_env():

@@ -8,11 +8,12 @@ from gymnasium import spaces, wrappers
 from gymnasium.utils.env_checker import data_equivalence
 from hypothesis import assume, given, settings
 
-from envpool_svc import SpecError, TransformedEnv, check_env_specs
+from envpool_svc import AsyncEnvPool, SpecError, TransformedEnv, check_env_specs
 from envpool_svc.envs.internal import describe
 from envpool_svc.specs import Bounded, Composite, NonTensor, Unbounded, from_gymnasium
 from envpool_svc.specs._tree import leaves
 from envpool_svc.transforms import (
+    ActionChunks,
     CatFrames,
     CatTensors,
     Compose,
@@ -243,3 +244,35 @@ def test_stock_transforms_show_their_settings_and_have_no_public_state():
     assert "DoubleToFloat(), RescaleAction(low=-1.0, high=1.0, in_keys=None), StepCounter(max_steps=5" in str(
         env
     )
+
+
+def test_chunks_stop_at_an_episodes_end_and_transforms_see_their_own_side():
+    def make():
+        outer = [StepCounter(info_key="chunks"), CatFrames(2)]
+        return TransformedEnv(Counter(length=7), [StepCounter(), ActionChunks(3), *outer])
+
+    assert make().check_env_specs(steps=9).notes == []
+    with AsyncEnvPool(make, 0, validate="full") as pool:
+        batch = pool.rollout(4)[0]
+    after = batch["next"]
+    assert batch["action"].shape == (4, 3)
+    assert after["reward"][:, 0].tolist() == [6, 15, 7, 6]
+    assert after["observation"][:, ::2].tolist() == [[0, 3], [3, 6], [6, 7], [0, 3]]
+    assert after["terminated"][:, 0].tolist() == [0, 0, 1, 0]
+    counts = [after["info", key].tolist() for key in ("chunk_steps", "step_count", "chunks")]
+    assert counts == [[3, 3, 1, 3], [3, 6, 7, 3], [1, 2, 3, 1]]
+
+
+@settings(max_examples=15)
+@given(nested(fixed | unsized, min_size=1))
+def test_chunks_of_any_space_reach_the_env_one_by_one(space):
+    with AsyncEnvPool(lambda: TransformedEnv(Echo(space), ActionChunks(2)), 0, validate="full") as pool:
+        assert pool.rollout(2)["next", "info", "chunk_steps"].tolist() == [[2, 2]]
+
+
+def test_chunks_sum_vector_rewards_and_refuse_a_single_action():
+    env = TransformedEnv(TwoGoals(), ActionChunks(2))
+    env.reset()
+    assert env.step([0, 1])[1].tolist() == [3, -3]
+    with pytest.raises(SpecError, match=r"int64 \[2\]"):
+        env.step(0)

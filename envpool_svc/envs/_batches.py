@@ -1,9 +1,11 @@
-"""The base of the adapters for envs that step a whole batch in one call, and the one for Gymnasium's."""
+"""The adapters for envs that step a whole batch in one call. TorchRL's is with its single envs."""
 
 from __future__ import annotations
 
 import abc
+import contextlib
 import dataclasses
+import sys
 from collections.abc import Iterator
 from typing import Any
 
@@ -95,6 +97,25 @@ class Batch(abc.ABC):
             setattr(row, name, next((getattr(e, name) for e in self.layers() if hasattr(e, name)), None))
         vars(row).update(declared)
         self.description = dataclasses.replace(describe(row), autoreset=autoreset)
+        innermost = getattr(self.unwrapped, "unwrapped", self.unwrapped)
+        batch_size = getattr(innermost, "batch_size", None)
+        if any(kind.__name__ == "EnvPoolMixin" for kind in type(innermost).__mro__):
+            # The C++ envpool takes its seeds only when it is built.
+            config = innermost.config
+            if config["max_num_players"] > 1:
+                raise ValueError(
+                    "An envpool env with several players has no fixed rows. Use max_num_players=1."
+                )
+            seeds = config.get("env_seed") or range(config["seed"], config["seed"] + self.num_envs)
+            batch_size, self.description = (
+                config["batch_size"],
+                dataclasses.replace(self.description, fixed_seeds=seeds),
+            )
+        if isinstance(batch_size, int) and 0 < batch_size < self.num_envs:
+            raise ValueError(
+                f"The batch has {self.num_envs} envs, but returns only the first {batch_size} to finish. "
+                "Leave `batch_size` out, and use the pool's send() and recv() to overlap workers."
+            )
 
 
 class VectorBatch(Batch):
@@ -102,7 +123,6 @@ class VectorBatch(Batch):
 
     def __init__(self, inner: Any) -> None:
         super().__init__(inner, inner.num_envs)
-        self._require_lockstep(getattr(self.unwrapped, "batch_size", None))
         self._describe(
             self._autoreset_mode(),
             observation_space=getattr(inner, "single_observation_space", None),
@@ -118,7 +138,7 @@ class VectorBatch(Batch):
     def reset(self, seed: int | None = None, options: Any = None, mask: np.ndarray | None = None) -> Any:
         if mask is not None:
             options = {**(options or {}), "reset_mask": mask.copy()}
-        return self.inner.reset(seed=seed, options=options)
+        return self.inner.reset(seed=None if self.description.fixed_seeds else seed, options=options)
 
     def step(self, actions: Any) -> Any:
         return self.inner.step(actions)
@@ -151,13 +171,6 @@ class VectorBatch(Batch):
                 "`metadata['autoreset_mode']`, to the gymnasium.vector.AutoresetMode that it follows."
             )
         return str(mode)
-
-    def _require_lockstep(self, batch_size: object) -> None:
-        if isinstance(batch_size, int) and 0 < batch_size < self.num_envs:
-            raise ValueError(
-                f"The batch has {self.num_envs} envs, but returns only the first {batch_size} to finish. "
-                "Leave `batch_size` out, and use the pool's send() and recv() to overlap workers."
-            )
 
 
 def take_rows(value: Any, rows: np.ndarray, num_envs: int, path: tuple[str, ...]) -> Any:
@@ -197,3 +210,109 @@ def stack(spec: Spec, values: list[Any]) -> Any:
     columns = zip(children(spec), zip(*(split(spec, value) for value in values), strict=True), strict=True)
     parts = {native: stack(child, list(column)) for (_, native, child), column in columns}
     return tuple(parts.values()) if is_tuple(spec) else parts
+
+
+class AtariSettings:
+    """A context manager that has each of ALE's batches that is built inside it keep `life_loss_info`.
+
+    ALE passes that argument to its compiled part, from which nothing can read it. So for the time of the
+    block, this object stands for the attribute `ale` of every VectorEnv, which ALE's constructor sets.
+    """
+
+    def __enter__(self) -> None:
+        gymnasium.vector.VectorEnv.ale = self  # type: ignore[attr-defined]
+
+    def __exit__(self, *exception: object) -> None:
+        with contextlib.suppress(AttributeError):
+            del gymnasium.vector.VectorEnv.ale  # type: ignore[attr-defined]
+
+    def __set__(self, env: Any, value: Any) -> None:
+        arguments = sys._getframe(1).f_locals
+        vars(env)["ale"] = value
+        if arguments.get("life_loss_info") and not arguments.get("episodic_life"):
+            env._signals_lost_lives = True
+
+    @staticmethod
+    def signals_lost_lives(env: Any) -> bool:
+        """Say whether `env` is terminated at each lost life, and then goes on without a reset."""
+        return "_signals_lost_lives" in vars(env)
+
+
+class AtariBatch(VectorBatch):
+    """ALE's batch with `life_loss_info`. A lost life ends an episode, and the next begins at that frame."""
+
+    def __init__(self, inner: Any) -> None:
+        super().__init__(inner)
+        if self.description.autoreset != SAME_STEP:
+            raise ValueError(
+                "With life_loss_info=True, ALE does not reset after a lost life, so the pool would take the "
+                "next step for a reset. Also pass autoreset_mode='SameStep', with which the game goes on."
+            )
+
+    def reset(self, seed: int | None = None, options: Any = None, mask: np.ndarray | None = None) -> Any:
+        observations, info = super().reset(seed, options, mask)
+        self._frames = self._count_frames(info)
+        return observations, info
+
+    def step(self, actions: Any) -> Any:
+        observations, *_, info = result = super().step(actions)
+        before, self._frames = self._frames, self._count_frames(info)
+        in_all, in_game = self._frames - before
+        if "final_obs" in info:
+            # ALE writes a last observation only where it resets, and leaves the other rows as garbage.
+            goes_on = (in_all == in_game) & (in_game > 0)
+            info["final_obs"][goes_on] = observations[goes_on]
+        return result
+
+    def _count_frames(self, info: Any) -> np.ndarray:
+        if not isinstance(info, dict):
+            raise Mismatch("ALE's own dict of arrays", value_text(info), ("info",))
+        return np.array([info["frame_number"], info["episode_frame_number"]])
+
+
+_LAST = "terminal_observation"
+
+
+class VecEnvBatch(Batch):
+    """A VecEnv of Stable-Baselines3. It resets in the same step, and has one `done` for both kinds of end."""
+
+    def __init__(self, inner: Any) -> None:
+        super().__init__(inner, inner.num_envs)
+        self._describe(SAME_STEP, observation_space=inner.observation_space, action_space=inner.action_space)
+
+    def layers(self) -> Iterator[Any]:
+        yield (layer := self.inner)
+        while "venv" in vars(layer):
+            yield (layer := layer.venv)
+
+    def reset(self, seed: int | None = None, options: Any = None, mask: np.ndarray | None = None) -> Any:
+        if seed is not None and not self.description.fixed_seeds:
+            if isinstance(self.unwrapped, gymnasium.vector.VectorEnv):
+                self.unwrapped.reset(seed=seed)  # A wrapper round a foreign batch cannot pass a seed on.
+            else:
+                self.inner.seed(seed)
+        if options:
+            self.inner.set_options(options)
+        return self.inner.reset(), self._reset_infos()
+
+    def step(self, actions: Any) -> Any:
+        observations, rewards, dones, infos = self.inner.step(actions)
+        dones, infos = np.asarray(dones), list(infos)
+        if dones.shape != (self.num_envs,) or dones.dtype.kind not in "biu":
+            raise Mismatch(f"bool [{self.num_envs}]", value_text(dones), ("next", "done"))
+        if len(infos) != self.num_envs:
+            raise Mismatch(f"{self.num_envs} dicts, one per env", value_text(infos), ("info",))
+        ended, truncated = dones.nonzero()[0], np.zeros(self.num_envs, np.bool_)
+        truncated[ended] = [infos[row].get("TimeLimit.truncated", False) for row in ended.tolist()]
+        return observations, rewards, dones.astype(np.bool_) & ~truncated, truncated, infos
+
+    def episode_ends(self, info: Any, ended: np.ndarray) -> tuple[Any, Any, Any]:
+        last = stack_last(self.description, [each.get(_LAST) for each in info], ended, _LAST)
+        return last, info, self._reset_infos()
+
+    def _reset_infos(self) -> list[Any]:
+        # SB3's wrappers have the attribute too, but only the innermost VecEnv fills it.
+        held = [vars(layer)["reset_infos"] for layer in self.layers() if "reset_infos" in vars(layer)]
+        return (
+            list(held[-1]) if held and len(held[-1]) == self.num_envs else [{} for _ in range(self.num_envs)]
+        )
