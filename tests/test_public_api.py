@@ -157,6 +157,7 @@ def objects(tmp_path_factory):
                 *stock,
                 transforms.CatTensors(),
                 transforms.RescaleAction(),
+                transforms.ActionChunks(2),
             ),
             envpool_svc.check_env_specs(CountingEnv(2), steps=4),
         ],

@@ -147,7 +147,7 @@ def _generators(objects: list[Any]) -> list[Any]:
     found: list[Any] = []
     seen = {id(getattr(draw, "__self__", None)) for draw in (random.random, np.random.random)}
     for _ in range(_MAX_DEPTH):
-        held = []
+        held: list[Any] = []
         for each in objects:
             parts = each if isinstance(each, dict | list | tuple) else getattr(each, "__dict__", ())
             held += parts.values() if isinstance(parts, dict) else parts

@@ -125,7 +125,7 @@ def reset_signature_hint(error: BaseException) -> str:
     # These are the names under which callers keep their envs.
     names = getattr(frame.f_locals.get("self"), "__dict__", {}) | dict(frame.f_locals)
     group = names["envs"] if isinstance(names.get("envs"), list) else []
-    for env in (*map(names.get, ("env", "_env", "_inner")), *group):
+    for env in (*(names[name] for name in ("env", "_env", "_inner") if name in names), *group):
         if hasattr(env, "reset") and takes_keyword([env.reset], "seed") is False:
             return OLD_RESET
         if isinstance(env, gymnasium.Env) and takes_keyword([env.reset], "options") is False:

@@ -277,7 +277,9 @@ class _ChildProcess:
 def _words(python: Command) -> list[str]:
     if isinstance(python, str) and not os.path.exists(os.path.expanduser(python)):
         python = shlex.split(python)
-    words = [os.fspath(python)] if isinstance(python, str | os.PathLike) else list(map(os.fspath, python))
+    words = (
+        [os.fspath(python)] if isinstance(python, str | os.PathLike) else [os.fspath(word) for word in python]
+    )
     if not words:
         raise ValueError("`python` is empty. It must be an interpreter, or a command that ends in one.")
     return [os.path.expanduser(words[0]), *words[1:]]

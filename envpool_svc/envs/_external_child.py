@@ -290,7 +290,8 @@ class _RealEnv:
         return {"metadata": metadata, "render_mode": mode, **spaces}
 
     def reset(self, seed: int | None, options: dict[str, Any] | None) -> Any:
-        takes, arguments = self._reset_takes, {}
+        takes = self._reset_takes
+        arguments: dict[str, Any] = {}
         if options is not None:
             arguments.update({"options": options} if takes["options"] is not False else options)
         if takes["return_info"]:
@@ -316,7 +317,8 @@ class _RealEnv:
     def step(self, action: Any) -> Any:
         result = self._env.step(action)
         if isinstance(result, (tuple, list)) and len(result) == 4 and isinstance(result[3], dict):
-            observation, reward, done, info = (*result[:3], dict(result[3]))
+            observation, reward, done, info = result
+            info = dict(info)
             truncated = bool(info.pop("TimeLimit.truncated", False) and done)
             return observation, reward, bool(done) and not truncated, truncated, info
         return result
