@@ -16,6 +16,7 @@ import signal
 import socket
 import sys
 import uuid
+from collections.abc import Iterator
 from http import HTTPStatus
 from time import monotonic
 from typing import TYPE_CHECKING, Any
@@ -57,8 +58,7 @@ def serve(options: argparse.Namespace, outcome: Outcome, warnings: Warnings) -> 
         raise WrongCall("serve lends envs one by one, so it cannot go with --batched.")
     if options.port > _MAX_PORT:
         raise WrongCall(f"--port must be at most {_MAX_PORT}, not {options.port}.")
-    # The envs must not inherit the token, since many of them run a model's commands.
-    token = checked_token(os.environ.pop("ENVPOOL_TOKEN", None), options.host)
+    token = checked_token(os.environ.get("ENVPOOL_TOKEN"), options.host)
     options.num_envs = options.num_envs or options.num_workers or _DEFAULT_ENVS
     if options.num_workers is None:
         options.num_workers = min(options.num_envs, _MAX_DEFAULT_WORKERS)
@@ -72,7 +72,7 @@ def serve(options: argparse.Namespace, outcome: Outcome, warnings: Warnings) -> 
         family = socket.AF_INET6 if is_ipv6 else socket.AF_INET
         listener = socket.create_server((options.host, options.port), family=family)
     url = f"http://{f'[{options.host}]' if is_ipv6 else options.host}:{listener.getsockname()[1]}"
-    with listener, open_pool(options, concurrent=options.concurrent) as pool:
+    with listener, _token_hidden(), open_pool(options, concurrent=options.concurrent) as pool:
         try:
             raise asyncio.run(Service(pool, options, token, max_clients).run(listener, url))
         finally:
@@ -86,6 +86,17 @@ def checked_token(token: str | None, host: str) -> bytes | None:
     if token is not None and not token.strip():
         raise WrongCall("ENVPOOL_TOKEN is empty. Put a secret in it, or unset it.")
     return None if token is None else os.fsencode(token.strip())
+
+
+@contextlib.contextmanager
+def _token_hidden() -> Iterator[None]:
+    """Keep the envs from inheriting the token, since many of them run a model's commands."""
+    token = os.environ.pop("ENVPOOL_TOKEN", None)
+    try:
+        yield
+    finally:
+        if token is not None:
+            os.environ["ENVPOOL_TOKEN"] = token
 
 
 def _make_room_for(clients: int, workers: int) -> int:
@@ -238,7 +249,8 @@ class Session:
             return ProtocolError("SESSION_ERROR", f"The session has ended after {limit:g} s of silence.")
         except ConnectionClosed:
             return None
-        except EnvPoolError as error:
+        except Exception as error:
+            # An env's own fault never gets here, so the pool or the server has failed as a whole.
             self._service.stop(error)
             return ProtocolError("SESSION_ERROR", f"The server is stopping: {_summary(error)}")
         finally:
