@@ -52,7 +52,7 @@ from envpool_svc.protocol import (
     Rows,
     Schema,
 )
-from envpool_svc.protocol.messages import Call, Collected, Instead, Objects, Reset
+from envpool_svc.protocol.messages import Abandon, Call, Collected, Instead, Objects, Reset
 from envpool_svc.runner.random_actions import random_actions
 from envpool_svc.specs.internal import NEXT_STEP, Description
 
@@ -592,6 +592,15 @@ class Engine:
         self.release(rows)
         return rows
 
+    def cancel_lent(self, envs: Sequence[int]) -> None:
+        """Cancel the `async` calls of lent envs whose results nobody wants. The envs then need a reset."""
+        if self.is_concurrent and envs:
+            rows = np.array(envs, np.intp)
+            requests = {worker: Abandon(own) for worker, own in self._transport.by_worker(rows).items()}
+            self.begin()
+            self.submit(Work(rows, mode=None, requests=requests))
+            self.end()
+
     def drop_result(self, env: int) -> None:
         """Forget the result that the last holder of a lent env has left behind."""
         self._tickets.cancel([env])
@@ -665,6 +674,7 @@ class Engine:
         """Begin a call that replaces the episodes of `rows`."""
         if self.supervisor.loans:
             self.require(rows, *_ANY_BUT_LEASED)
+            self.cancel_lent([env for env in self.listed(rows) if env in self.supervisor.loans])
         self.begin()
         self._settle(rows)
         self._tickets.take(rows)

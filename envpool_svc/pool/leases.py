@@ -17,13 +17,13 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from envpool_svc.common import remedies, require_count, unpickle
-from envpool_svc.engine import UNSET, Engine, Loan, Work, again
+from envpool_svc.engine import UNSET, Engine, Loan, again
 from envpool_svc.engine.inputs import as_numpy, bad_input, packed, packed_options, split_actions
 from envpool_svc.engine.relays import pipe
 from envpool_svc.errors import EnvError, EnvPoolError, PoolStateError, PoolTimeoutError
 from envpool_svc.protocol import RESTARTED, REWARD, TERMINATED, TRUNCATED, WHOLE_INFO, Key, Table, infos
 from envpool_svc.protocol import name as key_name
-from envpool_svc.protocol.messages import Abandon, Call, Objects, Reset, pack
+from envpool_svc.protocol.messages import Call, Objects, Reset, pack
 from envpool_svc.runner import remote
 from envpool_svc.runner.awaiting import ALARM_REFUSED, refused_alarms
 from envpool_svc.specs import Composite, NonTensor, Spec
@@ -360,16 +360,9 @@ class Lender:
             self._free.append(holder.env)
             if command := self._in_flight.pop(holder.env, None):
                 self._outcomes.append((command, PoolStateError(_ENDED, [holder.env])))
-                self._abandon(holder)
-
-    def _abandon(self, holder: _Holder) -> None:
-        """Cancel the `async` call that the holder's env is making, unless the pool has taken the env back."""
-        engine, loan = self.engine, self.engine.supervisor.loans.get(holder.env)
-        if engine.is_concurrent and loan and loan.holder is holder:
-            requests = {engine.supervisor.worker_of[holder.env]: Abandon([holder.env])}
-            engine.begin()
-            engine.submit(Work(np.array([holder.env]), mode=None, requests=requests))
-            engine.end()
+                # The pool may have taken the env back meanwhile.
+                if (loan := self.engine.supervisor.loans.get(holder.env)) and loan.holder is holder:
+                    self.engine.cancel_lent([holder.env])
 
     def _collect(self) -> None:
         if not self._has_begun:
@@ -461,7 +454,7 @@ class Lender:
                 # The holder has cancelled its wait for that work. A step needs it done, and a reset does not.
                 if type(request) is Reset and not self._in_flight[env].is_abandoned:
                     self._in_flight[env] = self._in_flight[env]._replace(is_abandoned=True)
-                    self._abandon(holder)
+                    engine.cancel_lent([env])
                 self._unsent.append(command)
             elif error := _refusal(holder, loan, request):
                 self._outcomes.append((command, error))

@@ -200,3 +200,11 @@ def test_a_grader_whose_alarm_cannot_be_set_is_an_error_and_never_a_score(num_wo
             pool.call("obey", "alarm", env_indices=0)
         assert pool.call("obey", "sigterm") == ["sigterm"] * 2
     assert _signal.signal is before
+
+
+def test_a_reset_cancels_the_async_steps_that_episodes_have_left_behind():
+    with AsyncEnvPool(AsyncAgent, 0, num_envs=2, concurrent=True) as pool:
+        tasks = [{"first": "hang"}, {"length": 1}]
+        next(pool.episodes(lambda td: list(td["observation"]), tasks, min_get=2))
+        pool.reset(options={})
+        assert pool.stats().steps == 1 and list(pool.step(["a", "b"])["next", "observation"]) == ["a", "b"]

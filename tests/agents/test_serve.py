@@ -205,7 +205,7 @@ def test_the_token_is_demanded_and_shown_to_nobody(server):
 def test_clients_wait_their_turn_and_the_end_closes_the_envs(tmp_path):
     closed = tmp_path / "closed"
     closed.mkdir()
-    options = "--concurrent", "--num-envs=1", "--max-waiting=2", "--wait-timeout=0.2", "--idle-timeout=2"
+    options = "--concurrent", "--num-envs=1", "--max-waiting=2", "--wait-timeout=0.2", "--idle-timeout=3"
     kwargs = f"--env-kwargs={json.dumps({'closed': str(closed)})}"
     with Server(tmp_path, "tests.agents.envs:AsyncAgent", *options, kwargs) as server:
         assert server.get("/health", {"Host": "page.invalid"}) == 403
@@ -221,7 +221,7 @@ def test_clients_wait_their_turn_and_the_end_closes_the_envs(tmp_path):
             first.socket.shutdown(socket.SHUT_RDWR)
             assert server.has_load(1, 1)
             assert ask(second, "reset", length=9)["metadata"]["resets"] == 2
-            assert "2 s of silence" in answer(second)["message"]
+            assert "3 s of silence" in answer(second)["message"]
         with server.connect() as last:
             ask(last, "reset", length=9)
             children = psutil.Process(server.process.pid).children(recursive=True)

@@ -87,12 +87,8 @@ class ConcurrentRunner:
     ) -> None:
         self._closed = asyncio.Event()
         self._factories, self._status, self._emit = factories, status, emit
-        self._map_table, self._prepare, self._seed_globals, self._load = (
-            map_table,
-            prepare,
-            seed_globals,
-            load,
-        )
+        self._map_table, self._load = map_table, load
+        self._prepare, self._seed_globals = prepare, seed_globals
         self._timeouts, self._clock, self._watchdog = timeouts, JobClock(), Watchdog[EnvThread](*timeouts)
         self._check_seconds = min(_CHECK_SECONDS, (timeouts.step or 1) / 4)
         self._loop = asyncio.get_running_loop()
