@@ -56,10 +56,11 @@ def _run(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group("the pool")
     _layout(group)
     _count(group, "--min-get", None, "act on the first N envs to finish, instead of in lockstep")
-    parser.set_defaults(groups=None)
+    _count(group, "--groups", None, "step one of N groups of envs while the policy acts for another")
     group.add_argument(
         "--in-workers", action="store_true", help="each worker runs the policy on its own envs"
     )
+    group.add_argument("--concurrent", action="store_true", help="the envs of a worker wait side by side")
     _count(group, "--max-restarts", 0, "rebuild a failed worker or env up to N times", least=0)
     _seconds(group, "--step-timeout", None, "the longest that one step or reset may take")
     group.add_argument("--device", default="cpu", metavar="D", help="where batches go: cpu, cuda or cuda:N")

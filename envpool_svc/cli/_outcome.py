@@ -216,6 +216,7 @@ def _key(message: str, category: type, filename: str, lineno: int) -> tuple[obje
 def with_flags(text: str) -> str:
     """Return one of the pool's messages with the command's flags in the place of the pool's keywords."""
     text = text.replace("rollout(..., groups=2)", "--groups 2")
+    text = text.replace("concurrent=True", "--concurrent").replace("in_workers=True", "--in-workers")
     return _KEYWORD.sub(lambda found: f"--{found[1].replace('_', '-')}{' ' * (found[2] == '=')}", text)
 
 

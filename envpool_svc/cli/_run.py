@@ -80,7 +80,7 @@ def run(options: argparse.Namespace, outcome: Outcome, warnings: Warnings) -> No
 
 
 def _open(options: argparse.Namespace) -> AsyncEnvPool:
-    settings: dict[str, Any] = {"extra_keys": "carry"}
+    settings: dict[str, Any] = {"extra_keys": "carry", "concurrent": options.concurrent}
     if options.in_workers and options.policy:
         # Parsing the policy's name puts its folder on the path that the workers are about to get.
         Source.of_callable(options.policy)

@@ -209,6 +209,7 @@ class _Tuner:
         if not (options.batched or options.python or Source.of_env(options.env).module):
             others.append(Mode("batched", "if the id's vector entry point is the task that you want", True))
         if options.max_workers != 0:
+            others.append(Mode("groups", "if you collect with rollout()", options.batched, groups=2))
             others.append(Mode("in_workers", "if the policy can run in the workers", options.batched, True))
         self._search(Mode(batched=options.batched), self._first, len(others))
         while others:

@@ -141,6 +141,11 @@ def with_login(length, **login):
     return env
 
 
+class Awaiting(Counting):
+    async def reset(self, **options):
+        return super().reset(**options)
+
+
 class Wide(Counting):
     observation_space = spaces.Box(0, 9, (3, 3, 3, 1001))
 

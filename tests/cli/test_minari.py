@@ -34,7 +34,7 @@ def at(value, step):
     return tuple(at(part, step) for part in value) if isinstance(value, tuple) else value[step]
 
 
-@pytest.mark.parametrize("extra", [HERE, ("--num-workers", 2, "--min-get", 2)])
+@pytest.mark.parametrize("extra", [HERE, ("--num-workers", 2, "--min-get", 2), (*HERE, "--groups", 3)])
 def test_whole_episodes_are_kept_as_the_env_gave_them(command, extra):
     words = ("--num-envs", 3, "--steps", 36, "--policy", ":overwriting", "--info-keys", "score")
     result = command(":Counting", *words, *RECORD, "--json", "--out", "run", *extra)
@@ -112,6 +112,11 @@ def test_what_minari_cannot_hold_is_refused(command, tmp_path, words, expected):
 def test_a_run_with_no_whole_episode_leaves_no_dataset(command):
     assert "Raise --steps" in command(":Counting", *HERE, "--steps", 4, *RECORD, status=1).err
     assert minari.list_local_datasets() == {}
+
+
+def test_an_async_env_is_recorded(command):
+    result = command(":Awaiting", "--concurrent", "--num-workers", 1, "--steps", 10, *RECORD)
+    assert "2 episodes of 10 steps" in result.out
 
 
 def test_an_episode_lost_to_a_restart_is_left_out(command):

@@ -35,6 +35,7 @@ def test_summary_of_a_gymnasium_id(command):
         (2, (*HERE, "--min-get", 2)),
         (103, (*HERE, "--sync-timing")),
         (103, ("--min-get", 2)),
+        (103, (*HERE, "--groups", 2)),
     ],
 )
 def test_steps_are_exact(command, steps, extra):
@@ -48,7 +49,7 @@ def test_json_has_the_stats(command):
     assert data["startup_seconds"] > 0 and "error" not in data
 
 
-@pytest.mark.parametrize("extra", [HERE, (*HERE, "--min-get", 1)])
+@pytest.mark.parametrize("extra", [HERE, (*HERE, "--min-get", 1), (*HERE, "--groups", 2)])
 @pytest.mark.parametrize("policy", [":by_index", ":by_index_bare", ":by_index_in_a_dict"])
 def test_each_form_of_answer_reaches_the_right_envs(command, policy, extra):
     command(":Counting", "--num-envs", 4, "--steps", 22, "--policy", policy, "--out", "run", *extra)
@@ -57,7 +58,7 @@ def test_each_form_of_answer_reaches_the_right_envs(command, policy, extra):
     assert rows["next", "reward"][:, 0].tolist() == (rows["observation"][:, 1] % 3).tolist()
 
 
-@pytest.mark.parametrize("extra", [HERE, (*HERE, "--min-get", 1)])
+@pytest.mark.parametrize("extra", [HERE, (*HERE, "--min-get", 1), (*HERE, "--groups", 2)])
 def test_recurrent_state_is_carried_and_saved(command, extra):
     command(":Counting", "--num-envs", 2, "--steps", 40, "--policy", ":remembering", "--out", "run", *extra)
     rows = saved("run")

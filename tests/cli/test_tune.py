@@ -58,6 +58,15 @@ def test_every_trial_is_new_and_within_the_limits(cpus, workers, envs, num_envs,
         assert setting.min_get is None or 1 <= setting.min_get < setting.num_envs
 
 
+def test_a_search_with_groups_tries_only_pools_that_can_form_them():
+    for batched in (False, True):
+        search = search_model(lambda s: 1 / s.num_envs, 1e-6).branch(Mode(batched=batched, groups=2))
+        while setting := search.next(1e9, 1 << 40):
+            assert setting.num_envs >= 2 and setting.num_workers >= 1 + batched and not setting.min_get
+            search.trials.append(Trial(setting, 1 / setting.num_envs, MIB, 0.1, 1e-6, 1))
+        assert search.best().setting.num_envs == 2
+
+
 def test_a_search_in_workers_starts_from_the_best_pool_and_always_has_workers():
     first = search_model(lambda s: s.num_envs / (1 + s.num_workers), 1e-6)
     assert first.best().setting == first.branch(Mode()).next(1e9, 1 << 40) == Setting(0, 256)
@@ -78,7 +87,7 @@ def short_trials(monkeypatch):
 
 def test_each_mode_gets_a_line_that_makes_its_pool(command, short_trials):
     data = command("tune", "CartPole-v1", *short_trials, "--json").json
-    assert data["modes"].keys() == {"batched", "in_workers"} and "batched" not in data["code"]
+    assert data["modes"].keys() == {"batched", "groups", "in_workers"} and "batched" not in data["code"]
     for name, found in data["modes"].items():
         assert (
             found["best"] in found["trials"] and f"{name}={2 if name == 'groups' else True}" in found["code"]
