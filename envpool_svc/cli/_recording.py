@@ -56,7 +56,7 @@ def provenance(options: argparse.Namespace, pool: AsyncEnvPool) -> dict[str, Any
 @contextlib.contextmanager
 def saving(path: Path, provenance: dict[str, Any], kept: list[str]) -> Iterator[Callable[[TensorDict], None]]:
     """Yield the function that saves a rollout. At the end, say in `kept` what was saved."""
-    from envpool_svc.replay.internal import RunWriter, remove
+    from envpool_svc.replay.saved import RunWriter, remove
 
     with refusing("--out"):
         is_new = not path.exists()

@@ -28,13 +28,13 @@ from envpool_svc.protocol._layout import (
     Field,
     Key,
     Layout,
+    Schema,
     aligned,
     final,
     name,
     presence,
 )
 from envpool_svc.protocol._recorded_scores import RecordedScores
-from envpool_svc.protocol._schema import Schema
 from envpool_svc.protocol._scores import Scores
 from envpool_svc.protocol._table import Recorder, Rows, Table
 from envpool_svc.protocol._tickets import Tickets
