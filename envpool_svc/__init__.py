@@ -24,6 +24,7 @@ if _typing.TYPE_CHECKING:
     from envpool_svc.envs import EnvBase, ExternalEnv, TransformedEnv, check_env_specs
     from envpool_svc.pool import AsyncEnvPool
     from envpool_svc.replay import ReplayBuffer
+    from envpool_svc.runner.crashes import replay_crash
     from envpool_svc.timing import timeit
 
 __all__ = [
@@ -42,6 +43,7 @@ __all__ = [
     "WorkerDiedError",
     "WorkerTimeoutError",
     "check_env_specs",
+    "replay_crash",
     "timeit",
 ]
 
@@ -52,6 +54,7 @@ _HOMES = {
     "ReplayBuffer": "replay",
     "TransformedEnv": "envs",
     "check_env_specs": "envs",
+    "replay_crash": "runner.crashes",
     "timeit": "timing",
 }
 _SUBMODULES = ("normalization", "specs", "transforms")

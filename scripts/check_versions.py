@@ -1,7 +1,8 @@
 """Run the tests on the oldest or the newest versions that the package admits.
 
-Each optional package is installed if it fits beside those versions. The tests that import one that does
-not are skipped, and listed. Further arguments go to pytest.
+Run `oldest` with Python 3.10, and `newest` with Python 3.13. Each optional package, simulators included, is
+installed at its own oldest or newest version, if that fits beside the others. The tests that import one that
+does not are skipped, and listed. Further arguments go to pytest.
 """
 
 import argparse
@@ -21,6 +22,7 @@ MODULES = {
     "pygame-ce": "pygame",
     "pillow": "PIL",
 }
+PYTHONS = {"oldest": "3.10", "newest": "3.13"}
 TEST_TOOLS = ("hypothesis", "pytest", "pytest-timeout", "pytest-xdist")
 OTHER_TOOLS = ("envpool-svc", "import-linter", "mypy", "ruff", "types-psutil")
 
@@ -32,6 +34,8 @@ def main():
     arguments, for_pytest = parser.parse_known_args()
     folder = (arguments.venv or ROOT / f".venv-{arguments.set}").resolve()
     python, record = folder / "bin" / "python", folder / "installed.json"
+    if "{}.{}".format(*sys.version_info) != PYTHONS[arguments.set] and not python.exists():
+        parser.error(f"run the {arguments.set} set with Python {PYTHONS[arguments.set]}")
     if not python.exists():
         venv.create(folder, with_pip=True)
     wanted = [arguments.set, str(ROOT), (ROOT / "pyproject.toml").read_text()]
@@ -68,7 +72,7 @@ def install(python, oldest):
     declared = query("m.requires('envpool-svc')")
     required = [line for line in declared if "extra ==" not in line]
     if oldest:
-        pip(*(f"{name_of(line)}=={re.search(r'>=([0-9.]+)', line)[1]}" for line in required))
+        pip(*map(at_floor, required))
     else:
         pip("--upgrade", *required)
     pins = query(f"[name + '==' + m.version(name) for name in {list(map(name_of, required))}]")
@@ -76,7 +80,21 @@ def install(python, oldest):
 
     optional = dict.fromkeys(line.partition(";")[0].strip() for line in declared if line not in required)
     optional = [line for line in optional if name_of(line).partition("[")[0] not in TEST_TOOLS + OTHER_TOOLS]
-    return {"pins": pins, "missing": [line for line in optional if not pip(*pins, line, check=False)]}
+    missing = []
+    # Those with a floor come first, and stay pinned, so that no later package upgrades them.
+    for line in sorted(optional, key=lambda line: ">=" not in line):
+        wanted = at_floor(line) if oldest else line
+        if not pip(*pins, wanted, check=False):
+            missing.append(line)
+        elif wanted != line:
+            pins.append(wanted)
+    return {"pins": pins, "missing": missing}
+
+
+def at_floor(requirement):
+    """Return the requirement for the lowest version that it admits, if it names one."""
+    floor = re.search(r">=([0-9.]+)", requirement)
+    return f"{name_of(requirement)}=={floor[1]}" if floor else requirement
 
 
 def name_of(requirement):

@@ -20,6 +20,7 @@ from tests.toy_envs import CountingEnv, Hooked
 
 PROMISED = {
     "envpool_svc": "AsyncEnvPool EnvBase TransformedEnv check_env_specs ReplayBuffer timeit EnvPoolError "
+    "replay_crash "
     "SchemaKeyError SpecError EnvError WorkerDiedError PoolTimeoutError WorkerTimeoutError PoolStateError",
     "envpool_svc.specs": "Unbounded Bounded Categorical MultiCategorical Binary NonTensor Composite "
     "from_gymnasium to_gymnasium",

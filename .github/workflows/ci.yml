@@ -22,7 +22,7 @@ jobs:
       matrix:
         include:
           - {set: oldest, python: "3.10"}
-          - {set: newest, python: "3.11"}
+          - {set: newest, python: "3.13"}
     runs-on: ubuntu-latest
     timeout-minutes: 45
     steps:

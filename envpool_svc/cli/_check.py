@@ -180,13 +180,14 @@ class _Inspection:
 
     def run(self) -> Report:
         job, findings = self._job, self._findings
+        trial = CheckpointTrial(lambda: self._enter("checkpoint"))
         self._enter(phase := "import")
         policy = _load_policy(job.policy) if job.policy else None
         try:
             # Gymnasium's own checker would raise at the first problem, and hide the others.
             factory = job.env.load() if job.env.batched else job.env.load(disable_env_checker=True)
             self._enter(phase := "factory")
-            made = self._make(factory)
+            made = trial.build(lambda: self._adapt_if_possible(self._make(factory)))
         except WrongCall:
             raise
         except (Exception, SystemExit) as error:
@@ -199,7 +200,6 @@ class _Inspection:
         inspect(made, steps=job.steps, seed=job.seed, policy=policy, on_phase=self._enter, findings=findings)
         if env is None:
             return findings.report
-        trial = CheckpointTrial(lambda: self._enter("checkpoint"))
         if not findings.report.problems:
             trial.run(env, job.steps, job.seed, policy)
         self._enter("close")
@@ -221,6 +221,11 @@ class _Inspection:
 
     def _adapt(self, made: Any) -> Any:
         return made if self._job.env.batched else adapt(made)
+
+    def _adapt_if_possible(self, made: Any) -> Any:
+        with contextlib.suppress(Exception):
+            return self._adapt(made)
+        return made
 
     def _enter(self, phase: str, step: int | None = None) -> None:
         report = self._findings.report

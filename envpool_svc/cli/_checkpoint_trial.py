@@ -10,7 +10,7 @@ import numpy as np
 
 from envpool_svc.envs.checking import differ
 from envpool_svc.envs.internal import Batch, batch_flags, describe, global_generators, set_global_generators
-from envpool_svc.envs.snapshots import Snapshot, capture, prepare_restore
+from envpool_svc.envs.snapshots import Origins, Snapshot, capture, prepare_restore, trust_for
 from envpool_svc.errors import EnvPoolError
 from envpool_svc.specs.internal import DISABLED
 
@@ -37,6 +37,13 @@ class CheckpointTrial:
         self._on_call = on_call
         self._legs: list[_Leg] = []
         self._verdict = ""
+        self._origins = Origins()
+
+    def build(self, make: Callable[[], Any]) -> Any:
+        """Return `make()`, which is an adapted env, and note its origin as a worker does."""
+        env = self._origins.build(0, make, (make, {}), global_generators)
+        self._origins.settle()
+        return env
 
     def run(self, env: Any, steps: int, seed: int, policy: Callable[[Any], Any] | None) -> None:
         """Step and save an env that has passed the checker."""
@@ -46,8 +53,8 @@ class CheckpointTrial:
             spec = env.description.action.expand(env.num_envs) if is_batch else describe(env).action
             observation = env.reset(seed=seed)[0]
             for step in range(min(steps, _MAX_STEPS) + 1):
-                # The first save comes after a step, since some state exists only then.
-                if step % _STEPS_PER_SAVE == 1:
+                # Some state exists only just after a reset, and some only after a step.
+                if step == 0 or step % _STEPS_PER_SAVE == 1:
                     self._legs.append(_Leg(capture(env), global_generators(), []))
                 generators = global_generators()
                 action = spec.rand(rng=rng) if policy is None else policy(observation)
@@ -63,7 +70,7 @@ class CheckpointTrial:
         if self._verdict:
             return self._verdict
         try:
-            env = make()
+            env = self.build(make)
             try:
                 return self._compare(env)
             finally:
@@ -73,9 +80,14 @@ class CheckpointTrial:
             return _stopped_by(error)
 
     def _compare(self, env: Any) -> str:
+        verdict = "exact"
         # The last comes first, so that state that is not saved cannot be right by having had the same steps.
         for leg in reversed(self._legs):
-            prepare_restore(env, leg.snapshot)()
+            try:
+                prepare_restore(env, leg.snapshot, trust_for(env, is_total=False))()
+            except EnvPoolError as error:
+                prepare_restore(env, leg.snapshot, trust_for(env, is_total=True))()
+                verdict = f"exact, but loading needs trusted=True: {str(error).partition('. If')[0]}"
             set_global_generators(leg.generators)
             for step, (action, results) in enumerate(leg.steps, 1):
                 if differ(self._step(env, action)[0], results):
@@ -83,7 +95,7 @@ class CheckpointTrial:
                         f"inexact: a new env differs on step {step} after loading. Some state lies outside "
                         "the env's attributes. Give it its own `state_dict()` and `load_state_dict(state)`."
                     )
-        return "exact"
+        return verdict
 
     def _step(self, env: Any, action: Any) -> tuple[list[Any], Any]:
         """Return copies of the results but for the infos, and the next observation."""

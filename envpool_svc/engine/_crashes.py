@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import itertools
 import logging
 import os
@@ -79,7 +80,8 @@ class Crashes:
             return None, ""
         factory, kwargs = self._choices[env]
         recipe = self._factories[factory], self._kwargs[kwargs], self._worker_init, self._registrations
-        crash = Crash(env, *recipe, self._path, pack(layout), *record, summary, problems, is_fatal)
+        specs = pack(dataclasses.replace(layout.description, info=layout.info_spec))
+        crash = Crash(env, *recipe, self._path, specs, *record, summary, problems, is_fatal)
         if self._directory:
             when = time.strftime("%Y%m%d-%H%M%S")
             path = self._directory / f"crash-{when}-{os.getpid()}-{next(_serials)}-env{env}.py"

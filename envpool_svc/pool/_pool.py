@@ -362,14 +362,22 @@ class AsyncEnvPool:
         with self._engine.lock:
             return checkpoints.save(self._engine, lambda: self._made_front and self._made_front.save())
 
-    def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Go on from `state`, with no reset. This runs pickled code, and discards steps in flight.
+    def load_state_dict(self, state: Mapping[str, Any], *, trusted: bool = False) -> None:
+        """Go on from `state`, with no reset. Steps in flight are discarded.
+
+        A value that had not changed since its env was built, such as a log folder, stays this pool's own.
+
+        Args:
+            state: what `state_dict` returned.
+            trusted: lets the state run any pickled code. Otherwise loading builds only data, and classes
+                from the factory or from the packages of the env's layers.
 
         Raises:
-            EnvPoolError: the state is damaged, too new, or from other envs. No env has changed.
+            EnvPoolError: the state is damaged, too new, from other envs, or needs `trusted`. No env has
+                changed.
         """
         with self._engine.lock:
-            if front := checkpoints.load(self._engine, state, self._num_workers):
+            if front := checkpoints.load(self._engine, state, self._num_workers, trusted):
                 self._front.load(front)
 
     def clone(self, source: int, env_indices: Indices) -> None:

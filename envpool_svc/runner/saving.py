@@ -2,13 +2,43 @@
 
 from __future__ import annotations
 
+import contextlib
 import pickle
+import random
+import sys
 import zlib
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from envpool_svc.common import unpickle
-from envpool_svc.envs.snapshots import capture, changed_versions, prepare_restore
+from envpool_svc.envs import snapshots
 from envpool_svc.errors import EnvPoolError
+from envpool_svc.protocol.messages import pack
+from envpool_svc.runner import generators
+
+_NO_WORKERS = (
+    "its env had drawn from a global random generator, which with num_workers=0 is the script's and is not "
+    "set. Load it into a pool with workers"
+)
+
+
+class Builder:
+    """Builds the envs of one worker, and notes what each was like then. A snapshot needs that."""
+
+    def __init__(self) -> None:
+        self._origins = snapshots.Origins()
+        self.settle = self._origins.settle
+
+    def build(self, index: int, make: Callable[[], Any], finish: Callable[[Any], Any]) -> Any:
+        """Return `finish(make)`, where `make` is from `Factories.bind`. Call `settle` after the last env."""
+        return self._origins.build(index, lambda: finish(make), _arguments(make), _generator_states)
+
+
+def _arguments(make: Any) -> tuple[Any, dict[str, Any]]:
+    held = dict(zip(make.__code__.co_freevars, make.__closure__, strict=True))
+    return held["factory"].cell_contents, held["kwargs"].cell_contents
 
 
 class Refusal(NamedTuple):
@@ -17,46 +47,66 @@ class Refusal(NamedTuple):
     reason: str
 
 
-def save_env(env: Any) -> bytes | Refusal:
-    """Return the env's snapshot. It is compressed, since MuJoCo's is mostly zeros and flat textures."""
+def save_env(env: Any, attributes: dict[str, bytes]) -> tuple[bytes, dict[str, Any]] | Refusal:
+    """Return the env's snapshot, and its entries in the pool's part of a state.
+
+    The snapshot is compressed, since MuJoCo's is mostly zeros and flat textures. `attributes` has the pickled
+    arguments of each `set_attr`.
+    """
     try:
-        return zlib.compress(pickle.dumps(capture(env), 4), 1)
-    except EnvPoolError as error:
+        snapshot = zlib.compress(pickle.dumps(snapshots.capture(env), 4), 1)
+        stored = {name: snapshots.dumps(unpickle(data)) for name, data in attributes.items()}
+    except (EnvPoolError, pickle.PicklingError) as error:
         return Refusal(str(error))
+    return snapshot, {"attributes": stored, "generators": generators.save_generators(env)}
 
 
-def check_env(env: Any, saved: bytes, any_arguments: bool) -> list[str] | Refusal:
-    """Try all of `load_env` that changes nothing, and return the packages whose versions have changed."""
-    snapshot = pickle.loads(zlib.decompress(saved))
+def packages(env: Any) -> set[str]:
+    """Return the packages whose classes a state may hold without being trusted."""
+    return snapshots.trust_for(env, is_total=False).packages
+
+
+def check_env(env: Any, snapshot: bytes, saved: dict[str, Any], trusted: bool, is_clone: bool) -> Any:
+    """Try all of `load_env` that changes nothing. `saved` has the env's attributes, infos and generators.
+
+    Return a Refusal. Or return the packages whose versions have changed, and the attributes and infos as
+    ordinary pickles, which hold only what `trusted` allows.
+    """
+    trust = snapshots.trust_for(env, trusted)
+    drawn = saved["generators"] or {}
+    # Format 1 has "drawn", and loads without workers as it always did, with a warning.
+    if drawn.get("states") and "drawn" not in drawn and not generators.current():
+        return Refusal(_NO_WORKERS)
     try:
-        prepare_restore(env, snapshot, any_arguments=any_arguments)
-    except EnvPoolError as error:
+        snapshots.prepare_restore(env, opened := _opened(snapshot), trust, is_clone=is_clone)
+        attributes = {name: pack(snapshots.loads(data, trust)) for name, data in saved["attributes"].items()}
+    except (EnvPoolError, pickle.UnpicklingError) as error:
         return Refusal(str(error))
-    return changed_versions(snapshot)
+    infos: list[dict[str, bytes]] = [{} for _ in saved["infos"]]
+    for info, stored in zip(infos, saved["infos"], strict=True):
+        for key, data in stored.items():
+            with contextlib.suppress(Exception):  # An info decides no step.
+                info[key] = pack(snapshots.loads(data, trust))
+    return snapshots.changed_versions(opened), attributes, infos
 
 
-def load_env(env: Any, saved: bytes, attributes: list[bytes]) -> None:
-    """Restore a snapshot that `check_env` has passed. `attributes` are the arguments of each `set_attr`."""
+def load_env(env: Any, snapshot: bytes, saved: dict[str, Any], trusted: bool, is_clone: bool) -> None:
+    """Restore what `check_env` has passed. The attributes in `saved` are those that it returned."""
     # A layer's own `state_dict` may know nothing of these.
-    for arguments in attributes:
+    for arguments in saved["attributes"].values():
         env.set_wrapper_attr(*unpickle(arguments))
-    prepare_restore(env, pickle.loads(zlib.decompress(saved)), any_arguments=True)()
+    snapshots.prepare_restore(env, _opened(snapshot), snapshots.trust_for(env, trusted), is_clone=is_clone)()
+    generators.load_generators(env, saved["generators"])
 
 
-def save_generators(env: Any) -> dict[str, Any] | None:
-    """Return the global generators of the env's worker, or None in the caller's process."""
-    generators = _generators()
-    return generators.save() if generators else None
+def _generator_states() -> object:
+    """Return a value that changes when the running env seeds or draws from a global generator."""
+    if own := generators.current():
+        return own.save()
+    numpy = np.random.get_bit_generator().state["state"]  # type: ignore[attr-defined]
+    torch = sys.modules["torch"].get_rng_state().numpy().tobytes() if "torch" in sys.modules else None
+    return random.getstate(), [np.asarray(part).tobytes() for part in numpy.values()], torch
 
 
-def load_generators(env: Any, saved: dict[str, Any]) -> None:
-    """Set the global generators of the env's worker."""
-    if generators := _generators():
-        generators.load(saved)
-
-
-def _generators() -> Any:
-    # The parent imports this module to name its functions, and must not import Gymnasium with it.
-    from envpool_svc.runner.generators import Generators
-
-    return Generators.of_process
+def _opened(snapshot: bytes) -> snapshots.Snapshot:
+    return snapshots.upgrade_snapshot(snapshots.loads(zlib.decompress(snapshot), snapshots.Trust(False)))

@@ -30,6 +30,9 @@ class Walk(gym.Env):
         return np.array([self.place, self.left]), self.place, self.left == 0, False, {"left": self.left}
 
     def draw(self):
+        if self.source == "bound":
+            vars(self).setdefault("sources", (random.random, random.gauss, np.random.rand))
+            return self.sources[0]() + self.sources[1](0, 1) + self.sources[2]()
         if self.source == "torch":
             import torch
 
@@ -76,13 +79,33 @@ class DiesAfterwards(SavesItself):
 
 
 class Forgetful(Walk):
-    """Keeps a part of its state in its class."""
+    """Keeps a part of its state in an installed library."""
+
+    def step(self, action):
+        gym.steps_taken = getattr(gym, "steps_taken", 0) + 1
+        return super().step(action + gym.steps_taken)
+
+
+LEVELS = []
+
+
+class Sampling(Walk):
+    """Shares a list in its module and a number in its class with the other envs of its process."""
 
     steps = 0
 
+    def __init__(self):
+        super().__init__()
+        self.levels = LEVELS
+
+    @staticmethod
+    def shared_levels():
+        return LEVELS
+
     def step(self, action):
-        Forgetful.steps += 1
-        return super().step(action + Forgetful.steps)
+        Sampling.steps += 1
+        self.levels.append(Sampling.steps)
+        return super().step(action + sum(LEVELS))
 
 
 class Cliff(Walk):

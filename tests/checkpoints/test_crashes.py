@@ -1,5 +1,6 @@
 """`record_crashes`, and the replay of what it keeps."""
 
+import base64
 import functools
 import os
 import pickle
@@ -8,12 +9,22 @@ import re
 import signal
 import subprocess
 import sys
+import zlib
 
 import gymnasium as gym
 import numpy as np
 import pytest
 
-from envpool_svc import AsyncEnvPool, EnvError, EnvPoolError, PoolStateError, SpecError, WorkerDiedError
+from envpool_svc import (
+    AsyncEnvPool,
+    EnvError,
+    EnvPoolError,
+    PoolStateError,
+    SpecError,
+    TransformedEnv,
+    WorkerDiedError,
+    transforms,
+)
 from tests.checkpoints.envs import Cliff, Locked, Walk
 from tests.processes import run_script
 
@@ -168,6 +179,24 @@ def test_the_record_of_an_endless_episode_is_bounded():
     error = crash(Wide, prepare=prepare, env_kwargs={"safe": 1100, "length": 10**9})
     with pytest.raises(ZeroDivisionError, match=re.escape(str(error.__cause__))):
         error.reproduce()
+
+
+def test_records_take_no_descriptor_for_each_env():
+    with AsyncEnvPool(Walk, 0, num_envs=20, record_crashes=True) as pool:
+        before = len(os.listdir("/proc/self/fd"))
+        pool.rollout(2)
+        assert len(os.listdir("/proc/self/fd")) <= before
+
+
+def test_a_program_names_none_of_our_modules(tmp_path):
+    def prepare(pool):
+        pool.reset(seed=0), pool.set_attr("drift", 0.125)
+
+    error = crash(lambda: TransformedEnv(Cliff(failing=0), [transforms.CatFrames(2)]), prepare=prepare)
+    error.save(tmp_path / "crash.py")
+    program, record, _ = (tmp_path / "crash.py").read_text().rsplit('"""', 2)
+    data = program.encode() + zlib.decompress(base64.b64decode(record))
+    assert b"set_attr" in data and not re.search(rb"envpool_(svc|workers)\.(?!transforms)", data)
 
 
 def test_a_killed_program_leaves_no_records(tmp_path):

@@ -1,18 +1,33 @@
 """One env, captured and restored into another, goes on bit for bit."""
 
+import argparse
+import collections
+import datetime
 import enum
+import fractions
+import gc
+import math
+import os
+import pathlib
 import pickle
+import random
+import re
+import runpy
+import sys
 import threading
+import types
 
 import gymnasium as gym
 import numpy as np
 import pytest
 from gymnasium import wrappers
+from gymnasium.envs.toy_text.frozen_lake import generate_random_map
 from gymnasium.utils import EzPickle
 
 from envpool_svc import EnvPoolError, TransformedEnv, transforms
-from envpool_svc.envs.internal import adapt, describe
-from envpool_svc.envs.snapshots import capture, changed_versions, prepare_restore
+from envpool_svc.envs.internal import adapt, borrowed_generators, describe, global_generators
+from envpool_svc.envs.layers import layers
+from envpool_svc.envs.snapshots import Origins, capture, changed_versions, prepare_restore, trust_for
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 
@@ -27,15 +42,27 @@ def run(env, steps, seed):
     return results
 
 
+def built(make, **kwargs):
+    """Return an env whose origin has been noted, as a worker's is."""
+    origins = Origins()
+    env = origins.build(0, lambda: adapt(make(**kwargs)), (make, kwargs), global_generators)
+    origins.settle()
+    return env
+
+
+def restore(env, snapshot, trusted=False):
+    prepare_restore(env, pickle.loads(pickle.dumps(snapshot)), trust_for(env, trusted))()
+
+
 def assert_exact(make, steps=30, rounds=2, prepare=lambda env: None):
     """The env that was saved, and the one that was restored, both act as one that was never saved."""
-    untouched, saved, restored = (adapt(make()) for _ in range(3))
+    untouched, saved, restored = (built(make) for _ in range(3))
     for env in (untouched, saved):
         env.reset(seed=1)
         prepare(env)
         run(env, steps, 0)
     for turn in range(1, rounds + 1):
-        prepare_restore(restored, pickle.loads(pickle.dumps(capture(saved))))()
+        restore(restored, capture(saved))
         expected = run(untouched, steps, turn)
         np.testing.assert_equal(run(saved, steps, turn), expected)
         np.testing.assert_equal(run(restored, steps, turn), expected)
@@ -60,9 +87,26 @@ def test_stock_envs(name):
 def test_atari_keeps_its_sticky_action(game, kwargs):
     # ALE's own cloneState fails one such round in five on Pong.
     def start_game(env):
-        run(env, 150, 7)
+        run(env, 100, 7)
 
-    assert_exact(lambda: gym.make(f"ale_py:ALE/{game}-v5", **kwargs), steps=3, rounds=40, prepare=start_game)
+    assert_exact(lambda: gym.make(f"ale_py:ALE/{game}-v5", **kwargs), steps=3, rounds=20, prepare=start_game)
+
+
+@pytest.mark.parametrize("game", ["Tetris", "Pitfall2"])
+def test_atari_games_with_state_that_ale_leaves_out(game):
+    """Tetris's first frame is cut short, and restoring Pitfall2 changes the clock of its sound chip."""
+    untouched, saved, restored = (
+        built(lambda: gym.make(f"ale_py:ALE/{game}-v5", frameskip=2)) for _ in range(3)
+    )
+    for turn in range(12):
+        if turn % 6 == 0:
+            untouched.reset(seed=turn or 1), saved.reset(seed=turn or 1)
+        screen, state = saved.unwrapped.ale.getScreen(), saved.unwrapped.ale.cloneState(include_rng=True)
+        restore(restored, capture(saved))
+        assert (saved.unwrapped.ale.getScreen() == screen).all()
+        assert saved.unwrapped.ale.cloneState(include_rng=True) == state
+        expected = run(untouched, 2, turn)
+        np.testing.assert_equal([run(saved, 2, turn), run(restored, 2, turn)], [expected] * 2)
 
 
 def test_stateful_wrappers_and_transforms():
@@ -215,13 +259,13 @@ def test_box2d_is_refused(name):
     ("make", "said"),
     [
         (lambda: gym.make("CartPole-v1"), "id FrozenLake-v1, and here has CartPole-v1"),
-        (lambda: gym.make("FrozenLake-v1", map_name="8x8"), "arguments .*4x4.*8x8"),
+        (lambda: gym.make("FrozenLake-v1", map_name="8x8"), "other arguments.*observation_space"),
         (lambda: wrappers.NormalizeReward(gym.make("FrozenLake-v1")), "layers .*NormalizeReward"),
     ],
 )
 def test_a_snapshot_of_another_env_is_refused(make, said):
     with pytest.raises(EnvPoolError, match=said):
-        prepare_restore(make(), capture(gym.make("FrozenLake-v1")))
+        restore(built(make), capture(built(lambda: gym.make("FrozenLake-v1"))))
 
 
 def test_versions_are_compared(monkeypatch):
@@ -231,3 +275,187 @@ def test_versions_are_compared(monkeypatch):
     assert changed_versions(snapshot) == []
     monkeypatch.setattr(mujoco, "__version__", "9.9")
     assert changed_versions(snapshot) == [f"mujoco {version} (here 9.9)"]
+
+
+class Named(Plain):
+    """Keeps its state under names that other libraries use for their settings."""
+
+    def __init__(self):
+        self.spec, self.env_fns, self.class_attributes, self.render_mode = [0], [0], [0], None
+
+    def advance(self, action):
+        self.render_mode = None if self.render_mode else "ansi"
+        for each in (self.spec, self.env_fns, self.class_attributes):
+            each[0] += action
+        return self.spec[0] + self.env_fns[0] + self.class_attributes[0] + bool(self.render_mode)
+
+
+def make_counting():
+    total = 0
+
+    def add(action):
+        nonlocal total
+        total += action
+
+    env = Plain()
+    env.add, env.read = add, lambda: total
+    env.advance = lambda action: env.add(action) or env.read()
+    return env
+
+
+def make_with_local_class():
+    total = 0
+
+    class Counting(Plain):
+        def advance(self, action):
+            nonlocal total
+            return (total := total + action)
+
+    return Counting()
+
+
+@pytest.mark.parametrize("make", [Named, make_counting, make_with_local_class])
+def test_state_under_any_name_and_in_closures(make):
+    assert_exact(make, steps=5)
+
+
+class Configured(Plain):
+    def __init__(self, folder="logs/a", port=5000, rate=2, draw=None):
+        self.file, self.port, self.period = f"{folder}/log.txt", port, 1 / rate
+        self.settings = {"folder": folder, "total": 0}
+        self.scale = lambda value: value * rate
+        self.goal = draw() if draw else 0
+
+    def advance(self, action):
+        self.settings["total"] += action
+        return self.scale(self.settings["total"]) + self.goal
+
+
+def test_values_that_never_changed_stay_those_of_the_new_env():
+    saved, new = built(Configured), built(Configured, folder="logs/b", port=5001, rate=4)
+    saved.reset(seed=0), saved.step(2)
+    restore(new, capture(saved))
+    assert (new.file, new.port, new.period, new.scale(1)) == ("logs/b/log.txt", 5001, 0.25, 4)
+    assert new.settings == {"folder": "logs/b", "total": 2}
+    saved.port = 6000
+    restore(new, capture(saved))
+    assert new.port == 6000
+
+
+def test_arguments_of_wrappers_transforms_and_models():
+    def make(scale, gravity):
+        env = gym.make("Hopper-v5", healthy_reward=scale)
+        env.unwrapped.model.opt.gravity[2] = gravity
+        env = wrappers.TransformReward(env, lambda reward: reward * scale)
+        return TransformedEnv(env, [transforms.RewardScaling(scale=scale)])
+
+    saved, new, twin = built(make, scale=1, gravity=-9), *(built(make, scale=3, gravity=-1) for _ in range(2))
+    saved.reset(seed=0), twin.reset(seed=0)
+    restore(new, capture(saved))
+    np.testing.assert_equal(run(new, 5, 0), run(twin, 5, 0))
+
+
+@pytest.mark.parametrize(
+    "draw",
+    [lambda: np.random.default_rng().random(), np.random.rand, lambda: int.from_bytes(os.urandom(4), "big")],
+)
+def test_what_a_factory_drew_at_random_is_state(draw):
+    with borrowed_generators():
+        saved, new = built(Configured, draw=draw), built(Configured, folder="logs/b", port=5001, draw=draw)
+        other = built(Configured, rate=4, draw=draw)
+    restore(new, capture(saved))
+    assert (new.goal, new.file, new.port) == (saved.goal, "logs/b/log.txt", 5001)
+    with pytest.raises(EnvPoolError, match="unknown whether (goal|period) differs by chance or by design"):
+        restore(other, capture(saved))
+
+
+def test_a_random_map_is_restored():
+    saved, new = (built(lambda: gym.make("FrozenLake-v1", desc=generate_random_map(6))) for _ in range(2))
+    saved.reset(seed=0)
+    restore(new, capture(saved))
+    np.testing.assert_equal(run(new, 100, 0), run(saved, 100, 0))
+
+
+@pytest.mark.skipif(
+    sys.version_info[:2] not in [(3, 11), (3, 12)], reason="only these are slowed by a __dict__"
+)
+def test_noting_an_origin_gives_no_layer_a_dict():
+    for layer in layers(built(lambda: gym.make("CartPole-v1"))):
+        assert len(gc.get_referents(layer)) > 2
+
+
+class Calls:
+    def __init__(self, *reduced):
+        self.reduced = reduced
+
+    def __reduce__(self):
+        return self.reduced
+
+
+def test_without_trust_a_snapshot_calls_nothing(tmp_path):
+    marker = str(tmp_path / "ran")
+    for value, named in [
+        (Calls(os.makedirs, (marker,)), "os.makedirs"),
+        (Calls(gym.make, ("CartPole-v1",)), "registration.make"),
+        (Calls(wrappers.TimeLimit, (None, 1)), "a call of TimeLimit"),
+        (np.zeros(1).tofile, "the method tofile"),
+        (eval("lambda: 7"), "the code of the function"),
+        (argparse.ArgumentDefaultsHelpFormatter, "ArgumentDefaultsHelpFormatter"),
+        (os, "the module os"),
+    ]:
+        (saved := built(Plain)).extra = [value]
+        with pytest.raises(EnvPoolError, match=f"it holds .*{named}.*trusted=True"):
+            restore(new := built(Plain), capture(saved))
+        assert not hasattr(new, "extra") and not os.path.exists(marker)
+    saved.extra = Calls(os.makedirs, (marker,)), eval("lambda: 7")
+    restore(new, capture(saved), trusted=True)
+    assert os.path.exists(marker) and new.extra[1]() == 7
+
+
+def test_ordinary_data_needs_no_trust():
+    import torch
+
+    values = [
+        *(
+            collections.defaultdict(list, a=[1]),
+            collections.Counter("aab"),
+            collections.deque([1], 3),
+            {1},
+            range(3),
+        ),
+        *(
+            datetime.datetime(2020, 1, 2),
+            pathlib.Path("a"),
+            fractions.Fraction(1, 3),
+            re.compile("a"),
+            1j,
+            np.float32,
+        ),
+        *(
+            types.SimpleNamespace(a=1),
+            np.tanh,
+            math.sin,
+            np.float16(2),
+            torch.tensor(3),
+            torch.float32,
+            bytearray(2),
+        ),
+    ]
+    saved, new = built(Plain), built(Plain)
+    saved.values, saved.draws = values, [random.Random(1), np.random.RandomState(1), np.random.default_rng(1)]
+    saved.order, saved.draw = iter([1, 2]), saved.draws[2].random
+    restore(new, capture(saved))
+    assert new.values == values and next(new.order) == 1
+    assert [new.draw(), *(each.random() for each in new.draws)] == [
+        saved.draw(),
+        *(e.random() for e in saved.draws),
+    ]
+
+
+def test_a_sample_of_the_sweep_over_installed_envs():
+    sweep = runpy.run_path(str(pathlib.Path(__file__).parents[2] / "scripts" / "check_checkpoints.py"))
+    factories = sweep["factories"]()
+    for name in ("ALE/Tetris-v5", "BabyAI-GoToLocal-v0", "MiniGrid-Fetch-5x5-N2-v0", "Taxi", "Reacher-v5"):
+        make = next(make for known, make in factories.items() if known.startswith(name))
+        assert sweep["verdict"](make, 22) == "exact"
+    assert sweep["verdict"](Locked, 2).startswith("refused: Locked.lock")

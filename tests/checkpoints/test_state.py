@@ -2,7 +2,11 @@
 
 import io
 import os
+import pickle
+import re
 import signal
+import zlib
+from pathlib import Path
 
 import gymnasium as gym
 import numpy as np
@@ -11,8 +15,9 @@ import pytest
 import torch
 from gymnasium import wrappers
 
-from envpool_svc import AsyncEnvPool, EnvPoolError, PoolStateError, SpecError
-from tests.checkpoints.envs import DiesAfterwards, Locked, SavesItself, Walk
+from envpool_svc import AsyncEnvPool, EnvPoolError, PoolStateError, SpecError, TransformedEnv, transforms
+from tests.checkpoints.envs import DiesAfterwards, Locked, Sampling, SavesItself, Walk
+from tests.checkpoints.test_snapshots import Calls
 from tests.pool.device_envs import as_arrays
 from tests.processes import eventually, is_gone, start_script
 
@@ -112,21 +117,85 @@ def test_an_unseeded_pool_and_one_that_needs_a_reset():
         assert_same(other.rollout(20)[0], pool.rollout(20)[0])
 
 
-@pytest.mark.parametrize("source", ["global", "torch"])
-def test_the_workers_global_generators(source):
-    options = {"env_kwargs": {"source": source}, "num_envs": 2}
-    with started(workers=1, **options) as pool, AsyncEnvPool(Walk, 1, **options) as other:
+def test_each_envs_global_generators_go_on_with_any_number_of_workers():
+    options = {"env_kwargs": [{"source": source} for source in ("global", "torch", "bound")], "num_envs": 3}
+    with started(workers=1, **options) as pool, AsyncEnvPool(Walk, 2, **options) as other:
         other.load_state_dict(pool.state_dict())
         # A state that is saved before torch has been imported again still holds torch's generator.
         other.load_state_dict(state := other.state_dict())
         assert_same(other.rollout(10), pool.rollout(10))
     with AsyncEnvPool(Walk, 0, **options) as other:
         before = torch.get_rng_state(), np.random.get_state()
-        with pytest.warns(UserWarning, match="saved with 1 workers, whose global random generators"):
+        with pytest.raises(EnvPoolError, match="global random generator.*pool with workers"):
             other.load_state_dict(state)
         np.testing.assert_equal(
             (torch.get_rng_state().numpy(), np.random.get_state()), (before[0].numpy(), before[1])
         )
+
+
+def test_module_and_class_variables_are_saved_and_stay_shared():
+    with AsyncEnvPool(Sampling, 1, num_envs=3) as pool, AsyncEnvPool(Sampling, 1, num_envs=3) as other:
+        pool.reset(seed=0)
+        first, expected = pool.state_dict(), pool.rollout(10)
+        other.load_state_dict(later := pool.state_dict())
+        assert_same(other.rollout(10), pool.rollout(10))
+        pool.load_state_dict(first)
+        assert_same(pool.rollout(10), expected)
+        pool.clone(0, [1])
+        assert pool.map(lambda env: env.levels is type(env).shared_levels()) == [True] * 3
+    with AsyncEnvPool(Sampling, 2, num_envs=3) as other:
+        with pytest.raises(EnvPoolError, match=r"envs \[0, 1, 2\] of one worker shared .*as many workers"):
+            other.load_state_dict(later)
+
+
+def test_links_to_shared_memory_stay_links(tmp_path):
+    def make(name):
+        env = Walk()
+        env.knobs = {"drift": np.memmap(tmp_path / name, np.float64)}
+        env.log = open(tmp_path / f"{name}.log", "a")  # noqa: SIM115
+        env.close = env.log.close
+        return env
+
+    for name in "ab":
+        np.zeros(2).tofile(tmp_path / name)
+    with started(lambda: make("a")) as pool, started(lambda: make("b")) as other:
+        pool.map(lambda env: setattr(env, "second", env.knobs["drift"][1:]))
+        other.load_state_dict(pool.state_dict())
+        other.clone(0, [1])
+        np.memmap(tmp_path / "b", np.float64)[:] = 3, 7
+        seen = other.map(lambda env: (env.knobs["drift"][0], env.second[0], Path(env.log.name).name))
+        assert seen == [(3, 7, "b.log")] * 3
+        pool.map(lambda env: setattr(env, "late", np.memmap(tmp_path / "b", np.float64)))
+        with pytest.raises(EnvPoolError, match=r"Walk\.late.*shared, and the factory did not map it"):
+            pool.state_dict()
+
+
+def test_every_part_of_a_state_needs_trust_to_run_code(tmp_path):
+    marker = tmp_path / "ran"
+    with started() as pool, started() as other:
+        pool.set_attr("schedule", eval("lambda: 7"))
+        with pytest.raises(EnvPoolError, match=r"trusted=True\. No env was changed"):
+            other.load_state_dict(state := pool.state_dict())
+        other.load_state_dict(state, trusted=True)
+        assert other.call("schedule") == [7] * 3
+
+        payload = pickle.dumps(Calls(os.makedirs, (str(marker),)))
+        for changed in ({"pool": zlib.compress(payload)}, {"envs": [zlib.compress(payload)] * 3}):
+            state = other.state_dict() | changed
+            state["checksum"] = zlib.crc32(b"".join([*state["envs"], state["pool"]]))
+            with pytest.raises(EnvPoolError, match=r"os\.makedirs.*trusted=True"):
+                other.load_state_dict(state)
+        with pytest.raises(EnvPoolError, match=r"os\.makedirs.*trusted=True"):
+            other.as_sb3().load_state_dict(state | {"sb3": payload})
+    assert not marker.exists()
+
+
+def test_a_state_names_none_of_our_modules():
+    with started(lambda: TransformedEnv(Walk(), [transforms.CatFrames(2)])) as pool:
+        pool.set_attr("extra", transforms.RewardSum())
+        state = pool.state_dict()
+    data = b"".join(map(zlib.decompress, [*state["envs"], state["pool"]]))
+    assert b"RewardSum" in data and not re.search(rb"envpool_(svc|workers)\.", data)
 
 
 def kill_first_worker(pool):
@@ -198,11 +267,12 @@ def saved(make=Walk, **options):
         (lambda: saved(num_envs=2), "num_envs=2, and this pool has 3"),
         (lambda: saved("CartPole-v1"), r"'observation' is float32 \[4\] in it, and float64 \[2\]"),
         (lambda: saved([Walk, Walk, lambda: wrappers.TimeLimit(Walk(), 5)]), "env 2: .*layers .*TimeLimit"),
-        (lambda: saved() | {"format": 2}, "format 2.*Upgrade"),
+        (lambda: saved() | {"format": 3}, "format 3.*Upgrade"),
         (lambda: (state := saved()) | {"envs": state["envs"][:2]}, "truncated"),
         (lambda: (state := saved()) | {"pool": state["pool"][:-9]}, "truncated"),
         (lambda: {key: value for key, value in saved().items() if key != "pool"}, "lacks 'pool'"),
-        (dict, "no format number"),
+        (dict, "it is empty"),
+        (lambda: {"weights": 1}, "no format number"),
     ],
 )
 def test_a_wrong_state_is_refused_before_any_env_changes(make_state, said):

@@ -3,23 +3,17 @@
 from __future__ import annotations
 
 import base64
+import dataclasses
 import io
 import pickle
 import types
 import zlib
 from typing import Any
 
-import cloudpickle
-
-from envpool_svc.process import registry
-from envpool_svc.runner import crashes, face_calls, remote, saving
-
-_FUNCTIONS = {
-    "envpool_svc.interop._remote": face_calls,
-    "envpool_workers.registry": registry,
-    "envpool_workers.remote": remote,
-    "envpool_workers.saving": saving,
-}
+from envpool_svc.envs.snapshots import find_ours
+from envpool_svc.process.registry import Registrations
+from envpool_svc.protocol.messages import pack
+from envpool_svc.runner import crashes, saving
 
 
 class Crash:
@@ -28,30 +22,32 @@ class Crash:
     @staticmethod
     def decode(text: str) -> crashes.Crash:
         """Return the crash in the program's record."""
-        old = vars(_load(zlib.decompress(base64.b64decode(text))))
-        for name in ("factory", "kwargs", "worker_init", "layout"):
-            old[name] = _renewed(old[name])
-        old["entries"] = [
-            crashes.Entry(kind, pickle.dumps([*map(_renewed, _load(data))]) if kind == 4 else data, outcome)
-            for kind, data, outcome in old["entries"]
-        ]
-        return crashes.Crash(**old)
+        fields = vars(_load(zlib.decompress(base64.b64decode(text))))
+        layout = _load(fields.pop("layout"))
+        fields["specs"] = pack(dataclasses.replace(layout.description, info=layout.info_spec))
+        return crashes.Crash(**fields).converted(lambda data: pack(_load(data)))
+
+
+def _load_env(env: Any, snapshot: bytes, attributes: list[bytes]) -> None:
+    saved = {"attributes": dict(enumerate(attributes)), "generators": None}
+    saving.load_env(env, snapshot, saved, trusted=True, is_clone=True)
+
+
+def _do_nothing(*arguments: object) -> None:
+    pass
 
 
 class _Format1Unpickler(pickle.Unpickler):
     def find_class(self, module: str, name: str) -> Any:
-        if module in _FUNCTIONS:
-            return getattr(_FUNCTIONS[module], name)
-        if name == "Entry" and module.startswith("envpool_workers."):
-            return crashes.Entry
-        if module.startswith(("envpool_workers.crashes", "envpool_svc.exchange")):
+        if module == "envpool_workers.saving":
+            return _load_env if name == "load_env" else _do_nothing
+        if module == __name__ or not module.startswith(("envpool_svc.", "envpool_workers.")):
+            return super().find_class(module, name)
+        if name in ("Crash", "Layout", "Field"):
             return types.SimpleNamespace
-        return super().find_class(module.replace("envpool_workers.", "envpool_svc.runner."), name)
+        moved = {"Entry": crashes.Entry, "Registrations": Registrations}.get(name) or find_ours(name)
+        return moved or super().find_class(module, name)
 
 
 def _load(data: bytes) -> Any:
     return _Format1Unpickler(io.BytesIO(data)).load()
-
-
-def _renewed(data: bytes) -> bytes:
-    return cloudpickle.dumps(_load(data))

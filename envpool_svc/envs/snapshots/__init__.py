@@ -1,5 +1,31 @@
 """Captures one env exactly, and restores that into an env from the same factory. Nothing here is public."""
 
-from envpool_svc.envs.snapshots._snapshot import Snapshot, capture, changed_versions, prepare_restore
+from envpool_svc.envs.snapshots._format_1 import upgrade_pool, upgrade_snapshot
+from envpool_svc.envs.snapshots._origin import Origins
+from envpool_svc.envs.snapshots._pickling import Trust, dumps, find_ours, loads
+from envpool_svc.envs.snapshots._snapshot import (
+    Snapshot,
+    capture,
+    capture_learned,
+    changed_versions,
+    prepare_restore,
+    restore_learned,
+    trust_for,
+)
 
-__all__ = ["Snapshot", "capture", "changed_versions", "prepare_restore"]
+__all__ = [
+    "Origins",
+    "Snapshot",
+    "Trust",
+    "capture",
+    "capture_learned",
+    "changed_versions",
+    "dumps",
+    "find_ours",
+    "loads",
+    "prepare_restore",
+    "restore_learned",
+    "trust_for",
+    "upgrade_pool",
+    "upgrade_snapshot",
+]

@@ -2,18 +2,36 @@
 
 from __future__ import annotations
 
+import collections
 import contextlib
 import functools
 import pickle
+import random
 import sys
 import textwrap
 from collections.abc import Callable, Iterator
+from types import FunctionType
 from typing import Any
 
-from envpool_svc.envs.layers import layers_with_state
-from envpool_svc.envs.snapshots import _ale, _mujoco
-from envpool_svc.envs.snapshots._attributes import is_native, package, saves_itself, set_state, state_of
-from envpool_svc.envs.snapshots._pickling import Loader, Saver
+import numpy as np
+
+from envpool_svc.envs.layers import layers, layers_with_state
+from envpool_svc.envs.snapshots import _simulators
+from envpool_svc.envs.snapshots._attributes import (
+    MISSING,
+    SHARED,
+    Path,
+    get_part,
+    is_native,
+    outline,
+    package,
+    saves_itself,
+    set_part,
+    set_state,
+    state_of,
+)
+from envpool_svc.envs.snapshots._origin import Name, is_mutable, origin_of, own_arguments
+from envpool_svc.envs.snapshots._pickling import PYTHON, Loader, Saver, Trust, dumps, loads
 from envpool_svc.errors import EnvPoolError
 
 Snapshot = dict[str, Any]
@@ -21,8 +39,44 @@ Snapshot = dict[str, Any]
 
 _MAX_CHARACTERS = 400  # A batch may have thousands of layers.
 _OWN_STATE = "state_dict()"
-_PYTHON = "{}.{}".format(*sys.version_info)
 _REMEDY = "Give that class its own `state_dict()` and `load_state_dict(state)`."
+
+
+class _Parts:
+    """An env as it is now.
+
+    Attributes:
+        states: the attributes of each layer that are its state.
+        simulators: the layer and attribute of each distinct simulator.
+        outline: by path, each value and its summary.
+        links: by their keys in a pickle, the objects that a state refers to and does not copy.
+    """
+
+    def __init__(self, env: Any) -> None:
+        self.layers, self.origin = layers_with_state(env), origin_of(env)
+        self.states = [state_of(layer) for layer in self.layers]
+        found: dict[int, tuple[int, str]] = {}
+        for at, state in reversed(list(enumerate(self.states))):
+            for name in (name for name, value in state.items() if _simulators.is_simulator(value)):
+                found.setdefault(id(state[name]), (at, name))
+        self.simulators = list(found.values())
+        self.outline = {path: (value, summary) for path, value, summary in outline(self.layers)}
+        self.variables = self.origin.namespaces.variables()
+        anchors = self.layers + [self.states[at][name] for at, name in self.simulators]
+        self.links: dict[Any, Any] = {("anchor", at): anchor for at, anchor in enumerate(anchors)}
+        for name, value in self.variables.items():
+            if is_mutable(value):
+                self.links[("variable", *name)] = value
+        for path, (value, summary) in self.outline.items():
+            if summary == SHARED == self.origin.summaries.get(path):
+                self.links[("path", *path)] = value
+
+    def link(self, key: tuple[Any, ...]) -> Any:
+        """Return the object for a key of another env's `links`."""
+        if key not in self.links:
+            name = ".".join(map(str, key[1 + (key[0] == "path") :]))
+            raise pickle.UnpicklingError(f"the env that was saved shared {name}, and this one does not")
+        return self.links[key]
 
 
 def capture(env: Any, *, partial: bool = False) -> Snapshot:
@@ -34,79 +88,108 @@ def capture(env: Any, *, partial: bool = False) -> Snapshot:
     Raises:
         EnvPoolError: an attribute cannot be captured. The message names it.
     """
-    layers = layers_with_state(env)
-    states = [state_of(layer) for layer in layers]
-    simulators = _simulators(states)
-    anchors = layers + [states[at][name] for at, name in simulators]
-    for layer, state in zip(layers, states, strict=True):
+    parts = _Parts(env)
+    own, states, origin = parts.layers, parts.states, parts.origin
+    for layer, state in zip(own, states, strict=True):
         if saves_itself(layer):
             state[_OWN_STATE] = layer.state_dict()
         elif is_native(layer) and not partial:
             raise EnvPoolError(f"{type(layer).__name__} is compiled, so its state is hidden. {_REMEDY}")
     left_out = []
     try:
-        data = (saver := Saver(anchors)).dumps(states)
+        data = Saver(parts.links).dumps(states)
     except Exception as whole:
-        for at, name, error in list(_failures(states, anchors)):
+        for at, name, error in list(_failures(states, parts.links)):
             if not partial:
-                attribute, kind = f"{type(layers[at]).__name__}.{name}", type(states[at][name]).__name__
+                attribute, kind = f"{type(own[at]).__name__}.{name}", type(states[at][name]).__name__
                 raise EnvPoolError(f"{attribute}, a {kind}, cannot be captured: {error}. {_REMEDY}") from None
             left_out.append((at, name))
             del states[at][name]
         if not left_out:
-            raise EnvPoolError(
-                f"{type(layers[-1]).__name__} cannot be captured: {whole}. {_REMEDY}"
-            ) from None
-        data = (saver := Saver(anchors)).dumps(states)
+            raise EnvPoolError(f"{type(own[-1]).__name__} cannot be captured: {whole}. {_REMEDY}") from None
+        data = Saver(parts.links).dumps(states)
+    simulators = [states[at][name] for at, name in parts.simulators]
+    now = {path: summary for path, (_, summary) in parts.outline.items()}
+    built = origin.summaries
+    summaries = {path: now.get(path) if now.get(path) == built.get(path) else None for path in built | now}
     return {
-        **_identity(layers),
-        "versions": _versions(anchors),
-        "python": _PYTHON if saver.has_bytecode else None,
-        "simulators": simulators,
-        "simulator_states": _capture_simulators(anchors[len(layers) :]),
+        **_identity(own),
+        "versions": _versions([*own, *simulators]),
+        "python": PYTHON,
+        "origin": {"summaries": summaries if built else {}, "arguments": origin.arguments},
+        "variables": _capture_variables(parts, partial),
+        "simulators": parts.simulators,
+        "simulator_states": _capture_simulators(simulators),
         "attributes": data,
         "left_out": left_out,
     }
 
 
-def prepare_restore(env: Any, snapshot: Snapshot, *, any_arguments: bool = False) -> Callable[[], None]:
+def prepare_restore(
+    env: Any, snapshot: Snapshot, trust: Trust, *, is_clone: bool = False
+) -> Callable[[], None]:
     """Check and unpickle a snapshot, and return the function that puts it into `env`. Nothing changes before.
 
     Args:
-        any_arguments: accepts a snapshot of an env that `gymnasium.make` gave other arguments.
+        is_clone: `env` also takes the values that came from the other env's arguments, but for its paths.
 
     Raises:
-        EnvPoolError: the snapshot is of another env.
+        EnvPoolError: the snapshot is of another env, or holds something that `trust` does not cover.
     """
-    layers = layers_with_state(env)
-    for key, own in _identity(layers).items():
-        if snapshot[key] != own and not (key == "arguments" and any_arguments):
-            there, here = (textwrap.shorten(str(each), _MAX_CHARACTERS) for each in (snapshot[key], own))
+    parts = _Parts(env)
+    own = parts.layers
+    knows_arguments = is_clone or (snapshot["origin"]["summaries"] and parts.origin.summaries)
+    for key, value in _identity(own).items():
+        if snapshot[key] != value and not (key == "arguments" and knows_arguments):
+            there, here = (textwrap.shorten(str(each), _MAX_CHARACTERS) for each in (snapshot[key], value))
             raise EnvPoolError(f"it was saved with the {key} {there}, and here has {here}")
-    if snapshot["python"] not in (None, _PYTHON):
-        raise EnvPoolError(f"it holds a function that only Python {snapshot['python']} can run")
-    anchors, changes = list(layers), []
-    for (at, name), saved in zip(snapshot["simulators"], _load_simulators(snapshot), strict=True):
-        simulator = state_of(layers[at]).get(name)
-        if isinstance(saved, dict):
-            changes.append(_ale.prepare_restore(simulator, saved))
-        elif _mujoco.fits(simulator, saved):
-            changes.append(functools.partial(_mujoco.copy_into, simulator, saved))
-        else:
-            simulator = saved
-        anchors.append(simulator)
-    states = Loader(snapshot["attributes"], anchors, functools.cache(lambda: _classes(layers))).load()
+    kept = own_arguments(parts.origin, parts.outline, snapshot["origin"], is_clone)
+    if spaces := [path[1] for path in kept if path[1].lstrip("_") in ("observation_space", "action_space")]:
+        raise EnvPoolError(
+            f"it was saved with other arguments, which gave it another {spaces[0].lstrip('_')}"
+        )
+    try:
+        changes = _prepare_simulators(parts, snapshot, trust, kept)
+        changes += _prepare_variables(parts, snapshot, trust, is_clone)
+        loader = Loader(snapshot["attributes"], trust, parts.link, snapshot["python"] or PYTHON)
+        states = loader.load()
+        for *path, key in kept:
+            holder = functools.reduce(get_part, path, states)
+            value = parts.outline.get((*path, key), [MISSING])[0]
+            if holder is not MISSING and get_part(holder, key) is not value:
+                set_part(holder, key, value)
+        loader.require_whole(states, parts.links)
+    except (pickle.UnpicklingError, ImportError, AttributeError, ValueError, TypeError) as error:
+        raise EnvPoolError(str(error)) from error
 
     def restore() -> None:
         for change in changes:
             change()
-        for at, layer in reversed(list(enumerate(layers))):
-            state = {name: value for name, value in states[at].items() if name != _OWN_STATE}
-            set_state(layer, state, [name for where, name in snapshot["left_out"] if where == at])
-            if _OWN_STATE in states[at]:
-                layer.load_state_dict(states[at][_OWN_STATE])
+        for at in reversed(range(len(own))):
+            _set_layer(own[at], states[at], [name for where, name in snapshot["left_out"] if where == at])
 
     return restore
+
+
+def trust_for(env: Any, is_total: bool) -> Trust:
+    """Return the trust that covers the classes of the env's factory, and of the packages of its layers."""
+    own = layers_with_state(env)
+    kinds = {kind for layer in own for kind in type(layer).__mro__}
+
+    def definitions() -> list[Any]:
+        parts = _Parts(env)
+        found = [*map(type, own), *parts.origin.namespaces.definitions, *parts.origin.factory()]
+        for value in (value for state in parts.states for value in state.values()):
+            saver = Saver(parts.links)
+            with contextlib.suppress(Exception):
+                saver.dump(value)
+            found += saver.definitions
+        # A layer's method may put in an attribute a function that it defines or names.
+        methods = [each for kind in kinds for each in vars(kind).values() if type(each) is FunctionType]
+        named = (each.__globals__.get(name) for each in methods for name in each.__code__.co_names)
+        return [*found, *methods, *(each for each in named if type(each) is FunctionType)]
+
+    return Trust(is_total, {package(kind) for kind in kinds} - sys.stdlib_module_names, definitions)
 
 
 def changed_versions(snapshot: Snapshot) -> list[str]:
@@ -115,20 +198,68 @@ def changed_versions(snapshot: Snapshot) -> list[str]:
     return [f"{name} {saved} (here {own})" for name, saved, own in versions if own not in (saved, "")]
 
 
-def _identity(layers: list[Any]) -> dict[str, Any]:
-    specs = (getattr(layer, "__dict__", {}).get("spec") for layer in reversed(layers))
-    spec: Any = next((spec for spec in specs if package(type(spec)) == "gymnasium"), None)
+def capture_learned(env: Any) -> dict[int, bytes]:
+    """Return, by position, the state of each wrapper that has gathered statistics since it was built.
+
+    A wrapper that has only counted or set flags is left out, since those tell of the env that it wrapped.
+    So is one whose statistics are no longer finite, and one that cannot be captured.
+    """
+    parts = _Parts(env)
+    changed: dict[int, dict[Path, Any]] = collections.defaultdict(dict)
+    for path, (value, summary) in parts.outline.items():
+        if parts.origin.summaries.get(path) != summary:
+            changed[path[0]][path] = value.numpy(force=True) if type(value).__name__ == "Tensor" else value
+    learned = {}
+    for at, layer in enumerate(parts.layers):
+        numbers = [
+            each for each in changed[at].values() if isinstance(each, float | np.ndarray | np.floating)
+        ]
+        numbers = [each for each in numbers if np.asarray(each).dtype.kind == "f"]
+        has_table = any(isinstance(each, dict) or len(path) > 2 for path, each in changed[at].items())
+        is_finite = all(np.isfinite(each).all() for each in numbers)
+        if (numbers or has_table or saves_itself(layer)) and is_finite and _is_wrapper(layer):
+            # What the wrapper was given or made when it was built, such as a new folder, is not taken along.
+            names = {path[1] for path in changed[at]}
+            state = {name: value for name, value in parts.states[at].items() if name in names}
+            with contextlib.suppress(Exception):
+                state |= {_OWN_STATE: layer.state_dict()} if saves_itself(layer) else {}
+                learned[at] = Saver(parts.links).dumps(state)
+    return learned
+
+
+def restore_learned(env: Any, learned: dict[int, bytes]) -> None:
+    """Give the wrappers of an env that has been rebuilt what `capture_learned` returned."""
+    parts, trust = _Parts(env), trust_for(env, is_total=True)
+    for at, data in learned.items():
+        _set_layer(parts.layers[at], Loader(data, trust, parts.link).load(), list(parts.states[at]))
+
+
+def _is_wrapper(layer: Any) -> bool:
+    is_adapter = package(type(layer)) == "envpool_svc" and type(layer).__name__ != "TransformedEnv"
+    return not is_adapter and (len(layers(layer)) > 1 or "venv" in vars(layer))
+
+
+def _set_layer(layer: Any, state: dict[str, Any], left_out: list[str]) -> None:
+    set_state(layer, {name: value for name, value in state.items() if name != _OWN_STATE}, left_out)
+    if _OWN_STATE in state:
+        layer.load_state_dict(state[_OWN_STATE])
+
+
+def _identity(own: list[Any]) -> dict[str, Any]:
+    specs = (getattr(layer, "__dict__", {}).get("spec") for layer in reversed(own))
+    spec: Any = next(
+        (spec for spec in specs if package(type(spec)) == "gymnasium" and hasattr(spec, "id")), None
+    )
     arguments = {
         name: value
         for name, value in (spec.kwargs.items() if spec else ())
         if type(value) in (bool, int, float, str) and value == value and name != "render_mode"
     }
-    names = [type(layer).__name__ for layer in layers]
-    return {"id": spec and spec.id, "layers": names, "arguments": arguments}
+    return {"id": spec and spec.id, "layers": [type(layer).__name__ for layer in own], "arguments": arguments}
 
 
-def _versions(anchors: list[Any]) -> dict[str, str]:
-    names = {package(kind) for anchor in anchors for kind in type(anchor).__mro__} - {"envpool_svc"}
+def _versions(objects: list[Any]) -> dict[str, str]:
+    names = {package(kind) for each in objects for kind in type(each).__mro__} - {"envpool_svc"}
     return {name: _version(name) for name in sorted(names) if _version(name)}
 
 
@@ -136,45 +267,101 @@ def _version(name: str) -> str:
     return str(getattr(sys.modules.get(name), "__dict__", {}).get("__version__", ""))
 
 
-def _simulators(states: list[dict[str, Any]]) -> list[tuple[int, str]]:
-    """Return the layer and attribute of each distinct simulator."""
-    found: dict[int, tuple[int, str]] = {}
-    for at, state in reversed(list(enumerate(states))):
+def _failures(states: list[dict[str, Any]], links: dict[Any, Any]) -> Iterator[tuple[int, str, Exception]]:
+    for at, state in enumerate(states):
         for name, value in state.items():
-            if type(value).__name__ == "ALEInterface" or _mujoco.is_struct(value):
-                found.setdefault(id(value), (at, name))
-    return list(found.values())
+            try:
+                Saver(links).dumps(value)
+            except Exception as error:
+                yield at, name, error
 
 
 def _capture_simulators(simulators: list[Any]) -> bytes:
     # An MjData pickles with its model, which is most of its size. That model is saved as the data's position.
     owners = {id(each.model): at for at, each in enumerate(simulators) if hasattr(each, "model")}
-    return pickle.dumps(
-        [owners.get(id(each), each) if _mujoco.is_struct(each) else _ale.capture(each) for each in simulators]
+    is_mujoco, capture_atari = _simulators.is_mujoco, _simulators.capture_atari
+    return dumps(
+        [owners.get(id(each), each) if is_mujoco(each) else capture_atari(each) for each in simulators]
     )
 
 
-def _load_simulators(snapshot: Snapshot) -> list[Any]:
-    saved = pickle.loads(snapshot["simulator_states"])
-    return [saved[each].model if isinstance(each, int) else each for each in saved]
+def _prepare_simulators(parts: _Parts, snapshot: Snapshot, trust: Trust, kept: list[Path]) -> list[Any]:
+    """Return the functions that restore the simulators, and make the links lead to those."""
+    states, changes = loads(snapshot["simulator_states"], trust), []
+    models = [parts.outline[path][0] for path in kept if tuple(path) in snapshot["simulators"]]
+    for position, ((at, name), saved) in enumerate(zip(snapshot["simulators"], states, strict=True)):
+        own, saved = parts.states[at].get(name), states[saved].model if isinstance(saved, int) else saved
+        with_model = not any(getattr(own, "model", own) is model for model in models)
+        if isinstance(saved, dict):
+            changes.append(_simulators.prepare_atari(own, saved))
+        elif _simulators.mujoco_fits(own, saved):
+            changes.append(functools.partial(_simulators.copy_mujoco, own, saved, with_model))
+        elif with_model:
+            own = saved
+        else:
+            raise EnvPoolError("it was saved with other arguments, which gave it another MuJoCo model")
+        parts.links["anchor", len(parts.layers) + position] = own
+    return changes
 
 
-def _failures(states: list[dict[str, Any]], anchors: list[Any]) -> Iterator[tuple[int, str, Exception]]:
-    for at, state in enumerate(states):
-        for name, value in state.items():
-            try:
-                Saver(anchors).dumps(value)
-            except Exception as error:
-                yield at, name, error
+def _capture_variables(parts: _Parts, partial: bool) -> dict[Name, tuple[bytes, list[int]]]:
+    """Return the pickle of each module or class variable that has changed, and the envs that share it."""
+    saved = {}
+    for name in parts.origin.namespaces.changed():
+        links = {key: link for key, link in parts.links.items() if link is not parts.variables[name]}
+        try:
+            saved[name] = Saver(links).dumps(parts.variables[name]), parts.origin.sharers(name)
+        except Exception as error:
+            if not partial:
+                raise EnvPoolError(
+                    f"the env has changed the variable {'.'.join(name)}, which cannot be captured: {error}. "
+                    "Give the env its own `state_dict()` and `load_state_dict(state)`."
+                ) from None
+    return saved
 
 
-def _classes(layers: list[Any]) -> list[type]:
-    states = [state_of(layer) for layer in layers]
-    anchors = layers + [states[at][name] for at, name in _simulators(states)]
-    classes = [type(layer) for layer in layers]
-    for value in (value for state in states for value in state.values()):
-        saver = Saver(anchors)
-        with contextlib.suppress(Exception):
-            saver.dump(value)
-        classes += saver.classes
-    return classes
+def _prepare_variables(parts: _Parts, snapshot: Snapshot, trust: Trust, is_clone: bool) -> list[Any]:
+    """Return the functions that restore the module and class variables, and make the links lead to those."""
+    namespaces, changes = parts.origin.namespaces, []
+    wanted = {name: (namespaces.originals.get(name, [None, None])[1], None) for name in namespaces.changed()}
+    for name, (data, sharers) in (wanted | snapshot["variables"]).items():
+        if name[0] not in namespaces.holders:
+            raise EnvPoolError(f"it holds the variable {'.'.join(name)}, which this env does not use")
+        own_sharers, own = parts.origin.sharers(name), parts.variables.get(name, MISSING)
+        if is_clone and len(own_sharers) + len(sharers or [0]) > 2:
+            continue  # It is not this env's alone.
+        if not is_clone and sharers not in (None, own_sharers):
+            raise EnvPoolError(
+                f"the envs {sharers} of one worker shared the variable {'.'.join(name)}, and here the envs "
+                f"{own_sharers} do. Make the pool with as many workers as it had"
+            )
+        if data is None and name in namespaces.originals:
+            raise EnvPoolError(f"the env has since changed the variable {'.'.join(name)}. Make a new pool")
+        value = MISSING
+        if data is not None:
+            loader = Loader(data, trust, parts.link, snapshot["python"] or PYTHON)
+            loader.require_whole(value := loader.load(), parts.links)
+        # Other modules and envs may hold the same object, so it is changed in place where it can be.
+        change = _overwriter(own, value)
+        parts.links[("variable", *name)] = own if change else value
+        changes.append(change or functools.partial(set_part, namespaces.holders[name[0]][0], name[1], value))
+    return changes
+
+
+def _overwriter(own: Any, saved: Any) -> Callable[[], object] | None:
+    """Return the function that makes `own` equal to `saved`, if there is one."""
+    if type(own) is not type(saved) or not is_mutable(own):
+        return None
+    if isinstance(own, dict | set):
+        return lambda: (own.clear(), own.update(saved))  # type: ignore[func-returns-value]
+    if isinstance(own, list | collections.deque):
+        return lambda: (own.clear(), own.extend(saved))  # type: ignore[func-returns-value]
+    if isinstance(own, np.ndarray):
+        return functools.partial(np.copyto, own, saved) if own.shape == saved.shape else None
+    if isinstance(own, np.random.Generator):
+        return lambda: setattr(own.bit_generator, "state", saved.bit_generator.state)
+    if isinstance(own, np.random.RandomState):
+        return lambda: own.set_state(saved.get_state(legacy=False))
+    if isinstance(own, random.Random):
+        return lambda: own.setstate(saved.getstate())
+    return _overwriter(vars(own), vars(saved)) if hasattr(own, "__dict__") and not is_native(own) else None

@@ -1,6 +1,259 @@
 """Saves a pool's state, loads one, and clones envs. Nothing here is public."""
 
-from envpool_svc.pool.checkpoints._format import State
-from envpool_svc.pool.checkpoints._pool_state import clone, load, save
+from __future__ import annotations
 
-__all__ = ["State", "clone", "load", "save"]
+import copy
+import warnings
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, TypeVar
+
+import numpy as np
+
+from envpool_svc.common import numbered, plain
+from envpool_svc.engine import DUE, FINISHED, NEED_RESET, READY, Engine, calls
+from envpool_svc.envs.snapshots import Trust
+from envpool_svc.errors import EnvPoolError
+from envpool_svc.pool.checkpoints import _format
+from envpool_svc.protocol import METERS, RETURN, Rows
+from envpool_svc.protocol.messages import LoadRows, SaveRows, pack
+from envpool_svc.runner import generators, saving
+
+_Result = TypeVar("_Result")
+_Saved = dict[str, Any]
+
+_SAVE, _LOAD, _CLONE = "state_dict()", "load_state_dict()", "clone()"
+_OTHER_WORKERS = (
+    "This state was saved with {} workers, whose own global random generators had been drawn from. This "
+    "pool has {}, so what a policy in the workers draws from those will differ."
+)
+_OTHER_VERSIONS = "This state was saved with {}. The envs may not go on as they would have."
+
+
+def save(engine: Engine, save_front: Callable[[], Any]) -> _format.State:
+    """Return the pool's state, with what `save_front` returns as its "front". The caller holds the lock."""
+    engine.require(None, *NEED_RESET, beside_stream=True)
+
+    def gather() -> tuple[list[Any], list[Any], list[Any]]:
+        snapshots, envs = _save_envs(engine, None, _SAVE)
+        firsts = _first_envs(engine)
+        return snapshots, envs, calls.apply(engine, firsts, generators.save_generators, True, label=_SAVE)
+
+    snapshots, envs, of_workers = _without_restarts(engine, gather)
+    pool = {
+        "envs": envs,
+        "streams": [_save_streams(engine, env) for env in engine.units.owners(None)],
+        "shares": list(map(len, engine.shares)),
+        "generators": of_workers,
+        "entropy": dict(engine.seeds.entropy),
+        "front": save_front(),
+    }
+    return _format.encode(engine, snapshots, pool)
+
+
+def _trust_of(engine: Engine, trusted: bool) -> Trust:
+    """Return what the caller's process may build from a state."""
+    if type(trusted) is not bool:
+        raise TypeError(f"trusted must be True or False, not {trusted!r}")
+    engine.require(None, DUE, *NEED_RESET)
+    if trusted:
+        return Trust(True)
+    return Trust(False, set().union(*calls.apply(engine, None, saving.packages, label=_LOAD)))
+
+
+def face_part(engine: Engine, state: Any, key: str, trusted: bool) -> Any:
+    """Return the value that a face has pickled into a state under `key`, or None."""
+    if not isinstance(state, Mapping) or key not in state:
+        return None
+    return _format.opened(lambda: state[key], _trust_of(engine, trusted))
+
+
+def load(engine: Engine, state: Any, workers: int, trusted: bool = False) -> Any:
+    """Make a pool of `workers` go on from `state`, and return its "front". The caller holds the lock."""
+    snapshots, pool = _format.decode(engine, state, _trust_of(engine, trusted))
+    versions, envs = _check_envs(engine, None, snapshots, pool["envs"], _LOAD, trusted, _format.refusal)
+    same_workers = pool["shares"] == list(map(len, engine.shares)) and workers > 0
+    # The warnings come first, so that a filter that makes them errors leaves the pool as it was.
+    if versions:
+        warnings.warn(_OTHER_VERSIONS.format(", ".join(versions)), stacklevel=3)
+    if not same_workers and any(each and each.get("drawn", each["states"]) for each in pool["generators"]):
+        warnings.warn(_OTHER_WORKERS.format(len(pool["shares"]), workers), stacklevel=3)
+
+    def hand_out() -> None:
+        _load_envs(engine, None, snapshots, envs, _LOAD, trusted)
+        for env, streams in zip(engine.units.owners(None), pool["streams"], strict=True):
+            _load_streams(engine, env, streams)
+        engine.seeds.entropy = dict(pool["entropy"]) if same_workers else {}
+        if same_workers:
+            arguments = [pack((each, True)) for each in pool["generators"]]
+            calls.apply_each(engine, _first_envs(engine), generators.load_generators, arguments, _LOAD)
+
+    _without_restarts(engine, hand_out)
+    _mark_ready(engine, None, envs)
+    return pool["front"]
+
+
+def clone(engine: Engine, source: Any, indices: Any) -> np.ndarray:
+    """Make envs copies of env `source`, and return those that have changed. The caller holds the lock."""
+    engine.require_single_envs("clone()")
+    own = engine.select([source], "source")
+    source = engine.listed(own)[0]
+    rows = np.setdiff1d(engine.listed(engine.select(indices)), source).astype(np.intp)
+
+    def refusal(reason: str, envs: Sequence[int]) -> EnvPoolError:
+        return EnvPoolError(f"Env {source} cannot be cloned: {reason}. No env was changed.", envs)
+
+    engine.require(np.append(rows, source), *NEED_RESET)
+    specs = [(each.observation, each.action) for each in engine.descriptions]
+    if unlike := [env for env in rows.tolist() if specs[env] != specs[source]]:
+        raise refusal(f"the specs of {numbered('env', unlike)} have other bounds", unlike)
+    if not len(rows):
+        return rows
+    saved = _without_restarts(engine, lambda: _save_envs(engine, own, _CLONE))
+    snapshots, envs = saved[0] * len(rows), saved[1] * len(rows)
+    _, envs = _check_envs(engine, rows, snapshots, envs, _CLONE, True, refusal)
+    _without_restarts(engine, lambda: _load_envs(engine, rows, snapshots, envs, _CLONE, True))
+    _mark_ready(engine, rows, envs)
+    return rows
+
+
+def _without_restarts(engine: Engine, work: Callable[[], _Result]) -> _Result:
+    """Return `work()`, which is done again after a restart, since its requests then met different envs."""
+    while True:
+        before = engine.restart_count
+        result = work()
+        if engine.restart_count == before:
+            return result
+
+
+def _save_envs(engine: Engine, rows: Rows, label: str) -> tuple[list[bytes], list[_Saved]]:
+    """Return the snapshot of each env or batch, and what the pool and its worker keep about it."""
+    owners, table = engine.units.owners(rows), engine.table
+    arguments = [pack((engine.attributes.get(env, {}),)) for env in owners]
+    answers = calls.apply_each(engine, rows, saving.save_env, arguments, label)
+    if refused := _refused(engine, rows, answers):
+        raise EnvPoolError(f"{label} cannot save {refused[0]}", refused[1])
+    in_workers = engine.request(label, rows, SaveRows)
+    is_ready = np.zeros(engine.num_envs, np.bool_)
+    is_ready[engine.envs_in(READY, FINISHED)] = True
+    envs = []
+    for env, (_, saved), kept in zip(owners, answers, in_workers, strict=True):
+        own = _rows_of(engine, env)
+        saved["columns"] = {
+            field.key: copy.deepcopy(table[field.key][own]) for field in engine.layout.current
+        }
+        saved["return"], saved["is_ready"] = table[METERS][own, RETURN].tolist(), bool(is_ready[own].all())
+        envs.append(saved | {"origin": engine.seeds.origin(env), "infos": kept.pop("infos"), "kept": kept})
+    return [snapshot for snapshot, _ in answers], envs
+
+
+def _check_envs(
+    engine: Engine,
+    rows: Rows,
+    snapshots: list[bytes],
+    envs: list[_Saved],
+    label: str,
+    trusted: bool,
+    refusal: Callable[[str, Any], Exception],
+) -> tuple[list[str], list[_Saved]]:
+    """Raise unless each env can take its state. Return the changed packages, and `envs` fit for loading."""
+    answers = _call_with_states(engine, rows, saving.check_env, snapshots, envs, label, trusted)
+    if refused := _refused(engine, rows, answers):
+        raise refusal(f"for {refused[0]}", refused[1])
+    pairs = zip(envs, answers, strict=True)
+    checked = [saved | {"attributes": attributes, "infos": infos} for saved, (_, attributes, infos) in pairs]
+    return sorted({version for versions, _, _ in answers for version in versions}), checked
+
+
+def _load_envs(
+    engine: Engine, rows: Rows, snapshots: list[bytes], envs: list[_Saved], label: str, trusted: bool
+) -> None:
+    """Load checked states. Until `_mark_ready`, the envs need a reset, as they do if this fails."""
+    engine.abandon(rows)
+    given, table = {}, engine.table
+    for env, saved in zip(engine.units.owners(rows), envs, strict=True):
+        own, shared = _rows_of(engine, env), {}
+        for field in engine.layout.current:
+            # Only a pool with `max_restarts` has the flag for a lost step.
+            table[field.key][own] = value = copy.deepcopy(saved["columns"].get(field.key, False))
+            if field.shared:
+                shared[field.key] = value
+        table[METERS][own, RETURN] = saved["return"]
+        engine.attributes[env] = dict(saved["attributes"])
+        engine.seeds.set_origin(env, *saved["origin"])
+        # A worker on another machine has a table of its own.
+        given[env] = pack(
+            {"columns": shared, "return": saved["return"], "infos": saved["infos"], **saved["kept"]}
+        )
+    engine.request(label, rows, lambda own: LoadRows(own, [given[env] for env in own]))
+    _call_with_states(engine, rows, saving.load_env, snapshots, envs, label, trusted)
+
+
+def _call_with_states(
+    engine: Engine,
+    rows: Rows,
+    function: Any,
+    snapshots: list[bytes],
+    envs: list[_Saved],
+    label: str,
+    trusted: bool,
+) -> list[Any]:
+    arguments = [
+        pack(
+            (
+                snapshot,
+                {key: saved[key] for key in ("attributes", "infos", "generators")},
+                trusted,
+                label == _CLONE,
+            )
+        )
+        for snapshot, saved in zip(snapshots, envs, strict=True)
+    ]
+    return calls.apply_each(engine, rows, function, arguments, label)
+
+
+def _mark_ready(engine: Engine, rows: Rows, envs: list[_Saved]) -> None:
+    """Let those of the loaded envs step that could when they were saved."""
+    sizes = [len(engine.units.envs_of(owner)) for owner in engine.units.owners(rows)]
+    engine.resume(rows, np.repeat([saved["is_ready"] for saved in envs], sizes).tolist())
+
+
+def _save_streams(engine: Engine, env: int) -> _Saved:
+    """Return what a clone keeps as its own: its random actions, and what its later seeds follow from."""
+    return {
+        "actions": engine.random.save(env),
+        "seed": engine.seeds.lasting.get(env),
+        "is_temporary": env in engine.seeds.temporary,
+    }
+
+
+def _load_streams(engine: Engine, env: int, saved: _Saved) -> None:
+    """Take in what `_save_streams` returned."""
+    engine.random.load(env, saved["actions"])
+    (engine.seeds.temporary.add if saved["is_temporary"] else engine.seeds.temporary.discard)(env)
+    engine.seeds.lasting.pop(env, None)
+    if saved["seed"] is not None:
+        engine.seeds.lasting[env] = saved["seed"]
+
+
+def _refused(engine: Engine, rows: Rows, answers: list[Any]) -> tuple[str, list[int]] | None:
+    """Return the first refusal's envs and reason as text, and all the envs that refused."""
+    pairs = zip(engine.units.owners(rows), answers, strict=True)
+    reasons = {env: answer.reason for env, answer in pairs if isinstance(answer, saving.Refusal)}
+    if not reasons:
+        return None
+    first = next(iter(reasons.values()))
+    alike = _whole(engine, [env for env, reason in reasons.items() if reason == first])
+    return plain(f"{numbered('env', alike)}: {first}"), _whole(engine, list(reasons))
+
+
+def _whole(engine: Engine, owners: list[int]) -> list[int]:
+    return list(engine.listed(engine.units.whole(np.array(owners))))
+
+
+def _rows_of(engine: Engine, owner: int) -> int | slice:
+    envs = engine.units.envs_of(owner)
+    return slice(envs.start, envs.stop) if engine.layout.is_batched else owner
+
+
+def _first_envs(engine: Engine) -> Rows:
+    return engine.select([share.start for share in engine.shares])

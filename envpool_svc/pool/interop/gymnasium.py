@@ -153,10 +153,10 @@ class GymnasiumFace(VectorEnv[Any, Any, Any], Generic[Pool]):
         with translating(self._translated):
             return self.pool.state_dict()
 
-    def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Go on from a state, with no reset. This runs pickled code."""
+    def load_state_dict(self, state: Mapping[str, Any], *, trusted: bool = False) -> None:
+        """Go on from a state, with no reset. See `AsyncEnvPool.load_state_dict` for `trusted`."""
         with translating(self._translated):
-            self.pool.load_state_dict(state)
+            self.pool.load_state_dict(state, trusted=trusted)
 
     def close_extras(self, timeout: float | None = None, terminate: bool = False, **kwargs: Any) -> None:
         """Close the pool. Workers are ended after `timeout` seconds or, with `terminate`, at once."""

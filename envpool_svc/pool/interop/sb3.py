@@ -9,16 +9,17 @@ from typing import Any, Generic
 
 import numpy as np
 
-from envpool_svc.common import unpickle
 from envpool_svc.engine import Engine, calls
+from envpool_svc.envs.snapshots import dumps
 from envpool_svc.errors import EnvError, PoolStateError, Problem, SpecError
+from envpool_svc.pool import checkpoints
 from envpool_svc.pool.interop import Pool, _vector, require_extra
 from envpool_svc.pool.interop._errors import also, translating, with_own_class
 from envpool_svc.pool.interop._vector import Observations, VectorCodec, joined_infos, overrides, own_spaces
 from envpool_svc.protocol import AUTORESET, DONE, REWARD, TERMINATED, WHOLE_INFO, Key, Rows, final
 from envpool_svc.protocol import infos as _infos
 from envpool_svc.protocol.batch_infos import as_dicts
-from envpool_svc.protocol.messages import NoOptions, pack
+from envpool_svc.protocol.messages import NoOptions
 from envpool_svc.runner import face_calls
 from envpool_svc.specs.internal import NEXT_STEP
 
@@ -109,13 +110,13 @@ class SB3Face(VecEnv, Generic[Pool]):
     def state_dict(self) -> dict[str, Any]:
         """Return the pool's state, with `reset_infos` and the seeds and options of the next reset."""
         with translating(), self._engine.lock:
-            return self.pool.state_dict() | {"sb3": pack((self.reset_infos, self._seeds, self._options))}
+            return self.pool.state_dict() | {"sb3": dumps((self.reset_infos, self._seeds, self._options))}
 
-    def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Go on from a state, with no reset. This runs pickled code."""
+    def load_state_dict(self, state: Mapping[str, Any], *, trusted: bool = False) -> None:
+        """Go on from a state, with no reset. See `AsyncEnvPool.load_state_dict` for `trusted`."""
         with translating(), self._engine.lock:
-            own = unpickle(state["sb3"]) if "sb3" in state else None
-            self.pool.load_state_dict(state)
+            own = checkpoints.face_part(self._engine, state, "sb3", trusted)
+            self.pool.load_state_dict(state, trusted=trusted)
             self.waiting = False
             if own:
                 self.reset_infos, self._seeds, self._options = own

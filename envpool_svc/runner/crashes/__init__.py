@@ -3,7 +3,7 @@
 The parent imports this, so it leaves out `recorder`, which imports Gymnasium.
 """
 
-from envpool_svc.runner.crashes._crash import Crash
+from envpool_svc.runner.crashes._crash import Crash, replay_crash
 from envpool_svc.runner.crashes._log import Entry, index_size, read_record
 
-__all__ = ["Crash", "Entry", "index_size", "read_record"]
+__all__ = ["Crash", "Entry", "index_size", "read_record", "replay_crash"]

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import dataclasses
 import pickle
 import textwrap
 import warnings
@@ -14,10 +13,11 @@ import numpy as np
 from envpool_svc.common import unpickle
 from envpool_svc.envs.checking import Findings
 from envpool_svc.envs.internal import adapt, borrowed_generators, is_reset, is_step, set_global_generators
-from envpool_svc.envs.snapshots import prepare_restore
+from envpool_svc.envs.snapshots import prepare_restore, trust_for, upgrade_snapshot
 from envpool_svc.errors import EnvPoolError, SpecError
 from envpool_svc.runner.crashes._log import CALL, RAISED, RAW_STEP, RESET, RETURNED, Entry, outcome_of
 from envpool_svc.runner.factories import Factories
+from envpool_svc.runner.saving import Builder
 
 
 def replay(crash: Any) -> NoReturn:
@@ -27,7 +27,9 @@ def replay(crash: Any) -> NoReturn:
             worker_init()
         choices = {crash.env: (0, 0)}
         factories = Factories(lambda _: unpickle(crash.factory), lambda _: unpickle(crash.kwargs), choices)
-        env = adapt(factories.bind(crash.env)())
+        builder = Builder()
+        env = builder.build(crash.env, factories.bind(crash.env), lambda make: adapt(make()))
+        builder.settle()
         # After an exception the env stays open, for the debugger.
         difference = _Replay(crash, env).run()
         with contextlib.suppress(Exception):
@@ -44,7 +46,7 @@ class _Replay:
         snapshot, generators = pickle.loads(crash.start)
         self._left_out = [name for _, name in snapshot["left_out"]] if snapshot else ["the env's state"]
         if snapshot:
-            prepare_restore(env, snapshot, any_arguments=True)()
+            prepare_restore(env, upgrade_snapshot(snapshot), trust_for(env, True), is_clone=True)()
         set_global_generators(generators)
 
     def run(self) -> str:
@@ -117,8 +119,7 @@ class _Replay:
         """Whether the checker finds fault with the last result."""
         if not (is_reset(result) if entry.kind == RESET else is_step(result)):
             return True
-        layout, findings = unpickle(self._crash.layout), Findings()
-        described = dataclasses.replace(layout.description, info=layout.info_spec)
+        described, findings = unpickle(self._crash.specs), Findings()
         findings.value("observation", described.observation, result[0])
         findings.info(described, result[-1])
         if entry.kind != RESET:

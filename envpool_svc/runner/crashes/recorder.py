@@ -14,6 +14,7 @@ from envpool_svc.envs.internal import adapt, global_generators
 from envpool_svc.envs.snapshots import capture
 from envpool_svc.protocol.blocks import Address
 from envpool_svc.protocol.messages import pack
+from envpool_svc.runner import saving
 from envpool_svc.runner.crashes._log import (
     CALL,
     HEAD,
@@ -38,7 +39,7 @@ _RAISED = OUTCOME.pack(RAISED, 0, 0.0)
 def record(records: Address, index: int, made: object) -> Any:
     """Return what a factory made as an env that keeps its record in the file `records`."""
     env = adapt(made)
-    recorder = _Recorder(env, records, index)
+    recorder = CrashRecorder(env, records, index)
     # A wrapper would change what remote calls and snapshots find as the outermost layer.
     vars(env).update(step=recorder.step, reset=recorder.reset)
     return env
@@ -47,10 +48,14 @@ def record(records: Address, index: int, made: object) -> Any:
 def remote_call(env: Any, function: bytes, arguments: bytes) -> contextlib.AbstractContextManager[None]:
     """Return a context that records a remote call, which may change the env, if that env keeps a record."""
     recorder = getattr(getattr(env, "step", None), "__self__", None)
-    return recorder.call(function, arguments) if isinstance(recorder, _Recorder) else contextlib.nullcontext()
+    return (
+        recorder.call(function, arguments)
+        if isinstance(recorder, CrashRecorder)
+        else contextlib.nullcontext()
+    )
 
 
-class _Recorder:
+class CrashRecorder:
     """Starts the record anew, from a snapshot, at some resets and whenever its room is full."""
 
     def __init__(self, env: Any, records: Address, index: int) -> None:
@@ -83,6 +88,11 @@ class _Recorder:
 
     @contextlib.contextmanager
     def call(self, function: bytes, arguments: bytes) -> Iterator[None]:
+        if saving.__name__.encode() in function:
+            # Saving changes nothing, and after a load the record starts anew from the loaded state.
+            self._room = 0 if saving.load_env.__name__.encode() in function else self._room
+            yield
+            return
         log, outcome = self._write(CALL, pickle.dumps((function, arguments))), _RAISED
         self._is_inside = True
         try:
@@ -117,6 +127,6 @@ class _Recorder:
         # Without a snapshot the replay starts from a new env, and says so if that takes another course.
         with contextlib.suppress(Exception):
             snapshot = capture(self._env, partial=True)
-        log = begin_record(self._records, self._index, pickle.dumps((snapshot, global_generators())), room)
+        log = begin_record(self._records, self._index, pickle.dumps((snapshot, global_generators()), 4), room)
         self._room, self._form = room, None
         return log

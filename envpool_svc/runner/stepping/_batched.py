@@ -36,6 +36,7 @@ from envpool_svc.protocol.messages import Described
 from envpool_svc.protocol.segment import CLOSE, FACTORY, IMPORT, RESET, STEP
 from envpool_svc.runner import records
 from envpool_svc.runner.factories import Factories
+from envpool_svc.runner.saving import Builder
 from envpool_svc.runner.stepping._batch_values import BatchWriters, batch_action_reader
 from envpool_svc.runner.stepping._faults import Faults
 from envpool_svc.runner.stepping._group import ALL, End, Index
@@ -56,6 +57,7 @@ class BatchedEnv:
     def __init__(self, indices: range, factories: Factories, outbox: Outbox, faults: Faults) -> None:
         self.envs: list[Any] = [None]
         self._indices, self._factories, self._outbox, self._faults = indices, factories, outbox, faults
+        self._builder = Builder()
         self._every = np.ones(len(indices), np.bool_)
         # Infos, each with the mask of the rows for which it replaces those before. Few callers ask for
         # them, so they are joined only then.
@@ -69,7 +71,9 @@ class BatchedEnv:
         with self._faults.attempt(0, IMPORT):
             make = self._factories.bind(first)
             self._faults.show(0, FACTORY)
-            self.envs[0], self.is_new = build_batch(make, count), True
+            self.envs[0] = self._builder.build(first, make, lambda make: build_batch(make, count))
+            self.is_new = True
+            self._builder.settle()
             self._outbox.emit(Described(first, _pack_description(self.envs[0].description)))
 
     def attach(self, layout: Layout, table: Table, check_bounds: bool) -> None:

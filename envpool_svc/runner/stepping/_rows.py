@@ -6,8 +6,8 @@ import contextlib
 from typing import Any
 
 from envpool_svc.common import unpickle
+from envpool_svc.envs.snapshots import dumps
 from envpool_svc.protocol import METERS, RETURN, Table
-from envpool_svc.protocol.messages import pack
 from envpool_svc.runner.stepping._batched import BatchedEnv
 from envpool_svc.runner.stepping._episodes import Episodes
 from envpool_svc.runner.stepping._group import ALL, EnvGroup, Index
@@ -15,7 +15,7 @@ from envpool_svc.runner.stepping._group import ALL, EnvGroup, Index
 
 def save_row(group: EnvGroup, episodes: Episodes, row: int) -> dict[str, Any]:
     """Return the answer to `SaveRows`."""
-    infos = [_converted(pack, group.info(row, final)) for final in (False, True)]
+    infos = [_converted(dumps, group.info(row, final)) for final in (False, True)]
     saved = {"infos": infos, "is_lost": episodes.is_lost(row)}
     return saved | {"is_new": group.is_new} if isinstance(group, BatchedEnv) else saved
 

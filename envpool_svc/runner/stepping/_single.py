@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import copy
 import dataclasses
+import functools
 import pickle
 from collections.abc import Iterator, Sequence
 from time import perf_counter
@@ -30,6 +31,7 @@ from envpool_svc.protocol.segment import CLOSE, ENV, FACTORY, IMPORT, PHASE, RES
 from envpool_svc.runner import records
 from envpool_svc.runner.awaiting import awaited
 from envpool_svc.runner.factories import Factories
+from envpool_svc.runner.saving import Builder
 from envpool_svc.runner.stepping._bounds import Step, with_bounds
 from envpool_svc.runner.stepping._faults import Faults
 from envpool_svc.runner.stepping._group import End
@@ -52,7 +54,7 @@ class SingleEnvs:
         self.envs: list[Any] = [None] * len(indices)
         self._indices, self._factories, self._outbox = indices, factories, outbox
         self._faults, self._status = faults, faults.status
-        self._neighbours = neighbours
+        self._neighbours, self._builder = neighbours, Builder()
         self._descriptions: list[Description | None] = [None] * len(indices)
         self._infos: list[dict[str, Any] | None] = [None] * len(indices)
         self._final_infos: list[dict[str, Any] | None] = [None] * len(indices)
@@ -65,12 +67,14 @@ class SingleEnvs:
             with self._faults.attempt(row, IMPORT):
                 make = self._factories.bind(self._indices[row])
                 self._faults.show(row, FACTORY)
-                self.envs[row] = env = self._neighbours.build(self._indices[row], make)
+                finish = functools.partial(self._neighbours.build, self._indices[row])
+                self.envs[row] = env = self._builder.build(self._indices[row], make, finish)
                 self._faults.turns.note_env(env)
                 self._descriptions[row] = description = describe(env)
                 self._outbox.emit(Described(self._indices[row], _pack_description(description)))
                 if row == 0 and _is_past_a_limit(description, len(rows)):
                     return  # The parent refuses the pool on reading that description.
+        self._builder.settle()
 
     def attach(self, layout: Layout, table: Table, check_bounds: bool) -> None:
         # After a restart, a factory may have failed. The parent will ask for that env again.
