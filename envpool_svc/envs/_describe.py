@@ -32,6 +32,9 @@ from envpool_svc.specs.internal import (
 RENAMED = {name: f"env_{name}" for name in ("step_count", "is_init")}
 """Keys that both a pool and TorchRL's transforms write, and the names under which the env's own go."""
 
+PRIMED = "envpool_svc.primed"
+"""The key of a TorchRL env's metadata that has the specs, by path, of the values that a policy may set."""
+
 FLAGS = ("terminated", "truncated", "done")
 
 

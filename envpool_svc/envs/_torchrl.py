@@ -10,11 +10,12 @@ import numpy as np
 import torch
 from tensordict import NonTensorData, is_non_tensor
 from torchrl import data
+from torchrl.envs import TensorDictPrimer
 
 from envpool_svc.envs._adapters import Adapter
 from envpool_svc.envs._batches import Batch
 from envpool_svc.envs._convention import spec_error
-from envpool_svc.envs._describe import FLAGS, RENAMED, OneHot, Total, describe
+from envpool_svc.envs._describe import FLAGS, PRIMED, RENAMED, OneHot, Total, describe
 from envpool_svc.errors import Problem, SpecError
 from envpool_svc.specs import (
     Binary,
@@ -44,6 +45,10 @@ class TorchRLEnv(Adapter):
         else:
             super().__init__(inner)
         self._observation = _tree("observation", inner.full_observation_spec_unbatched)
+        if primed := _primed_keys(inner):
+            self.metadata = {**self.metadata, PRIMED: {path: self._observation[path] for path in primed}}
+        # The pool carries a recurrent state for the policy. The env's own copy of it stays zero.
+        self._observation = self._observation.exclude(*filter(primed.get, primed))
         self._actions = [path for path, _ in leaves(_spec("action", inner.full_action_spec_unbatched))]
         rewards = _tree("reward", inner.full_reward_spec_unbatched)
         self._rewards = [path for path, _ in leaves(rewards)]
@@ -107,6 +112,23 @@ class TorchRLEnv(Adapter):
 
     def _by_row(self, values: Any) -> np.ndarray:
         return values.numpy(force=True).reshape(*self._lead, -1)
+
+
+def _primed_keys(env: Any) -> dict[tuple[str, ...], bool]:
+    """Return the keys that a TensorDictPrimer declares, and whether each is a recurrent module's state."""
+    states = {path for path, _ in leaves(_spec("state", env.full_state_spec_unbatched))}
+    observed = [path for path, _ in leaves(_spec("observation", env.full_observation_spec_unbatched))]
+    # The primers inside a SerialEnv cannot be seen, but TorchRL's modules have this name by default.
+    found = {path: True for path in observed if path in states and path[-1].startswith("recurrent_state")}
+    for primer in env.modules():
+        if isinstance(primer, TensorDictPrimer):
+            for path in filter(primer.primers.keys(True, True).__contains__, observed):
+                default = primer.default_value
+                default = default.get(path if path[1:] else path[0]) if isinstance(default, dict) else None
+                # `make_tensordict_primer` sets `expand_specs`.
+                is_zero = not primer.random and isinstance(default, int | float) and default == 0
+                found[path] = is_zero and (path in found or bool(primer.expand_specs))
+    return found
 
 
 def _ends(paths: list[tuple[str, ...]]) -> list[tuple[str, ...]]:

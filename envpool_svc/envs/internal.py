@@ -22,7 +22,7 @@ from envpool_svc.envs._convention import (
     old_api_hint,
     require_one_per_env,
 )
-from envpool_svc.envs._describe import FLAGS, RENAMED, OneHot, Total, describe
+from envpool_svc.envs._describe import FLAGS, PRIMED, RENAMED, OneHot, Total, describe
 from envpool_svc.envs._episode_transforms import (
     ActionChunks,
     RewardClipping,
@@ -35,6 +35,7 @@ from envpool_svc.envs._transform import Compose, Transform
 
 __all__ = [
     "FLAGS",
+    "PRIMED",
     "RENAMED",
     "ActionChunks",
     "Adapter",

@@ -5,7 +5,8 @@ import pytest
 import torch
 import torchrl.envs
 from tensordict import TensorDict
-from torchrl import data
+from tensordict.nn import TensorDictModule, TensorDictSequential
+from torchrl import data, modules
 from torchrl.envs import GymEnv, InitTracker, PendulumEnv, SerialEnv, StepCounter
 from torchrl.envs.utils import check_env_specs as torchrl_check
 
@@ -62,7 +63,7 @@ def assert_has_all_of(ours, theirs):
 
 
 def test_nested_keys_keep_their_places():
-    with AsyncEnvPool(Team, 1, num_envs=2, validate="full") as pool:
+    with AsyncEnvPool(Team, 0, num_envs=2, validate="full") as pool:
         batch = pool.rollout(5, team_policy)
         assert pool.step([[0, 0]] * 2)["next", "team"].batch_size == (2, 2)
     assert_has_all_of(batch[1], Team().rollout(5, team_policy, break_when_any_done=False).exclude(*FLAGS))
@@ -111,6 +112,34 @@ def test_the_torchrl_face_gives_back_what_serial_env_does(make):
 def test_the_checker_and_transforms_take_it(make):
     assert check_env_specs(make(), steps=12).episodes >= 2
     assert TransformedEnv(make(), RewardScaling(scale=2)).check_env_specs(steps=12).episodes >= 2
+
+
+@pytest.mark.parametrize("kind", ["lstm", "gru"])
+def test_a_recurrent_state_goes_on_when_its_primer_is_in_the_factory(kind):
+    sizes = {"input_size": 3, "hidden_size": 4}
+    if kind == "lstm":
+        module, key = (
+            modules.LSTMModule(**sizes, in_key="observation", out_key="features"),
+            "recurrent_state_h",
+        )
+    else:
+        keys = {"in_keys": ["observation", "memory", "is_init"], "out_keys": ["features", ("next", "memory")]}
+        module, key = modules.GRUModule(**sizes, **keys), "memory"
+    policy = TensorDictSequential(module, TensorDictModule(lambda x: x[:, :1], ["features"], ["action"]))
+
+    def make():
+        env = GymEnv("Pendulum-v1").append_transform(StepCounter(3)).append_transform(InitTracker())
+        return env.append_transform(module.make_tensordict_primer())
+
+    theirs = SerialEnv(2, make)
+    with closing(AsyncEnvPool(make, 0, num_envs=2).as_torchrl()) as ours, torch.no_grad():
+        torchrl_check(ours)
+        for env in (ours, theirs):
+            env.set_seed(1)
+        assert_has_all_of(*(env.rollout(7, policy, break_when_any_done=False) for env in (ours, theirs)))
+        ours.pool.reset()
+        batch = ours.pool.rollout(3, policy)
+    assert batch[key].any() and torch.equal(batch[key][:, 1:, 0], batch["features"][:, :-1])
 
 
 def test_a_declared_key_that_is_missing_is_named():

@@ -23,7 +23,7 @@ from torchrl.envs import EnvBase
 from envpool_svc.common import numbered, plain, require_count, require_timeout, suggestion
 from envpool_svc.engine import READY, Codec, Engine, Work, calls
 from envpool_svc.engine.inputs import as_numpy, packed
-from envpool_svc.envs.internal import FLAGS, RENAMED, OneHot, Total
+from envpool_svc.envs.internal import FLAGS, PRIMED, RENAMED, OneHot, Total
 from envpool_svc.errors import EnvPoolError, PoolStateError, PoolTimeoutError, SchemaKeyError
 from envpool_svc.pool.interop import Pool, _vector
 from envpool_svc.pool.interop._errors import TORCHRL, TORCHRL_ASYNC
@@ -123,6 +123,7 @@ class TorchRLFace(EnvBase, Generic[Pool]):
             self._sends.require_free(self._engine.all_envs)
             given = tensordict if rows is None else tensordict[rows.tolist()]
             stepped = self._placed(self._engine.step(self._codec, (given, rows))[1])
+            self._batches.keep_policy_state(given, stepped)
         if rows is None:
             return stepped
         after = self._skip_tensordict(tensordict)
@@ -237,6 +238,7 @@ class TorchRLFace(EnvBase, Generic[Pool]):
                     raise
                 batch = self._placed(self._sends.receive(envs := list(self._engine.listed(rows))))
                 after, preset = self._placed(after), batch.get("next", None)
+                self._batches.keep_policy_state(batch, after)
                 results = [batch.set("next", after if preset is None else preset.update(after))]
                 if call == _STEP_AND_RESET:
                     results.append(self._following(batch, rows))
@@ -247,8 +249,8 @@ class TorchRLFace(EnvBase, Generic[Pool]):
         ended = transition.get(("next", "done")).view(-1)
         if ended.any():
             current = self._placed(self._batches.current(rows)).exclude("env_index")
-            for key in self.done_keys:
-                # An agent may be done while its env goes on.
+            for key in (*self.done_keys, *self._batches.primed):
+                # An agent may be done while its env goes on, and a policy's state goes on too.
                 current.get(key)[~ended] = following.get(key)[~ended]
             following.update(current)
         return following
@@ -411,6 +413,7 @@ class TorchRLBatches:
 
     Attributes:
         specs: TorchRL's full specs, by role.
+        primed: the specs of the keys that a TensorDictPrimer in the factory declares.
     """
 
     def __init__(self, engine: Engine) -> None:
@@ -426,17 +429,20 @@ class TorchRLBatches:
         restarted = {key: dones["done",] for key in outcomes if key == RESTARTED[1:]}
         observations = self._own("observation", layout.observation_root, layout.observations)
         observations = {(self._names.get(key[0], key[0]), *key[1:]): own for key, own in observations.items()}
+        self.primed = layout.description.metadata.get(PRIMED, {})
+        self._recurrent = {key: [spec] for key, spec in self.primed.items() if key not in observations}
+        observations |= self._recurrent
         roles: dict[str, Any] = {
             "observation": observations | {field.key: [field.spec] for field in layout.infos} | restarted,
             "action": self._own("action", layout.action_root, layout.actions),
-            "state": {ENV_INDEX: [Categorical(engine.num_envs)]},
+            "state": {ENV_INDEX: [Categorical(engine.num_envs)]} | self._recurrent,
             "reward": {key: own for key, own in outcomes.items() if key not in dones | restarted},
             "done": dones,
         }
         self.specs = {
             role: _batch_spec(roles[role], layout.groups, engine.num_envs, device) for role in roles
         }
-        self._flags = {flat_key(key): own[0].shape for key, own in (dones | restarted).items()}
+        self._zeros = {flat_key(key): own[0] for key, own in (dones | restarted | self._recurrent).items()}
 
     def actions(self, batch: TensorDictBase, rows: Rows) -> list[np.ndarray]:
         """Return the checked actions of `batch`, which is for the envs `rows`."""
@@ -455,14 +461,21 @@ class TorchRLBatches:
         leaves = dict(zip(outputs.next_keys, outputs.tensors(outputs.next(rows)), strict=True))
         return self._batch(leaves, rows, self._not_next)
 
+    def keep_policy_state(self, given: Any, after: Any) -> None:
+        """Put the primed values that the policy has set in `given` into the result of its step."""
+        for key in self.primed:
+            value = given.get(("next", *key), given.get(key, None) if key in self._recurrent else None)
+            if value is not None:
+                after.set(key, value.clone())
+
     def current(self, rows: Rows) -> Any:
-        """Return the current observations, with no flag set."""
+        """Return the current observations, with no flag set and no recurrent state."""
         outputs = self._engine.part(pool_outputs)
         count = self._engine.num_envs if rows is None else len(rows)
         arrays = outputs.inputs(rows) + [
-            np.zeros((count, *shape), np.bool_) for shape in self._flags.values()
+            np.zeros((count, *spec.shape), spec.dtype) for spec in self._zeros.values()
         ]
-        leaves = dict(zip([*outputs.input_keys, *self._flags], outputs.tensors(arrays), strict=True))
+        leaves = dict(zip([*outputs.input_keys, *self._zeros], outputs.tensors(arrays), strict=True))
         return self._batch(leaves, rows, RENAMED)
 
     def _batch(self, leaves: dict[Any, Any], rows: Rows, dropped: Iterable[str]) -> Any:
