@@ -22,12 +22,20 @@ from typing import Any, BinaryIO
 import gymnasium
 import numpy as np
 
-from envpool_svc.cli._advice import install_advice, user_traceback
 from envpool_svc.cli._checkpoint_trial import CheckpointTrial
 from envpool_svc.cli._opening import open_pool
-from envpool_svc.cli._outcome import FAILED, Failure, Outcome, Warnings, WrongCall, progress
+from envpool_svc.cli._outcome import (
+    FAILED,
+    Failure,
+    Outcome,
+    Warnings,
+    WrongCall,
+    install_advice,
+    progress,
+    user_traceback,
+)
 from envpool_svc.cli._sources import Source, build
-from envpool_svc.engine.driver import Codec, Driver, Request
+from envpool_svc.engine import Codec, Engine, Work
 from envpool_svc.envs.checking import Findings, Report, inspect_batch, inspect_env
 from envpool_svc.envs.internal import adapt, build_batch
 from envpool_svc.errors import EnvPoolError, Problem, WorkerDiedError
@@ -37,6 +45,9 @@ from envpool_svc.runner.factories import require_fit
 
 _MAX_STEPS = 1000
 _MAX_SECONDS = 1.0
+_OWN_FRAME = re.compile(r'\s*File "(<string>|.*/envpool_(svc|workers)/)')
+_RECORD_BYTES = 128
+_BATCH_SIZE = 5  # Few observations have this size, so a missing leading dimension shows.
 
 
 def schema(options: argparse.Namespace, outcome: Outcome, warnings: Warnings) -> None:
@@ -45,8 +56,10 @@ def schema(options: argparse.Namespace, outcome: Outcome, warnings: Warnings) ->
     with progress("Starting"), open_pool(options, step_timeout=timeout) as pool:
         # An env that cannot step still has a schema, and that is when its author needs to see it.
         try:
-            _step_a_little(pool._driver)
-        except (EnvPoolError, NotImplementedError) as error:
+            _step_a_little(pool._engine)
+        except NotImplementedError:
+            outcome.data["note"] = "The action space has no `sample` method, so some info keys may be unseen."
+        except EnvPoolError as error:
             outcome.data["note"] = (
                 f"A short run failed, so some info keys may be unseen: {str(error).partition(chr(10))[0]}\n"
                 "Run `envpool-run check` on this env to list every problem."
@@ -56,24 +69,21 @@ def schema(options: argparse.Namespace, outcome: Outcome, warnings: Warnings) ->
         warnings.count(pool.warnings)
 
 
-def _step_a_little(driver: Driver) -> None:
-    """Step to the end of an episode, if that is quick. The Driver does it without importing torch."""
-    rows = np.arange(driver.engine.num_envs)
-    driver.reset(None, 0)
+def _step_a_little(engine: Engine) -> None:
+    """Step to the end of an episode, if that is quick. The engine does it without importing torch."""
+    rows = np.arange(engine.num_envs)
+    engine.reset(None, 0)
     deadline = time.monotonic() + _MAX_SECONDS
     for _ in range(_MAX_STEPS):
-        driver.step(Codec(), Request(None, driver.random.draw(rows)))
-        if driver.engine.table[DONE].any() or time.monotonic() > deadline:
+        engine.step(Codec(), Work(None, engine.random.draw(rows)))
+        if engine.table[DONE].any() or time.monotonic() > deadline:
             return
-
-
-_OWN_FRAME = re.compile(r'\s*File "(<string>|.*/envpool_(svc|workers)/)')
 
 
 def check(options: argparse.Namespace, outcome: Outcome, warnings: Warnings) -> None:
     """Report every problem of the env. It runs in a worker, so a crash or a hang is one of them."""
     with progress("Checking"), tempfile.TemporaryDirectory(prefix="envpool-check-") as folder:
-        job = Job(
+        job = CheckJob(
             env=Source.of_env(options.env, options.batched, options.python),
             env_kwargs=options.env_kwargs,
             policy=Source.of_callable(options.policy) if options.policy is not None else None,
@@ -94,7 +104,7 @@ def check(options: argparse.Namespace, outcome: Outcome, warnings: Warnings) -> 
     outcome.status = FAILED if report.problems else 0
 
 
-def _inspect(job: Job, warnings: Warnings) -> Report:
+def _inspect(job: CheckJob, warnings: Warnings) -> Report:
     # The worker times each call into the env itself. To the pool, the whole check is one call.
     with AsyncEnvPool(Inspector, num_workers=1, step_timeout=math.inf) as pool:
         try:
@@ -103,7 +113,7 @@ def _inspect(job: Job, warnings: Warnings) -> Report:
             warnings.count(pool.warnings)
 
 
-def _after_death(job: Job, error: WorkerDiedError) -> Report:
+def _after_death(job: CheckJob, error: WorkerDiedError) -> Report:
     """Return a report of the crash or hang, and of what was found before it."""
     phase, step, report = job.last_record()
     if stack := job.stuck_stack():
@@ -122,12 +132,8 @@ def _after_death(job: Job, error: WorkerDiedError) -> Report:
     return report
 
 
-_RECORD_BYTES = 128
-_BATCH_SIZE = 5  # Few observations have this size, so a missing leading dimension shows.
-
-
 @dataclass(frozen=True)
-class Job:
+class CheckJob:
     """What to check. The worker keeps its place in files of `folder`, which outlast a crash."""
 
     env: Source
@@ -163,7 +169,7 @@ class Inspector(gymnasium.Env[Any, Any]):
     def __init__(self) -> None:
         self.observation_space = self.action_space = gymnasium.spaces.Discrete(1)
 
-    def inspect(self, job: Job) -> Report:
+    def inspect(self, job: CheckJob) -> Report:
         """Build, check and close the env. A hang ends this process, with its stack in the job's folder."""
         with open(job.folder / "place", "wb") as place, open(job.folder / "stack", "wb") as stack:
             try:
@@ -173,7 +179,7 @@ class Inspector(gymnasium.Env[Any, Any]):
 
 
 class _Inspection:
-    def __init__(self, job: Job, place: BinaryIO, stack: BinaryIO) -> None:
+    def __init__(self, job: CheckJob, place: BinaryIO, stack: BinaryIO) -> None:
         self._job, self._place, self._stack = job, place, stack
         self._findings = Findings()
         self._saved = -1

@@ -142,15 +142,17 @@ class Video:
     def __exit__(self, *exception: object) -> None:
         import imageio.v2 as imageio
 
-        try:
-            self._writer.close()
-            if self._gif:
-                self._path.write_bytes(self._gif.getvalue())
-            else:
+        self._writer.close()
+        if self._gif:
+            self._path.write_bytes(self._gif.getvalue())
+        else:
+            try:
                 # ffmpeg's own failure, as on a full disk, shows only when the file is read.
                 imageio.get_reader(self._path.absolute()).close()
-        except (OSError, ValueError) as error:
-            raise Failure(f"--video could not write {self._path}: {str(error).splitlines()[0]}") from error
+            except (OSError, ValueError) as error:
+                raise Failure(
+                    f"--video: ffmpeg left {self._path} unreadable. Its message is above."
+                ) from error
         limit = " (the limit of --video-frames)" if self._frames == self._most else ""
         self._kept.append(f"{counted(self._frames, 'frame')} in {self._path}{limit}")
 

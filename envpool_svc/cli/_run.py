@@ -1,4 +1,4 @@
-"""`envpool-run ENV`."""
+"""`envpool-run ENV`, and the rollouts that it shares with `tune`."""
 
 from __future__ import annotations
 
@@ -6,16 +6,36 @@ import argparse
 import contextlib
 import itertools
 import os
+import random
 import time
-from typing import Any
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
 
 from envpool_svc.cli import _minari, _recording
 from envpool_svc.cli._opening import counted, describe, open_pool
-from envpool_svc.cli._outcome import Outcome, Warnings, WrongCall, progress, refusing, with_flags
+from envpool_svc.cli._outcome import (
+    Failure,
+    Outcome,
+    Warnings,
+    WrongCall,
+    progress,
+    refusing,
+    user_traceback,
+    with_flags,
+)
 from envpool_svc.cli._sources import Source
+from envpool_svc.errors import EnvPoolError
 from envpool_svc.pool import AsyncEnvPool
 
+if TYPE_CHECKING:
+    from tensordict import TensorDict
+
+    from envpool_svc.pool.rollouts import Policy
+
 _ROLLOUT_SECONDS = 0.5
+_MAX_ROLLOUT_BYTES, _MAX_ROLLOUT_STEPS = 128 << 20, 256
 # All envs wait for the last one at the end of a rollout, which undoes what `min_get` and `groups` gain.
 _MIN_OVERLAPPING_STEPS = 32
 _CONFLICTS = [
@@ -39,8 +59,6 @@ def run(options: argparse.Namespace, outcome: Outcome, warnings: Warnings) -> No
 
         # torch takes seconds to import, so a misspelt ENV is reported before this.
         update("Loading torch", None, "")
-        from envpool_svc.cli._rollouts import load_policy, rollouts
-
         if options.batched:
             options.steps += -options.steps % pool.num_envs
         policy = load_policy(options.policy, options.seed, options.device)
@@ -65,12 +83,11 @@ def run(options: argparse.Namespace, outcome: Outcome, warnings: Warnings) -> No
         # A video needs each step, and a failure loses no data if each step is saved as soon as it is taken.
         by_step = video is not None or (bool(sinks) and not how)
         shortest = _MIN_OVERLAPPING_STEPS if how and not by_step else 1
+        seconds = 0 if by_step else _ROLLOUT_SECONDS
         watch = dataset.see_inputs if dataset else None
         began, done = time.perf_counter(), 0
         update("Stepping", 0.0, "")
-        for batch in rollouts(
-            pool, policy, options.steps, how, shortest, 0 if by_step else _ROLLOUT_SECONDS, watch
-        ):
+        for batch in rollouts(pool, policy, options.steps, how, shortest, seconds, watch):
             for sink in sinks:
                 sink(batch)
             done += batch.numel()
@@ -139,3 +156,101 @@ def _sum_up(options: argparse.Namespace, pool: AsyncEnvPool, startup: float, out
         title += "\nThe actions are random. To use a policy of your own, pass --policy FILE.py:NAME."
     parts = [title, with_flags(str(stats))] if stats.steps else []
     outcome.text = "\n\n".join(filter(None, [*parts, "\n".join(outcome.kept)]))
+
+
+def load_policy(text: str | None, seed: int | None, device: str = "cpu") -> Policy | None:
+    """Import the policy. The global generators are seeded first, since its weights may be random."""
+    import torch
+
+    if seed is not None:
+        random.seed(seed)
+        np.random.seed(seed % 2**32)
+        torch.manual_seed(seed % 2**64)
+    policy = None if text is None else Source.of_callable(text).load_policy()
+    return policy.to(device) if isinstance(policy, torch.nn.Module) else policy
+
+
+def rollouts(
+    pool: AsyncEnvPool,
+    policy: Policy | None,
+    steps: int,
+    how: dict[str, Any],
+    shortest: int,
+    seconds: float,
+    watch: Callable[[TensorDict], None] | None = None,
+) -> Iterator[TensorDict]:
+    """Yield exactly `steps` transitions, as batches `[envs, steps]` from `pool.rollout(..., **how)`.
+
+    The rollouts begin with `shortest` steps, and grow until they take about `seconds`. `watch` sees each
+    input batch before the policy does.
+    """
+    import torch
+
+    def act(batch: TensorDict) -> Any:
+        assert policy is not None
+        if watch:
+            watch(batch)
+        try:
+            with torch.no_grad():
+                return policy(batch)
+        except (Exception, SystemExit) as error:
+            raise Failure(f"The policy failed.\n{user_traceback(error)}") from error
+
+    rounds, rest = divmod(steps, pool.num_envs)
+    longest = min(max(_MAX_ROLLOUT_BYTES // pool.schema.to_dict()["segment_bytes"], 1), _MAX_ROLLOUT_STEPS)
+    length, local, carried = shortest, None if policy is None else act, None
+    try:
+        while rounds:
+            began, length = time.perf_counter(), min(length, longest, rounds)
+            batch = pool.rollout(length, policy if how.get("in_workers") else local, **how)
+            rounds -= length
+            if time.perf_counter() - began < seconds / 2:
+                length *= 2
+            carried = None if policy is None else _carry(pool, batch)
+            yield batch
+        if rest:
+            batch = pool.observe(range(rest))
+            if carried is not None:
+                batch.update(carried[:rest, -1].clone())
+            batch = _with_actions(pool, batch, local(batch)) if local else pool.rand_action(batch)
+            batch = pool.step_and_maybe_reset(batch)[0].unsqueeze(1)
+            _carry(pool, batch)
+            yield batch
+    except NotImplementedError:
+        raise WrongCall("The action space has no `sample` method. Give it one, or pass --policy.") from None
+    except (TypeError, ValueError) as error:
+        if isinstance(error, EnvPoolError):
+            raise
+        raise WrongCall(with_flags(str(error))) from None
+
+
+def _carry(pool: AsyncEnvPool, batch: TensorDict) -> TensorDict:
+    """Return the recurrent state in `batch`. A first input lacks it, and gets zeros in its place."""
+    from tensordict import is_non_tensor
+
+    carried = (
+        batch["next"].exclude(*(field.key[1:] for field in pool._engine.layout.outcomes)).filter_empty_()
+    )
+    for key, value in carried.items(True, True):
+        if key not in batch and not is_non_tensor(value):
+            batch.set(key, value.new_zeros(value.shape))
+    return carried
+
+
+def _with_actions(pool: AsyncEnvPool, batch: TensorDict, answer: Any) -> TensorDict:
+    """Return a policy's answer as an input batch, since bare actions do not say which envs they are for."""
+    import torch
+    from tensordict import is_tensor_collection
+
+    from envpool_svc.pool.tensors import flat_key, non_tensor, pool_inputs
+
+    if answer is None or (is_tensor_collection(answer) and "env_index" in answer):
+        return batch if answer is None else answer
+    device = torch.device(pool._engine.device)
+    read = pool._engine.part(pool_inputs).read(answer, True, np.arange(len(batch)))
+    leaves = dict(read.leaves)
+    for field, array in zip(pool._engine.layout.actions, read.actions, strict=True):
+        leaves[flat_key(field.key)] = (
+            non_tensor(array, 1, device) if array.dtype.hasobject else torch.tensor(array)
+        )
+    return batch.update(leaves)

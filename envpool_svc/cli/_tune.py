@@ -15,6 +15,7 @@ import psutil
 
 from envpool_svc.cli._opening import describe, open_pool
 from envpool_svc.cli._outcome import Failure, Outcome, Update, Warnings, WrongCall, progress
+from envpool_svc.cli._run import load_policy, rollouts
 from envpool_svc.cli._sources import Source
 from envpool_svc.common import plain, size, table
 from envpool_svc.errors import EnvPoolError, LimitError
@@ -148,12 +149,11 @@ class Search:
         return self.best().steps_per_second * (1 - _TIE) > other.best().steps_per_second
 
     def _candidates(self) -> Iterator[tuple[Trial, Setting]]:
-        ranked = sorted(self.trials, key=lambda trial: -trial.steps_per_second)
         first = self.trials[0]
         # Whether processes pay at all is the first question, so both ends are always tried.
         for workers in () if self._start else (min(self._cpus, _GROWTH), 0):
             yield first, self._allowed(workers, _GROWTH)
-        for trial in ranked:
+        for trial in _ranked(self):
             for setting in self._neighbours(trial):
                 yield trial, setting
 
@@ -183,8 +183,6 @@ class Search:
 def tune(options: argparse.Namespace, outcome: Outcome, warnings: Warnings) -> None:
     """Time pool settings until the budget is spent, and report them with the ones to use."""
     with progress("Loading torch") as update:
-        from envpool_svc.cli._rollouts import load_policy
-
         _Tuner(options, load_policy(options.policy, seed=0), outcome, warnings, update).run()
 
 
@@ -246,8 +244,6 @@ class _Tuner:
             _sum_up(self._options, self._searches, self._notes, self._outcome)
 
     def _try(self, mode: Mode, setting: Setting) -> Trial:
-        from envpool_svc.cli._rollouts import rollouts
-
         options, policy, window = self._options, self._policy, self._window
         # In this process, the envs' memory is what comes on top of torch's.
         baseline = 0 if setting.num_workers else psutil.Process().memory_info().rss
@@ -356,10 +352,8 @@ def _code(options: argparse.Namespace, mode: Mode, setting: Setting) -> str:
     kwargs = f", env_kwargs={options.env_kwargs!r}" if options.env_kwargs else ""
     if source.python:
         lines.append("from envpool_svc import ExternalEnv")
-        factory, kwargs = (
-            f"lambda: ExternalEnv({source.python!r}, {source.name!r}, {options.env_kwargs!r})",
-            "",
-        )
+        factory = f"lambda: ExternalEnv({source.python!r}, {source.name!r}, {options.env_kwargs!r})"
+        kwargs = ""
     layout = ", ".join(f"{name}={value!r}" for name, value in _arguments(options, mode, setting).items())
     lines.append(f"pool = AsyncEnvPool({factory}, {layout}{kwargs})")
     for name, value in _rollout_options(mode, setting).items():

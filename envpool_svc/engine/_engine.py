@@ -148,10 +148,6 @@ class Engine:
         return self._lifecycle.lock
 
     @property
-    def engine(self) -> Engine:
-        return self  # For cli/_schema.py.
-
-    @property
     def unusable(self) -> EnvPoolError | None:
         """What every call raises from now on, if the pool is closed or broken."""
         return self._lifecycle.unusable

@@ -109,7 +109,6 @@ class AsyncEnvPool:
         self._made_front: Front | None = None
         self._engine = start(plan, options)
         self._engine.device, self._engine.timeline = device, Timeline(self._engine, device, sync_timing)
-        self._driver = self._engine
         self._lender = Lender(self._engine)
         weakref.finalize(self, self._engine.close, deliver_warnings=False)
 

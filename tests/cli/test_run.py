@@ -163,7 +163,7 @@ def test_a_file_that_did_not_fit_is_not_reported_as_kept(command, tmp_path, flag
 
 def test_a_failed_policy_shows_only_its_own_frames(command):
     err = command(":Counting", "--policy", ":failing", *HERE, status=1).err
-    assert "ValueError: [bold]no idea[/bold]" in err and "_rollouts.py" not in err
+    assert "ValueError: [bold]no idea[/bold]" in err and "_run.py" not in err
 
 
 def test_spaces_that_cannot_be_sampled_or_saved(command):
