@@ -41,7 +41,7 @@ if TYPE_CHECKING:
     from websockets.http11 import Request, Response
 
     from envpool_svc.pool import AsyncEnvPool
-    from envpool_svc.pool.leases import LeasedEnv
+    from envpool_svc.pool.leases import AsyncLeasedEnv
 
 _log = logging.getLogger("envpool_svc")
 
@@ -229,7 +229,7 @@ class Session:
 
     def __init__(self, service: Service, connection: ServerConnection) -> None:
         self._service, self._connection, self._options = service, connection, service.options
-        self._env: asyncio.Future[LeasedEnv] = asyncio.get_running_loop().create_future()
+        self._env: asyncio.Future[AsyncLeasedEnv] = asyncio.get_running_loop().create_future()
         self._silent_since = monotonic()
         self._episode_id: str | None = None
         self._step_count = 0
@@ -277,11 +277,11 @@ class Session:
                     return
                 answer = await self._answer(kind, data)
             except ProtocolError as error:
-                answer = error.answer()
+                kind, answer = "error", error.answer()
             self._silent_since = monotonic()
             await self._connection.send(answer)
-            # Neither call above waits while a client floods the server, so the others get their turn here.
-            await asyncio.sleep(0)
+            if kind in ("error", "state"):
+                await asyncio.sleep(0)  # Nothing above waits during a flood of these, so others go first.
 
     async def _answer(self, kind: str, data: dict[str, Any]) -> str:
         if kind == "state":

@@ -9,10 +9,10 @@ import os
 import select
 import threading
 from collections import deque
-from collections.abc import Mapping
+from collections.abc import Callable, Coroutine, Iterator, Mapping
 from dataclasses import dataclass
 from time import monotonic
-from typing import Any, NamedTuple
+from typing import Any, Generic, NamedTuple, TypeVar
 
 import numpy as np
 
@@ -41,107 +41,103 @@ _REBUILT = "This env was rebuilt, and its episode is lost. Reset it to go on."
 _Future = asyncio.Future[Any] | concurrent.futures.Future[Any]
 ResetResult = tuple[Any, dict[str, Any]]
 StepResult = tuple[Any, Any, bool, bool, dict[str, Any]]
+_ResetReturn = TypeVar("_ResetReturn")
+_StepReturn = TypeVar("_StepReturn")
 
 
 class Lease:
     """Waits for a free env in `async with` or in a plain `with`, and gives it back however the block ends."""
 
     def __init__(self, lender: Lender, pool: object, timeout: float | None) -> None:
-        self._lender, self._timeout = lender, timeout
+        self._lender, self._turn = lender, _Turn(timeout)
         self._pool = pool  # The pool must live for as long as the lease does.
         self._holder: _Holder | None = None
 
-    async def __aenter__(self) -> LeasedEnv:
-        holder = self._begin()
-        try:
-            await holder.ask(_Turn(self._timeout))
-        except BaseException:
-            self.__exit__()
-            raise
-        return LeasedEnv(holder)
+    async def __aenter__(self) -> AsyncLeasedEnv:
+        with self._waiting() as holder:
+            await holder.ask(lambda: self._turn)
+        return LeasedEnv(holder, holder.ask)
 
     async def __aexit__(self, *exception: object) -> None:
         # Nothing is awaited here, so a second cancellation cannot keep the env from going back.
         self.__exit__()
 
-    def __enter__(self) -> BlockingLeasedEnv:
-        holder = self._begin()
-        try:
-            holder.ask_and_wait(_Turn(self._timeout))
-        except BaseException:
-            self.__exit__()
-            raise
-        return BlockingLeasedEnv(holder)
+    def __enter__(self) -> LeasedEnv[ResetResult, StepResult]:
+        with self._waiting() as holder:
+            holder.ask_and_wait(lambda: self._turn)
+        return LeasedEnv(holder, holder.ask_and_wait)
 
     def __exit__(self, *exception: object) -> None:
         if self._holder:
             self._lender.give_back(self._holder)
         self._holder = None
 
-    def _begin(self) -> _Holder:
+    @contextlib.contextmanager
+    def _waiting(self) -> Iterator[_Holder]:
         if self._holder:
             raise PoolStateError("This lease is in use. Call lease() once for each `with`.")
         self._holder = _Holder(self._lender)
-        return self._holder
+        try:
+            yield self._holder
+        except BaseException:
+            self.__exit__()
+            raise
 
 
-class LeasedEnv:
+class LeasedEnv(Generic[_ResetReturn, _StepReturn]):
     """One env with Gymnasium's tuples. It does one thing at a time, and what it returns is the caller's.
 
-    Each method raises EnvError, SpecError or WorkerDiedError if the env fails, or was lost to a restart.
+    Inside `async with`, its methods return coroutines. Each raises EnvError, SpecError or WorkerDiedError
+    if the env fails, or was lost to a restart.
 
     Attributes:
         env_index: the env's index in the pool.
     """
 
-    def __init__(self, holder: _Holder) -> None:
-        self.env_index, self._holder = holder.env, holder
+    def __init__(self, holder: _Holder, ask: Callable[[Callable[[], _Request]], Any]) -> None:
+        self.env_index, self._engine, self._ask = holder.env, holder.lender.engine, ask
 
-    async def reset(
-        self, *, seed: int | None = None, options: Mapping[str, Any] | None = None
-    ) -> ResetResult:
+    def reset(self, *, seed: int | None = None, options: Mapping[str, Any] | None = None) -> _ResetReturn:
         """Begin an episode, with Gymnasium's `seed` and `options`, and return `observation, info`."""
-        return await self._holder.ask(self._holder.reset_request(seed, options))
+        return self._ask(lambda: self._reset_request(seed, options))
 
-    async def step(self, action: Any) -> StepResult:
+    def step(self, action: Any) -> _StepReturn:
         """Take one `action`, and return `observation, reward, terminated, truncated, info`.
 
         Raises:
             PoolStateError: no episode is under way.
             SpecError: the action does not fit the env's space. Nothing was sent.
         """
-        return await self._holder.ask(self._holder.step_request(action))
+        return self._ask(lambda: self._step_request(action))
 
-    async def call(self, name: str, /, *args: Any, **kwargs: Any) -> Any:
+    def call(self, name: str, /, *args: Any, **kwargs: Any) -> Any:
         """Call the env's method `name`, through any wrappers. An attribute that is no method is returned."""
-        request = self._holder.call_request(name, args, kwargs)
-        return _call_result(request, await self._holder.ask(request))
+        return self._ask(lambda: self._call_request(name, args, kwargs))
+
+    def _reset_request(self, seed: int | None, options: Any) -> Reset:
+        seed = None if seed is None else require_count("seed", seed, least=0)
+        return Reset([self.env_index], [seed], [packed_options("options", options, whole_infos=True)], None)
+
+    def _step_request(self, action: Any) -> _Step:
+        engine, envs, actions = self._engine, [self.env_index], []
+        root, spec = engine.layout.action_root, engine.layout.description.action
+        parts = split_actions(root, spec, [action]) if isinstance(spec, Composite) else {root: [action]}
+        for check in engine.checks:
+            if (batch := parts.get(check.field.key)) is None:
+                raise bad_input(key_name(check.field.key), "a value", "no such key")
+            actions.append(check(as_numpy(batch) if check.field.shared else batch, envs))
+        return _Step(actions, engine.pack_objects(np.array(envs, np.intp), actions))
+
+    def _call_request(self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call:
+        label = f"call({name!r})"
+        arguments = packed(f"An argument of {label}", (name, args, kwargs))
+        return Call([self.env_index], pack(remote.call), [arguments], label)
 
     def __repr__(self) -> str:
         return f"LeasedEnv(env_index={self.env_index})"
 
 
-class BlockingLeasedEnv:
-    """What a plain `with` gives: a LeasedEnv whose methods wait for their results. Any thread may use it."""
-
-    def __init__(self, holder: _Holder) -> None:
-        self.env_index, self._holder = holder.env, holder
-
-    def reset(self, *, seed: int | None = None, options: Mapping[str, Any] | None = None) -> ResetResult:
-        """Begin an episode, with Gymnasium's `seed` and `options`, and return `observation, info`."""
-        return self._holder.ask_and_wait(self._holder.reset_request(seed, options))
-
-    def step(self, action: Any) -> StepResult:
-        """Take one `action`, and return `observation, reward, terminated, truncated, info`."""
-        return self._holder.ask_and_wait(self._holder.step_request(action))
-
-    def call(self, name: str, /, *args: Any, **kwargs: Any) -> Any:
-        """Call the env's method `name`, through any wrappers. An attribute that is no method is returned."""
-        request = self._holder.call_request(name, args, kwargs)
-        return _call_result(request, self._holder.ask_and_wait(request))
-
-    def __repr__(self) -> str:
-        return f"BlockingLeasedEnv(env_index={self.env_index})"
+AsyncLeasedEnv = LeasedEnv[Coroutine[Any, Any, ResetResult], Coroutine[Any, Any, StepResult]]
 
 
 class _Turn(NamedTuple):
@@ -155,9 +151,12 @@ class _Step(NamedTuple):
     objects: dict[int, Objects]
 
 
+_Request = _Turn | _Step | Reset | Call
+
+
 class _Command(NamedTuple):
     holder: _Holder
-    request: _Turn | _Step | Reset | Call
+    request: _Request
     future: _Future
     is_abandoned: bool = False
     is_retry: bool = False
@@ -184,43 +183,25 @@ class _Holder:
     has_called: bool = False
     is_over: bool = False
 
-    def ask(self, request: _Turn | _Step | Reset | Call) -> asyncio.Future[Any]:
-        future = asyncio.get_running_loop().create_future()
+    async def ask(self, make_request: Callable[[], _Request]) -> Any:
+        # The request is made only here, so that a bad argument raises where the call is awaited.
+        request, future = make_request(), asyncio.get_running_loop().create_future()
         self.lender.post(_Command(self, request, future))
-        return future
+        return _unwrapped(request, await future)
 
-    def ask_and_wait(self, request: _Turn | _Step | Reset | Call) -> Any:
+    def ask_and_wait(self, make_request: Callable[[], _Request]) -> Any:
         try:
             threading.Condition(self.lender.engine.lock).notify()
         except RuntimeError:
             pass  # This thread does not hold the lock, which the lender needs.
         else:
             raise PoolStateError("A lease would wait for ever inside another call of its pool.")
-        future: concurrent.futures.Future[Any] = concurrent.futures.Future()
+        request, future = make_request(), concurrent.futures.Future[Any]()
         try:
             self.lender.post(_Command(self, request, future))
-            return future.result()
+            return _unwrapped(request, future.result())
         finally:
             future.cancel()  # After Ctrl-C, nobody waits for it any more.
-
-    def reset_request(self, seed: int | None, options: Any) -> Reset:
-        seed = None if seed is None else require_count("seed", seed, least=0)
-        return Reset([self.env], [seed], [packed_options("options", options, whole_infos=True)], None)
-
-    def step_request(self, action: Any) -> _Step:
-        engine, actions = self.lender.engine, []
-        root, spec = engine.layout.action_root, engine.layout.description.action
-        parts = split_actions(root, spec, [action]) if isinstance(spec, Composite) else {root: [action]}
-        for check in engine.checks:
-            if (batch := parts.get(check.field.key)) is None:
-                raise bad_input(key_name(check.field.key), "a value", "no such key")
-            actions.append(check(as_numpy(batch) if check.field.shared else batch, [self.env]))
-        return _Step(actions, engine.pack_objects(np.array([self.env], np.intp), actions))
-
-    def call_request(self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call:
-        label = f"call({name!r})"
-        arguments = packed(f"An argument of {label}", (name, args, kwargs))
-        return Call([self.env], pack(remote.call), [arguments], label)
 
 
 class Lender:
@@ -233,14 +214,13 @@ class Lender:
         self.engine = engine
         # This guards the six below. Garbage collection can end a lease on any thread, so it is re-entrant.
         self._mutex = threading.RLock()
-        self._inbox: list[_Command] = []
+        self._unsent: list[_Command] = []
         self._waiters: dict[_Holder, _Command] = {}
         self._deadlines: dict[_Holder, float] = {}
         self._returned: list[_Holder] = []
         self._is_woken = False
         self._thread: threading.Thread | None = None
         self._free = deque(engine.all_envs)
-        self._unsent: list[_Command] = []
         self._in_flight: dict[int, _Command] = {}
         self._outcomes: list[tuple[_Command, Any]] = []
         self._has_begun = False
@@ -258,7 +238,7 @@ class Lender:
                 raise PoolStateError(text, [holder.env])
             holder.future = command.future
             if not isinstance(request, _Turn):
-                self._inbox.append(command)
+                self._unsent.append(command)
             else:
                 self._waiters[holder] = command
                 if request.timeout is not None:
@@ -318,7 +298,6 @@ class Lender:
                     self._fail_all(error)
                 self._deliver()
         with self._mutex:
-            self._read_inbox()
             self._is_woken = True  # From now on nobody writes to the pipe.
             self._woken.close()
             self._waker.close()
@@ -327,7 +306,10 @@ class Lender:
 
     def _advance(self) -> None:
         now = monotonic()
-        self._read_inbox()
+        with self._mutex:
+            if self._is_woken:
+                os.read(self._woken.fileno(), 1)
+                self._is_woken = False
         # A waiter's timeout holds even while another thread has the lock for a long call.
         if self.engine.lock.acquire(timeout=_CHECK_SECONDS):
             try:
@@ -344,14 +326,6 @@ class Lender:
                 if deadline <= now and (command := self._stop_waiting(holder)):
                     text = f"None of the {self.engine.num_envs} envs became free in {command.request[0]:g} s."
                     self._outcomes.append((command, PoolTimeoutError(text)))
-
-    def _read_inbox(self) -> None:
-        with self._mutex:
-            inbox, self._inbox = self._inbox, []
-            if self._is_woken:
-                os.read(self._woken.fileno(), 1)
-                self._is_woken = False
-        self._unsent += inbox
 
     def _take_back(self) -> None:
         """Free the envs of the leases that have ended. Whoever gets an env next discards its last result."""
@@ -443,7 +417,8 @@ class Lender:
 
     def _send(self) -> None:
         engine, steps, others = self.engine, dict[int, _Step](), list[Reset | Call]()
-        unsent, self._unsent = self._unsent, []
+        with self._mutex:
+            unsent, self._unsent = self._unsent, []
         for command in unsent:
             holder, request, env = command.holder, command.request, command.holder.env
             if command.future.cancelled():
@@ -490,9 +465,9 @@ class Lender:
         """Answer the waiters with `error`. If the pool is past use, answer everyone else with it too."""
         with self._mutex:
             failed, self._waiters, self._deadlines = list(self._waiters.values()), {}, {}
-        if self.engine.unusable or not isinstance(error, PoolStateError):
-            failed += [*self._unsent, *self._in_flight.values()]
-            self._unsent, self._in_flight = [], {}
+            if self.engine.unusable or not isinstance(error, PoolStateError):
+                failed += [*self._unsent, *self._in_flight.values()]
+                self._unsent, self._in_flight = [], {}
         for command in failed:
             command.holder.why_no_step = _FAILED
             self._outcomes.append((command, again(error) if isinstance(error, EnvPoolError) else error))
@@ -545,9 +520,12 @@ def _resolve(outcomes: list[tuple[_Command, Any]]) -> None:
                 command.future.set_result(outcome)
 
 
-def _call_result(request: Call, answer: bytes) -> Any:
+def _unwrapped(request: _Request, result: Any) -> Any:
+    """Return a result as the caller gets it. That of a remote call arrives pickled."""
+    if not isinstance(request, Call):
+        return result
     try:
-        return unpickle(answer)
+        return unpickle(result)
     except Exception as error:
         text = f"The result of {request.label} cannot be unpickled here: {error!r}"
         raise EnvError(text, request.envs) from error
