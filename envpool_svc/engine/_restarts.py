@@ -17,6 +17,7 @@ class Restarts:
 
     Attributes:
         attributes: for each env, the pickled arguments of each `set_attr`, by name.
+        learned: for each env, what its wrappers had learned when its worker last told.
     """
 
     def __init__(self, limit: int, num_workers: int, seeds: Seeds) -> None:
@@ -26,6 +27,7 @@ class Restarts:
         self._last_good = Table()
         self._seeds = seeds
         self.attributes: dict[int, dict[str, bytes]] = {}
+        self.learned: dict[int, dict[int, bytes]] = {}
 
     def attach(self, layout: Layout, table: Table) -> None:
         """Make room for the last good rows."""
@@ -81,4 +83,4 @@ class Restarts:
                 shared[key][np.searchsorted(rows, torn)] = kept[torn]
         attributes = [list(self.attributes.get(env, {}).values()) for env in owners]
         seeds = [None if env in lent else self._seeds.for_restart(env) for env in owners]
-        return Revive(rows, rebuild, seeds, attributes, shared)
+        return Revive(rows, rebuild, seeds, attributes, shared, [self.learned.get(env, {}) for env in owners])

@@ -97,6 +97,7 @@ class Supervisor:
             messages.InfoKeys: self._on_info_keys,
             messages.Objects: self._on_objects,
             messages.Settled: self._on_settled,
+            messages.Learned: lambda worker, told: self.restarts.learned.update({told.env: told.wrappers}),
             messages.Span: lambda worker, span: self.on_span(worker, span),
             messages.Stepped: self._on_stepped,
             messages.Logged: deliver_record,

@@ -166,6 +166,7 @@ class Revive(NamedTuple):
     seeds: list[int | None]  # An env with None is not reset.
     attributes: list[list[bytes]]  # The arguments of each `set_attr` so far.
     rows: dict[Key, Any]  # Their last good rows, which replace any half-written ones.
+    learned: list[dict[int, bytes]]  # The wrappers of each env's last `Learned`.
 
 
 class Close(NamedTuple):
@@ -224,6 +225,13 @@ class Stuck(NamedTuple):
 
 class InfoKeys(NamedTuple):
     names: list[str]
+
+
+class Learned(NamedTuple):
+    """The state of an env's wrappers that gather statistics, which the env's replacement is to start from."""
+
+    env: int
+    wrappers: dict[int, bytes]
 
 
 class Span(NamedTuple):

@@ -415,3 +415,38 @@ def test_the_torchrl_face():
 
     assert_same(roll(other), roll(env))
     env.close(), other.close()
+
+
+class Fragile(gym.Wrapper):
+    """Has only a count, which tells of the env that it wraps."""
+
+    steps = 0
+
+    def step(self, action):
+        self.steps += 1
+        if action[0] == 1:
+            raise RuntimeError("diverged")
+        return self.env.step(action)
+
+
+def test_a_rebuilt_env_keeps_what_its_wrappers_had_learned():
+    def make():
+        return wrappers.NormalizeObservation(Fragile(Walk()))
+
+    def counts(pool):
+        return [each.count for each in pool.get_attr("obs_rms")]
+
+    with started(make, 1, num_envs=2, max_restarts=3) as pool:
+        before = counts(pool)
+        pool.step_and_maybe_reset(np.float32([[1], [0]]))
+        assert before[0] < counts(pool)[0] < before[0] + 3 and pool.get_attr("steps") == [0, 11]
+        pool.rollout(300)
+        before = counts(pool)
+        kill_first_worker(pool)
+        assert all(old / 2 < new < old + 3 for old, new in zip(before, counts(pool), strict=True))
+        pool.rollout(5)
+        before, state = counts(pool), pool.state_dict()
+        pool.rollout(300)
+        pool.load_state_dict(state)
+        kill_first_worker(pool)
+        assert counts(pool) == [count + 1 for count in before]  # The reset after the restart is one more.

@@ -15,7 +15,7 @@ from typing import Any
 
 import numpy as np
 
-from envpool_svc.envs.layers import layers, layers_with_state
+from envpool_svc.envs.layers import layers, layers_with_state, own_attribute
 from envpool_svc.envs.snapshots import _simulators
 from envpool_svc.envs.snapshots._attributes import (
     MISSING,
@@ -198,6 +198,11 @@ def changed_versions(snapshot: Snapshot) -> list[str]:
     return [f"{name} {saved} (here {own})" for name, saved, own in versions if own not in (saved, "")]
 
 
+def may_learn(env: Any) -> bool:
+    """Whether an env has a wrapper besides those that `gymnasium.make` adds."""
+    return any(map(_is_wrapper, layers_with_state(env)))
+
+
 def capture_learned(env: Any) -> dict[int, bytes]:
     """Return, by position, the state of each wrapper that has gathered statistics since it was built.
 
@@ -236,7 +241,10 @@ def restore_learned(env: Any, learned: dict[int, bytes]) -> None:
 
 def _is_wrapper(layer: Any) -> bool:
     is_adapter = package(type(layer)) == "envpool_svc" and type(layer).__name__ != "TransformedEnv"
-    return not is_adapter and (len(layers(layer)) > 1 or "venv" in vars(layer))
+    is_stock = type(layer).__name__ in ("TimeLimit", "OrderEnforcing", "PassiveEnvChecker")
+    return not (is_adapter or is_stock) and (
+        len(layers(layer)) > 1 or own_attribute(layer, "venv") is not None
+    )
 
 
 def _set_layer(layer: Any, state: dict[str, Any], left_out: list[str]) -> None:

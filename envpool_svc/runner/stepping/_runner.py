@@ -22,7 +22,7 @@ from envpool_svc.runner.stepping._group import EnvGroup
 from envpool_svc.runner.stepping._neighbours import Neighbours
 from envpool_svc.runner.stepping._outbox import Outbox
 from envpool_svc.runner.stepping._rollouts import Rollouts
-from envpool_svc.runner.stepping._rows import load_row, save_row
+from envpool_svc.runner.stepping._saved import Learning, load_row, save_row
 from envpool_svc.runner.stepping._single import SingleEnvs
 
 
@@ -71,6 +71,8 @@ class Runner:
             self._rollouts.step(envs and self._rows(envs))
         else:
             self._episodes.step(mode, envs and self._rows(envs))
+        if self._learning.rows:
+            self._learning.tell_if_due()
         if self._outbox.writes:
             self._outbox.flush()
         if start:
@@ -127,6 +129,7 @@ class Runner:
         layout: Layout = self._load(attach.layout)
         self._table = self._faults.table = self._map_table(layout, self.envs)
         self._group.attach(layout, self._table, attach.check_bounds)
+        self._learning = Learning(self._group.envs, self.envs, self._table, self._emit)
         self._episodes = Episodes(self._group, layout, self._table, self._faults)
         self._rollouts = Rollouts(
             self._episodes, layout, self._faults, self.envs, self.has_request, self._load
@@ -179,6 +182,8 @@ class Runner:
             with self._faults.attempt(row, CALL, call.label), remote_call(env, call.function, arguments):
                 result = self._load(call.function)(env, *self._load(arguments))
                 self._emit(messages.Answer(self.envs[row], pack(awaited(result)), self._faults.in_step))
+            if call.attribute or call.label in ("state_dict()", "load_state_dict()", "clone()"):
+                self._learning.tell(row)
 
     def _on_infos(self, infos: messages.Infos) -> None:
         for row in self._rows(infos.envs):
@@ -200,6 +205,8 @@ class Runner:
         for key, values in revive.rows.items():
             self._table[key][rows] = values
         self._episodes.mark_lost(self._owners(rows))
+        for row, told in zip(self._owners(rows), revive.learned, strict=True):
+            self._learning.keep(row, told, is_alive=revive.rebuild)
         if revive.rebuild:
             self._group.close(rows)
             # A finalizer of the old env must run now, and not take a simulator from the new one later.
@@ -229,3 +236,4 @@ class Runner:
             with self._faults.attempt(row, FACTORY):
                 for arguments in self._attributes.get(row, ()):
                     env.set_wrapper_attr(*self._load(arguments))
+                self._learning.restore(row)
