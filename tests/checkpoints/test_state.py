@@ -405,7 +405,8 @@ def test_the_torchrl_face():
     env, other = started().as_torchrl(), AsyncEnvPool(Walk, 0, num_envs=3).as_torchrl()
     first = env.reset()
     other.load_state_dict(through_torch(env.state_dict()))
-    other.load_state_dict({})
+    with pytest.raises(EnvPoolError, match="it is empty"):
+        other.load_state_dict({})
 
     def roll(each):
         def policy(td):
@@ -415,6 +416,28 @@ def test_the_torchrl_face():
 
     assert_same(roll(other), roll(env))
     env.close(), other.close()
+
+
+@pytest.mark.parametrize("face_first", [False, True])
+def test_a_torchrl_collector_resumes_where_it_was_saved(face_first):
+    from tensordict.nn import TensorDictModule
+    from torchrl.collectors import Collector
+    from torchrl.envs import RewardSum
+
+    policy = TensorDictModule(torch.nn.Linear(3, 1), ["observation"], ["action"])
+
+    def start():
+        face = AsyncEnvPool("Pendulum-v1", 0, num_envs=2).as_torchrl()
+        env = face.append_transform(RewardSum()) if face_first else face
+        return face, Collector(env, policy, frames_per_batch=10, total_frames=-1)
+
+    saved, new = start(), start()
+    next(batches := iter(saved[1]))
+    states = [through_torch(each.state_dict()) for each in saved]
+    for at in (0, 1) if face_first else (1, 0):
+        new[at].load_state_dict(states[at])
+    assert_same(next(iter(new[1])).exclude("collector"), next(batches).exclude("collector"))
+    saved[1].shutdown(), new[1].shutdown()
 
 
 class Fragile(gym.Wrapper):

@@ -10,7 +10,9 @@ from envpool_svc.pool.interop import require_extra
 require_extra("torchrl", "torchrl", "TorchRL 0.15 or later")
 require_torchrl("as_torchrl()")
 
+import gc
 import numbers
+import sys
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Generic, NamedTuple
 
@@ -24,7 +26,10 @@ from envpool_svc.common import numbered, plain, require_count, require_timeout, 
 from envpool_svc.engine import READY, Codec, Engine, Work, calls
 from envpool_svc.engine.inputs import as_numpy, packed
 from envpool_svc.envs.internal import FLAGS, PRIMED, RENAMED, OneHot, Total
+from envpool_svc.envs.layers import layers
+from envpool_svc.envs.snapshots import dumps
 from envpool_svc.errors import EnvPoolError, PoolStateError, PoolTimeoutError, SchemaKeyError
+from envpool_svc.pool import checkpoints
 from envpool_svc.pool.interop import Pool, _vector
 from envpool_svc.pool.interop._errors import TORCHRL, TORCHRL_ASYNC
 from envpool_svc.pool.tensors import flat_key, pool_outputs
@@ -191,15 +196,30 @@ class TorchRLFace(EnvBase, Generic[Pool]):
             return super().state_dict(*args, **kwargs)
         with self._engine.lock:
             self._sends.require_free(self._engine.all_envs)
-            return self.pool.state_dict()
+            inputs = [each._carrier.exclude("collector").cpu().to_dict() for each in self._collectors()]
+            return self.pool.state_dict() | {"torchrl": dumps(inputs)}
 
-    def load_state_dict(self, state_dict: Any, *args: Any, **kwargs: Any) -> None:
-        """Go on from a state, with no reset. This runs pickled code. An empty state changes nothing."""
-        # The first release's `state_dict` was empty, and programs have stored that.
-        if state_dict:
-            with self._engine.lock:
-                self.pool.load_state_dict(state_dict)
-                self._sends.drop(self._engine.all_envs)
+    def load_state_dict(self, state_dict: Any, *args: Any, trusted: bool = False, **kwargs: Any) -> None:
+        """Go on from a state, with no reset. So does a Collector that has this env.
+
+        See `AsyncEnvPool.load_state_dict` for `trusted`.
+        """
+        collectors = self._collectors()
+        if collectors and not state_dict:
+            return  # A Collector saves nothing of an env that it does not know, and then loads that into it.
+        with self._engine.lock:
+            inputs = checkpoints.face_part(self._engine, state_dict, "torchrl", trusted)
+            self.pool.load_state_dict(state_dict, trusted=trusted)
+            self._sends.drop(self._engine.all_envs)
+            for collector in collectors:
+                saved = TensorDict(inputs[-1], self.batch_size) if inputs else self._batches.current(None)
+                collector._carrier.update(self._placed(saved).clone())
+
+    def _collectors(self) -> list[Any]:
+        """Return the Collectors of this env. Each has its next input in `_carrier`, and never saves it."""
+        kind = getattr(sys.modules.get("torchrl.collectors"), "Collector", None)
+        found = [each for each in gc.get_objects() if issubclass(type(each), kind)] if kind else []
+        return [each for each in found if self in layers(vars(each).get("env")) and "_carrier" in vars(each)]
 
     def close(self, *, raise_if_closed: bool = True) -> None:
         """Close the pool. It may be repeated."""
