@@ -20,7 +20,6 @@ from tensordict import TensorDict, TensorDictBase
 
 from envpool_svc.common import suggestion
 from envpool_svc.errors import PoolStateError
-from envpool_svc.pool.tensors import parse_device
 from envpool_svc.replay import _sampling, saved
 from envpool_svc.replay._contents import Contents
 from envpool_svc.replay._files import Space
@@ -393,7 +392,10 @@ def _number(name: str, value: Any, most: float = math.inf) -> float:
 
 
 def _usable(device: torch.device | str | int) -> torch.device:
-    device = parse_device(device)
+    try:
+        device = torch.device("cuda", device) if isinstance(device, int) else torch.device(device)
+    except (RuntimeError, TypeError):
+        raise ValueError(f"device={device!r} is not a device. Pass 'cpu', 'cuda' or 'cuda:N'.") from None
     if device.type not in ("cpu", "meta"):
         present = torch.get_device_module(device).device_count()
         if (device.index or 0) >= present:
