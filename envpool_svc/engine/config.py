@@ -19,9 +19,7 @@ import numpy as np
 from envpool_svc.common import require_choice, require_count
 from envpool_svc.process import captures, script
 from envpool_svc.process import registry as _registry
-from envpool_svc.process.captures import global_generators as global_generators
-from envpool_svc.process.captures import name_of as name_of
-from envpool_svc.process.captures import unpicklable as unpicklable
+from envpool_svc.process.captures import name_of
 from envpool_svc.process.launch import STILL_SECONDS, CloseLimits
 from envpool_svc.protocol import limits, pickler
 from envpool_svc.protocol.machine import usable_cpus

@@ -20,7 +20,6 @@ import numpy as np
 
 from envpool_svc.process import captures, logs, modules, variables
 from envpool_svc.process.imports import after_import
-from envpool_svc.process.imports import is_scripts_own as is_scripts_own
 from envpool_svc.process.logs import handler_signature as handler_signature
 from envpool_svc.process.variables import without_mpi as without_mpi
 from envpool_svc.protocol.messages import Logged

@@ -1,6 +1,5 @@
 """A policy in the workers acts as in the caller, changes nothing for the envs, and loses no state."""
 
-import functools
 import importlib
 import itertools
 import re
@@ -13,7 +12,6 @@ import torch
 from tensordict.nn import TensorDictModule
 
 from envpool_svc import AsyncEnvPool, EnvPoolError
-from envpool_svc.pool.rollouts import _collection
 from tests.toy_envs import CountingEnv
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
@@ -175,9 +173,7 @@ def workers(folder):
 @pytest.fixture
 def pool(workers):
     yield workers
-    # The shared pool keeps its latest blocks, which would count as left behind by the test.
     workers.reset()
-    workers._engine._parts.pop(_collection._blocks, None)
 
 
 def program(folder, place, source):
@@ -237,10 +233,9 @@ def test_scratch_values_and_caches_are_not_state(pool, folder, holder, place):
         assert seen(pool, policy) == seen(pool, policy, in_workers=False) == seen(pool, policy), kind
 
 
-@pytest.mark.parametrize("place", ["script", "module"])
 @pytest.mark.parametrize("num_workers", [0, 1])
-def test_the_envs_keep_their_own_values_of_what_the_policy_reads(folder, place, num_workers):
-    names = program(folder, place, """
+def test_the_envs_keep_their_own_values_of_what_the_policy_reads(folder, num_workers):
+    source = """
         from tests.toy_envs import CountingEnv
         scale, scratch = 1, torch.zeros(1)
         class Rules:
@@ -255,17 +250,22 @@ def test_the_envs_keep_their_own_values_of_what_the_policy_reads(folder, place, 
                 return self.observe(action), Rules.reward(), False, False, {}
         def policy(td):
             scratch.fill_(0.5)
-            return td.set("action", td["env_index"]).set("seen", torch.tensor([Rules.reward()]))
-    """)  # fmt: skip
-    with AsyncEnvPool(names["Env"], num_workers, num_envs=1, worker_imports=["torch"]) as pool:
-        names["scale"], names["Rules"].bonus = 2, 20
-        batch, after = pool.rollout(2, names["policy"], in_workers=True), pool.rollout(1)
-    assert batch["seen"].tolist() == [[22.5, 22.5]]
-    base = 11 if num_workers else 22  # Without workers, the envs' values are the caller's.
-    if num_workers or place == "module":
-        rewards = torch.cat([batch["next", "reward"], after["next", "reward"]], 1)
-        assert rewards.flatten().tolist() == [base + 100, base + 200, base + 300]
-    assert names["scratch"].item() == 0
+            return td.set("action", td["env_index"]).set("seen", torch.full([2], Rules.reward()))
+    """
+    programs = [program(folder, place, source) for place in ("module", "script")]
+    factories = [names["Env"] for names in programs]
+    with AsyncEnvPool(factories, num_workers, worker_imports=["torch"]) as pool:
+        for names in programs:
+            names["scale"], names["Rules"].bonus = 2, 20
+        batches = [pool.rollout(2, names["policy"], in_workers=True) for names in programs] + [
+            pool.rollout(1)
+        ]
+    # Without workers, the envs' values are the caller's, and the first rollout has added 200 to both scales.
+    base, moved = (11, 0) if num_workers else (22, 200)
+    assert [batch["seen"].unique().item() for batch in batches[:2]] == [22.5, 22.5 + moved]
+    rewards = torch.cat([batch["next", "reward"][..., 0] for batch in batches], 1)
+    assert rewards.tolist() == [[base + 100 * step for step in range(1, 6)]] * 2
+    assert [names["scratch"].item() for names in programs] == [0, 0]
 
 
 def answering(compute):
@@ -290,12 +290,15 @@ def test_values_that_are_reached_in_unusual_ways_are_current(pool, folder, monke
             def value(self):
                 with self.guard: return self.level
         @functools.cache
-        def cached(): return LEVEL
+        def cached(): return dict()
+        @functools.lru_cache(2)
+        def bounded(name, size): return dict()
         @functools.singledispatch
         def dispatched(x): return LEVEL
         ways = [
             lambda td: Agent().value(),
-            lambda td: cached(),
+            lambda td: cached()["level"],
+            lambda td: bounded("a", size=(1, 2))["level"],
             lambda td: dispatched(1),
             lambda td: globals()["LEVEL"],
             lambda td: getattr(importlib.import_module("user_package.config"), "".join("held")),
@@ -307,6 +310,7 @@ def test_values_that_are_reached_in_unusual_ways_are_current(pool, folder, monke
     config = importlib.import_module("user_package.config")
     for level in (1, 2):
         user["LEVEL"] = installed["LEVEL"] = installed["Agent"].level = config.held = level
+        user["cached"]()["level"] = user["bounded"]("a", size=(1, 2))["level"] = level
         monkeypatch.setenv("POLICY_LEVEL", str(level))
         found = [seen(pool, answering(way), steps=1) for way in user["ways"]]
         assert found == [[[level]] * 4] * len(found)
@@ -373,15 +377,16 @@ def test_a_stream_and_an_evaluation_refuse_state_too(pool, num_workers):
         net[0].weight.data[0, 0] += 1
         return td["env_index"] % 3
 
-    with AsyncEnvPool(
-        functools.partial(CountingEnv, 3), num_workers, num_envs=2, worker_imports=["torch"]
-    ) as own:
+    with AsyncEnvPool(CountingEnv, 0, num_envs=2) as in_process:
+        own = pool if num_workers else in_process
+        own.set_attr("episode_length", 3)
         for call in (
             lambda: next(own.stream(2, learning)),
-            lambda: own.evaluate(learning, 2, in_workers=True),
+            lambda: own.evaluate(learning, 4, in_workers=True),
         ):
             with pytest.raises(EnvPoolError, match=r"lost: net\.0\.weight\."):
                 call()
+        own.set_attr("episode_length", 10**6)
 
 
 def test_a_global_that_cannot_be_pickled_is_named(pool, folder):

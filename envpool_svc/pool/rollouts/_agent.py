@@ -3,30 +3,17 @@
 from __future__ import annotations
 
 import functools
-import traceback
-from typing import Any
 
 import numpy as np
 import torch
 
-from envpool_svc.common import notice, numbered, plain, unpickle
-from envpool_svc.errors import EnvPoolError
-from envpool_svc.pool.rollouts._actor import Actor, Policy
-from envpool_svc.pool.rollouts._modes import Modes
-from envpool_svc.pool.rollouts._shipping import ShippedPolicy, state_of
+from envpool_svc.common import unpickle
+from envpool_svc.pool.rollouts._actor import Actor
+from envpool_svc.pool.rollouts._shipping import ShippedPolicy
 from envpool_svc.pool.tensors import Inputs, LeafStore, Leaves, Outputs, RowStore, flat_key
 from envpool_svc.protocol import Layout, Rows, Table
 
 _MAX_INPUTS_AHEAD = 32
-_CHANGED_BUFFERS = (
-    "The policy changed the buffers of its {} in a worker, where that change is lost. Put the module in "
-    "eval mode for the rollout, and update it from the batch."
-)
-_CHANGED_GENERATOR = (
-    "The policy drew from a {} of its own in a worker. Every worker gets the same copy of that at every "
-    "call, so the draws repeat. Draw from torch's or NumPy's global generator, which "
-    "differs in each worker."
-)
 
 
 class PolicyAgent:
@@ -39,15 +26,10 @@ class PolicyAgent:
 
     def __init__(self, policy: ShippedPolicy, checks: bytes, carried: Leaves) -> None:
         self._shipped, self._checks, self._first_carried = policy, checks, to_arrays(carried)
-        self._modes = Modes.current()
 
     def start(self, layout: Layout, table: Table, rollout: Table, envs: range, steps: int) -> None:
         self._all_rows = np.arange(len(envs))
-        try:
-            policy, stateful = self._shipped.load()
-        except Exception as error:
-            raise _failure("cannot be unpickled", error, envs) from error
-        self._stateful = [(each, state_of(each)) for each in stateful]
+        self._policy = self._shipped.load(envs)
         self._outputs = outputs = Outputs(layout, table, envs)
         self._carried = RowStore(len(envs), sparse=True)
         if first := self._first_carried:
@@ -56,8 +38,7 @@ class PolicyAgent:
             )
         schema, checks = _load_checks(self._checks)
         inputs = Inputs(layout, schema, checks, envs, None)
-        guarded = _guarded(self._modes.wrap(policy), envs)
-        self._actor = Actor(inputs, outputs, None, guarded, self._carried, min(steps, _MAX_INPUTS_AHEAD))
+        self._actor = Actor(inputs, outputs, None, self._policy, self._carried, min(steps, _MAX_INPUTS_AHEAD))
         self._actions = [table[field.key] for field in layout.actions]
         # A root that fits its column of the rollout goes straight there. Any other is sent at the end.
         self._homes = {
@@ -83,10 +64,7 @@ class PolicyAgent:
         if step is not None:
             own = self._roots.read((self._all_rows, step), own)
         else:
-            for each, before in self._stateful:
-                if state_of(each) != before:
-                    text = _CHANGED_BUFFERS if isinstance(each, torch.nn.Module) else _CHANGED_GENERATOR
-                    notice(text.format(type(each).__name__))
+            self._policy.check_state()
         return to_arrays(own), to_arrays(self._carried.get(self._all_rows))
 
     def restore(self, step: int, saved: tuple[Leaves, Leaves]) -> None:
@@ -95,29 +73,6 @@ class PolicyAgent:
 
 
 _load_checks = functools.lru_cache(1)(unpickle)
-
-
-def _guarded(policy: Policy, envs: range) -> Policy:
-    """Return `policy` with autograd off, which the envs beside it may need, and with its errors named."""
-    # Making this context costs several times as much as entering it again.
-    with (no_grad := torch.set_grad_enabled(False)):
-        pass
-
-    def call(batch: Any) -> Any:
-        try:
-            with no_grad:
-                return policy(batch)
-        except (Exception, SystemExit) as error:
-            raise _failure("raised", error, envs) from error
-
-    return call
-
-
-def _failure(what: str, error: BaseException, envs: range) -> EnvPoolError:
-    frames = error.__traceback__ and error.__traceback__.tb_next
-    text = "".join(traceback.format_exception(type(error), error, frames))
-    where = f"in the worker of {numbered('env', envs)}"
-    return EnvPoolError(plain(f"The policy {what} {where}:\n{text}The pool is still usable."), envs)
 
 
 def to_arrays(leaves: Leaves) -> Leaves:

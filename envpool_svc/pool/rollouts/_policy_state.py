@@ -17,7 +17,7 @@ import pickle
 import random
 import sys
 import types
-from collections import deque
+from collections import OrderedDict, deque
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
@@ -41,8 +41,10 @@ _LINKS: dict[type, tuple[str, ...]] = {
     staticmethod: ("__func__",),
     classmethod: ("__func__",),
 }
+_CONTAINERS = frozenset({dict, OrderedDict, list, set})
 _WEIGHTS = ("_parameters", "_buffers")
 _MAX_COPIED_BYTES = 64 << 20  # A larger array gets only a checksum, so any change in it counts as state.
+_MAX_UNSUMMED_BYTES = 64 << 10
 _CHECKSUM_WORDS = 512
 _CONFIRMATIONS = 10  # A policy that is random by other means passes each with a chance of at most 1 in 4.
 _MAX_TRIED_NAMES = 32
@@ -67,7 +69,9 @@ class PolicyState:
 
     def __init__(self, roots: dict[Any, Any], shared: Iterable[int]) -> None:
         self._seen = dict.fromkeys(shared)
-        self._parts = _walk([(roots, (None, "", ""))], self._seen, "{}")
+        # Every torch module has a dozen empty containers. They are set aside, which is much quicker.
+        self._empty: list[tuple[Any, Path]] = []
+        self._parts = _walk([(roots, (None, "", ""))], self._seen, "{}", self._empty)
 
     def changed_names(self, trials: list[Callable[[], Any]]) -> list[str]:
         """Return the names of the state that has changed. This may leave the policy in any earlier state.
@@ -76,7 +80,12 @@ class PolicyState:
             trials: each calls the policy with the same input and global generators, and returns its output.
         """
         changed, certain = [], []
-        for part in self._parts:
+        filled = [
+            _walk([(type(value)(), path)], {})[0]._replace(holder=value)
+            for value, path in self._empty
+            if value
+        ]
+        for part in self._parts + filled:
             if not _is_same(part.contents, now := part.read(part.holder)) and (keys := _changes(part, now)):
                 changed.append(part)
                 certain += [_name(_path(part, key)) for key in keys if _is_state(part, now, key)]
@@ -139,13 +148,21 @@ class PolicyState:
         return sorted(names)
 
 
-def _walk(start: list[tuple[Any, Path]], seen: dict[int, Any], first_step: str = "[{!r}]") -> list[_Part]:
-    """Return the parts that can be reached from `start`, each by a shortest path, and add them to `seen`."""
+def _walk(
+    start: list[tuple[Any, Path]],
+    seen: dict[int, Any],
+    first_step: str = "[{!r}]",
+    empty: list[Any] | None = None,
+) -> list[_Part]:
+    """Return the parts that can be reached from `start`, each by a shortest path, and add them to `seen`.
+
+    Empty containers go with their paths to `empty` instead, if that is given.
+    """
     parts, queue, kinds = [], deque(start), {}
 
     def add(holder: Any, path: Path, step: str, read: Callable[[Any], Any]) -> None:
         parts.append(_Part(holder, path, step, read, contents := read(holder)))
-        if contents is not None and type(contents) is dict:
+        if type(contents) is dict:
             for key, value in contents.items():
                 if type(value) not in SCALARS:
                     queue.append((value, (path, step, key)))
@@ -155,7 +172,10 @@ def _walk(start: list[tuple[Any, Path]], seen: dict[int, Any], first_step: str =
         if id(value) in seen or type(value) in SCALARS:
             continue
         seen[id(value)] = value  # Keeping the value keeps its id from being used again.
-        if (kind := type(value)) not in kinds:
+        if (kind := type(value)) in _CONTAINERS and not value and empty is not None:
+            empty.append((value, path))
+            continue
+        if kind not in kinds:
             kinds[kind] = _readers(kind)
         for step, read in kinds[kind]:
             add(value, path, first_step if path[0] is None else step, read)
@@ -189,7 +209,7 @@ def _readers(kind: type) -> list[tuple[str, Callable[[Any], Any]]]:
         return [("'s default {}", _read_defaults), (".{}", _read_attributes)]
     readers: list[tuple[str, Callable[[Any], Any]]] = []
     if issubclass(kind, dict):
-        readers.append(("[{!r}]", lambda value: dict(dict.items(value))))
+        readers.append(("[{!r}]", dict.copy if kind is dict else lambda value: dict(dict.items(value))))
     elif issubclass(kind, list | tuple | deque | set | frozenset):
         readers.append(("[{}]", lambda value: dict(enumerate(value))))
     if kind.__dictoffset__ and kind.__module__ != "collections":
@@ -259,6 +279,8 @@ def _read_array(value: Any) -> Any:
         return None  # The tensor is sparse, quantized or not yet initialized.
     if is_copied:
         return array
+    if array.nbytes <= _MAX_UNSUMMED_BYTES:
+        return array.tobytes()
     data = array.ravel("K").view(np.uint8)
     words = data[: len(data) - len(data) % (8 * _CHECKSUM_WORDS)].view(np.uint64)
     return words.reshape(-1, _CHECKSUM_WORDS).sum(1).tobytes() + data[words.nbytes :].tobytes()
@@ -285,7 +307,7 @@ def _write(part: _Part) -> None:
                 object.__setattr__(holder, name, value)
     elif isinstance(holder, dict | np.ndarray):
         for key in now.keys() - contents.keys():
-            del holder[key]
+            del holder[key]  # type: ignore[union-attr]
         for key, value in contents.items():
             holder[key] = value
     elif isinstance(holder, list | deque | set):
@@ -332,7 +354,7 @@ def _is_plain(value: Any) -> bool:
 
 def _leaves(parts: list[_Part]) -> dict[str, Any]:
     """Return the numbers, texts and arrays in `parts`, by name."""
-    found = {}
+    found: dict[str, Any] = {}
     for part in parts:
         if type(part.contents) is dict:
             found |= {_name(_path(part, key)): v for key, v in part.contents.items() if _is_plain(v)}

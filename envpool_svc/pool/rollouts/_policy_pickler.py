@@ -1,0 +1,480 @@
+"""Pickles a policy, with the values that its code reads in modules and classes.
+
+Tensors and arrays lie beside the pickle as plain CPU memory, which views go on sharing.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import dis
+import enum
+import functools
+import gc
+import inspect
+import io
+import operator
+import os
+import pickle
+import pkgutil
+import sys
+import threading
+import types
+from collections import OrderedDict
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch.nn.utils.parametrize import is_parametrized
+
+from envpool_svc.pool.rollouts._policy_state import SCALARS, is_module_namespace
+from envpool_svc.process.captures import global_generators
+from envpool_svc.process.imports import is_scripts_own
+from envpool_svc.protocol.pickler import Pickler
+
+# The code of these packages is not searched for the values that it reads.
+_FRAMEWORKS = {"envpool_svc", "envpool_workers", "numpy", "scipy", "torch", "tensordict", "torchrl", "jax"}
+_FRAMEWORKS |= {"jaxlib", "flax", "gymnasium", "stable_baselines3", *sys.stdlib_module_names}
+_LOOK_UPS_BY_NAME = {"getattr", "vars", "__dict__", "attrgetter", "globals", "eval"}
+_FUNCTION_FIELDS = ("__name__", "__qualname__", "__module__", "__doc__", "__defaults__", "__kwdefaults__")
+_CACHE_WRAPPER = type(functools.cache(len))
+_LOCKS = (type(threading.Lock()), type(threading.RLock()))
+_MAX_CLONED_BYTES = 1 << 20
+
+
+class _Missing(enum.Enum):
+    MISSING = "The caller has no value under this name."
+
+
+MISSING = _Missing.MISSING
+
+
+class PolicyPickler(Pickler):
+    """Pickles a policy, and then a list of (owner, name, value) for what it reads in modules and classes.
+
+    Args:
+        is_lenient: leaves out what cannot be pickled, if the policy's code does not mention it.
+
+    Attributes:
+        imports: the user's modules that the worker must import first.
+    """
+
+    def __init__(self, is_lenient: bool) -> None:
+        self.file = io.BytesIO()
+        self.buffers: list[pickle.PickleBuffer] = []
+        self.imports: set[str] = set()
+        self._is_lenient, self._generators = is_lenient, global_generators()
+        self._globals: list[Any] = []  # This travels empty, and each function adds to it as it is unpickled.
+        self._namespaces: dict[tuple[int, bool], Any] = {}
+        self._mentioned: set[str] = set()
+        self._mentioned_by_packages: set[str] = set()
+        self._owners: dict[int, Any] = {}  # The classes and modules that the policy holds.
+        self._sent: set[tuple[int, str]] = set()
+        super().__init__(self.file, 5, self.buffers.append)
+
+    @classmethod
+    def of(cls, policy: Any, is_lenient: bool) -> PolicyPickler:
+        pickler = cls(is_lenient)
+        # The last item is pickled after the policy, which is what tells the pickler what to put in it.
+        pickler.dump((policy, pickler._globals, _Reduced(pickler._reduce_unsent)))
+        return pickler
+
+    def reducer_override(self, value: Any) -> Any:
+        kind: Any = type(value)
+        if kind is OrderedDict:
+            # Every torch module has a dozen empty ones for its hooks, and they are slow to pickle.
+            return NotImplemented if value or vars(value) else (OrderedDict, ())
+        if kind in (torch.Tensor, torch.nn.Parameter):
+            return _reduce_tensor(value)
+        if kind is types.FunctionType:
+            return self._reduce_function(value)
+        if kind is _Reduced:
+            return value.reduce()
+        if kind is types.CellType:
+            # Functions that share a variable must still share it, which cloudpickle's do not.
+            with contextlib.suppress(ValueError):
+                return _cell, (), (None, {"cell_contents": value.cell_contents})
+            return _cell, ()
+        if kind is np.ndarray and value.size and not value.dtype.hasobject:
+            memory, offset = _span(value.ctypes.data, value.shape, value.strides, value.itemsize, value)
+            return np.ndarray, (value.shape, value.dtype, memory, offset, value.strides)
+        if issubclass(kind, type | types.ModuleType):
+            self._hold(value)
+        elif issubclass(kind, torch.nn.Module):
+            if issubclass(kind, torch.nn.parallel.DistributedDataParallel | torch.nn.DataParallel):
+                return _Unwrapped, (value.module,)
+            if "parametrizations" in vars(value).get("_modules", ()) and is_parametrized(value):
+                # Torch refuses these because `pickle` cannot find their class. Here it travels by value.
+                return object.__new__, (kind,), kind.__base__.__getstate__(value)
+        elif id(value) in self._generators:
+            return pkgutil.resolve_name, (self._generators[id(value)],)
+        elif kind is functools.cached_property:
+            return kind, (value.func,), {"attrname": value.attrname}  # Before Python 3.12 it holds a lock.
+        elif kind is torch.device:
+            return torch.device, ("cpu",)
+        elif kind is _CACHE_WRAPPER and is_users(value.__module__, or_main=True):
+            # A cached result may be a network that the script has trained since.
+            results = dict(filter(self._can_pickle, _cached_results(value)))
+            return _cached, (value.__wrapped__, value.cache_parameters()["maxsize"], results)
+        return super().reducer_override(value)
+
+    def _reduce_function(self, function: Any) -> Any:
+        names, is_wrapper = function.__globals__, "__wrapped__" in vars(function)
+        home = names.get("__name__", "") if is_module_namespace(names) else "__main__"
+        if is_wrapper and home.startswith("torch._dynamo."):
+            return _first, (function.__wrapped__,)  # It runs uncompiled.
+        is_named = _is_importable(function)
+        if is_named and not is_users(home) and not is_users(function.__module__):
+            self._note_installed(function)
+            return NotImplemented
+        if is_named and is_wrapper and not self._can_pickle(function.__closure__):
+            path = f"{function.__module__}:{function.__qualname__}"
+            # The worker's own wrapper runs instead. The function inside is sent for its globals.
+            return _first, (_Reduced(lambda: (pkgutil.resolve_name, (path,))), function.__wrapped__)
+
+        used = names_in(function.__code__)
+        is_own = home == "__main__" or is_users(home)
+        # A library's decorator runs on the worker's own globals of that library.
+        is_decorator = is_wrapper and not is_own
+        if is_decorator or (is_named and home != "__main__"):
+            self.imports.add(home)
+        if is_own:
+            self._mentioned |= used.mentioned
+            for module in _imported_modules(used.imported, names.get("__package__")):
+                self._hold(module)
+        wanted = used.globals | used.mentioned if {"globals", "eval"} & used.globals else used.globals
+        values = {name: names[name] for name in wanted & names.keys()} if not is_decorator else {}
+        values |= dict.fromkeys(used.stored - names.keys(), MISSING)
+
+        if (key := (id(names), is_decorator)) not in self._namespaces:
+            basics = {name: names[name] for name in ("__name__", "__package__", "__file__") if name in names}
+            is_shared = is_decorator or is_users(home)
+            self._namespaces[key] = _Reduced(lambda: (_namespace, (basics,))) if is_shared else basics
+        fields = {name: getattr(function, name) for name in _FUNCTION_FIELDS}
+        if is_own and (is_wrapper or not is_named):
+            fields["__annotations__"] = function.__annotations__
+        arguments = function.__code__, self._namespaces[key], function.__closure__
+        return (
+            _function,
+            arguments,
+            (fields, vars(function), values, self._globals),
+            None,
+            None,
+            _fill_function,
+        )
+
+    def _hold(self, owner: Any) -> None:
+        """Note a class or a module whose values the policy can reach."""
+        if isinstance(owner, type):
+            held = [base for base in owner.__mro__ if not _is_framework(base.__module__)]
+        elif owner is os:
+            held = [os]
+        else:
+            held = [] if _is_framework(owner.__name__) else [owner]
+            self.imports.update([owner.__name__] if is_users(owner.__name__) else [])
+        self._owners.update({id(each): each for each in held})
+
+    def _note_installed(self, function: Any) -> None:
+        """Note the names that a function of an installed package uses, and its module."""
+        names = function.__globals__
+        if not _is_framework(home := names.get("__name__")) and is_module_namespace(names):
+            self._mentioned_by_packages |= names_in(function.__code__).mentioned
+            self._hold(sys.modules[home])
+
+    def _reduce_unsent(self) -> tuple[Any, ...]:
+        values, known = {}, None
+        # Looking through an installed package can turn up more of its names, modules and classes.
+        while known != (known := (len(self._owners), len(self._mentioned_by_packages))):
+            for owner in list(self._owners.values()):
+                for name, value in self._values_in(owner):
+                    if (id(owner), name) not in self._sent:
+                        values[id(owner), name] = owner, name, value
+        needed = {key: each for key, each in values.items() if self._is_needed(*each[:2])}
+        self._sent.update(needed or values)
+        found = [
+            (
+                owner if isinstance(owner, type) else _globals_of(owner),
+                name,
+                value,
+            )
+            for owner, name, value in (needed or values).values()
+            if needed or self._can_pickle(value)
+        ]
+        # These values may hold more code, whose values then follow in the same way.
+        return (operator.add, (found, _Reduced(self._reduce_unsent))) if found else (list, ())
+
+    def _is_needed(self, owner: Any, name: str) -> bool:
+        """Whether the policy surely uses a value: its code mentions it, or Python or a base calls it."""
+        bases = [base for base in getattr(owner, "__mro__", ()) if _is_framework(base.__module__)]
+        return name in self._mentioned or name.startswith("__") or any(name in vars(base) for base in bases)
+
+    def _values_in(self, owner: Any) -> Iterable[tuple[str, Any]]:
+        """Return the values in a class or a module that the policy may read."""
+        names = dict(vars(owner))
+        if owner is os:
+            return [("environ", dict(os.environ))] if {"environ", "getenv"} & self._mentioned else []
+        if isinstance(owner, type) and is_users_class(owner):
+            # `type(self).calls += 1` reads a base's value, and sets it in this class.
+            bases = [vars(base) for base in owner.__mro__ if not _is_framework(base.__module__)]
+            inherited = {name: MISSING for base in bases for name in base if type(base[name]) in SCALARS}
+            return [pair for pair in (inherited | names).items() if _is_own_attribute(owner, *pair)]
+        if isinstance(owner, type):
+            return self._settings(owner.__module__, names, names.keys())
+        if is_users(owner.__name__, or_main=True):
+            wanted = names.keys() if _LOOK_UPS_BY_NAME & self._mentioned else self._mentioned & names.keys()
+            return [(name, names[name]) for name in wanted if not name.startswith("__")]
+        return self._settings(owner.__name__, names, self._mentioned | self._mentioned_by_packages)
+
+    def _settings(self, home: str, names: dict[str, Any], wanted: Iterable[str]) -> Iterator[tuple[str, Any]]:
+        """Yield the plain values in a module or class of an installed package, and note the code in it."""
+        for name in names.keys() & wanted:
+            value = names[name]
+            if type(function := _function_in(value)) is types.FunctionType:
+                if function.__module__ == home:
+                    self._note_installed(function)
+            elif isinstance(value, types.ModuleType) and value.__name__.startswith(home.partition(".")[0]):
+                self._hold(value)
+            elif isinstance(value, type):
+                if _is_importable(value) and value.__module__.startswith(home.partition(".")[0]):
+                    self._hold(value)
+            elif _is_setting(name, value):
+                yield name, value
+
+    def _can_pickle(self, value: Any) -> bool:
+        """Whether to send a value that can be done without. Only a lenient pickler tries it first."""
+        if self._is_lenient:
+            try:
+                PolicyPickler(is_lenient=False).dump(value)
+            except Exception:
+                return False
+        return True
+
+
+@dataclass
+class _Reduced:
+    """Pickles as whatever `reduce` returns at that moment."""
+
+    reduce: Callable[[], tuple[Any, ...]]
+
+
+class _Unwrapped(torch.nn.Module):
+    """Stands in for DistributedDataParallel or DataParallel, which add nothing to a call without autograd."""
+
+    def __init__(self, module: torch.nn.Module) -> None:
+        super().__init__()
+        self.module, self.training = module, module.training
+
+    def forward(self, *arguments: Any, **options: Any) -> Any:
+        return self.module(*arguments, **options)
+
+
+class _Names(NamedTuple):
+    """The names in a function's code, with those in the functions inside it."""
+
+    globals: set[str]
+    stored: set[str]  # The globals that it sets.
+    imported: set[str]
+    mentioned: set[str]  # All names and strings.
+
+
+@functools.lru_cache(4096)
+def names_in(code: types.CodeType) -> _Names:
+    strings = {constant for constant in code.co_consts if type(constant) is str and len(constant) < 100}
+    names = _Names(set(), set(), set(), {*code.co_names, *strings})
+    for instruction in dis.get_instructions(code):
+        if instruction.opname in ("LOAD_GLOBAL", "LOAD_NAME", "STORE_GLOBAL", "DELETE_GLOBAL"):
+            names.globals.add(instruction.argval)
+        if instruction.opname == "STORE_GLOBAL":
+            names.stored.add(instruction.argval)
+        if instruction.opname == "IMPORT_NAME":
+            names.imported.add(instruction.argval)
+    if {"import_module", "__import__", "modules"} & set(code.co_names):
+        names.imported.update(strings)
+    for constant in code.co_consts:
+        if isinstance(constant, types.CodeType):
+            for own, inner in zip(names, names_in(constant), strict=True):
+                own |= inner
+    return names
+
+
+def _imported_modules(names: Iterable[str], package: str | None) -> Iterator[types.ModuleType]:
+    """Yield the loaded modules that import statements with these names may bind, at any relative level."""
+    parts = package.split(".") if package else []
+    for name in names:
+        relative = [".".join(filter(None, [*parts[:end], name])) for end in range(len(parts) + 1)]
+        yield from filter(None, map(sys.modules.get, [name.partition(".")[0], *relative]))
+
+
+def _is_framework(module: Any) -> bool:
+    return module != "__main__" and str(module).partition(".")[0] in _FRAMEWORKS
+
+
+@functools.lru_cache(1024)
+def is_users(module: str | None, or_main: bool = False) -> bool:
+    if module == "__main__" or str(module).startswith(("envpool_svc", "envpool_workers")):
+        return or_main and module == "__main__"
+    loaded = sys.modules.get(module or "")
+    # A package without an __init__.py has a folder, but no file.
+    file = getattr(loaded, "__file__", None) or next(iter(getattr(loaded, "__path__", ())), None)
+    return isinstance(file, str) and is_scripts_own(file)
+
+
+def _is_importable(value: Any) -> bool:
+    try:
+        found = operator.attrgetter(value.__qualname__)(sys.modules[value.__module__])
+    except (AttributeError, KeyError):
+        return False
+    return value.__module__ != "__main__" and found is value
+
+
+def is_users_class(cls: type) -> bool:
+    return is_users(cls.__module__) or not _is_importable(cls)
+
+
+def _function_in(value: Any) -> Any:
+    """Return the function in a static method, class method or property, and any other value as it is."""
+    if isinstance(value, staticmethod | classmethod):
+        return value.__func__
+    return value.fget if isinstance(value, property) else value
+
+
+def _is_own_attribute(cls: type, name: str, value: Any) -> bool:
+    """Whether a class's attribute is the user's, and not the bookkeeping of Python, `abc` or `enum`."""
+    if type(function := _function_in(value)) is types.FunctionType:
+        # A decorator such as `tensorclass` adds hundreds of a framework's methods.
+        if _is_framework(getattr(inspect.unwrap(function), "__globals__", {}).get("__name__")):
+            return False
+        return name != "__new__" or not issubclass(cls, tuple | enum.Enum)
+    is_reserved = name.startswith(("__", "_abc_")) or issubclass(cls, enum.Enum | tuple)
+    return not (is_reserved or hasattr(type(value), "__set__") or isinstance(value, _LOCKS))
+
+
+def _is_setting(name: str, value: Any) -> bool:
+    """Whether to send a value of an installed package, which also keeps locks, clients and private flags."""
+    items = value.values() if type(value) is dict else value if type(value) in (list, tuple) else [value]
+    return not name.startswith("_") and all(
+        type(item) in SCALARS or isinstance(item, np.ndarray | torch.Tensor | torch.nn.Module)
+        for item in items
+    )
+
+
+def _globals_of(module: types.ModuleType) -> _Reduced:
+    return _Reduced(lambda: (vars, (module,)))
+
+
+def _first(*values: Any) -> Any:
+    return values[0]
+
+
+def _cell() -> types.CellType:
+    return types.CellType()
+
+
+def _cached_results(wrapper: Any) -> Iterator[tuple[tuple[Any, ...], Any]]:
+    """Yield each call that an `lru_cache` remembers, as (arguments, keywords), with its result."""
+    # Only the garbage collector can show the cache. A key has the arguments, a mark, and then the keywords.
+    cache = [each for each in gc.get_referents(wrapper) if type(each) is dict and each is not vars(wrapper)][
+        -1
+    ]
+    for key in [] if wrapper.cache_parameters()["typed"] else list(cache):
+        items = key if type(key) is tuple else (key,)
+        end = next((at for at, item in enumerate(items) if type(item) is object), len(items))
+        keywords = tuple(zip(items[end + 1 :: 2], items[end + 2 :: 2], strict=False))
+        yield (items[:end], keywords), wrapper(*items[:end], **dict(keywords))
+
+
+def _cached(function: Any, most: int | None, results: dict[Any, Any]) -> Any:
+    """Return `function` with a cache that starts from `results`, and in which PolicyState sees changes."""
+
+    @functools.wraps(function)
+    def cached(*arguments: Any, **keywords: Any) -> Any:
+        if (key := (arguments, tuple(keywords.items()))) not in results:
+            results[key] = function(*arguments, **keywords)
+        result = results[key]
+        if most is not None and len(results) > most:
+            del results[next(iter(results))]
+        return result
+
+    vars(cached)["cache_clear"] = results.clear
+    return cached
+
+
+def _namespace(basics: dict[str, Any]) -> dict[str, Any]:
+    """Return the globals of a module if the worker has imported it, and otherwise new ones."""
+    return vars(module) if (module := sys.modules.get(basics["__name__"])) else basics
+
+
+def _function(code: types.CodeType, names: dict[str, Any], closure: Any) -> Any:
+    names.setdefault("__builtins__", __builtins__)
+    return types.FunctionType(code, names, None, None, closure)
+
+
+def _fill_function(function: Any, state: tuple[Any, ...]) -> None:
+    fields, attributes, values, shared = state
+    for name, value in fields.items():
+        setattr(function, name, value)
+    vars(function).update(attributes)
+    if is_module_namespace(names := function.__globals__):
+        shared += [(names, name, value) for name, value in values.items() if not name.startswith("__")]
+    else:
+        names |= {name: value for name, value in values.items() if value is not MISSING}
+
+
+def _reduce_tensor(tensor: torch.Tensor) -> Any:
+    is_special = (
+        tensor.is_quantized or tensor.is_nested or tensor.is_meta or tensor.is_conj() or tensor.is_neg()
+    )
+    if is_special or tensor.layout is not torch.strided:
+        return NotImplemented
+    data, memory = tensor.detach().cpu(), None
+    if data.numel():
+        strides = [stride * data.itemsize for stride in data.stride()]
+        memory, _ = _span(data.data_ptr(), data.shape, strides, data.itemsize, data)
+    arguments = memory, data.dtype, tuple(data.shape), data.stride(), type(tensor), tensor.requires_grad
+    return _tensor, arguments, vars(tensor) or None, None, None, _set_attributes
+
+
+def _tensor(memory: Any, dtype: Any, shape: Any, strides: Any, kind: type, requires_grad: bool) -> Any:
+    if memory is None:
+        tensor = torch.empty(shape, dtype=dtype)
+    else:
+        tensor = torch.frombuffer(memory, dtype=dtype).as_strided(shape, strides)
+    if kind is torch.nn.Parameter:
+        return torch.nn.Parameter(tensor, requires_grad)
+    if type(memory) is np.ndarray and len(memory) < _MAX_CLONED_BYTES and tensor.is_contiguous():
+        tensor = tensor.clone()  # A scratch tensor may be resized, which needs memory of torch's own.
+    return tensor.detach().requires_grad_() if requires_grad else tensor
+
+
+def _set_attributes(tensor: torch.Tensor, attributes: dict[str, Any]) -> None:
+    vars(tensor).update(attributes)
+
+
+def _memory(start: int, stop: int, owner: Any) -> pickle.PickleBuffer:
+    """Return the bytes between two addresses, with no copy. The result keeps their `owner` alive."""
+    interface = {"version": 3, "typestr": "|u1", "shape": (stop - start,), "data": (start, False)}
+    return pickle.PickleBuffer(
+        np.asarray(types.SimpleNamespace(__array_interface__=interface, owner=owner)).data
+    )
+
+
+def _span(address: int, shape: Any, strides: Any, itemsize: int, owner: Any) -> tuple[Any, int]:
+    """Return the memory over which an array is spread, and the offset of its first item in that."""
+    reaches = [(size - 1) * stride for size, stride in zip(shape, strides, strict=True)]
+    before = -sum(reach for reach in reaches if reach < 0)
+    return _memory(address - before, address + before + sum(reaches) + itemsize, owner), before
+
+
+def merged(buffers: list[pickle.PickleBuffer]) -> tuple[list[pickle.PickleBuffer], list[tuple[int, slice]]]:
+    """Return regions of memory, and each buffer's part of one. Views of one array share their region."""
+    arrays = [np.frombuffer(buffer.raw(), np.uint8) for buffer in buffers]
+    regions: list[list[int]] = []
+    parts = {}
+    for start, at in sorted((array.ctypes.data, at) for at, array in enumerate(arrays)):
+        stop = start + len(arrays[at])
+        if not regions or start >= regions[-1][1]:
+            regions.append([start, stop])
+        first, regions[-1][1] = regions[-1][0], max(regions[-1][1], stop)
+        parts[at] = len(regions) - 1, slice(start - first, stop - first)
+    return [_memory(start, stop, arrays) for start, stop in regions], [parts[at] for at in range(len(arrays))]
