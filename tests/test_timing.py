@@ -13,7 +13,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from envpool_svc import timeit
-from envpool_svc.common._histogram import Histogram
+from envpool_svc.common import Histogram
 
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
 

@@ -1,6 +1,7 @@
-"""The last words of an error, which tell a program how to carry on with the pool's own calls.
+"""The sentences that end an error's message, and say how to carry on with the pool's own calls.
 
-An error remembers which it has, so that a face can name its own calls, and the command leave them out.
+An error remembers its remedy, so that the interfaces for Gymnasium, SB3 and TorchRL can name their own calls
+in its place, and the command can leave it out.
 """
 
 from __future__ import annotations

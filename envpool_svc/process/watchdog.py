@@ -190,7 +190,8 @@ def record_programs() -> list[subprocess.Popen[Any]]:
     This wraps `subprocess.Popen`, which asyncio uses too, so call it only in a worker.
     """
     _wrap_popen()
-    _started_programs.set(programs := [])
+    programs: list[subprocess.Popen[Any]] = []
+    _started_programs.set(programs)
     return programs
 
 

@@ -302,7 +302,6 @@ class Warned(NamedTuple):
     module: str
     group: tuple[str, ...]  # Equal for warnings that count as the same.
     times: int
-    twin: str = ""  # If set, it counts only once two workers have sent the same here.
 
 
 class Logged(NamedTuple):

@@ -11,7 +11,7 @@ import psutil
 import pytest
 
 from envpool_svc import AsyncEnvPool, WorkerTimeoutError
-from envpool_svc.engine.config import _options
+from envpool_svc.engine import config
 from tests.processes import eventually, is_gone, start_script
 from tests.toy_envs import Hooked
 
@@ -33,8 +33,8 @@ def compute(seconds):
 
 @pytest.fixture
 def short_limits(monkeypatch):
-    monkeypatch.setattr(_options, "STILL_SECONDS", 0.8)
-    monkeypatch.setattr(_options, "_LONGEST_CLOSE_SECONDS", 3.0)
+    monkeypatch.setattr(config, "STILL_SECONDS", 0.8)
+    monkeypatch.setattr(config, "_LONGEST_CLOSE_SECONDS", 3.0)
 
 
 @pytest.mark.usefixtures("short_limits")

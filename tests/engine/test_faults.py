@@ -41,8 +41,17 @@ PLACES = {
     "call": "call",
 }
 
-every_fault = pytest.mark.parametrize("fault", FAULTS)
-both_methods = pytest.mark.parametrize("start_method", ["forkserver", "spawn"])
+METHODS = ["forkserver", "spawn"]
+
+
+def with_start_methods(places):
+    """Return each fault at each place. The start methods differ only in importing, and else take turns."""
+    return [
+        (fault, place, method)
+        for row, fault in enumerate(FAULTS)
+        for column, place in enumerate(places)
+        for method in (METHODS if place == "import" else [METHODS[(row + column) % 2]])
+    ]
 
 
 def drive(pool, place):
@@ -57,9 +66,7 @@ def drive(pool, place):
             _, td = pool.step_and_maybe_reset(pool.rand_action(td))
 
 
-@both_methods
-@pytest.mark.parametrize("place", PLACES)
-@every_fault
+@pytest.mark.parametrize(("fault", "place", "start_method"), with_start_methods(PLACES))
 def test_every_fault_is_named(fault, place, start_method, tmp_path, monkeypatch):
     kind, words = FAULTS[fault]
     make = partial(Faulty, fault, place.split()[-1])
@@ -84,10 +91,9 @@ def test_every_fault_is_named(fault, place, start_method, tmp_path, monkeypatch)
     assert isinstance(error.__cause__, ValueError) == (fault == "exception")
 
 
-@both_methods
-@every_fault
-def test_close_returns_and_logs_every_fault(fault, start_method, caplog):
-    pool = AsyncEnvPool(partial(Faulty, fault, "close"), 2, start_method=start_method, close_timeout=1)
+@pytest.mark.parametrize(("fault", "place", "start_method"), with_start_methods(["close"]))
+def test_close_returns_and_logs_every_fault(fault, place, start_method, caplog):
+    pool = AsyncEnvPool(partial(Faulty, fault, place), 2, start_method=start_method, close_timeout=1)
     pids = pool.worker_pids
     pool.close()
     (record,) = caplog.records

@@ -12,7 +12,7 @@ import psutil
 import pytest
 
 from envpool_svc import AsyncEnvPool
-from envpool_svc.engine.config import _options
+from envpool_svc.engine import config
 from tests.processes import eventually, is_gone, run_script, start_script
 from tests.toy_envs import Hooked
 
@@ -175,17 +175,17 @@ def test_a_job_that_is_stopped_for_longer_than_its_timeouts_goes_on(tmp_path):
     source = f"""{IMPORTS}
     def work(*_):
         print("working")
-        for _ in range(10):
+        for _ in range(4):
             time.sleep(0.1)
     def make():
         env = Hooked()
         env.close = lambda: work() or print("closed")
         return work() or env
-    with AsyncEnvPool(make, 1, start_timeout=4, step_timeout=2, close_timeout=2) as pool:
+    with AsyncEnvPool(make, 1, start_timeout=4, step_timeout=1.2, close_timeout=1.2) as pool:
         pool.call("run", work)
     """
     with start_script(tmp_path, source) as script:
-        for seconds in (4, 2, 2):
+        for seconds in (4, 1.2, 1.2):
             assert script.stdout.readline() == "working\n"
             everyone = job(script)
             [process.suspend() for process in everyone], time.sleep(seconds)
@@ -203,23 +203,29 @@ def test_the_clock_for_timeouts_runs_while_the_caller_is_busy_elsewhere():
         assert eventually(counts_a_gap)
 
 
-@pytest.mark.parametrize("place", ["close", "exit"])
 @pytest.mark.parametrize("close_timeout", [0.3, 30, None])
-def test_close_timeout_bounds_an_envs_close_and_the_workers_exit(place, close_timeout, tmp_path, caplog):
-    def encode():
+def test_close_timeout_bounds_an_envs_close_and_the_workers_exit(close_timeout, tmp_path, caplog):
+    def encode(place):
         time.sleep(600 if close_timeout == 0.3 else 0.5)
-        (tmp_path / "video").touch()
+        (tmp_path / place).touch()
 
     class Env(Hooked):
         def close(self):
-            encode() if place == "close" else threading.Thread(target=encode).start()
+            if "close" in places:
+                encode("close")
+            if "exit" in places:
+                threading.Thread(target=encode, args=["exit"]).start()
 
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(_options, "STILL_SECONDS", 0.1)
-        AsyncEnvPool(Env, 1, close_timeout=close_timeout).close()
-    assert (tmp_path / "video").exists() == (close_timeout != 0.3) == (not caplog.text)
-    if close_timeout == 0.3:
-        assert "close_timeout=0.3" in caplog.text and place in caplog.text and "in encode" in caplog.text
+    # A worker that is stuck in `close` never gets to its exit, so that takes a pool of its own.
+    for places in [["close"], ["exit"]] if close_timeout == 0.3 else [["close", "exit"]]:
+        caplog.clear()
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr(config, "STILL_SECONDS", 0.1)
+            AsyncEnvPool(Env, 1, close_timeout=close_timeout).close()
+        for place in places:
+            assert (tmp_path / place).exists() == (close_timeout != 0.3) == (not caplog.text)
+            if close_timeout == 0.3:
+                assert all(word in caplog.text for word in ("close_timeout=0.3", place, "in encode"))
 
 
 @pytest.mark.parametrize(("workers", "seconds"), [(1, 0), (1, "5"), (0, 5)])

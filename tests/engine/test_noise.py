@@ -166,7 +166,7 @@ def test_a_chatty_worker_goes_on_while_the_caller_is_away(tmp_path, capfd):
 
 
 def test_the_ale_banner_appears_once(tmp_path):
-    source = "from envpool_svc import AsyncEnvPool; AsyncEnvPool('ale_py:ALE/Pong-v5', 4).close()"
+    source = "from envpool_svc import AsyncEnvPool; AsyncEnvPool('ale_py:ALE/Pong-v5', 2).close()"
     assert "".join(run_script(tmp_path, source)).count("Arcade Learning Environment") == 1
 
 

@@ -50,12 +50,10 @@ class WarningRelay:
                 message = message._replace(times=self._repeats.pop(message.group, 1))
             self._send(message)
 
-    def warn(self, text: str, twin: str = "") -> None:
-        """Send a warning of the pool's own, which no filter in this process can drop. See `Warned`."""
-        if twin or (text,) not in self._groups:
-            warned = Warned(
-                (("builtins", "UserWarning"),), text, "envpool_svc", 0, "envpool_svc", (text,), 1, twin
-            )
+    def warn(self, text: str) -> None:
+        """Send a warning of the pool's own, which no filter in this process can drop."""
+        if (text,) not in self._groups:
+            warned = Warned((("builtins", "UserWarning"),), text, "envpool_svc", 0, "envpool_svc", (text,), 1)
             self._groups[warned.group] = warned
             self.post(warned)
 
@@ -78,7 +76,7 @@ class WarningRelay:
         line: str | None = None,
     ) -> None:
         if os.getpid() != self._pid:
-            # A process that an env forked has no line to the parent but its standard error.
+            # A process that an env forked can reach the parent only through its standard error.
             self._display(message, category, filename, lineno, file, line)
             return
         text = str(message)[:_MAX_CHARACTERS]
@@ -92,7 +90,7 @@ class WarningRelay:
         self._repeats[group] = self._repeats.get(group, 0) + 1
         if self._repeats[group] == 1:
             self.pending.append(self._groups[group])
-        # Sent now, in case the process dies before the call ends.
+        # A new warning is sent now, in case the process dies before the call ends.
         if is_new and threading.current_thread() is threading.main_thread():
             self.flush()
 

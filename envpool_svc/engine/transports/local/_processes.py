@@ -10,14 +10,15 @@ import os
 import pickle
 import signal
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from time import monotonic
 from typing import Any
 
+from envpool_svc.common import numbered
 from envpool_svc.engine.config import Options
 from envpool_svc.engine.relays import OutputRelay, Printer
 from envpool_svc.engine.transports._base import Death, Event
-from envpool_svc.engine.transports.local import _causes, _tree
+from envpool_svc.engine.transports.local import _tree
 from envpool_svc.engine.transports.local._inbox import Inbox
 from envpool_svc.engine.transports.local._tree import CommandPipe
 from envpool_svc.process.launch import Inherited
@@ -38,6 +39,15 @@ _MAX_UNANSWERED_LAUNCHES = 16  # Few enough that the control socket never fills.
 _MAX_STACKS = 3
 _EXIT_REPORT_SECONDS = 0.5
 _KILL_REPORT_SECONDS = 5.0
+_CRASH = "Native code crashed. To debug it in this process, pass num_workers=0."
+_ADVICE = {
+    "SIGKILL": "The kernel's out-of-memory killer is a likely cause: look in `dmesg`, and at memory limits.",
+    "SIGSEGV": _CRASH,
+    "SIGABRT": _CRASH,
+    "SIGBUS": _CRASH,
+    "SIGFPE": _CRASH,
+    "SIGILL": _CRASH,
+}
 
 
 class _Launch:
@@ -146,12 +156,12 @@ class Processes:
             process.pid = message.pid
             self._ask_for_launches()
         elif isinstance(message, Stuck):
-            self._kill(process, _causes.timed_out(message.setting, message.stack, message.phase, message.env))
+            self._kill(process, _describe_timeout(message.setting, message.stack, message.phase, message.env))
         elif isinstance(message, Exited):
             if process.pid and not self._is_closing:
                 _tree.kill_group(process.pid)  # The fork server does this only after an exit that failed.
             self._report_death(
-                process, process.kill_cause or _causes.exited(message.status, *self._doing(process))
+                process, process.kill_cause or _describe_exit(message.status, *self._doing(process))
             )
         else:
             self.events.append((process.worker, message))
@@ -160,7 +170,7 @@ class Processes:
         """Find timeouts among the busy workers, and deaths that nobody has reported."""
         now = self._clock.now()
         if self._tree and (status := self._tree.status()) is not None:
-            self._lose_tree(lambda *doing: _causes.server_exited(status, *doing))
+            self._lose_tree(lambda *doing: _describe_server_exit(status, *doing))
         watched = [
             p for p in self.alive.values() if not (self._is_closing or p.kill_cause) and is_busy(p.worker)
         ]
@@ -172,14 +182,14 @@ class Processes:
         if late := {call.key: call.seconds for call in calls if not call.setting}:
             doing = [self._doing(self.current[worker]) for worker in late]
             shares = {self._first_worker + worker: self._shares[worker] for worker in late}
-            _log.warning(_causes.lateness(shares, doing, max(late.values())))
+            _log.warning(_describe_lateness(shares, doing, max(late.values())))
         for count, (worker, setting) in enumerate(timed_out):
             self._time_out(self.current[worker], setting, with_stack=count < _MAX_STACKS)
 
         # An interrupt can lose an exit report, and a stopped server sends none.
         for process in list(self.alive.values()):
             if now > process.gone_at:
-                self._report_death(process, process.kill_cause or _causes.exited(None, *self._doing(process)))
+                self._report_death(process, process.kill_cause or _describe_exit(None, *self._doing(process)))
             elif process.pid and self._watchdog.is_stalled(process.worker) and not is_running(process.pid):
                 process.gone_at = min(process.gone_at, now + _EXIT_REPORT_SECONDS)
 
@@ -241,9 +251,9 @@ class Processes:
         pid = process.pid or self._tree.server_pid
         stack = _tree.python_stack(pid, self._stacks) if pid and with_stack else ""
         if process.pid is None:
-            self._lose_tree(lambda *doing: _causes.timed_out(setting, stack, *doing))
+            self._lose_tree(lambda *doing: _describe_timeout(setting, stack, *doing))
             return
-        self._kill(process, _causes.timed_out(setting, stack, *self._doing(process)))
+        self._kill(process, _describe_timeout(setting, stack, *self._doing(process)))
 
     def _kill(self, process: _Launch, kill_cause: Death) -> None:
         assert process.pid
@@ -318,7 +328,7 @@ class Processes:
                     is_closing = self.statuses[process.worker][segment.PHASE] in CLOSING_PHASES
                     doing = self._doing(process)
                     self._report_death(
-                        process, _causes.not_closed(limit, is_closing, is_still, stack, *doing)
+                        process, _describe_not_closed(limit, is_closing, is_still, stack, *doing)
                     )
                 events += self.events
                 return False
@@ -328,3 +338,62 @@ class Processes:
 def needs_readers() -> bool:
     """Whether a write to a pipe with no reader would end the caller, which has stopped ignoring SIGPIPE."""
     return signal.getsignal(signal.SIGPIPE) != signal.SIG_IGN
+
+
+def _describe_exit(status: int | None, phase: str, env: int | None) -> Death:
+    """Describe an exit code, a negated signal, or None for an end that nobody reported."""
+    if status is None:
+        return Death("ended", "", phase, env)
+    if status >= 0:
+        return Death(
+            f"exited with code {status}",
+            "Look for a call of os._exit, or of C's exit.",
+            phase,
+            env,
+            status=status,
+        )
+    names = {number.value: number.name for number in signal.Signals}
+    name = names.get(-status, f"signal {-status}")
+    return Death(f"was killed by {name}", _ADVICE.get(name, ""), phase, env, status=status)
+
+
+def _describe_server_exit(status: int, phase: str, env: int | None) -> Death:
+    """Describe a worker's end with that of the fork server."""
+    death = _describe_exit(status, phase, env)
+    return death._replace(cause=f"was lost when the fork server {death.cause}")
+
+
+def _describe_timeout(setting: str, stack: str, phase: str, env: int | None) -> Death:
+    """Describe a worker that was killed for outlasting `setting`."""
+    advice = "If it is slow and not stuck, raise that timeout."
+    return Death(f"timed out after {setting} and was killed", advice, phase, env, stack, timed_out=True)
+
+
+def _describe_not_closed(
+    seconds: float, is_closing: bool, is_still: bool, stack: str, phase: str, env: int | None
+) -> Death:
+    """Describe a worker that `close` gave up on, while it was closing or still busy with other work."""
+    if not is_closing:
+        return _describe_timeout(f"the {seconds:g} s that close() waits", stack, phase, env)._replace(
+            advice=""
+        )
+    setting = f"{seconds:g} s of neither computing nor writing" if is_still else f"close_timeout={seconds:g}"
+    death = _describe_timeout(setting, stack, phase, env)
+    waits = "A worker waits for its non-daemon threads and exit handlers. " * (phase == "exit")
+    return death._replace(advice=f"{waits}If it is slow and not stuck, raise close_timeout.")
+
+
+def _describe_lateness(
+    shares: Mapping[int, range], doing: Sequence[tuple[str, int | None]], seconds: float
+) -> str:
+    """Describe workers that have been busy for very long, given the envs of each and what it is doing."""
+    envs = [
+        index
+        for share, (_, env) in zip(shares.values(), doing, strict=True)
+        for index in (share if env is None else [env])
+    ]
+    phases = ", ".join(sorted({phase for phase, _ in doing}))
+    return (
+        f"Still waiting for {numbered('env', envs)} ({numbered('worker', list(shares))}, in {phases}) after "
+        f"{seconds:.0f} s. Set step_timeout to make this an error that shows where it is stuck."
+    )

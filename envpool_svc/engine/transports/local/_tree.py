@@ -17,7 +17,7 @@ from collections.abc import Iterable, Mapping, Sequence
 
 import psutil
 
-from envpool_svc.engine.relays import OutputRelay, Printer, pipe
+from envpool_svc.engine.relays import OutputRelay, Printer, is_own_frame, pipe
 from envpool_svc.engine.transports import Usage
 from envpool_svc.engine.transports.local._inbox import Inbox
 from envpool_svc.process import signals, system, watchdog
@@ -220,5 +220,4 @@ def python_stack(pid: int, file: io.FileIO) -> str:
         if text and text == before:
             break
     lines = text.decode(errors="replace").splitlines()
-    ours = ("/envpool_workers/", "/envpool_svc/runner/", "/envpool_svc/process/", '"<string>", line 1 ')
-    return "\n".join(line for line in lines if not any(part in line for part in ours))
+    return "\n".join(line for line in lines if not is_own_frame(line))

@@ -1,13 +1,17 @@
-"""The count, total, mean and percentiles of a stream of numbers, in bounded memory."""
+"""What timers need: a histogram in bounded memory, and a wait for an accelerator that imports no torch."""
 
 from __future__ import annotations
 
 import math
+import sys
 from collections import Counter
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import ArrayLike
+
+if TYPE_CHECKING:
+    import torch
 
 _MAX_PENDING = 512
 # A bucket is a float64's sign, exponent and top 6 mantissa bits, so its middle is within 0.8% of its values.
@@ -94,3 +98,30 @@ class Histogram:
         if self._pending:
             pending, self._pending = self._pending, []
             self.extend(pending)
+
+
+def started_backend(device: torch.device | str | int | None) -> Any:
+    """Return torch's module for `device` (None is CUDA) if work can be queued on it, else None."""
+    torch = sys.modules.get("torch")
+    if torch is None:
+        return None
+    kind = "cuda" if device is None or isinstance(device, int) else torch.device(device).type
+    if kind in ("cpu", "meta"):
+        return None
+    backend = torch.get_device_module(kind)
+    # `is_available` would load the driver, so it is asked only of MPS, which has no lazy start.
+    return backend if (backend.is_available() if kind == "mps" else backend.is_initialized()) else None
+
+
+def wait_for_device(device: torch.device | str | int | None) -> None:
+    """Wait for the work queued on `device`; None is the current CUDA device.
+
+    It returns at once for the CPU and for a backend that has not started, and never starts one.
+    """
+    backend = started_backend(device)
+    if backend is None:
+        return
+    if backend.__name__ == "torch.mps":
+        backend.synchronize()
+    else:
+        backend.synchronize(device)

@@ -1,10 +1,11 @@
-"""Relays what workers print, and merges the equal lines that they print while they build their envs."""
+"""Shows the workers' printed output, warnings and log records in the parent, without repeats."""
 
 from __future__ import annotations
 
 import codecs
 import contextlib
 import io
+import logging
 import os
 import re
 import selectors
@@ -12,6 +13,11 @@ import sys
 import threading
 from collections import OrderedDict, deque
 from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field, replace
+
+from envpool_svc.common import NOTICE_MARK, issue, plain
+from envpool_svc.process.script import handler_signature
+from envpool_svc.protocol.messages import Logged, Warned
 
 _LINE = re.compile(r"[^\r\n]*(?:\r\n|\r|\n)")
 _MAX_REMEMBERED = 8192
@@ -19,13 +25,23 @@ _LONGEST_LINE = 1 << 16
 _TAIL_LINES = 30
 _TAIL_WIDTH = 400
 _C_STACK = ("Current thread's C stack trace", '  Binary file "')
+_OWN_FRAME = re.compile(
+    r'  File "(.*/envpool_(workers|svc/runner|svc/process)/.*", line \d+|<string>", line 1) in '
+)
 _READS_TO_DRAIN = 32
 _MERGED = " while building"  # This ends the name of a stream whose lines may be merged.
+_MAX_RECORDS = 2048
+_substitute_categories: dict[tuple[str, str], type[Warning]] = {}
+
+
+def is_own_frame(line: str) -> bool:
+    """Whether a line of faulthandler's output shows the worker's own code, and not the user's."""
+    return _OWN_FRAME.match(line) is not None
 
 
 def pipe() -> tuple[io.FileIO, io.FileIO]:
     """Return a pipe's ends as files, which close themselves if an interrupt loses them."""
-    # One call in C, so that no interrupt falls between making the descriptors and owning them.
+    # This is one call in C, so that no interrupt falls between making the descriptors and owning them.
     read, write = map(io.FileIO, os.pipe(), "rw")
     return read, write
 
@@ -172,9 +188,100 @@ class OutputRelay:
         stream.file.close()
 
     def _show(self, stream: _Stream, lines: list[str]) -> None:
-        # From Python 3.14, a crash also prints its C stack, which would push out the Python one.
-        kept = [line for line in lines if not line.startswith(_C_STACK)][-_TAIL_LINES:]
+        # A crash prints our own frames and, from Python 3.14, its C stack. Those would push out the rest.
+        kept = [line for line in lines if not (line.startswith(_C_STACK) or is_own_frame(line))][
+            -_TAIL_LINES:
+        ]
         stream.printer.tail.extend(line[:_TAIL_WIDTH].rstrip() for line in kept)
         name = stream.name + _MERGED if stream.printer.is_building else stream.name
         if new := self._repeats.drop(stream.printer, name, lines):
             self._sink(name, new)
+
+
+@dataclass
+class WarningRecord:
+    """One distinct warning: the first text seen, how often it occurred, and in which workers."""
+
+    category: type[Warning]
+    message: str
+    filename: str
+    lineno: int
+    count: int = 0
+    workers: list[int] = field(default_factory=list)
+
+
+class WarningLog:
+    """One pool's warnings."""
+
+    def __init__(self) -> None:
+        self.pending: dict[tuple[str, ...], Warned] = {}
+        self._records: dict[tuple[str, ...], WarningRecord] = {}
+        self._raised: set[tuple[str, ...]] = set()
+
+    def records(self) -> list[WarningRecord]:
+        """Return copies of the records, oldest first."""
+        return [replace(record, workers=sorted(record.workers)) for record in self._records.values()]
+
+    def add(self, worker: int, warned: Warned) -> None:
+        """Count a warning. It is issued by the next `deliver`."""
+        if warned.group not in self._records and len(self._records) >= _MAX_RECORDS:
+            warned = warned._replace(group=("", ""))
+        if warned.group not in self._records:
+            text = plain(warned.message)
+            self._records[warned.group] = WarningRecord(
+                _category(warned), text, warned.filename, warned.lineno
+            )
+        record = self._records[warned.group]
+        record.count += warned.times
+        if worker not in record.workers:
+            record.workers.append(worker)
+        if warned.group not in self._raised:
+            self.pending.setdefault(warned.group, warned)
+
+    def deliver(self) -> None:
+        """Issue what is pending. Under an `error` filter this raises, once for each warning."""
+        while self.pending:
+            warned = self.pending.pop(next(iter(self.pending)))
+            record = self._records[warned.group]
+            # A category's own constructor may want more than the text.
+            warning = record.category.__new__(record.category)
+            warning.args = (record.message,)
+            is_notice = len(warned.group) == 1
+            if is_notice:
+                setattr(warning, NOTICE_MARK, True)
+            key = warned.message if is_notice else warned.group
+            try:
+                issue(key, warning, warned.filename, warned.lineno, warned.module)
+            except Warning:
+                self._raised.add(warned.group)
+                raise
+
+
+def _category(warned: Warned) -> type[Warning]:
+    """Return the warning's class if the parent has it, or else a class of that name on a base it has."""
+    known = [found for module, name in warned.categories if (found := _loaded(module, name))]
+    module, name = own = warned.categories[0]
+    if _loaded(*own) and known[0].__str__ is BaseException.__str__:
+        return known[0]
+    if own not in _substitute_categories:
+        members = {"__module__": module, "__str__": BaseException.__str__}
+        _substitute_categories[own] = type(name.rpartition(".")[2], (known[0],), members)
+    return _substitute_categories[own]
+
+
+def _loaded(module: str, name: str) -> type[Warning] | None:
+    # The module is never imported for this, because it may be heavy, and would warn again.
+    found = sys.modules.get(module)
+    for part in name.split("."):
+        found = getattr(found, part, None)
+    return found if isinstance(found, type) and issubclass(found, Warning) else None
+
+
+def deliver_record(worker: int, logged: Logged) -> None:
+    """Pass a record to the handlers of the one logger that it has reached."""
+    record = logging.makeLogRecord({**logged.record, "processName": f"envpool-worker-{worker}"})
+    origin = logging.getLogger(record.name)
+    if (logged.has_own_level or origin.isEnabledFor(record.levelno)) and origin.filter(record):
+        for handler in logging.getLogger(logged.logger).handlers:
+            if record.levelno >= handler.level and handler_signature(handler) not in logged.handled_by:
+                handler.handle(record)

@@ -1,10 +1,14 @@
-"""Checks of arguments that many calls share."""
+"""Checks of arguments and of installed versions that many calls share."""
 
 from __future__ import annotations
 
 import numbers
+import re
 from collections.abc import Sequence
+from importlib import metadata
 from typing import Any
+
+_MIN_TORCHRL = (0, 15)
 
 
 def require_choice(name: str, value: object, choices: Sequence[object]) -> None:
@@ -28,3 +32,22 @@ def require_timeout(timeout: float | None) -> None:
     """Raise unless a receive can wait that long."""
     if timeout is not None and not timeout >= 0:
         raise ValueError(f"timeout must be at least 0 seconds, or None, not {timeout!r}")
+
+
+def minor_version(version: str) -> tuple[int, ...]:
+    """Return the first two numbers of a version."""
+    return tuple(map(int, re.findall(r"\d+", version)[:2]))
+
+
+def require_torchrl(what: str) -> None:
+    """Raise ImportError if the installed TorchRL is too old. The rest of the library works beside any."""
+    try:
+        version = metadata.version("torchrl")
+    except metadata.PackageNotFoundError:
+        return  # A nightly build has another name, and is new enough.
+    if minor_version(version) < _MIN_TORCHRL:
+        raise ImportError(
+            f"{what} needs TorchRL 0.15 or later, but {version} is installed. "
+            "Run: pip install 'envpool-svc[torchrl]'",
+            name="torchrl",
+        )
