@@ -22,6 +22,7 @@ import pickle
 import pkgutil
 import random
 import re
+import struct
 import sys
 import threading
 import weakref
@@ -29,18 +30,20 @@ from collections import Counter
 from collections.abc import Iterator
 from pathlib import PurePath
 from types import BuiltinFunctionType, CellType, CodeType, FunctionType, MethodType, ModuleType
-from typing import Any, ClassVar, NamedTuple, NoReturn
+from typing import Any, BinaryIO, ClassVar, NamedTuple, NoReturn
 
 import cloudpickle
 import numpy as np
 
-from envpool_svc.protocol import pickler, segment
+from envpool_svc.protocol import pickler
 
 NO_ENV = -1
 """Stands for the worker itself, where something is loaded that belongs to no env."""
 GENERATORS = (np.random.Generator, np.random.RandomState, random.Random)
 _IMMUTABLE = (type(None), int, float, complex, str, bytes, range, ModuleType, BuiltinFunctionType, enum.Enum)
 _IMMUTABLE += (PurePath, np.generic, np.dtype, np.ufunc, logging.Logger, re.Pattern)  # type: ignore[assignment]
+_OFFSET = struct.Struct("<Q")
+_ALIGNMENT = 64
 _MIN_SHARED_BYTES = 64 << 10
 _MIN_SHARED_CHARACTERS = 200
 _ALIKE = (
@@ -109,7 +112,29 @@ class Store:
     def __init__(self) -> None:
         self.constants: list[Sealed] = []
         self.buffers: list[bytes] = []
+        # A worker has no buffers. It has the recipe's file, and the places in it where they lie.
+        self.fd, self.spans = -1, list[slice]()
         self.own_classes: list[str] = []  # Those that each env loads anew, by cloudpickle's ids.
+
+
+def write_recipe(recipe: Any, file: BinaryIO) -> None:
+    """Write the large arrays, which envs will map, the pickle of the rest, and where that starts."""
+    store = copy.copy(recipe.script.store)
+    buffers, store.buffers, store.spans = store.buffers, [], []
+    for buffer in buffers:
+        start = file.seek(-file.tell() % _ALIGNMENT, os.SEEK_CUR)
+        store.spans.append(slice(start, start + file.write(buffer)))
+    start = file.tell()
+    pickle.dump(recipe._replace(script=recipe.script._replace(store=store)), file)
+    file.write(_OFFSET.pack(start))
+
+
+def read_recipe(fd: int) -> Any:
+    """Return the recipe in a file that `write_recipe` wrote, less its large arrays."""
+    with mmap.mmap(fd, 0, access=mmap.ACCESS_READ) as data:
+        recipe = pickle.loads(data[_OFFSET.unpack(data[-_OFFSET.size :])[0] :])
+    recipe.script.store.fd = fd
+    return recipe
 
 
 class Packer:
@@ -248,7 +273,7 @@ class Packer:
 
 
 class Unpacker:
-    """Loads the pickles of one Store, in a worker or in the fork server.
+    """Loads the pickles of one Store in a worker or in the fork server.
 
     Attributes:
         of_process: this process's, unless it is the caller.
@@ -261,14 +286,6 @@ class Unpacker:
         self._store, self._lock = store, threading.RLock()
         self._constant = functools.cache(lambda place: self._load(store.constants[place]))
         self._classes: dict[int, dict[str, type]] = {}  # By env.
-        self._spans, self._size = [], 0
-        if store.buffers:
-            self._file = segment.anonymous_file()
-            with open(self._file.fileno(), "wb", closefd=False) as file:
-                while store.buffers:
-                    start = file.seek(-(-self._size // 64) * 64)
-                    self._size = start + file.write(store.buffers.pop(0))
-                    self._spans.append(slice(start, self._size))
 
     def load(self, sealed: Sealed, env: int) -> Any:
         """Return a new copy of a value, with the classes that are this env's own."""
@@ -289,8 +306,9 @@ class Unpacker:
                 _CLASS_BY_ID.update(self._classes.get(env, {}))
 
     def _load(self, sealed: Sealed) -> Any:
-        memory = _map(self._file.fileno(), 0, self._size, mmap.MAP_PRIVATE) if sealed.buffers else None
-        buffers = [memory[self._spans[at]] for at in sealed.buffers] if memory else []
+        spans = self._store.spans
+        memory = _map(self._store.fd, 0, spans[-1].stop, mmap.MAP_PRIVATE) if sealed.buffers else None
+        buffers = [memory[spans[at]] for at in sealed.buffers] if memory else []
         unpickler = _Unpickler(io.BytesIO(sealed.data), buffers=buffers)
         unpickler.constant = self._constant
         return unpickler.load()

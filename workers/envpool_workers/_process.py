@@ -4,14 +4,13 @@ from __future__ import annotations
 
 import faulthandler
 import io
-import mmap
 import os
-import pickle
 import sys
 from collections.abc import Callable
 from typing import NoReturn
 
 from envpool_svc.process import signals
+from envpool_svc.process.captures import read_recipe
 from envpool_svc.process.launch import Inherited
 from envpool_svc.process.script import World
 from envpool_svc.protocol import patience, wire
@@ -38,8 +37,7 @@ class Process:
         # faulthandler writes from the signal handler itself, so it works while C code holds the GIL.
         faulthandler.register(signals.DUMP_SIGNAL, inherited.stacks)
         self.warnings = WarningRelay(self.send)
-        with mmap.mmap(inherited.recipe, 0, access=mmap.ACCESS_READ) as data:
-            self.recipe: Recipe = pickle.loads(data)
+        self.recipe: Recipe = read_recipe(inherited.recipe)
         self.world = World(self.recipe.script, self.warnings.warn, self.warnings.post)
         generators.install(self.world.seeds, bool(self.recipe.concurrent))
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import pickle
 from collections.abc import Callable, Sequence
 from time import monotonic
 from typing import Any
@@ -18,6 +17,7 @@ from envpool_svc.engine.transports.local import _tree
 from envpool_svc.engine.transports.local._inbox import Inbox
 from envpool_svc.engine.transports.local._processes import Processes, needs_readers
 from envpool_svc.errors import LimitError
+from envpool_svc.process.captures import write_recipe
 from envpool_svc.process.launch import Inherited
 from envpool_svc.protocol import Layout, Rows, Table, Tickets, machine, segment, signals, wire
 from envpool_svc.protocol.blocks import Address, Mailbox
@@ -71,7 +71,7 @@ class Local(Transport):
             self._mailbox.reader,
         ]
         with open(recipe_file.fileno(), "wb", closefd=False) as file:
-            pickle.dump(recipe, file)
+            write_recipe(recipe, file)
         segment.grow(self._segment.fileno(), segment.table_offset(len(shares), recipe.envs))
         inherited = Inherited(*[*(file.fileno() for file in self._files[1:]), len(shares), os.getpid()])
 
