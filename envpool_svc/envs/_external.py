@@ -193,7 +193,7 @@ class _ChildProcess:
         if not self.end.alive:
             raise EnvError(f"{self.name} has been closed, or has died.")
         try:
-            request = child.encode(method, arguments, f"The arguments of {method}: ")
+            request = child.encode(method, arguments, "arguments")
         except child.TooLarge as error:
             raise LimitError(str(error)) from None
         try:
@@ -252,13 +252,11 @@ class _ChildProcess:
 
     def _exception(self, method: str, classes: list[str], message: str, text: str) -> Exception:
         """Return the real env's exception as one of the nearest builtin class."""
-        if method == "build" or classes[0] in ("CannotCross", "TooLarge"):
-            if method == "build":
-                self.end()
-                message = f"{self.name} cannot be built.\n{plain(text).rstrip()}"
-            else:
-                message = f"{self.name}: {message}"
-            return (LimitError if classes[0] == "TooLarge" else EnvError)(message + self._quote())
+        if method == "build":
+            self.end()
+            return EnvError(f"{self.name} cannot be built.\n{plain(text).rstrip()}{self._quote()}")
+        if own := {"CannotCross": EnvError, "TooLarge": LimitError}.get(classes[0]):
+            return own(f"{self.name}: {plain(message)}{self._quote()}")
         error: Exception = EnvError(f"{classes[0]}: {message}")
         for name in classes[:-2]:
             # Some builtin classes need more arguments than a message.

@@ -3,25 +3,25 @@
 This file's text is sent to the other interpreter. So it must run on Python 3.7 and any NumPy, and it may
 import nothing else of this package. This side imports it as well, for the functions that both need.
 
-A message is a header, a pickle that names no class, and the bytes of the arrays to which the pickle refers.
+A message is its size and then builtin values, in the format 4 of `marshal`, which Python has had since 3.4.
 """
 
 from __future__ import annotations
 
 import atexit
 import collections
+import contextlib
 import faulthandler
 import functools
 import importlib.util
 import inspect
-import io
+import marshal
 import os
 import pathlib
-import pickle
 import random
+import re
 import select
 import signal
-import struct
 import sys
 import time
 import traceback
@@ -31,18 +31,9 @@ from typing import Any
 import numpy as np
 
 MESSAGE_BYTES = 1 << 30
-_HEADER = struct.Struct("<QQ")  # The sizes of the pickle and of the arrays.
-_ALIGNMENT = 16
 _SECONDS_TO_CLOSE = 2  # An env that has lost its ExternalEnv is killed after this long.
-_BUILTIN = frozenset({type(None), bool, int, float, str, bytes, tuple, list, dict, set, frozenset})
-_BASES = (int, float, str, bytes, tuple, list, set)
-_CONSTRUCTED: dict[Any, Callable[[Any], tuple[Any, ...]]] = {
-    bytearray: lambda value: (bytes(value),),
-    complex: lambda value: (value.real, value.imag),
-    range: lambda value: (value.start, value.stop, value.step),
-    collections.deque: lambda value: (list(value), value.maxlen),
-    pathlib.PosixPath: lambda value: (str(value),),
-}
+_PLAIN = frozenset({type(None), bool, int, float, complex, str, bytes})
+_CONTAINERS = {"tuple": tuple, "list": list, "set": set}
 # The attributes from which each kind of space is built again. Older releases lack some of them.
 _SPACES = {
     "Box": ("low", "high", "bounded_below", "bounded_above"),
@@ -50,13 +41,13 @@ _SPACES = {
     "MultiDiscrete": ("nvec", "start"),
     "MultiBinary": ("n",),
     "Text": ("max_length", "min_length", "characters"),
-    "Sequence": ("feature_space", "stack"),
     "Dict": ("spaces",),
     "Tuple": ("spaces",),
     "Space": (),
 }
+_METADATA_KEYS = {"render.modes": "render_modes", "video.frames_per_second": "render_fps"}
 # The attributes of Gym's wrappers that describe the env, and are no part of its state.
-_DESCRIPTIONS = ("env", "spec", "_cached_spec", "_saved_kwargs", "_metadata", "metadata")
+_DESCRIPTION = re.compile(r"env|spec|_cached_spec|_saved_kwargs|_?metadata|.*_space")
 
 
 class CannotCross(TypeError):
@@ -67,102 +58,76 @@ class TooLarge(ValueError):
     """A message is past the size limit."""
 
 
-class _Encoder(pickle.Pickler):
-    """Pickles builtin values, and replaces each other value with a tuple that `_Decoder` knows."""
-
-    def __init__(self, file: io.BytesIO) -> None:
-        super().__init__(file, 4)
-        self.arrays: list[np.ndarray] = []
-        self.array_bytes = 0
-
-    def persistent_id(self, value: Any) -> Any:
-        kind = type(value)
-        if kind in _BUILTIN:
-            return None
-        if kind is np.ndarray and not value.dtype.hasobject:
-            offset = self.array_bytes
-            self.arrays.append(value)
-            self.array_bytes += value.nbytes + -value.nbytes % _ALIGNMENT
-            return "array", value.shape, value.dtype.descr if value.dtype.names else value.dtype.str, offset
-        if isinstance(value, np.generic) and value.dtype.kind in "biufcmM":
-            return "scalar", value.dtype.str, value.tobytes()
-        if kind is np.ndarray:
-            return "objects", value.shape, list(value.flat)
-        if kind in _CONSTRUCTED:
-            return "constructed", kind.__name__, _CONSTRUCTED[kind](value)
-        for base in kind.__mro__:
-            if base.__name__ in _SPACES and base.__module__.startswith(("gym.", "gymnasium.")):
-                parts = {
-                    name: getattr(value, name) for name in _SPACES[base.__name__] if hasattr(value, name)
-                }
-                return "space", base.__name__, parts
-            if base in _BASES:
-                # Not `str(value)`, which is an enum member's name.
-                return "same", str.__str__(value) if base is str else base(value)
-        if isinstance(value, Mapping):
-            return "same", dict(value)
-        if hasattr(kind, "__array__"):
-            return "same", np.asarray(value)
-        raise CannotCross(f"is a {kind.__module__}.{kind.__qualname__}")
-
-
-class _Decoder(pickle.Unpickler):
-    arrays: np.ndarray
-    make_space: Callable[[str, dict[str, Any]], Any]
-
-    def find_class(self, module: str, name: str) -> Any:
-        raise pickle.UnpicklingError(f"A message may name no class, but names {module}.{name}.")
-
-    def persistent_load(self, parts: Any) -> Any:
-        tag = parts[0]
-        if tag == "array":
-            dtype = np.dtype(parts[2])
-            if dtype.hasobject:
-                raise pickle.UnpicklingError("An array's bytes may hold no objects.")
-            return np.ndarray(parts[1], dtype, self.arrays, parts[3])
-        if tag == "scalar":
-            return np.frombuffer(parts[2], parts[1])[0]
-        if tag == "objects":
-            array = np.empty(len(parts[2]), object)
-            for index, item in enumerate(parts[2]):
-                array[index] = item
-            return array.reshape(parts[1])
-        if tag == "constructed":
-            return next(kind for kind in _CONSTRUCTED if kind.__name__ == parts[1])(*parts[2])
-        return self.make_space(*parts[1:]) if tag == "space" else parts[1]
-
-
 def encode(kind: str, value: Any, name: str) -> bytes:
     """Return the message that holds `kind` and `value`. An error calls the value `name`."""
-    file = io.BytesIO()
-    encoder = _Encoder(file)
-    try:
-        encoder.dump((kind, value))
-    except CannotCross as error:
-        raise CannotCross(
-            f"{name}{_path_of_fault(value)} {error}, which cannot pass between two Pythons. "
-            "Only builtin values, NumPy's arrays and numbers, and Gym's spaces can."
-        ) from None
-    _require_size(file.tell() + encoder.array_bytes, name)
-    parts = [_HEADER.pack(file.tell(), encoder.array_bytes), file.getvalue()]
-    for array in encoder.arrays:
-        parts += (array.tobytes(), bytes(-array.nbytes % _ALIGNMENT))
-    return b"".join(parts)
+    data = marshal.dumps((kind, _to_builtins(value, (name,))), 4)
+    _require_size(len(data), name)
+    return len(data).to_bytes(8, "little") + data
 
 
-def receive(stream: Any, make_space: Callable[[str, dict[str, Any]], Any]) -> Any:
+def receive(stream: Any, make_space: Callable[[str, dict[str, Any]], Any]) -> tuple[str, Any]:
     """Return the kind and the value of the next message. Raise EOFError if the other side has gone."""
-    header = stream.read(_HEADER.size)
-    if len(header) < _HEADER.size:
-        raise EOFError
-    pickle_bytes, array_bytes = _HEADER.unpack(header)
-    _require_size(pickle_bytes + array_bytes, "A message")
-    pickled, arrays = stream.read(pickle_bytes), np.empty(array_bytes, np.uint8)
-    if len(pickled) < pickle_bytes or stream.readinto(arrays) < array_bytes:
-        raise EOFError
-    decoder = _Decoder(io.BytesIO(pickled))
-    decoder.arrays, decoder.make_space = arrays, make_space
-    return decoder.load()
+    size = int.from_bytes(stream.read(8), "little")
+    _require_size(size, "A message")
+    kind, value = marshal.loads(stream.read(size))
+    return kind, _from_builtins(value, make_space)
+
+
+def _to_builtins(value: Any, path: tuple[Any, ...]) -> Any:
+    """Return a plain value as it is, and any other as a tuple that begins with its kind."""
+    kind = type(value)
+    if kind in _PLAIN:
+        return value
+    if isinstance(value, (np.ndarray, np.generic)):
+        if isinstance(value, str):
+            return str(value)
+        if value.dtype.hasobject:
+            return "objects", value.shape, _to_builtins(list(value.flat), path)
+        _require_size(value.nbytes, path[0])
+        dtype = value.dtype.descr if value.dtype.names else value.dtype.str
+        return "array" if isinstance(value, np.ndarray) else "scalar", value.shape, dtype, value.tobytes()
+    if isinstance(value, dict):
+        return "dict", [(_to_builtins(k, path), _to_builtins(v, (*path, k))) for k, v in value.items()]
+    for base in kind.__mro__:
+        name = base.__name__
+        if base is _CONTAINERS.get(name):
+            return name, [_to_builtins(item, (*path, index)) for index, item in enumerate(value)]
+        if base in _PLAIN:
+            return str.__str__(value) if base is str else base(value)  # `str` gives an enum member's name.
+        if name in _SPACES and base.__module__.startswith(("gym.", "gymnasium.")):
+            parts = {part: getattr(value, part) for part in _SPACES[name] if hasattr(value, part)}
+            return "space", name, _to_builtins(parts, path)
+    if isinstance(value, Mapping):  # This comes late, since a Dict space is a Mapping too.
+        return _to_builtins(dict(value), path)
+    if isinstance(value, pathlib.PurePath):
+        return "path", str(value)
+    if hasattr(kind, "__array__"):
+        return _to_builtins(np.asarray(value), path)
+    raise CannotCross(
+        f"{path[0]}{''.join(f'[{key!r}]' for key in path[1:])} is a {kind.__module__}.{kind.__qualname__}, "
+        "which cannot pass between two Pythons. Only builtin values, arrays and spaces can."
+    )
+
+
+def _from_builtins(value: Any, make_space: Callable[[str, dict[str, Any]], Any]) -> Any:
+    if type(value) is not tuple:
+        return value
+    kind, content = value[0], value[-1]
+    if kind in _CONTAINERS:
+        return _CONTAINERS[kind]([_from_builtins(item, make_space) for item in content])
+    if kind in ("array", "scalar"):
+        array = np.frombuffer(bytearray(content), value[2]).reshape(value[1])
+        return array if kind == "array" else array[()]
+    if kind == "dict":
+        return {_from_builtins(key, make_space): _from_builtins(item, make_space) for key, item in content}
+    if kind == "objects":
+        array = np.empty(value[1], object)
+        for index, item in zip(np.ndindex(value[1]), _from_builtins(content, make_space)):  # noqa: B905
+            array[index] = item
+        return array
+    if kind == "space":
+        return make_space(value[1], _from_builtins(content, make_space))
+    return pathlib.Path(content)
 
 
 def build_space(spaces: Any, kind: str, parts: dict[str, Any]) -> Any:
@@ -185,23 +150,6 @@ def build_space(spaces: Any, kind: str, parts: dict[str, Any]) -> Any:
 def _require_size(size: int, name: str) -> None:
     if size > MESSAGE_BYTES:
         raise TooLarge(f"{name} has {size:,} bytes, but a message may have at most {MESSAGE_BYTES:,}.")
-
-
-def _can_cross(value: Any) -> bool:
-    try:
-        _Encoder(io.BytesIO()).dump(value)
-    except CannotCross:
-        return False
-    return True
-
-
-def _path_of_fault(value: Any, depth: int = 16) -> str:
-    """Return the keys that lead to the first part of `value` that cannot cross, such as `[4]['sim']`."""
-    if depth and isinstance(value, (Mapping, list, tuple)):
-        for key, part in value.items() if isinstance(value, Mapping) else enumerate(value):
-            if not _can_cross(part):
-                return f"[{key!r}]{_path_of_fault(part, depth - 1)}"
-    return ""
 
 
 def _make_env(name: str, kwargs: dict[str, Any], optional: dict[str, Any]) -> Any:
@@ -233,18 +181,12 @@ def _make_env(name: str, kwargs: dict[str, Any], optional: dict[str, Any]) -> An
 
 def _gym_with(env_id: str, subject: str) -> Any:
     """Return Gymnasium or the old Gym, whichever has registered the id."""
-    installed = []
-    for name in ("gymnasium", "gym"):
-        if importlib.util.find_spec(name):
-            installed.append(name)
-            gym = importlib.import_module(name)
-            known = getattr(gym.envs.registry, "env_specs", gym.envs.registry)
-            if any(env_id in (each, each.rpartition("-v")[0]) for each in known):
-                return gym
-    where = (
-        f"in {' or '.join(installed)}" if installed else "here, where neither gymnasium nor gym is installed"
-    )
-    raise LookupError(f"{subject} env {env_id!r} is registered {where}.")
+    for name in filter(importlib.util.find_spec, ("gymnasium", "gym")):
+        gym = importlib.import_module(name)
+        known = getattr(gym.envs.registry, "env_specs", gym.envs.registry)
+        if any(env_id in (each, each.rpartition("-v")[0]) for each in known):
+            return gym
+    raise LookupError(f"{subject} env {env_id!r} is registered in gymnasium or gym, if either is installed.")
 
 
 def takes_keyword(functions: list[Any], name: str) -> bool | None:
@@ -267,25 +209,19 @@ class _RealEnv:
     def build(self, name: str, kwargs: dict[str, Any], optional: dict[str, Any]) -> dict[str, Any]:
         self._env = env = _make_env(name, kwargs, optional)
         self._layers = layers = [env]
-        while (
-            hasattr(getattr(layers[-1], "__dict__", {}).get("env"), "step") and layers[-1].env not in layers
-        ):
+        while hasattr(getattr(layers[-1], "__dict__", {}).get("env"), "step"):
             layers.append(layers[-1].env)
         resets = [layer.reset for layer in layers]
         self._reset_takes = {key: takes_keyword(resets, key) for key in ("seed", "options", "return_info")}
-        metadata = getattr(env, "metadata", None) or {}
-        metadata = {key: value for key, value in metadata.items() if _can_cross(value)}
-        modes = metadata.setdefault("render_modes", metadata.get("render.modes", []))
-        if "video.frames_per_second" in metadata:
-            metadata.setdefault("render_fps", metadata["video.frames_per_second"])
+        metadata = {}
+        for key, value in (getattr(env, "metadata", None) or {}).items():
+            with contextlib.suppress(CannotCross):
+                _to_builtins(value, (key,))
+                metadata[_METADATA_KEYS.get(key, key)] = value
         mode, self._render_arguments = getattr(env, "render_mode", None), {}
-        if not mode and takes_keyword(
-            [layer.render for layer in layers if hasattr(layer, "render")][-1:], "mode"
-        ):
-            mode = kwargs.get("render_mode") or (
-                "rgb_array" if "rgb_array" in modes or not modes else modes[0]
-            )
-            self._render_arguments = {"mode": mode}
+        renders = [layer.render for layer in layers if hasattr(layer, "render")]
+        if not mode and takes_keyword(renders[-1:], "mode"):
+            mode = self._render_arguments["mode"] = kwargs.get("render_mode") or "rgb_array"
         spaces = {role: getattr(env, f"{role}_space", None) for role in ("observation", "action", "reward")}
         return {"metadata": metadata, "render_mode": mode, **spaces}
 
@@ -350,15 +286,14 @@ class _RealEnv:
         if not (hasattr(owner, "state_dict") and hasattr(owner, "load_state_dict")):
             return None
         generator = self._generator()
+        drawn = generator.get_state() if hasattr(generator, "get_state") else generator and generator.state
         return {
             "env": owner.state_dict(),
             "wrappers": [
-                {key: value for key, value in vars(layer).items() if _is_state(key)}
+                {key: value for key, value in vars(layer).items() if not _DESCRIPTION.fullmatch(key)}
                 for layer in self._layers[: self._layers.index(owner)]
             ],
-            "np_random": generator.get_state()
-            if hasattr(generator, "get_state")
-            else generator and generator.state,
+            "np_random": drawn,
             "globals": (random.getstate(), np.random.get_state()),
         }
 
@@ -378,12 +313,7 @@ class _RealEnv:
 
     def _owner(self, name: str) -> Any:
         """Return the outermost layer that holds the attribute. Wrappers pass on reads, but not writes."""
-        own = (
-            each
-            for each in self._layers
-            if name in getattr(each, "__dict__", ()) or hasattr(type(each), name)
-        )
-        return next(own, self._layers[-1])
+        return next((each for each in self._layers if name in object.__dir__(each)), self._layers[-1])
 
     def _generator(self) -> Any:
         """Return the env's `np_random` if it is a RandomState, or else its bit generator, or None."""
@@ -391,22 +321,14 @@ class _RealEnv:
         return getattr(generator, "bit_generator", generator)
 
 
-def _is_state(attribute: str) -> bool:
-    return attribute not in _DESCRIPTIONS and not attribute.endswith("_space")
-
-
 def _own_space(kind: str, parts: dict[str, Any]) -> Any:
     return build_space((sys.modules.get("gymnasium") or importlib.import_module("gym")).spaces, kind, parts)
 
 
 def _failure(error: BaseException) -> tuple[list[str], str, str]:
-    """Return the names of an exception's classes, its message and its traceback."""
-    frames = error.__traceback__
-    while frames and frames.tb_frame.f_globals is globals():
-        frames = frames.tb_next
-    text = "".join(traceback.format_exception(type(error), error, frames))
+    """Return the names of the classes of the exception being handled, its message and its traceback."""
     message = str(error.args[0] if isinstance(error, KeyError) and error.args else error)
-    return [kind.__name__ for kind in type(error).__mro__], message, text
+    return [kind.__name__ for kind in type(error).__mro__], message, traceback.format_exc()
 
 
 def _start_guard(requests: int, replies: int) -> None:

@@ -1,5 +1,6 @@
 """What the library's other packages use of envs, beyond the public names. Nothing here is public."""
 
+# ruff: noqa: F401
 from envpool_svc.envs._adapt import adapt, build_batch
 from envpool_svc.envs._adapters import Adapter
 from envpool_svc.envs._array_transforms import (
@@ -32,43 +33,3 @@ from envpool_svc.envs._episode_transforms import (
 )
 from envpool_svc.envs._generators import borrowed_generators, global_generators, set_global_generators
 from envpool_svc.envs._transform import Compose, Transform
-
-__all__ = [
-    "FLAGS",
-    "PRIMED",
-    "RENAMED",
-    "ActionChunks",
-    "Adapter",
-    "Batch",
-    "CatFrames",
-    "CatTensors",
-    "Compose",
-    "DoubleToFloat",
-    "ObservationNorm",
-    "OneHot",
-    "RescaleAction",
-    "RewardClipping",
-    "RewardScaling",
-    "RewardSum",
-    "StepCounter",
-    "Total",
-    "Transform",
-    "adapt",
-    "bad_reset",
-    "bad_step",
-    "batch_flags",
-    "batch_rewards",
-    "borrowed_generators",
-    "build_batch",
-    "describe",
-    "ended_twice",
-    "global_generators",
-    "ignored_mask",
-    "is_reset",
-    "is_step",
-    "old_api_hint",
-    "require_one_per_env",
-    "set_global_generators",
-    "stack",
-    "take_rows",
-]

@@ -114,22 +114,8 @@ def test_values_come_back_as_they_were(arm, value):
 def test_values_that_are_neither_plain_nor_numbers(arm):
     ragged = np.empty(2, object)
     ragged[:] = [[1], np.arange(2)]
-    kept = [
-        ragged,
-        np.array(["é", "ab"]),
-        np.zeros(2, [("x", "f4", 2)]),
-        np.float16(2),
-        np.True_,
-        1j,
-        range(3),
-    ]
-    kept += [
-        pathlib.Path("a/b"),
-        collections.deque([1], 2),
-        np.arange(6).reshape(2, 3).T,
-        {1},
-        bytearray(b"a"),
-    ]
+    kept = [ragged, np.array(["é", "ab"]), np.zeros(2, [("x", "f4", 2)]), np.float16(2), np.True_, 1j]
+    kept += [pathlib.Path("a/b"), np.arange(6).reshape(2, 3).T, {1}, {(1, np.int8(2)): ()}]
     assert repr(call(arm, "echo", kept)) == repr(kept)
     assert call(arm, "echo", collections.OrderedDict(a=np.str_("b"))) == {"a": "b"}
     assert call(arm, "echo", arm.observation_space) == arm.observation_space
