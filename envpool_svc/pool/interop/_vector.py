@@ -18,7 +18,7 @@ from envpool_svc.engine.inputs import as_numpy, bad_input, split_actions
 from envpool_svc.errors import EnvError, PoolStateError, SpecError
 from envpool_svc.pool.interop._errors import VECTOR, also
 from envpool_svc.protocol import DONE, LAST_OBSERVATION, Key, Rows, Table, final, name
-from envpool_svc.protocol.batch_infos import Columns, place
+from envpool_svc.protocol.infos import Columns, place
 from envpool_svc.runner import face_calls
 from envpool_svc.specs import Composite, NonTensor, Spec, from_gymnasium, to_gymnasium
 from envpool_svc.specs.internal import children, is_tuple, leaves

@@ -18,7 +18,7 @@ from envpool_svc.pool.interop._errors import also, translating, with_own_class
 from envpool_svc.pool.interop._vector import Observations, VectorCodec, joined_infos, overrides, own_spaces
 from envpool_svc.protocol import AUTORESET, DONE, REWARD, TERMINATED, WHOLE_INFO, Key, Rows, final
 from envpool_svc.protocol import infos as _infos
-from envpool_svc.protocol.batch_infos import as_dicts
+from envpool_svc.protocol.infos import as_dicts
 from envpool_svc.protocol.messages import NoOptions
 from envpool_svc.runner import face_calls
 from envpool_svc.specs.internal import NEXT_STEP

@@ -31,7 +31,7 @@ from envpool_svc.protocol import (
     Table,
     final,
 )
-from envpool_svc.protocol.batch_infos import as_columns, names, place
+from envpool_svc.protocol.infos import as_columns, names, place
 from envpool_svc.protocol.messages import Described
 from envpool_svc.protocol.segment import CLOSE, FACTORY, IMPORT, RESET, STEP
 from envpool_svc.runner import records
