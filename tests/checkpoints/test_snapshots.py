@@ -16,6 +16,7 @@ import runpy
 import sys
 import threading
 import types
+from multiprocessing import Pipe
 
 import gymnasium as gym
 import numpy as np
@@ -243,6 +244,9 @@ def test_what_cannot_be_captured_is_named():
         capture(wrappers.TimeLimit(Locked(), 7))
     with pytest.raises(EnvPoolError, match="Compiled is compiled"):
         capture(Compiled())
+    env = built(lambda: type("Piped", (Plain,), {"__init__": lambda self: setattr(self, "ends", Pipe())})())
+    with env.ends[0], env.ends[1], pytest.raises(EnvPoolError, match=r"Piped\.ends.*another process"):
+        capture(env)
     assert capture(Locked(), partial=True)["left_out"] == [(0, "lock")]
 
 

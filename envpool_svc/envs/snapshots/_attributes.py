@@ -27,6 +27,7 @@ Path = tuple[Any, ...]
 MISSING: Any = object()
 SHARED = "shared"
 SCALARS = frozenset({type(None), bool, int, float, complex, str, bytes})
+_FLAT = SCALARS | {list, tuple}
 
 # In these attributes, the classes of other libraries keep only how they were made.
 _RECIPES = {
@@ -50,6 +51,7 @@ _OUTPUTS = frozenset(
 )
 # The envs of these packages draw each picture anew. Another env may keep its state in one.
 _REDRAWING = frozenset({"gymnasium", "minigrid", "mpe2", "pettingzoo"})
+_SHARING = ("BaseProxy", "ShareableList", "SharedMemory", "SynchronizedBase")
 # Every env is outlined when it is built, so an outline has a bounded cost.
 _MAX_DEPTH, _MAX_WIDTH, _MAX_BYTES = 6, 32, 64 << 10
 _known_names: weakref.WeakKeyDictionary[type, list[str]] = weakref.WeakKeyDictionary()
@@ -83,10 +85,13 @@ def is_shared(value: Any) -> bool:
         return bool(value.is_cpu and str(value.layout) == "torch.strided" and value.is_shared())
     if isinstance(value, io.TextIOWrapper | io.BufferedWriter):
         return value.closed or not value.readable()  # It is a log.
-    is_mapped = kind is mmap.mmap or hasattr(kind, "is_shared_memory")
-    if package(kind) == "ctypes" or hasattr(kind, "_b_base_"):
+    if hasattr(kind, "_b_base_"):  # It is from ctypes.
         return hasattr(value, "is_shared_memory") or hasattr(value, "_wrapper")
-    return is_mapped or package(kind) == "multiprocessing"
+    # A pipe or a process is left out, since it may lead to a simulator whose state is the env's own.
+    is_sharing = package(kind) == "multiprocessing" and any(
+        each.__name__ in _SHARING for each in kind.__mro__
+    )
+    return is_sharing or kind is mmap.mmap or hasattr(kind, "is_shared_memory")
 
 
 def state_of(layer: Any, attributes: dict[str, Any] | None = None) -> dict[str, Any]:
@@ -188,7 +193,7 @@ def _parts(value: Any) -> dict[Any, Any] | None:
             return None
         if isinstance(value, dict):
             return value if all(type(key) is str for key in value) else None
-        return {at: part for at, part in enumerate(value) if type(part) not in SCALARS | {list, tuple}}
+        return {at: part for at, part in enumerate(value) if type(part) not in _FLAT}
     if isinstance(value, types.FunctionType):
         return {name: get_part(value, name) for name in value.__code__.co_freevars}
     is_leaf = isinstance(value, type | types.ModuleType | enum.Enum | os.PathLike | np.ndarray)

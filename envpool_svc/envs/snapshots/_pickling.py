@@ -151,6 +151,8 @@ class Saver(cloudpickle.Pickler):
         if kind is types.CellType:
             with contextlib.suppress(ValueError):  # An empty cell is left to cloudpickle.
                 return _Builder("cell"), (), (value.cell_contents,), None, None, _Builder("contents")
+        if package(kind) == "multiprocessing" and not is_shared(value):
+            raise pickle.PicklingError("it leads to another process, which may have state of its own")
         if package(kind) in _INEXACT:
             raise pickle.PicklingError(f"{package(kind)} has no way to save a simulation exactly")
         if is_shared(value):
