@@ -6,7 +6,6 @@ which costs CartPole's step 7%. So nothing here reads it unless it must.
 
 from __future__ import annotations
 
-import gc
 from typing import Any
 
 # Where the wrappers of Gymnasium, this library, PettingZoo, TorchRL and dm_env keep what they wrap.
@@ -34,19 +33,6 @@ def layers_with_state(env: Any) -> list[Any]:
 def is_batch(env: Any) -> bool:
     """Whether `env` is the adapter of a batched env."""
     return hasattr(type(env), "_is_batch")
-
-
-def held_envs(layer: Any, kind: type, besides: list[Any]) -> dict[str, Any]:
-    """Return, by name, the attributes of a layer that are of this `kind`, other than those `besides`."""
-
-    def is_wanted(value: object) -> bool:
-        return issubclass(type(value), kind) and not any(value is each for each in besides)
-
-    # These are the attributes' values, or else the dict that has them.
-    values = gc.get_referents(layer)
-    values += [value for each in values if type(each) is dict for value in list(each.values())]
-    found = getattr(layer, "__dict__", {}) if any(map(is_wanted, values)) else {}
-    return {name: value for name, value in found.items() if is_wanted(value)}
 
 
 def acts_as_env(value: object) -> bool:

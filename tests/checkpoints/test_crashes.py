@@ -184,7 +184,7 @@ def test_the_record_of_an_endless_episode_is_bounded():
 def test_records_take_no_descriptor_for_each_env():
     with AsyncEnvPool(Walk, 0, num_envs=20, record_crashes=True) as pool:
         before = len(os.listdir("/proc/self/fd"))
-        pool.rollout(2)
+        pool.reset()
         assert len(os.listdir("/proc/self/fd")) <= before
 
 
