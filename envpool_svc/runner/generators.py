@@ -39,7 +39,6 @@ class Generators:
     """
 
     of_worker: ClassVar[Generators | None] = None
-    of_process = None  # runner/saving.py reads this until it calls `save_generators`.
     in_torch: ClassVar[Generators]
     script_seeds: ClassVar[list[int]] = []
     is_concurrent: ClassVar[bool] = False

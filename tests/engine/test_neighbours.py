@@ -166,6 +166,16 @@ def test_the_state_of_an_envs_generators_goes_on_in_another_env():
         assert pool.map(draw) == expected[:1] * 2
 
 
+def test_an_env_in_a_new_worker_does_not_repeat_the_draws_of_the_old_one(monkeypatch):
+    monkeypatch.setattr(script, "_derive_seeds", lambda: [1, 2, 3])
+    with AsyncEnvPool(CountingEnv, 1, max_restarts=1) as pool:
+        pool.reset()
+        before = pool.map(lambda env: random.random())
+        os.kill(pool.worker_pids[0], 9)
+        pool.rollout(2)
+        assert pool.stats().restarts == 1 and pool.map(lambda env: random.random()) != before
+
+
 def test_every_way_to_reach_numpys_global_generator_leads_to_the_envs_own():
     # This needs the name `numpy.random.mtrand._rand`, by which SciPy finds the generator.
     def draws(env):

@@ -219,6 +219,7 @@ class Runner:
             if seed is not None and self._group.envs[row] is not None:
                 # Later resets go on from this seed, and remote calls meet an env that is ready.
                 with self._faults.attempt(row, RESET):
+                    self._faults.turns.seed(row, seed)
                     self._group.envs[row].reset(seed=seed)
 
     def _on_close(self, close: messages.Close) -> None:
