@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import mmap
 import struct
 from collections.abc import Callable, Sequence
@@ -13,6 +14,7 @@ from envpool_svc.protocol._table import Rows
 
 _COUNT_UP = bytes.maketrans(b"\0\1", b"\1\0")
 _TIME = struct.Struct("d")
+_as_int = int.from_bytes
 
 
 class Tickets:
@@ -99,11 +101,11 @@ class Tickets:
 
     def count_in_flight(self, rows: Rows = None) -> int:
         """Return how many of `rows` have a step in flight."""
-        return self._count(self._done_array, rows)
+        return self._count(self._done, rows)
 
     def count_due(self, rows: Rows = None) -> int:
         """Return how many of `rows` have a result due."""
-        return self._count(self._taken_array, rows)
+        return self._count(self._taken, rows)
 
     def in_flight(self) -> np.ndarray:
         """Return the envs that have a step in flight."""
@@ -136,7 +138,15 @@ class Tickets:
         )
         self.finished_at = np.frombuffer(memory, np.float64, count, 3 * self._stride)
 
-    def _count(self, array: np.ndarray, rows: Rows) -> int:
-        if rows is not None:
-            return (self._sent_array.take(rows) != array.take(rows)).tobytes().count(1)
-        return (self._sent_array != array).tobytes().count(1)
+    def _count(self, counter: slice, rows: Rows) -> int:
+        # As one integer, a counter is compared without NumPy, whose code the envs drive out of the caches.
+        differs = _as_int(self._memory[self._sent], "little") ^ _as_int(self._memory[counter], "little")
+        return (differs if rows is None else differs & _mask(rows.tobytes(), self._envs)).bit_count()
+
+
+@functools.lru_cache(16)
+def _mask(rows: bytes, envs: range) -> int:
+    """Return an integer that has one byte for each of `envs`, which is 1 for those in the array `rows`."""
+    flags = np.zeros(envs.stop, np.uint8)
+    flags[np.frombuffer(rows, np.intp)] = 1
+    return _as_int(flags[envs.start :].tobytes(), "little")

@@ -53,7 +53,6 @@ class Inputs:
         self._layout, self._schema, self._envs, self._link = layout, schema, envs, link
         self._device = link.device if link else torch.device("cpu")
         self._all_envs = np.arange(envs.start, envs.stop)
-        self._listed_envs = list(envs) if len(envs) <= FEW else None
         self._checks = [(flat_key(check.field.key), check) for check in checks]
         self._needed_here = ["env_index", *dict(self._checks)]
         self._actions = [field.key for field in layout.actions]
@@ -72,14 +71,14 @@ class Inputs:
         """Return the rows that an input's `env_index` names. If they are `default`, return that object."""
         if index is None:
             return default
-        if default is None and self._listed_envs:
-            if index.tolist() == self._listed_envs:
-                return None
+        usual = (
+            self._all_envs if default is None else default + self._envs.start if self._envs.start else default
+        )
+        if len(usual) <= FEW:
+            if index.tolist() == usual.tolist():
+                return default
         else:
-            index, usual = (
-                as_numpy(index),
-                self._all_envs if default is None else self._all_envs.take(default),
-            )
+            index = as_numpy(index)
             if (index.dtype, index.shape, index.tobytes()) == (usual.dtype, usual.shape, usual.tobytes()):
                 return default
         rows, first = select(index, self._envs.stop, "env_index"), self._envs.start

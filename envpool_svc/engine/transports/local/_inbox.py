@@ -24,7 +24,7 @@ class Inbox:
         self, replies: int, signals: Signals, tickets: Tickets, workers: int, others: Sequence[int]
     ) -> None:
         self._replies, self._signals, self._tickets, self._others = replies, signals, tickets, others
-        self._patience = patience(workers)
+        self._patience, self._has_own_cpu = patience(workers), bool(patience(workers + 1))
         self._waited, self._was_pipe = 0.0, True
         self.forget()
 
@@ -43,7 +43,10 @@ class Inbox:
         is_enough = (
             (lambda: tickets.count_in_flight() <= max_in_flight) if max_in_flight else tickets.all_done
         )
-        deadline = began + min(self._patience, timeout) if self._waited < self._patience else 0.0
+        # While the workers go on with other steps, a parent that shares a CPU with one gets it back sooner by
+        # waking up than by polling.
+        polls = self._waited < self._patience and (self._has_own_cpu or not max_in_flight)
+        deadline = began + min(self._patience, timeout) if polls else 0.0
         events: list[tuple[int, int]] = []
         looks = 0
         while not is_enough():
