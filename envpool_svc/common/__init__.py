@@ -11,23 +11,3 @@ from envpool_svc.common._measuring import Histogram, started_backend, wait_for_d
 from envpool_svc.common._once import NOTICE_MARK, issue, notice
 from envpool_svc.common._text import numbered, plain, size, suggestion, table
 from envpool_svc.common._unpickling import unpickle
-
-__all__ = [
-    "NOTICE_MARK",
-    "Histogram",
-    "issue",
-    "minor_version",
-    "notice",
-    "numbered",
-    "plain",
-    "require_choice",
-    "require_count",
-    "require_timeout",
-    "require_torchrl",
-    "size",
-    "started_backend",
-    "suggestion",
-    "table",
-    "unpickle",
-    "wait_for_device",
-]

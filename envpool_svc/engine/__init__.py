@@ -6,19 +6,3 @@ from envpool_svc.engine._reports import again
 from envpool_svc.engine._start import start
 from envpool_svc.engine._states import DUE, FAILED, FINISHED, INTERRUPTED, NEED_RESET, READY, UNSET
 from envpool_svc.engine._work import Codec, Work
-
-__all__ = [
-    "DUE",
-    "FAILED",
-    "FINISHED",
-    "INTERRUPTED",
-    "NEED_RESET",
-    "READY",
-    "UNSET",
-    "Codec",
-    "Engine",
-    "Loan",
-    "Work",
-    "again",
-    "start",
-]

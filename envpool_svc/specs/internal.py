@@ -28,39 +28,6 @@ from envpool_svc.specs._description import DISABLED, NEXT_STEP, SAME_STEP, SCALA
 from envpool_svc.specs._non_tensor import Undeclared
 from envpool_svc.specs._tree import children, is_tuple, leaves
 
-__all__ = [
-    "DISABLED",
-    "MAX_REWARD",
-    "NEXT_STEP",
-    "SAME_STEP",
-    "SCALAR_REWARD",
-    "Array",
-    "Choices",
-    "Description",
-    "Mismatch",
-    "Ranged",
-    "Shape",
-    "Undeclared",
-    "as_numbers",
-    "as_spec",
-    "check_values",
-    "children",
-    "conform",
-    "conform_flag",
-    "conform_reward",
-    "finite_bounds",
-    "is_tuple",
-    "key_mismatches",
-    "leaves",
-    "limits",
-    "require_reward_fits",
-    "rounding_remedy",
-    "rounds_integers",
-    "spec_text",
-    "split",
-    "value_text",
-]
-
 MAX_REWARD = float(np.finfo(np.float32).max)
 
 

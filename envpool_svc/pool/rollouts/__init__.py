@@ -11,19 +11,3 @@ from envpool_svc.pool.rollouts._evaluate import (
 )
 from envpool_svc.pool.rollouts._rollout import DeviceRollout, Rollout
 from envpool_svc.pool.rollouts._shipping import ShippedPolicy
-
-__all__ = [
-    "Actor",
-    "Collection",
-    "DeviceRollout",
-    "EpisodeLoop",
-    "Evaluation",
-    "Policy",
-    "Rollout",
-    "ShippedPolicy",
-    "evaluate_in_workers",
-    "evaluation_result",
-    "plays",
-    "start_evaluation",
-    "stream",
-]

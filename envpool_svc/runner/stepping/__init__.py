@@ -2,5 +2,3 @@
 
 from envpool_svc.runner.stepping._neighbours import Neighbours
 from envpool_svc.runner.stepping._runner import Runner
-
-__all__ = ["Neighbours", "Runner"]

@@ -2,5 +2,3 @@
 
 from envpool_svc.engine.transports.local._transport import Local
 from envpool_svc.engine.transports.local._tree import environment, usage
-
-__all__ = ["Local", "environment", "usage"]

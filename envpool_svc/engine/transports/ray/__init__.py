@@ -4,5 +4,3 @@ The transport itself is in `cluster`, which imports Ray.
 """
 
 from envpool_svc.engine.transports.ray._placement import Needs
-
-__all__ = ["Needs"]
