@@ -36,7 +36,7 @@ from envpool_svc.cli._outcome import (
 )
 from envpool_svc.cli._sources import Source, build
 from envpool_svc.engine import Codec, Engine, Work
-from envpool_svc.envs.checking import Findings, Report, inspect_batch, inspect_env
+from envpool_svc.envs.checking import Findings, Report, inspect_env
 from envpool_svc.envs.internal import adapt, build_batch
 from envpool_svc.errors import EnvPoolError, Problem, WorkerDiedError
 from envpool_svc.pool import AsyncEnvPool
@@ -202,8 +202,9 @@ class _Inspection:
         # `inspect_env` meets the same error, and makes it a finding.
         with contextlib.suppress(Exception):
             made = env = self._adapt(made)
-        inspect: Any = inspect_batch if job.env.batched else inspect_env
-        inspect(made, steps=job.steps, seed=job.seed, policy=policy, on_phase=self._enter, findings=findings)
+        inspect_env(
+            made, steps=job.steps, seed=job.seed, policy=policy, on_phase=self._enter, findings=findings
+        )
         if env is None:
             return findings.report
         if not findings.report.problems:

@@ -13,7 +13,7 @@ from envpool_svc.envs._checker import Policy, differ, record_unusable, require_s
 from envpool_svc.envs._report import Findings, Report
 from envpool_svc.specs.internal import Mismatch
 
-__all__ = ["Findings", "Report", "check_env_specs", "differ", "inspect_batch", "inspect_env"]
+__all__ = ["Findings", "Report", "check_env_specs", "differ", "inspect_env"]
 
 
 def check_env_specs(env: Any, *, steps: int = 1000, seed: int = 0, policy: Policy | None = None) -> Report:
@@ -48,6 +48,3 @@ def inspect_env(made: object, *, findings: Findings | None = None, **options: An
     else:
         run_check(env, findings=findings, **options)
     return findings.report
-
-
-inspect_batch = inspect_env

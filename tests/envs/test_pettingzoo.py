@@ -1,3 +1,6 @@
+import re
+import runpy
+import sys
 import threading
 from contextlib import closing
 
@@ -20,6 +23,7 @@ from envpool_svc.transforms import (
     StepCounter,
 )
 from tests.envs.foreign import Knockout, Shifts, Talkers
+from tests.processes import ROOT
 
 # The dev extra has mpe2 from Python 3.11.
 simple_spread_v4 = pytest.importorskip("mpe2.simple_spread_v4")
@@ -236,6 +240,15 @@ def test_chunks_add_up_each_agents_rewards_and_flags():
     assert after["agents", "reward"][..., 0].tolist() == [[11, 63, 61], [0, 21, 31]]
     assert after["reward"][:, 0].tolist() == [135, 52]
     assert after["agents", "done"][..., 0].tolist() == [[1, 0, 0], [0, 1, 1]]
+
+
+def test_the_example_learns_to_beat_a_random_player(monkeypatch, capsys):
+    monkeypatch.setattr(sys, "argv", ["self_play.py", "--rounds=25", "--num-envs=12", "--num-workers=0"])
+    monkeypatch.setattr(torch, "set_num_threads", lambda count: None)
+    with torch.random.fork_rng():
+        runpy.run_path(str(ROOT / "scripts" / "self_play.py"))
+    # A random player who moves first wins 58% of games.
+    assert int(re.search(r"first.*?(\d+)% won", capsys.readouterr().out)[1]) > 70
 
 
 def test_possible_agents_are_required():
