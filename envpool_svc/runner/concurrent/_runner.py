@@ -41,8 +41,6 @@ _PHASES: dict[type, int] = {
 }
 _SPARE_THREADS = 32
 _CHECK_SECONDS = 0.05
-# While this many envs are busy, results gather for a moment, because a message costs more than a result does.
-_MANY_BUSY, _GATHER_SECONDS = 64, 0.003
 
 
 class StepCommand(NamedTuple):
@@ -290,10 +288,7 @@ class ConcurrentRunner:
             self._loop.call_soon_threadsafe(self._on_wake)
 
     def _on_wake(self) -> None:
-        if self._results and len(self._busy) >= _MANY_BUSY:
-            self._loop.call_later(_GATHER_SECONDS, self._on_wake)
-        else:
-            self._is_woken = False
+        self._is_woken = False
         self._advance()
 
     def _watch(self) -> None:
