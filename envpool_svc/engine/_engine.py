@@ -126,6 +126,8 @@ class Engine:
         self._report(None)
         described = supervisor.descriptions
         self.units = units = BatchUnits(shares, described) if options.batched else Units(shares)
+        states = self._states
+        supervisor.on_move = lambda owner: states.outdate(units.envs_of(owner))
         self.descriptions: list[Description] = []
         for owner in units.owners(None):
             self.descriptions += [described[owner]] * len(units.envs_of(owner))
@@ -263,7 +265,8 @@ class Engine:
         """
         with self._lifecycle.lock:
             try:
-                self.require_free()
+                if not temporary:  # An evaluation holds the envs itself.
+                    self.require_free()
                 self._reset(rows, *self.units.reset_arguments(rows, seed, options), temporary)
             except EnvPoolError as error:
                 remedies.reword(error, own_remedies)
@@ -502,15 +505,10 @@ class Engine:
         if not self.supervisor.loans:
             self._states.stored[self._states.stored == UNSET] = READY
 
-    def outdate(self, rows: Rows) -> None:
-        """Have `rows` need a reset, because a remote call is about to move their envs on."""
-        envs, stored = np.asarray(self.listed(self.units.whole(rows)), np.intp), self._states.stored
-        stored[envs[stored[envs] == READY]] = CALLED
-
-    def abandon(self, rows: Rows) -> None:
+    def abandon(self, rows: Rows, cause: str = "Loading a state") -> None:
         """Wait for and discard the steps of `rows`, which need a reset from now until `resume`."""
         self.require_free()
-        self._discard_steps(rows, "Loading a state")
+        self._discard_steps(rows, cause)
         self._states.stored[... if rows is None else rows] = INTERRUPTED
         self.end()
 

@@ -27,6 +27,7 @@ class Restarts:
         self._last_good = Table()
         self._seeds = seeds
         self.attributes: dict[int, dict[str, bytes]] = {}
+        self._called: dict[str, set[int]] = {}  # The envs that each `call` and `map` has reached.
         self.learned: dict[int, dict[int, bytes]] = {}
 
     def attach(self, layout: Layout, table: Table) -> None:
@@ -51,13 +52,19 @@ class Restarts:
             kept[rows] = self._table[key][rows]
 
     def keep_call(self, request: object, envs: Sequence[int] | None = None) -> None:
-        """Remember a request if it is a `set_attr`, for some of its envs or for all."""
+        """Remember a request if it is a `set_attr`, a `call` or a `map`, for some of its envs or for all."""
+        if self.limit and isinstance(request, Call) and request.watch and not request.attribute:
+            self._called.setdefault(request.label, set()).update(request.envs if envs is None else envs)
         if isinstance(request, Call) and request.attribute:
             for env in request.envs if envs is None else envs:
                 # They are kept in the order of the last call for each name.
                 attributes = self.attributes.setdefault(env, {})
                 attributes.pop(request.attribute, None)
                 attributes[request.attribute] = request.arguments[bisect_left(request.envs, env)]
+
+    def unrepeated_calls(self, envs: Collection[int]) -> list[str]:
+        """Return the calls that may have changed some of `envs`, and that their replacements will not get."""
+        return [label for label, called in self._called.items() if not called.isdisjoint(envs)]
 
     def revival(
         self,

@@ -22,6 +22,7 @@ class Seeds:
         table: the pool's, which counts each env's resets. It is empty while the pool is first starting.
         lasting: each env's last seed that was not temporary.
         temporary: the envs whose generators have a temporary seed.
+        resets_need_options: whether only the caller can reset an env, so that a restart must not.
         entropy: by worker, what the global generators of its replacement are seeded from.
     """
 
@@ -29,6 +30,7 @@ class Seeds:
         self.table = Table()
         self.lasting: dict[int, int] = {}
         self.temporary: set[int] = set()
+        self.resets_need_options = False
         self.entropy: dict[int, tuple[int, ...]] = {}
         self._latest: dict[int, tuple[int | None, int]] = {}  # A seed, and the count of resets before it.
 
@@ -54,8 +56,10 @@ class Seeds:
                     self.temporary.discard(env)
                     self.lasting[env] = seed
 
-    def for_restart(self, env: int) -> int:
-        """Return the seed for the reset of an env that has been rebuilt, and note it."""
+    def for_restart(self, env: int) -> int | None:
+        """Return the seed for the reset of an env that has been rebuilt, and note it. None means no reset."""
+        if self.resets_need_options:
+            return None
         latest, _ = self.origin(env)
         seed = _derived(np.random.SeedSequence(None if latest is None else (latest, env)))
         self.set_origin(env, seed, 1)  # The meters do not count that reset.

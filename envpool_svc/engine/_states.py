@@ -61,6 +61,12 @@ class EnvStates:
                 alike = envs[states == state].tolist()
                 raise remedies.advised(PoolStateError(numbered("env", alike), alike), _WHY_NOT[state], ": ")
 
+    def outdate(self, envs: range) -> None:
+        """Have `envs` need a reset, because a remote call has moved them. Their borrowers are told."""
+        stored = self.stored[envs.start : envs.stop]
+        stored[stored == READY] = CALLED
+        self._loans.lose(envs, PoolStateError(f"{numbered('env', envs)}: {remedies.WAS_CALLED}", envs))
+
     def _current(self) -> np.ndarray:
         states = self.stored.copy()
         if self.may_be_finished:

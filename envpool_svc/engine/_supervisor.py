@@ -23,7 +23,7 @@ from envpool_svc.engine.config import Options
 from envpool_svc.engine.relays import WarningLog, deliver_record
 from envpool_svc.engine.transports import Death, Transport
 from envpool_svc.errors import EnvPoolError, LimitError, PoolStateError, Problem, SpecError
-from envpool_svc.protocol import METERS, RECORD, Layout, Rows, Table, final, messages, name
+from envpool_svc.protocol import METERS, Layout, Rows, Table, final, messages, name
 from envpool_svc.protocol.messages import Attach, Build, Raised, Refused, Reset, Revive, Settings
 from envpool_svc.specs import Composite
 from envpool_svc.specs.internal import Description
@@ -53,6 +53,7 @@ class Supervisor:
         deaths: the workers that ended and were not restarted.
         lost_call: the error for a call that ended its worker, which was then restarted.
         on_span: called with each Span, while the workers' settings ask for them.
+        on_move: called with each env, or the first of each batch, that a remote call has moved.
         layout: set once the first start has got as far as the table.
         fatal: a fault other than a death, which the pool cannot get past.
     """
@@ -72,6 +73,7 @@ class Supervisor:
         self.descriptions: dict[int, Description] = {}
         self.info_keys: set[str] = set()
         self.on_span: Callable[[int, messages.Span], None] = lambda worker, span: None
+        self.on_move: Callable[[int], None] = lambda env: None
         self.warnings = WarningLog()
         self.seeds = Seeds()
         self.restarts = Restarts(options.max_restarts, len(self.shares), self.seeds)
@@ -95,6 +97,7 @@ class Supervisor:
             messages.Collected: self._on_collected,
             messages.Described: self._on_description,
             messages.InfoKeys: self._on_info_keys,
+            messages.Moved: lambda worker, moved: self.on_move(moved.env),
             messages.Objects: self._on_objects,
             messages.Settled: self._on_settled,
             messages.Learned: lambda worker, told: self.restarts.learned.update({told.env: told.wrappers}),
@@ -196,7 +199,7 @@ class Supervisor:
             if isinstance(event, messages.Warned | messages.Logged):
                 self._handlers[type(event)](worker, event)
         # The segment is unmapped with its last view. Stats still need the meters.
-        meters = {key: column.copy() for key, column in self._table.items() if key in (METERS, RECORD)}
+        meters = {key: column.copy() for key, column in self._table.items() if key == METERS}
         self._table.clear()
         self._table.update(meters)
 
@@ -348,6 +351,8 @@ class Supervisor:
     def _log_restart(self, worker: int, cause: EnvPoolError) -> None:
         count = self.restarts.counts[worker]
         text = f"Restart {count} of {self.restarts.limit} for worker {worker}: {cause}\n{_FACTORY_RUNS_AGAIN}"
+        if calls := self.restarts.unrepeated_calls(cause.env_indices):
+            text += f" These calls were not repeated for the new envs: {plain(', '.join(calls))}."
         _log.warning("%s", text)
 
     def _on_description(self, worker: int, described: messages.Described) -> None:

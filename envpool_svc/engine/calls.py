@@ -13,14 +13,14 @@ from envpool_svc.protocol import Rows
 from envpool_svc.protocol.messages import Call, Infos
 from envpool_svc.runner import remote
 
-_MOVE_THE_ENV = ("reset", "step", "close")
 
-
-def apply(engine: Engine, rows: Rows, function: Callable[..., Any], *args: Any, label: str = "") -> list[Any]:
-    """Return `function(env, *args)` for each of `rows`. Errors call it `label`."""
+def apply(
+    engine: Engine, rows: Rows, function: Callable[..., Any], *args: Any, label: str = "", watch: bool = False
+) -> list[Any]:
+    """Return `function(env, *args)` for each of `rows`. Errors call it `label`. See `Call` for `watch`."""
     label = label or f"{function.__name__}()"
     arguments = [packed(f"An argument of {label}", args)] * len(engine.units.owners(rows))
-    return apply_each(engine, rows, function, arguments, label)
+    return apply_each(engine, rows, function, arguments, label, watch=watch)
 
 
 def apply_each(
@@ -30,14 +30,13 @@ def apply_each(
     arguments: Sequence[bytes],
     label: str,
     attribute: str = "",
+    watch: bool = False,
 ) -> list[Any]:
     """The same, with each env's own pickled arguments. See `Call` for `attribute`."""
-    given, code = (
-        dict(zip(engine.units.owners(rows), arguments, strict=True)),
-        packed(f"The function of {label}", function),
-    )
+    given = dict(zip(engine.units.owners(rows), arguments, strict=True))
+    code = packed(f"The function of {label}", function)
     return engine.request(
-        label, rows, lambda own: Call(own, code, [given[env] for env in own], label, attribute)
+        label, rows, lambda own: Call(own, code, [given[env] for env in own], label, attribute, watch)
     )
 
 
@@ -46,27 +45,11 @@ def infos(engine: Engine, rows: Rows, final: bool) -> list[dict[str, Any]]:
     return engine.request("infos()", rows, lambda own: Infos(own, final))
 
 
-def call(engine: Engine, rows: Rows, name: str, args: Any = (), kwargs: Any = None) -> list[Any]:
-    """Call the method `name` of each env. An attribute that is no method is returned.
-
-    After `reset`, `step` or `close`, the pool's rows no longer match those envs, so they need a reset.
-    """
-    if name not in _MOVE_THE_ENV:
-        return call_unwatched(engine, rows, name, args, kwargs)
-    label = f"call({name!r})"
-    arguments = [packed(f"An argument of {label}", (name, args, kwargs or {}))] * len(
-        engine.units.owners(rows)
-    )
-    with engine.lock:
-        engine.require_usable()
-        # Beforehand, since a call that raises may have moved the env too.
-        engine.outdate(rows)
-        return apply_each(engine, rows, remote.call, arguments, label)
-
-
-def call_unwatched(engine: Engine, rows: Rows, name: str, args: Any = (), kwargs: Any = None) -> list[Any]:
-    """The same, but the envs may step on whatever the method has done to them."""
-    return apply(engine, rows, remote.call, name, args, kwargs or {}, label=f"call({name!r})")
+def call(
+    engine: Engine, rows: Rows, name: str, args: Any = (), kwargs: Any = None, watch: bool = True
+) -> list[Any]:
+    """Call the method `name` of each env. An attribute that is no method is returned."""
+    return apply(engine, rows, remote.call, name, args, kwargs or {}, label=f"call({name!r})", watch=watch)
 
 
 def get_attr(engine: Engine, rows: Rows, name: str) -> list[Any]:
@@ -85,7 +68,8 @@ def set_attr(engine: Engine, rows: Rows, name: str, values: Sequence[Any]) -> No
     pickles = {id(value): value for value in values}
     pickles = {key: packed(f"The value of {label}", (name, value)) for key, value in pickles.items()}
     arguments = [pickles[id(value)] for value in values]
-    if near := next(filter(None, apply_each(engine, rows, remote.set_attr, arguments, label, name)), None):
+    answers = apply_each(engine, rows, remote.set_attr, arguments, label, name, watch=True)
+    if near := next(filter(None, answers), None):
         notice(
             f"{label} has made a new attribute, which the env did not have. Did you mean {near!r}?",
             stacklevel=3,
@@ -100,4 +84,4 @@ def render(engine: Engine, rows: Rows) -> list[Any]:
             "env_kwargs={'render_mode': 'rgb_array'}.",
             blind,
         )
-    return call(engine, rows, "render")
+    return call(engine, rows, "render", watch=False)

@@ -3,28 +3,22 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 import torch
 from tensordict import TensorDict, is_tensor_collection
 
-from envpool_svc.engine import DUE, FINISHED, NEED_RESET, Codec, Engine
-from envpool_svc.engine.inputs import bad_input, require_evaluation_fits, require_rollout_fits
+from envpool_svc.engine import FINISHED, NEED_RESET, Codec, Engine
+from envpool_svc.engine.inputs import bad_input, require_rollout_fits
 from envpool_svc.pool.rollouts import (
     Actor,
     Collection,
     DeviceRollout,
-    EpisodeLoop,
     Evaluation,
     Policy,
     Rollout,
     ShippedPolicy,
-    evaluate_in_workers,
-    evaluation_result,
-    plays,
-    start_evaluation,
 )
 from envpool_svc.pool.tensors import (
     Leaves,
@@ -89,7 +83,7 @@ class Front:
         engine, kind = self._engine, DeviceRollout if self._outputs.link else Rollout
         parts = engine.units.split(groups) if groups > 1 else [None]
         self._prepare_rollout(steps)
-        actor = self._actor(policy, self._carried)
+        actor = self.actor(policy, self._carried)
         try:
             return engine.hold("rollout()", lambda: kind(engine, actor, steps).run(parts, min_get))
         finally:
@@ -103,20 +97,11 @@ class Front:
         self._rolled_to = self._engine.sends
         return collection
 
-    def evaluate(
-        self, policy: Policy | None, episodes: int, seed: Any, in_workers: bool, recorded: bool
-    ) -> TensorDict:
-        engine = self._engine
+    def evaluation(
+        self, policy: Policy | None, in_workers: bool, episodes: int, tasks: list[Any], seed: Any
+    ) -> Evaluation:
         shipped = ShippedPolicy(policy) if in_workers and policy is not None else None
-        require_evaluation_fits(self._engine.layout, episodes)
-        scores = start_evaluation(engine, episodes, seed, recorded)
-        if in_workers:
-            evaluate_in_workers(engine, shipped, scores)
-        else:
-            actor = self._actor(policy, RowStore(engine.num_envs, sparse=True))
-            engine.hold("evaluate()", Evaluation(engine, actor, scores).run)
-        engine.reset(None)
-        return evaluation_result(engine, scores)
+        return Evaluation(self._engine, shipped if in_workers else self.actor(policy), episodes, tasks, seed)
 
     def _prepare_rollout(self, steps: int) -> None:
         engine = self._engine
@@ -162,26 +147,14 @@ class Front:
         if self._carried.keys and len(rows):
             self._carried.put(rows, self._carried.get(np.full(len(rows), source)))
 
-    def episodes(
-        self,
-        policy: Policy | None,
-        tasks: Iterator[Any],
-        repeats: int,
-        seed: int | None,
-        min_get: int,
-        max_steps: int | None,
-    ) -> EpisodeLoop:
-        self._engine.require(None, DUE, *NEED_RESET)
-        carried = RowStore(self._engine.num_envs, sparse=True)
-        actor = self._actor(policy, carried)
-        return EpisodeLoop(self._engine, actor, carried, plays(tasks, repeats, seed), min_get, max_steps)
-
     def _units(self) -> list[np.ndarray]:
         """Return the rows of each single env, or of each batch."""
         engine = self._engine
         return np.split(np.arange(engine.num_envs), engine.units.owners(None)[1:])
 
-    def _actor(self, policy: Policy | None, carried: RowStore) -> Actor:
+    def actor(self, policy: Policy | None, carried: RowStore | None = None) -> Actor:
+        """Return an Actor for `policy`, which by default starts with no carried keys."""
+        carried = carried or RowStore(self._engine.num_envs, sparse=True)
         return Actor(self._inputs, self._outputs, self._engine.random, policy, carried)
 
 

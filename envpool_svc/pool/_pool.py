@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 import sys
 import weakref
-from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence, Sized
 from typing import TYPE_CHECKING, Any, Literal
 
 from envpool_svc.errors import EnvPoolError
@@ -16,7 +16,7 @@ if sys.platform == "win32":
 from envpool_svc.common import require_choice, require_count, require_timeout
 from envpool_svc.engine import calls, start
 from envpool_svc.engine.config import Options, Plan, default_start_method, info_spec
-from envpool_svc.engine.stats import Timeline, warn_if_records_differ
+from envpool_svc.engine.stats import Timeline
 from envpool_svc.pool import checkpoints
 from envpool_svc.pool.leases import Lease, Lender
 
@@ -257,26 +257,42 @@ class AsyncEnvPool:
         self,
         policy: Policy | None,
         episodes: int,
+        tasks: Sequence[Mapping[str, Any] | None] | None = None,
         *,
-        seed: Any = None,
+        seed: int | Sequence[int | None] | None = None,
         in_workers: bool = False,
-        recorded: bool = False,
+        recorded: bool | None = None,
     ) -> TensorDict:
-        """Return `episode_return`, `episode_length` and `env_index` for exactly `episodes` whole episodes.
+        """Play whole episodes, and return one row for each, in order.
 
-        Each env runs a fixed share of them, so short ones are not favoured. All envs are reset before
-        and after. `in_workers` is as for `rollout`. With `recorded`, the scores are the envs' own records
-        in `info["episode"]`.
+        Episode `k` runs on env `k % num_envs`, so short ones are not favoured. A row has `episode_return`,
+        `episode_length`, `env_index`, the declared keys of the last `info` and, for a group of agents such as
+        `agents`, each one's return in `agents/episode_return`. All envs are reset before and after.
+
+        Args:
+            policy: as for `rollout`. It sees only the envs that have episodes left.
+            episodes: how many to play, of each task if there are any.
+            tasks: reset options. Rows and the policy's input then have `task_index`. An episode costs one
+                reset, and the envs need a reset afterwards.
+            seed: episode `k` is seeded `seed + k`. With batched envs, or a list of one seed for each env,
+                only the first reset is seeded.
+            in_workers: as for `rollout`.
+            recorded: whether to score by the env's own record, `info["episode"]`, and not by what the
+                outermost wrapper gives. By default the record is used where there is one.
         """
         episodes = require_count("episodes", episodes)
         _require_policy(policy)
         if in_workers:
             self._require_taking_turns("in_workers=True")
+        if tasks is not None:
+            if isinstance(tasks, Mapping | str) or not isinstance(tasks, Sized):
+                raise TypeError(f"tasks must be a sequence of reset options, not {type(tasks).__name__}")
+            require_count("The number of tasks", len(tasks))
+            self._engine.require_single_envs("A list of tasks")
+            seed = None if seed is None else require_count("seed", seed, least=0)
         with self._engine.lock:
-            result = self._front.evaluate(policy, episodes, seed, in_workers, recorded)
-        if not recorded:
-            warn_if_records_differ(self._engine.table, stacklevel=2)
-        return result
+            listed = [] if tasks is None else list(tasks)
+            return self._front.evaluation(policy, in_workers, episodes, listed, seed).run(recorded)
 
     def episodes(
         self,
@@ -287,25 +303,36 @@ class AsyncEnvPool:
         seed: int | None = None,
         min_get: int = 1,
         max_steps: int | None = None,
+        on_error: Literal["raise", "mark"] = "raise",
     ) -> Iterator[TensorDict]:
-        """Play each task `repeats` times, and yield the episodes as they end, as transitions `[T]`.
+        """Play tasks, and yield the episodes as they end, as transitions `[T]`. The envs then need a reset.
 
-        A task is the options of a reset, and task `k` is seeded `seed + k`. `tasks` is read as envs become
-        free. The policy sees at least `min_get` rows while that many are playing. Afterwards the envs need
-        a reset.
+        Args:
+            policy: as for `rollout`. Its input also has `task_index` and `repeat_index`, as the episodes do.
+            tasks: reset options, which are read as envs become free.
+            repeats: how often each task is played.
+            seed: task `k` is seeded `seed + k`, in all its repeats.
+            min_get: the policy sees at least this many rows, while that many envs are playing.
+            max_steps: truncates an episode that has not ended by then.
+            on_error: with "mark", a task whose env has raised is yielded too. Its last row has
+                `next/restarted`, and the error's text under `error`, which is empty in all other rows.
 
         Raises:
             EnvError, SpecError, WorkerDiedError: an env failed. The message names its task.
         """
+        from envpool_svc.pool.rollouts import EpisodeLoop
+
         if isinstance(tasks, Mapping | str) or not isinstance(tasks, Iterable):
             raise TypeError(f"tasks must be an iterable of reset options, not {type(tasks).__name__}")
         _require_policy(policy)
+        require_choice("on_error", on_error, ("raise", "mark"))
         self._engine.require_single_envs("episodes()")
         repeats, min_get = require_count("repeats", repeats), require_count("min_get", min_get)
         seed = None if seed is None else require_count("seed", seed, least=0)
         max_steps = None if max_steps is None else require_count("max_steps", max_steps)
         with self._engine.lock:
-            return self._front.episodes(policy, iter(tasks), repeats, seed, min_get, max_steps).run(self)
+            actor, marks = self._front.actor(policy), on_error == "mark"
+            return EpisodeLoop(self._engine, actor, tasks, repeats, seed, min_get, max_steps, marks).run(self)
 
     def lease(self, timeout: float | None = None) -> Lease:
         """Return a context manager that waits for a free env, and gives it back afterwards.
@@ -329,7 +356,9 @@ class AsyncEnvPool:
         if not callable(function):
             raise TypeError(f"map takes a function of an env, not {type(function).__name__}")
         label = f"map({getattr(function, '__name__', type(function).__name__)})"
-        return calls.apply(self._engine, self._engine.select(env_indices), function, *args, label=label)
+        return calls.apply(
+            self._engine, self._engine.select(env_indices), function, *args, label=label, watch=True
+        )
 
     def get_attr(self, name: str, env_indices: Indices = None) -> list[Any]:
         """Return a copy of an attribute of each env, through any wrappers."""
@@ -388,7 +417,6 @@ class AsyncEnvPool:
 
     def stats(self, reset: bool = False) -> Stats:
         """Return where the time has gone since the first step, or since the last call with `reset`."""
-        warn_if_records_differ(self._engine.table, stacklevel=2)
         return self._engine.timeline.stats(reset)
 
     def trace(self, path: str | os.PathLike[str]) -> AbstractContextManager[None]:

@@ -9,9 +9,8 @@ from envpool_svc.protocol._layout import (
     LENGTH_SUM,
     METERS,
     RECORD,
-    RECORD_DIFFERS,
     RECORD_LENGTH,
-    RECORD_RETURN,
+    RECORD_SEEN,
     RESET_SECONDS,
     RESETS,
     RESTARTED,
@@ -34,8 +33,6 @@ from envpool_svc.protocol._layout import (
     name,
     presence,
 )
-from envpool_svc.protocol._recorded_scores import RecordedScores
-from envpool_svc.protocol._scores import Scores
 from envpool_svc.protocol._table import Recorder, Rows, Table
 from envpool_svc.protocol._tickets import Tickets
 from envpool_svc.protocol.blocks import Address

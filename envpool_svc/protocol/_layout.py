@@ -38,9 +38,9 @@ LAST_OBSERVATION: Key = ("", "last_observation")
 
 # An env's running totals. With its episode's return so far, they fill one cache line.
 STEPS, STEP_SECONDS, RESETS, RESET_SECONDS, EPISODES, RETURN_SUM, LENGTH_SUM, RETURN = range(8)
-# The env's own record of its last episode, whose length is 0 if it left none, and whether one has ever
-# differed from the pool's count.
-RECORD_RETURN, RECORD_LENGTH, RECORD_DIFFERS = range(3)
+# The env's own record of its last episode, whose length is 0 if it left none, and whether the env has
+# ever left one.
+RECORD_RETURN, RECORD_LENGTH, RECORD_SEEN = range(3)
 
 _CACHE_LINE = 64
 _FLAG, _PRESENCE = Unbounded((1,), np.bool_), Unbounded((), np.bool_)

@@ -126,6 +126,7 @@ class Call(NamedTuple):
     arguments: list[bytes]
     label: str
     attribute: str = ""  # What a `set_attr` sets. An env that has answered gets it again after a restart.
+    watch: bool = False  # Whether this is the user's code, which may reset, step or close the env.
 
 
 class Infos(NamedTuple):
@@ -212,6 +213,12 @@ class Answer(NamedTuple):
     env: int
     value: bytes
     in_step: bool = False  # Whether the call took the place of a step.
+
+
+class Moved(NamedTuple):
+    """A remote call has reset, stepped or closed an env, or a batch, so that its row is out of date."""
+
+    env: int
 
 
 class Stuck(NamedTuple):

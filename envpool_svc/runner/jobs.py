@@ -10,8 +10,9 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 
 from envpool_svc.common import unpickle
-from envpool_svc.protocol import Key, Layout, Rows, Scores, Table, aligned
+from envpool_svc.protocol import Key, Layout, Rows, Table, aligned
 from envpool_svc.runner.random_actions import Streams, random_actions
+from envpool_svc.runner.records import Scores, Starts
 
 
 class Agent(Protocol):
@@ -19,6 +20,9 @@ class Agent(Protocol):
 
     def start(self, layout: Layout, table: Table, rollout: Table, envs: range, steps: int) -> None:
         """Take the worker's rows of the pool's table and of the rollout, which may lack the root's keys."""
+
+    def begin(self, starts: Starts) -> None:
+        """Get ready for episodes of an evaluation."""
 
     def act(self, step: int, rows: Rows) -> None:
         """Put the actions of `rows` in the table, and their roots in the rollout."""
@@ -81,6 +85,9 @@ class RandomAgent:
         self._actions = [table[field.key] for field in layout.actions]
         self._copies = [(rollout[f.key], table[f.key]) for f in layout.roots if f.key in rollout]
         self._replayed = 0
+
+    def begin(self, starts: Starts) -> None:
+        self._random.seed(starts.rows.tolist(), starts.seeds)
 
     def act(self, step: int, rows: Rows) -> None:
         drawn = self._random.draw(self._all_rows if rows is None else rows)

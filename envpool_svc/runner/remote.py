@@ -1,16 +1,47 @@
-"""The worker's half of `call`, `get_attr` and `set_attr`. Each reaches through any wrappers."""
+"""The worker's half of the remote calls. Each reaches through any wrappers, and imports no peer library."""
 
 from __future__ import annotations
 
 import difflib
 import inspect
+import sys
+from collections.abc import Callable
+from types import FrameType
 from typing import Any
 
+import gymnasium
+
 from envpool_svc.common import suggestion
-from envpool_svc.envs.layers import layers, own_attribute
+from envpool_svc.envs.internal import Adapter
+from envpool_svc.envs.layers import layers, layers_with_state, own_attribute
 
 # Setting a new name is allowed, so only one that is nearly the same as another counts as a slip.
 _MIN_LIKENESS = 0.8
+_MOVES = frozenset({"reset", "step", "close"})
+
+
+def watched(function: Callable[..., Any], on_move: Callable[[], None], env: Any, *args: Any) -> Any:
+    """Return `function(env, *args)`, and call `on_move` if that has reset, stepped or closed any layer.
+
+    A profiler's hook sees those calls however they are reached. Unlike a patched method, it leaves nothing
+    in the env that would slow its steps, or that a copy of the env would take along.
+    """
+    own, has_moved = set(map(id, layers_with_state(env))), False
+
+    def look(frame: FrameType, event: str, argument: object) -> None:
+        nonlocal has_moved
+        if event == "call" and (code := frame.f_code).co_name in _MOVES and code.co_argcount:
+            has_moved |= id(frame.f_locals.get(code.co_varnames[0])) in own
+
+    profiler: Any = sys.getprofile()
+    try:
+        sys.setprofile(look)
+        return function(env, *args)
+    finally:
+        # What cProfile has installed is no function, and only cProfile can put it back.
+        getattr(profiler, "enable", lambda: sys.setprofile(profiler))()
+        if has_moved:
+            on_move()
 
 
 def get_attr(env: Any, name: str) -> Any:
@@ -53,3 +84,31 @@ def _meant(env: Any, name: str) -> str | None:
     near = difflib.get_close_matches(name, known, 1, _MIN_LIKENESS)
     # A layer's `__getattr__` may know names that are listed nowhere.
     return near[0] if near and not env.has_wrapper_attr(name) else None
+
+
+def has_attr(env: Any, name: str) -> bool:
+    """Say whether any layer of `env` has the attribute."""
+    return bool(env.has_wrapper_attr(name))
+
+
+def space(env: Any, role: str) -> Any:
+    """Return the env's "observation" or "action" space, if it has one."""
+    return getattr(env, f"{role}_space", None)
+
+
+def is_wrapped(env: Any, module: str, name: str) -> bool:
+    """Say whether a wrapper of `env` is an instance of the class so named.
+
+    The class itself is not sent, since unpickling SB3's Monitor would load torch into every worker.
+    """
+    while isinstance(env, gymnasium.Wrapper):
+        if any((base.__module__, base.__qualname__) == (module, name) for base in type(env).__mro__):
+            return True
+        env = env.env
+    return False
+
+
+def reseed(env: Any, seed: int) -> None:
+    """Seed an env whose own library can do so without a reset."""
+    if isinstance(env.unwrapped, Adapter):
+        env.unwrapped.reseed(seed)

@@ -4,8 +4,9 @@ import gymnasium
 import numpy as np
 import pytest
 import torch
+from tensordict import NonTensorStack
 
-from envpool_svc import AsyncEnvPool, EnvError, PoolStateError, ReplayBuffer, WorkerDiedError
+from envpool_svc import AsyncEnvPool, EnvError, PoolStateError, ReplayBuffer, SpecError, WorkerDiedError
 from tests.agents.envs import Agent, AsyncAgent
 
 
@@ -166,3 +167,90 @@ def test_bad_arguments_are_refused():
         assert len(next(episodes)) == 1
         with pytest.raises(TypeError, match="Task 1 must be a dict"):
             next(episodes)
+
+
+def test_the_policy_sees_the_task_and_the_repeat_of_each_row():
+    def policy(td):
+        return [f"{task}/{repeat}" for task, repeat in zip(td["task_index"], td["repeat_index"], strict=True)]
+
+    with AsyncEnvPool(Agent, 0, num_envs=3) as pool:
+        played = by_play(pool.episodes(policy, [{"length": n} for n in (3, 1, 2, 4)], repeats=2))
+    assert len(played) == 8
+    for (task, repeat), episode in played.items():
+        assert set(episode["action"]) == {f"{task}/{repeat}"}
+
+
+@pytest.mark.parametrize(("num_workers", "max_restarts"), [(0, 0), (1, 9)])
+def test_a_marked_error_ends_only_its_own_episode(num_workers, max_restarts):
+    def policy(td):
+        return [
+            "raise" if (task, count) == (2, 1) else "go"
+            for task, count in zip(td["task_index"], td["step_count"], strict=True)
+        ]
+
+    tasks = [{"length": 2}, {"do": "raise"}, {"length": 5}, {"length": 3}]
+    with AsyncEnvPool(Agent, num_workers, num_envs=2, max_restarts=max_restarts) as pool:
+        played = by_play(pool.episodes(policy, tasks, on_error="mark"))
+    for task, (steps, has_failed) in enumerate([(2, False), (1, True), (2, True), (3, False)]):
+        episode, before = played[task, 0], [False] * (steps - 1)
+        assert set(episode.keys(True, True)) == set(played[0, 0].keys(True, True))
+        assert episode["next", "restarted"][:, 0].tolist() == [*before, has_failed]
+        assert episode["next", "done"][:, 0].tolist() == [*before, True]
+        assert episode["is_init"][:, 0].tolist() == [True, *before]
+        assert ["the tool broke" in text for text in episode["error"]] == [*before, has_failed]
+        if has_failed:
+            assert episode["next", "truncated"][-1] and episode["next", "reward"][-1] == 0
+            assert episode["next", "observation"][-1] == episode["observation"][-1]
+
+
+def test_a_marked_error_keeps_arrays_and_never_shows_another_tasks_observation():
+    with AsyncEnvPool("CartPole-v1", 0) as pool:
+        good, bad = pool.episodes(None, [None, {"low": 1, "high": 0}], on_error="mark")
+    assert (
+        "Lower bound" in bad["error"][0]
+        and not bad["observation"].any()
+        and not bad["next", "observation"].any()
+    )
+    assert len(torch.cat([good, bad])) == len(good) + 1
+
+
+@pytest.mark.parametrize("caller", ["loop", "policy"])
+@pytest.mark.parametrize("on_error", ["raise", "mark"])
+def test_a_remote_reset_never_splices_an_episode(caller, on_error):
+    def move():
+        pool.map(lambda env: env.reset(options={"length": 9}), env_indices=[1])
+
+    def policy(td):
+        if caller == "policy" and 3 in td["step_count"]:
+            move()
+        return echo(td)
+
+    with AsyncEnvPool(Agent, 0, num_envs=2) as pool:
+        episodes = pool.episodes(policy, [{"length": 1}, {"length": 9}], on_error=on_error)
+        assert len(next(episodes)) == 1
+        if caller == "loop":
+            move()
+        with pytest.raises(PoolStateError, match="env 1: a remote call"):
+            next(episodes)
+
+
+def test_mistakes_of_a_policy_are_named():
+    async def waiting(td):
+        return echo(td)
+
+    def with_tokens(wrap):
+        return lambda td: td.set("ids", wrap([[7] * (int(count) + 1) for count in td["step_count"]])).set(
+            "action", NonTensorStack(*echo(td))
+        )
+
+    with AsyncEnvPool(Agent, 0) as pool:
+        for policy, kind, text in [
+            (waiting, TypeError, "pool.lease"),
+            (lambda td: waiting(td), TypeError, "pool.lease"),
+            (lambda td: pool.reset(), PoolStateError, "during episodes"),
+            (with_tokens(torch.tensor), SpecError, "NonTensorStack"),
+        ]:
+            with pytest.raises(kind, match=text):
+                list(pool.episodes(policy, [{"length": 2}]))
+        (episode,) = pool.episodes(with_tokens(lambda rows: NonTensorStack(*rows)), [{"length": 2}])
+    assert list(episode["ids"]) == [[7], [7, 7]]

@@ -1,6 +1,9 @@
-"""A game of three lives, wrapped as Atari's are. This module does not import torch."""
+"""Games to evaluate. One has three lives, wrapped as Atari's are. This module does not import torch."""
+
+import os
 
 import gymnasium
+import pettingzoo
 from gymnasium.wrappers import ClipReward, RecordEpisodeStatistics
 
 from tests.toy_envs import CountingEnv
@@ -44,3 +47,74 @@ class FirstGamePaysMore(gymnasium.RewardWrapper):
 
 def atari_like(recorder=RecordEpisodeStatistics):
     return ClipReward(Lives(recorder(FirstGamePaysMore(Game()))), -1, 1)
+
+
+class Quitter(gymnasium.Wrapper):
+    """Ends every second episode after two steps."""
+
+    def __init__(self, env, truncates):
+        super().__init__(env)
+        self.truncates = truncates
+
+    def step(self, action):
+        observation, reward, terminated, _, info = self.env.step(action)
+        quits = len(self.unwrapped.resets) % 2 == 0 and self.unwrapped.count == 2
+        return (
+            observation,
+            reward,
+            terminated or (quits and not self.truncates),
+            quits and self.truncates,
+            info,
+        )
+
+
+class Level(gymnasium.Env):
+    """Pays each action, and succeeds if the last is 2. A reset needs a task, which it uses up."""
+
+    observation_space = action_space = gymnasium.spaces.Discrete(9)
+    resets = 0
+
+    def reset(self, *, seed=None, options=None):
+        self.left, self.fault, self.given_seed = options.pop("length"), options.get("fault"), seed or 0
+        self.resets += 1
+        self.strike("reset")
+        return self.left, {}
+
+    def step(self, action):
+        self.strike("step")
+        self.left -= 1
+        return (
+            self.left,
+            float(action),
+            not self.left,
+            False,
+            {"success": action == 2, "seed": self.given_seed},
+        )
+
+    def strike(self, phase):
+        if self.fault and self.fault[0] == phase and not self.fault[2].exists():
+            self.fault[2].touch()
+            if self.fault[1] == "exit":
+                os._exit(1)
+            raise RuntimeError("the level broke")
+
+
+class ZeroSum(pettingzoo.ParallelEnv):
+    """The first player wins a point from the other in each of two rounds."""
+
+    possible_agents = ("winner", "loser")
+
+    def observation_space(self, agent):
+        return gymnasium.spaces.Discrete(3)
+
+    action_space = observation_space
+
+    def reset(self, seed=None, options=None):
+        self.agents, self.round = list(self.possible_agents), 0
+        return dict.fromkeys(self.agents, 0), {}
+
+    def step(self, actions):
+        self.round += 1
+        seen, ends, cuts = (dict.fromkeys(self.agents, each) for each in (self.round, self.round == 2, False))
+        self.agents = [] if self.round == 2 else self.agents
+        return seen, {"winner": 1.0, "loser": -1.0}, ends, cuts, {}

@@ -92,6 +92,11 @@ class ActionCheck:
             self._refuse(expected, f"{value_text(value)} that is ragged or not numeric")
         # A policy's [n, 1] for one choice, or its [n] for one number, can mean only one thing.
         one_each = math.prod(self._shape) == 1 and array.shape in ((len(envs),), (len(envs), 1))
+        if array.dtype.hasobject and array.size:
+            # A TensorDict keeps an array of a library that it does not know, such as JAX, as an object.
+            kind = type(array.flat[0])
+            found = f"objects of the type {kind.__module__}.{kind.__qualname__}"
+            self._refuse(f"{expected}, as a tensor or a NumPy array", found)
         if array.dtype.kind not in "biuf" or not (array.shape == shape or one_each):
             self._refuse(expected, value_text(array))
         array = array.reshape(shape)

@@ -1,7 +1,7 @@
 """Counts, times and traces."""
 
 from envpool_svc.engine.stats._stats import EnvStats, NodeStats, Phase, Spread, Stats, WorkerStats
-from envpool_svc.engine.stats._timeline import Timeline, warn_if_records_differ
+from envpool_svc.engine.stats._timeline import Timeline
 
 __all__ = [
     "EnvStats",
@@ -11,5 +11,4 @@ __all__ = [
     "Stats",
     "Timeline",
     "WorkerStats",
-    "warn_if_records_differ",
 ]

@@ -14,7 +14,7 @@ from typing import Any, TypeVar, cast
 
 import numpy as np
 
-from envpool_svc.common import Histogram, notice, wait_for_device
+from envpool_svc.common import Histogram, wait_for_device
 from envpool_svc.engine import Engine
 from envpool_svc.engine.stats._stats import (
     PHASES,
@@ -32,13 +32,10 @@ from envpool_svc.protocol import (
     EPISODES,
     LENGTH_SUM,
     METERS,
-    RECORD,
-    RECORD_DIFFERS,
     RESET_SECONDS,
     RETURN_SUM,
     STEP_SECONDS,
     STEPS,
-    Table,
 )
 
 _Transfer = TypeVar("_Transfer", bound=Callable[..., object])
@@ -298,17 +295,6 @@ class Meters:
             with contextlib.suppress(OSError):
                 waits[pid] = int(Path(f"/proc/{pid}/schedstat").read_text().split()[1]) / 1e9
         return waits
-
-
-def warn_if_records_differ(table: Table, stacklevel: int) -> None:
-    """Warn, once, if an env's own record of an episode has differed from what the pool counted."""
-    if table[RECORD][:, RECORD_DIFFERS].any():
-        notice(
-            "The env's own record, info['episode'], differs from the returns or lengths that evaluate() and "
-            "stats() report. They count what the outermost wrapper gives, such as the clipped rewards of a "
-            "single life. evaluate(..., recorded=True) reports the env's record.",
-            stacklevel=stacklevel + 1,
-        )
 
 
 def _by_node(workers: tuple[WorkerStats, ...]) -> dict[str, NodeStats]:

@@ -19,7 +19,7 @@ from envpool_svc.errors import EnvError, PoolStateError, SpecError
 from envpool_svc.pool.interop._errors import VECTOR, also
 from envpool_svc.protocol import DONE, LAST_OBSERVATION, Key, Rows, Table, final, name
 from envpool_svc.protocol.infos import Columns, place
-from envpool_svc.runner import face_calls
+from envpool_svc.runner import remote
 from envpool_svc.specs import Composite, NonTensor, Spec, from_gymnasium, to_gymnasium
 from envpool_svc.specs.internal import children, is_tuple, leaves
 
@@ -154,7 +154,7 @@ def own_spaces(engine: Engine, role: str, envs: Sequence[int]) -> list[Space[Any
     if engine.layout.is_batched:
         return rebuilt
     try:
-        given = calls.apply(engine, np.array(envs, np.intp), face_calls.space, role)
+        given = calls.apply(engine, np.array(envs, np.intp), remote.space, role)
     except EnvError as error:
         notice(
             f"The env's {role} space cannot be pickled ({error.__cause__!r}). A plain space with the same "

@@ -20,7 +20,7 @@ from envpool_svc.protocol import AUTORESET, DONE, REWARD, TERMINATED, WHOLE_INFO
 from envpool_svc.protocol import infos as _infos
 from envpool_svc.protocol.infos import as_dicts
 from envpool_svc.protocol.messages import NoOptions
-from envpool_svc.runner import face_calls
+from envpool_svc.runner import remote
 from envpool_svc.specs.internal import NEXT_STEP
 
 require_extra("stable_baselines3", "sb3")
@@ -122,7 +122,7 @@ class SB3Face(VecEnv, Generic[Pool]):
                 self.reset_infos, self._seeds, self._options = own
 
     def has_attr(self, attr_name: str) -> bool:
-        return all(self._remotely(calls.apply, None, face_calls.has_attr, attr_name))
+        return all(self._remotely(calls.apply, None, remote.has_attr, attr_name))
 
     def get_attr(self, attr_name: str, indices: Any = None) -> list[Any]:
         return self._remotely(calls.get_attr, indices, attr_name)
@@ -136,12 +136,11 @@ class SB3Face(VecEnv, Generic[Pool]):
         self, method_name: str, *method_args: Any, indices: Any = None, **kwargs: Any
     ) -> list[Any]:
         # SB3's callers reset single envs this way and step on, and keep the new observation themselves.
-        call = calls.call_unwatched if method_name == "reset" else calls.call
-        return self._remotely(call, indices, method_name, method_args, kwargs)
+        return self._remotely(calls.call, indices, method_name, method_args, kwargs, method_name != "reset")
 
     def env_is_wrapped(self, wrapper_class: type, indices: Any = None) -> list[bool]:
         names = wrapper_class.__module__, wrapper_class.__qualname__
-        return self._remotely(calls.apply, indices, face_calls.is_wrapped, *names)
+        return self._remotely(calls.apply, indices, remote.is_wrapped, *names)
 
     def get_images(self) -> list[Any]:
         if self.render_mode == "rgb_array":

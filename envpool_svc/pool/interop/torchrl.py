@@ -34,7 +34,7 @@ from envpool_svc.pool.interop import Pool, _vector
 from envpool_svc.pool.interop._errors import TORCHRL, TORCHRL_ASYNC
 from envpool_svc.pool.tensors import flat_key, pool_outputs
 from envpool_svc.protocol import AUTORESET, ENV_INDEX, NO_AUTORESET, RESTARTED, Field, Key, Rows, name
-from envpool_svc.runner import face_calls
+from envpool_svc.runner import remote
 from envpool_svc.specs import Binary, Categorical, MultiCategorical, NonTensor, Spec
 from envpool_svc.specs.internal import Ranged
 
@@ -85,7 +85,7 @@ class TorchRLFace(EnvBase, Generic[Pool]):
             _vector.reset(self._engine, self._codec, None, seeds[:-1], None)
             if engine.layout.description.rooted:
                 each = [packed("A seed", (own,)) for own in seeds[:-1]]
-                calls.apply_each(engine, None, face_calls.reseed, each, "reseed()")
+                calls.apply_each(engine, None, remote.reseed, each, "reseed()")
         return seeds[-1]
 
     def _set_seed(self, seed: int | None) -> None:

@@ -2,12 +2,7 @@
 
 from envpool_svc.pool.rollouts._actor import Actor, Policy
 from envpool_svc.pool.rollouts._collection import Collection, stream
-from envpool_svc.pool.rollouts._episodes import EpisodeLoop, plays
-from envpool_svc.pool.rollouts._evaluate import (
-    Evaluation,
-    evaluate_in_workers,
-    evaluation_result,
-    start_evaluation,
-)
+from envpool_svc.pool.rollouts._episodes import EpisodeLoop
+from envpool_svc.pool.rollouts._evaluate import Evaluation
 from envpool_svc.pool.rollouts._rollout import DeviceRollout, Rollout
 from envpool_svc.pool.rollouts._shipping import ShippedPolicy

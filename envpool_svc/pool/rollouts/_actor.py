@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import inspect
+import re
 from collections.abc import Callable
 from typing import Any
 
@@ -31,6 +33,15 @@ Policy = Callable[[TensorDict], Any]
 
 _Blank = tuple[list[np.ndarray], list[Any], list[Backing]]
 """The arrays of an input batch that has yet to be filled, their tensors, and the two together."""
+
+_IS_ASYNC = (
+    "The policy is async, but the pool calls a policy and does not await it. Give each coroutine an env of "
+    "its own with `async with pool.lease() as env`."
+)
+_PARTIAL_BATCH = (
+    "The policy was given {} of the {} envs. If it keeps state for the whole batch, index that state by "
+    "td['env_index']."
+)
 
 
 class Actor:
@@ -62,7 +73,15 @@ class Actor:
         self._ahead = ahead if outputs.is_small else 1
         self._stocks: dict[int, list[_Blank]] = {}  # By their number of rows.
         self._handed_out: list[Backing] = []
+        self._labels: dict[str, np.ndarray] = {}
         self.uploaded: Leaves = {}
+
+    def begin(self, rows: np.ndarray, labels: dict[str, np.ndarray]) -> None:
+        """Start episodes on `rows`: drop their carried values, and add `labels` to their inputs from now."""
+        if self._carried.keys:
+            self._carried.drop(rows)
+        for key, values in labels.items():
+            self._labels.setdefault(key, np.zeros_like(self._all_rows))[rows] = values
 
     def ask(self, rows: Rows) -> Input:
         """Return the checked input for `rows`. Its rows may be in another order."""
@@ -95,8 +114,22 @@ class Actor:
             batch = outputs.batch(
                 dict(zip(self._keys, values, strict=True)) | carried.get(index), outputs.size(rows)
             )
-        answer = self._policy(batch)
-        work = self._inputs.read(batch if answer is None else answer, True, rows)
+        for key, column in self._labels.items():
+            batch.set(key, *outputs.tensors([column[index]]))
+        answer = None
+        try:
+            answer = self._policy(batch)
+            work = self._inputs.read(batch if answer is None else answer, True, rows)
+        except Exception as error:
+            if inspect.iscoroutine(answer):
+                answer.close()
+                raise TypeError(_IS_ASYNC) from None
+            if len(index) < len(self._all_rows) and re.search(
+                r"shape|size|dimension|found +\w+ \[", str(error)
+            ):
+                note = _PARTIAL_BATCH.format(len(index), len(self._all_rows))
+                vars(error).setdefault("__notes__", []).append(note)  # Python 3.10 has no `add_note`.
+            raise
         if work.rows is not rows:
             index = self._follow_order(index, self._all_rows if work.rows is None else work.rows)
         if work.keys.carried or carried.keys:

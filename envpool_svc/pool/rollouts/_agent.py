@@ -12,6 +12,7 @@ from envpool_svc.pool.rollouts._actor import Actor
 from envpool_svc.pool.rollouts._shipping import ShippedPolicy
 from envpool_svc.pool.tensors import Inputs, LeafStore, Leaves, Outputs, RowStore, flat_key
 from envpool_svc.protocol import Layout, Rows, Table
+from envpool_svc.runner.records import Starts
 
 _MAX_INPUTS_AHEAD = 32
 
@@ -45,6 +46,9 @@ class PolicyAgent:
             flat_key(field.key): rollout[field.key] for field in layout.roots if field.key in rollout
         }
         self._roots = LeafStore((len(envs), steps), self._homes)
+
+    def begin(self, starts: Starts) -> None:
+        self._actor.begin(starts.rows, starts.labels)
 
     def act(self, step: int, rows: Rows) -> None:
         if rows is None:

@@ -17,9 +17,10 @@ from envpool_svc.pool.rollouts._agent import PolicyAgent
 from envpool_svc.pool.rollouts._rollout import RolloutMemory, own_leaves
 from envpool_svc.pool.rollouts._shipping import ShippedPolicy
 from envpool_svc.pool.tensors import LeafStore, Leaves, RowStore, flat_key, pool_outputs
-from envpool_svc.protocol import ROLLOUT, Scores, Table, blocks
+from envpool_svc.protocol import ROLLOUT, Table, blocks
 from envpool_svc.protocol.messages import Caught, Collected, pack
 from envpool_svc.runner.jobs import Agent, Job, RandomAgent, Result
+from envpool_svc.runner.records import Scores
 
 _log = logging.getLogger("envpool_svc")
 
@@ -57,7 +58,8 @@ class Collection:
 
     def _start(self, policy: ShippedPolicy | None) -> None:
         engine, began = self._engine, self._engine.timeline.now()
-        engine.require(None)
+        if not self._scores:  # An evaluation leaves alone the envs that have no episode to play.
+            engine.require(None)
         # An evaluation's block holds only the workers' journals.
         self._memory: RolloutMemory | None = RolloutMemory(engine, 0 if self._scores else self._steps)
         objects = {key: engine.table[key] for key in engine.object_keys}

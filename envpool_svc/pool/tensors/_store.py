@@ -52,6 +52,8 @@ class LeafStore:
                 column = self.columns[key] = home if is_home else _blank(self._shape, value)
             if column.dtype != value.dtype or column.shape[len(self._shape) :] != value.shape[1:]:
                 expected = f"{column.dtype} {[len(value), *column.shape[len(self._shape) :]]}, as before"
+                if column.shape[len(self._shape) :] != value.shape[1:]:
+                    expected += ". Values whose length varies, such as token ids, need NonTensorStack(*rows)"
                 raise bad_input(name(path(key)), expected, value_text(value))
             if type(column) is np.ndarray:
                 column[index] = value

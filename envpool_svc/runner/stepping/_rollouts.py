@@ -27,6 +27,7 @@ from envpool_svc.protocol import (
 from envpool_svc.protocol.messages import Caught, Collect, Collected, Objects, pack
 from envpool_svc.protocol.segment import IMPORT, POLICY
 from envpool_svc.runner.jobs import Job, Result, map_rollout
+from envpool_svc.runner.records import Starts
 from envpool_svc.runner.stepping._episodes import Episodes
 from envpool_svc.runner.stepping._faults import Faults
 from envpool_svc.runner.stepping._journal import Journal
@@ -183,14 +184,27 @@ class Rollouts:
                 if self._has_request():
                     return None
                 look_at = began + _SECONDS_BETWEEN_LOOKS
-            job.agent.act(run.step, rows)
+            run.starts = job.scores and job.scores.starts(self._envs)
+            if run.starts:
+                job.agent.begin(run.starts)
+            else:
+                job.agent.act(run.step, rows)
             run.policy_seconds += perf_counter() - began
             if not self._take_step(run, None if rows is None else rows.tolist()):
                 return None
 
     def _take_step(self, run: _Run, rows: Sequence[int] | None) -> bool:
-        """Step `rows`. Once no env is left that has failed in this step, record it, and return True."""
-        self._episodes.step(AUTORESET, rows)
+        """Step `rows`. Once no env is left that has failed in this step, record it, and return True.
+
+        Where an evaluation has episodes to start, their resets take the place of a step.
+        """
+        scores = run.job.scores
+        if starts := run.starts:
+            for row, seed, options in zip(starts.rows.tolist(), starts.seeds, starts.options, strict=True):
+                if rows is None or row in rows:
+                    self._episodes.reset([row], [seed], [self._load(options)])
+        else:
+            self._episodes.step(scores.mode if scores else AUTORESET, rows)
         if self._outbox.writes:
             self._outbox.flush()
         if self._faults.failed or run.failed:
@@ -198,8 +212,10 @@ class Rollouts:
             return False
         if run.recorder:
             run.recorder.record(slice(None), run.step)
-        elif run.job.scores:
-            run.job.scores.add(self._table, self._envs)
+        elif scores and starts:
+            scores.mark_started()
+        elif scores:
+            scores.add(self._table, self._envs)
         run.step += 1
         return True
 
@@ -228,6 +244,8 @@ class Rollouts:
         # A replacement would need each step in the shared table at once.
         filled = table if file else self._staging.begin(table)
         job.agent.start(self._layout, self._table, filled, envs, collect.steps)
+        if job.scores and (first := job.scores.starts(envs, of_all=True)):
+            job.agent.begin(first)
         private = {key: column for key, column in table.items() if column.dtype.hasobject}
         run = _Run(
             job,
@@ -279,6 +297,7 @@ class _Run:
 
     Attributes:
         private: the columns that go to the parent in a message.
+        starts: the resets that take the place of the step under way.
         failed: the rows that have yet to finish the step under way, because their envs have failed.
         before: with `max_restarts`, the rows as they were before that step.
     """
@@ -288,6 +307,7 @@ class _Run:
     ) -> None:
         self.job, self.steps, self.recorder, self.private = job, steps, recorder, private
         self.step, self.policy_seconds = 0, 0.0
+        self.starts: Starts | None = None
         self.failed: set[int] = set()
         self.journal: Journal | None = None
         self.before: dict[Any, np.ndarray] = {}

@@ -12,6 +12,7 @@ from typing import Any
 from envpool_svc.protocol import ROLLOUT, Layout, Table, messages
 from envpool_svc.protocol.messages import pack
 from envpool_svc.protocol.segment import CALL, FACTORY, IDLE, IMPORT, PHASE, RESET
+from envpool_svc.runner import remote
 from envpool_svc.runner.awaiting import awaited
 from envpool_svc.runner.crashes.recorder import record, remote_call
 from envpool_svc.runner.factories import Factories
@@ -180,7 +181,11 @@ class Runner:
         for row, arguments in zip(self._rows(call.envs), call.arguments, strict=True):
             env = self._group.envs[row]
             with self._faults.attempt(row, CALL, call.label), remote_call(env, call.function, arguments):
-                result = self._load(call.function)(env, *self._load(arguments))
+                function = self._load(call.function)
+                if call.watch:
+                    on_move = functools.partial(self._emit, messages.Moved(self.envs[row]))
+                    function = functools.partial(remote.watched, function, on_move)
+                result = function(env, *self._load(arguments))
                 self._emit(messages.Answer(self.envs[row], pack(awaited(result)), self._faults.in_step))
             if call.attribute or call.label in ("state_dict()", "load_state_dict()", "clone()"):
                 self._learning.tell(row)
