@@ -1,3 +1,4 @@
+import functools
 import re
 import runpy
 import sys
@@ -242,9 +243,9 @@ def test_chunks_add_up_each_agents_rewards_and_flags():
     assert after["agents", "done"][..., 0].tolist() == [[1, 0, 0], [0, 1, 1]]
 
 
-def test_the_example_learns_to_beat_a_random_player(monkeypatch, capsys):
+def test_the_example_learns_to_beat_a_random_player(request, monkeypatch, capsys):
     monkeypatch.setattr(sys, "argv", ["self_play.py", "--rounds=25", "--num-envs=12", "--num-workers=0"])
-    monkeypatch.setattr(torch, "set_num_threads", lambda count: None)
+    request.addfinalizer(functools.partial(torch.set_num_threads, torch.get_num_threads()))
     with torch.random.fork_rng():
         runpy.run_path(str(ROOT / "scripts" / "self_play.py"))
     # A random player who moves first wins 58% of games.
