@@ -61,3 +61,9 @@ def test_a_mask_in_a_declared_info_key_is_that_of_each_step(batched):
         assert (pool.rollout(60) == first).all()
     assert first["info", "action_mask"].gather(-1, first["action"][..., None]).all()
     assert len(first["info", "action_mask"].flatten(0, 1).unique(dim=0)) > 3
+
+
+def test_random_actions_in_workers_obey_masks_too():
+    with AsyncEnvPool(lambda: Masked(spaces.Discrete(4), [0, 1, 0, 1]), 1, num_envs=2) as pool:
+        pool.reset(seed=0)
+        assert pool.rollout(30, in_workers=True)["action"].unique().tolist() == [1, 3]
