@@ -1,6 +1,5 @@
 """What the library's other packages use of envs, beyond the public names. Nothing here is public."""
 
-# ruff: noqa: F401
 from envpool_svc.envs._adapt import adapt, build_batch
 from envpool_svc.envs._adapters import Adapter
 from envpool_svc.envs._array_transforms import (

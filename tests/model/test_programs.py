@@ -284,6 +284,8 @@ def test_every_row_of_a_random_program_has_its_one_right_value(
 ):
     if signalling == "portable":
         monkeypatch.setattr(signals, "IS_AVAILABLE", False)
+    # The programs' rollouts are short. With this, the workers record some of them, and the parent the others.
+    monkeypatch.setattr("envpool_svc.pool.rollouts._rollout._MIN_SHARED_STEPS", 2)
     make = partial(ModelEnv, observation == "dict")
     with AsyncEnvPool(make, workers, num_envs=len(ALL), max_restarts=10**6 * restarts) as pool:
         seeds = range(int(os.environ.get("MODEL_PROGRAMS", 3)))

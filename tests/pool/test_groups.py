@@ -17,6 +17,11 @@ from tests.pool.device_envs import Frames, Scenes, assert_same
 from tests.toy_envs import CountingEnv, Hooked
 
 
+@pytest.fixture(autouse=True)
+def workers_record_short_rollouts(monkeypatch):
+    monkeypatch.setattr("envpool_svc.pool.rollouts._rollout._MIN_SHARED_STEPS", 2)
+
+
 def recurrent(td):
     memory = td.get("memory", torch.zeros(len(td)))
     td["action"] = (memory + td["env_index"]).long() % 3

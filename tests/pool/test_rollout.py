@@ -1,3 +1,4 @@
+import resource
 import time
 from functools import partial
 
@@ -5,7 +6,7 @@ import numpy as np
 import pytest
 import torch
 
-from envpool_svc import AsyncEnvPool, EnvError, SpecError
+from envpool_svc import AsyncEnvPool, EnvError, LimitError, SpecError
 from tests.pool.test_data import same
 from tests.toy_envs import CountingEnv, Hooked
 
@@ -107,3 +108,43 @@ def test_a_carried_key_is_absent_until_the_policy_has_set_it_and_never_stale(min
         for between in (None, pool.rand_action, None):
             assert pool.rollout(3, doubling, min_get=min_get)["next", "h"].tolist() == [[2, 4, 8]] * 4
             pool.rollout(1, between)
+
+
+@pytest.mark.parametrize("limit", [resource.RLIMIT_NOFILE, resource.RLIMIT_FSIZE])
+def test_a_rollout_needs_no_descriptor_and_no_file_unless_it_runs_in_the_workers(limit):
+    with AsyncEnvPool(CountingEnv, 0) as pool:
+        pool.rollout(1, in_workers=True)
+        before = resource.getrlimit(limit)
+        resource.setrlimit(limit, (0, before[1]))
+        try:
+            batch = pool.rollout(40)
+            with pytest.raises(LimitError, match="ulimit"):
+                pool.rollout(40, in_workers=True)
+        finally:
+            resource.setrlimit(limit, before)
+    assert batch["step_count"].flatten().tolist() == list(range(1, 41))
+
+
+def test_a_stream_hands_over_its_finished_batch_before_it_says_why_the_next_cannot_start():
+    policy, counts = partial(lambda td, held: [0], held=None), []
+    with AsyncEnvPool(CountingEnv, 0) as pool, pytest.raises(TypeError, match="policy"):
+        for batch in pool.stream(2, policy):
+            counts += batch["step_count"].flatten().tolist()
+            policy.keywords["held"] = (count for count in counts)
+    assert counts == [0, 1, 2, 3]
+
+
+def test_blocks_reach_workers_that_may_not_read_the_callers_descriptors_or_write_large_files(
+    run_forked, tmp_path
+):
+    script = """
+        import ctypes, resource
+        from envpool_svc import AsyncEnvPool
+        prctl = ctypes.CDLL(None).prctl
+        prctl(24, 19, 0, 0, 0)  # PR_CAPBSET_DROP of CAP_SYS_PTRACE, with which root would get past the next.
+        prctl(4, 0, 0, 0, 0)  # PR_SET_DUMPABLE
+        resource.setrlimit(resource.RLIMIT_FSIZE, (1 << 26, 1 << 26))
+        with AsyncEnvPool("CartPole-v1", 2, record_crashes=True, max_restarts=1) as pool:
+            print([pool.rollout(20, in_workers=on)["next", "reward"].sum().item() for on in (True, False)])
+    """
+    assert run_forked(tmp_path, script)[0] == "[40.0, 40.0]\n"

@@ -127,7 +127,7 @@ class Collection:
             rows = slice(share.start, share.stop)
             if self._has_policy:
                 others.write((rows,), {key: own[rows] for key, own in changed.items()} | result.saved[0])
-        leaves = own_leaves(table) | {"env_index": self._all_rows[:, None].repeat(self._steps, 1)}
+        leaves = own_leaves(table, (self._engine.num_envs, self._steps))
         return {key: _placed(leaf, self._engine.device) for key, leaf in (leaves | others.columns).items()}
 
     def _agent(self, policy: ShippedPolicy | None) -> Agent:

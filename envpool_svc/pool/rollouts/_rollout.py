@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 from collections.abc import Sequence
 from typing import Any
@@ -11,6 +12,7 @@ import torch
 from tensordict import TensorDict
 
 from envpool_svc.engine import Engine
+from envpool_svc.errors import LimitError
 from envpool_svc.pool.rollouts._actor import Actor
 from envpool_svc.pool.tensors import (
     Input,
@@ -19,18 +21,18 @@ from envpool_svc.pool.tensors import (
     Recycler,
     Roots,
     SharedBuffer,
-    as_tensors,
     flat_key,
     own_objects,
     pool_outputs,
 )
-from envpool_svc.protocol import AUTORESET, DONE, ROLLOUT, Address, Key, Recorder, Rows, Table, final
+from envpool_svc.protocol import AUTORESET, DONE, ROLLOUT, Address, Field, Key, Recorder, Rows, Table, final
 from envpool_svc.protocol.messages import Collect
 from envpool_svc.runner.jobs import map_rollout, rollout_size
 
 # Envs that go to the policy together come back together. If all that are ready were taken at once, the
 # rollout would fall back into lockstep, and inference would overlap nothing.
 _MIN_BATCHES = 8
+_MIN_SHARED_STEPS = 16  # Telling the workers of a rollout takes longer than recording fewer small steps does.
 _MAX_BUFFERS = 3  # A stream fills one while the caller holds the last batch, and briefly the one before.
 # A smaller column is copied, which takes little time. Keeping it then does not keep the whole rollout.
 _MIN_HANDED_BYTES, _MIN_HANDED_SHARE = 1 << 20, 1 / 16
@@ -158,7 +160,17 @@ class Rollout(PolicyLoop):
         self._steps, self._shape = steps, (engine.num_envs, steps)
         self._step: int | None = 0  # The place of the step at hand, or None if each env has its own.
         self._index: tuple[Any, Any] = (), ()
-        self._allocate()
+        self._memory = memory = self._shared_memory()
+        self._table = memory.table if memory else Table.allocate(self._kept_here(), self._shape)
+        self._places = memory.places if memory else np.empty(engine.num_envs, np.int64)
+        self._places[:] = 0
+        self._homes = {flat_key(f.key): memory.table[f.key] for f in engine.layout.roots} if memory else {}
+        self._inputs, recorded = LeafStore(self._shape, self._homes), self._table
+        if memory and engine.can_record:
+            engine.configure(collect=memory.collect(steps))
+            self.mode = ROLLOUT
+            recorded = Table({f.key: recorded[f.key] for f in engine.layout.outcomes if not f.shared})
+        self._recorder = Recorder(engine.layout, engine.table, recorded) if recorded else None
         self._roots.unstored = self._roots_in_flight
 
     def run(self, groups: Sequence[Rows], min_get: int | None) -> TensorDict:
@@ -200,18 +212,18 @@ class Rollout(PolicyLoop):
             if len(going_on):
                 self.send(going_on)
 
-    def _allocate(self) -> None:
-        engine, layout = self._engine, self._engine.layout
-        self._memory = memory = RolloutMemory(engine, self._steps)
-        self._homes = {flat_key(field.key): memory.table[field.key] for field in layout.roots}
-        self._inputs, self._places = LeafStore(self._shape, self._homes), memory.places
-        self._places[:] = 0
-        fields = layout.outcomes
-        if engine.can_record:
-            engine.configure(collect=memory.collect(self._steps))
-            self.mode, fields = ROLLOUT, [field for field in fields if not field.shared]
-        recorded = Table({field.key: memory.table[field.key] for field in fields})
-        self._recorder = Recorder(layout, engine.table, recorded) if recorded else None
+    def _shared_memory(self) -> RolloutMemory | None:
+        """Return shared memory if the rollout is worth setting that up, and it can be had."""
+        size = rollout_size(self._engine.layout, self._steps)
+        if self._steps >= _MIN_SHARED_STEPS or size >= _MIN_HANDED_BYTES:
+            # Memory of this process alone needs no descriptor, and knows no limit on the size of files.
+            with contextlib.suppress(LimitError):
+                return RolloutMemory(self._engine, self._steps)
+        return None
+
+    def _kept_here(self) -> list[Field]:
+        """Return the outcomes that the parent records where there is no shared memory."""
+        return self._engine.layout.outcomes
 
     def _keep_input(self, work: Input) -> Leaves:
         rows = slice(None) if work.rows is None else work.rows
@@ -243,12 +255,13 @@ class Rollout(PolicyLoop):
         return rows, self._places.take(rows)
 
     def _leaves(self) -> Leaves:
-        layout, stored = self._engine.layout, self._inputs.columns
-        at_home = [f.key for f in layout.roots if stored[flat_key(f.key)] is self._homes[flat_key(f.key)]]
-        table = self._memory.hand_over(at_home + [field.key for field in layout.outcomes])
-        leaves = stored | {"env_index": self._all_rows[:, None].repeat(self._steps, 1)} | own_leaves(table)
+        layout, stored, table = self._engine.layout, self._inputs.columns, self._table
+        if self._memory:
+            at_home = [f.key for f in layout.roots if stored[flat_key(f.key)] is self._homes[flat_key(f.key)]]
+            table = self._memory.hand_over(at_home + [field.key for field in layout.outcomes])
         return {
-            key: as_tensors([leaf])[0] if type(leaf) is np.ndarray else leaf for key, leaf in leaves.items()
+            key: torch.from_numpy(leaf) if type(leaf) is np.ndarray and leaf.dtype != object else leaf
+            for key, leaf in (stored | own_leaves(table, self._shape)).items()
         }
 
     def _roots_in_flight(self) -> tuple[Rows, Leaves]:
@@ -265,15 +278,18 @@ class DeviceRollout(Rollout):
     last observations of the episodes that have ended are kept here, and cross together at the end.
     """
 
-    def _allocate(self) -> None:
-        layout, table = self._engine.layout, self._engine.table
-        self._states = [field.key for field in layout.states if field.shared]
-        uploaded = {final(key) for key in self._states}
-        self._outcomes = Table.allocate([f for f in layout.outcomes if f.key not in uploaded], self._shape)
-        self._recorder = Recorder(layout, table, self._outcomes)
-        self._inputs, self._following = LeafStore(self._shape), LeafStore(self._shape)
-        self._places = np.zeros(len(self._all_rows), np.int64)
+    def __init__(self, engine: Engine, actor: Actor, steps: int) -> None:
+        self._states = [field.key for field in engine.layout.states if field.shared]
+        super().__init__(engine, actor, steps)
+        self._following = LeafStore(self._shape)
         self._ends: list[list[np.ndarray]] = []  # The envs, their places, and each state's last values.
+
+    def _shared_memory(self) -> None:
+        return None
+
+    def _kept_here(self) -> list[Field]:
+        uploaded = set(map(final, self._states))
+        return [field for field in self._engine.layout.outcomes if field.key not in uploaded]
 
     def _keep_rest(self, work: Input, later: Leaves) -> None:
         super()._keep_rest(work, later)
@@ -294,23 +310,21 @@ class DeviceRollout(Rollout):
         outputs, table, count = self._outputs, self._engine.table, len(self._states)
         assert outputs.link
         latest = [outputs.select(table[key], None) for key in self._states]
-        outcomes = own_leaves(self._outcomes) | {"env_index": self._all_rows[:, None].repeat(self._steps, 1)}
+        outcomes = own_leaves(self._table, self._shape)
         ends = [np.concatenate(part) for part in zip(*self._ends, strict=True)]
         arrived = outputs.link.upload([*latest, *outcomes.values(), *ends])
         self._keep_following((slice(None), self._steps - 1), arrived[:count])
         if ends:
             envs, places, *lasts = arrived[count + len(outcomes) :]
             self._keep_following((envs, places), lasts)
-        return (
-            self._inputs.columns
-            | self._following.columns
-            | dict(zip(outcomes, arrived[count:], strict=False))
-        )
+        uploaded = dict(zip(outcomes, arrived[count:], strict=False))
+        return self._inputs.columns | self._following.columns | uploaded
 
 
-def own_leaves(table: Table) -> Leaves:
-    """Return columns by flat key, with objects that share nothing with the pool or with each other."""
-    return {flat_key(key): own_objects(c) if c.dtype.hasobject else c for key, c in table.items()}
+def own_leaves(table: Table, shape: tuple[int, int]) -> Leaves:
+    """Return a rollout's columns and its `env_index`, with objects that share nothing with the pool."""
+    leaves = {flat_key(key): own_objects(c) if c.dtype.hasobject else c for key, c in table.items()}
+    return leaves | {"env_index": np.arange(shape[0])[:, None].repeat(shape[1], 1)}
 
 
 def _recycler(engine: Engine) -> Recycler[SharedBuffer]:

@@ -67,8 +67,8 @@ class SharedBuffer(Buffer):
     _is_retired = False
 
     def __init__(self, size: int) -> None:
+        self.size, self.block = size, Block(size)  # It takes no memory until it is written to.
         require_memory("The rollout", size, "Ask for fewer steps at a time.")
-        self.size, self.block = size, Block(size)
         # Python's own mmap would hold a descriptor for as long as the caller keeps the result.
         address = self._map(None, mmap.MAP_SHARED)
         self.memory = (ctypes.c_char * size).from_address(address)
