@@ -66,3 +66,12 @@ def test_trl_trains_for_two_steps_on_leased_envs(tmp_path):
     assert out.count("'tools/failure_frequency': '0'") == 2
     # The rewards come from the envs, and only their differences give a gradient.
     assert max(map(float, re.findall(r"'grad_norm': '([^']+)'", out))) > 0
+
+
+@pytest.mark.skipif(not find_spec("metaworld"), reason="Meta-World pins its own version of MuJoCo")
+def test_the_chunked_expert_solves_a_robot_task():
+    words = ["reach-v3", "--episodes=2", "--num-envs=1", "--num-workers=0"]
+    printed = subprocess.check_output(
+        [sys.executable, ROOT / "scripts" / "robot_tasks.py", *words], text=True
+    )
+    assert re.search(r"reach-v3 +success 100%", printed)

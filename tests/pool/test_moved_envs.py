@@ -3,6 +3,7 @@
 import copy
 import cProfile
 import pstats
+import signal
 import sys
 
 import gymnasium
@@ -100,3 +101,28 @@ def test_a_restart_names_the_calls_that_it_has_not_repeated(caplog):
         pool.get_attr("level")
         pool.step_and_maybe_reset([0, 2])
     assert "not repeated for the new envs: call('set_level')." in caplog.text
+
+
+def test_a_signal_handler_cannot_step_the_envs_while_they_are_saved():
+    class Signalling(CountingEnv):
+        def state_dict(self):
+            signal.raise_signal(signal.SIGUSR1)
+            return {"count": self.count}
+
+        def load_state_dict(self, state):
+            self.count = state["count"]
+
+    def handler(*_):
+        with pytest.raises(PoolStateError) as raised:
+            pool.step([0])
+        refusals.append(str(raised.value))
+
+    refusals, before = [], signal.signal(signal.SIGUSR1, handler)
+    try:
+        with AsyncEnvPool(Signalling, 0) as pool:
+            pool.reset()
+            pool.state_dict()
+            assert pool.get_attr("count") == [0]
+    finally:
+        signal.signal(signal.SIGUSR1, before)
+    assert "cannot step, reset or load the envs during state_dict()" in refusals[-1]

@@ -31,6 +31,11 @@ _OTHER_VERSIONS = "This state was saved with {}. The envs may not go on as they 
 
 def save(engine: Engine, save_front: Callable[[], Any]) -> _format.State:
     """Return the pool's state, with what `save_front` returns as its "front". The caller holds the lock."""
+    # A signal handler that stepped the envs meanwhile would leave a state whose parts do not fit together.
+    return engine.hold(_SAVE, _save, engine, save_front)
+
+
+def _save(engine: Engine, save_front: Callable[[], Any]) -> _format.State:
     engine.require(None, *NEED_RESET, beside_stream=True)
 
     def gather() -> tuple[list[Any], list[Any], list[Any]]:

@@ -211,7 +211,9 @@ class EpisodeLoop:
         if not envs:
             return
         rows, episodes = np.array(envs, np.intp), [self._playing[env] for env in envs]
-        outcomes = dict(zip(self._next_keys, self._outputs.tensors(self._outputs.next(rows)), strict=True))
+        outcomes: Leaves = dict(
+            zip(self._next_keys, self._outputs.tensors(self._outputs.next(rows)), strict=True)
+        )
         self._outcomes.put(np.array([episode.steps[-1] for episode in episodes], np.intp), outcomes)
         for env, episode, is_done in zip(
             envs, episodes, self._engine.table[DONE][rows, 0].tolist(), strict=True
@@ -235,10 +237,10 @@ class EpisodeLoop:
             zeros = Table.allocate(layout.roots + layout.outcomes, (1,))
             zeros[IS_INIT][0] = True
             for key, zero in zip(zeros, self._outputs.tensors(list(zeros.values())), strict=True):
-                last = leaves.setdefault(flat_key(key), zero)[-1:]  # A failed reset has left no root.
+                column: Any = leaves.setdefault(flat_key(key), zero)  # A failed reset has left no root.
                 if key[0] == "next":
                     root = leaves.get(flat_key(key[1:]), zero)[-1:]
-                    last[...] = root if root.shape == last.shape else zero
+                    column[-1:] = root if root.shape == zero.shape else zero
             leaves[RESTARTED][-1] = True
         if not leaves[DONE][-1]:
             leaves[TRUNCATED][-1] = leaves[DONE][-1] = True

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import numbers
 from typing import Any
 
 import numpy as np
@@ -18,8 +17,8 @@ from envpool_svc.pool.rollouts._collection import Collection
 from envpool_svc.pool.rollouts._episodes import name_tasks
 from envpool_svc.pool.rollouts._rollout import PolicyLoop
 from envpool_svc.pool.rollouts._shipping import ShippedPolicy
-from envpool_svc.pool.tensors import Input, Leaves, RowStore, flat_key, pool_outputs
-from envpool_svc.protocol import METERS, RECORD, RECORD_SEEN, REWARD, STEPS, Rows
+from envpool_svc.pool.tensors import RowStore, flat_key, pool_outputs
+from envpool_svc.protocol import METERS, RECORD, RECORD_SEEN, REWARD, STEPS
 from envpool_svc.runner.records import Scores, Starts, recorder_clocks
 
 _ENDLESS = 1 << 40
@@ -36,16 +35,6 @@ _STEP_REMEDIES = (remedies.RESUME, remedies.RECV_THEN_RESUME, remedies.RESET_AGA
 _REMEDIES = dict.fromkeys(_STEP_REMEDIES, "The evaluation is dropped, and the envs need a reset.")
 
 
-class _Stepper(PolicyLoop):
-    """Keeps nothing of a step, since Scores reads the table."""
-
-    def _keep_input(self, work: Input) -> Leaves:
-        return {}
-
-    def _keep_outcome(self, rows: Rows) -> None:
-        pass
-
-
 class Evaluation:
     """One call of `evaluate`, whose arguments AsyncEnvPool describes.
 
@@ -60,8 +49,11 @@ class Evaluation:
         require_evaluation_fits(engine.layout, episodes * max(len(tasks), 1))
         seeds = seed_list(seed, engine.all_envs)
         # A batch resets its envs itself, and a list has a seed only for each env's first episode.
-        counts_up = isinstance(seed, numbers.Integral) and not engine.layout.is_batched
-        self._seed, self._first_seed = seed, seeds[0] if counts_up else None
+        is_number = isinstance(seed.tolist() if hasattr(seed, "tolist") else seed, int)
+        self._seeds, self._first_seed = (
+            seeds,
+            seeds[0] if is_number and not engine.layout.is_batched else None,
+        )
 
     def run(self, recorded: bool | None) -> TensorDict:
         """Play the episodes, and return their scores."""
@@ -114,7 +106,7 @@ class Evaluation:
             leaves[flat_key(key)] = (
                 column if column.dtype.hasobject else torch.as_tensor(column, device=engine.device)
             )
-        return engine.part(pool_outputs).batch(leaves, leaves["env_index"].shape)
+        return engine.part(pool_outputs).batch(leaves, torch.Size(leaves["env_index"].shape))
 
     def _clocks(self, recorded: bool | None) -> np.ndarray:
         if recorded is False:
@@ -128,7 +120,7 @@ class Evaluation:
         if self._tasks:
             self._reset(first)
         else:
-            engine.reset(None, self._seed, temporary=True)
+            engine.reset(None, self._seeds, temporary=True)
         if not np.isinf(began := self._clocks(recorded)[1]).any():
             is_unknown, has_stepped = np.isnan(began), engine.table[METERS][:, STEPS] > 0
             is_expected = bool(recorded) | (engine.table[RECORD][:, RECORD_SEEN] > 0)
@@ -141,7 +133,7 @@ class Evaluation:
             Collection(engine, policy, _ENDLESS, RowStore(engine.num_envs, sparse=True), scores).finish()
             return
         policy.begin(first.rows, first.labels)
-        loop = _Stepper(engine, policy)
+        loop = PolicyLoop(engine, policy)
         loop.mode = scores.mode
         while len(rows := scores.stepping(engine.all_envs)):
             if starts := scores.starts(engine.all_envs):

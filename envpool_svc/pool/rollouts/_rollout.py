@@ -138,14 +138,13 @@ class PolicyLoop:
 
     def _keep_input(self, work: Input) -> Leaves:
         """Keep what must be kept of an input before its step is sent, and return what can wait."""
-        raise NotImplementedError
+        return {}
 
     def _keep_rest(self, work: Input, later: Leaves) -> None:
         """Keep the rest of an input, while the envs step."""
 
     def _keep_outcome(self, rows: Rows) -> None:
         """Keep what the table holds for a step that has finished."""
-        raise NotImplementedError
 
 
 class Rollout(PolicyLoop):

@@ -184,7 +184,7 @@ class Rollouts:
                 if self._has_request():
                     return None
                 look_at = began + _SECONDS_BETWEEN_LOOKS
-            run.starts = job.scores and job.scores.starts(self._envs)
+            run.starts = job.scores.starts(self._envs) if job.scores else None
             if run.starts:
                 job.agent.begin(run.starts)
             else:
