@@ -75,7 +75,11 @@ class Signals:
         self.wake_below = memoryview(self.memory)[:4].cast("i")
         self.sleepers = slice(aligned(1), aligned(1) + workers)
         self._first_order = segment.orders_offset(workers, envs)
-        self._all_orders = self._orders_of(envs)
+        # A forward slice is written by memcpy, which stores some bytes twice. If the parent were interrupted
+        # between the two stores, a worker could take its order, find it there again, and step twice.
+        # Python writes a backward slice byte by byte.
+        own = self._orders_of(envs)
+        self._all_orders = slice(own.stop - 1, own.start - 1, -1)
         self._order_array = np.frombuffer(self.memory, np.uint8, envs.stop, self._first_order)
         self._step_all = {mode: bytes([mode + 1]) * len(envs) for mode in MODES}
         self._all_awake, self._wake_fd, self._turn = bytes(workers), wake_fd, 0
