@@ -106,7 +106,7 @@ class Link:
         has returned, the arrays may be changed.
         """
         with _selected(self.device):
-            current = self._current_stream()
+            current = _current_stream(self.device)
             with torch.cuda.stream(self._side) if self._side is not None else contextlib.nullcontext():
                 tensors = self._send(items, True)
             if self._side is not None:
@@ -137,7 +137,7 @@ class Link:
             packed = parts[0] if len(parts) == 1 else torch.cat(parts)
             host = _host_buffer(len(packed), self.device)
             _transfer(host, packed)
-            _wait(stream := self._current_stream())
+            _wait(stream := _current_stream(self.device))
         self._reading = [other for other in self._reading if other != stream]
         for key, part in zip(there, host.split(list(map(len, parts))), strict=True):
             found[key] = part.view(found[key].dtype).view(found[key].shape)
@@ -189,7 +189,7 @@ class Link:
         tensor = torch.empty((sum(lengths), *column.shape[1:]), dtype=column.dtype, device=self.device)
         for part, (start, length) in zip(tensor.split(lengths), runs, strict=True):
             _transfer(part, column[start : start + length])
-        if (stream := self._current_stream()) not in self._reading:
+        if (stream := _current_stream(self.device)) not in self._reading:
             self._reading.append(stream)
         return tensor
 
@@ -209,9 +209,6 @@ class Link:
             tensor: Any = packed.new_empty(0, dtype=getattr(torch, array.dtype.name))
             tensors.append(tensor.set_(storage, start // array.itemsize, array.shape))
         return tensors
-
-    def _current_stream(self) -> Any:
-        return None if self._side is None else torch.cuda.current_stream(self.device)
 
     def _pin(self, start: int, length: int, columns: list[np.ndarray]) -> None:
         with _selected(self.device):
@@ -240,11 +237,13 @@ def upload(host: torch.Tensor, device: torch.device) -> torch.Tensor:
 
 def index_on(device: torch.device, index: np.ndarray) -> torch.Tensor:
     """Return indices on `device`. The rows of a group cross only once, so the result must not be changed."""
-    return _uploaded_index(device, index.astype(np.int64, copy=False).tobytes())
+    # Each stream has its own copy. Another stream could read one before it arrives, or after it is freed.
+    stream = _current_stream(device)
+    return _uploaded_index(device, stream, index.astype(np.int64, copy=False).tobytes())
 
 
 @functools.lru_cache(64)
-def _uploaded_index(device: torch.device, data: bytes) -> torch.Tensor:
+def _uploaded_index(device: torch.device, stream: Any, data: bytes) -> torch.Tensor:
     with torch.inference_mode(False):
         return upload(torch.from_numpy(np.frombuffer(data, np.int64).copy()), device)
 
@@ -259,6 +258,10 @@ def indexable(value: Any) -> Any:
 def _transfer(target: torch.Tensor, source: torch.Tensor) -> None:
     """Start a copy to or from a device. Every transfer of a pool passes here, and every wait `_wait`."""
     target.copy_(source, non_blocking=True)
+
+
+def _current_stream(device: torch.device) -> Any:
+    return torch.cuda.current_stream(device) if device.type == "cuda" else None
 
 
 def _wait(stream: Any) -> None:
