@@ -21,11 +21,18 @@ from envpool_svc.errors import (
 )
 
 if _typing.TYPE_CHECKING:
+    from envpool_svc import normalization as normalization
+    from envpool_svc import specs as specs
+    from envpool_svc import transforms as transforms
+    from envpool_svc.engine.stats import Stats
     from envpool_svc.envs import EnvBase, ExternalEnv, TransformedEnv, check_env_specs
     from envpool_svc.pool import AsyncEnvPool
+    from envpool_svc.pool.rollouts import Policy
     from envpool_svc.replay import ReplayBuffer
     from envpool_svc.runner.crashes import replay_crash
     from envpool_svc.timing import timeit
+
+__version__ = "0.2.0"
 
 __all__ = [
     "AsyncEnvPool",
@@ -34,11 +41,13 @@ __all__ = [
     "EnvPoolError",
     "ExternalEnv",
     "LimitError",
+    "Policy",
     "PoolStateError",
     "PoolTimeoutError",
     "ReplayBuffer",
     "SchemaKeyError",
     "SpecError",
+    "Stats",
     "TransformedEnv",
     "WorkerDiedError",
     "WorkerTimeoutError",
@@ -51,7 +60,9 @@ _HOMES = {
     "AsyncEnvPool": "pool",
     "EnvBase": "envs",
     "ExternalEnv": "envs",
+    "Policy": "pool.rollouts",
     "ReplayBuffer": "replay",
+    "Stats": "engine.stats",
     "TransformedEnv": "envs",
     "check_env_specs": "envs",
     "replay_crash": "runner.crashes",
@@ -60,12 +71,17 @@ _HOMES = {
 _SUBMODULES = ("normalization", "specs", "transforms")
 
 
-def __getattr__(name: str) -> _typing.Any:
+def _import_name(name: str) -> _typing.Any:
     if name in _SUBMODULES:
         return _importlib.import_module(f"{__name__}.{name}")
     if name in _HOMES:
         return getattr(_importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
+# A type checker that saw a module's `__getattr__` would accept any misspelt import.
+if not _typing.TYPE_CHECKING:
+    __getattr__ = _import_name
 
 
 def __dir__() -> list[str]:

@@ -21,10 +21,11 @@ MODULES = {
     "gymnasium[mujoco]": "mujoco",
     "pygame-ce": "pygame",
     "pillow": "PIL",
+    "opencv-python-headless": "cv2",
 }
 PYTHONS = {"oldest": "3.10", "newest": "3.13"}
 TEST_TOOLS = ("hypothesis", "pytest", "pytest-timeout", "pytest-xdist")
-OTHER_TOOLS = ("envpool-svc", "import-linter", "mypy", "ruff", "types-psutil")
+OTHER_TOOLS = ("envpool-svc", "furo", "import-linter", "myst-parser", "ruff", "sphinx", "types-psutil")
 
 
 def main():

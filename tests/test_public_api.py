@@ -86,7 +86,8 @@ def names_of(module):
         return getattr(getattr(module, name), "__module__", "").partition(".")[0] in sys.stdlib_module_names
 
     names = public([*dir(module), *vars(module)])
-    return {name for name in names if not (is_submodule(name) or is_standard(name))}
+    exported = names & set(getattr(module, "__all__", ()))
+    return exported | {name for name in names if not (is_submodule(name) or is_standard(name))}
 
 
 def own_members(thing):

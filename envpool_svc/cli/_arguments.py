@@ -9,10 +9,10 @@ import functools
 import json
 import math
 from collections.abc import Callable, Sequence
-from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
+from envpool_svc import __version__
 from envpool_svc.cli._outcome import WrongCall
 
 _MAX_EXPONENT = 308
@@ -42,7 +42,7 @@ def parse(argv: Sequence[str]) -> argparse.Namespace:
     parser.set_defaults(command=command)
     add = parser.add_argument
     add("env", metavar="ENV", help="a Gymnasium id, package.module:factory or file.py:factory")
-    add("--version", action="version", version=f"envpool-svc {version('envpool-svc')}")
+    add("--version", action="version", version=f"envpool-svc {__version__}")
     add("--env-kwargs", type=_json_object, default={}, metavar="JSON", help="arguments for each env")
     add("--batched", action="store_true", help="ENV makes a whole batch of envs, given num_envs")
     add("--python", metavar="PATH", help="run each env under this interpreter, or a command that ends in one")

@@ -6,7 +6,7 @@ import copy
 import sys
 import weakref
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence, Sized
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Any, Literal, Protocol, cast
 
 from envpool_svc.errors import EnvPoolError
 
@@ -38,26 +38,76 @@ if TYPE_CHECKING:
     from envpool_svc.protocol import Schema
     from envpool_svc.specs import Spec
 
-Indices = Any
-"""One env index, or a sequence, array or tensor of them. None is all envs."""
+    class ArrayOrTensor(Protocol):
+        def tolist(self) -> Any: ...
+
+    Indices = int | Sequence[int] | ArrayOrTensor | None
+    Seeds = Indices | Sequence[int | None]
+    ResetOptions = Mapping[str, Any] | None
+
+    class EnvSpec(Spec):
+        """Tells a type checker that a pool's spec may be of any class, since only the env knows which."""
+
+        def __getattr__(self, name: str) -> Any: ...
+        def __getitem__(self, key: str | tuple[str, ...]) -> EnvSpec: ...
 
 
 class AsyncEnvPool:
-    """Steps many envs in parallel processes, and returns their data as TensorDicts.
+    """Steps many envs in parallel processes, and returns TensorDicts with one row for each env.
 
-    docs/api.md describes every argument and the batch layout. What a call returns is the caller's to
-    keep, and its input is left unchanged. Calls from several threads take turns.
+    An *input* has `observation`, `env_index`, `step_count` and `is_init`. A *transition* adds `action` and,
+    under `next`, the step's `observation`, `reward`, `terminated`, `truncated` and `done`. What a call
+    returns is yours to keep. The constructor builds every env, and resets none.
+
+    A method's `env_indices` is one index or a sequence of distinct ones, and None is all envs. Results follow
+    its order. Calls that reach into envs wait for their steps in flight, and keep those for `recv`.
+
+    Args:
+        make_env: a function that returns a new env, a Gymnasium id such as "ale_py:ALE/Pong-v5", or a
+            sequence with one of these for each env. A parameter named `env_index` gets the env's index.
+        num_workers: the number of processes, each of which steps its envs in turn. By default there is one
+            for each usable CPU, and at most one for each env. 0 steps the envs in this process.
+        num_envs: by default the length of `make_env`, or else `num_workers`, or else 1.
+        batched: whether `make_env` takes `num_envs=`, and makes one vector env for each worker.
+        env_kwargs: arguments for `make_env` or `gymnasium.make`, as a dict, or one dict for each env.
+        device: the CPU or CUDA device on which batches arrive. An int is a CUDA index.
+        info_keys: the info keys to put in batches: names of numbers, or a dict of names to specs or spaces.
+        extra_keys: "carry" returns an input's unknown keys in the transition, and makes its `next/KEY` the
+            `KEY` of the next input. A rollout always does so.
+        validate: "shape" checks the keys, shapes and dtypes of what envs return. "full" also checks bounds,
+            NaN and infinity, and actions that are objects.
+        start_timeout: the seconds that a worker may take to build its envs, or None for no limit.
+        step_timeout: the seconds that one env's step, reset or call may take before its worker is killed.
+        close_timeout: the seconds that each env's `close` may take, or None for no limit. "auto" allows 600
+            while the env computes or writes, and 5 while it stands still.
+        max_restarts: how often each worker, or an env in it, is rebuilt after a failure. The step that was
+            lost has `next/restarted`.
+        start_method: "forkserver", the default on Linux, forks the workers from one new interpreter.
+            "spawn" makes each worker a new interpreter.
+        worker_init: is called with no arguments in each new worker, before it imports and builds its envs.
+        worker_imports: modules to import before the workers are forked, so that they share that memory.
+        threads_per_worker: sets `OMP_NUM_THREADS` and its equivalents for MKL, OpenBLAS, NumExpr and vecLib.
+            By default each keeps your value, or else takes your `OMP_NUM_THREADS`, or else 1.
+        worker_output: "once" relays what workers print, and merges equal lines while they build their envs.
+            "inherit" lets them write straight to your descriptors, so errors cannot quote their output.
+        sync_timing: whether to wait for the GPU between the phases that `stats` times.
+        concurrent: whether a worker's envs wait side by side. Their methods may then be `async def`.
+        record_crashes: True lets an error `reproduce` or `save` its crash. A directory also gets a program
+            that replays each crash.
+        cluster: "ray" runs the workers on a Ray cluster.
+        cluster_resources: what each worker reserves there, by default `{"CPU": 1}`.
 
     Raises:
+        TypeError, ValueError: an argument is wrong, or a factory cannot be pickled.
         EnvError: a factory raised.
-        SpecError: the envs' specs do not fit one schema.
+        SpecError: the envs differ in keys, shapes or dtypes.
         WorkerDiedError: a worker ended, or did not start within `start_timeout`.
         LimitError: the pool is past a limit, or past the machine's memory or descriptors.
     """
 
     def __init__(
         self,
-        make_env: Callable[..., Any] | Iterable[Callable[..., Any]] | str,
+        make_env: Callable[..., Any] | Iterable[Callable[..., Any] | str] | str,
         num_workers: int | None = None,
         *,
         num_envs: int | None = None,
@@ -114,10 +164,12 @@ class AsyncEnvPool:
 
     @property
     def num_envs(self) -> int:
+        """The number of envs."""
         return self._engine.num_envs
 
     @property
     def num_workers(self) -> int:
+        """The number of worker processes."""
         return self._num_workers
 
     @property
@@ -127,14 +179,14 @@ class AsyncEnvPool:
         return [pid for pid in pids if pid is not None]
 
     @property
-    def observation_spec(self) -> Spec:
+    def observation_spec(self) -> EnvSpec:
         """The observation spec of env 0. Other envs may differ in bounds."""
-        return copy.deepcopy(self._engine.layout.description.observation)
+        return cast("EnvSpec", copy.deepcopy(self._engine.layout.description.observation))
 
     @property
-    def action_spec(self) -> Spec:
+    def action_spec(self) -> EnvSpec:
         """The action spec of env 0. Other envs may differ in bounds."""
-        return copy.deepcopy(self._engine.layout.description.action)
+        return cast("EnvSpec", copy.deepcopy(self._engine.layout.description.action))
 
     @property
     def schema(self) -> Schema:
@@ -143,13 +195,21 @@ class AsyncEnvPool:
 
     @property
     def warnings(self) -> list[WarningRecord]:
-        """The workers' distinct warnings, shown or not, with `category`, `message`, `count` and `workers`."""
+        """The workers' distinct warnings, whether or not they were shown."""
         return self._engine.warnings.records()
 
-    def reset(self, seed: Any = None, options: Any = None, *, env_indices: Indices = None) -> TensorDict:
-        """Reset envs, after waiting for and discarding their steps in flight, and return their input batch.
+    def reset(
+        self,
+        seed: Seeds = None,
+        options: ResetOptions | Sequence[ResetOptions] = None,
+        *,
+        env_indices: Indices = None,
+    ) -> TensorDict:
+        """Reset the envs of `env_indices`, and return their input. Their steps in flight are discarded.
 
-        An int seeds env `i` with `seed + i`, and a list has one per row. `options` is a dict, or one per row.
+        Args:
+            seed: an int gives env `i` the seed `seed + i`. A list has one seed or None for each row.
+            options: the options of each env's `reset`, as a dict, or one dict or None for each row.
         """
         with self._engine.lock:
             return self._front.reset(self._engine.select(env_indices), seed, options)
@@ -170,7 +230,7 @@ class AsyncEnvPool:
         return self._engine.step(self._front.no_autoreset, td)[0]
 
     def observe(self, env_indices: Indices = None) -> TensorDict:
-        """Return the current input batch, without stepping."""
+        """Return the current input of the envs of `env_indices`, which must have no step in flight."""
         with self._engine.lock:
             return self._front.observe(self._engine.select(env_indices))
 
@@ -181,7 +241,12 @@ class AsyncEnvPool:
     def recv(
         self, min_get: int = 1, *, max_get: int | None = None, timeout: float | None = None
     ) -> tuple[TensorDict, TensorDict]:
-        """Return the transitions of the first `min_get` or more envs to finish, and their next inputs.
+        """Return the transitions of the envs whose steps have finished, and their next inputs.
+
+        Args:
+            min_get: the number of envs to wait for. `env_index` says which envs the rows belong to.
+            max_get: the most rows to return. The earliest are taken.
+            timeout: the most seconds to wait.
 
         Raises:
             PoolTimeoutError: too few finished in time. Their results wait for the next call.
@@ -205,13 +270,18 @@ class AsyncEnvPool:
         min_get: int | None = None,
         in_workers: bool = False,
     ) -> TensorDict:
-        """Return transitions `[num_envs, steps]`, continuing from the pool's current state.
+        """Return transitions `[num_envs, steps]`, going on from the pool's current state.
 
-        Envs that cannot step are first reset, unseeded. `policy` takes an input batch and returns it
-        with `action` set, or returns bare actions; its other outputs are kept, detached. With `groups`,
-        the policy acts for one fixed group of envs while the workers step the others. With `min_get`,
-        envs advance at their own pace, and the policy sees them in batches of at least that many. With
-        `in_workers`, each worker runs a copy of the policy, as it is now, on its own envs.
+        Envs that cannot step are first reset, unseeded. Choose at most one of the last three arguments.
+
+        Args:
+            steps: the number of steps of each env.
+            policy: takes an input. It returns that input with `action` set, or bare actions, or None after
+                setting `action` in place. The other keys that it sets are kept, detached. Autograd stays as
+                you have it. Without a policy, the actions are random.
+            groups: the policy acts for one of this many fixed groups of envs while the others step.
+            min_get: envs advance at their own pace, and the policy sees at least this many at a time.
+            in_workers: each worker runs a copy of the policy, as it is now, on its own envs.
 
         Raises:
             PoolStateError: steps are in flight.
@@ -257,9 +327,9 @@ class AsyncEnvPool:
         self,
         policy: Policy | None,
         episodes: int,
-        tasks: Sequence[Mapping[str, Any] | None] | None = None,
+        tasks: Sequence[ResetOptions] | None = None,
         *,
-        seed: int | Sequence[int | None] | None = None,
+        seed: Seeds = None,
         in_workers: bool = False,
         recorded: bool | None = None,
     ) -> TensorDict:
@@ -297,7 +367,7 @@ class AsyncEnvPool:
     def episodes(
         self,
         policy: Policy | None,
-        tasks: Iterable[Mapping[str, Any] | None],
+        tasks: Iterable[ResetOptions],
         *,
         repeats: int = 1,
         seed: int | None = None,
@@ -348,11 +418,11 @@ class AsyncEnvPool:
         return Lease(self._lender, self, timeout)
 
     def call(self, name: str, /, *args: Any, env_indices: Indices = None, **kwargs: Any) -> list[Any]:
-        """Call a method of each env, through any wrappers. Steps in flight finish first, and are kept."""
+        """Call the method `name` of the envs of `env_indices`. An attribute that is no method is returned."""
         return calls.call(self._engine, self._engine.select(env_indices), name, args, kwargs)
 
     def map(self, function: Callable[..., Any], /, *args: Any, env_indices: Indices = None) -> list[Any]:
-        """Return `function(env, *args)` for each env, run in its worker."""
+        """Return `function(env, *args)` for each env of `env_indices`, run in its worker."""
         if not callable(function):
             raise TypeError(f"map takes a function of an env, not {type(function).__name__}")
         label = f"map({getattr(function, '__name__', type(function).__name__)})"
@@ -361,23 +431,23 @@ class AsyncEnvPool:
         )
 
     def get_attr(self, name: str, env_indices: Indices = None) -> list[Any]:
-        """Return a copy of an attribute of each env, through any wrappers."""
+        """Return a copy of the attribute `name` of each env of `env_indices`, through any wrappers."""
         return calls.get_attr(self._engine, self._engine.select(env_indices), name)
 
     def set_attr(self, name: str, value: Any, env_indices: Indices = None) -> None:
-        """Give each env its own copy of `value`, on the outermost wrapper that has the attribute."""
+        """Give the envs of `env_indices` a copy of `value`, on the outermost wrapper that has `name`."""
         rows = self._engine.select(env_indices)
         calls.set_attr(self._engine, rows, name, [value] * len(self._engine.listed(rows)))
 
     def infos(self, env_indices: Indices = None, *, final: bool = False) -> list[dict[str, Any]]:
-        """Return the whole info dict of each env's current input or, with `final`, of its last episode's end.
+        """Return the whole info dict of the current input, for each env of `env_indices`.
 
-        The dict is empty where there has been no such reset, step or end.
+        With `final`, it is the info of the last episode's end. It is empty where there has been none.
         """
         return calls.infos(self._engine, self._engine.select(env_indices), final)
 
     def render(self, env_indices: Indices = None) -> list[Any]:
-        """Return a frame from each env. Only those envs render."""
+        """Return a frame from each env of `env_indices`. The envs need a `render_mode`."""
         return calls.render(self._engine, self._engine.select(env_indices))
 
     def state_dict(self) -> dict[str, Any]:
@@ -409,7 +479,7 @@ class AsyncEnvPool:
                 self._front.load(front)
 
     def clone(self, source: int, env_indices: Indices) -> None:
-        """Make those envs copies of env `source`. Each keeps its own stream of random actions."""
+        """Make the envs of `env_indices` copies of env `source`. Each keeps its stream of random actions."""
         with self._engine.lock:
             rows = checkpoints.clone(self._engine, source, env_indices)
             if self._made_front:
@@ -420,13 +490,14 @@ class AsyncEnvPool:
         return self._engine.timeline.stats(reset)
 
     def trace(self, path: str | os.PathLike[str]) -> AbstractContextManager[None]:
-        """Return a context manager that records the parent and each worker, and writes a Chrome trace."""
+        """Return a context manager that writes a Chrome trace of this process and the workers to `path`."""
         return self._engine.timeline.trace(path)
 
     def as_gymnasium(self, autoreset_mode: AutoresetMode | str | None = None) -> GymnasiumFace[AsyncEnvPool]:
         """Return this pool as a Gymnasium VectorEnv. Closing that closes the pool.
 
-        The default mode is "NextStep" or, for batched envs, their own, which is the only one that they take.
+        Args:
+            autoreset_mode: "NextStep" (the default), "SameStep" or "Disabled". Batched envs keep their own.
         """
         from envpool_svc.pool.interop.gymnasium import GymnasiumFace
 
@@ -447,7 +518,10 @@ class AsyncEnvPool:
         return TorchRLFace(self, self._engine)
 
     def close(self) -> None:
-        """Close the envs and end every process of the pool, within a bounded time. It may be repeated."""
+        """Close the envs and end every process of the pool, within a bounded time.
+
+        It may be repeated. It also runs at the end of a `with` block, on garbage collection and at exit.
+        """
         self._made_front = None
         self._engine.close()
 

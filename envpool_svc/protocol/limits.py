@@ -1,4 +1,4 @@
-"""The limits of a pool. docs/faults.md states them."""
+"""The limits of a pool. docs/workers.md states them."""
 
 from __future__ import annotations
 

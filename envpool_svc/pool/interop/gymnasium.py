@@ -53,6 +53,7 @@ class GymnasiumFace(VectorEnv[Any, Any, Any], Generic[Pool]):
 
     Attributes:
         pool: the AsyncEnvPool, for `stats()` and the like. Closing this env closes it.
+        autoreset_mode: when an env whose episode has ended is reset.
     """
 
     def __init__(self, pool: Pool, engine: Engine, autoreset_mode: AutoresetMode | str) -> None:
@@ -110,21 +111,21 @@ class GymnasiumFace(VectorEnv[Any, Any, Any], Generic[Pool]):
             raise self._translated(error)  # noqa: B904
 
     def step_async(self, actions: Any) -> None:
-        """Start a step, and return at once."""
+        """Start a step with `actions`, and return at once."""
         try:
             self._engine.send(self._codec, actions)
         except EnvPoolError as error:
             raise self._translated(error)  # noqa: B904
 
     def step_wait(self, timeout: float | None = None) -> Step:
-        """Return the results of `step_async`. After a PoolTimeoutError, they wait for the next call."""
+        """Return the results of `step_async`. After `timeout` seconds, they wait for the next call."""
         try:
             return _vector.step_wait(self._engine, self._codec, timeout)
         except EnvPoolError as error:
             raise self._translated(error)  # noqa: B904
 
     def call(self, name: str, /, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
-        """Call a method of each env, or get an attribute that is no method."""
+        """Call the method `name` of each env, or get an attribute that is no method."""
         with translating(self._translated):
             return tuple(calls.call(self._engine, None, name, args, kwargs))
 
@@ -133,7 +134,7 @@ class GymnasiumFace(VectorEnv[Any, Any, Any], Generic[Pool]):
         return self.call(name)
 
     def set_attr(self, name: str, values: Any) -> None:
-        """Set an attribute. A list or tuple holds one value an env, and anything else is for all."""
+        """Set the attribute `name`. A list or tuple of `values` holds one for each env."""
         if not isinstance(values, list | tuple):
             values = [values] * self.num_envs
         if len(values) != self.num_envs:

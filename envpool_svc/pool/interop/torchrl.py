@@ -49,6 +49,7 @@ class TorchRLFace(EnvBase, Generic[Pool]):
 
     Attributes:
         pool: the AsyncEnvPool, for `stats()` and remote calls. Closing this env closes it.
+        num_envs: the number of envs.
         min_get: the default of the `recv` methods.
     """
 
@@ -147,11 +148,14 @@ class TorchRLFace(EnvBase, Generic[Pool]):
         max_get: int | None = None,
         timeout: float | None = None,
     ) -> TensorDictBase:
-        """Return the transitions of the first `min_get` or more envs to finish. A timeout loses nothing."""
+        """Return the transitions of `min_get` to `max_get` envs, of those in `env_index` if it is given.
+
+        After `timeout` seconds it raises PoolTimeoutError, and loses nothing.
+        """
         return self._recv(_STEP, min_get, env_index, max_get, timeout)[0]
 
     def async_step_and_maybe_reset_send(self, tensordict: TensorDictBase, env_index: Any = None) -> None:
-        """As `async_step_send`, and an env whose episode ends is reset."""
+        """As `async_step_send(tensordict, env_index)`, and an env whose episode ends is reset."""
         self._send(_STEP_AND_RESET, tensordict, env_index)
 
     def async_step_and_maybe_reset_recv(
@@ -162,12 +166,12 @@ class TorchRLFace(EnvBase, Generic[Pool]):
         max_get: int | None = None,
         timeout: float | None = None,
     ) -> tuple[TensorDictBase, TensorDictBase]:
-        """As `async_step_recv`, and return the next inputs too."""
+        """As `async_step_recv(min_get, env_index, max_get=, timeout=)`, and return the next inputs too."""
         transition, following = self._recv(_STEP_AND_RESET, min_get, env_index, max_get, timeout)
         return transition, following
 
     def async_reset_send(self, tensordict: TensorDictBase | None = None, env_index: Any = None) -> None:
-        """Reset envs. This call waits for them, and keeps the results for `async_reset_recv`."""
+        """Reset the envs of `env_index` or `tensordict`, and keep the results for `async_reset_recv`."""
         engine = self._engine
         with engine.lock:
             batch, envs = self._sends.address(tensordict, env_index)
@@ -187,7 +191,7 @@ class TorchRLFace(EnvBase, Generic[Pool]):
         max_get: int | None = None,
         timeout: float | None = None,
     ) -> TensorDictBase:
-        """Return the first observations of `min_get` or more envs that were reset."""
+        """As `async_step_recv(min_get, env_index, max_get=, timeout=)`, for the envs that were reset."""
         return self._recv(_RESET, min_get, env_index, max_get, timeout)[0]
 
     def state_dict(self, *args: Any, **kwargs: Any) -> Any:
