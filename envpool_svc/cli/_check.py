@@ -6,7 +6,6 @@ import argparse
 import contextlib
 import faulthandler
 import functools
-import json
 import math
 import os
 import pickle
@@ -15,11 +14,9 @@ import tempfile
 import textwrap
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any
 
-import gymnasium
 import numpy as np
 
 from envpool_svc.cli._checkpoint_trial import CheckpointTrial
@@ -28,7 +25,6 @@ from envpool_svc.cli._outcome import (
     FAILED,
     Failure,
     Outcome,
-    Warnings,
     WrongCall,
     install_advice,
     progress,
@@ -46,14 +42,14 @@ from envpool_svc.runner.factories import require_fit
 _MAX_STEPS = 1000
 _MAX_SECONDS = 1.0
 _OWN_FRAME = re.compile(r'\s*File "(<string>|.*/envpool_(svc|workers)/)')
-_RECORD_BYTES = 128
+_STARTING = ("import", "factory")
 _BATCH_SIZE = 5  # Few observations have this size, so a missing leading dimension shows.
 
 
-def schema(options: argparse.Namespace, outcome: Outcome, warnings: Warnings) -> None:
+def schema(options: argparse.Namespace, outcome: Outcome) -> None:
     """Report the schema, after a short run that shows which info keys there are."""
     timeout = None if options.num_workers == 0 else options.step_timeout
-    with progress("Starting"), open_pool(options, step_timeout=timeout) as pool:
+    with progress("Starting"), open_pool(options, outcome, step_timeout=timeout) as pool:
         # An env that cannot step still has a schema, and that is when its author needs to see it.
         try:
             _step_a_little(pool._engine)
@@ -66,7 +62,6 @@ def schema(options: argparse.Namespace, outcome: Outcome, warnings: Warnings) ->
             )
         outcome.text = "\n".join(filter(None, [str(pool.schema), outcome.data.get("note")]))
         outcome.data = pool.schema.to_dict() | outcome.data
-        warnings.count(pool.warnings)
 
 
 def _step_a_little(engine: Engine) -> None:
@@ -80,169 +75,113 @@ def _step_a_little(engine: Engine) -> None:
             return
 
 
-def check(options: argparse.Namespace, outcome: Outcome, warnings: Warnings) -> None:
+def check(options: argparse.Namespace, outcome: Outcome) -> None:
     """Report every problem of the env. It runs in a worker, so a crash or a hang is one of them."""
     with progress("Checking"), tempfile.TemporaryDirectory(prefix="envpool-check-") as folder:
-        job = CheckJob(
-            env=Source.of_env(options.env, options.batched, options.python),
-            env_kwargs=options.env_kwargs,
-            policy=Source.of_callable(options.policy) if options.policy is not None else None,
-            steps=options.steps,
-            seed=options.seed,
-            start_timeout=options.start_timeout,
-            step_timeout=options.step_timeout,
-            folder=Path(folder),
-        )
-        try:
-            report = _inspect(job, warnings)
-        except WorkerDiedError as error:
-            if not any(job.folder.iterdir()):
-                raise
-            report = _after_death(job, error)
+        inspection = Inspection(options, Path(folder))
+        # The pool only provides the worker. It has a stock env, since it might refuse the user's. The worker
+        # times each call into the user's env itself, so to the pool the whole check is one call.
+        with AsyncEnvPool("CartPole-v1", num_workers=1, step_timeout=math.inf) as pool:
+            try:
+                report = pool.map(inspection.run)[0]
+            except WorkerDiedError as error:
+                report = inspection.report_after(error)
+            finally:
+                outcome.add_pool_warnings(pool.warnings)
     outcome.text = f"{options.env}: {report}"
     outcome.data = {"ok": not report.problems, **report.to_dict()}
     outcome.status = FAILED if report.problems else 0
 
 
-def _inspect(job: CheckJob, warnings: Warnings) -> Report:
-    # The worker times each call into the env itself. To the pool, the whole check is one call.
-    with AsyncEnvPool(Inspector, num_workers=1, step_timeout=math.inf) as pool:
-        try:
-            return pool.call("inspect", job)[0]
-        finally:
-            warnings.count(pool.warnings)
+class Inspection:
+    """One check of an env. The worker runs it, and keeps its progress in `folder`, which outlasts a crash."""
 
+    def __init__(self, options: argparse.Namespace, folder: Path) -> None:
+        self._options, self._folder = options, folder
+        self._env = Source.of_env(options.env, options.batched, options.python)
+        self._policy = None if options.policy is None else Source.of_callable(options.policy)
 
-def _after_death(job: CheckJob, error: WorkerDiedError) -> Report:
-    """Return a report of the crash or hang, and of what was found before it."""
-    phase, step, report = job.last_record()
-    if stack := job.stuck_stack():
-        flag = "--start-timeout" if phase in ("import", "factory") else "--step-timeout"
-        problem = Problem(phase, f"an answer within {job.limit(phase):g} s", "a hang", phase, step)
-        frames = [line for line in stack.splitlines()[1:] if not _OWN_FRAME.match(line)]
-        where = textwrap.indent("\n".join(frames), "  ")
-        hints = [f"{phase}: it was stuck here:\n{where}", f"If it is slow and not stuck, raise {flag}."]
-    else:
-        problem = Problem(
-            phase, "no crash", f"a crash: {error._cause.removeprefix('was ') or 'it ended'}", phase, step
-        )
-        hints = [f"{phase}: the worker ended. Anything that it printed, such as its stack, is above."]
-    report.problems.append(problem)
-    report.hints += hints
-    return report
-
-
-@dataclass(frozen=True)
-class CheckJob:
-    """What to check. The worker keeps its place in files of `folder`, which outlast a crash."""
-
-    env: Source
-    env_kwargs: dict[str, Any]
-    policy: Source | None
-    steps: int
-    seed: int
-    start_timeout: float
-    step_timeout: float
-    folder: Path
-
-    def limit(self, phase: str) -> float:
-        """Return the seconds that `phase` may take."""
-        return self.start_timeout if phase in ("import", "factory") else self.step_timeout
-
-    def last_record(self) -> tuple[str, int | None, Report]:
-        """Return the phase and step that the worker began last, and what it had found by then."""
-        report: Report = pickle.loads((self.folder / "report").read_bytes())
-        phase, step, report.steps, report.episodes = json.loads((self.folder / "place").read_text())
-        return phase, step, report
-
-    def stuck_stack(self) -> str:
-        """Return the worker's stack if it hung, and otherwise nothing."""
-        return (self.folder / "stack").read_text(errors="replace")
-
-
-class Inspector(gymnasium.Env[Any, Any]):
-    """A trivial env for the pool, which checks the user's env in the worker when it is asked to.
-
-    The pool never sees the user's env, so an env that it would refuse is checked like any other.
-    """
-
-    def __init__(self) -> None:
-        self.observation_space = self.action_space = gymnasium.spaces.Discrete(1)
-
-    def inspect(self, job: CheckJob) -> Report:
-        """Build, check and close the env. A hang ends this process, with its stack in the job's folder."""
-        with open(job.folder / "place", "wb") as place, open(job.folder / "stack", "wb") as stack:
+    def run(self, stock_env: object) -> Report:
+        """Build, check and close the env. A hang ends this process, with its stack in the folder."""
+        self._findings = Findings()
+        with (
+            open(self._folder / "progress", "wb") as self._progress,
+            open(self._folder / "stack", "wb") as self._stack,
+        ):
             try:
-                return _Inspection(job, place, stack).run()
+                self._inspect(self._findings.report)
             finally:
                 faulthandler.cancel_dump_traceback_later()
+        return self._findings.report
 
+    def report_after(self, death: WorkerDiedError) -> Report:
+        """Return a report of the worker's crash or hang, and of what it had found before."""
+        if not any(self._folder.iterdir()):
+            raise death
+        phase, step, report = pickle.loads((self._folder / "progress").read_bytes())
+        if stack := (self._folder / "stack").read_text(errors="replace"):
+            flag = "--start-timeout" if phase in _STARTING else "--step-timeout"
+            expected, found = f"an answer within {self._seconds_for(phase):g} s", "a hang"
+            frames = [line for line in stack.splitlines()[1:] if not _OWN_FRAME.match(line)]
+            where = textwrap.indent("\n".join(frames), "  ")
+            hints = [f"{phase}: it was stuck here:\n{where}", f"If it is slow and not stuck, raise {flag}."]
+        else:
+            expected, found = "no crash", f"a crash: {death._cause.removeprefix('was ') or 'it ended'}"
+            hints = [f"{phase}: the worker ended. Anything that it printed, such as its stack, is above."]
+        report.problems.append(Problem(phase, expected, found, phase, step))
+        report.hints += hints
+        return report
 
-class _Inspection:
-    def __init__(self, job: CheckJob, place: BinaryIO, stack: BinaryIO) -> None:
-        self._job, self._place, self._stack = job, place, stack
-        self._findings = Findings()
-        self._saved = -1
-
-    def run(self) -> Report:
-        job, findings = self._job, self._findings
+    def _inspect(self, report: Report) -> None:
+        steps, seed = self._options.steps, self._options.seed
         trial = CheckpointTrial(lambda: self._enter("checkpoint"))
         self._enter(phase := "import")
-        policy = _load_policy(job.policy) if job.policy else None
+        policy = _load_policy(self._policy) if self._policy else None
         try:
             # Gymnasium's own checker would raise at the first problem, and hide the others.
-            factory = job.env.load() if job.env.batched else job.env.load(disable_env_checker=True)
+            factory = self._env.load() if self._env.batched else self._env.load(disable_env_checker=True)
             self._enter(phase := "factory")
-            made = trial.build(lambda: self._adapt_if_possible(self._make(factory)))
+            env = trial.build(lambda: self._make(factory))
         except WrongCall:
             raise
         except (Exception, SystemExit) as error:
-            return _raised(findings.report, phase, error)
-        env: Any = None
-        # `inspect_env` meets the same error, and makes it a finding.
-        with contextlib.suppress(Exception):
-            made = env = self._adapt(made)
-        inspect_env(
-            made, steps=job.steps, seed=job.seed, policy=policy, on_phase=self._enter, findings=findings
-        )
-        if env is None:
-            return findings.report
-        if not findings.report.problems:
-            trial.run(env, job.steps, job.seed, policy)
+            _add_exception(report, phase, error)
+            return
+        inspect_env(env, steps=steps, seed=seed, policy=policy, on_phase=self._enter, findings=self._findings)
+        if not self._is_adapted:
+            return
+        if not report.problems:
+            trial.run(env, steps, seed, policy)
         self._enter("close")
         try:
             env.close()
         except (Exception, SystemExit) as error:
-            _raised(findings.report, "close", error)
-        if not findings.report.problems:
+            _add_exception(report, "close", error)
+        if not report.problems:
             self._enter("factory")
-            findings.report.checkpoints = trial.verdict(lambda: self._adapt(self._make(factory)))
-        return findings.report
+            report.checkpoints = trial.verdict(lambda: self._make(factory))
 
     def _make(self, factory: Callable[..., Any]) -> Any:
-        batched = self._job.env.batched
-        kwargs = self._job.env_kwargs | ({"num_envs": _BATCH_SIZE} if batched else {})
+        """Return a new env, adapted if that is possible."""
+        batched = self._env.batched
+        kwargs = self._options.env_kwargs | ({"num_envs": _BATCH_SIZE} if batched else {})
         require_fit(factory, kwargs, batched)
         make = functools.partial(build, factory, 0, kwargs)
-        return build_batch(make, _BATCH_SIZE) if batched else make()
-
-    def _adapt(self, made: Any) -> Any:
-        return made if self._job.env.batched else adapt(made)
-
-    def _adapt_if_possible(self, made: Any) -> Any:
-        with contextlib.suppress(Exception):
-            return self._adapt(made)
-        return made
+        env, self._is_adapted = build_batch(make, _BATCH_SIZE) if batched else make(), batched
+        if not batched:
+            # `inspect_env` meets the same error, and makes it a finding.
+            with contextlib.suppress(Exception):
+                env, self._is_adapted = adapt(env), True
+        return env
 
     def _enter(self, phase: str, step: int | None = None) -> None:
-        report = self._findings.report
-        if (found := len(report.problems) + len(report.notes) + len(report.hints)) != self._saved:
-            self._saved = found
-            (self._job.folder / "report").write_bytes(pickle.dumps(report))
-        record = json.dumps([phase, step, report.steps, report.episodes])
-        os.pwrite(self._place.fileno(), record.ljust(_RECORD_BYTES).encode(), 0)
+        # A pickle marks its own end, so the rest of a longer record before it does no harm.
+        os.pwrite(self._progress.fileno(), pickle.dumps((phase, step, self._findings.report)), 0)
         # This timer is a C thread, so it fires while the env holds the GIL too.
-        faulthandler.dump_traceback_later(self._job.limit(phase), exit=True, file=self._stack)
+        faulthandler.dump_traceback_later(self._seconds_for(phase), exit=True, file=self._stack)
+
+    def _seconds_for(self, phase: str) -> float:
+        return self._options.start_timeout if phase in _STARTING else self._options.step_timeout
 
 
 def _load_policy(source: Source) -> Callable[[Any], Any]:
@@ -260,7 +199,6 @@ def _load_policy(source: Source) -> Callable[[Any], Any]:
     return act
 
 
-def _raised(report: Report, phase: str, error: BaseException) -> Report:
+def _add_exception(report: Report, phase: str, error: BaseException) -> None:
     report.problems.append(Problem(phase, "no exception", f"{type(error).__name__}: {error}", phase))
     report.hints += filter(None, [user_traceback(error), install_advice(error)])
-    return report

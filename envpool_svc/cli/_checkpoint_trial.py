@@ -18,7 +18,7 @@ _MAX_STEPS = 100
 _STEPS_PER_SAVE = 20
 
 
-class _Leg(NamedTuple):
+class _Checkpoint(NamedTuple):
     """A saved state, and the steps that followed it, each as its action and its results."""
 
     snapshot: Snapshot
@@ -35,7 +35,7 @@ class CheckpointTrial:
 
     def __init__(self, on_call: Callable[[], None]) -> None:
         self._on_call = on_call
-        self._legs: list[_Leg] = []
+        self._checkpoints: list[_Checkpoint] = []
         self._verdict = ""
         self._origins = Origins()
 
@@ -55,13 +55,12 @@ class CheckpointTrial:
             for step in range(min(steps, _MAX_STEPS) + 1):
                 # Some state exists only just after a reset, and some only after a step.
                 if step == 0 or step % _STEPS_PER_SAVE == 1:
-                    self._legs.append(_Leg(capture(env), global_generators(), []))
+                    self._checkpoints.append(_Checkpoint(capture(env), global_generators(), []))
                 generators = global_generators()
                 action = spec.rand(rng=rng) if policy is None else policy(observation)
                 set_global_generators(generators)  # The new env's run will have no policy to draw from them.
                 results, observation = self._step(env, action)
-                if self._legs:
-                    self._legs[-1].steps.append((action, results))
+                self._checkpoints[-1].steps.append((action, results))
         except (Exception, SystemExit) as error:
             self._verdict = _stopped_by(error)
 
@@ -82,14 +81,14 @@ class CheckpointTrial:
     def _compare(self, env: Any) -> str:
         verdict = "exact"
         # The last comes first, so that state that is not saved cannot be right by having had the same steps.
-        for leg in reversed(self._legs):
+        for saved in reversed(self._checkpoints):
             try:
-                prepare_restore(env, leg.snapshot, trust_for(env, is_total=False))()
+                prepare_restore(env, saved.snapshot, trust_for(env, is_total=False))()
             except EnvPoolError as error:
-                prepare_restore(env, leg.snapshot, trust_for(env, is_total=True))()
+                prepare_restore(env, saved.snapshot, trust_for(env, is_total=True))()
                 verdict = f"exact, but loading needs trusted=True: {str(error).partition('. If')[0]}"
-            set_global_generators(leg.generators)
-            for step, (action, results) in enumerate(leg.steps, 1):
+            set_global_generators(saved.generators)
+            for step, (action, results) in enumerate(saved.steps, 1):
                 if differ(self._step(env, action)[0], results):
                     return (
                         f"inexact: a new env differs on step {step} after loading. Some state lies outside "

@@ -11,17 +11,17 @@ import math
 import os
 import signal
 import sys
+import warnings
 from collections.abc import Sequence
+from dataclasses import asdict
 from typing import Any, TextIO
 
 from envpool_svc.cli import _arguments
 from envpool_svc.cli._outcome import (
     FAILED,
-    WRONG_CALL,
     Failure,
     Outcome,
     Stopped,
-    Warnings,
     WrongCall,
     install_advice,
     signals_raise,
@@ -29,6 +29,8 @@ from envpool_svc.cli._outcome import (
 from envpool_svc.common import plain
 from envpool_svc.common.remedies import without_remedy
 from envpool_svc.errors import EnvPoolError, LimitError
+
+WRONG_CALL = 2
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -45,18 +47,22 @@ def main(argv: Sequence[str] | None = None) -> int:
         except WrongCall as failure:
             return streams.finish(WRONG_CALL, str(failure))
         if options.json:
-            streams.reserve_output(for_good=argv is None)
+            streams.reserve_output(until_exit=argv is None)
         return _run_and_report(options, streams)
 
 
 def _run_and_report(options: argparse.Namespace, streams: Streams) -> int:
     outcome, error = Outcome(), ""
-    with contextlib.ExitStack() as undo:
+    with contextlib.ExitStack() as undo, warnings.catch_warnings():
         undo.callback(sys.path.__setitem__, slice(None), list(sys.path))
-        warnings = undo.enter_context(Warnings())
+        warnings.showwarning = outcome.add_warning
         try:
             with signals_raise():
-                _command(options)(options, outcome, warnings)
+                # The module is imported only now, so that `--help` and a wrong call are quick.
+                name = "check" if options.command == "schema" else options.command
+                getattr(importlib.import_module(f"envpool_svc.cli._{name}"), options.command)(
+                    options, outcome
+                )
         except KeyboardInterrupt as stop:
             number = stop.number if isinstance(stop, Stopped) else signal.SIGINT
             outcome.status, error = 128 + number, f"stopped by {signal.Signals(number).name}"
@@ -64,20 +70,13 @@ def _run_and_report(options: argparse.Namespace, streams: Streams) -> int:
             outcome.status, error = _explain(failure)
 
     if options.json:
-        extras = {"warnings": warnings.to_list()} | ({"error": error} if error else {})
-        streams.report(json.dumps(_finite(outcome.data | extras), indent=2))
-        streams.tell(str(warnings))
-    elif outcome.text:
-        streams.report("\n\n".join(filter(None, [outcome.text, str(warnings)])))
+        outcome.data["warnings"] = [asdict(warning) for warning in outcome.warnings.values()]
+        streams.report(json.dumps(_finite(outcome.data | ({"error": error} if error else {})), indent=2))
+    if outcome.text and not options.json:
+        streams.report("\n\n".join(filter(None, [outcome.text, outcome.warnings_text()])))
     else:
-        streams.tell(str(warnings))
+        _print(outcome.warnings_text(), sys.stderr)
     return streams.finish(outcome.status, error)
-
-
-def _command(options: argparse.Namespace) -> Any:
-    # The module is imported only now, so that `--help` and a wrong call are quick.
-    module = "check" if options.command == "schema" else options.command
-    return getattr(importlib.import_module(f"envpool_svc.cli._{module}"), options.command)
 
 
 def _explain(failure: Exception) -> tuple[int, str]:
@@ -113,16 +112,16 @@ class Streams(contextlib.ExitStack):
         self._output: TextIO = sys.stdout
         return self
 
-    def reserve_output(self, for_good: bool) -> None:
+    def reserve_output(self, until_exit: bool) -> None:
         """Keep standard output for the report. All that others write there goes to standard error.
 
-        `for_good` leaves it so, since exit handlers and C's buffers still write after `main` has returned.
+        `until_exit` keeps it so, since exit handlers and C's buffers still write after `main` returns.
         """
         sys.stdout.flush()
         self._output = self.enter_context(open(os.dup(1), "w"))  # noqa: SIM115
         self.enter_context(contextlib.redirect_stdout(sys.stderr))
         os.dup2(2, 1)
-        if not for_good:
+        if not until_exit:
             self.callback(os.dup2, self._output.fileno(), 1)
 
     def report(self, text: str) -> None:
@@ -132,16 +131,12 @@ class Streams(contextlib.ExitStack):
         if error and not isinstance(error, BrokenPipeError):
             self._lost = error.strerror or str(error)
 
-    def tell(self, text: str) -> None:
-        """Print `text`, if there is any, on standard error."""
-        _print(text, sys.stderr)
-
     def finish(self, status: int, error: str = "") -> int:
         """Print the error, and return the exit status. It is a failure if the report was lost."""
         self.report("")
         if self._lost and not status:
             status, error = FAILED, f"standard output cannot be written: {self._lost}"
-        self.tell(error and f"envpool-run: {error}")
+        _print(error and f"envpool-run: {error}", sys.stderr)
         return status
 
 

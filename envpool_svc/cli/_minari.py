@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import argparse
 import contextlib
-import importlib.util
+import functools
 import os
 import shutil
 import tempfile
@@ -16,9 +16,10 @@ import gymnasium
 import numpy as np
 
 from envpool_svc.cli._opening import counted
-from envpool_svc.cli._outcome import Failure, Outcome, WrongCall, refusing, signals_deferred
+from envpool_svc.cli._outcome import Failure, Outcome, WrongCall, refusing, require_packages, signals_deferred
 from envpool_svc.cli.recovery import env_spec_json
 from envpool_svc.envs.internal import adapt
+from envpool_svc.protocol import Key
 from envpool_svc.specs import Composite, Spec, to_gymnasium
 from envpool_svc.specs.internal import is_tuple, leaves
 
@@ -26,8 +27,6 @@ if TYPE_CHECKING:
     from tensordict import TensorDict
 
     from envpool_svc.pool import AsyncEnvPool
-
-Key = tuple[str, ...]
 
 SEED_KEY = "episode_seed"
 _SEEDS = 2**31  # Simulators written in C take no larger seed.
@@ -63,8 +62,9 @@ class _RecordedEpisode:
     states: list[tuple[Any, ...]]
     steps: list[tuple[Any, ...]] = field(default_factory=list)
 
+    @functools.cached_property
     def room(self) -> int:
-        """Return a number of bytes that is enough for this episode in the file."""
+        """A number of bytes that is enough for this episode in the file, once it has finished."""
         values = [value for row in (*self.states, *self.steps) for value in row]
         data = sum(len(value.encode()) + 32 if isinstance(value, str) else value.nbytes for value in values)
         return _PADDING * data + _BYTES_PER_ARRAY * (len(self.states[0]) + len(self.steps[0]))
@@ -72,9 +72,7 @@ class _RecordedEpisode:
 
 def require_new(dataset_id: str) -> None:
     """Raise WrongCall unless Minari is installed, and `dataset_id` is well formed and free."""
-    for package in ("minari", "h5py", "PIL"):
-        if importlib.util.find_spec(package) is None:
-            raise WrongCall(f"--minari needs {package}. Run: pip install 'envpool-svc[minari]'")
+    require_packages("--minari", "minari", ["minari", "h5py", "PIL"])
     from minari.dataset.minari_dataset import parse_dataset_id
     from minari.storage import get_dataset_path
 
@@ -116,7 +114,7 @@ class Dataset:
         self._env_spec = pool.map(_registered_spec, env_indices=0)[0]
         self._first_states: dict[tuple[int, int], tuple[Any, ...]] = {}  # By env and seed.
         self._playing: dict[int, _RecordedEpisode] = {}
-        self._finished: list[tuple[_RecordedEpisode, int]] = []  # Each with the room that it needs.
+        self._finished: list[_RecordedEpisode] = []
         self._episodes = self._steps = self._lost = self._pending_bytes = 0
 
     def __enter__(self) -> Dataset:
@@ -184,8 +182,8 @@ class Dataset:
                 del self._playing[env]
                 self._lost += 1
             elif done[row]:
-                self._finished.append((self._playing.pop(env), room := episode.room()))
-                self._pending_bytes += room
+                self._finished.append(self._playing.pop(env))
+                self._pending_bytes += episode.room
         if self._pending_bytes > _PADDING * _GROUP_BYTES:
             self._write()
 
@@ -196,17 +194,17 @@ class Dataset:
             count = len(pending)
             while group := pending[:count]:
                 try:
-                    self._reserve(sum(room for _, room in group) + _SPARE_BYTES)
+                    self._reserve(sum(episode.room for episode in group) + _SPARE_BYTES)
                 except OSError as error:
                     if count := len(group) // 2:
                         continue
+                    lost = counted(len(pending), "finished episode")
                     raise Failure(
-                        f"--minari: {counted(len(pending), 'finished episode')} did not fit in {self._path}: "
-                        f"{error.strerror}"
+                        f"--minari: {lost} did not fit in {self._path}: {error.strerror}"
                     ) from error
                 try:
-                    self._storage.update_episodes(self._buffer(episode) for episode, _ in group)
-                    envs = [{"env_index": episode.env_index} for episode, _ in group]
+                    self._storage.update_episodes(map(self._buffer, group))
+                    envs = [{"env_index": episode.env_index} for episode in group]
                     numbers = range(self._episodes, self._episodes + len(group))
                     self._storage.update_episode_metadata(envs, numbers)
                 except (OSError, ValueError, TypeError, RuntimeError) as error:
@@ -214,7 +212,7 @@ class Dataset:
                         f"--minari: a write failed, and may have damaged {self._path}: {error}"
                     ) from error
                 self._episodes += len(group)
-                self._steps += sum(len(episode.steps) for episode, _ in group)
+                self._steps += sum(len(episode.steps) for episode in group)
                 del pending[:count]
 
     def _reserve(self, size: int) -> None:

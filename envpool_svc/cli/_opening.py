@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import argparse
+import contextlib
+from collections.abc import Iterator
 from typing import Any
 
-from envpool_svc.cli._outcome import WrongCall, install_advice, with_flags
+from envpool_svc.cli._outcome import Outcome, WrongCall, install_advice, with_flags
 from envpool_svc.cli._sources import Factory, Source, Wrapper
 from envpool_svc.errors import EnvPoolError
 from envpool_svc.pool import AsyncEnvPool
@@ -17,12 +19,17 @@ _SETTINGS = (
 )
 
 
+@contextlib.contextmanager
 def open_pool(
-    options: argparse.Namespace, rendering: int = 0, wrapper: Wrapper | None = None, **overrides: Any
-) -> AsyncEnvPool:
-    """Return a pool with each setting that `options` has, whose first `rendering` envs can render.
+    options: argparse.Namespace,
+    outcome: Outcome,
+    rendering: int = 0,
+    wrapper: Wrapper | None = None,
+    **overrides: Any,
+) -> Iterator[AsyncEnvPool]:
+    """Give a pool with each setting that `options` has, and add its warnings to `outcome` at the end.
 
-    `wrapper` is applied to each single env, in its worker.
+    The first `rendering` envs can render. `wrapper` is applied to each single env, in its worker.
     """
     settings = {name: getattr(options, name) for name in _SETTINGS if name in options} | overrides
     source = Source.of_env(options.env, settings["batched"], options.python)
@@ -30,14 +37,26 @@ def open_pool(
     limits.require("envs", num_envs, limits.ENVS)
     factories = [Factory(source, renders=True, wrapper=wrapper)] * min(rendering, num_envs)
     factories += [Factory(source, wrapper=wrapper)] * (num_envs - len(factories))
+    if settings["batched"]:
+        settings["num_envs"] = num_envs
     try:
-        if settings["batched"]:
-            settings["num_envs"] = num_envs
-            return AsyncEnvPool(Factory(source), **settings)
-        return AsyncEnvPool(factories, **settings)
+        with refusing_arguments():
+            pool = AsyncEnvPool(Factory(source) if settings["batched"] else factories, **settings)
     except ModuleNotFoundError as error:
         raise WrongCall(install_advice(error) or str(error)) from None
-    except (ValueError, TypeError) as error:
+    with pool:
+        try:
+            yield pool
+        finally:
+            outcome.add_pool_warnings(pool.warnings)
+
+
+@contextlib.contextmanager
+def refusing_arguments() -> Iterator[None]:
+    """Turn the pool's refusal of an argument into a wrong call that names the command's flag."""
+    try:
+        yield
+    except (TypeError, ValueError) as error:
         if isinstance(error, EnvPoolError):
             raise
         raise WrongCall(with_flags(str(error))) from None

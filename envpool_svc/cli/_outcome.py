@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import importlib.util
 import math
 import re
 import signal
@@ -10,9 +11,8 @@ import sys
 import textwrap
 import time
 import traceback
-import warnings
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 from envpool_svc.common import numbered, plain
@@ -21,7 +21,6 @@ if TYPE_CHECKING:
     from envpool_svc.engine.relays import WarningRecord
 
 FAILED = 1
-WRONG_CALL = 2
 # `timeout` and other launchers deliver one request twice: to the process, and to its group.
 _ECHO_SECONDS = 1.0
 _MAX_KEPT = 2048
@@ -58,6 +57,29 @@ class Stopped(KeyboardInterrupt):
 
 
 @dataclass
+class WarningCount:
+    """One distinct warning, with the fields that `--json` gives it."""
+
+    category: str
+    message: str
+    filename: str
+    lineno: int
+    count: int = 0
+    workers: list[int] = field(default_factory=list)
+
+    @property
+    def key(self) -> tuple[object, ...]:
+        """Warnings that differ only in their numbers have the same key."""
+        return self.category, self.filename, self.lineno, re.sub(r"-?\d[\d.]*(e[-+]?\d+)?", "#", self.message)
+
+    def __str__(self) -> str:
+        times = "once" if self.count == 1 else f"{self.count:,} times"
+        where = f" in {numbered('worker', self.workers)}" if self.workers else ""
+        title = f"{self.category}, {times}{where}, at {self.filename}:{self.lineno}"
+        return f"{title}\n{textwrap.indent(self.message, '  ')}"
+
+
+@dataclass
 class Outcome:
     """What a command has to show. It is filled in as the work goes, so an error leaves the part so far."""
 
@@ -65,6 +87,39 @@ class Outcome:
     data: dict[str, Any] = field(default_factory=dict)
     status: int = 0
     kept: list[str] = field(default_factory=list)  # A line for each file or dataset that a run has written.
+    warnings: dict[tuple[object, ...], WarningCount] = field(default_factory=dict)
+
+    def add_warning(
+        self, message: Any, category: Any, filename: str, lineno: int, *_: Any, **__: Any
+    ) -> None:
+        """Count a warning that the filters have let through. This replaces `warnings.showwarning`."""
+        warning = WarningCount(category.__name__, plain(str(message)), filename, lineno)
+        if warning.key in self.warnings or len(self.warnings) < _MAX_KEPT:
+            self.warnings.setdefault(warning.key, warning).count += 1
+
+    def add_pool_warnings(self, records: Iterable[WarningRecord]) -> None:
+        """Take the counts and workers from a pool, which issues each of its warnings only once.
+
+        Python hides an env's deprecations by default. They are listed unless the user has set filters.
+        """
+        for record in records:
+            warning = WarningCount(**vars(record) | {"category": record.category.__name__})
+            if warning.key in self.warnings or not sys.warnoptions:
+                self.warnings[warning.key] = warning
+
+    def warnings_text(self) -> str:
+        """Return the warnings as the report lists them."""
+        lines = list(map(str, self.warnings.values()))
+        if len(lines) > _MAX_SHOWN:
+            lines[_MAX_SHOWN:] = [f"{len(lines) - _MAX_SHOWN} more warnings are listed with --json."]
+        return "\n".join(lines)
+
+
+def require_packages(flag: str, extra: str, packages: Iterable[str]) -> None:
+    """Raise WrongCall unless the packages that `flag` needs are installed."""
+    for package in packages:
+        if importlib.util.find_spec(package) is None:
+            raise WrongCall(f"{flag} needs {package}. Run: pip install 'envpool-svc[{extra}]'")
 
 
 @contextlib.contextmanager
@@ -76,8 +131,7 @@ def refusing(flag: str) -> Iterator[None]:
         raise WrongCall(f"{flag}: {error}") from None
 
 
-@contextlib.contextmanager
-def signals_raise() -> Iterator[None]:
+def signals_raise() -> contextlib.AbstractContextManager[None]:
     """Make the signals raise Stopped, so that each `with` block closes what it holds."""
     last = -math.inf
 
@@ -87,8 +141,7 @@ def signals_raise() -> Iterator[None]:
             last = time.monotonic()
             raise Stopped(number)
 
-    with _handling(stop):
-        yield
+    return _handling(stop)
 
 
 @contextlib.contextmanager
@@ -145,72 +198,6 @@ def progress(doing: str) -> Iterator[Update]:
             bar.update(task, description=plain(doing), total=total, completed=fraction or 0, remark=remark)
 
         yield update
-
-
-@dataclass
-class _WarningCount:
-    category: str
-    message: str
-    filename: str
-    lineno: int
-    count: int = 0
-    workers: list[int] = field(default_factory=list)
-
-
-class Warnings:
-    """A context manager that collects what the warning filters let through. `str()` lists it."""
-
-    def __init__(self) -> None:
-        self._groups: dict[tuple[object, ...], _WarningCount] = {}
-        self._scope = warnings.catch_warnings()
-
-    def __enter__(self) -> Warnings:
-        self._scope.__enter__()
-        warnings.showwarning = self._collect
-        return self
-
-    def __exit__(self, *exception: Any) -> None:
-        self._scope.__exit__(*exception)
-
-    def __len__(self) -> int:
-        return len(self._groups)
-
-    def count(self, records: Iterable[WarningRecord]) -> None:
-        """Take the counts and workers from a pool, which issues each of its warnings only once.
-
-        Python hides an env's deprecations by default. They are listed unless the user has set filters.
-        """
-        for record in records:
-            place = (record.filename, record.lineno)
-            key = _key(record.message, record.category, *place)
-            if key in self._groups or not sys.warnoptions:
-                name = record.category.__name__
-                self._groups[key] = _WarningCount(name, record.message, *place, record.count, record.workers)
-
-    def to_list(self) -> list[dict[str, Any]]:
-        """Return the groups as plain JSON."""
-        return [asdict(group) for group in self._groups.values()]
-
-    def __str__(self) -> str:
-        lines = []
-        for group in list(self._groups.values())[:_MAX_SHOWN]:
-            times = "once" if group.count == 1 else f"{group.count:,} times"
-            where = f" in {numbered('worker', group.workers)}" if group.workers else ""
-            lines.append(f"{group.category}, {times}{where}, at {group.filename}:{group.lineno}")
-            lines.append(textwrap.indent(group.message, "  "))
-        if len(self) > _MAX_SHOWN:
-            lines.append(f"{len(self) - _MAX_SHOWN} more warnings are listed with --json.")
-        return "\n".join(lines)
-
-    def _collect(self, message: Any, category: Any, filename: str, lineno: int, *_: Any, **__: Any) -> None:
-        text = plain(str(message))
-        key = _key(text, category, filename, lineno)
-        if key in self._groups or len(self) < _MAX_KEPT:
-            self._groups.setdefault(key, _WarningCount(category.__name__, text, filename, lineno)).count += 1
-
-
-def _key(message: str, category: type, filename: str, lineno: int) -> tuple[object, ...]:
-    return category.__name__, filename, lineno, re.sub(r"-?\d[\d.]*(e[-+]?\d+)?", "#", message)
 
 
 def with_flags(text: str) -> str:

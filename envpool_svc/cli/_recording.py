@@ -5,7 +5,6 @@ from __future__ import annotations
 import argparse
 import contextlib
 import importlib.metadata
-import importlib.util
 import io
 import json
 import math
@@ -17,7 +16,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from envpool_svc.cli._opening import counted
-from envpool_svc.cli._outcome import Failure, WrongCall, refusing
+from envpool_svc.cli._outcome import Failure, WrongCall, refusing, require_packages
 from envpool_svc.cli.recovery import split_kwargs, without_folder
 from envpool_svc.pool import AsyncEnvPool
 from envpool_svc.specs.internal import value_text
@@ -101,9 +100,7 @@ def require_writable(path: Path) -> None:
     """Raise WrongCall unless the format is known, and its packages are installed."""
     if path.suffix.lower() not in _NEEDS:
         raise WrongCall(f"--video takes a name that ends in .mp4 or .gif, not {path.name!r}.")
-    for package in _NEEDS[path.suffix.lower()]:
-        if importlib.util.find_spec(package) is None:
-            raise WrongCall(f"--video needs {package}. Run: pip install 'envpool-svc[video]'")
+    require_packages("--video", "video", _NEEDS[path.suffix.lower()])
 
 
 class Video:
@@ -126,11 +123,8 @@ class Video:
         # A GIF is made in memory, because imageio repeats a failed write whenever its writer is collected.
         self._gif = io.BytesIO() if self._path.suffix.lower() == ".gif" else None
         if self._gif:
-            self._settings = {
-                "format": ".gif",
-                "duration": max(1000 / fps, _SHORTEST_GIF_MILLISECONDS),
-                "loop": 0,
-            }
+            duration = max(1000 / fps, _SHORTEST_GIF_MILLISECONDS)
+            self._settings = {"format": ".gif", "duration": duration, "loop": 0}
 
     def __enter__(self) -> Video:
         import imageio.v2 as imageio

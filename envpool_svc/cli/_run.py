@@ -14,11 +14,10 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from envpool_svc.cli import _minari, _recording
-from envpool_svc.cli._opening import counted, describe, open_pool
+from envpool_svc.cli._opening import counted, describe, open_pool, refusing_arguments
 from envpool_svc.cli._outcome import (
     Failure,
     Outcome,
-    Warnings,
     WrongCall,
     progress,
     refusing,
@@ -26,7 +25,6 @@ from envpool_svc.cli._outcome import (
     with_flags,
 )
 from envpool_svc.cli._sources import Source
-from envpool_svc.errors import EnvPoolError
 from envpool_svc.pool import AsyncEnvPool
 
 if TYPE_CHECKING:
@@ -48,14 +46,13 @@ _CONFLICTS = [
 ]
 
 
-def run(options: argparse.Namespace, outcome: Outcome, warnings: Warnings) -> None:
+def run(options: argparse.Namespace, outcome: Outcome) -> None:
     """Step the pool, keep what was asked for, and report its stats, however the run ends."""
     _require_possible(options)
     with progress("Starting") as update, contextlib.ExitStack() as stack:
         began = time.perf_counter()
-        pool = stack.enter_context(_open(options))
+        pool = stack.enter_context(_open(options, outcome))
         startup = time.perf_counter() - began
-        stack.callback(lambda: warnings.count(pool.warnings))
 
         # torch takes seconds to import, so a misspelt ENV is reported before this.
         update("Loading torch", None, "")
@@ -68,9 +65,9 @@ def run(options: argparse.Namespace, outcome: Outcome, warnings: Warnings) -> No
         # Each refusal comes before any file is touched: a repeated command must not cost the last video.
         video = _recording.Video(pool, options, outcome.kept) if options.video else None
         dataset = _minari.Dataset(pool, options, made, outcome) if options.minari else None
-        sinks = (
-            [stack.enter_context(_recording.saving(options.out, made, outcome.kept))] if options.out else []
-        )
+        sinks = []
+        if options.out:
+            sinks.append(stack.enter_context(_recording.saving(options.out, made, outcome.kept)))
         if dataset:
             sinks.append(stack.enter_context(dataset).add)
         if video:
@@ -91,12 +88,12 @@ def run(options: argparse.Namespace, outcome: Outcome, warnings: Warnings) -> No
             for sink in sinks:
                 sink(batch)
             done += batch.numel()
-            noted = f"  {counted(len(warnings), 'warning')}" if len(warnings) else ""
+            noted = f"  {counted(len(outcome.warnings), 'warning')}" if outcome.warnings else ""
             rate = done / (time.perf_counter() - began)
             update("Stepping", done / options.steps, f"{done:,} steps  {rate:,.0f}/s{noted}")
 
 
-def _open(options: argparse.Namespace) -> AsyncEnvPool:
+def _open(options: argparse.Namespace, outcome: Outcome) -> contextlib.AbstractContextManager[AsyncEnvPool]:
     settings: dict[str, Any] = {"extra_keys": "carry", "concurrent": options.concurrent}
     if options.in_workers and options.policy:
         # Parsing the policy's name puts its folder on the path that the workers are about to get.
@@ -104,7 +101,7 @@ def _open(options: argparse.Namespace) -> AsyncEnvPool:
         settings["worker_imports"] = ["torch"]
     if options.minari:
         settings |= {"wrapper": _minari.SeededEpisodes, "info_keys": [*options.info_keys, _minari.SEED_KEY]}
-    return open_pool(options, options.video_envs if options.video else 0, **settings)
+    return open_pool(options, outcome, options.video_envs if options.video else 0, **settings)
 
 
 def _require_possible(options: argparse.Namespace) -> None:
@@ -200,28 +197,25 @@ def rollouts(
     longest = min(max(_MAX_ROLLOUT_BYTES // pool.schema.to_dict()["segment_bytes"], 1), _MAX_ROLLOUT_STEPS)
     length, local, carried = shortest, None if policy is None else act, None
     try:
-        while rounds:
-            began, length = time.perf_counter(), min(length, longest, rounds)
-            batch = pool.rollout(length, policy if how.get("in_workers") else local, **how)
-            rounds -= length
-            if time.perf_counter() - began < seconds / 2:
-                length *= 2
-            carried = None if policy is None else _carry(pool, batch)
-            yield batch
-        if rest:
-            batch = pool.observe(range(rest))
-            if carried is not None:
-                batch.update(carried[:rest, -1].clone())
-            batch = _with_actions(pool, batch, local(batch)) if local else pool.rand_action(batch)
-            batch = pool.step_and_maybe_reset(batch)[0].unsqueeze(1)
-            _carry(pool, batch)
-            yield batch
+        with refusing_arguments():
+            while rounds:
+                began, length = time.perf_counter(), min(length, longest, rounds)
+                batch = pool.rollout(length, policy if how.get("in_workers") else local, **how)
+                rounds -= length
+                if time.perf_counter() - began < seconds / 2:
+                    length *= 2
+                carried = None if policy is None else _carry(pool, batch)
+                yield batch
+            if rest:
+                batch = pool.observe(range(rest))
+                if carried is not None:
+                    batch.update(carried[:rest, -1].clone())
+                batch = _with_actions(pool, batch, local(batch)) if local else pool.rand_action(batch)
+                batch = pool.step_and_maybe_reset(batch)[0].unsqueeze(1)
+                _carry(pool, batch)
+                yield batch
     except NotImplementedError:
         raise WrongCall("The action space has no `sample` method. Give it one, or pass --policy.") from None
-    except (TypeError, ValueError) as error:
-        if isinstance(error, EnvPoolError):
-            raise
-        raise WrongCall(with_flags(str(error))) from None
 
 
 def _carry(pool: AsyncEnvPool, batch: TensorDict) -> TensorDict:

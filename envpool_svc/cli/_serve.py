@@ -25,7 +25,7 @@ from urllib.parse import unquote_to_bytes
 from envpool_svc.cli import _openenv
 from envpool_svc.cli._openenv import ProtocolError
 from envpool_svc.cli._opening import open_pool
-from envpool_svc.cli._outcome import Outcome, Stopped, Warnings, WrongCall, refusing
+from envpool_svc.cli._outcome import Outcome, Stopped, WrongCall, refusing
 from envpool_svc.common import plain
 from envpool_svc.common.remedies import without_remedy
 from envpool_svc.errors import EnvPoolError, PoolStateError, SpecError
@@ -52,7 +52,7 @@ _SPARE_DESCRIPTORS = 512
 _FAREWELL_SECONDS = 2.0
 
 
-def serve(options: argparse.Namespace, outcome: Outcome, warnings: Warnings) -> None:
+def serve(options: argparse.Namespace, outcome: Outcome) -> None:
     """Serve until a signal arrives, or until the pool has failed for good."""
     if options.batched:
         raise WrongCall("serve lends envs one by one, so it cannot go with --batched.")
@@ -72,11 +72,8 @@ def serve(options: argparse.Namespace, outcome: Outcome, warnings: Warnings) -> 
         family = socket.AF_INET6 if is_ipv6 else socket.AF_INET
         listener = socket.create_server((options.host, options.port), family=family)
     url = f"http://{f'[{options.host}]' if is_ipv6 else options.host}:{listener.getsockname()[1]}"
-    with listener, _token_hidden(), open_pool(options, concurrent=options.concurrent) as pool:
-        try:
-            raise asyncio.run(Service(pool, options, token, max_clients).run(listener, url))
-        finally:
-            warnings.count(pool.warnings)
+    with listener, _token_hidden(), open_pool(options, outcome, concurrent=options.concurrent) as pool:
+        raise asyncio.run(Service(pool, options, token, max_clients).run(listener, url))
 
 
 def checked_token(token: str | None, host: str) -> bytes | None:

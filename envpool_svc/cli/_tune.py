@@ -6,7 +6,7 @@ import argparse
 import os
 import sys
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from time import perf_counter
 from typing import Any, NamedTuple
@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import psutil
 
 from envpool_svc.cli._opening import describe, open_pool
-from envpool_svc.cli._outcome import Failure, Outcome, Update, Warnings, WrongCall, progress
+from envpool_svc.cli._outcome import Failure, Outcome, WrongCall, progress
 from envpool_svc.cli._run import load_policy, rollouts
 from envpool_svc.cli._sources import Source
 from envpool_svc.common import plain, size, table
@@ -25,7 +25,7 @@ from envpool_svc.protocol.machine import available_memory, usable_cpus
 _TIE = 0.05
 _GROWTH = 4
 _OPENING = 2  # This many trials follow the first, however fast that was.
-_STEPS_A_TRIAL = 4
+_STEPS_PER_TRIAL = 4
 _DEFAULT_MAX_WORKERS = 64
 _TRIALS_A_BUDGET = 30
 _WARM_UP_SHARE = 0.2
@@ -56,12 +56,18 @@ class Mode(NamedTuple):
     groups: int = 1
 
     @property
-    def rollout_options(self) -> dict[str, Any]:
-        return {"in_workers": True} if self.in_workers else {"groups": self.groups} if self.groups > 1 else {}
+    def needs_workers(self) -> bool:
+        return self.in_workers or self.groups > 1
+
+    def rollout_options(self, setting: Setting) -> dict[str, Any]:
+        """Return the keywords of `pool.rollout` that step `setting` in this mode."""
+        if self.needs_workers:
+            return {"in_workers": True} if self.in_workers else {"groups": self.groups}
+        return {"min_get": setting.min_get} if setting.min_get else {}
 
     def allows(self, setting: Setting) -> bool:
         """Return whether `setting` can be stepped in this mode. A group holds whole native batches."""
-        if self.rollout_options and (setting.min_get or not setting.num_workers):
+        if self.needs_workers and (setting.min_get or not setting.num_workers):
             return False
         return (max(setting.num_workers, 1) if self.batched else setting.num_envs) >= self.groups
 
@@ -74,7 +80,7 @@ class Setting(NamedTuple):
     min_get: int | None = None
 
     @property
-    def envs_a_worker(self) -> int:
+    def envs_per_worker(self) -> int:
         return -(-self.num_envs // max(self.num_workers, 1))
 
 
@@ -90,46 +96,46 @@ class Trial:
     busy: float
 
 
+@dataclass
 class Search:
     """A best-first search: it tries the untried neighbours of the fastest settings so far.
 
-    A neighbour is at most four times the size of a pool that was measured, so its cost can be foretold.
+    A neighbour is at most four times the size of a pool that was measured, so its cost can be estimated.
     """
 
-    def __init__(self, cpus: int, max_workers: int, max_envs: int, num_envs: int | None) -> None:
-        self.trials: list[Trial] = []
-        self.skipped: dict[Setting, str] = {}
-        self._cpus, self._max_workers = cpus, max_workers
-        self._max_envs, self._num_envs = max_envs, num_envs
-        self._start: Setting | None = None
-        self._mode = Mode()
+    cpus: int
+    max_workers: int
+    max_envs: int
+    num_envs: int | None
+    mode: Mode = field(default_factory=Mode)
+    start: Setting | None = None
+    trials: list[Trial] = field(default_factory=list)
+    skipped: dict[Setting, str] = field(default_factory=dict)
 
     def branch(self, mode: Mode) -> Search:
         """Return a search for another mode, which starts from the best pool of this one."""
-        search = Search(self._cpus, self._max_workers, self._max_envs, self._num_envs)
         workers, envs, _ = self.best().setting
-        if mode.rollout_options:
-            workers = max(workers, min(self._cpus, _GROWTH))
-            envs = min(max(envs, workers * mode.groups), self._max_envs)
-        search._start, search._mode = self._allowed(workers, 1, envs=envs), mode
-        return search
+        if mode.needs_workers:
+            workers = max(workers, min(self.cpus, _GROWTH))
+            envs = min(max(envs, workers * mode.groups), self.max_envs)
+        return replace(self, mode=mode, start=self._allowed(workers, 1, envs=envs), trials=[], skipped={})
 
     def next(self, seconds: float, memory_bytes: int) -> Setting | None:
         """Return an untried setting that should fit in `seconds` and `memory_bytes`, if there is one."""
         if not self.trials:
-            return self._start or self._allowed(self._cpus if self._num_envs else 1, 1)
+            return self.start or self._allowed(self.cpus if self.num_envs else 1, 1)
         tried = {trial.setting for trial in self.trials}
         to_beat = self.best().steps_per_second if len(self.trials) > _OPENING else 0
         quickest_step = min(trial.step_seconds for trial in self.trials)
         for near, setting in self._candidates():
-            if setting in tried or setting in self.skipped or not self._mode.allows(setting):
+            if setting in tried or setting in self.skipped or not self.mode.allows(setting):
                 continue
             # No pool beats its workers all stepping without a pause.
             if max(setting.num_workers, 1) < to_beat * quickest_step:
                 continue
             workers = max(setting.num_workers, 1) / max(near.setting.num_workers, 1)
             growth = max(workers, setting.num_envs / near.setting.num_envs, 1)
-            stepping = _STEPS_A_TRIAL * near.step_seconds * setting.envs_a_worker
+            stepping = _STEPS_PER_TRIAL * near.step_seconds * setting.envs_per_worker
             if near.memory_bytes * growth > memory_bytes:
                 self.skipped[setting] = "memory"
             elif near.startup_seconds * growth**0.5 + stepping > seconds:
@@ -137,6 +143,10 @@ class Search:
             else:
                 return setting
         return None
+
+    def ranked(self) -> list[Trial]:
+        """Return the trials, the fastest first."""
+        return sorted(self.trials, key=lambda trial: -trial.steps_per_second)
 
     def best(self) -> Trial:
         """Return the fastest trial, or the simplest of those that are about as fast."""
@@ -151,188 +161,164 @@ class Search:
     def _candidates(self) -> Iterator[tuple[Trial, Setting]]:
         first = self.trials[0]
         # Whether processes pay at all is the first question, so both ends are always tried.
-        for workers in () if self._start else (min(self._cpus, _GROWTH), 0):
+        for workers in () if self.start else (min(self.cpus, _GROWTH), 0):
             yield first, self._allowed(workers, _GROWTH)
-        for trial in _ranked(self):
+        for trial in self.ranked():
             for setting in self._neighbours(trial):
                 yield trial, setting
 
     def _neighbours(self, trial: Trial) -> Iterator[Setting]:
         workers, envs, min_get = trial.setting
-        each, ready = trial.setting.envs_a_worker, min_get is not None
-        more = workers * _GROWTH if workers >= self._cpus else min(workers * _GROWTH, self._cpus)
+        each, ready = trial.setting.envs_per_worker, min_get is not None
+        more = workers * _GROWTH if workers >= self.cpus else min(workers * _GROWTH, self.cpus)
         # More workers come first while cores are free: for lack of workers, or because the envs wait.
-        if workers and (workers < self._cpus or trial.busy * workers < self._cpus / 2):
-            yield self._allowed(more, each if workers < self._cpus else 1, ready)
+        if workers and (workers < self.cpus or trial.busy * workers < self.cpus / 2):
+            yield self._allowed(more, each if workers < self.cpus else 1, ready)
         yield self._allowed(workers, each * _GROWTH, ready)
         yield self._allowed(0, envs)
         yield self._allowed(workers, each, not ready, envs)
         yield self._allowed(workers * 2, max(each // 2, 1), ready)
-        yield self._allowed(workers // 2 if workers else self._cpus, each * 2 if workers else 1, ready)
+        yield self._allowed(workers // 2 if workers else self.cpus, each * 2 if workers else 1, ready)
         yield self._allowed(workers, max(each // _GROWTH, 1), ready)
         if min_get:
             yield Setting(workers, envs, min(min_get * 2, envs // 2))
             yield Setting(workers, envs, max(min_get // 2, 1))
 
     def _allowed(self, workers: int, each: int, ready: bool = False, envs: int | None = None) -> Setting:
-        envs = self._num_envs or envs or min(max(min(workers, self._max_workers), 1) * each, self._max_envs)
-        workers = min(workers, self._max_workers, envs)
+        envs = self.num_envs or envs or min(max(min(workers, self.max_workers), 1) * each, self.max_envs)
+        workers = min(workers, self.max_workers, envs)
         return Setting(workers, envs, max(envs // 4, 1) if ready and workers > 1 else None)
 
 
-def tune(options: argparse.Namespace, outcome: Outcome, warnings: Warnings) -> None:
-    """Time pool settings until the budget is spent, and report them with the ones to use."""
-    with progress("Loading torch") as update:
-        _Tuner(options, load_policy(options.policy, seed=0), outcome, warnings, update).run()
+def tune(options: argparse.Namespace, outcome: Outcome) -> None:
+    """Time pool settings until the budget is spent, and report them with the ones to use.
 
+    Lockstep and `min_get`, which any program can use, are searched first, and then the other modes.
+    """
+    modes = [Mode(batched=options.batched)]
+    # Only an id can have a vector entry point, and only a worker finds out whether it does.
+    if not (options.batched or options.python or Source.of_env(options.env).module):
+        modes.append(Mode("batched", "if the id's vector entry point is the task that you want", True))
+    if options.max_workers != 0:
+        modes.append(Mode("groups", "if you collect with rollout()", options.batched, groups=2))
+        modes.append(Mode("in_workers", "if the policy can run in the workers", options.batched, True))
+    cpus = usable_cpus()
+    most = max(_DEFAULT_MAX_WORKERS, cpus) if options.max_workers is None else options.max_workers
+    first = Search(cpus, most, options.max_envs, options.num_envs, modes.pop(0))
+    searches, notes = [first], []
 
-class _Tuner:
-    """Searches the modes that any program can use first, lockstep and `min_get`, and then the others."""
+    def seconds_left(later_modes: int) -> float:
+        budget = options.seconds * (1 - later_modes * _MODE_SHARE - 1 / _TRIALS_A_BUDGET)
+        return began + budget - perf_counter()
 
-    def __init__(
-        self, options: argparse.Namespace, policy: Any, outcome: Outcome, warnings: Warnings, update: Update
-    ) -> None:
-        self._options, self._policy = options, policy
-        self._outcome, self._warnings, self._update = outcome, warnings, update
-        cpus = usable_cpus()
-        most = max(_DEFAULT_MAX_WORKERS, cpus) if options.max_workers is None else options.max_workers
-        self._first = Search(cpus, most, options.max_envs, options.num_envs)
-        self._searches: dict[Mode, Search] = {}
-        self._notes: list[str] = []
-        self._began, self._window = perf_counter(), options.seconds / _TRIALS_A_BUDGET
-
-    def run(self) -> None:
-        options, others = self._options, []
-        # Only an id can have a vector entry point, and only a worker finds out whether it does.
-        if not (options.batched or options.python or Source.of_env(options.env).module):
-            others.append(Mode("batched", "if the id's vector entry point is the task that you want", True))
-        if options.max_workers != 0:
-            others.append(Mode("groups", "if you collect with rollout()", options.batched, groups=2))
-            others.append(Mode("in_workers", "if the policy can run in the workers", options.batched, True))
-        self._search(Mode(batched=options.batched), self._first, len(others))
-        while others:
-            mode = others.pop(0)
-            if self._first.best().startup_seconds > self._seconds_left(0):
-                self._notes.append(_LEFT_OUT["time"])
-                break
-            try:
-                self._search(mode, self._first.branch(mode), len(others))
-            except (EnvPoolError, Failure, WrongCall) as error:
-                self._searches.pop(mode)
-                reason = str(error.__cause__ or error).partition("\n")[0]
-                self._notes.append(plain(f"The mode {mode.name} was left out: {reason}"))
-        _sum_up(options, self._searches, self._notes, self._outcome)
-
-    def _seconds_left(self, later_modes: int) -> float:
-        budget = self._options.seconds * (1 - later_modes * _MODE_SHARE)
-        return self._began + budget - self._window - perf_counter()
-
-    def _search(self, mode: Mode, search: Search, later_modes: int) -> None:
-        self._searches[mode] = search
-        while setting := search.next(
-            self._seconds_left(later_modes), int(available_memory() * _MEMORY_SHARE)
-        ):
+    def explore(search: Search) -> None:
+        while setting := search.next(seconds_left(len(modes)), int(available_memory() * _MEMORY_SHARE)):
             best = f"best {search.best().steps_per_second:,.0f}/s" if search.trials else ""
-            fraction = (perf_counter() - self._began) / self._options.seconds
-            self._update(f"{describe(setting.num_envs, setting.num_workers)} {mode.name}", fraction, best)
+            fraction = (perf_counter() - began) / options.seconds
+            update(f"{describe(setting.num_envs, setting.num_workers)} {search.mode.name}", fraction, best)
             try:
-                search.trials.append(self._try(mode, setting))
+                search.trials.append(_measure(options, outcome, policy, search.mode, setting))
             except LimitError:
                 if not search.trials:
                     raise
                 search.skipped[setting] = "limit"
-            _sum_up(self._options, self._searches, self._notes, self._outcome)
+            _sum_up(options, searches, notes, outcome)
 
-    def _try(self, mode: Mode, setting: Setting) -> Trial:
-        options, policy, window = self._options, self._policy, self._window
-        # In this process, the envs' memory is what comes on top of torch's.
-        baseline = 0 if setting.num_workers else psutil.Process().memory_info().rss
+    with progress("Loading torch") as update:
+        policy = load_policy(options.policy, seed=0)
         began = perf_counter()
-        timeout = options.step_timeout if setting.num_workers else None
-        arguments = _arguments(options, mode, setting)
-        with open_pool(options, **arguments, step_timeout=timeout, extra_keys="carry") as pool:
-            pool.reset(seed=0)
-            how = _rollout_options(mode, setting)
-            shortest = _STEPS_A_TRIAL if how else 1
-            batches = rollouts(pool, policy, sys.maxsize, how, shortest, window / _ROLLOUTS_PER_TRIAL)
-            startup = perf_counter() - began
-            for seconds in (window * _WARM_UP_SHARE, window):
-                pool.stats(reset=True)
-                began = perf_counter()
-                next(batches)
-                while perf_counter() < began + seconds:
-                    next(batches)
-                elapsed = perf_counter() - began
-            stats = pool.stats()
-            memory = psutil.Process().memory_info().rss - baseline if baseline else stats.memory_bytes
-            self._warnings.count(pool.warnings)
-        cpu = sum(worker.cpu_seconds or 0 for worker in stats.workers)
-        return Trial(
-            setting,
-            steps_per_second=stats.steps / elapsed,
-            memory_bytes=max(memory, 0),
-            startup_seconds=startup,
-            step_seconds=sum(env.step_seconds for env in stats.envs) / setting.num_envs,
-            busy=cpu / elapsed / len(stats.workers),
-        )
+        explore(first)
+        while modes and first.best().startup_seconds <= seconds_left(0):
+            searches.append(first.branch(modes.pop(0)))
+            try:
+                explore(searches[-1])
+            except (EnvPoolError, Failure, WrongCall) as error:
+                reason = str(error.__cause__ or error).partition("\n")[0]
+                notes.append(plain(f"The mode {searches.pop().mode.name} was left out: {reason}"))
+    if modes:
+        notes.append(_LEFT_OUT["time"])
+    _sum_up(options, searches, notes, outcome)
 
 
-def _rollout_options(mode: Mode, setting: Setting) -> dict[str, Any]:
-    return {"min_get": setting.min_get} if setting.min_get else mode.rollout_options
+def _measure(
+    options: argparse.Namespace, outcome: Outcome, policy: Any, mode: Mode, setting: Setting
+) -> Trial:
+    window = options.seconds / _TRIALS_A_BUDGET
+    # In this process, the envs' memory is what comes on top of torch's.
+    baseline = 0 if setting.num_workers else psutil.Process().memory_info().rss
+    began = perf_counter()
+    timeout = options.step_timeout if setting.num_workers else None
+    arguments = _pool_arguments(options, mode, setting)
+    with open_pool(options, outcome, **arguments, step_timeout=timeout, extra_keys="carry") as pool:
+        pool.reset(seed=0)
+        how = mode.rollout_options(setting)
+        shortest = _STEPS_PER_TRIAL if how else 1
+        batches = rollouts(pool, policy, sys.maxsize, how, shortest, window / _ROLLOUTS_PER_TRIAL)
+        startup = perf_counter() - began
+        for seconds in (window * _WARM_UP_SHARE, window):
+            pool.stats(reset=True)
+            began = perf_counter()
+            for _ in batches:
+                if (elapsed := perf_counter() - began) >= seconds:
+                    break
+        stats = pool.stats()
+        memory = psutil.Process().memory_info().rss - baseline if baseline else stats.memory_bytes
+    return Trial(
+        setting,
+        steps_per_second=stats.steps / elapsed,
+        memory_bytes=max(memory, 0),
+        startup_seconds=startup,
+        step_seconds=sum(env.step_seconds for env in stats.envs) / setting.num_envs,
+        busy=sum(worker.cpu_seconds or 0 for worker in stats.workers) / elapsed / len(stats.workers),
+    )
 
 
 def _sum_up(
-    options: argparse.Namespace, searches: dict[Mode, Search], left_out: list[str], outcome: Outcome
+    options: argparse.Namespace, searches: list[Search], left_out: list[str], outcome: Outcome
 ) -> None:
-    (mode, first), *others = searches.items()
+    first, *others = searches
     best = first.best()
-    reasons = {_LEFT_OUT[reason] for search in searches.values() for reason in search.skipped.values()}
+    reasons = {_LEFT_OUT[reason] for search in searches for reason in search.skipped.values()}
     notes = sorted(reasons.union(left_out))
-    if any(search.best() is not _ranked(search)[0] for search in searches.values()):
+    if any(search.best() is not search.ranked()[0] for search in searches):
         notes.append("* is the simplest setting within 5% of the fastest in its mode.")
     if not best.setting.num_workers:
         notes.append("In lockstep, worker processes do not pay for this env here, so use num_workers=0.")
-    outcome.data = _findings(options, mode, first) | {"modes": {}}
+    outcome.data = _findings(options, first) | {"modes": {}}
     codes = [outcome.data["code"]]
-    for mode, search in others:
-        outcome.data["modes"][mode.name] = found = _findings(options, mode, search)
+    for search in others:
+        outcome.data["modes"][search.mode.name] = found = _findings(options, search)
         if search.beats(first):
             gain = search.best().steps_per_second / best.steps_per_second
-            codes.append(f"# Or {gain:.1f} times as fast, {mode.condition}:\n{found['code']}")
+            codes.append(f"# Or {gain:.1f} times as fast, {search.mode.condition}:\n{found['code']}")
     outcome.text = "\n\n".join(filter(None, [_table(searches), "\n".join(notes), *codes]))
 
 
-def _ranked(search: Search) -> list[Trial]:
-    return sorted(search.trials, key=lambda trial: -trial.steps_per_second)
-
-
-def _table(searches: dict[Mode, Search]) -> str:
+def _table(searches: list[Search]) -> str:
     rows = [["", "workers", "envs", "mode", "steps/s", "workers' memory", "start-up"]]
-    width = max(len(f"{_ranked(search)[0].steps_per_second:,.0f}") for search in searches.values())
-    for mode, search in searches.items():
-        for trial in _ranked(search):
+    width = max(len(f"{search.ranked()[0].steps_per_second:,.0f}") for search in searches)
+    for search in searches:
+        for trial in search.ranked():
             workers, envs, min_get = trial.setting
-            how = ", ".join(filter(None, [mode.name, f"min_get={min_get}" if min_get else ""])) or "lockstep"
+            how = ", ".join(filter(None, [search.mode.name, f"min_get={min_get}" if min_get else ""]))
             rate = f"{trial.steps_per_second:>{width},.0f}"
             memory = size(trial.memory_bytes) if workers else "-"
-            cells = [workers, envs, how, rate, memory, f"{trial.startup_seconds:.2f} s"]
+            cells = [workers, envs, how or "lockstep", rate, memory, f"{trial.startup_seconds:.2f} s"]
             rows.append(["*" if trial is search.best() else "", *map(str, cells)])
     return table(rows)
 
 
-def _findings(options: argparse.Namespace, mode: Mode, search: Search) -> dict[str, Any]:
-    best, trials = search.best(), list(map(_as_json, _ranked(search)))
-    return {"best": _as_json(best), "code": _code(options, mode, best.setting), "trials": trials}
+def _findings(options: argparse.Namespace, search: Search) -> dict[str, Any]:
+    best, trials = search.best(), list(map(_as_json, search.ranked()))
+    return {"best": _as_json(best), "code": _code(options, search.mode, best.setting), "trials": trials}
 
 
 def _as_json(trial: Trial) -> dict[str, Any]:
-    measured = {
-        name: getattr(trial, name) for name in ("steps_per_second", "memory_bytes", "startup_seconds")
-    }
-    return trial.setting._asdict() | measured
+    measured = ("steps_per_second", "memory_bytes", "startup_seconds")
+    return trial.setting._asdict() | {name: getattr(trial, name) for name in measured}
 
 
-def _arguments(options: argparse.Namespace, mode: Mode, setting: Setting) -> dict[str, Any]:
+def _pool_arguments(options: argparse.Namespace, mode: Mode, setting: Setting) -> dict[str, Any]:
     """Return the pool's arguments that a trial and the line to paste share."""
     arguments: dict[str, Any] = {"num_workers": setting.num_workers, "num_envs": setting.num_envs}
     if mode.batched:
@@ -354,8 +340,8 @@ def _code(options: argparse.Namespace, mode: Mode, setting: Setting) -> str:
         lines.append("from envpool_svc import ExternalEnv")
         factory = f"lambda: ExternalEnv({source.python!r}, {source.name!r}, {options.env_kwargs!r})"
         kwargs = ""
-    layout = ", ".join(f"{name}={value!r}" for name, value in _arguments(options, mode, setting).items())
+    layout = ", ".join(f"{name}={value!r}" for name, value in _pool_arguments(options, mode, setting).items())
     lines.append(f"pool = AsyncEnvPool({factory}, {layout}{kwargs})")
-    for name, value in _rollout_options(mode, setting).items():
+    for name, value in mode.rollout_options(setting).items():
         lines.append(f"# Collect with pool.rollout(steps, policy, {name}={value}).")
     return "\n".join(lines)
