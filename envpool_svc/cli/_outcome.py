@@ -103,7 +103,8 @@ class Outcome:
         Python hides an env's deprecations by default. They are listed unless the user has set filters.
         """
         for record in records:
-            warning = WarningCount(**vars(record) | {"category": record.category.__name__})
+            fields: dict[str, Any] = {**vars(record), "category": record.category.__name__}
+            warning = WarningCount(**fields)
             if warning.key in self.warnings or not sys.warnoptions:
                 self.warnings[warning.key] = warning
 

@@ -205,7 +205,8 @@ def tune(options: argparse.Namespace, outcome: Outcome) -> None:
     cpus = usable_cpus()
     most = max(_DEFAULT_MAX_WORKERS, cpus) if options.max_workers is None else options.max_workers
     first = Search(cpus, most, options.max_envs, options.num_envs, modes.pop(0))
-    searches, notes = [first], []
+    searches = [first]
+    notes: list[str] = []
 
     def seconds_left(later_modes: int) -> float:
         budget = options.seconds * (1 - later_modes * _MODE_SHARE - 1 / _TRIALS_A_BUDGET)
