@@ -143,6 +143,7 @@ class Ring:
         excess = len(previous) - self.capacity
         if excess > 0:
             rows = {key: array[excess:] for key, array in rows.items()}
+            equal = {key: flags[excess:] for key, flags in equal.items()}
             start, previous = start + excess, previous[excess:]
         move = _Move(start, previous, self.capacity)
         edits: list[Edit] = [(column, move.span, rows[key]) for key, column in self._singles.items()]

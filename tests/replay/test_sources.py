@@ -164,3 +164,14 @@ def test_unfinished_rows_are_not_remembered_without_end():
     buffer = ReplayBuffer(5)
     buffer.extend(numbers(400)[::2])
     assert len(buffer._contents.tails[0].waiting) == 32
+
+
+@pytest.mark.parametrize("capacity", [5, 6, 7, 8])
+def test_a_write_larger_than_the_buffer_keeps_the_next_observations_of_rewritten_rows(capacity):
+    episodes = [labelled(0, 0, 3, lambda steps, *_: steps.repeat(1, 2)) for _ in range(3)]
+    transitions = torch.cat(episodes)
+    transitions["observation"] = transitions["observation"] - 100
+    buffer = ReplayBuffer(capacity, seed=0)
+    buffer.extend(transitions)
+    sample = buffer.sample(200)
+    assert torch.equal(sample["next", "observation"], transitions["next", "observation"][sample["index"]])
