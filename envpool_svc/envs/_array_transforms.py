@@ -13,13 +13,17 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from envpool_svc.envs._convention import warn_if_rounded
-from envpool_svc.envs._transform import Info, Keys, Leaves, Path, Transform, as_path, assemble, bounds, ranged
+from envpool_svc.envs._transform import Info, Keys, Leaves, Transform, as_path, bounds, ranged
 from envpool_svc.specs import Bounded, Composite, Spec, Unbounded
-from envpool_svc.specs.internal import Array, spec_text
+from envpool_svc.specs.internal import Array, Path, assemble, spec_text
 
 
 def _is_box(leaf: Array) -> bool:
     return isinstance(leaf, Bounded | Unbounded)
+
+
+def _is_double(leaf: Array) -> bool:
+    return leaf.dtype == np.float64
 
 
 def _fit(leaves: Leaves, path: Path, **settings: np.ndarray) -> None:
@@ -37,17 +41,13 @@ class DoubleToFloat(Transform):
     """Presents every float64 observation and action as float32. The env still gets float64 actions."""
 
     def transform_observation_spec(self, spec: Any) -> Spec:
-        self._observations = Leaves(self, "observation", spec, None, self._is_double)
+        self._observations = Leaves(self, "observation", spec, None, _is_double)
         return self._observations.changed_spec(self._single)
 
     def transform_action_spec(self, spec: Any) -> Spec:
-        self._actions = Leaves(self, "action", spec, None, self._is_double)
+        self._actions = Leaves(self, "action", spec, None, _is_double)
         self._singles = {path: self._single(path, leaf) for path, leaf in self._actions.chosen.items()}
         return self._actions.changed_spec(self._single)
-
-    @staticmethod
-    def _is_double(leaf: Array) -> bool:
-        return leaf.dtype == np.float64
 
     @staticmethod
     def _single(path: Path, leaf: Array) -> Array:
@@ -88,19 +88,16 @@ class ObservationNorm(Transform):
 
     def _spec(self, path: Path, leaf: Array) -> Spec:
         _fit(self._leaves, path, loc=self._loc, scale=self._scale)
-        low, high = bounds(leaf)
         # The same arithmetic as for the data, so that rounding cannot put a value out of bounds.
         with np.errstate(over="ignore"):
-            first = np.where(leaf._open_low, np.copysign(np.inf, -self._scale), self._normal(path, low))
-            last = np.where(leaf._open_high, np.copysign(np.inf, self._scale), self._normal(path, high))
-        return ranged(np.minimum(first, last), np.maximum(first, last), self._dtype(leaf.dtype))
-
-    @staticmethod
-    def _dtype(dtype: np.dtype[Any]) -> Any:
-        return np.float64 if dtype == np.float64 else np.float32
+            low, high = (self._normal(path, bound) for bound in bounds(leaf))
+        first = np.where(leaf._open_low, np.copysign(np.inf, -self._scale), low)
+        last = np.where(leaf._open_high, np.copysign(np.inf, self._scale), high)
+        return ranged(np.minimum(first, last), np.maximum(first, last), low.dtype)
 
     def _normal(self, path: Path, array: np.ndarray) -> np.ndarray:
-        return np.asarray((array.astype(np.float64) - self._loc) / self._scale, self._dtype(array.dtype))
+        dtype = np.float64 if array.dtype == np.float64 else np.float32
+        return np.asarray((array.astype(np.float64) - self._loc) / self._scale, dtype)
 
     def transform_observation(self, observation: Any) -> Any:
         return self._leaves.change(observation, self._normal)

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 import numpy as np
 
-from envpool_svc.envs._convention import bad_reset, bad_step, is_reset, is_step, spec_error
+from envpool_svc.envs._convention import require_reset, require_step
 from envpool_svc.envs._describe import DeclaringEnv, declared_spec, reward_spec
 from envpool_svc.envs._generators import borrowed_generators
 from envpool_svc.errors import Problem, SpecError
@@ -54,7 +54,6 @@ class EnvBase(DeclaringEnv):
         Raises:
             SpecError: a key's shape or kind varied, or there is neither a policy nor an action spec.
         """
-
         _infer_specs(self, policy, steps)
         return self
 
@@ -78,42 +77,32 @@ def _infer_specs(env: DeclaringEnv, policy: Callable[[Any], Any] | None, steps: 
     found: dict[str, Spec] = {}
     infos: dict[str, Spec] = {}
 
-    def see(role: str, value: Any, phase: str, step: int | None) -> None:
-        if role in missing:
+    def see(step: int | None, info: dict[Any, Any], **values: Any) -> None:
+        """Widen the specs so that they hold the values of one step, or of a reset."""
+        for role in filter(missing.__contains__, values):
+            value = values[role]
             spec = reward_spec(_spec_of(np.asarray(value))) if role == "reward" else _spec_of(value)
-            found[role] = _merge(found.get(role, spec), spec, role, phase, step)
-
-    def see_info(info: dict[Any, Any]) -> None:
+            found[role] = _merge(found.get(role, spec), spec, role, step)
         for name, value in info.items():
             if isinstance(name, str) and value is not None:
                 spec = _spec_of(value)
                 try:
-                    infos[name] = _merge(infos.get(name, spec), spec, name, "", None)
+                    infos[name] = _merge(infos.get(name, spec), spec, name, step)
                 except SpecError:
                     # Infos are free to vary. Such a key stays out of the schema.
                     infos[name] = NonTensor()
 
     with borrowed_generators():
-        done, observation = True, None
+        terminated = truncated = True
         for step in range(1, steps + 1):
-            if done:
+            if terminated or truncated:
                 # With no seed: one would leave every env of a pool with the same generator.
-                start = env.reset()
-                if not is_reset(start):
-                    raise spec_error("The env returned", "reset", bad_reset(start), "reset")
-                observation = start[0]
-                see("observation", observation, "reset", None)
-                see_info(start[1])
+                observation, info = require_reset("The env", env.reset())
+                see(None, info, observation=observation)
             action = policy(observation)
-            see("action", action, "step", step)
-            result = env.step(action)
-            if not is_step(result):
-                raise spec_error("The env returned", "step", bad_step(result), "step")
-            observation, reward, terminated, truncated, info = result
-            see("observation", observation, "step", step)
-            see("reward", reward, "step", step)
-            see_info(info)
-            done = bool(terminated or truncated)
+            see(step, {}, action=action)
+            observation, reward, terminated, truncated, info = require_step("The env", env.step(action))
+            see(step, info, observation=observation, reward=reward)
     for role, spec in found.items():
         setattr(env, f"{role}_spec", spec)
     if not env.info_spec:
@@ -133,7 +122,7 @@ def _spec_of(value: Any) -> Spec:
     return NonTensor(example=copy.deepcopy(value)) if array is None else Unbounded(array.shape, array.dtype)
 
 
-def _merge(known: Spec, seen: Spec, key: str, phase: str, step: int | None) -> Spec:
+def _merge(known: Spec, seen: Spec, key: str, step: int | None) -> Spec:
     """Return the spec that holds the values of both."""
     if isinstance(known, NonTensor) and isinstance(seen, NonTensor):
         return known
@@ -145,7 +134,7 @@ def _merge(known: Spec, seen: Spec, key: str, phase: str, step: int | None) -> S
         if not odd:
             merged = known.copy()
             for name, _, child in children(known):
-                merged[name] = _merge(child, seen[name], f"{key}/{name}", phase, step)
+                merged[name] = _merge(child, seen[name], f"{key}/{name}", step)
             return merged
         key = f"{key}/{odd[0]}"
         before, now = (spec_text(side[odd[0]]) if odd[0] in side else "no such key" for side in (known, seen))
@@ -153,5 +142,5 @@ def _merge(known: Spec, seen: Spec, key: str, phase: str, step: int | None) -> S
         f"auto_specs_ cannot infer {key!r}, because it varies\n  at first  {before}\n"
         f"  {f'on step {step}' if step else 'on a reset'}  {now}\n"
         "Give it one shape, or declare the spec yourself, with NonTensor for data whose size varies.",
-        [Problem(key, before, now, phase, step)],
+        [Problem(key, before, now, "step" if step else "reset", step)],
     )

@@ -13,16 +13,16 @@ import gymnasium
 import numpy as np
 
 from envpool_svc.envs._describe import describe
-from envpool_svc.specs import Composite, Spec
+from envpool_svc.specs import Spec
 from envpool_svc.specs.internal import (
     DISABLED,
     NEXT_STEP,
     SAME_STEP,
     Description,
     Mismatch,
-    children,
-    is_tuple,
-    split,
+    assemble,
+    flatten,
+    leaves,
     value_text,
 )
 
@@ -107,10 +107,8 @@ class Batch(abc.ABC):
                     "An envpool env with several players has no fixed rows. Use max_num_players=1."
                 )
             seeds = config.get("env_seed") or range(config["seed"], config["seed"] + self.num_envs)
-            batch_size, self.description = (
-                config["batch_size"],
-                dataclasses.replace(self.description, fixed_seeds=seeds),
-            )
+            batch_size = config["batch_size"]
+            self.description = dataclasses.replace(self.description, fixed_seeds=seeds)
         if isinstance(batch_size, int) and 0 < batch_size < self.num_envs:
             raise ValueError(
                 f"The batch has {self.num_envs} envs, but returns only the first {batch_size} to finish. "
@@ -146,11 +144,8 @@ class VectorBatch(Batch):
     def episode_ends(self, info: Any, ended: np.ndarray) -> tuple[Any, Any, Any]:
         if not isinstance(info, dict):
             lasts, final = ([each.get(key) for each in info] for key in ("final_obs", "final_info"))
-            return (
-                stack_last(self.description, lasts, ended, "final_obs"),
-                [each or {} for each in final],
-                info,
-            )
+            last = stack_last(self.description, lasts, ended, "final_obs")
+            return last, [each or {} for each in final], info
         last = info.get("final_obs")
         # Gymnasium's own classes give an array of objects, and ALE gives one more batch.
         if last is None or isinstance(last, list) or getattr(last, "dtype", None) == np.dtype(object):
@@ -205,11 +200,8 @@ def stack_last(description: Description, last: Any, ended: np.ndarray, key: str)
 
 def stack(spec: Spec, values: list[Any]) -> Any:
     """Turn one value per env into the spec's containers, with a list at each leaf."""
-    if not isinstance(spec, Composite):
-        return values
-    columns = zip(children(spec), zip(*(split(spec, value) for value in values), strict=True), strict=True)
-    parts = {native: stack(child, list(column)) for (_, native, child), column in columns}
-    return tuple(parts.values()) if is_tuple(spec) else parts
+    rows = [flatten(spec, value) for value in values]
+    return assemble(spec, {path: [row[path] for row in rows] for path, _ in leaves(spec)})
 
 
 class AtariSettings:

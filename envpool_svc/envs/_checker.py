@@ -27,7 +27,6 @@ from envpool_svc.envs._convention import (
 from envpool_svc.envs._describe import DeclaringEnv, Env, describe
 from envpool_svc.envs._generators import borrowed_generators
 from envpool_svc.envs._report import Findings, Report
-from envpool_svc.envs._transform import assemble
 from envpool_svc.envs.masks import action_masks
 from envpool_svc.errors import Problem, SpecError
 from envpool_svc.specs import Composite, Spec, from_gymnasium
@@ -39,6 +38,7 @@ from envpool_svc.specs.internal import (
     Mismatch,
     Undeclared,
     as_numbers,
+    assemble,
     leaves,
 )
 
@@ -111,7 +111,9 @@ class _Run:
         self._lead = () if self._rows is None else (self._rows,)
         self._done = np.zeros(self._lead, np.bool_)
         self._takes_seed = True
-        self._spaces = _SpaceWatch(env)
+        # The innermost env too, since a wrapper that sets its own space hides a change below it.
+        self._first_specs = [(layer, _specs(layer)) for layer in (env, env.unwrapped)]
+        self._changed_spaces: set[str] = set()
         self._masks = action_masks(described, described.info)
         self._info: Any = {}
 
@@ -206,6 +208,18 @@ class _Run:
                     "values. To get tensors, declare the space, or subclass EnvBase and call `auto_specs_`."
                 )
 
+    def _note_changed_spaces(self) -> None:
+        """Note, once, each space that differs from what it was at first. A pool reads it only then."""
+        for layer, first in self._first_specs:
+            for name, spec in _specs(layer).items():
+                if name not in self._changed_spaces and first.get(name, spec) != spec:
+                    self._changed_spaces.add(name)
+                    before, now = (" ".join(repr(each).split()) for each in (first[name], spec))
+                    self._findings.note(
+                        f"The {name} changed in {self._findings.phase}, from {before} to {now}. A pool keeps "
+                        "the first one, for batches and random actions. Declare one that fits every episode."
+                    )
+
     def _enter(self, phase: str, step: int | None) -> None:
         self._findings.phase, self._findings.step = phase, step
         if self._on_phase is not None:
@@ -225,7 +239,7 @@ class _Run:
                 return self._reset(seed, **arguments)
             _raised(findings, error)
             return None
-        self._spaces.note_changes(findings)
+        self._note_changed_spaces()
         self._done = np.zeros(self._lead, np.bool_)
         if is_reset(result, batched=bool(self._lead)):
             observation, self._info = result
@@ -255,12 +269,12 @@ class _Run:
             result = (*result[:3], np.zeros(self._lead, np.bool_)[()] if len(result) == 4 else result[3], {})
         observation, reward, terminated, truncated, self._info = result
         findings.value("observation", described.observation, observation, rows)
-        findings.reward(described, reward, rows)
+        findings.value("reward", described.reward, reward, rows)
         done = findings.flag("terminated", terminated, rows) | findings.flag("truncated", truncated, rows)
         findings.info(described, self._info, rows)
         # Not on every step, since reading the bounds of an image space takes longer than most steps.
         if done.any() or step.bit_count() == 1:
-            self._spaces.note_changes(findings)
+            self._note_changed_spaces()
         return self._autoreset(observation, done) if self._lead else (observation, int(done))
 
     def _autoreset(self, observation: Any, done: np.ndarray) -> Outcome | None:
@@ -320,31 +334,8 @@ def differ(left: Any, right: Any) -> bool:
     return first is not None and second is not None and not np.array_equal(first, second, equal_nan=True)
 
 
-class _SpaceWatch:
-    """Compares an env's spaces with those that it had at first. A pool reads them only then."""
-
-    def __init__(self, env: Any) -> None:
-        # The innermost env too, since a wrapper that sets its own space hides a change below it.
-        self._layers = [env] if env.unwrapped is env else [env, env.unwrapped]
-        self._first = [_specs(layer) for layer in self._layers]
-
-    def note_changes(self, findings: Findings) -> None:
-        """Note each space that has changed, once."""
-        notes: dict[str, str] = {}
-        for layer, first in zip(self._layers, self._first, strict=True):
-            for name, spec in _specs(layer).items():
-                if first.get(name, spec) != spec:
-                    before, now = (" ".join(repr(each).split()) for each in (first.pop(name), spec))
-                    notes.setdefault(
-                        name,
-                        f"The {name} changed in {findings.phase}, from {before} to {now}. A pool keeps the "
-                        "first one, for its batches and random actions. Declare one that fits every episode.",
-                    )
-        for note in notes.values():
-            findings.note(note)
-
-
 def _specs(layer: Any) -> dict[str, Spec]:
+    """Return what one layer of an env declares at this moment, by the names that a note gives them."""
     specs: dict[str, Spec] = {}
     # Under a wrapper, an env may have no spaces, or ones that no spec can stand for.
     with contextlib.suppress(Exception):

@@ -5,7 +5,6 @@ from __future__ import annotations
 import dis
 import inspect
 import traceback
-from types import TracebackType
 from typing import Any
 
 import gymnasium
@@ -14,6 +13,7 @@ from gymnasium.utils import passive_env_checker
 
 from envpool_svc.common import notice
 from envpool_svc.envs._external_child import takes_keyword
+from envpool_svc.envs.layers import layers
 from envpool_svc.errors import Problem, SpecError
 from envpool_svc.specs import Spec
 from envpool_svc.specs.internal import Mismatch, as_numbers, rounds_integers, value_text
@@ -100,6 +100,20 @@ def spec_error(subject: str, key: str, mismatch: Mismatch, phase: str = "") -> S
     return error
 
 
+def require_reset(subject: str, result: Any) -> Any:
+    """Return a result of the `reset` of `subject`, or raise SpecError if it breaks the convention."""
+    if not is_reset(result):
+        raise spec_error(f"{subject} returned", "reset", bad_reset(result), "reset")
+    return result
+
+
+def require_step(subject: str, result: Any) -> Any:
+    """Return a result of the `step` of `subject`, or raise SpecError if it breaks the convention."""
+    if not is_step(result):
+        raise spec_error(f"{subject} returned", "step", bad_step(result), "step")
+    return result
+
+
 def old_api_hint(error: BaseException) -> str:
     """Return the remedy if `error`, from `reset` or `step`, is due to the old Gym API, and otherwise "".
 
@@ -115,10 +129,10 @@ def old_api_hint(error: BaseException) -> str:
 
 def reset_signature_hint(error: BaseException) -> str:
     """Return the remedy if `error` arose from calling a `reset` that takes no `seed` or no `options`."""
-    if not isinstance(error, TypeError) or (last := _raising_frame(error)) is None:
+    if not isinstance(error, TypeError) or not (frames := list(traceback.walk_tb(error.__traceback__))):
         return ""
     # Arguments that do not fit raise in the caller's frame, since the method never gets one of its own.
-    frame = last.tb_frame
+    frame, _ = frames[-1]
     is_library = frame.f_globals.get("__name__", "").startswith(_LIBRARIES)
     if "reset" not in frame.f_code.co_names or not (is_library or frame.f_code.co_name == "reset"):
         return ""
@@ -149,7 +163,10 @@ def _hint_from_result(error: BaseException) -> str:
 
 def _hint_from_unpacking(error: BaseException) -> str:
     """Judge an error that a wrapper's own `reset` or `step` raised while it unpacked a result."""
-    if not isinstance(error, TypeError | ValueError) or (last := _raising_frame(error)) is None:
+    last = error.__traceback__
+    while last is not None and last.tb_next is not None:
+        last = last.tb_next
+    if last is None or not isinstance(error, TypeError | ValueError):
         return ""
     code, wrapper = last.tb_frame.f_code, last.tb_frame.f_locals.get("self")
     if code.co_name not in ("reset", "step") or not isinstance(wrapper, gymnasium.Wrapper):
@@ -157,9 +174,7 @@ def _hint_from_unpacking(error: BaseException) -> str:
     failed = next(each for each in dis.get_instructions(code) if each.offset == last.tb_lasti)
     if failed.opname != "UNPACK_SEQUENCE":
         return ""
-    if inspect.iscoroutinefunction(
-        getattr(getattr(wrapper.unwrapped, "_inner", wrapper.unwrapped), code.co_name, None)
-    ):
+    if inspect.iscoroutinefunction(getattr(layers(wrapper)[-1], code.co_name, None)):
         return _ASYNC.format(code.co_name)
     # A ValueError means another number of values, and a TypeError something that has none.
     has_values = isinstance(error, ValueError)
@@ -169,13 +184,6 @@ def _hint_from_unpacking(error: BaseException) -> str:
     if code.co_name == "step" and has_values:
         return {5: OLD_STEP, 4: _OLD_WRAPPER.format(type(wrapper).__name__)}.get(failed.argval, "")
     return ""
-
-
-def _raising_frame(error: BaseException) -> TracebackType | None:
-    last = error.__traceback__
-    while last is not None and last.tb_next is not None:
-        last = last.tb_next
-    return last
 
 
 def batch_flags(value: Any, count: int, path: tuple[str, ...] = ()) -> np.ndarray:

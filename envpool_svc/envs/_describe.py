@@ -179,9 +179,19 @@ def declared_spec(layer: Any, name: str) -> Spec | None:
     return as_spec(value) if isinstance(value, Spec | gymnasium.Space | dict | tuple) else None
 
 
+def _has_own_space(layer: Any, name: str) -> bool:
+    """Whether a layer's space may be more than what follows from its spec, or from the env inside it."""
+    attribute = getattr(type(layer), name, None)
+    if isinstance(attribute, _PairedAttribute):
+        return name in vars(layer)
+    return attribute is not getattr(gymnasium.Wrapper, name) or getattr(layer, f"_{name}", None) is not None
+
+
 def _role_spec(env: Env, role: str) -> Spec:
     try:
-        space = getattr(env, f"{role}_space", None)
+        # A space is not built from a spec, since a Box takes memory for each element and a spec does not.
+        has_space = any(_has_own_space(layer, f"{role}_space") for layer in _layers(env))
+        space = getattr(env, f"{role}_space", None) if has_space else None
         outer = None if space is None else from_gymnasium(space)
         declared = (declared_spec(layer, f"{role}_spec") for layer in _layers(env))
         inner = next((spec for spec in declared if spec is not None), None)
@@ -189,7 +199,7 @@ def _role_spec(env: Env, role: str) -> Spec:
         problem = Problem(role, "a usable spec or Gymnasium space", str(error), "spec")
         raise SpecError(f"The env's {role} space cannot be used. {error}", [problem]) from None
     # A spec says more than its space does, but holds only while no wrapper has changed that space.
-    if inner is not None and (outer is None or outer == from_gymnasium(to_gymnasium(inner))):
+    if inner is not None and (outer in (None, inner) or outer == from_gymnasium(to_gymnasium(inner))):
         return inner
     return Undeclared(role) if outer is None else outer
 

@@ -12,10 +12,18 @@ from numpy.typing import ArrayLike
 
 from envpool_svc.envs._convention import spec_error
 from envpool_svc.envs._describe import Total
-from envpool_svc.envs._transform import Info, Leaves, Path, Step, Transform, assemble, bounds, ranged
+from envpool_svc.envs._transform import Info, Leaves, Step, Transform, bounds, ranged
 from envpool_svc.errors import SpecError
 from envpool_svc.specs import Bounded, Categorical, Composite, Spec, Unbounded
-from envpool_svc.specs.internal import Mismatch, Undeclared, children, conform_reward, value_text
+from envpool_svc.specs.internal import (
+    Mismatch,
+    Path,
+    Undeclared,
+    assemble,
+    children,
+    conform_reward,
+    value_text,
+)
 
 
 def _declare(owner: Transform, info: Composite, key: str, spec: Spec) -> Composite:
@@ -27,6 +35,18 @@ def _declare(owner: Transform, info: Composite, key: str, spec: Spec) -> Composi
         )
     info[key] = spec
     return info
+
+
+def _read_reward(owner: Transform, spec: Spec, reward: Any) -> np.ndarray:
+    try:
+        return conform_reward(spec, reward)
+    except Mismatch as mismatch:
+        raise spec_error(f"{type(owner).__name__} was given", "reward", mismatch, "step") from None
+
+
+def _plain(reward: np.ndarray) -> Any:
+    """Return a reward as Gymnasium has it: a float, or an array for a vector."""
+    return reward.item() if reward.size == 1 else reward
 
 
 class StepCounter(Transform):
@@ -110,26 +130,16 @@ class ActionChunks(Transform):
             return {
                 key: self._add(part, total and total[key], reward[key]) for _, key, part in children(spec)
             }
-        try:
-            array = conform_reward(spec, reward) if spec.dtype.kind == "f" else np.array(reward)
-        except Mismatch as mismatch:
-            raise spec_error("ActionChunks was given", "reward", mismatch, "step") from None
+        array = _read_reward(self, spec, reward) if spec.dtype.kind == "f" else np.array(reward)
         array = array.copy() if total is None else array + total
         return array.item() if array.shape == (1,) and spec.dtype.kind == "f" else array
 
 
-class _RewardTransform(Transform):
+class _RewardMap(Transform):
+    """Changes a reward or, in a tree of them, each one. A Total stays the sum of the others."""
+
     _inner: Any
-
-    def _read(self, reward: Any) -> np.ndarray:
-        try:
-            return conform_reward(self._inner, reward)
-        except Mismatch as mismatch:
-            raise spec_error(f"{type(self).__name__} was given", "reward", mismatch, "step") from None
-
-    def _plain(self, reward: np.ndarray) -> Any:
-        """Return a reward as Gymnasium has it: a float, or an array for a vector."""
-        return reward.item() if reward.size == 1 else reward
+    _tree: Leaves | None = None
 
     def _fit(self, **settings: np.ndarray) -> None:
         """Refuse a setting that is neither one number nor one for each part of the reward."""
@@ -139,12 +149,6 @@ class _RewardTransform(Transform):
                     f"{type(self).__name__}'s `{name}` has the shape {setting.shape}, "
                     f"but the reward has {self._inner.shape}."
                 )
-
-
-class _RewardMap(_RewardTransform):
-    """Changes a reward or, in a tree of them, each one. A Total stays the sum of the others."""
-
-    _tree: Leaves | None = None
 
     def _map_spec(self, spec: Any) -> Spec:
         raise NotImplementedError
@@ -166,16 +170,16 @@ class _RewardMap(_RewardTransform):
 
     def transform_reward(self, reward: Any) -> Any:
         if self._tree is None:
-            return self._plain(self._map(self._read(reward)))
+            return _plain(self._map(_read_reward(self, self._inner, reward)))
         found = self._tree.take(reward)
         for path, part in self._parts.items():
-            found[path] = part._map(part._read(found[path]))
+            found[path] = part._map(_read_reward(self, part._inner, found[path]))
         if isinstance(self._inner["reward"], Total):
             found["reward",] = float(sum(found[path].sum() for path in self._parts))
         return assemble(self._inner, found)
 
 
-class RewardSum(_RewardTransform):
+class RewardSum(Transform):
     """Puts the sum of the episode's rewards so far in `info[info_key]`: a number, or `[k]` for a vector.
 
     Where there are several agents, it is the sum of the env's own reward.
@@ -191,17 +195,17 @@ class RewardSum(_RewardTransform):
         return spec
 
     def transform_info_spec(self, spec: Composite) -> Composite:
-        return _declare(self, spec, self._info_key, Unbounded(np.shape(self._plain(self._sum)), np.float32))
+        return _declare(self, spec, self._info_key, Unbounded(np.shape(_plain(self._sum)), np.float32))
 
     def _with_sum(self, info: Info) -> Info:
-        return {**info, self._info_key: self._plain(self._sum.astype(np.float32))}
+        return {**info, self._info_key: _plain(self._sum.astype(np.float32))}
 
     def reset(self, observation: Any, info: Info) -> tuple[Any, Info]:
         self._sum = np.zeros_like(self._sum)
         return observation, self._with_sum(info)
 
     def step(self, observation: Any, reward: Any, terminated: bool, truncated: bool, info: Info) -> Step:
-        self._sum += self._read(reward["reward"] if self._is_tree else reward)
+        self._sum += _read_reward(self, self._inner, reward["reward"] if self._is_tree else reward)
         return observation, reward, terminated, truncated, self._with_sum(info)
 
 

@@ -18,19 +18,17 @@ def borrowed_generators(seed: int | None = None) -> Iterator[None]:
 
     With no seed they go on from where they are.
     """
-    torch = sys.modules.get("torch")
-    with contextlib.ExitStack() as undo:
-        undo.callback(random.setstate, random.getstate())
-        undo.callback(np.random.set_state, np.random.get_state(legacy=False))
-        if torch is not None:
-            undo.callback(torch.set_rng_state, torch.get_rng_state())
+    states = global_generators()
+    try:
         if seed is not None:
             random.seed(seed)
             np.random.seed(seed % 2**32)
-            if torch is not None:
+            if "torch" in states:
                 # Not `torch.manual_seed`, which also seeds every GPU.
-                torch.default_generator.manual_seed(seed % 2**64)
+                sys.modules["torch"].default_generator.manual_seed(seed % 2**64)
         yield
+    finally:
+        set_global_generators(states)
 
 
 def global_generators() -> dict[str, Any]:

@@ -16,7 +16,7 @@ from gymnasium.utils import EzPickle
 
 from envpool_svc.common import notice
 from envpool_svc.envs._adapters import Adapter
-from envpool_svc.envs._convention import bad_reset, bad_step, conform_leaf, is_reset, is_step, spec_error
+from envpool_svc.envs._convention import conform_leaf, require_reset, require_step, spec_error
 from envpool_svc.envs._describe import FLAGS, Mask, Total
 from envpool_svc.envs._generators import borrowed_generators
 from envpool_svc.envs.layers import layers
@@ -25,11 +25,11 @@ from envpool_svc.specs import Binary, Composite, NonTensor, Spec, Unbounded, fro
 from envpool_svc.specs.internal import (
     SCALAR_REWARD,
     Mismatch,
-    children,
+    assemble,
     conform_flag,
     conform_reward,
-    is_tuple,
-    split,
+    flatten,
+    leaves,
     value_text,
 )
 
@@ -89,20 +89,18 @@ class PettingZooEnv(Adapter):
         self.observation_spec, self.action_spec, self.reward_spec = observations, actions, rewards
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> Any:
-        result = self._reset_agents(seed, options)
-        if not is_reset(result):
-            raise spec_error("The PettingZoo env returned", "reset", bad_reset(result), "reset")
+        observations, infos = require_reset("The PettingZoo env", self._reset_agents(seed, options))
         self._acting = list(self._inner.agents)
-        return self._observe(result[0], "reset"), self._with_masks(result[1])
+        return self._observe(observations, "reset"), self._with_masks(infos)
 
     def step(self, action: Any) -> Any:
         actions = {}
         for agent in self._acting:
             group, slot = self._slots[agent]
-            actions[agent] = _take(self._specs[agent][1], action[group]["action"], slot)
-        result = self._step_agents(actions)
-        if not is_step(result):
-            raise spec_error("The PettingZoo env returned", "step", bad_step(result), "step")
+            spec = self._specs[agent][1]
+            columns = flatten(spec, action[group]["action"])
+            actions[agent] = assemble(spec, {path: column[slot] for path, column in columns.items()})
+        result = require_step("The PettingZoo env", self._step_agents(actions))
         observations, rewards, terminations, truncations, infos = result
 
         outcome: dict[str, Any] = {
@@ -171,23 +169,30 @@ class PettingZooEnv(Adapter):
         batch = self._groups.zero()
         for agent in self._agents_of(observations, "observation", phase):
             group, slot = self._slots[agent]
-            try:
-                _put(
-                    f"{group}/observation",
-                    self._specs[agent][0],
-                    batch[group]["observation"],
-                    slot,
-                    observations[agent],
-                )
-            except Mismatch as mismatch:
-                raise spec_error(f"Agent {agent!r} got", f"{group}/observation", mismatch, phase) from None
+            self._store(agent, observations[agent], batch[group]["observation"], phase)
             batch[group]["mask"][slot] = True
         for agent in self._agents_of(dict.fromkeys(self._to_move()), "agents", phase):
             group, slot = self._slots[agent]
             batch[group]["acts"][slot] = True
         if self._has_state:
-            batch["state"] = _read_state(self._inner)
+            try:
+                batch["state"] = self._inner.state()
+            except Exception as error:
+                remedy = "To run without the key 'state', set `env.unwrapped.state = None` in the factory."
+                raise RuntimeError(f"{_failure_text(self._inner, error)} {remedy}") from error
         return batch
+
+    def _store(self, agent: Hashable, observation: Any, of_group: Any, phase: str) -> None:
+        """Put an agent's observation in its slot. It is checked first, since assignment would broadcast."""
+        (group, slot), spec = self._slots[agent], self._specs[agent][0]
+        key = f"{group}/observation"
+        try:
+            values, columns = flatten(spec, observation), flatten(spec, of_group)
+            for path, leaf in leaves(spec):
+                key, value = "/".join((group, "observation", *path)), values[path]
+                columns[path][slot] = value if isinstance(leaf, NonTensor) else conform_leaf(key, leaf, value)
+        except Mismatch as mismatch:
+            raise spec_error(f"Agent {agent!r} got", key, mismatch, phase) from None
 
     def _agents_of(self, values: Any, key: str, phase: str) -> list[Hashable]:
         if not isinstance(values, Mapping):
@@ -257,27 +262,6 @@ def _groups(specs: dict[Hashable, tuple[Spec, Spec]]) -> dict[str, list[Hashable
     }
 
 
-def _take(spec: Spec, batch: Any, slot: int) -> Any:
-    """Return one agent's value out of its group's."""
-    if not isinstance(spec, Composite):
-        return batch[slot]
-    parts = {native: _take(child, batch[native], slot) for _, native, child in children(spec)}
-    return tuple(parts.values()) if is_tuple(spec) else parts
-
-
-def _put(key: str, spec: Spec, batch: Any, slot: int, value: Any) -> None:
-    """Store one agent's value in its group's. It is checked first, since assignment would broadcast."""
-    if not isinstance(spec, Composite):
-        batch[slot] = value if isinstance(spec, NonTensor) else conform_leaf(key, spec, value)
-        return
-    for (name, native, child), part in zip(children(spec), split(spec, value), strict=True):
-        try:
-            _put(f"{key}/{name}", child, batch[native], slot, part)
-        except Mismatch as mismatch:
-            mismatch.path = (name, *mismatch.path)
-            raise
-
-
 def _has_state(env: Any) -> bool:
     """Say whether `state()` works on this env. Some envs define one that always raises."""
     # PettingZoo's base classes and wrappers have a `state` whether or not the env does.
@@ -289,21 +273,12 @@ def _has_state(env: Any) -> bool:
         if error is not None and not isinstance(error, NotImplementedError):
             error = _error_after_reset(env)
     if error is not None and not isinstance(error, NotImplementedError):
-        notice(
-            f"The state() of {type(env.unwrapped).__name__} raised {type(error).__name__}: {error}. "
-            "The env runs without the key 'state'."
-        )
+        notice(f"{_failure_text(env, error)} The env runs without the key 'state'.")
     return error is None
 
 
-def _read_state(env: Any) -> Any:
-    try:
-        return env.state()
-    except Exception as error:
-        raise RuntimeError(
-            f"The state() of {type(env.unwrapped).__name__} raised {type(error).__name__}: {error}. To run "
-            "without the key 'state', set `env.unwrapped.state = None` in the factory."
-        ) from error
+def _failure_text(env: Any, error: Exception) -> str:
+    return f"The state() of {type(env.unwrapped).__name__} raised {type(error).__name__}: {error}."
 
 
 def _error_of_state(env: Any) -> Exception | None:
@@ -328,15 +303,10 @@ def _error_after_reset(env: Any) -> Exception | None:
     else:
         return _error_of_state(trial)
     finally:
-        if trial is not env:
-            _dispose(trial, env)
-
-
-def _dispose(trial: Any, env: Any) -> None:
-    if isinstance(trial.unwrapped, EzPickle):
-        # It was rebuilt from the constructor's arguments, so its resources are its own.
-        with contextlib.suppress(Exception):
-            trial.close()
-    else:
-        # A plain copy may share a handle with the env, so its `__del__` must not run while the env lives.
-        weakref.finalize(env, id, trial)
+        if trial is not env and isinstance(trial.unwrapped, EzPickle):
+            # It was rebuilt from the constructor's arguments, so its resources are its own.
+            with contextlib.suppress(Exception):
+                trial.close()
+        elif trial is not env:
+            # A plain copy may share a handle with the env, so its `__del__` must wait until the env is gone.
+            weakref.finalize(env, id, trial)

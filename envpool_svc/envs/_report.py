@@ -116,10 +116,19 @@ class Findings:
             self.report.notes.append(text)
 
     def value(self, key: str, spec: Spec, value: Any, rows: int | None = None) -> None:
-        """Judge an observation or an info value, at every depth. A batch's value has `rows`."""
+        """Judge an observation, a reward or an info value, at every depth. A batch's value has `rows`."""
         if isinstance(spec, Composite):
-            for part in self._parts(key, spec, value):
-                self.value(*part, rows)
+            mismatches = key_mismatches(spec, value)
+            for mismatch in mismatches:
+                self.problem(key, mismatch, "keys")
+            absent = {mismatch.path for mismatch in mismatches}
+            for name, own_key, child in children(spec):
+                if absent.isdisjoint({(), (name,)}):
+                    self.value(f"{key}/{name}", child, value[own_key], rows)
+        elif key.startswith("reward") and spec.dtype.kind == "f":
+            with self.judging(key, type(value).__name__):
+                reward = conform_reward(spec, value) if rows is None else batch_rewards(spec, value, rows)
+                self._bounds(key, spec, reward.astype(np.float64))
         elif rows is not None and isinstance(spec, NonTensor):
             with self.judging(key, "rows"):
                 require_one_per_env(value, rows)
@@ -147,43 +156,12 @@ class Findings:
             with self.judging(f"info/{name}", "rows"):
                 self.value(f"info/{name}", spec, take_rows(value, present, rows, ()), len(present))
 
-    def reward(self, described: Description, reward: Any, rows: int | None = None) -> None:
-        """Judge a reward, or the tree that holds each agent's."""
-        self._reward("reward", described.reward, reward, rows)
-
-    def _reward(self, key: str, spec: Spec, reward: Any, rows: int | None) -> None:
-        if isinstance(spec, Composite):
-            for part in self._parts(key, spec, reward):
-                self._reward(*part, rows)
-        elif spec.dtype.kind != "f":
-            self.value(key, spec, reward, rows)
-        else:
-            with self.judging(key, type(reward).__name__):
-                if rows is None:
-                    self._bounds(key, spec, conform_reward(spec, reward))
-                else:
-                    self._bounds(key, spec.expand(rows), batch_rewards(spec, reward, rows).astype(np.float64))
-
     def flag(self, key: str, value: Any, rows: int | None = None) -> np.ndarray:
         """Judge `terminated` or `truncated`, and return what the env meant by it, where that is plain."""
         with self.judging(key, "flag"):
             return np.array(conform_flag(value) if rows is None else batch_flags(value, rows))
         shape, array = () if rows is None else (rows,), as_numbers(value)
         return array != 0 if array is not None and array.shape == shape else np.zeros(shape, np.bool_)
-
-    def _parts(self, key: str, spec: Composite, value: Any) -> list[tuple[str, Spec, Any]]:
-        """Judge the keys of a nested value, and return the key, spec and value of each part that it has."""
-        mismatches = key_mismatches(spec, value)
-        for mismatch in mismatches:
-            self.problem(key, mismatch, "keys")
-        absent = {mismatch.path for mismatch in mismatches}
-        if () in absent:
-            return []
-        return [
-            (f"{key}/{name}", child, value[own])
-            for name, own, child in children(spec)
-            if (name,) not in absent
-        ]
 
     def _leaf(self, key: str, spec: Spec, value: Any) -> None:
         try:
@@ -201,19 +179,15 @@ class Findings:
         if value.dtype != spec.dtype:
             self.note(f"{key!r} is {value.dtype} where {spec.dtype} is declared. A pool converts it.")
         # The last array is kept alive, so that a new one cannot take its address.
-        if (
-            key.startswith("observation")
-            and key in self._arrays
-            and np.shares_memory(value, self._arrays[key])
-        ):
+        last, self._arrays[key] = self._arrays.get(key), value
+        if key.startswith("observation") and last is not None and np.shares_memory(value, last):
             self.note(
                 f"{key!r} reuses one array for successive observations. A pool copies it in time, "
                 "but code that keeps an observation will see it change."
             )
-        self._arrays[key] = value
 
     def _bounds(self, key: str, spec: Spec, array: np.ndarray) -> None:
-        """Judge the numbers in an array of the right shape."""
+        """Judge the numbers in an array of the right shape, or in a batch of them."""
         parts = {"bounds": (spec, array)}
         if spec.dtype.kind == "f" and not np.isfinite(array).all():
             # One at a time, so that a NaN does not hide a value that is out of bounds.

@@ -16,16 +16,7 @@ from envpool_svc.envs._convention import conform_leaf, spec_error
 from envpool_svc.envs._describe import Mask, reward_spec
 from envpool_svc.errors import Problem, SpecError
 from envpool_svc.specs import Bounded, Composite, Spec, Unbounded
-from envpool_svc.specs.internal import (
-    Array,
-    Description,
-    Mismatch,
-    as_spec,
-    children,
-    is_tuple,
-    leaves,
-    split,
-)
+from envpool_svc.specs.internal import Array, Description, Mismatch, Path, as_spec, assemble, flatten, leaves
 
 Info = dict[str, Any]
 Step = tuple[Any, Any, bool, bool, Info]
@@ -116,7 +107,7 @@ class Compose(Transform):
 
     def _step_through(self, step: Callable[[Any], Step], action: Any) -> Step:
         if not self._repeats_steps:
-            return self.step(*step(self.inverse_action(action)))
+            return super()._step_through(step, action)
         for transform in self._transforms:
             step = functools.partial(transform._step_through, step)
         return step(action)
@@ -212,7 +203,6 @@ def transform_description(transform: Transform, inner: Description) -> Descripti
     return dataclasses.replace(inner, **specs)
 
 
-Path = tuple[str, ...]
 Keys = str | Sequence[Any] | None
 
 
@@ -279,20 +269,14 @@ class Leaves:
 
         They are checked here because arithmetic would broadcast a wrong shape into a right one.
         """
-        found: dict[Path, Any] = {}
-        self._take(self.spec, value, (), found)
-        return found
-
-    def _take(self, spec: Spec, value: Any, path: Path, found: dict[Path, Any]) -> None:
+        path: Path = ()
         try:
-            if not isinstance(spec, Composite):
-                found[path] = conform_leaf(self.key(path), spec, value) if path in self.chosen else value
-                return
-            items = split(spec, value)
+            found = flatten(self.spec, value)
+            for path, leaf in self.chosen.items():
+                found[path] = conform_leaf(self.key(path), leaf, found[path])
         except Mismatch as mismatch:
             raise spec_error(f"{self.owner} was given", self.key(path), mismatch) from None
-        for (name, child), item in zip(spec._specs.items(), items, strict=True):
-            self._take(child, item, (*path, name), found)
+        return found
 
     def change(self, value: Any, change: Callable[[Path, np.ndarray], Any]) -> Any:
         """Return a copy of `value` in which each chosen leaf is `change(path, leaf)`."""
@@ -309,14 +293,6 @@ class Leaves:
         for path, leaf in self.chosen.items():
             changed[path] = change(path, leaf)
         return changed
-
-
-def assemble(spec: Spec, found: dict[Path, Any], path: Path = ()) -> Any:
-    """Return the value of `spec`, as an env has it, whose leaves are in `found`."""
-    if not isinstance(spec, Composite):
-        return found[path]
-    items = {key: assemble(child, found, (*path, name)) for name, key, child in children(spec)}
-    return tuple(items.values()) if is_tuple(spec) else items
 
 
 def bounds(spec: Array) -> tuple[np.ndarray, np.ndarray]:

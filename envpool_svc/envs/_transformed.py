@@ -9,7 +9,7 @@ import gymnasium
 from envpool_svc.common import notice
 from envpool_svc.envs._adapt import adapt
 from envpool_svc.envs._base import EnvBase
-from envpool_svc.envs._convention import bad_reset, bad_step, is_reset, is_step, spec_error
+from envpool_svc.envs._convention import require_reset, require_step
 from envpool_svc.envs._describe import describe
 from envpool_svc.envs._transform import Compose, Transform, require_transform, transform_description
 
@@ -57,18 +57,13 @@ class TransformedEnv(EnvBase, gymnasium.Wrapper[Any, Any, Any, Any]):
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> Any:
         result = self.env.reset(seed=seed, options=options)
-        if not is_reset(result):
-            raise spec_error("The env inside a TransformedEnv returned", "reset", bad_reset(result), "reset")
-        return self.transform.reset(*result)
+        return self.transform.reset(*require_reset("The env inside a TransformedEnv", result))
 
     def step(self, action: Any) -> Any:
         return self.transform._step_through(self._step_inside, action)
 
     def _step_inside(self, action: Any) -> Any:
-        result = self.env.step(action)
-        if not is_step(result):
-            raise spec_error("The env inside a TransformedEnv returned", "step", bad_step(result), "step")
-        return result
+        return require_step("The env inside a TransformedEnv", self.env.step(action))
 
     def __repr__(self) -> str:
         return f"TransformedEnv({self.env}, {self.transform!r})"

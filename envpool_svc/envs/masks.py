@@ -9,9 +9,8 @@ from typing import Any
 import numpy as np
 
 from envpool_svc.specs import Composite, Spec
-from envpool_svc.specs.internal import Array, Choices, Description, Shape, leaves
+from envpool_svc.specs.internal import Array, Choices, Description, Path, Shape, leaves
 
-Path = tuple[str, ...]
 _NAME = "action_mask"
 
 

@@ -5,13 +5,14 @@ The pool and the checker both judge by these functions whether an env's value fi
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
 from envpool_svc.common import notice
-from envpool_svc.specs._arrays import Array, Choices, Ranged
+from envpool_svc.specs._arrays import Array, Choices, Ranged, Unbounded
 from envpool_svc.specs._base import (
     Mismatch,
     Shape,
@@ -24,11 +25,72 @@ from envpool_svc.specs._base import (
     value_text,
 )
 from envpool_svc.specs._composite import Composite, as_spec
-from envpool_svc.specs._description import DISABLED, NEXT_STEP, SAME_STEP, SCALAR_REWARD, Description
 from envpool_svc.specs._non_tensor import Undeclared
-from envpool_svc.specs._tree import children, is_tuple, leaves
 
+Path = tuple[str, ...]
 MAX_REWARD = float(np.finfo(np.float32).max)
+SCALAR_REWARD = Unbounded((1,), "float32")
+
+# When a batched env resets a finished episode. These are the values of Gymnasium's AutoresetMode.
+NEXT_STEP, SAME_STEP, DISABLED = "NextStep", "SameStep", "Disabled"
+
+
+@dataclass(frozen=True)
+class Description:
+    """One env's specs. It unpickles without Gymnasium.
+
+    Attributes:
+        reward: float32, of shape `(1,)`, or `(k,)` for a vector reward.
+        info: the declared info keys.
+        rooted: the observation's and action's keys belong at the root of a batch, as a multi-agent env's do.
+        autoreset: the autoreset mode of the batch that the env is a row of, or None for a single env.
+        fixed_seeds: the seeds of a batch that is seeded only when it is built.
+    """
+
+    observation: Spec
+    action: Spec
+    reward: Spec = SCALAR_REWARD
+    info: Composite = field(default_factory=Composite)
+    rooted: bool = False
+    render_mode: str | None = None
+    metadata: dict[str, Any] = field(default_factory=dict)
+    autoreset: str | None = None
+    fixed_seeds: Sequence[int] = ()
+
+
+def is_tuple(composite: Composite) -> bool:
+    """Say whether the env's own value is a tuple, and not a dict."""
+    return composite._is_tuple()
+
+
+def children(composite: Composite) -> list[tuple[str, Hashable, Spec]]:
+    """Return each child's name in a batch, its key or index in the env's own value, and its spec."""
+    return composite._children()
+
+
+def leaves(spec: Spec) -> list[tuple[Path, Spec]]:
+    """Return the path and spec of every leaf, depth first. A leaf itself has the path `()`."""
+    if not isinstance(spec, Composite):
+        return [((), spec)]
+    return [((name, *path), leaf) for name, child in spec._specs.items() for path, leaf in leaves(child)]
+
+
+def flatten(spec: Spec, value: Any, path: Path = ()) -> dict[Path, Any]:
+    """Return the leaves of an env's value by path. Raise Mismatch if its containers are not the spec's."""
+    if not isinstance(spec, Composite):
+        return {path: value}
+    found: dict[Path, Any] = {}
+    for (name, child), part in zip(spec._specs.items(), split(spec, value, path), strict=True):
+        found |= flatten(child, part, (*path, name))
+    return found
+
+
+def assemble(spec: Spec, found: dict[Path, Any], path: Path = ()) -> Any:
+    """Undo `flatten`: return the value, in the env's own dicts and tuples, whose leaves are in `found`."""
+    if not isinstance(spec, Composite):
+        return found[path]
+    items = {key: assemble(child, found, (*path, name)) for name, key, child in children(spec)}
+    return tuple(items.values()) if is_tuple(spec) else items
 
 
 def spec_text(spec: Spec) -> str:
@@ -86,14 +148,15 @@ def key_mismatches(composite: Composite, value: Any) -> list[Mismatch]:
     return composite._key_mismatches(value)
 
 
-def split(composite: Composite, value: Any) -> Sequence[Any]:
+def split(composite: Composite, value: Any, path: Path = ()) -> Sequence[Any]:
     """Return the children's values, in the order of `children`.
 
     Raises:
-        Mismatch: the wrong container, or a missing or extra key, which `path` names.
+        Mismatch: the wrong container, or a missing or extra key, whose path begins with `path`.
     """
     if mismatches := composite._key_mismatches(value):
         first = mismatches[0]
+        first.path = (*path, *first.path)
         if len(mismatches) > 1:
             first.hint = f"The env gave {value_text(value)}."
         raise first

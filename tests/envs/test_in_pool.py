@@ -11,7 +11,7 @@ from hypothesis import given, settings
 
 from envpool_svc import AsyncEnvPool, SpecError, TransformedEnv
 from envpool_svc.specs import Bounded, NonTensor, from_gymnasium
-from envpool_svc.specs._tree import leaves
+from envpool_svc.specs.internal import leaves
 from envpool_svc.transforms import CatFrames, RewardSum, StepCounter
 from tests.envs.samples import Counter, Echo, TwoGoals
 from tests.specs.spaces import UNSIZED, Words, fixed, nested, unsized

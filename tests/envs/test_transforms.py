@@ -11,7 +11,7 @@ from hypothesis import assume, given, settings
 from envpool_svc import AsyncEnvPool, SpecError, TransformedEnv, check_env_specs
 from envpool_svc.envs.internal import describe
 from envpool_svc.specs import Bounded, Composite, NonTensor, Unbounded, from_gymnasium
-from envpool_svc.specs._tree import leaves
+from envpool_svc.specs.internal import leaves
 from envpool_svc.transforms import (
     ActionChunks,
     CatFrames,
