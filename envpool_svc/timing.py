@@ -32,21 +32,14 @@ class _Records:
     """Every name's durations, and the pairs of events that the GPU has yet to reach."""
 
     def __init__(self) -> None:
-        self.erase()
-        self.renew_lock()
-
-    def erase(self) -> None:
         self.durations: dict[str, _common.Histogram] = _collections.defaultdict(_common.Histogram)
-        self.unresolved: _collections.deque[tuple[str, Any, Any]] = _collections.deque()
+        self.begin_process()
 
-    def renew_lock(self) -> None:
+    def begin_process(self) -> None:
+        """Start with a free lock and no events. In a fork, neither of the parent's is usable."""
         # Re-entrant, since a signal handler or a finaliser may time something too.
         self.lock = _threading.RLock()
-
-    def after_fork(self) -> None:
-        # Another thread may have held the lock, and the parent's events are unusable here.
-        self.renew_lock()
-        self.unresolved.clear()
+        self.unresolved: _collections.deque[tuple[str, Any, Any]] = _collections.deque()
 
     def resolve(self, *, leave: int) -> None:
         """Record the pairs that have finished, and wait until at most `leave` have not."""
@@ -57,7 +50,7 @@ class _Records:
 
 _records = _Records()
 if hasattr(_os, "register_at_fork"):
-    _os.register_at_fork(after_in_child=_records.after_fork)
+    _os.register_at_fork(after_in_child=_records.begin_process)
 
 
 def _between(first: Any, last: Any) -> float:
@@ -210,4 +203,5 @@ class timeit:
     def erase(cls) -> None:
         """Forget every record. A block that is still open is recorded when it ends."""
         with _records.lock:
-            _records.erase()
+            _records.durations.clear()
+            _records.unresolved.clear()

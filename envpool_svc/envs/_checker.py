@@ -269,7 +269,7 @@ class _Run:
             result = (*result[:3], np.zeros(self._lead, np.bool_)[()] if len(result) == 4 else result[3], {})
         observation, reward, terminated, truncated, self._info = result
         findings.value("observation", described.observation, observation, rows)
-        findings.value("reward", described.reward, reward, rows)
+        findings.reward(described, reward, rows)
         done = findings.flag("terminated", terminated, rows) | findings.flag("truncated", truncated, rows)
         findings.info(described, self._info, rows)
         # Not on every step, since reading the bounds of an image space takes longer than most steps.

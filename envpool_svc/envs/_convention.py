@@ -16,7 +16,7 @@ from envpool_svc.envs._external_child import takes_keyword
 from envpool_svc.envs.layers import layers
 from envpool_svc.errors import Problem, SpecError
 from envpool_svc.specs import Spec
-from envpool_svc.specs.internal import Mismatch, as_numbers, rounds_integers, value_text
+from envpool_svc.specs.internal import Mismatch, as_numbers, has_length, rounds_integers, value_text
 
 _RESULTS = (tuple, list)
 _INFOS = {False: (dict,), True: (dict, list)}
@@ -209,7 +209,7 @@ def batch_rewards(spec: Spec, value: Any, count: int) -> np.ndarray:
 
 def require_one_per_env(values: Any, count: int) -> None:
     """Raise Mismatch unless `values` holds `count` objects."""
-    if not isinstance(values, list | tuple | np.ndarray) or len(values) != count:
+    if not has_length(values, count):
         raise Mismatch(f"{count} values, one per env", value_text(values))
 
 

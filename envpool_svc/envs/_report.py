@@ -156,6 +156,10 @@ class Findings:
             with self.judging(f"info/{name}", "rows"):
                 self.value(f"info/{name}", spec, take_rows(value, present, rows, ()), len(present))
 
+    def reward(self, described: Description, reward: Any, rows: int | None = None) -> None:
+        """Judge a reward, or the tree that holds each agent's."""
+        self.value("reward", described.reward, reward, rows)
+
     def flag(self, key: str, value: Any, rows: int | None = None) -> np.ndarray:
         """Judge `terminated` or `truncated`, and return what the env meant by it, where that is plain."""
         with self.judging(key, "flag"):

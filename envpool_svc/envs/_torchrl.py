@@ -12,21 +12,13 @@ from tensordict import NonTensorData, is_non_tensor
 from torchrl import data
 from torchrl.envs import TensorDictPrimer
 
+from envpool_svc import specs
 from envpool_svc.envs._adapters import Adapter
 from envpool_svc.envs._batches import Batch
 from envpool_svc.envs._convention import spec_error
 from envpool_svc.envs._describe import FLAGS, PRIMED, RENAMED, OneHot, Total, describe
 from envpool_svc.errors import Problem, SpecError
-from envpool_svc.specs import (
-    Binary,
-    Bounded,
-    Categorical,
-    Composite,
-    MultiCategorical,
-    NonTensor,
-    Spec,
-    Unbounded,
-)
+from envpool_svc.specs import Composite, Spec
 from envpool_svc.specs.internal import DISABLED, Mismatch, leaves, spec_text
 
 
@@ -49,7 +41,8 @@ class TorchRLEnv(Adapter):
             self.metadata = {**self.metadata, PRIMED: {path: self._observation[path] for path in primed}}
         # The pool carries a recurrent state for the policy. The env's own copy of it stays zero.
         self._observation = self._observation.exclude(*filter(primed.get, primed))
-        self._actions = [path for path, _ in leaves(_spec("action", inner.full_action_spec_unbatched))]
+        self.action_spec = _spec("action", inner.full_action_spec_unbatched)
+        self._actions = [path for path, _ in leaves(self.action_spec)]
         rewards = _tree("reward", inner.full_reward_spec_unbatched)
         self._rewards = [path for path, _ in leaves(rewards)]
         # The root's flags are the step's own. Those of groups travel beside the rewards.
@@ -64,7 +57,6 @@ class TorchRLEnv(Adapter):
         self._lead = tuple(inner.batch_size)
 
         self.observation_spec = {RENAMED.get(key, key): spec for key, spec in self._observation.items()}
-        self.action_spec = _spec("action", inner.full_action_spec_unbatched)
         self.reward_spec = rewards["reward"] if self._is_plain else {"reward": Total(), **self._outcome}
 
     def reseed(self, seed: int) -> None:
@@ -170,9 +162,9 @@ def _spec(key: str, spec: Any) -> Spec:
         is_dense = all(part.shape[: len(shape)] == shape for part in parts.values())
         return Composite(parts, shape if is_dense else ())
     if isinstance(spec, data.NonTensor):
-        return NonTensor(example=spec.example_data)
+        return specs.NonTensor(example=spec.example_data)
     if -1 in shape or spec.dtype is None:
-        return NonTensor()
+        return specs.NonTensor()
     dtype = torch.float32 if spec.dtype is torch.bfloat16 else spec.dtype
     # Subclasses first.
     match spec:
@@ -181,17 +173,19 @@ def _spec(key: str, spec: Any) -> Spec:
         case data.OneHot():
             return OneHot([spec.n], shape, dtype)
         case data.Binary() | data.Categorical() if dtype is torch.bool or isinstance(spec, data.Binary):
-            return Bounded(0, 1, shape, dtype) if dtype.is_floating_point else Binary(shape, dtype)
+            return (
+                specs.Bounded(0, 1, shape, dtype) if dtype.is_floating_point else specs.Binary(shape, dtype)
+            )
         case data.MultiCategorical():
-            return MultiCategorical(spec.nvec.numpy(force=True), dtype=dtype)
+            return specs.MultiCategorical(spec.nvec.numpy(force=True), dtype=dtype)
         case data.Categorical() if spec.n > 0:
             if dtype.is_floating_point:
-                return Bounded(0, spec.n - 1, shape, dtype)
-            return Categorical(int(spec.n), shape=shape, dtype=dtype)
+                return specs.Bounded(0, spec.n - 1, shape, dtype)
+            return specs.Categorical(int(spec.n), shape=shape, dtype=dtype)
         case data.Bounded():
             low, high = (bound.to(dtype).numpy(force=True) for bound in (spec.low, spec.high))
-            return Bounded(low, high, shape, dtype)
-    return Unbounded(shape, dtype)
+            return specs.Bounded(low, high, shape, dtype)
+    return specs.Unbounded(shape, dtype)
 
 
 class TorchRLBatch(Batch):

@@ -27,7 +27,7 @@ from envpool_svc.protocol.messages import Call, Objects, Reset, pack
 from envpool_svc.runner import remote
 from envpool_svc.runner.awaiting import ALARM_REFUSED, refused_alarms
 from envpool_svc.specs import Composite, NonTensor, Spec
-from envpool_svc.specs.internal import children, is_tuple
+from envpool_svc.specs.internal import assemble, leaves
 
 _CHECK_SECONDS = 0.05  # The longest sleep while anything can time out.
 _JOIN_SECONDS = 1.0
@@ -531,12 +531,11 @@ def _unwrapped(request: _Request, result: Any) -> Any:
         raise EnvError(text, request.envs) from error
 
 
-def _read(table: Table, key: Key, spec: Spec, env: int) -> Any:
-    """Return one env's value under `key`, in the env's own containers."""
-    if isinstance(spec, NonTensor):
-        # It needs no copy, since the pool hands out nothing of a lent env before it has reset it.
-        return table[key][env]
-    if not isinstance(spec, Composite):
-        return table[key][env].copy()
-    parts = {native: _read(table, (*key, name), child, env) for name, native, child in children(spec)}
-    return tuple(parts.values()) if is_tuple(spec) else parts
+def _read(table: Table, root: Key, spec: Spec, env: int) -> Any:
+    """Return one env's value under `root`, in the env's own containers."""
+    found = {}
+    for path, leaf in leaves(spec):
+        value = table[(*root, *path)][env]
+        # An object needs no copy, since the pool hands out nothing of a lent env before it has reset it.
+        found[path] = value if isinstance(leaf, NonTensor) else value.copy()
+    return assemble(spec, found)

@@ -144,6 +144,12 @@ def value_text(value: Any) -> str:
     return f"{type(value).__name__} {plain(reprlib.repr(value))}"
 
 
+def has_length(value: Any, length: int) -> bool:
+    """Say whether `value` is a tuple, list or array of that many items."""
+    is_sized = isinstance(value, tuple | list) or (isinstance(value, np.ndarray) and value.ndim > 0)
+    return is_sized and len(value) == length
+
+
 def as_numbers(value: Any) -> np.ndarray | None:
     """Return `value` as an array of real numbers, or None if it is not one."""
     try:
@@ -195,9 +201,8 @@ def convert(value: Any, shape: tuple[int, ...], dtype: np.dtype[Any]) -> tuple[n
             with np.errstate(over="raise", under="ignore"):
                 cast = array.astype(dtype)
         except FloatingPointError:
-            raise Mismatch(
-                array_text(shape, dtype), f"{value_text(array)} with a value too large for {dtype}"
-            ) from None
+            found = f"{value_text(array)} with a value too large for {dtype}"
+            raise Mismatch(array_text(shape, dtype), found) from None
         wider = array.dtype.kind == "f" and array.dtype.itemsize > dtype.itemsize
         if wider and not isinstance(value, float | np.generic | list | tuple):
             return cast, True

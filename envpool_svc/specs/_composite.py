@@ -6,13 +6,14 @@ Gymnasium is imported only when a space is converted.
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable, Hashable, Iterator, Mapping, MutableMapping, Sequence
+import itertools
+from collections.abc import Hashable, Iterator, Mapping, MutableMapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from envpool_svc.common import suggestion
-from envpool_svc.errors import SpecError
+from envpool_svc.errors import LimitError, SpecError
 from envpool_svc.specs._arrays import (
     Array,
     Binary,
@@ -22,20 +23,38 @@ from envpool_svc.specs._arrays import (
     Unbounded,
     _compact,
 )
-from envpool_svc.specs._base import Mismatch, Shape, ShapeLike, Spec, as_shape, value_text
+from envpool_svc.specs._base import Mismatch, Shape, ShapeLike, Spec, as_shape, has_length, value_text
 from envpool_svc.specs._non_tensor import NonTensor
 
 if TYPE_CHECKING:
     import gymnasium
 
+Path = tuple[str, ...]
+_MAX_DEPTH = 64  # Copying, comparing and pickling a spec all recurse. A pool's own limit is lower.
+
 
 def as_spec(value: Any) -> Spec:
     """Return the spec that `value` stands for: a spec, a Gymnasium space, or a dict or tuple of them."""
+    _require_shallow(value)
     if isinstance(value, Spec):
         return value
     if isinstance(value, dict | tuple | list):
         return Composite(value)
     return from_gymnasium(value)
+
+
+def _require_shallow(value: Any) -> None:
+    """Raise LimitError if specs, spaces or containers of them are nested too deeply. It does not recurse."""
+    level = [value]
+    for _ in range(_MAX_DEPTH + 1):
+        below: dict[int, Any] = {}  # By identity, since one part may be used many times.
+        for each in level:
+            parts = each._specs if isinstance(each, Composite) else getattr(each, "spaces", each)
+            if isinstance(parts, dict | tuple | list):
+                below |= {id(part): part for part in (parts.values() if isinstance(parts, dict) else parts)}
+        if not (level := list(below.values())):
+            return
+    raise LimitError(f"too many levels of nesting in a spec: more than {_MAX_DEPTH}")
 
 
 def _path(key: Any) -> tuple[Hashable, ...]:
@@ -127,7 +146,9 @@ class Composite(Spec, MutableMapping[Any, Any]):
         if not rest:
             self._put(first, value)
         elif child is None:
-            self._put(first, Composite({tuple(rest): value}, self._shape))
+            for name in reversed(rest):
+                value = Composite({name: value}, self._shape)
+            self._put(first, value)
         elif isinstance(child, Composite):
             child[tuple(rest)] = value
         else:
@@ -216,53 +237,20 @@ class Composite(Spec, MutableMapping[Any, Any]):
         """Say whether every leaf of `value` is in its spec. It may also be one row of a pool's batch."""
         if isinstance(value, Mapping) and set(value.keys()) == set(self):
             return all(spec.is_in(value[name]) for name, spec in self._specs.items())
-        return not self._key_mismatches(value) and all(
-            spec.is_in(value[key]) for _, key, spec in self._children()
-        )
-
-    def _key_mismatches(self, value: Any) -> list[Mismatch]:
-        if self._is_tuple():
-            sized = isinstance(value, tuple | list) or (isinstance(value, np.ndarray) and value.ndim)
-            if sized and len(value) == len(self):
-                return []
-        elif isinstance(value, Mapping):
-            declared = {key: (name, spec) for name, key, spec in self._children()}
-            # Not `in value`: a TensorDict iterates over rows.
-            present = dict.fromkeys(value.keys())
-            missing = dict(entry for key, entry in declared.items() if key not in present)
-            extra = [key for key in present if key not in declared]
-            return [Mismatch(spec._text(), "no such key", (name,)) for name, spec in missing.items()] + [
-                Mismatch(
-                    "no such key", value_text(value[key]), (str(key),), suggestion(str(key), missing).strip()
-                )
-                for key in extra
-            ]
-        return [Mismatch(self._text(), value_text(value))]
+        if key_mismatches(self, value):
+            return False
+        return all(spec.is_in(value[key]) for _, key, spec in children(self))
 
     def _text(self) -> str:
-        if self._is_tuple():
+        if is_tuple(self):
             return f"a tuple of {len(self)}"
         return f"a dict with the keys {list(self._keys.values())}"
 
-    def _children(self) -> list[tuple[str, Hashable, Spec]]:
-        keys = range(len(self)) if self._is_tuple() else self._keys.values()
-        return [(name, key, spec) for (name, spec), key in zip(self._specs.items(), keys, strict=True)]
-
-    def _is_tuple(self) -> bool:
-        # An edit can leave names that no tuple has.
-        return self._from_tuple and all(name == str(index) for index, name in enumerate(self._specs))
-
-    def _build(self, make: Callable[[Spec], Any]) -> Any:
-        """Return a value as the env has it, a dict or a tuple, from what `make` gives for each child."""
-        if self._is_tuple():
-            return tuple(map(make, self._specs.values()))
-        return {self._keys[name]: make(spec) for name, spec in self._specs.items()}
-
     def _rand(self, lead: Shape, rng: np.random.Generator) -> Any:
-        return self._build(lambda spec: spec._rand(lead, rng))
+        return assemble(self, {path: leaf._rand(lead, rng) for path, leaf in leaves(self)})
 
     def _zero(self, lead: Shape) -> Any:
-        return self._build(lambda spec: spec._zero(lead))
+        return assemble(self, {path: leaf._zero(lead) for path, leaf in leaves(self)})
 
     def _expand(self, lead: Shape) -> Composite:
         expanded = Composite(batch_size=lead + self._shape)
@@ -274,7 +262,7 @@ class Composite(Spec, MutableMapping[Any, Any]):
     def __eq__(self, other: object) -> bool:
         return (
             isinstance(other, Composite)
-            and (self._shape, self._keys, self._is_tuple()) == (other._shape, other._keys, other._is_tuple())
+            and (self._shape, self._keys, is_tuple(self)) == (other._shape, other._keys, is_tuple(other))
             and self._specs == other._specs
         )
 
@@ -284,6 +272,51 @@ class Composite(Spec, MutableMapping[Any, Any]):
             lines.append(f"batch_size={self._shape},")
         body = "".join(f"\n{line}" for line in lines).replace("\n", "\n    ")
         return f"Composite({body}\n)" if lines else "Composite()"
+
+
+def is_tuple(composite: Composite) -> bool:
+    """Say whether the env's own value is a tuple, and not a dict."""
+    # An edit can leave names that no tuple has.
+    return composite._from_tuple and all(name == str(index) for index, name in enumerate(composite))
+
+
+def children(composite: Composite) -> list[tuple[str, Hashable, Spec]]:
+    """Return each child's name in a batch, its key or index in the env's own value, and its spec."""
+    keys = range(len(composite)) if is_tuple(composite) else composite._keys.values()
+    return [(name, key, spec) for (name, spec), key in zip(composite._specs.items(), keys, strict=True)]
+
+
+def leaves(spec: Spec) -> list[tuple[Path, Spec]]:
+    """Return the path and spec of every leaf, depth first. A leaf itself has the path `()`."""
+    if not isinstance(spec, Composite):
+        return [((), spec)]
+    return [((name, *path), leaf) for name, child in spec._specs.items() for path, leaf in leaves(child)]
+
+
+def assemble(spec: Spec, found: dict[Path, Any], path: Path = ()) -> Any:
+    """Return the value, in the env's own dicts and tuples, whose leaves are in `found`."""
+    if not isinstance(spec, Composite):
+        return found[path]
+    items = {key: assemble(child, found, (*path, name)) for name, key, child in children(spec)}
+    return tuple(items.values()) if is_tuple(spec) else items
+
+
+def key_mismatches(composite: Composite, value: Any) -> list[Mismatch]:
+    """Return every way in which the container `value` and its own keys differ from the Composite's."""
+    if is_tuple(composite):
+        if has_length(value, len(composite)):
+            return []
+    elif isinstance(value, Mapping):
+        declared = {key: (name, spec) for name, key, spec in children(composite)}
+        # Not `in value`: a TensorDict iterates over rows.
+        present = dict.fromkeys(value.keys())
+        missing = dict(entry for key, entry in declared.items() if key not in present)
+        found = [Mismatch(spec._text(), "no such key", (name,)) for name, spec in missing.items()]
+        for key in itertools.filterfalse(declared.__contains__, present):
+            hint = suggestion(str(key), missing).strip()
+            found.append(Mismatch("no such key", value_text(value[key]), (str(key),), hint))
+        return found
+    return [Mismatch(composite._text(), value_text(value))]
 
 
 def from_gymnasium(space: gymnasium.Space[Any]) -> Spec:
@@ -345,11 +378,11 @@ def to_gymnasium(spec: Spec) -> gymnasium.Space[Any]:
     from envpool_svc.specs._any_space import AnyObject
 
     match spec:
-        case Composite() if spec._is_tuple():
+        case Composite() if is_tuple(spec):
             return spaces.Tuple(map(to_gymnasium, spec.values()))
         case Composite():
             # Pairs, because Dict sorts the keys of a mapping.
-            pairs: list[Any] = [(key, to_gymnasium(child)) for _, key, child in spec._children()]
+            pairs: list[Any] = [(key, to_gymnasium(child)) for _, key, child in children(spec)]
             return spaces.Dict(pairs)
         case NonTensor():
             space = AnyObject(spec.example) if spec.space is None else spec.space
@@ -357,7 +390,10 @@ def to_gymnasium(spec: Spec) -> gymnasium.Space[Any]:
                 space = spaces.Tuple([space] * length)
             return space
         case Categorical() if not spec.shape:
-            return _discrete(spec)
+            # Discrete takes a dtype from Gymnasium 1.2.2. Before that it is always int64.
+            takes_dtype = "dtype" in inspect.signature(spaces.Discrete.__init__).parameters
+            options: dict[str, Any] = {"dtype": spec.dtype.type} if takes_dtype else {}
+            return spaces.Discrete(spec.n, start=spec.start, **options)
         case Categorical():
             return spaces.MultiDiscrete(np.full(spec.shape, spec.n), spec.dtype.type, start=spec.low)
         case MultiCategorical():
@@ -373,12 +409,3 @@ def to_gymnasium(spec: Spec) -> gymnasium.Space[Any]:
             box.bounded_above = np.full(spec.shape, ~spec._open_high)
             return box
     raise SpecError(f"Expected a spec, but found {spec!r}.")
-
-
-def _discrete(spec: Categorical) -> gymnasium.Space[Any]:
-    from gymnasium import spaces
-
-    # Discrete takes a dtype from Gymnasium 1.2.2. Before that it is always int64.
-    takes_dtype = "dtype" in inspect.signature(spaces.Discrete.__init__).parameters
-    options: dict[str, Any] = {"dtype": spec.dtype.type} if takes_dtype else {}
-    return spaces.Discrete(spec.n, start=spec.start, **options)

@@ -10,7 +10,7 @@ import numpy as np
 
 from envpool_svc.common import plain, unpickle
 from envpool_svc.errors import Problem, SpecError
-from envpool_svc.specs._base import Mismatch, Shape, ShapeLike, Spec, as_shape, value_text
+from envpool_svc.specs._base import Mismatch, Shape, ShapeLike, Spec, as_shape, has_length, value_text
 
 if TYPE_CHECKING:
     import gymnasium
@@ -69,8 +69,7 @@ class NonTensor(Spec):
         for index in np.ndindex(self._shape):
             item = value
             for position, length in zip(index, self._shape, strict=True):
-                sized = isinstance(item, tuple | list) or (isinstance(item, np.ndarray) and item.ndim)
-                if not sized or len(item) != length:
+                if not has_length(item, length):
                     raise Mismatch(self._text(), value_text(value))
                 item = item[position]
             objects[index] = item

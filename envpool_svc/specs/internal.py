@@ -5,7 +5,7 @@ The pool and the checker both judge by these functions whether an env's value fi
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -19,15 +19,24 @@ from envpool_svc.specs._base import (
     Spec,
     as_numbers,
     convert,
+    has_length,
     limits,
     rounds_integers,
     unfit,
     value_text,
 )
-from envpool_svc.specs._composite import Composite, as_spec
+from envpool_svc.specs._composite import (
+    Composite,
+    Path,
+    as_spec,
+    assemble,
+    children,
+    is_tuple,
+    key_mismatches,
+    leaves,
+)
 from envpool_svc.specs._non_tensor import Undeclared
 
-Path = tuple[str, ...]
 MAX_REWARD = float(np.finfo(np.float32).max)
 SCALAR_REWARD = Unbounded((1,), "float32")
 
@@ -58,23 +67,6 @@ class Description:
     fixed_seeds: Sequence[int] = ()
 
 
-def is_tuple(composite: Composite) -> bool:
-    """Say whether the env's own value is a tuple, and not a dict."""
-    return composite._is_tuple()
-
-
-def children(composite: Composite) -> list[tuple[str, Hashable, Spec]]:
-    """Return each child's name in a batch, its key or index in the env's own value, and its spec."""
-    return composite._children()
-
-
-def leaves(spec: Spec) -> list[tuple[Path, Spec]]:
-    """Return the path and spec of every leaf, depth first. A leaf itself has the path `()`."""
-    if not isinstance(spec, Composite):
-        return [((), spec)]
-    return [((name, *path), leaf) for name, child in spec._specs.items() for path, leaf in leaves(child)]
-
-
 def flatten(spec: Spec, value: Any, path: Path = ()) -> dict[Path, Any]:
     """Return the leaves of an env's value by path. Raise Mismatch if its containers are not the spec's."""
     if not isinstance(spec, Composite):
@@ -83,14 +75,6 @@ def flatten(spec: Spec, value: Any, path: Path = ()) -> dict[Path, Any]:
     for (name, child), part in zip(spec._specs.items(), split(spec, value, path), strict=True):
         found |= flatten(child, part, (*path, name))
     return found
-
-
-def assemble(spec: Spec, found: dict[Path, Any], path: Path = ()) -> Any:
-    """Undo `flatten`: return the value, in the env's own dicts and tuples, whose leaves are in `found`."""
-    if not isinstance(spec, Composite):
-        return found[path]
-    items = {key: assemble(child, found, (*path, name)) for name, key, child in children(spec)}
-    return tuple(items.values()) if is_tuple(spec) else items
 
 
 def spec_text(spec: Spec) -> str:
@@ -143,24 +127,19 @@ def finite_bounds(spec: Spec) -> tuple[np.ndarray, np.ndarray]:
     return np.asarray(np.maximum(spec._low, -most)), np.asarray(np.minimum(spec._high, most))
 
 
-def key_mismatches(composite: Composite, value: Any) -> list[Mismatch]:
-    """Return every way in which the container `value` and its own keys differ from the Composite's."""
-    return composite._key_mismatches(value)
-
-
 def split(composite: Composite, value: Any, path: Path = ()) -> Sequence[Any]:
     """Return the children's values, in the order of `children`.
 
     Raises:
         Mismatch: the wrong container, or a missing or extra key, whose path begins with `path`.
     """
-    if mismatches := composite._key_mismatches(value):
+    if mismatches := key_mismatches(composite, value):
         first = mismatches[0]
         first.path = (*path, *first.path)
         if len(mismatches) > 1:
             first.hint = f"The env gave {value_text(value)}."
         raise first
-    return [value[key] for _, key, _ in composite._children()]
+    return [value[key] for _, key, _ in children(composite)]
 
 
 def conform_reward(spec: Spec, value: Any) -> np.ndarray:

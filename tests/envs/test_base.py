@@ -1,11 +1,12 @@
 import pickle
 
+import gymnasium
 import numpy as np
 import pytest
 from gymnasium import spaces
 
-from envpool_svc import EnvBase, SpecError
-from envpool_svc.specs import Bounded, Categorical, Composite, NonTensor, Unbounded
+from envpool_svc import AsyncEnvPool, EnvBase, LimitError, SpecError
+from envpool_svc.specs import Bounded, Categorical, Composite, NonTensor, Unbounded, from_gymnasium
 
 
 def test_spaces_and_specs_follow_each_other():
@@ -102,3 +103,41 @@ def test_public_classes_keep_the_modules_that_pickles_name():
     for home, names in homes.items():
         for name in names.split():
             assert pickle.loads(f"cenvpool_svc.{home}\n{name}\n.".encode()).__name__ == name
+
+
+@pytest.mark.parametrize("wrap", [lambda env: env, lambda env: gymnasium.wrappers.TimeLimit(env, 5)])
+def test_a_huge_spec_is_refused_before_a_box_is_built(wrap):
+    class Huge(EnvBase):
+        observation_spec, action_spec = Unbounded((10**12,)), Categorical(2)
+
+    with pytest.raises(LimitError, match="bytes in the segment"):
+        AsyncEnvPool(lambda: wrap(Huge()), 0)
+
+
+def nested(container, leaf):
+    for _ in range(2000):
+        leaf = container(leaf)
+    return leaf
+
+
+def edited_in_place():
+    root = inner = Composite()
+    for _ in range(2000):
+        inner["a"] = inner = Composite()
+    return root
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: nested(lambda part: {"a": part}, Unbounded()),
+        lambda: nested(lambda part: Composite(a=part), Unbounded()),
+        lambda: from_gymnasium(nested(lambda part: spaces.Dict(a=part), spaces.Discrete(2))),
+        lambda: nested(lambda part: spaces.Tuple([part, part]), spaces.Discrete(2)),
+        lambda: Composite({("a",) * 2000: Unbounded()}),
+        edited_in_place,
+    ],
+)
+def test_deep_nesting_is_refused_before_anything_recurses(make):
+    with pytest.raises(LimitError, match="levels of nesting"):
+        EnvBase().observation_spec = make()
