@@ -41,9 +41,9 @@ def test_histogram_agrees_with_numpy(values, repeats, percent):
     histogram.extend(values[:3])
     for value in values[3:]:
         histogram.add(value)
-    assert histogram.count == len(values)
-    assert histogram.mean == pytest.approx(np.mean(values), abs=1e-6)
-    assert histogram.max == max(values)
+    assert histogram.to_dict()["count"] == len(values)
+    assert histogram.to_dict()["mean"] == pytest.approx(np.mean(values), abs=1e-6)
+    assert histogram.to_dict()["max"] == max(values)
     expected = np.percentile(values, percent, method="inverted_cdf")
     assert histogram.percentile(percent) == pytest.approx(expected, rel=0.01, abs=0)
 

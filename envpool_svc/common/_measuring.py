@@ -25,8 +25,6 @@ class Histogram:
     all of them are 0.
     """
 
-    __slots__ = ("_buckets", "_count", "_max", "_min", "_pending", "_total")
-
     def __init__(self) -> None:
         self._pending: list[float] = []
         self._buckets: Counter[int] = Counter()
@@ -55,23 +53,6 @@ class Histogram:
         # Last, so that percentiles stay finite if an interrupt cuts this short.
         self._count += array.size
 
-    @property
-    def count(self) -> int:
-        return self._count + len(self._pending)
-
-    @property
-    def total(self) -> float:
-        self._flush()
-        return self._total
-
-    @property
-    def mean(self) -> float:
-        return self.total / max(self.count, 1)
-
-    @property
-    def max(self) -> float:
-        return self.percentile(100)
-
     def percentile(self, percent: float) -> float:
         """Return the least recorded value that `percent` of them (0 to 100) do not exceed."""
         self._flush()
@@ -92,7 +73,8 @@ class Histogram:
     def to_dict(self) -> dict[str, Any]:
         """Return `count`, `total`, `mean`, `p50`, `p95`, `p99` and `max` as plain numbers."""
         percentiles = {f"p{percent}": self.percentile(percent) for percent in (50, 95, 99)}
-        return {"count": self.count, "total": self.total, "mean": self.mean, **percentiles, "max": self.max}
+        totals = {"count": self._count, "total": self._total, "mean": self._total / max(self._count, 1)}
+        return {**totals, **percentiles, "max": self.percentile(100)}
 
     def _flush(self) -> None:
         if self._pending:

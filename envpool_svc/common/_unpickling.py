@@ -18,11 +18,11 @@ _FILLER = "_class_setstate"
 def unpickle(data: bytes, buffers: Iterable[Any] | None = None) -> Any:
     """Return the value in `data`. A class that this process already has stays as it is."""
     if _FILLER.encode() in data:
-        return _Unpickler(io.BytesIO(data), buffers).load()
+        return _ClassKeepingUnpickler(io.BytesIO(data), buffers).load()
     return pickle.loads(data, buffers=buffers)
 
 
-class _Unpickler(pickle.Unpickler):
+class _ClassKeepingUnpickler(pickle.Unpickler):
     def __init__(self, file: io.BytesIO, buffers: Iterable[Any] | None) -> None:
         super().__init__(file, buffers=buffers)
         self._existing: list[type] = []

@@ -2,22 +2,21 @@
 
 from __future__ import annotations
 
+import contextlib
 import inspect
 import logging
 import math
-import threading
+import os
 import traceback
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from time import monotonic
 from typing import TYPE_CHECKING, Any, Protocol, TypeVar
 
 import numpy as np
 
 from envpool_svc.common import numbered, remedies, require_timeout, unpickle
-from envpool_svc.engine import _reports
-from envpool_svc.engine._agreement import require_agreement
 from envpool_svc.engine._lifecycle import Lifecycle
-from envpool_svc.engine._loans import Loan
+from envpool_svc.engine._reports import again, require_agreement
 from envpool_svc.engine._states import (
     CALLED,
     DUE,
@@ -28,18 +27,14 @@ from envpool_svc.engine._states import (
     READY,
     UNSET,
     EnvStates,
+    Loan,
 )
 from envpool_svc.engine._supervisor import Supervisor
 from envpool_svc.engine._units import BatchUnits, Units
 from envpool_svc.engine._work import Codec, Work
 from envpool_svc.engine.config import Options
-from envpool_svc.engine.inputs import (
-    ActionCheck,
-    options_list,
-    packed,
-    seed_list,
-    select,
-)
+from envpool_svc.engine.inputs import ActionCheck, options_list, packed, seed_list, select
+from envpool_svc.engine.stats import Timeline, Trace
 from envpool_svc.engine.transports import Transport
 from envpool_svc.errors import EnvError, EnvPoolError, PoolStateError, PoolTimeoutError
 from envpool_svc.protocol import (
@@ -58,7 +53,6 @@ from envpool_svc.specs.internal import NEXT_STEP, Description
 
 if TYPE_CHECKING:
     from envpool_svc.engine._crashes import Crashes
-    from envpool_svc.engine.stats import Timeline
 
 _log = logging.getLogger("envpool_svc")
 _Result = TypeVar("_Result")
@@ -76,7 +70,7 @@ class Background(Protocol):
         """Wait until it is over, inside a call that has begun."""
 
 
-class Engine:
+class Engine(Lifecycle):
     """Steps envs through a transport. All work reaches the workers through `submit`.
 
     `step`, `send`, `recv`, `reset` and `request` are whole calls. A loop of its own, such as a rollout,
@@ -85,28 +79,28 @@ class Engine:
     Attributes:
         table: the current row of every env, out of which callers copy what they want.
         device: where the interfaces that deal in tensors put them.
-        timeline: the times of the stepping calls. `device` and this are set by whoever owns the engine.
+        timeline: the times of the stepping calls.
         sends: how many steps have been submitted. It tells a caller whether anyone else has stepped.
         attributes: for each env, the pickled arguments of each `set_attr`, by name.
         on_reset: functions to call with the rows whose episodes are about to be replaced.
-        on_close: functions to call once the workers have ended.
+        loans: the envs that are lent.
     """
 
-    timeline: Timeline
-
-    def __init__(self, transport: Transport, options: Options, crashes: Crashes | None = None) -> None:
+    def __init__(
+        self, transport: Transport, options: Options, crashes: Crashes | None, device: Any, sync_timing: bool
+    ) -> None:
         """Build the envs and allocate their table. The transport is closed if that fails."""
         self._transport, self._tickets = transport, transport.tickets
-        self.supervisor = supervisor = Supervisor(transport, options, crashes)
-        self._lifecycle = Lifecycle(supervisor)
+        super().__init__(supervisor := Supervisor(transport, options, crashes))
         self.shares, self.num_envs = transport.shares, transport.shares[-1].stop
         self.all_envs = range(self.num_envs)
         self.is_concurrent, self.is_remote = options.concurrent, transport.is_remote
         self.can_record = transport.can_record
         self.seeds, self.attributes = supervisor.seeds, supervisor.restarts.attributes
-        self.warnings, self.on_close = supervisor.warnings, self._lifecycle.on_close
+        self.warnings, self.loans = supervisor.warnings, supervisor.loans
         self.on_reset: list[Callable[[Rows], None]] = []
-        self.device: Any = "cpu"
+        self.device = device
+        self.supervisor = supervisor  # Only for `loans`, in pool/leases.py.
         self.sends = 0
         self.background: Background | None = None
         self._states = EnvStates(self.num_envs, self._tickets, supervisor.loans)
@@ -114,15 +108,19 @@ class Engine:
         self._holder = ""
         try:
             self._start(options)
+            self.timeline = Timeline(
+                transport, self.layout, self.table, supervisor.restarts.counts, device, sync_timing
+            )
+            supervisor.on_span = self.timeline.add_span
         except BaseException:
             self.close(deliver_warnings=False)
             raise
 
     def _start(self, options: Options) -> None:
-        supervisor, shares = self.supervisor, self.shares
+        supervisor, shares = self._supervisor, self.shares
         for worker in range(len(shares)):
             supervisor.launch(worker)
-        self._lifecycle.wait(lambda: any(self._transport.pending), self.all_envs)
+        self._wait_until(lambda: any(self._transport.pending), self.all_envs)
         self._report(None)
         described = supervisor.descriptions
         self.units = units = BatchUnits(shares, described) if options.batched else Units(shares)
@@ -146,26 +144,19 @@ class Engine:
     # What callers may know.
 
     @property
-    def lock(self) -> threading.RLock:
-        return self._lifecycle.lock
-
-    @property
-    def unusable(self) -> EnvPoolError | None:
-        """What every call raises from now on, if the pool is closed or broken."""
-        return self._lifecycle.unusable
-
-    @property
     def restart_count(self) -> int:
-        return sum(self.supervisor.restarts.counts)
+        return sum(self._supervisor.restarts.counts)
 
     @property
     def object_keys(self) -> list[Key]:
         """The columns of objects that the workers keep up to date here."""
-        return self.layout.object_keys if self.supervisor.sends_whole_infos else self.layout.object_keys[:-1]
+        return (
+            self.layout.object_keys if self._supervisor.settings.whole_infos else self.layout.object_keys[:-1]
+        )
 
     def pid(self, worker: int) -> int | None:
         """Return a worker's process id. One that is just being restarted has none."""
-        return self._transport.pid(worker)
+        return self._transport.processes[worker].pid
 
     def select(self, indices: Any, key: str = "env_indices") -> Rows:
         """Return checked env indices."""
@@ -194,7 +185,7 @@ class Engine:
         """
         if make not in self._parts:
             # A part may first be needed inside a call, as when a pool that has loaded a state steps at once.
-            if self._lifecycle.unusable:
+            if self.unusable:
                 self.require_usable()
             self._parts[make] = make(self)
         return self._parts[make]
@@ -204,7 +195,7 @@ class Engine:
     def step(self, codec: Codec, given: Any) -> Any:
         """Step the envs of an input, wait for them all, and return the codec's result."""
         now = self.timeline.now
-        with self._lifecycle.lock:
+        with self.lock:
             try:
                 began = now()
                 rows = self._send(codec, given, True)
@@ -221,12 +212,12 @@ class Engine:
 
     def send(self, codec: Codec, given: Any) -> None:
         """Start a step of the envs of an input."""
-        with self._lifecycle.lock:
+        with self.lock:
             try:
                 began = self.timeline.now()
                 self._send(codec, given, False)
                 self.timeline.record_send(began, self.timeline.now())
-                self._lifecycle.end_call()
+                self.end()
             except EnvPoolError as error:
                 remedies.reword(error, codec.remedies)
                 raise
@@ -236,7 +227,7 @@ class Engine:
     ) -> Any:
         """Wait for `least` steps `among` some envs, and return the result for the earliest `most`."""
         now = self.timeline.now
-        with self._lifecycle.lock:
+        with self.lock:
             try:
                 began = now()
                 self.require_free()
@@ -263,7 +254,7 @@ class Engine:
 
         A `temporary` seed, which is an evaluation's, holds only until the env's next reset.
         """
-        with self._lifecycle.lock:
+        with self.lock:
             try:
                 if not temporary:  # An evaluation holds the envs itself.
                     self.require_free()
@@ -274,9 +265,9 @@ class Engine:
 
     def request(self, label: str, rows: Rows, make: Callable[[Sequence[int]], Any]) -> list[Any]:
         """Send each worker `make(its owners among rows)`, and return the answer for each unit."""
-        supervisor, owners = self.supervisor, self.units.owners(rows)
+        supervisor, owners = self._supervisor, self.units.owners(rows)
         rows = np.array(owners, np.intp)
-        with self._lifecycle.lock:
+        with self.lock:
             self.begin(beside_stream=True)
             self._settle(rows)
             supervisor.lost_call = None
@@ -291,9 +282,9 @@ class Engine:
             self.end()
             supervisor.warnings.deliver()
             if supervisor.lost_call:
-                raise _reports.again(supervisor.lost_call)
+                raise again(supervisor.lost_call)
             if faults:
-                raise remedies.advised(_reports.env_error(faults, self._transport), remedies.STILL_USABLE)
+                raise remedies.advised(supervisor.reports.env_error(faults), remedies.STILL_USABLE)
         try:
             return [unpickle(answers[env]) for env in owners]
         except Exception as error:
@@ -301,23 +292,46 @@ class Engine:
 
     def configure(self, **settings: Any) -> None:
         """Change fields of `messages.Settings` in every worker."""
-        with self._lifecycle.lock:
+        with self.lock:
             self.begin(beside_stream=True)
-            self.supervisor.configure(**settings)
+            self._supervisor.configure(**settings)
             self.end()
+
+    @contextlib.contextmanager
+    def trace(self, path: str | os.PathLike[str]) -> Iterator[None]:
+        """Record the block, and write it to `path` however it ends.
+
+        Raises:
+            OSError: `path` cannot be written. The block does not run.
+            PoolStateError: the pool is closed, or is being traced already.
+        """
+        with self.lock:
+            self.require_usable()
+            if self.timeline.trace:
+                raise PoolStateError("This pool is being traced already. End that trace first.")
+            trace = Trace(self.shares, path)
+            self.timeline.set_trace(trace)
+        try:
+            self.configure(spans=True)
+            yield
+        finally:
+            # A pool that is closed or broken has no workers left to tell.
+            with contextlib.closing(trace), self.lock, contextlib.suppress(EnvPoolError):
+                self.timeline.set_trace(None)
+                self.configure(spans=False)
 
     def poll(self) -> None:
         """Take in what has arrived, and raise if a worker has died while the pool was idle."""
         self.begin()
-        self.supervisor.pump(0)
-        self._lifecycle.wait(lambda: 0)
+        self._supervisor.pump(0)
+        self._wait_until(lambda: 0)
         self.end()
 
     def close(self, deliver_warnings: bool = True) -> None:
         """End the workers."""
         self.background = None
         self._parts.clear()
-        self._lifecycle.close(deliver_warnings)
+        super().close(deliver_warnings)
 
     def limit_closing(self, seconds: float) -> None:
         """Have `close` end the workers `seconds` from now, whatever their envs are doing."""
@@ -327,14 +341,14 @@ class Engine:
 
     def hold(self, call: str, function: Callable[..., _Result], *arguments: Any) -> _Result:
         """Return `function(*arguments)`. Meanwhile no policy or signal handler may step or reset an env."""
-        with self._lifecycle.lock:
+        with self.lock:
             self.require_usable()
             outer, self._holder = self._holder, call
             try:
                 return function(*arguments)
             finally:
                 self._holder = outer
-                self._lifecycle.close_if_asked()
+                self._close_if_asked()
 
     def require_free(self) -> None:
         """Raise if this call comes from inside one that holds the envs."""
@@ -351,12 +365,18 @@ class Engine:
 
     def require_usable(self) -> None:
         """Raise if the pool is closed or broken. If the last call never reached `end`, all must be reset."""
-        lifecycle = self._lifecycle
-        if lifecycle.unusable or lifecycle.busy:
-            lifecycle.require_usable()
-            self._states.stored[:], self.background = INTERRUPTED, None
-            self.supervisor.start_over()
-            self.end()
+        if not (self.unusable or self._busy):
+            return
+        self._close_if_asked()
+        if self.unusable:
+            raise again(self.unusable)
+        if self._is_reentered():
+            raise PoolStateError(
+                "A signal handler cannot use the pool during another call. Set a flag there."
+            )
+        self._states.stored[:], self.background = INTERRUPTED, None
+        self._supervisor.start_over()
+        self.end()
 
     def require(self, rows: Rows, *also: int, beside_stream: bool = False) -> None:
         """Raise unless the pool is usable, and `rows` are ready or in one of the states `also`."""
@@ -374,20 +394,15 @@ class Engine:
 
     def begin(self, beside_stream: bool = False) -> None:
         """Begin a call, after any rollout that the workers are running. An open stream refuses most calls."""
-        lifecycle = self._lifecycle
-        if lifecycle.unusable or lifecycle.busy or self.background:
+        if self.unusable or self._busy or self.background:
             self.require_usable()
             if background := self.background:
                 if background.is_open and not beside_stream:
                     raise PoolStateError("A stream is open, and it has the envs. Close the stream first.")
-                lifecycle.busy, self.background = True, None
+                self._busy, self.background = True, None
                 background.wait()
-                lifecycle.busy, self.background = True, background if background.is_open else None
-        lifecycle.busy = True
-
-    def end(self) -> None:
-        """End a call, with the bookkeeping in order."""
-        self._lifecycle.end_call()
+                self._busy, self.background = True, background if background.is_open else None
+        self._busy = True
 
     def admit(self, work: Work, mode: int) -> None:
         """Raise unless the envs of `work` can take a step in `mode`, and make `work` that step."""
@@ -400,10 +415,11 @@ class Engine:
     def submit(self, work: Work) -> None:
         """Send work to the workers, inside a call that has begun. This never blocks, and checks nothing."""
         rows, mode, actions = work.rows, work.mode, work.actions
-        for at, key in self._action_keys if actions else ():
-            self.table[key][... if rows is None else rows] = actions[at]
-        if mode is not None and self.supervisor.restarts.limit:
-            self.supervisor.restarts.keep_rows(rows, mode)
+        if actions:
+            for at, key in self._action_keys:
+                self.table[key][... if rows is None else rows] = actions[at]
+        if mode is not None and self._supervisor.restarts.limit:
+            self._supervisor.restarts.keep_rows(rows, mode)
         if work.requests:
             for worker, request in work.requests.items():
                 self._transport.request(worker, request)
@@ -416,11 +432,11 @@ class Engine:
 
     def wait(self, rows: Rows) -> None:
         """Wait for the steps of `rows`, and raise their faults."""
-        supervisor, tickets = self.supervisor, self._tickets
+        supervisor, tickets = self._supervisor, self._tickets
         if rows is not None:
-            self._lifecycle.wait(lambda: tickets.count_in_flight(rows), rows)
+            self._wait_until(lambda: tickets.count_in_flight(rows), rows)
         elif not tickets.all_done():
-            self._lifecycle.wait(None, self.all_envs)
+            self._wait_until(None, self.all_envs)
         if supervisor.faults or supervisor.warnings.pending:
             self._report(rows, remedies.RESUME)
             self.begin()
@@ -428,7 +444,7 @@ class Engine:
     def take(self, least: int, most: int | None, timeout: float | None, among: Rows = None) -> Rows:
         """Begin a call, wait for `least` steps, and return up to `most` envs, the earliest first."""
         require_timeout(timeout)
-        supervisor, tickets = self.supervisor, self._tickets
+        supervisor, tickets = self._supervisor, self._tickets
         self.begin()
         if supervisor.loans:
             among = np.setdiff1d(self.listed(among), list(supervisor.loans))
@@ -460,7 +476,7 @@ class Engine:
 
         The first fault stops all workers, after the step that they are in.
         """
-        supervisor, lifecycle = self.supervisor, self._lifecycle
+        supervisor = self._supervisor
         errors: list[Exception] = []
 
         def missing() -> int:
@@ -471,13 +487,13 @@ class Engine:
             has_failed = supervisor.faults or any(part.error for part in supervisor.collected.values())
             return 0 if has_failed or errors else self._tickets.count_in_flight()
 
-        lifecycle.wait(missing)
+        self._wait_until(missing)
         supervisor.configure(collect=None)  # Any request stops a job.
-        lifecycle.wait(None)
+        self._wait_until(None)
         try:
             self.wait(None)
         except (EnvPoolError, Warning) as error:
-            lifecycle.busy = True
+            self._busy = True
             errors.insert(0, error)
         self._tickets.take(None)
         parts, supervisor.collected = supervisor.collected, {}
@@ -486,7 +502,7 @@ class Engine:
     def release(self, rows: Rows) -> None:
         """End a call that has copied the results of `rows`."""
         self._tickets.take(rows)
-        self._lifecycle.end_call()
+        self.end()
 
     def pack_objects(self, rows: Rows, actions: Sequence[np.ndarray]) -> dict[int, Objects]:
         """Return, by worker, the pickles of the actions that are objects. This needs no lock."""
@@ -495,14 +511,14 @@ class Engine:
             if not field.shared:
                 for env, value in zip(self.listed(rows), values, strict=True):
                     write = (field.key, env, packed(f"The action of env {env}", value))
-                    requests.setdefault(self.supervisor.worker_of[env], Objects([])).writes.append(write)
+                    requests.setdefault(self._transport.worker_of[env], Objects([])).writes.append(write)
         return requests
 
     # States that remote calls and checkpoints change.
 
     def waive_first_reset(self) -> None:
         """Let envs step that have never been reset. Whether that is an error is then up to them."""
-        if not self.supervisor.loans:
+        if not self.loans:
             self._states.stored[self._states.stored == UNSET] = READY
 
     def abandon(self, rows: Rows, cause: str = "Loading a state") -> None:
@@ -518,17 +534,17 @@ class Engine:
         if self.units.autoreset != NEXT_STEP:
             self._states.may_be_finished |= bool((self.table[DONE] & ~self.table[IS_INIT]).any())
 
-    # Lent envs, which each go their own way. Callers hold the lock, and faults go to each env's Loan.
+    # Lent envs, which step and fail one by one. Callers hold the lock, and faults go to each env's Loan.
 
     def lend(self, envs: Sequence[int], holder: object, *, exclusive: bool) -> list[Loan]:
-        """Put envs in the hands of `holder`, with any work in flight. The pool must reset them afterwards."""
-        rows, loans = np.array(envs, np.intp), self.supervisor.loans
+        """Lend envs to `holder`, with any work in flight. The pool must reset them afterwards."""
+        rows, loans = np.array(envs, np.intp), self.loans
         self.require_free()
         if self.background or any(loans[env].is_exclusive for env in envs if env in loans):
             self.require(rows, *_ANY_BUT_LEASED)
         self.require_usable()
         self._states.stored[rows] = UNSET
-        self.supervisor.pop_faults(rows)
+        self._supervisor.pop_faults(rows)
         for env in envs:
             loan = loans.setdefault(env, Loan())
             loan.holder, loan.is_exclusive = holder, exclusive
@@ -538,18 +554,16 @@ class Engine:
 
     def kept_from_loans(self) -> tuple[set[int], set[int]]:
         """Return the envs whose results belong to `recv`, and the envs that have any work in flight."""
-        return set(self.due().tolist()) - self.supervisor.loans.keys(), set(
-            self._tickets.in_flight().tolist()
-        )
+        return set(self.due().tolist()) - self.loans.keys(), set(self._tickets.in_flight().tolist())
 
     def step_lent(self, rows: np.ndarray, actions: Sequence[np.ndarray], objects: dict[int, Objects]) -> None:
         """Start steps of lent envs, with no autoreset. `objects` are from `pack_objects`."""
         requests = {}
         for env in rows.tolist():
-            loan = self.supervisor.loans[env]
+            loan = self.loans[env]
             loan.error, loan.is_calling = None, False
             # A step that follows a request is answered on the pipe, and only that ends `idle`.
-            requests[self.supervisor.worker_of[env]] = Objects([])
+            requests[self._transport.worker_of[env]] = Objects([])
         self._send_lent(Work(rows, actions, NO_AUTORESET, requests | objects))
 
     def request_lent(self, requests: Sequence[Reset | Call]) -> None:
@@ -560,10 +574,10 @@ class Engine:
         """
         by_worker: dict[int, Instead] = {}
         for request in requests:
-            loan = self.supervisor.loans[env := request.envs[0]]
+            loan = self.loans[env := request.envs[0]]
             loan.error, loan.answer, loan.lost, loan.is_calling = None, None, None, type(request) is Call
             loan.is_to_blame = False
-            by_worker.setdefault(self.supervisor.worker_of[env], Instead([])).requests.append(request)
+            by_worker.setdefault(self._transport.worker_of[env], Instead([])).requests.append(request)
             if type(request) is Reset:
                 self.seeds.keep([env], request.seeds, temporary=True)
         rows = np.array([request.envs[0] for request in requests], np.intp)
@@ -577,8 +591,8 @@ class Engine:
         timeline, tickets = self.timeline, self._tickets
         began, among = timeline.now(), np.array(envs, np.intp)
         self.begin()
-        self.supervisor.pump(0)
-        self._lifecycle.wait(lambda: wait and tickets.count_in_flight(among) - len(among) + 1)
+        self._supervisor.pump(0)
+        self._wait_until(lambda: wait and tickets.count_in_flight(among) - len(among) + 1)
         rows = tickets.not_in_flight(among)
         if len(rows):
             arrived = timeline.now()
@@ -649,9 +663,9 @@ class Engine:
         self._report(whole, remedies.RESET_AGAIN)
 
     def _await_some(self, least: int, due: int, timeout: float | None, among: Rows) -> None:
-        supervisor, tickets = self.supervisor, self._tickets
+        supervisor, tickets = self._supervisor, self._tickets
         if least == due == self.num_envs and timeout is None:
-            self._lifecycle.wait(None, self.all_envs)
+            self._wait_until(None, self.all_envs)
             return
 
         def missing() -> int:
@@ -662,35 +676,35 @@ class Engine:
 
         if missing() <= 0 or timeout is not None:
             supervisor.pump(0)
-        self._lifecycle.wait(missing, self.all_envs, math.inf if timeout is None else monotonic() + timeout)
+        self._wait_until(missing, self.all_envs, math.inf if timeout is None else monotonic() + timeout)
 
     def _discard_steps(self, rows: Rows, cause: str) -> None:
         """Begin a call that replaces the episodes of `rows`."""
-        if self.supervisor.loans:
+        lent = [env for env in self.listed(rows) if env in self.loans] if self.loans else []
+        if lent:
             self.require(rows, *_ANY_BUT_LEASED)
-            self.cancel_lent([env for env in self.listed(rows) if env in self.supervisor.loans])
+            self.cancel_lent(lent)
         self.begin()
         self._settle(rows)
         self._tickets.take(rows)
-        self.supervisor.loans.end(self.listed(rows))
+        for env in lent:
+            self.loans.pop(env).holder = None
         for forget in self.on_reset:
             forget(rows)
-        if unreported := self.supervisor.pop_faults(rows):
-            _log.warning(_reports.env_error(unreported, self._transport, f"{cause} discarded that step."))
+        if unreported := self._supervisor.pop_faults(rows):
+            _log.warning(self._supervisor.reports.env_error(unreported, f"{cause} discarded that step."))
 
     def _settle(self, rows: Rows) -> None:
         """Wait until the workers of `rows` have nothing left to do that these envs would wait behind."""
         workers, pending = list(self._transport.by_worker(rows)), self._transport.pending
         if self.is_concurrent:
-            self._lifecycle.wait(
-                lambda: self._tickets.count_in_flight(rows) or any(pending[w] for w in workers)
-            )
+            self._wait_until(lambda: self._tickets.count_in_flight(rows) or any(pending[w] for w in workers))
         else:
-            self._lifecycle.wait(lambda: any(map(self._transport.is_busy, workers)))
+            self._wait_until(lambda: any(map(self._transport.is_busy, workers)))
 
     def _report(self, rows: Rows, remedy: str = "") -> None:
         """End the call, issue warnings, and raise the faults of `rows`."""
-        supervisor = self.supervisor
+        supervisor = self._supervisor
         # This comes before the call ends, since a warning may raise, and such envs must not step then.
         self._states.stored[list(supervisor.faults)] = FAILED
         self.end()
@@ -699,12 +713,12 @@ class Engine:
             return
         self.begin()
         if faults := supervisor.pop_faults(rows):
-            lost = [env for env, (_, fault) in faults.items() if not fault.after_step]
+            lost = [env for env, fault in faults.items() if not fault.after_step]
             self._tickets.take(np.array(lost, np.intp))
         self.end()
         if faults:
             remedy = remedies.RECV_THEN_RESUME if len(lost) < len(faults) else remedy
-            error = _reports.env_error(faults, self._transport)
+            error = supervisor.reports.env_error(faults)
             raise remedies.advised(error, remedy) if remedy else error
 
     def _too_few(self, least: int, due: int, arrived: int, timeout: float | None, among: Rows) -> Exception:

@@ -14,7 +14,7 @@ from time import monotonic
 from typing import Any
 
 from envpool_svc.common import remedies
-from envpool_svc.engine import _reports
+from envpool_svc.engine._reports import again
 from envpool_svc.engine._supervisor import Supervisor
 from envpool_svc.errors import EnvPoolError, PoolStateError
 
@@ -26,18 +26,18 @@ _lifecycles: weakref.WeakSet[Lifecycle] = weakref.WeakSet()
 
 
 class Lifecycle:
-    """The life cycle of an engine, which Ctrl-C, a signal handler, another thread or a fork can cut into.
+    """The engine's life cycle, which Ctrl-C, a signal handler, another thread or a fork can cut into.
 
     Attributes:
         lock: held by the engine's callers.
-        busy: set while a call changes the bookkeeping. If the next call finds it set, that one was cut short.
-        unusable: what every call raises from now on.
+        unusable: what every call raises from now on, if the pool is closed or broken.
         on_close: functions to call once the workers have ended.
     """
 
     def __init__(self, supervisor: Supervisor) -> None:
         self.lock = threading.RLock()
-        self.busy = False
+        # Set while a call changes the bookkeeping. If the next call finds it set, that one was cut short.
+        self._busy = False
         self.unusable: EnvPoolError | None = None
         self.on_close: list[Callable[[], None]] = []
         self._supervisor = supervisor
@@ -45,28 +45,20 @@ class Lifecycle:
         self._is_closed = False
         _lifecycles.add(self)
 
-    def require_usable(self) -> None:
-        """Raise if the engine is closed or broken, or if this is a signal handler inside one of its calls."""
-        self.close_if_asked()
-        if self.unusable:
-            raise _reports.again(self.unusable)
-        if self.busy and self._is_reentered():
-            raise PoolStateError(
-                "A signal handler cannot use the pool during another call. Set a flag there."
-            )
-
-    def end_call(self) -> None:
-        """Note that the bookkeeping is in order again, and close if a signal handler has asked for that."""
-        self.busy = False
+    def end(self) -> None:
+        """End a call, with the bookkeeping in order, and close if a signal handler has asked for that."""
+        self._busy = False
         if self._must_close:
-            self.close_if_asked()
+            self._close_if_asked()
 
-    def close_if_asked(self) -> None:
+    def _close_if_asked(self) -> None:
         """End the workers if a signal handler has asked for that, and its call is no longer under way."""
         if self._must_close and not self._is_reentered():
             self._end_workers()
 
-    def wait(self, missing: Callable[[], int] | None, watched: Any = (), deadline: float = math.inf) -> None:
+    def _wait_until(
+        self, missing: Callable[[], int] | None, watched: Any = (), deadline: float = math.inf
+    ) -> None:
         """Wait until nothing is missing, `deadline`, or soon after one of the envs `watched` fails.
 
         `missing` says how many more steps must finish at the least. By default, all in flight must.
@@ -93,9 +85,9 @@ class Lifecycle:
         if self._must_close:
             self._end_workers()
         if self.unusable:
-            raise _reports.again(self.unusable)
+            raise again(self.unusable)
 
-    def close(self, deliver_warnings: bool) -> None:
+    def close(self, deliver_warnings: bool = True) -> None:
         """End the workers. A call that waits in another thread raises PoolStateError."""
         if self._is_closed:
             return
@@ -106,7 +98,7 @@ class Lifecycle:
             if deliver_warnings:
                 self._supervisor.warnings.deliver()
 
-    def disown(self) -> None:
+    def _disown(self) -> None:
         """Leave the workers to the parent, in a forked child."""
         self.lock = threading.RLock()  # The thread that held the old one does not exist here.
         self._is_closed = True
@@ -125,12 +117,12 @@ class Lifecycle:
                 self.on_close.pop()()
 
     def _is_reentered(self) -> bool:
-        """Whether another call of this lifecycle or its engine is further down this thread's stack."""
+        """Whether another call of this engine is further down this thread's stack."""
         frames = (frame for frame, _ in traceback.walk_stack(inspect.currentframe()))
-        owners = (
-            f.f_locals.get("self") if f.f_globals.get("__package__") == __package__ else None for f in frames
+        is_ours = (
+            frame.f_globals.get("__package__") == __package__ and frame.f_locals.get("self") is self
+            for frame in frames
         )
-        is_ours = (getattr(owner, "_lifecycle", owner) is self for owner in owners)
         return sum(ours for ours, _ in itertools.groupby(is_ours)) > 1
 
     def _death_error(self) -> EnvPoolError:
@@ -138,21 +130,19 @@ class Lifecycle:
         deadline = monotonic() + _DEATH_GRACE_SECONDS
         while len(supervisor.deaths) < len(supervisor.shares) and (left := deadline - monotonic()) > 0:
             supervisor.pump(left)
+        report, deaths = supervisor.reports.death_error, supervisor.deaths
         if supervisor.layout is None:
-            return _reports.death_error(supervisor.deaths, supervisor.transport, "The pool did not start.")
+            return report(deaths, "The pool did not start.")
         if limit := supervisor.restarts.limit:
-            error = _reports.death_error(
-                supervisor.deaths, supervisor.transport, f"All {limit} restarts are used up."
+            return remedies.advised(
+                report(deaths, f"All {limit} restarts are used up."), remedies.NEW_POOL, " "
             )
-            return remedies.advised(error, remedies.NEW_POOL, " ")
-        return remedies.advised(
-            _reports.death_error(supervisor.deaths, supervisor.transport), remedies.ALLOW_RESTARTS
-        )
+        return remedies.advised(report(deaths), remedies.ALLOW_RESTARTS)
 
 
 def _disown_all() -> None:
     for lifecycle in _lifecycles:
-        lifecycle.disown()
+        lifecycle._disown()
 
 
 os.register_at_fork(after_in_child=_disown_all)

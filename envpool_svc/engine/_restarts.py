@@ -8,8 +8,10 @@ from collections.abc import Collection, Sequence
 import numpy as np
 
 from envpool_svc.engine._seeds import Seeds
-from envpool_svc.protocol import METERS, WHOLE_INFO, Layout, Rows, Table
+from envpool_svc.protocol import METERS, RESETS, STEPS, WHOLE_INFO, Layout, Rows, Table
 from envpool_svc.protocol.messages import Call, Revive
+
+_COUNTERS = {"step": STEPS, "reset": RESETS}
 
 
 class Restarts:
@@ -18,11 +20,16 @@ class Restarts:
     Attributes:
         attributes: for each env, the pickled arguments of each `set_attr`, by name.
         learned: for each env, what its wrappers had learned when its worker last told.
+        origins: for each env, where the fault arose that it was last rebuilt for.
     """
 
-    def __init__(self, limit: int, num_workers: int, seeds: Seeds) -> None:
+    def __init__(self, limit: int, shares: Sequence[range], seeds: Seeds) -> None:
         self.limit = limit
-        self.counts = [0] * num_workers
+        self.counts = [0] * len(shares)
+        self.origins: dict[int, str] = {}
+        self._shares = shares
+        # For each worker, the envs that its process has rebuilt, the latest last, with its meters afterwards.
+        self._rebuilt: list[dict[int, np.ndarray]] = [{} for _ in shares]
         self._table = Table()
         self._last_good = Table()
         self._seeds = seeds
@@ -91,3 +98,29 @@ class Restarts:
         attributes = [list(self.attributes.get(env, {}).values()) for env in owners]
         seeds = [None if env in lent else self._seeds.for_restart(env) for env in owners]
         return Revive(rows, rebuild, seeds, attributes, shared, [self.learned.get(env, {}) for env in owners])
+
+    def note_rebuild(self, worker: int, env: int) -> None:
+        """Note that a worker has rebuilt one env in its present process."""
+        share = self._shares[worker]
+        self._rebuilt[worker].pop(env, None)
+        self._rebuilt[worker][env] = self._table[METERS][share.start : share.stop].copy()
+
+    def note_new_process(self, worker: int) -> None:
+        """Forget the rebuilds of a worker's earlier process."""
+        self._rebuilt[worker].clear()
+
+    def is_harmed_by_rebuild(self, worker: int, env: int | None, phase: str, origin: str) -> bool:
+        """Whether the worker's latest rebuilding of another env is the likely cause of a fault of `env`.
+
+        An env's `close`, or its factory, may shut down a simulator that the worker's other envs also use.
+        Rebuilding those in turn would harm the first again, until the restarts are used up.
+        """
+        rebuilt, counter = self._rebuilt[worker], _COUNTERS.get(phase)
+        if not rebuilt or counter is None or env is None or env == (latest := next(reversed(rebuilt))):
+            return False
+        count, place = self._table[METERS][env, counter], (env - self._shares[worker].start, counter)
+        if count != rebuilt[latest][place]:
+            return False  # The env has done the same thing since then, and it worked.
+        # Envs that fail at the same line most likely have the same bug, unless they are taking turns.
+        takes_turns = env in rebuilt and count <= rebuilt[env][place] + 1
+        return origin != self.origins[latest] or bool(takes_turns)

@@ -7,52 +7,52 @@ import copy
 import dataclasses
 import importlib.util
 import weakref
+from typing import Any
 
 from envpool_svc.engine._engine import Engine
 from envpool_svc.engine.config import Options, Plan
 from envpool_svc.engine.transports import Transport
 from envpool_svc.engine.transports.local import Local
+from envpool_svc.engine.transports.ray import Needs
 
 _on_ray: weakref.WeakSet[Engine] = weakref.WeakSet()
 
 
-def start(plan: Plan, options: Options) -> Engine:
-    """Return an engine with its envs built."""
-    if options.cluster:
-        return _start_on_ray(plan, options)
-    if options.cluster_resources is not None:
-        raise ValueError("cluster_resources needs cluster='ray'")
-    if options.record_crashes in (False, None):
-        return Engine(_transport(plan, options), options)
-    from envpool_svc.engine._crashes import Crashes
+def start(plan: Plan, options: Options, device: Any, sync_timing: bool) -> Engine:
+    """Return an engine with its envs built. See `AsyncEnvPool` for the last two arguments."""
+    crashes = None
+    if options.record_crashes not in (False, None):
+        if options.cluster:
+            raise ValueError(
+                "record_crashes needs workers on this machine, so it does not go with cluster='ray'"
+            )
+        from envpool_svc.engine._crashes import Crashes
 
-    crashes = Crashes(plan, options.record_crashes)
+        crashes = Crashes(plan, options.record_crashes)
     try:
-        return Engine(_transport(plan, options), options, crashes)
+        engine = Engine(_transport(plan, options), options, crashes, device, sync_timing)
     except BaseException:
-        crashes.close()
+        if crashes:
+            crashes.close()
         raise
+    if options.cluster:
+        _on_ray.add(engine)
+        # Envs can be closed only while Ray is connected. The handler that is registered last runs first.
+        atexit.unregister(_close_on_ray)
+        atexit.register(_close_on_ray)
+    return engine
 
 
-def _start_on_ray(plan: Plan, options: Options) -> Engine:
+def _cluster(plan: Plan, options: Options) -> Transport:
     if not plan.num_workers:
         raise ValueError("cluster='ray' needs worker processes, but num_workers is 0")
-    if options.record_crashes:
-        raise ValueError("record_crashes needs workers on this machine, so it does not go with cluster='ray'")
-    from envpool_svc.engine.transports.ray import Needs
-
     needs = Needs(options.cluster_resources)
     if not importlib.util.find_spec("ray"):
         raise ModuleNotFoundError("cluster='ray' needs Ray. Run: pip install 'envpool-svc[ray]'", name="ray")
     from envpool_svc.engine.transports.ray.cluster import Cluster
 
     # The hosts get the options, and the caller's mapping may be of a kind that does not pickle.
-    options = dataclasses.replace(options, cluster_resources=None)
-    _on_ray.add(engine := Engine(Cluster(plan.recipe(), plan.shares, options, needs), options))
-    # Envs can be closed only while Ray is connected. The handler that is registered last runs first.
-    atexit.unregister(_close_on_ray)
-    atexit.register(_close_on_ray)
-    return engine
+    return Cluster(plan.recipe(), plan.shares, dataclasses.replace(options, cluster_resources=None), needs)
 
 
 def _close_on_ray() -> None:
@@ -61,6 +61,10 @@ def _close_on_ray() -> None:
 
 
 def _transport(plan: Plan, options: Options) -> Transport:
+    if options.cluster:
+        return _cluster(plan, options)
+    if options.cluster_resources is not None:
+        raise ValueError("cluster_resources needs cluster='ray'")
     if plan.num_workers:
         return Local(plan.recipe(), plan.shares, options)
     if options.step_timeout is not None or options.max_restarts:
@@ -68,7 +72,7 @@ def _transport(plan: Plan, options: Options) -> Transport:
     if options.close_timeout not in ("auto", None):
         raise ValueError("close_timeout needs worker processes, but num_workers is 0")
     # Imported only here, because they import Gymnasium, which changes the warning filters.
-    from envpool_svc.engine.transports.inprocess import InProcess
+    from envpool_svc.engine.transports.inprocess import ConcurrentInProcess, InProcess
     from envpool_svc.runner.factories import Factories
 
     factories = Factories(
@@ -77,8 +81,5 @@ def _transport(plan: Plan, options: Options) -> Transport:
         plan.choices,
         batched=plan.batched,
     )
-    if options.concurrent:
-        from envpool_svc.engine.transports.inprocess_concurrent import ConcurrentInProcess
-
-        return ConcurrentInProcess(factories, plan.num_envs, plan.worker_init, options.close_seconds)
-    return InProcess(factories, plan.num_envs, plan.worker_init)
+    kind = ConcurrentInProcess if options.concurrent else InProcess
+    return kind(factories, plan.num_envs, plan.worker_init, options)

@@ -1,14 +1,14 @@
-"""Whether each env can step, and if not, why."""
+"""Whether each env can step, and if not, why. A lent env is one that is leased, or is playing tasks."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
 
 import numpy as np
 
 from envpool_svc.common import numbered, remedies
-from envpool_svc.engine._loans import Loans
-from envpool_svc.errors import PoolStateError
+from envpool_svc.errors import EnvPoolError, PoolStateError
 from envpool_svc.protocol import DONE, IS_INIT, Rows, Table, Tickets
 
 READY, DUE, FINISHED, UNSET, FAILED, INTERRUPTED, CALLED, LEASED = range(8)
@@ -22,6 +22,43 @@ _WHY_NOT = {
     CALLED: remedies.WAS_CALLED,
     LEASED: remedies.IS_LEASED,
 }
+
+
+@dataclass(slots=True)
+class Loan:
+    """What has come back for one lent env. Its holder hears of its faults, and no other caller does.
+
+    Attributes:
+        holder: whoever borrowed the env last.
+        is_exclusive: whether nobody else may reset or borrow the env.
+        is_calling: whether the env's ticket is for a remote call.
+        answer: the pickled result of that call.
+        error: why the work of the env's ticket has failed.
+        lost: why the env's episode is gone, after a restart or an interrupt.
+        is_to_blame: whether that restart was for the env's own fault, and not for a neighbour's.
+    """
+
+    holder: object = None
+    is_exclusive: bool = False
+    is_calling: bool = False
+    answer: bytes | None = None
+    error: EnvPoolError | None = None
+    lost: EnvPoolError | None = None
+    is_to_blame: bool = False
+
+
+class Loans(dict[int, Loan]):
+    """By env. A loan lasts until the pool resets the env, so nobody need wait for an unwanted result."""
+
+    def lose(self, envs: Iterable[int], cause: EnvPoolError) -> None:
+        """Tell the holders of `envs` that their episodes are gone."""
+        for env in self.keys() & envs:
+            self[env].lost = cause
+
+    def blame(self, env: int | None) -> None:
+        """Tell the holder of `env`, if it has one, that the env has caused a restart."""
+        if env is not None and env in self:
+            self[env].is_to_blame = True
 
 
 class EnvStates:
@@ -73,5 +110,5 @@ class EnvStates:
             states[(self.table[DONE] & ~self.table[IS_INIT])[:, 0] & (states == READY)] = FINISHED
         states[self._tickets.due()] = DUE
         if loans := self._loans:
-            states[list(loans)], states[loans.exclusive()] = UNSET, LEASED
+            states[list(loans)] = [LEASED if loan.is_exclusive else UNSET for loan in loans.values()]
         return states

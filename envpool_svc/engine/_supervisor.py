@@ -11,14 +11,10 @@ import numpy as np
 
 from envpool_svc.common import numbered, plain, unpickle
 from envpool_svc.common.remedies import NEW_POOL, RESTARTED, WAS_INTERRUPTED, advised
-from envpool_svc.engine import _reports
-from envpool_svc.engine._agreement import require_agreement
-from envpool_svc.engine._context import Context
-from envpool_svc.engine._loans import Loans
-from envpool_svc.engine._rebuilds import Rebuilds
-from envpool_svc.engine._reports import Fault, Faults
+from envpool_svc.engine._reports import Fault, Reports, require_agreement
 from envpool_svc.engine._restarts import Restarts
 from envpool_svc.engine._seeds import Seeds
+from envpool_svc.engine._states import Loans
 from envpool_svc.engine.config import Options
 from envpool_svc.engine.relays import WarningLog, deliver_record
 from envpool_svc.engine.transports import Death, Transport
@@ -36,6 +32,7 @@ _log = logging.getLogger("envpool_svc")
 _MAX_INFO_KEYS = 1024
 _SET_UP = (Build, Attach, Settings, Revive)
 _CALLS = (messages.Call, messages.Infos, messages.SaveRows, messages.LoadRows)
+_ANSWERS = (type(None), Raised, Refused, messages.Answer, messages.Collected, messages.Stepped)
 _FACTORY_RUNS_AGAIN = (
     "The factory runs again for each lost env, so a file that it opens for writing, as SB3's Monitor does, "
     "starts afresh."
@@ -46,7 +43,7 @@ class Supervisor:
     """Sets workers up, replaces them, and sorts their events into the tickets and the attributes below.
 
     Attributes:
-        faults: the envs that failed and were not restarted, each with its worker and report.
+        faults: the envs that failed and were not restarted, each with its fault.
         answers: the pickled results of a call, by env.
         collected: the parts of a rollout, by worker.
         loans: the envs that are lent. What comes back for their tickets goes there instead.
@@ -59,32 +56,30 @@ class Supervisor:
     """
 
     def __init__(self, transport: Transport, options: Options, crashes: Crashes | None) -> None:
-        self.is_concurrent = options.concurrent
+        self._is_concurrent = options.concurrent
         self.transport, self.tickets, self.shares = transport, transport.tickets, transport.shares
-        self.worker_of = np.arange(len(self.shares)).repeat(list(map(len, self.shares))).tolist()
         self._is_batched = options.batched
-        self.faults: Faults = {}
+        self.faults: dict[int, Fault] = {}
         self.answers: dict[int, bytes] = {}
         self.collected: dict[int, messages.Collected] = {}
         self.loans = Loans()
         self.deaths: dict[int, Death] = {}
         self.fatal: EnvPoolError | None = None
         self.lost_call: EnvPoolError | None = None
+        self.settings = Settings()
         self.descriptions: dict[int, Description] = {}
         self.info_keys: set[str] = set()
         self.on_span: Callable[[int, messages.Span], None] = lambda worker, span: None
         self.on_move: Callable[[int], None] = lambda env: None
         self.warnings = WarningLog()
         self.seeds = Seeds()
-        self.restarts = Restarts(options.max_restarts, len(self.shares), self.seeds)
+        self.restarts = Restarts(options.max_restarts, self.shares, self.seeds)
+        self.reports = Reports(transport, self.seeds)
         self.layout: Layout | None = None
 
         self._info, self._crashes = options.info, crashes
         self._table = Table()
-        self._context = Context(self.shares, self.seeds)
-        self._rebuilds = Rebuilds(self.shares)
         self._unpickled: dict[bytes, Description] = {}
-        self._settings = Settings()
         self._reviving: set[int] = set()
         self._unsettled: set[int] = set()  # Workers whose answers are to commands from before an interrupt.
         self._replaced: set[int] = set()  # Workers whose remaining events are from their predecessor.
@@ -116,11 +111,11 @@ class Supervisor:
     def lay_out(self, description: Description) -> Layout:
         """Return the pool's layout for envs of this description."""
         info = Composite({**description.info, **self._info})
-        return Layout(description, info, len(self.worker_of), restarts=self.restarts.limit > 0)
+        return Layout(description, info, self.shares[-1].stop, restarts=self.restarts.limit > 0)
 
     def attach(self, layout: Layout, check_bounds: bool) -> Table:
         """Allocate the table, and have every worker map it."""
-        self._table = self.seeds.table = self._rebuilds.table = self.transport.allocate(layout)
+        self._table = self.seeds.table = self.transport.allocate(layout)
         self.layout = layout
         self._attach = Attach(messages.pack(layout), check_bounds)
         self._object_keys = layout.object_keys
@@ -131,23 +126,19 @@ class Supervisor:
 
     def configure(self, **changes: Any) -> None:
         """Change the settings of every worker, present and future."""
-        self._settings = self._settings._replace(**changes)
+        self.settings = self.settings._replace(**changes)
         for worker in range(len(self.shares)):
-            self.transport.request(worker, self._settings)
-
-    @property
-    def sends_whole_infos(self) -> bool:
-        return self._settings.whole_infos
+            self.transport.request(worker, self.settings)
 
     def pump(self, timeout: float, max_in_flight: int = -1) -> None:
         """Take in what has arrived, after waiting as `Transport.receive` does."""
         replaced = self._replaced
         for worker, event in self.transport.receive(timeout, max_in_flight):
-            if worker not in replaced:
+            if worker not in replaced and not (worker in self._unsettled and type(event) in _ANSWERS):
                 self._handlers[type(event)](worker, event)
         replaced.clear()
 
-    def pop_faults(self, rows: Rows) -> Faults:
+    def pop_faults(self, rows: Rows) -> dict[int, Fault]:
         """Return the faults of `rows`, and forget them."""
         wanted = self.faults if rows is None or not self.faults else set(rows.tolist())
         return {env: self.faults.pop(env) for env in list(self.faults) if env in wanted}
@@ -166,10 +157,10 @@ class Supervisor:
             for request in pending:
                 self.restarts.keep_call(request)
             pending.clear()
-        self._settings = self._settings._replace(serial=self._settings.serial + 1, collect=None)
+        self.settings = self.settings._replace(serial=self.settings.serial + 1, collect=None)
         half_started = set(self._reviving)
         for worker in self._unsettled - half_started:
-            self.transport.request(worker, self._settings)
+            self.transport.request(worker, self.settings)
         self._replaced.update(half_started)
         self.pump(0)
         for worker in half_started:
@@ -181,40 +172,34 @@ class Supervisor:
         events = self.transport.close()
         if self._crashes:
             self._crashes.close()
-        faults: Faults = {}
+        faults: dict[int, Fault] = {}
+        deaths: dict[int, Death] = {}
         for worker, event in events:
             if isinstance(event, Raised) and event.doing == "close":
-                faults[event.env] = worker, self._context.of_fault(worker, event, faults)
-        if faults:
-            _log.warning(_reports.env_error(faults, self.transport))
-        deaths = {
-            worker: self._context.of_death(worker, event)
-            for worker, event in events
-            if isinstance(event, Death) and worker not in self.deaths
-            if event.timed_out or (event.phase == "close" and event.status != 0)
-        }
-        if deaths:
-            _log.warning(_reports.death_error(deaths, self.transport))
-        for worker, event in events:
-            if isinstance(event, messages.Warned | messages.Logged):
+                faults[event.env] = self.reports.fault_in_context(event, faults)
+            elif isinstance(event, Death) and worker not in self.deaths:
+                if event.timed_out or (event.phase == "close" and event.status != 0):
+                    deaths[worker] = self.reports.death_in_context(event)
+            elif isinstance(event, messages.Warned | messages.Logged):
                 self._handlers[type(event)](worker, event)
+        if faults:
+            _log.warning(self.reports.env_error(faults))
+        if deaths:
+            _log.warning(self.reports.death_error(deaths))
         # The segment is unmapped with its last view. Stats still need the meters.
         meters = {key: column.copy() for key, column in self._table.items() if key == METERS}
         self._table.clear()
         self._table.update(meters)
 
     def _on_request_done(self, worker: int, _: None) -> None:
-        if worker in self._unsettled:
-            return
         if type(request := self.transport.pending[worker].popleft()) is Revive:
             self._reviving.discard(worker)
-            # Envs that go their own ways often fail between two steps of a neighbour, which proves nothing.
-            if request.rebuild and not (self.is_concurrent or self.loans):
-                self._rebuilds.finish(worker, request.envs)
+            # A concurrent or lent env can fail at any time, so a failure soon after a rebuild does not show
+            # that the rebuild caused it. A batch has no neighbours.
+            if request.rebuild and not (self._is_concurrent or self.loans or self._is_batched):
+                self.restarts.note_rebuild(worker, request.envs[0])
 
     def _on_answer(self, worker: int, answer: messages.Answer) -> None:
-        if worker in self._unsettled:
-            return
         if answer.in_step:
             self.loans[answer.env].answer = answer.value
         else:
@@ -223,72 +208,68 @@ class Supervisor:
             self.restarts.keep_call(self.transport.pending[worker][0], [answer.env])
 
     def _on_collected(self, worker: int, part: messages.Collected) -> None:
-        if worker not in self._unsettled:
-            self.collected[worker] = part
+        self.collected[worker] = part
 
     def _on_stepped(self, worker: int, stepped: messages.Stepped) -> None:
-        if worker not in self._unsettled:
-            self.tickets.finish(stepped.envs or self.shares[worker], stepped.when)
+        self.tickets.finish(stepped.envs or self.shares[worker], stepped.when)
 
     def _on_death(self, worker: int, death: Death) -> None:
         if self._is_batched:
             death = death._replace(env=None)  # No one env of a batch was at work.
-        death, pending = self._context.of_death(worker, death), self.transport.pending[worker]
+        death, pending = self.reports.death_in_context(death), self.transport.pending[worker]
         if self._crashes:
             death = self._crashes.of_death(death, self.layout)
-        if (pending and _is_rebuild(pending[0]) and death.phase not in ("step", "idle")) or (
-            self._rebuilds.explain(worker, death.env, death.phase, death.cause)
-        ):
-            self._replace_after_rebuild(worker, _reports.death_error({worker: death}, self.transport))
+        is_rebuilding = pending and _is_rebuild(pending[0]) and death.phase not in ("step", "idle")
+        if is_rebuilding or self.restarts.is_harmed_by_rebuild(worker, death.env, death.phase, death.cause):
+            self._replace_after_rebuild(worker, self.reports.death_error({worker: death}))
             return
         if self.layout is None or not self.restarts.spend(worker):
             self.deaths[worker] = death
             return
         self._reviving.add(worker)
         self.loans.blame(death.env)
+        cause = self.reports.death_error({worker: death})
         if death.phase == "call" and (call := next(filter(_is_call, pending), None)):
             # Repeating it would most likely end the replacement too.
             pending.remove(call)
-            self.lost_call = advised(_reports.death_error({worker: death}, self.transport), RESTARTED)
-        self._log_restart(worker, cause := _reports.death_error({worker: death}, self.transport))
+            self.lost_call = advised(self.reports.death_error({worker: death}), RESTARTED)
+        self._log_restart(worker, cause)
         self._replace(worker, cause)
 
     def _on_fault(self, worker: int, fault: Fault) -> None:
-        if worker in self._unsettled:
-            return
         if isinstance(fault, Raised) and fault.doing == "close":
             # An env that is being replaced often cannot close either.
-            _log.warning(_reports.env_error({fault.env: (worker, fault)}, self.transport))
+            _log.warning(self.reports.env_error({fault.env: fault}))
             return
         if not self._is_batched:
-            fault = self._context.of_fault(worker, fault, self.faults)
+            fault = self.reports.fault_in_context(fault, self.faults)
         if self._crashes:
             fault = self._crashes.of_fault(fault, self.layout)
         env, request = fault.env, None if fault.in_step else self.transport.pending[worker][0]
         envs = self.shares[worker] if self._is_batched and not _is_call(request) else [env]
-        faults = dict.fromkeys(envs, (worker, fault))
+        faults = dict.fromkeys(envs, fault)
         if isinstance(fault, Raised) and (
-            _is_rebuild(request) or self._rebuilds.explain(worker, env, fault.doing, fault.origin)
+            _is_rebuild(request) or self.restarts.is_harmed_by_rebuild(worker, env, fault.doing, fault.origin)
         ):
-            self._replace_after_rebuild(worker, _reports.env_error(faults, self.transport))
+            self._replace_after_rebuild(worker, self.reports.env_error(faults))
             return
         loan = self.loans.get(env) if fault.in_step else None
         has_started, is_call = self.layout is not None, loan.is_calling if loan else _is_call(request)
         restarts = has_started and isinstance(fault, Raised) and not is_call and self.restarts.spend(worker)
         if restarts and isinstance(fault, Raised):
-            self._log_restart(worker, cause := _reports.env_error(faults, self.transport))
+            self._log_restart(worker, cause := self.reports.env_error(faults))
             self.loans.lose([env], cause)
             self.loans.blame(env)
-            self._rebuilds.begin(env, fault.origin)
+            self.restarts.origins[env] = fault.origin
         if has_started and isinstance(request, _SET_UP):
             if restarts:
                 self._replace(worker, cause)
             else:
-                error = _reports.env_error(faults, self.transport, "The env could not be rebuilt.")
+                error = self.reports.env_error(faults, "The env could not be rebuilt.")
                 self.fatal = self.fatal or advised(error, NEW_POOL, " ")
         elif not restarts:
             if loan:
-                loan.error = _reports.env_error(faults, self.transport)
+                loan.error = self.reports.env_error(faults)
             else:
                 self.faults.update(faults)
             self.tickets.finish(envs if fault.in_step else [], perf_counter())
@@ -304,11 +285,8 @@ class Supervisor:
     def _replace_after_rebuild(self, worker: int, cause: EnvPoolError) -> None:
         """Finish a restart with a new process, since rebuilding an env in the old one did not do."""
         _log.warning(
-            "Worker %d is replaced as part of restart %d, because rebuilding one env in its process failed "
-            "or harmed another: %s",
-            worker,
-            self.restarts.counts[worker],
-            str(cause),
+            f"Worker {worker} is replaced as part of restart {self.restarts.counts[worker]}, because "
+            f"rebuilding one env in its process failed or harmed another: {cause}"
         )
         self._replace(worker, cause)
 
@@ -316,7 +294,7 @@ class Supervisor:
         """Start a new worker, and give it the old one's unfinished work. Its steps come back as lost."""
         self._reviving.add(worker)
         self._replaced.add(worker)
-        self._rebuilds.forget(worker)
+        self.restarts.note_new_process(worker)
         share, pending = self.shares[worker], self.transport.pending[worker]
         if cause:
             self.loans.lose(share, cause)
@@ -327,7 +305,7 @@ class Supervisor:
         self._unsettled.discard(worker)
         self.launch(worker, self.seeds.entropy_for_restart(worker))
         self.transport.request(worker, self._attach)
-        self.transport.request(worker, self._settings)
+        self.transport.request(worker, self.settings)
         stepping = [env for env in self.tickets.in_flight().tolist() if env in share]
         self._revive(worker, share, stepping, rebuild=False)
         for request in unfinished:
@@ -388,11 +366,11 @@ class Supervisor:
             except Exception as error:
                 problem = Problem(name(key), "a value that unpickles in the parent", repr(error), "step")
                 is_stepping = self.tickets.is_busy(range(env, env + 1))
-                if env not in self.faults:
+                if env not in self.faults and worker not in self._unsettled:
                     self._on_fault(worker, Refused(env, [problem], "", is_stepping))
 
     def _on_settled(self, worker: int, settled: messages.Settled) -> None:
-        if settled.serial == self._settings.serial:
+        if settled.serial == self.settings.serial:
             self._unsettled.discard(worker)
 
 

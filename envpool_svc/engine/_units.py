@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from envpool_svc.common import numbered
-from envpool_svc.engine.inputs import seed_list
+from envpool_svc.engine.inputs import one_per_env, seed_list
 from envpool_svc.errors import PoolStateError, Problem, SpecError
 from envpool_svc.protocol import AUTORESET, ROLLOUT, Rows, Tickets
 from envpool_svc.specs.internal import DISABLED, Description
@@ -157,13 +157,13 @@ class BatchUnits(Units):
         envs = np.arange(len(self._worker_of)) if rows is None else rows
         seed = seed.tolist() if hasattr(seed, "tolist") else seed
         if not isinstance(seed, numbers.Number | str | None):
-            given = self._objects("seed", seed, len(envs))
+            given = np.fromiter(one_per_env("seed", seed, envs), object)
             if len(seeded := np.not_equal(given, np.array(None)).nonzero()[0]):
                 given[seeded] -= envs[seeded] - self._starts[self._worker_of[envs[seeded]]]
             text = "A batch takes one seed, from which its envs count up. Pass an int, or consecutive seeds."
             seed = seed_list(self._per_batch(envs, given, text), self.owners(rows))
         if not isinstance(options, Mapping | None):
-            given = self._objects("options", options, len(envs))
+            given = np.fromiter(one_per_env("options", options, envs), object)
             options = self._per_batch(envs, given, "A batch takes one dict of options for all its envs.")
         return seed, options
 
@@ -192,12 +192,6 @@ class BatchUnits(Units):
 
     def _counts(self, rows: np.ndarray) -> np.ndarray:
         return np.bincount(self._worker_of[rows], minlength=len(self.shares))
-
-    def _objects(self, name: str, values: Any, count: int) -> np.ndarray:
-        objects = np.fromiter(values, object)
-        if len(objects) != count:
-            raise ValueError(f"{name} has {len(objects)} entries, but {count} envs are being reset")
-        return objects
 
     def _per_batch(self, envs: np.ndarray, values: np.ndarray, refusal: str) -> list[Any]:
         _, places, groups = np.unique(self._worker_of[envs], return_index=True, return_inverse=True)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -10,6 +11,7 @@ import numpy as np
 from envpool_svc.protocol import AUTORESET, Rows
 
 
+@dataclass(slots=True, eq=False)
 class Work:
     """One piece of work for some envs: a step, a reset, a remote call or a rollout.
 
@@ -20,16 +22,10 @@ class Work:
         requests: by worker, a message that is carried out ahead of the step.
     """
 
-    __slots__ = ("actions", "mode", "requests", "rows")
-
-    def __init__(
-        self,
-        rows: Rows,
-        actions: Sequence[np.ndarray] = (),
-        mode: int | None = AUTORESET,
-        requests: Mapping[int, Any] | None = None,
-    ) -> None:
-        self.rows, self.actions, self.mode, self.requests = rows, actions, mode, requests
+    rows: Rows
+    actions: Sequence[np.ndarray] = ()
+    mode: int | None = AUTORESET
+    requests: Mapping[int, Any] | None = None
 
 
 class Codec:

@@ -129,15 +129,13 @@ class OutputRelay:
     def stop_merging(self, printer: Printer) -> None:
         """Show every line that a worker prints from now on, because it has built its envs."""
         with self._lock:
-            for stream in printer.streams:
-                self._drain(stream)
+            self._drain(printer.streams)
             printer.is_building = False
 
     def tail(self, printer: Printer) -> str:
         """Return the last lines that a process printed, up to this moment."""
         with self._lock:
-            for stream in printer.streams:
-                self._drain(stream)
+            self._drain(printer.streams)
             lines = [*printer.tail, *(stream.unfinished[-_TAIL_WIDTH:] for stream in printer.streams)]
         return "\n".join(line for line in lines if line)
 
@@ -154,14 +152,15 @@ class OutputRelay:
                 for stream in streams:
                     self._read(stream)
         with self._lock, self._selector, self._stopped, self._stop:
-            for stream in filter(None, [key.data for key in self._selector.get_map().values()]):
-                self._drain(stream)
+            self._drain(streams := [key.data for key in self._selector.get_map().values() if key.data])
+            for stream in streams:
                 self._end(stream)
 
-    def _drain(self, stream: _Stream) -> None:
-        for _ in range(_READS_TO_DRAIN):
-            if not self._read(stream):
-                break
+    def _drain(self, streams: list[_Stream]) -> None:
+        for stream in streams:
+            for _ in range(_READS_TO_DRAIN):
+                if not self._read(stream):
+                    break
 
     def _read(self, stream: _Stream) -> bool:
         data = None if stream.file.closed else stream.file.read(_LONGEST_LINE)
@@ -189,10 +188,8 @@ class OutputRelay:
 
     def _show(self, stream: _Stream, lines: list[str]) -> None:
         # A crash prints our own frames and, from Python 3.14, its C stack. Those would push out the rest.
-        kept = [line for line in lines if not (line.startswith(_C_STACK) or is_own_frame(line))][
-            -_TAIL_LINES:
-        ]
-        stream.printer.tail.extend(line[:_TAIL_WIDTH].rstrip() for line in kept)
+        kept = [line for line in lines if not (line.startswith(_C_STACK) or is_own_frame(line))]
+        stream.printer.tail.extend(line[:_TAIL_WIDTH].rstrip() for line in kept[-_TAIL_LINES:])
         name = stream.name + _MERGED if stream.printer.is_building else stream.name
         if new := self._repeats.drop(stream.printer, name, lines):
             self._sink(name, new)

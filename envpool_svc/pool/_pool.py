@@ -16,7 +16,6 @@ if sys.platform == "win32":
 from envpool_svc.common import require_choice, require_count, require_timeout
 from envpool_svc.engine import calls, start
 from envpool_svc.engine.config import Options, Plan, default_start_method, info_spec
-from envpool_svc.engine.stats import Timeline
 from envpool_svc.pool import checkpoints
 from envpool_svc.pool.leases import Lease, Lender
 
@@ -157,8 +156,7 @@ class AsyncEnvPool:
         self._carry = extra_keys == "carry"
         self._num_workers = plan.num_workers
         self._made_front: Front | None = None
-        self._engine = start(plan, options)
-        self._engine.device, self._engine.timeline = device, Timeline(self._engine, device, sync_timing)
+        self._engine = start(plan, options, device, sync_timing)
         self._lender = Lender(self._engine)
         weakref.finalize(self, self._engine.close, deliver_warnings=False)
 
@@ -491,7 +489,7 @@ class AsyncEnvPool:
 
     def trace(self, path: str | os.PathLike[str]) -> AbstractContextManager[None]:
         """Return a context manager that writes a Chrome trace of this process and the workers to `path`."""
-        return self._engine.timeline.trace(path)
+        return self._engine.trace(path)
 
     def as_gymnasium(self, autoreset_mode: AutoresetMode | str | None = None) -> GymnasiumFace[AsyncEnvPool]:
         """Return this pool as a Gymnasium VectorEnv. Closing that closes the pool.

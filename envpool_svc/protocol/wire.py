@@ -80,10 +80,6 @@ class Reader:
 
     def feed(self, data: bytes) -> list[tuple[int, int, bytes]]:
         """Return `(sender, kind, payload)` for each message that `data` completes."""
-        if len(data) == _HEADER.size and not self._rest:
-            sender, kind, _, size = _HEADER.unpack(data)
-            if not size:
-                return [(sender, kind, b"")]
         data = self._rest + data
         complete = []
         at = 0

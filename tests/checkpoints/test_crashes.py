@@ -173,7 +173,7 @@ def test_the_record_of_an_endless_episode_is_bounded():
 
     def prepare(pool):
         pool.rollout(1000)
-        used = os.fstat(pool._engine.supervisor._crashes.records.file.fileno()).st_blocks * 512
+        used = os.fstat(pool._engine._supervisor._crashes.records.file.fileno()).st_blocks * 512
         assert 2 * 256 * 1024 < used < 2 * 400_000
 
     error = crash(Wide, prepare=prepare, env_kwargs={"safe": 1100, "length": 10**9})

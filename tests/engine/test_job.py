@@ -199,7 +199,7 @@ def test_the_clock_for_timeouts_runs_while_the_caller_is_busy_elsewhere():
         return clock.now() - before > 0.4
 
     with AsyncEnvPool(Hooked, 1) as pool:
-        clock = pool._engine.supervisor.transport._processes._clock
+        clock = pool._engine._transport._clock
         assert eventually(counts_a_gap)
 
 

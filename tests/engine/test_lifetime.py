@@ -170,7 +170,7 @@ def test_a_handler_at_any_line_of_a_step_causes_no_hang_and_no_other_error(metho
             if method == "close":
                 with pytest.raises(PoolStateError, match="closed"):
                     pool.reset()
-                assert pool._engine._lifecycle._is_closed
+                assert pool._engine._is_closed
             else:
                 assert pool.reset()["step_count"].tolist() == [[0], [0]]
     assert line > 100

@@ -125,6 +125,7 @@ def test_the_test_cluster_stays_on_loopback(ray):
 def test_seeded_data_is_that_of_a_local_pool(ray):
     def run(pool):
         batches = [pool.reset(seed=3), pool.rollout(12), pool.rollout(6, min_get=2)]
+        batches.append(pool.rollout(6, groups=2))
         batches.append(pool.reset(seed=[5, 6], env_indices=[6, 1]))
         for envs in ([6, 0, 3], [4], [6, 5, 4, 3, 2, 1, 0]):
             batches += pool.step_and_maybe_reset(pool.rand_action(pool.observe(envs)))
@@ -175,11 +176,11 @@ def test_a_rollout_in_the_workers_is_one_round_trip_to_each_host(ray, monkeypatc
         assert len(set(links)) == 2
         return max(map(links.count, links)), result
 
-    weight, requests, request = torch.zeros(()), [], _link.Link.request
+    weight, requests, request = torch.zeros(()), [], _link.HostLink.request
     env_kwargs = {"on_step": on_step, "episode_length": 4}
     with on_ray(Hooked, 3, env_kwargs=env_kwargs, worker_imports=["torch"], step_timeout=120) as pool:
         pool.rollout(1, policy, in_workers=True)
-        monkeypatch.setattr(_link.Link, "request", record)
+        monkeypatch.setattr(_link.HostLink, "request", record)
         assert count(pool.rollout, 20)[0] == 1
         weight += 1
         trips, batch = count(pool.rollout, 3, policy)
@@ -341,8 +342,10 @@ def test_messages_stats_trace_and_late_workers(ray, tmp_path, monkeypatch, caplo
 
     with on_ray(CountingEnv, 4, num_envs=6, env_kwargs={"episode_length": 5}) as pool:
         pool.rollout(2)
-        requests, request = [], _link.Link.request
-        monkeypatch.setattr(_link.Link, "request", lambda *args: request(*args) or requests.append(args[0]))
+        requests, request = [], _link.HostLink.request
+        monkeypatch.setattr(
+            _link.HostLink, "request", lambda *args: request(*args) or requests.append(args[0])
+        )
         pool.rollout(98)
         # One for each host, not each worker. A host answers twice if its workers finish far apart.
         assert 2 * 98 <= len(requests) < 3.5 * 98
@@ -358,7 +361,7 @@ def test_messages_stats_trace_and_late_workers(ray, tmp_path, monkeypatch, caplo
         # Here the driver's clock runs 1,000 s ahead of the nodes'.
         monkeypatch.setattr(_link, "perf_counter", lambda: time.perf_counter() + 1000)
         spans, engine = [], pool._engine
-        engine.supervisor.on_span = lambda worker, span: spans.append(span)
+        engine._supervisor.on_span = lambda worker, span: spans.append(span)
         engine.configure(spans=True)
         began = time.perf_counter() + 1000
         pool.rollout(3)
@@ -366,9 +369,7 @@ def test_messages_stats_trace_and_late_workers(ray, tmp_path, monkeypatch, caplo
         assert all(began < span.start < span.end < time.perf_counter() + 1000 for span in spans)
 
         def hurry(host):
-            vars(sys.modules["envpool_svc.engine.transports.local._watchdog"]).update(
-                _LEAST_LATE_SECONDS=0.1, _LATE_FACTOR=0
-            )
+            vars(sys.modules["envpool_svc.process.watchdog"]).update(_LEAST_LATE_SECONDS=0.1, _LATE_FACTOR=0)
 
         (second,) = {link for link in requests if link.workers.start}
         ray.get(second.actor.__ray_call__.remote(hurry))
@@ -411,7 +412,7 @@ def test_warnings_and_lines_appear_once_and_errors_name_the_node(ray, capsys, ca
         assert sorted(pool.recv(3)[1]["env_index"].tolist()) == [0, 1, 2]
         assert pool.reset(env_indices=error.value.env_indices)["observation"].tolist() == [[0, 3, -1]]
     out, err = capsys.readouterr()
-    assert (out.count("a banner"), out.count("about to fail"), err.count("stepping")) == (1, 1, 3)
+    assert (out.count("a banner"), out.count("about to fail"), err.count("stepping")) == (1, 1, 12)
     assert "cannot close" in caplog.text
 
 

@@ -2,13 +2,4 @@
 
 from envpool_svc.engine.stats._stats import EnvStats, NodeStats, Phase, Spread, Stats, WorkerStats
 from envpool_svc.engine.stats._timeline import Timeline
-
-__all__ = [
-    "EnvStats",
-    "NodeStats",
-    "Phase",
-    "Spread",
-    "Stats",
-    "Timeline",
-    "WorkerStats",
-]
+from envpool_svc.engine.stats._trace import Trace

@@ -7,7 +7,7 @@ import os
 import socket
 import threading
 from collections import defaultdict, deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from pathlib import Path
 from time import perf_counter
 from typing import Any, TypeVar, cast
@@ -15,7 +15,6 @@ from typing import Any, TypeVar, cast
 import numpy as np
 
 from envpool_svc.common import Histogram, wait_for_device
-from envpool_svc.engine import Engine
 from envpool_svc.engine.stats._stats import (
     PHASES,
     EnvTable,
@@ -27,7 +26,7 @@ from envpool_svc.engine.stats._stats import (
     per_episode,
 )
 from envpool_svc.engine.stats._trace import Trace
-from envpool_svc.errors import EnvPoolError, PoolStateError
+from envpool_svc.engine.transports import Transport, Usage
 from envpool_svc.protocol import (
     EPISODES,
     LENGTH_SUM,
@@ -36,7 +35,10 @@ from envpool_svc.protocol import (
     RETURN_SUM,
     STEP_SECONDS,
     STEPS,
+    Layout,
+    Table,
 )
+from envpool_svc.protocol.messages import Span
 
 _Transfer = TypeVar("_Transfer", bound=Callable[..., object])
 
@@ -54,17 +56,21 @@ class Timeline:
 
     Stamps come from `now`, and calls are recorded in order, under the engine's lock. `stats` needs
     no such lock.
+
+    Args:
+        restarts: the supervisor's running count for each worker.
     """
 
-    def __init__(self, engine: Engine, device: Any, sync: bool) -> None:
+    def __init__(
+        self, transport: Transport, layout: Layout, table: Table, restarts: list[int], device: Any, sync: bool
+    ) -> None:
         self.now: Callable[[], float] = _synchronised_clock(device) if sync else perf_counter
-        self._engine = engine
-        self._meters = Meters(engine)
+        self._meters = Meters(transport, table, restarts, layout.is_batched)
         self._phases = Phases()
         self._calls: list[float] = []  # Flat, with CALL_WIDTH numbers a call.
         self._transfers: deque[tuple[float, float]] = deque(maxlen=_MAX_TRANSFERS)
         self._fold_at = 1  # The first call is folded at once, since it starts the clock.
-        self._trace: Trace | None = None
+        self.trace: Trace | None = None
         # Re-entrant, since a signal handler may ask for stats.
         self._lock = threading.RLock()
 
@@ -108,36 +114,15 @@ class Timeline:
                 self._phases, self._fold_at = Phases(), 1
             return self._meters.stats(phases.seconds, phases.summary(), phases.batch_sizes(), reset)
 
-    @contextlib.contextmanager
-    def trace(self, path: str | os.PathLike[str]) -> Iterator[None]:
-        """Record the block, and write it to `path` however it ends.
+    def set_trace(self, trace: Trace | None) -> None:
+        """Give all later calls and spans to `trace`."""
+        self._fold()
+        self.trace = trace
 
-        Raises:
-            OSError: `path` cannot be written. The block does not run.
-            PoolStateError: the pool is closed, or is being traced already.
-        """
-        engine = self._engine
-        with contextlib.ExitStack() as stack:
-            with engine.lock:
-                engine.require_usable()
-                if self._trace:
-                    raise PoolStateError("This pool is being traced already. End that trace first.")
-                file = stack.enter_context(open(os.fspath(path), "w", encoding="utf-8"))
-                self._fold()
-                self._trace = trace = Trace(engine.supervisor.shares)
-                stack.callback(trace.write, file)
-                stack.callback(self._end_trace, engine.supervisor.on_span)
-                engine.supervisor.on_span = trace.add_span
-                engine.configure(spans=True)
-            yield
-
-    def _end_trace(self, on_span: Callable[..., None]) -> None:
-        with self._engine.lock:
-            self._fold()
-            self._trace, self._engine.supervisor.on_span = None, on_span
-            # A pool that is closed or broken has no workers left to tell.
-            with contextlib.suppress(EnvPoolError):
-                self._engine.configure(spans=False)
+    def add_span(self, worker: int, span: Span) -> None:
+        """Record what a worker reports while the pool is being traced."""
+        if self.trace:
+            self.trace.add_span(worker, span)
 
     def _fold(self) -> None:
         with self._lock:
@@ -153,8 +138,8 @@ class Timeline:
             while pending and pending[0][1] <= ended:
                 transfers.append(pending.popleft())
             self._phases.add(calls, np.array(transfers).reshape(-1, 2))
-            if self._trace:
-                self._trace.add_calls(calls.tolist(), transfers)
+            if self.trace:
+                self.trace.add_calls(calls.tolist(), transfers)
 
 
 def _synchronised_clock(device: Any) -> Callable[[], float]:
@@ -203,11 +188,9 @@ class Phases:
 
     def summary(self) -> dict[str, Phase]:
         """Return each phase, by name."""
-        whole = sum(durations.total for durations in self._durations.values()) or 1.0
-        return {
-            name: Phase(**durations.to_dict(), share=durations.total / whole)
-            for name, durations in self._durations.items()
-        }
+        spreads = {name: durations.to_dict() for name, durations in self._durations.items()}
+        whole = sum(spread["total"] for spread in spreads.values()) or 1.0
+        return {name: Phase(**spread, share=spread["total"] / whole) for name, spread in spreads.items()}
 
     def batch_sizes(self) -> Spread:
         """Return the sizes of the first-ready batches."""
@@ -218,17 +201,21 @@ class Phases:
 class Meters:
     """Reads the totals that the workers keep in shared memory, since the start or the last reset."""
 
-    def __init__(self, engine: Engine) -> None:
-        self._supervisor = supervisor = engine.supervisor
-        self._table, self._is_batched = engine.table, engine.layout.is_batched
-        self._in_process = supervisor.transport.pid(0) == os.getpid()
-        self._before = np.zeros_like(self._table[METERS])
-        self._early_resets = np.zeros(engine.num_envs)
-        self._restarts_before = [0] * len(supervisor.shares)
-        self.policy_seconds = [0.0] * len(supervisor.shares)
-        self._cpu_before = [0.0] * len(supervisor.shares)
-        self._cpu_waits_before = self._cpu_waits()
-        self._usage: list[tuple[str, float, int] | None] = [None] * len(supervisor.shares)
+    def __init__(self, transport: Transport, table: Table, restarts: list[int], is_batched: bool) -> None:
+        self._transport, self._table, self._restarts, self._is_batched = (
+            transport,
+            table,
+            restarts,
+            is_batched,
+        )
+        self._in_process = transport.processes[0].pid == os.getpid()
+        self._usage: list[Usage | None] = [None] * len(restarts)
+        self._count_from(np.zeros_like(table[METERS]), list(restarts), self._cpu_waits())
+
+    def _count_from(self, meters: np.ndarray, restarts: list[int], waits: dict[int | None, float]) -> None:
+        self._before, self._restarts_before, self._cpu_waits_before = meters, restarts, waits
+        self._early_resets, self.policy_seconds = np.zeros(len(meters)), [0.0] * len(restarts)
+        self._cpu_before = [usage[1] if usage else 0.0 for usage in self._usage]
 
     def start_clock(self) -> None:
         """Leave the resets so far out of the busy shares, since they came before the first step."""
@@ -236,8 +223,8 @@ class Meters:
 
     def stats(self, seconds: float, phases: dict[str, Phase], batch_sizes: Spread, reset: bool) -> Stats:
         """Return the stats, given the parent's side of them."""
-        reading, restarts = self._table[METERS].copy(), list(self._supervisor.restarts.counts)
-        usage = self._supervisor.transport.usage()
+        reading, restarts = self._table[METERS].copy(), list(self._restarts)
+        usage = self._transport.usage()
         self._usage = [new or old for new, old in zip(usage, self._usage, strict=True)]
         # Rewards may be infinite, and the caller may have made NumPy raise on that.
         with np.errstate(all="ignore"):
@@ -246,10 +233,8 @@ class Meters:
         waits = self._cpu_waits()
         workers = tuple(self._worker(at, totals, seconds, count, waits) for at, count in enumerate(restarts))
         if reset:
-            self._before, self._restarts_before, self._cpu_waits_before = reading, restarts, waits
-            self._early_resets, self.policy_seconds = np.zeros(len(reading)), [0.0] * len(restarts)
-            self._cpu_before = [usage[1] if usage else 0.0 for usage in self._usage]
-        envs = EnvTable(totals, self._supervisor.worker_of)
+            self._count_from(reading, restarts, waits)
+        envs = EnvTable(totals, self._transport.worker_of)
         return Stats(
             steps=int(whole[STEPS]),
             seconds=seconds,
@@ -270,7 +255,7 @@ class Meters:
     def _worker(
         self, index: int, totals: np.ndarray, seconds: float, restarts: int, waits: dict[int | None, float]
     ) -> WorkerStats:
-        share = self._supervisor.shares[index]
+        share = self._transport.shares[index]
         rows = slice(share.start, share.stop)
         stepping = float(totals[rows, STEP_SECONDS].sum())
         resetting = float((totals[rows, RESET_SECONDS] - self._early_resets[rows]).sum())
@@ -281,7 +266,7 @@ class Meters:
         # A count that has gone down is that of a new process.
         if cpu is not None and cpu >= self._cpu_before[index]:
             cpu -= self._cpu_before[index]
-        pid, starved = self._supervisor.transport.pid(index), None
+        pid, starved = self._transport.processes[index].pid, None
         if pid in waits and node == socket.gethostname() and not self._in_process:
             starved = min((waits[pid] - self._cpu_waits_before.get(pid, 0)) / span, 1.0)
         steps, policy = int(totals[rows, STEPS].sum()), self.policy_seconds[index] / span
@@ -291,7 +276,7 @@ class Meters:
     def _cpu_waits(self) -> dict[int | None, float]:
         """Return the seconds that each worker has been ready to run without a CPU, by its process id."""
         waits = {}
-        for pid in map(self._supervisor.transport.pid, range(len(self._supervisor.shares))):
+        for pid in [process.pid for process in self._transport.processes]:
             with contextlib.suppress(OSError):
                 waits[pid] = int(Path(f"/proc/{pid}/schedstat").read_text().split()[1]) / 1e9
         return waits

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import json
+import os
 from collections import deque
 from collections.abc import Iterator, Sequence
 from time import perf_counter
-from typing import Any, TextIO
+from typing import Any
 
 from envpool_svc.common import numbered
 from envpool_svc.engine.stats._stats import PHASES
@@ -21,8 +22,9 @@ _PARENT = 0
 class Trace:
     """Keeps the latest slices, since those show how a run ended."""
 
-    def __init__(self, shares: Sequence[range]) -> None:
+    def __init__(self, shares: Sequence[range], path: str | os.PathLike[str]) -> None:
         self._shares = shares
+        self._file = open(os.fspath(path), "w", encoding="utf-8")  # noqa: SIM115
         self._opened = perf_counter()
         self._last_end: float | None = None
         self._parent: deque[_Slice] = deque(maxlen=MAX_SLICES)
@@ -48,14 +50,15 @@ class Trace:
         self._workers.append((worker + 1, *span))
         self._seen += 1
 
-    def write(self, file: TextIO) -> None:
+    def close(self) -> None:
         """Write the whole JSON document."""
         slices = self._complete()
         other = json.dumps({"dropped_slices": self._seen - len(slices)})
-        file.write(f'{{"displayTimeUnit": "ms", "otherData": {other}, "traceEvents": [\n')
-        file.write(",\n".join(map(json.dumps, self._names())))
-        file.writelines(f",\n{json.dumps(self._event(*item), separators=(',', ':'))}" for item in slices)
-        file.write("\n]}\n")
+        with self._file as file:
+            file.write(f'{{"displayTimeUnit": "ms", "otherData": {other}, "traceEvents": [\n')
+            file.write(",\n".join(map(json.dumps, self._names())))
+            file.writelines(f",\n{json.dumps(self._event(*item), separators=(',', ':'))}" for item in slices)
+            file.write("\n]}\n")
 
     def _complete(self) -> list[_Slice]:
         """Return the slices that began after the last one that was dropped."""

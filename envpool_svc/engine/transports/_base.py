@@ -1,16 +1,22 @@
-"""What the engine needs from the place where its workers run."""
+"""What the engine needs from the place where its workers run: this machine, this process, or Ray."""
 
 from __future__ import annotations
 
 import abc
+import mmap
+import os
 import select
+import socket
 from collections import deque
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
+import psutil
 
 from envpool_svc.protocol import Layout, Rows, Table, Tickets
+from envpool_svc.protocol.machine import require_memory
 
 _POLL_SECONDS = 0.002
 
@@ -26,18 +32,38 @@ class Death(NamedTuple):
 
     cause: str  # Such as "was killed by SIGSEGV".
     advice: str
-    phase: str
-    env: int | None
+    phase: str = ""
+    env: int | None = None
     stack: str = ""
     timed_out: bool = False
     status: int | None = None  # An exit code, or a negated signal number.
     crash: Any = None  # What `record_crashes` has kept, which the supervisor fills in.
 
 
+@dataclass
+class WorkerProcess:
+    """One launch of a worker."""
+
+    serial: int = 0  # Tells this process's events from those of the worker's earlier processes.
+    pid: int | None = None
+    node: str = ""  # This is known only on a cluster.
+    death: Death | None = None
+
+    @property
+    def whereabouts(self) -> str:
+        """How errors name the process, such as `pid 4711`."""
+        if self.pid == os.getpid() and not self.node:
+            return "this process"
+        name = f"pid {self.pid}" if self.pid else "not yet started"
+        return f"{name} on node {self.node}" if self.node else name
+
+
 class Transport(abc.ABC):
     """Runs workers, each with one share of the envs. Each carries out its steps and requests in order.
 
     Attributes:
+        worker_of: the worker of each env in `shares`.
+        processes: each worker's latest launch.
         tickets: a transport finishes those of a step itself, or leaves that to whoever reads `Stepped`.
         pending: for each worker, its unfinished requests, oldest first. Whoever reads events removes them.
         close_deadline: the `monotonic` time at which `close` ends the workers, if a caller has set one.
@@ -50,6 +76,9 @@ class Transport(abc.ABC):
         self.shares, self.tickets = shares, tickets
         self.close_deadline: float | None = None
         self.pending: list[deque[Any]] = [deque() for _ in shares]
+        self.worker_of: list[int] = np.arange(len(shares)).repeat(list(map(len, shares))).tolist()
+        self.processes: Sequence[WorkerProcess] = [WorkerProcess() for _ in shares]
+        self._events: list[Event] = []  # What the next `receive` returns.
         self._starts = np.array([share.start for share in shares] + [shares[-1].stop])
 
     def is_busy(self, worker: int) -> bool:
@@ -76,9 +105,28 @@ class Transport(abc.ABC):
 
     def idle(self, timeout: float, waker: int) -> None:
         """Sleep until `receive` may have events, or the descriptor `waker` can be read. It needs no lock."""
-        poller = select.poll()
-        poller.register(waker, select.POLLIN)
-        poller.poll(min(timeout, _POLL_SECONDS) * 1000)
+        if not self._events:
+            poller = select.poll()
+            poller.register(waker, select.POLLIN)
+            poller.poll(min(timeout, _POLL_SECONDS) * 1000)
+
+    def allocate(self, layout: Layout) -> Table:
+        """Return the table. An env's row is up to date whenever its step or request has finished."""
+        size = layout.nbytes(layout.num_envs)
+        require_memory("The schema", size)
+        return Table.allocate(layout.stored, (layout.num_envs,), mmap.mmap(-1, size, mmap.MAP_PRIVATE))
+
+    def forget(self) -> None:
+        """Drop half-sent and half-read messages after an interrupt, and report the dead again."""
+        self._events = self.deaths()
+
+    def deaths(self) -> list[Event]:
+        """Return the last event of each worker that has died and has not been launched again."""
+        return [(worker, each.death) for worker, each in enumerate(self.processes) if each.death]
+
+    def last_output(self, worker: int) -> str:
+        """Return the last lines that a worker printed, if they are captured."""
+        return ""
 
     @abc.abstractmethod
     def _send(self, worker: int, request: Any) -> None: ...
@@ -86,10 +134,6 @@ class Transport(abc.ABC):
     @abc.abstractmethod
     def launch(self, worker: int) -> None:
         """Start a worker, in place of any earlier one. It may be sent steps and requests at once."""
-
-    @abc.abstractmethod
-    def allocate(self, layout: Layout) -> Table:
-        """Return the table. An env's row is up to date whenever its step or request has finished."""
 
     @abc.abstractmethod
     def step(self, rows: Rows, mode: int) -> None:
@@ -104,25 +148,19 @@ class Transport(abc.ABC):
         """
 
     @abc.abstractmethod
-    def forget(self) -> None:
-        """Drop half-sent and half-read messages after an interrupt, and report the dead again."""
-
-    @abc.abstractmethod
-    def pid(self, worker: int) -> int | None:
-        """Return a worker's process id, once it has one."""
-
-    @abc.abstractmethod
-    def whereabouts(self, worker: int) -> str:
-        """Return how errors name the worker's process, such as `pid 4711`."""
-
-    @abc.abstractmethod
-    def last_output(self, worker: int) -> str:
-        """Return the last lines that a worker printed."""
-
-    @abc.abstractmethod
     def usage(self) -> list[Usage | None]:
         """Return what each worker uses, or None for one that is not running."""
 
     @abc.abstractmethod
     def close(self) -> Sequence[Event]:
         """End all workers, within a bounded time, and return their last events."""
+
+
+def usage_of(pid: int) -> Usage | None:
+    """Return what a process on this machine uses, or None if it has ended."""
+    try:
+        process = psutil.Process(pid)
+        times, memory = process.cpu_times(), process.memory_full_info()
+    except psutil.Error:
+        return None
+    return socket.gethostname(), times.user + times.system, getattr(memory, "pss", memory.uss)

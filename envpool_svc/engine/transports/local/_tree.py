@@ -1,4 +1,4 @@
-"""The parent's handles on one process tree: its keeper, its fork server and its workers' pipes."""
+"""The parent's handles on one process tree: its keeper, its fork server and its workers."""
 
 from __future__ import annotations
 
@@ -6,22 +6,18 @@ import array
 import contextlib
 import io
 import os
-import select
 import signal
 import socket
 import subprocess
 import time
-import weakref
-from collections import deque
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 
 import psutil
 
-from envpool_svc.engine.relays import OutputRelay, Printer, is_own_frame, pipe
-from envpool_svc.engine.transports import Usage
-from envpool_svc.engine.transports.local._inbox import Inbox
+from envpool_svc.engine.config import Options
+from envpool_svc.engine.relays import OutputRelay, Printer, is_own_frame
 from envpool_svc.process import signals, system, watchdog
-from envpool_svc.process.launch import LAUNCH, CloseLimits, Inherited, Ledger
+from envpool_svc.process.launch import LAUNCH, Inherited, Ledger
 from envpool_svc.process.script import without_mpi
 from envpool_svc.protocol.segment import anonymous_file
 
@@ -35,8 +31,6 @@ _THREAD_VARIABLES = (
 _END_SECONDS = 4.0
 _STACK_SECONDS = 0.5
 _STACK_BYTES = 8192
-
-_command_files: weakref.WeakSet[io.FileIO] = weakref.WeakSet()
 
 
 def environment(threads: int | None) -> dict[str, str]:
@@ -52,13 +46,12 @@ class Tree:
 
     def __init__(
         self,
-        start_method: str,
+        options: Options,
         inherited: Inherited,
         sender: int,
         variables: Mapping[str, str],
         directory: str,
         relay: OutputRelay | None,
-        limits: CloseLimits,
     ) -> None:
         self.sender = sender
         self.server_pid: int | None = None
@@ -66,14 +59,14 @@ class Tree:
         self.printer = Printer()
         self._control, theirs = socket.socketpair()
         self._ledger = anonymous_file()
-        Ledger(self._ledger.fileno()).set_close_limits(limits)
-        self._limits, self._started = limits, time.monotonic()
+        self._limits, self._started = options.close_limits, time.monotonic()
+        Ledger(self._ledger.fileno()).set_close_limits(self._limits)
         own = (theirs.fileno(), self._ledger.fileno())
         with theirs, contextlib.ExitStack() as stack:
             output = [stack.enter_context(end) for end in relay.open(self.printer)] if relay else [None, None]
             stack.enter_context(signals.held())
             self._keeper = subprocess.Popen(
-                system.command(start_method, *inherited, sender, *own),
+                system.command(options.start_method, *inherited, sender, *own),
                 stdin=subprocess.DEVNULL,
                 stdout=output[0],
                 stderr=output[1],
@@ -84,13 +77,10 @@ class Tree:
 
     def launch(self, slot: int, sender: int, files: Sequence[io.FileIO]) -> None:
         """Ask for a worker that reads commands from the first file and prints to any others."""
+        descriptors = array.array("i", [file.fileno() for file in files])
+        rights = socket.SOL_SOCKET, socket.SCM_RIGHTS, descriptors
         # If the server has died, `status` says so at the next check.
         with contextlib.suppress(ConnectionError):
-            rights = (
-                socket.SOL_SOCKET,
-                socket.SCM_RIGHTS,
-                array.array("i", [file.fileno() for file in files]),
-            )
             self._control.sendmsg([LAUNCH.pack(slot, sender)], [rights], getattr(socket, "MSG_NOSIGNAL", 0))
 
     def status(self) -> int | None:
@@ -119,81 +109,6 @@ class Tree:
         finally:
             self._control.close()
             self._ledger.close()
-
-
-class CommandPipe:
-    """The parent's end of a worker's command pipe. It writes packets in order, and never blocks.
-
-    Packets that are sent before `open` wait for it. While the pipe is full, this object is in `backlogged`,
-    and room in the pipe ends any wait of `inbox`.
-    """
-
-    def __init__(self, inbox: Inbox, backlogged: dict[CommandPipe, int]) -> None:
-        self.file: io.FileIO | None = None
-        self._inbox, self._backlogged = inbox, backlogged
-        self._reader: io.FileIO | None = None
-        self._backlog: deque[bytes] = deque()
-
-    def open(self, keep_reader: bool) -> io.FileIO:
-        """Make the pipe, and return the worker's end."""
-        theirs, self.file = pipe()
-        _command_files.add(self.file)
-        os.set_blocking(self.file.fileno(), False)
-        if keep_reader:
-            self._reader = io.FileIO(os.dup(theirs.fileno()))
-        return theirs
-
-    def send(self, packets: Iterable[bytes] = ()) -> None:
-        """Queue `packets`, and write as much of the queue as the pipe takes."""
-        backlog = self._backlog
-        backlog.extend(packets)
-        if self.file is None or self.file.closed:
-            return
-        fd = self.file.fileno()
-        try:
-            while backlog:
-                os.write(fd, backlog[0])
-                backlog.popleft()
-        except BlockingIOError:
-            self._inbox.poller.register(fd, select.POLLOUT)
-            self._backlogged[self] = fd
-            return
-        except BrokenPipeError:
-            backlog.clear()  # The report of the worker's exit is on its way.
-        if self._backlogged:
-            self._stop_waiting()
-
-    def forget(self) -> None:
-        """Drop what has not been written."""
-        self._backlog.clear()
-
-    def close(self) -> None:
-        self._stop_waiting()
-        for file in filter(None, (self.file, self._reader)):
-            file.close()
-
-    def _stop_waiting(self) -> None:
-        if fd := self._backlogged.pop(self, None):
-            self._inbox.poller.unregister(fd)
-
-
-def _close_command_files() -> None:
-    # A worker learns that the caller has died from the end of its pipe, so no fork may keep that pipe open.
-    for file in list(_command_files):
-        file.close()
-
-
-os.register_at_fork(after_in_child=_close_command_files)
-
-
-def usage(pid: int) -> Usage | None:
-    """Return what a process on this machine uses, or None if it has ended."""
-    try:
-        process = psutil.Process(pid)
-        times, memory = process.cpu_times(), process.memory_full_info()
-    except psutil.Error:
-        return None
-    return socket.gethostname(), times.user + times.system, getattr(memory, "pss", memory.uss)
 
 
 def kill_group(pid: int) -> None:

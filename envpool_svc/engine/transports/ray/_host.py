@@ -18,20 +18,10 @@ import numpy as np
 from envpool_svc.engine.relays import pipe
 from envpool_svc.engine.transports._base import Death, Event, Usage
 from envpool_svc.engine.transports.local import Local
-from envpool_svc.engine.transports.ray._wire import LOG, Blocks, Launch, Reply, Request, Setup, Step
+from envpool_svc.engine.transports.ray._wire import LOG, Launch, Reply, Request, RowCopier, Setup, Step
+from envpool_svc.protocol import messages
 from envpool_svc.protocol.blocks import Block
-from envpool_svc.protocol.messages import (
-    Attach,
-    Collected,
-    Described,
-    Logged,
-    Raised,
-    Refused,
-    Reset,
-    Settings,
-    Stepped,
-    Warned,
-)
+from envpool_svc.protocol.messages import Attach, Described, Raised, Refused, Reset, Settings, Stepped
 
 _log = logging.getLogger("envpool_svc")
 
@@ -91,18 +81,17 @@ class Host:
 
         self._first, self._held = setup.workers.start, setup.recipe.envs
         self._is_batched = setup.recipe.batched
-        self._woken, self._wake = pipe()  # Lets a later call cut short the wait of the one inside.
+        self._woken, self._wake = pipe()  # Lets a later call cut short the wait of the serving call.
         for end in (self._woken, self._wake):
             os.set_blocking(end.fileno(), False)
         self._local = Local(
             setup.recipe, setup.shares, setup.options, self._first, self._printed.add, [self._woken.fileno()]
         )
-        self._blocks: Blocks | None = None
+        self._copier: RowCopier | None = None
         self._generations = [0] * len(setup.shares)
         self._rollout: tuple[int, Block] | None = None  # The one under way, with its serial.
         # The driver bears a silence of more than step_timeout, so most rollouts need no reply but the last.
         self._rollout_heartbeat = max((setup.options.step_timeout or math.inf) / 2, _HEARTBEAT_SECONDS)
-        self._deaths: dict[int, Death] = {}
         self._events: list[tuple[int, int, Any]] = []
         self._news: dict[int, tuple[int, int | None, str]] = {}
         self._written: set[int] = set()
@@ -110,10 +99,11 @@ class Host:
         self._early: dict[tuple[int, int], Request] = {}
         self._next = (0, 0)
 
-        self._door = threading.Condition()  # Guards the three below. All else is for the call that is inside.
+        # This guards the three attributes below. All else belongs to the one call that is serving.
+        self._turn_lock = threading.Condition()
         self._inbox: list[Request] = []
         self._newest: tuple[float, int] = (0, -1)
-        self._is_occupied = False
+        self._is_serving = False
 
     def exchange(self, data: bytes) -> bytes:
         """Carry out a pickled Request. Return a pickled Reply, or nothing if a later call took over."""
@@ -140,9 +130,9 @@ class Host:
                     self._due = min(self._due, perf_counter())
             return b""
         finally:
-            with self._door:
-                self._is_occupied = False
-                self._door.notify_all()
+            with self._turn_lock:
+                self._is_serving = False
+                self._turn_lock.notify_all()
 
     def usage(self) -> list[Usage | None]:
         """See Transport."""
@@ -157,27 +147,27 @@ class Host:
         return self._reply(received)
 
     def _enter(self, place: tuple[float, int], requests: list[Request]) -> bool:
-        """Hand in `requests`, and wait to be the call inside. Give up as soon as there is a later one."""
-        with self._door:
+        """Hand in `requests`, and wait to be the serving call. Give up as soon as there is a later one."""
+        with self._turn_lock:
             self._inbox += requests
             self._newest = max(self._newest, place)
-            if self._is_occupied:
+            if self._is_serving:
                 self._wake.write(b"x")
-            self._door.notify_all()
-            self._door.wait_for(lambda: self._newest != place or not self._is_occupied)
+            self._turn_lock.notify_all()
+            self._turn_lock.wait_for(lambda: self._newest != place or not self._is_serving)
             if self._newest != place:
                 return False
-            self._is_occupied = True
+            self._is_serving = True
             return True
 
     def _carry_out_inbox(self) -> None:
-        with self._door:
+        with self._turn_lock:
             inbox, self._inbox = self._inbox, []
             self._woken.read(4096)
         self._early.update(((request.epoch, request.serial), request) for request in inbox)
         if (epoch := max(self._early)[0]) > self._next[0]:
             self._next = (epoch, 0)
-            self._note(list(self._deaths.items()))
+            self._note(self._local.deaths())
         while request := self._early.pop(self._next, None):
             self._next = (request.epoch, request.serial + 1)
             self._carry_out(request)
@@ -185,13 +175,13 @@ class Host:
 
     def _carry_out(self, request: Request) -> None:
         local = self._local
-        if self._blocks is None:
+        if self._copier is None:
             attach = next((command for _, command in request.commands if type(command) is Attach), None)
             if attach:
                 layout = pickle.loads(attach.layout)
-                self._blocks = Blocks(layout, local.allocate(layout), self._held, self._held.start)
-        if self._blocks and request.actions:
-            self._blocks.put_actions(request.actions)
+                self._copier = RowCopier(layout, local.allocate(layout), self._held, self._held.start)
+        if self._copier and request.actions:
+            self._copier.put_actions(request.actions)
         if request.step_all is not None:
             local.tickets.issue(None)
             local.step(None, request.step_all)
@@ -199,7 +189,6 @@ class Host:
             worker = number - self._first
             if type(command) is Launch:
                 self._generations[worker] = command.generation
-                self._deaths.pop(worker, None)
                 self._abandon(worker)
                 local.launch(worker)
             elif type(command) is Step:
@@ -215,7 +204,7 @@ class Host:
                 if type(command) is Settings:
                     self._rollout = None
                 local.request(worker, command)
-        for worker in self._deaths:
+        for worker, _ in local.deaths():
             self._abandon(worker)
 
     def _abandon(self, worker: int) -> None:
@@ -226,7 +215,7 @@ class Host:
         return any(self._local.pending) or not self._local.tickets.all_done()
 
     def _note(self, events: Sequence[Event]) -> None:
-        """Keep events for the next reply, after those for the steps that finished without a word."""
+        """Keep events for the next reply, after those for the steps that finished with no message."""
         local, tickets = self._local, self._local.tickets
         quiet = local.by_worker(rows) if len(rows := tickets.finished()) else {}
         stepped = [
@@ -244,11 +233,10 @@ class Host:
                 tickets.cancel(envs)
             elif isinstance(event, Described | Raised | Refused | Death):
                 output = "" if type(event) is Described else local.last_output(worker)
-                self._news[self._first + worker] = (generation, local.pid(worker), output)
+                self._news[self._first + worker] = (generation, local.processes[worker].pid, output)
                 if type(event) is Death:
-                    self._deaths[worker] = event
                     self._abandon(worker)
-                elif not isinstance(event, Described | Death) and event.in_step:
+                elif isinstance(event, Raised | Refused) and event.in_step:
                     self._written.update(envs := local.shares[worker] if self._is_batched else [event.env])
                     tickets.cancel(envs)
         has_news = any(_is_urgent(event) for _, event in events) if self._rollout else stepped or events
@@ -258,11 +246,11 @@ class Host:
     def _reply(self, received: float) -> bytes:
         results, written = None, self._written
         if self._is_busy():
-            # Blocks that a later command is writing go with that command's end.
+            # Rows that a later command is writing go with that command's end.
             resets = [each.envs for pending in self._local.pending for each in pending if type(each) is Reset]
             written.difference_update(self._local.tickets.in_flight().tolist(), *resets)
-        if self._blocks and written:
-            results = self._blocks.results(None if len(written) == len(self._held) else list(written))
+        if self._copier and written:
+            results = self._copier.results(None if len(written) == len(self._held) else list(written))
         reply = Reply(self._events, results, self._news, self._printed.take(), received, perf_counter())
         self._events, self._news, self._written, self._due = [], {}, set(), math.inf
         return pickle.dumps(reply, pickle.HIGHEST_PROTOCOL)
@@ -270,6 +258,6 @@ class Host:
 
 def _is_urgent(event: object) -> bool:
     """Whether the driver must hear of `event` in mid-rollout. It can use the others only at the end."""
-    if type(event) is Collected:
+    if type(event) is messages.Collected:
         return bool(event.error)
-    return isinstance(event, Raised | Refused | Death | Warned | Logged)
+    return isinstance(event, Raised | Refused | Death | messages.Warned | messages.Logged)

@@ -15,7 +15,7 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from envpool_svc.engine.transports.ray._host import Host
 from envpool_svc.engine.transports.ray._placement import Node
-from envpool_svc.engine.transports.ray._wire import Block, Blocks, Reply, Request, Setup
+from envpool_svc.engine.transports.ray._wire import Reply, Request, RowBytes, RowCopier, Setup
 from envpool_svc.errors import EnvPoolError
 
 _THREADS = 4  # For a waiting call, the one that takes over from it, and `usage` or `close`.
@@ -64,7 +64,7 @@ def nodes() -> list[Node]:
     return sorted(found, key=lambda node: node.name)
 
 
-class Link:
+class HostLink:
     """One host, from the driver.
 
     Attributes:
@@ -76,7 +76,7 @@ class Link:
 
     def __init__(self, node: Node, resources: dict[str, float], setup: Setup) -> None:
         self.node, self.workers, self.envs = node.name, setup.workers, setup.recipe.envs
-        self.blocks: Blocks
+        self.copier: RowCopier
         self.is_up = False
         self.heard = perf_counter()
         self.silence = self.offset = 0.0
@@ -99,7 +99,7 @@ class Link:
         self.calls = deque([(self.actor.open.remote(setup, has_working_dir), perf_counter())])
 
     def request(
-        self, lockstep: bool, step_all: int | None, commands: list[tuple[int, Any]], actions: Block | None
+        self, lockstep: bool, step_all: int | None, commands: list[tuple[int, Any]], actions: RowBytes | None
     ) -> None:
         """Send commands, if there are any, and ask for events."""
         require_connection()

@@ -33,7 +33,7 @@ class Step(NamedTuple):
     envs: Sequence[int]
 
 
-class Block(NamedTuple):
+class RowBytes(NamedTuple):
     """Rows of some columns. `envs` is None for all of a host's."""
 
     envs: list[int] | None
@@ -49,12 +49,12 @@ class Request(NamedTuple):
     lockstep: bool  # Whether results may wait for the host's other workers.
     step_all: int | None  # A mode.
     commands: list[tuple[int, Any]]  # A worker, and a Launch, a Step or one of `messages`.
-    actions: Block | None
+    actions: RowBytes | None
 
 
 class Reply(NamedTuple):
     events: list[tuple[int, int, Any]]  # A worker, its generation, and the event.
-    results: Block | None
+    results: RowBytes | None
     workers: dict[int, tuple[int, int | None, str]]  # Generation, pid and last output, where there is news.
     printed: list[tuple[str, list[str]]]  # A stream, or LOG, and lines.
     received: float  # By the host's `perf_counter`.
@@ -64,8 +64,8 @@ class Reply(NamedTuple):
 LOG = "log"
 
 
-class Blocks:
-    """Copies blocks into and out of the table of the envs `held`, whose first row is that of env `first`."""
+class RowCopier:
+    """Copies rows into and out of the table of the envs `held`, whose first row is that of env `first`."""
 
     def __init__(self, layout: Layout, table: Table, held: range, first: int) -> None:
         own = slice(held.start - first, held.stop - first)
@@ -80,26 +80,26 @@ class Blocks:
         self._finals = views(layout.finals)
         self._done = table[DONE][own, 0]
 
-    def actions(self, envs: list[int] | None) -> Block:
+    def actions(self, envs: list[int] | None) -> RowBytes:
         """Return the actions of `envs`."""
-        return Block(envs, _read(self._actions, self._rows(envs)), [])
+        return RowBytes(envs, _read(self._actions, self._rows(envs)), [])
 
-    def put_actions(self, block: Block) -> None:
+    def put_actions(self, given: RowBytes) -> None:
         """Store what `actions` returned."""
-        _write(self._actions, self._rows(block.envs), block.data)
+        _write(self._actions, self._rows(given.envs), given.data)
 
-    def results(self, envs: list[int] | None) -> Block:
+    def results(self, envs: list[int] | None) -> RowBytes:
         """Return all that a step or reset of `envs` has written."""
         rows = self._rows(envs)
         ended = _read(self._finals, self._ended(rows)) if self._done.any() else []
-        return Block(envs, _read(self._results, rows), ended)
+        return RowBytes(envs, _read(self._results, rows), ended)
 
-    def put_results(self, block: Block) -> None:
+    def put_results(self, given: RowBytes) -> None:
         """Store what `results` returned."""
-        rows = self._rows(block.envs)
-        _write(self._results, rows, block.data)
-        if block.ended:
-            _write(self._finals, self._ended(rows), block.ended)
+        rows = self._rows(given.envs)
+        _write(self._results, rows, given.data)
+        if given.ended:
+            _write(self._finals, self._ended(rows), given.ended)
 
     def _rows(self, envs: list[int] | None) -> np.ndarray | None:
         return None if envs is None else np.array(envs, np.intp) - self._first

@@ -5,12 +5,10 @@ from __future__ import annotations
 import contextlib
 import logging
 import math
-import mmap
 import os
 import sys
 import time
 from collections.abc import Sequence
-from dataclasses import dataclass
 from itertools import chain
 from time import monotonic, perf_counter
 from typing import Any
@@ -21,14 +19,14 @@ from ray.exceptions import RayError, RayTaskError
 from envpool_svc.common import numbered, plain
 from envpool_svc.engine.config import Options
 from envpool_svc.engine.relays import Repeats, show
-from envpool_svc.engine.transports._base import Death, Event, Transport, Usage
+from envpool_svc.engine.transports._base import Death, Event, Transport, Usage, WorkerProcess
 from envpool_svc.engine.transports.local import environment
 from envpool_svc.engine.transports.ray import _link
-from envpool_svc.engine.transports.ray._link import Link
+from envpool_svc.engine.transports.ray._link import HostLink
 from envpool_svc.engine.transports.ray._placement import Needs
-from envpool_svc.engine.transports.ray._wire import LOG, Block, Blocks, Launch, Reply, Setup, Step
+from envpool_svc.engine.transports.ray._wire import LOG, Launch, Reply, RowBytes, RowCopier, Setup, Step
 from envpool_svc.errors import LimitError
-from envpool_svc.protocol import Layout, Rows, Table, Tickets, machine
+from envpool_svc.protocol import Layout, Rows, Table, Tickets
 from envpool_svc.protocol.messages import Call, Infos, Recipe, Reset, Settings, Span, Stepped
 
 _log = logging.getLogger("envpool_svc")
@@ -41,17 +39,6 @@ _CLOSE_SECONDS = 15.0  # With no word from a host.
 _PING_SECONDS = 1.0
 _REASON_CHARACTERS = 2000
 _PHASES: dict[type, str] = {Reset: "reset", Call: "call", Infos: "call"}
-
-
-@dataclass
-class _Worker:
-    """One launch of a worker."""
-
-    generation: int = 0
-    node: str = ""
-    pid: int | None = None
-    output: str = ""
-    death: Death | None = None
 
 
 class Cluster(Transport):
@@ -71,10 +58,10 @@ class Cluster(Transport):
         threads = {name: value for name, value in variables.items() if name.endswith("_THREADS")}
         self._surroundings = ([os.path.abspath(entry) for entry in sys.path], os.getcwd(), threads)
 
-        self._workers = [_Worker() for _ in shares]
-        self._links: list[Link] = []
+        self.processes: list[WorkerProcess]
+        self._outputs: dict[int, str] = {}
+        self._links: list[HostLink] = []
         self._outbox: dict[int, list[Any]] = {}
-        self._events: list[Event] = []
         self._allocated: tuple[Layout, Table] | None = None
         self._repeats = Repeats()
         self._checked = 0.0
@@ -82,9 +69,9 @@ class Cluster(Transport):
         self._has_restarted = False
 
     def launch(self, worker: int) -> None:
-        generation = self._workers[worker].generation + 1
+        generation = self.processes[worker].serial + 1
         self._has_restarted |= generation > 1
-        self._workers[worker] = _Worker(generation)
+        self.processes[worker], self._outputs[worker] = WorkerProcess(generation), ""
         self._outbox[worker] = [Launch(generation)]
 
     def is_busy(self, worker: int) -> bool:
@@ -93,18 +80,16 @@ class Cluster(Transport):
         return len(self.pending[worker]) > unsent or self.tickets.is_busy(self.shares[worker])
 
     def allocate(self, layout: Layout) -> Table:
-        size = layout.nbytes(layout.num_envs)
-        machine.require_memory("The driver's copy of the columns", size)
-        columns = Table.allocate(layout.stored, (layout.num_envs,), mmap.mmap(-1, size, mmap.MAP_PRIVATE))
+        columns = super().allocate(layout)
         self._allocated = layout, Table(columns)
         for link in self._links:
-            link.blocks = Blocks(layout, columns, link.envs, 0)
+            link.copier = RowCopier(layout, columns, link.envs, 0)
         return columns
 
     def step(self, rows: Rows, mode: int) -> None:
         if rows is None and not (self._outbox or self._events):
             for link in list(self._links):
-                self._request(link, mode, [], link.blocks.actions(None))
+                self._request(link, mode, [], link.copier.actions(None))
             return
         for worker, envs in self.by_worker(rows).items():
             self._send(worker, Step(mode, envs))
@@ -121,7 +106,7 @@ class Cluster(Transport):
             commands = [(w, command) for w in link.workers for command in self._outbox.pop(w, ())]
             if commands:
                 envs = list(chain.from_iterable(each.envs for _, each in commands if type(each) is Step))
-                self._request(link, None, commands, link.blocks.actions(envs) if envs else None)
+                self._request(link, None, commands, link.copier.actions(envs) if envs else None)
 
     def receive(self, timeout: float, max_in_flight: int = -1) -> list[Event]:
         self._lockstep = timeout > 0 and max_in_flight <= 0
@@ -139,19 +124,12 @@ class Cluster(Transport):
 
     def forget(self) -> None:
         self._outbox.clear()
-        self._events = [(number, worker.death) for number, worker in enumerate(self._workers) if worker.death]
+        super().forget()
         for link in self._links:
             link.start_epoch()
 
-    def pid(self, worker: int) -> int | None:
-        return self._workers[worker].pid
-
-    def whereabouts(self, worker: int) -> str:
-        pid, node = self._workers[worker].pid, self._workers[worker].node
-        return (f"pid {pid}" if pid else "not yet started") + (f" on node {node}" if node else "")
-
     def last_output(self, worker: int) -> str:
-        return self._workers[worker].output
+        return self._outputs[worker]
 
     def usage(self) -> list[Usage | None]:
         found: list[Usage | None] = [None] * len(self.shares)
@@ -196,7 +174,9 @@ class Cluster(Transport):
             self._allocated = None
         return self._events
 
-    def _request(self, link: Link, mode: int | None, commands: list[Any], actions: Block | None) -> None:
+    def _request(
+        self, link: HostLink, mode: int | None, commands: list[Any], actions: RowBytes | None
+    ) -> None:
         try:
             link.request(self._lockstep, mode, commands, actions)
         except Exception as error:  # Ray has no one class for a handle whose connection is gone.
@@ -233,17 +213,17 @@ class Cluster(Transport):
             else:
                 self._on_reply(link, reply)
 
-    def _on_reply(self, link: Link, reply: Reply | None) -> None:
+    def _on_reply(self, link: HostLink, reply: Reply | None) -> None:
         if reply is None:
             return
         if reply.results:
-            link.blocks.put_results(reply.results)
+            link.copier.put_results(reply.results)
         for number, (generation, pid, output) in reply.workers.items():
-            if (worker := self._workers[number]).generation == generation:
-                worker.node, worker.pid, worker.output = link.node, pid, output
+            if (worker := self.processes[number]).serial == generation:
+                worker.node, worker.pid, self._outputs[number] = link.node, pid, output
         for number, generation, event in reply.events:
-            worker = self._workers[number]
-            if worker.generation != generation or worker.death:
+            worker = self.processes[number]
+            if worker.serial != generation or worker.death:
                 continue
             if type(event) is Death:
                 worker.death = event
@@ -268,7 +248,9 @@ class Cluster(Transport):
             if link.silence > (step + _SILENT_SECONDS if link.has_stepped else start):
                 setting = f"step_timeout={step:g}" if link.has_stepped else f"start_timeout={start:g}"
                 advice = "The node may be frozen, overloaded or cut off. Look at `ray status`."
-                self._bury(link, f"timed out after {setting} with no word from its Ray actor", advice, True)
+                self._report_lost(
+                    link, f"timed out after {setting} with no word from its Ray actor", advice, True
+                )
         if self._outbox:
             self._place()
         else:
@@ -277,24 +259,24 @@ class Cluster(Transport):
     def _place(self) -> None:
         """Start hosts for the workers that have none."""
         hosted = {worker for link in self._links for worker in link.workers}
-        homeless = [worker for worker in self._outbox.keys() - hosted if not self._workers[worker].death]
-        if not homeless:
+        unplaced = [worker for worker in self._outbox.keys() - hosted if not self.processes[worker].death]
+        if not unplaced:
             return
         try:
-            hosts = self._needs.place(homeless, _link.nodes())
+            hosts = self._needs.place(unplaced, _link.nodes())
         except LimitError as error:
-            self._refuse(homeless, error)
+            self._refuse(unplaced, error)
             return
         for node, workers in hosts:
             shares = self.shares[workers.start : workers.stop]
             recipe = self._recipe._replace(envs=range(shares[0].start, shares[-1].stop))
             setup = Setup(recipe, workers, shares, self._options, *self._surroundings)
-            link = Link(node, self._needs.of(len(workers)), setup)
+            link = HostLink(node, self._needs.of(len(workers)), setup)
             if self._allocated:
-                link.blocks = Blocks(*self._allocated, link.envs, 0)
+                link.copier = RowCopier(*self._allocated, link.envs, 0)
             self._links.append(link)
             for worker in workers:
-                self._workers[worker].node = node.name
+                self.processes[worker].node = node.name
 
     def _refuse(self, workers: Sequence[int], error: LimitError) -> None:
         """Give up on finding room for `workers`, once that has failed for a while."""
@@ -304,18 +286,18 @@ class Cluster(Transport):
             if not self._has_restarted:
                 raise error
             for worker in workers:
-                self._on_death(worker, Death("found no room", str(error), "its restart", None))
+                self._on_death(worker, Death("found no room", str(error), "its restart"))
 
-    def _lose(self, link: Link, error: Exception) -> None:
+    def _lose(self, link: HostLink, error: Exception) -> None:
         cause = error.cause if isinstance(error, RayTaskError) else None
         if isinstance(cause, LimitError) and not self._has_restarted:
             raise LimitError(f"On node {link.node}: {cause}") from None
         reason = plain(f"Ray reports: {str(error).strip()[-_REASON_CHARACTERS:]}")
         if link.is_up:
-            self._bury(link, "was lost with its Ray actor", reason)
+            self._report_lost(link, "was lost with its Ray actor", reason)
         elif isinstance(error, RayTaskError) or getattr(error, "actor_init_failed", False):
             advice = f"{reason}\nEvery node needs the same version of envpool-svc."
-            self._bury(link, "had a Ray actor that failed to start", advice)
+            self._report_lost(link, "had a Ray actor that failed to start", advice)
         else:
             # The node has gone, or filled up, since it was chosen. The commands still wait for another.
             link.kill()
@@ -323,17 +305,17 @@ class Cluster(Transport):
             text = f"{self._needs.text(len(link.workers))} for {numbered('worker', link.workers)}"
             self._refuse(link.workers, LimitError(f"Node {link.node} did not grant {text}. {reason}"))
 
-    def _bury(self, link: Link, cause: str, advice: str, timed_out: bool = False) -> None:
+    def _report_lost(self, link: HostLink, cause: str, advice: str, timed_out: bool = False) -> None:
         link.kill()
         for worker in link.workers:
             phase = "step" if self.is_busy(worker) else "idle"
             if self.pending[worker]:
                 phase = _PHASES.get(type(self.pending[worker][-1]), "set-up")
-            self._workers[worker].node = link.node
-            self._on_death(worker, Death(cause, advice, phase, None, timed_out=timed_out))
+            self.processes[worker].node = link.node
+            self._on_death(worker, Death(cause, advice, phase, timed_out=timed_out))
         self._links.remove(link)
 
     def _on_death(self, worker: int, death: Death) -> None:
-        if not self._workers[worker].death:
-            self._workers[worker].death = death
+        if not self.processes[worker].death:
+            self.processes[worker].death = death
             self._events.append((worker, death))

@@ -1,18 +1,22 @@
-"""Checks a batch of actions, before any of it reaches a worker."""
+"""Checks the actions, env indices, seeds and options that callers pass, before any reaches a worker."""
 
 from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Mapping, Sequence
+import numbers
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence, Sized
 from typing import Any, NoReturn
 
 import numpy as np
 
-from envpool_svc.common import numbered
+from envpool_svc.common import numbered, require_count
 from envpool_svc.common.remedies import NOTHING_SENT, advised
-from envpool_svc.errors import Problem, SpecError
-from envpool_svc.protocol import Field, Key, Layout, name
+from envpool_svc.errors import LimitError, Problem, SpecError
+from envpool_svc.protocol import REWARD, Field, Key, Layout, Rows, name
+from envpool_svc.protocol.machine import require_memory
+from envpool_svc.protocol.messages import LoanOptions, pack
 from envpool_svc.specs import Binary, Composite, Spec
 from envpool_svc.specs.internal import (
     Choices,
@@ -29,6 +33,9 @@ from envpool_svc.specs.internal import (
 
 # Up to this many numbers, Python's own loops beat the fixed cost of NumPy's reductions.
 FEW = 96
+# Asking the system takes as long as a short rollout does, so smaller results are taken to fit.
+_MIN_CHECKED_BYTES = 64 << 20
+_WORD_BYTES = 8  # An index, a float64, or the pointer to an object.
 
 Envs = Sequence[int] | np.ndarray
 
@@ -133,8 +140,12 @@ class ActionCheck:
                 self._refuse(f"a list of {len(envs)}, with each env's own action", found)
         if not _is_sequence(value) or len(value) != len(envs):
             self._refuse(f"a list of {len(envs)}, each {spec_text(self.field.spec)}", value_text(value))
-        objects = np.fromiter(map(_as_str, value), object, len(envs))
-        for env, item in zip(envs, objects, strict=True) if self._full else ():
+        objects = np.fromiter(
+            (str(item) if type(item) is np.str_ else item for item in value), object, len(envs)
+        )
+        if not self._full:
+            return objects
+        for env, item in zip(envs, objects, strict=True):
             try:
                 check_values(self._specs[env], conform(self._specs[env], item)[0])
             except Mismatch as mismatch:
@@ -159,10 +170,6 @@ def _is_of_strings(value: Any) -> bool:
     return (
         isinstance(value, np.ndarray) and value.ndim > 0 and value.size > 0 and isinstance(value.flat[0], str)
     )
-
-
-def _as_str(value: Any) -> Any:
-    return str(value) if type(value) is np.str_ else value
 
 
 def as_numpy(value: Any) -> Any:
@@ -218,3 +225,111 @@ def split_actions(key: Key, spec: Spec, value: Any) -> dict[Key, Any]:
         inner = (*key, str(child))
         found |= split_actions(inner, spec[inner[-1]], part) if inner[-1] in spec else {inner: part}
     return found
+
+
+def select(indices: Any, num_envs: int, key: str = "env_indices") -> Rows:
+    """Return one index, or a sequence, array or tensor of them, as checked rows. None is all envs."""
+    if indices is None:
+        return None
+    if type(indices) is np.ndarray and indices.dtype == np.intp and indices.ndim == 1 and len(indices) > FEW:
+        # Many good indices are passed without a Python loop. Bad ones go on, to be described.
+        if np.array_equal(indices, np.arange(num_envs)):
+            return None
+        if indices.min() >= 0 and indices.max() < num_envs and np.bincount(indices).max() == 1:
+            return indices.copy()
+    envs = _env_list(indices, num_envs, key)
+    return None if len(envs) == num_envs and envs == sorted(envs) else np.array(envs, np.intp)
+
+
+def _env_list(indices: Any, num_envs: int, key: str) -> list[int]:
+    values = indices.tolist() if hasattr(indices, "tolist") else indices
+    # Among more indices than envs, one is out of range or repeated, so a huge range is never built.
+    envs = list(itertools.islice(values, num_envs + 1)) if isinstance(values, Iterable) else [values]
+    if set(map(type, envs)) != {int}:
+        envs = [env.tolist() if hasattr(env, "tolist") else env for env in envs]
+        envs = [env[0] if isinstance(env, list) and len(env) == 1 else env for env in envs]
+        for env in envs:
+            if type(env) is not int:
+                hint = "; turn a mask into indices with nonzero()" if isinstance(env, bool) else ""
+                raise bad_input(key, "integers", value_text(env) + hint)
+    if envs and (min(envs) < 0 or max(envs) >= num_envs):
+        outside = next(env for env in envs if not 0 <= env < num_envs)
+        raise bad_input(key, f"indices in 0..{num_envs - 1}", str(outside))
+    if len(set(envs)) < len(envs):
+        repeated, _ = Counter(envs).most_common(1)[0]
+        raise bad_input(key, "each env at most once", f"{repeated} repeated", [repeated])
+    return envs
+
+
+def seed_list(seed: Any, envs: Sequence[int]) -> list[int | None]:
+    """Return one seed for each of `envs`. An int gives env `i` the seed `seed + i`."""
+    seed = seed.tolist() if hasattr(seed, "tolist") else seed
+    if seed is None:
+        return [None] * len(envs)
+    if isinstance(seed, numbers.Number | str):
+        first = require_count("seed", seed, least=0)
+        return [first + env for env in envs]
+    return [
+        each if each is None else require_count("seed", each, least=0)
+        for each in one_per_env("seed", seed, envs)
+    ]
+
+
+def options_list(options: Any, envs: Sequence[int]) -> list[bytes]:
+    """Return the pickled reset options for each of `envs`."""
+    if isinstance(options, Mapping | None):
+        return [packed("options", options)] * len(envs)
+    entries = one_per_env("options", options, envs)
+    if not all(isinstance(entry, Mapping | None) for entry in entries):
+        raise TypeError("options must be a dict, or a sequence of one dict or None for each env")
+    return [packed("options", entry) for entry in entries]
+
+
+def packed_options(
+    what: str, options: Any, *, whole_infos: bool = False, max_steps: int | None = None
+) -> bytes:
+    """Return the pickled LoanOptions for the reset of a lent env. Errors call its options `what`."""
+    if not isinstance(options, Mapping | None):
+        raise TypeError(f"{what} must be a dict of reset options or None, not {value_text(options)}")
+    return packed(what, LoanOptions(options, whole_infos, max_steps))
+
+
+def packed(what: str, value: object) -> bytes:
+    """Pickle a caller's value, or raise a TypeError that names it as `what`."""
+    try:
+        return pack(value)
+    except LimitError:
+        raise
+    except Exception as error:
+        raise TypeError(f"{what} cannot be sent to a worker: {error}") from error
+
+
+def one_per_env(name: str, values: Iterable[Any], envs: Envs) -> list[Any]:
+    """Return the entries of a reset's argument `name`, or raise unless there is one for each of `envs`."""
+    entries = list(itertools.islice(values, len(envs) + 1))
+    if len(entries) != len(envs):
+        is_uncounted = len(entries) > len(envs) and not isinstance(values, Sized)
+        count = "more" if is_uncounted else len(values if isinstance(values, Sized) else entries)
+        raise ValueError(f"{name} has {count} entries, but {len(envs)} envs are being reset")
+    return entries
+
+
+def require_rollout_fits(layout: Layout, steps: int, on_cpu: bool = True) -> None:
+    """Raise LimitError unless there is memory for `steps` transitions of every env."""
+    # For another device, only the outcomes are collected in this machine's memory.
+    fields = layout.outcomes + (layout.states + layout.counters + layout.actions) * on_cpu
+    row = _WORD_BYTES + sum(field.row_bytes if field.shared else _WORD_BYTES for field in fields)
+    _require_room(f"A rollout of {steps:,} steps", row * layout.num_envs * steps, "steps")
+
+
+def require_evaluation_fits(layout: Layout, episodes: int) -> None:
+    """Raise LimitError unless there is memory for the env, the length and the returns of each episode."""
+    returns = next(field.spec.shape[0] for field in layout.rewards if field.key == REWARD)
+    _require_room(
+        f"An evaluation of {episodes:,} episodes", _WORD_BYTES * (2 + returns) * episodes, "episodes"
+    )
+
+
+def _require_room(what: str, needed: int, unit: str) -> None:
+    if needed >= _MIN_CHECKED_BYTES:
+        require_memory(what, needed, f"Ask for fewer {unit} at a time.")

@@ -1,16 +1,22 @@
-"""The parent's wait for workers: for packets on their shared pipe, or for tickets that they finish."""
+"""The parent's ends of the workers' pipes, and its wait for their packets or for tickets that they finish."""
 
 from __future__ import annotations
 
+import io
 import os
 import select
-from collections.abc import Sequence
+import weakref
+from collections import deque
+from collections.abc import Iterable, Sequence
 from time import perf_counter
 
+from envpool_svc.engine.relays import pipe
 from envpool_svc.protocol import Tickets, patience, wire
 from envpool_svc.protocol.signals import Signals, fence
 
 _LOOKS_PER_POLL = 8
+
+_command_files: weakref.WeakSet[io.FileIO] = weakref.WeakSet()
 
 
 class Inbox:
@@ -18,6 +24,7 @@ class Inbox:
 
     Attributes:
         poller: ends a wait early for any descriptor that is registered with it.
+        backlogged: the command pipes that are full, with their descriptors. Room in one ends a wait too.
     """
 
     def __init__(
@@ -34,6 +41,7 @@ class Inbox:
         for fd in (self._replies, *self._others):
             self.poller.register(fd, select.POLLIN)
         self._reader = wire.Reader()
+        self.backlogged: dict[CommandPipe, int] = {}
 
     def wait(self, timeout: float, max_in_flight: int = -1) -> Sequence[tuple[int, int, bytes]]:
         """Return packets once there are any, at most `max_in_flight` steps are in flight, or time is up."""
@@ -64,9 +72,9 @@ class Inbox:
         self._waited, self._was_pipe = perf_counter() - began, bool(events)
         return self._read(events) if events else ()
 
-    def idle(self, timeout: float, waker: int, full_pipes: Sequence[int]) -> None:
+    def idle(self, timeout: float, waker: int) -> None:
         """Sleep until there are packets, `waker` can be read or a pipe has room. Any thread may call this."""
-        poller = select.poll()
+        poller, full_pipes = select.poll(), list(self.backlogged.values())
         for fd in (self._replies, waker, *full_pipes):
             poller.register(fd, select.POLLOUT if fd in full_pipes else select.POLLIN)
         poller.poll(timeout * 1000)
@@ -75,3 +83,67 @@ class Inbox:
         if (self._replies, select.POLLIN) in events:
             return self._reader.feed(os.read(self._replies, wire.READ_SIZE))
         return ()
+
+
+class CommandPipe:
+    """The parent's end of a worker's command pipe. It writes packets in order, and never blocks.
+
+    Packets that are sent before `open` wait for it.
+    """
+
+    def __init__(self, inbox: Inbox) -> None:
+        self.file: io.FileIO | None = None
+        self._inbox = inbox
+        self._reader: io.FileIO | None = None
+        self._backlog: deque[bytes] = deque()
+
+    def open(self, keep_reader: bool) -> io.FileIO:
+        """Make the pipe, and return the worker's end."""
+        theirs, self.file = pipe()
+        _command_files.add(self.file)
+        os.set_blocking(self.file.fileno(), False)
+        if keep_reader:
+            self._reader = io.FileIO(os.dup(theirs.fileno()))
+        return theirs
+
+    def send(self, packets: Iterable[bytes] = ()) -> None:
+        """Queue `packets`, and write as much of the queue as the pipe takes."""
+        backlog = self._backlog
+        backlog.extend(packets)
+        if self.file is None or self.file.closed:
+            return
+        fd = self.file.fileno()
+        try:
+            while backlog:
+                os.write(fd, backlog[0])
+                backlog.popleft()
+        except BlockingIOError:
+            self._inbox.poller.register(fd, select.POLLOUT)
+            self._inbox.backlogged[self] = fd
+            return
+        except BrokenPipeError:
+            backlog.clear()  # The report of the worker's exit is on its way.
+        if self._inbox.backlogged:
+            self._stop_waiting()
+
+    def forget(self) -> None:
+        """Drop what has not been written."""
+        self._backlog.clear()
+
+    def close(self) -> None:
+        self._stop_waiting()
+        for file in filter(None, (self.file, self._reader)):
+            file.close()
+
+    def _stop_waiting(self) -> None:
+        if fd := self._inbox.backlogged.pop(self, None):
+            self._inbox.poller.unregister(fd)
+
+
+def _close_command_files() -> None:
+    # A worker learns that the caller has died from the end of its pipe, so no fork may keep that pipe open.
+    for file in list(_command_files):
+        file.close()
+
+
+os.register_at_fork(after_in_child=_close_command_files)
