@@ -3,11 +3,9 @@
 from __future__ import annotations
 
 import functools
-import io
 import itertools
 import math
 import numbers
-import pkgutil
 import sys
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -17,11 +15,11 @@ from typing import Any, Literal
 import numpy as np
 
 from envpool_svc.common import require_choice, require_count
-from envpool_svc.process import captures, script
-from envpool_svc.process import registry as _registry
-from envpool_svc.process.captures import name_of
+from envpool_svc.objects.code import name_of
+from envpool_svc.objects.pickler import Pickler
+from envpool_svc.process import captures, registry, script
 from envpool_svc.process.launch import STILL_SECONDS, CloseLimits
-from envpool_svc.protocol import limits, pickler
+from envpool_svc.protocol import limits
 from envpool_svc.protocol.machine import usable_cpus
 from envpool_svc.protocol.messages import Recipe
 from envpool_svc.runner.factories import wants_index
@@ -157,7 +155,7 @@ class Plan:
         self.worker_init = worker_init
         self.worker_imports = _module_names(worker_imports)
         distinct, factory_choices = _distinct(factories)
-        make = _registry.make_batch if batched else _registry.make
+        make = registry.make_batch if batched else registry.make
         self.factories = [functools.partial(make, f) if isinstance(f, str) else f for f in distinct]
         self.kwargs, kwargs_choices = _distinct(kwargs)
         self.choices = dict(zip(owners, zip(factory_choices, kwargs_choices, strict=True), strict=True))
@@ -200,8 +198,8 @@ class Plan:
             packed = [packer.pack(*value) for value in values]
 
         pickles: list[Any] = [sealed for sealed, _ in packed]
-        registrations = _registry.export(functools.partial(self._pack_registration, packer))
-        packer.modules |= _registry.entry_modules(sealed.data for sealed in pickles)
+        registrations = registry.export(functools.partial(self._pack_registration, packer))
+        packer.modules |= registry.entry_modules(sealed.data for sealed in pickles)
         return Recipe(
             range(self.num_envs),
             pickles[:first_kwargs],
@@ -220,24 +218,16 @@ class Plan:
         return packer.pack(what, spec)[0], []
 
 
-class _Standalone(pickler.Pickler):
-    def reducer_override(self, value: Any) -> Any:
-        if place := captures.global_generators().get(id(value)):
-            return pkgutil.resolve_name, (place,)
-        return super().reducer_override(value)
-
-
 class Pickled:
     """One value, pickled so that it needs nothing else to be loaded."""
 
     def __init__(self, what: str, value: object) -> None:
         try:
-            _Standalone(file := io.BytesIO()).dump(value)
+            self.data = Pickler().dumps(value)
         except Exception as error:
             raise captures.unpicklable(
                 what, value, error, "Create that object inside the factory."
             ) from error
-        self.data = file.getvalue()
 
 
 def _require_batchable(make_env: object, num_envs: int | None, env_kwargs: object) -> None:

@@ -9,8 +9,6 @@ from __future__ import annotations
 import contextlib
 import copy
 import ctypes
-import dataclasses
-import dis
 import enum
 import functools
 import io
@@ -19,7 +17,6 @@ import logging
 import mmap
 import os
 import pickle
-import pkgutil
 import random
 import re
 import struct
@@ -29,19 +26,24 @@ import weakref
 from collections import Counter
 from collections.abc import Iterator
 from pathlib import PurePath
-from types import BuiltinFunctionType, CellType, CodeType, FunctionType, MethodType, ModuleType
+from types import BuiltinFunctionType, CodeType, FunctionType, MethodType, ModuleType
 from typing import Any, BinaryIO, ClassVar, NamedTuple, NoReturn
 
 import cloudpickle
 import numpy as np
 
-from envpool_svc.protocol import pickler
+from envpool_svc.objects import pickler
+from envpool_svc.objects.code import captured_by, is_a, is_importable, names_in, package
+from envpool_svc.objects.parts import SCALARS
+from envpool_svc.objects.pickler import can_pickle, global_generators, is_dense, is_shared
 
 NO_ENV = -1
 """Stands for the worker itself, where something is loaded that belongs to no env."""
 GENERATORS = (np.random.Generator, np.random.RandomState, random.Random)
-_IMMUTABLE = (type(None), int, float, complex, str, bytes, range, ModuleType, BuiltinFunctionType, enum.Enum)
-_IMMUTABLE += (PurePath, np.generic, np.dtype, np.ufunc, logging.Logger, re.Pattern)  # type: ignore[assignment]
+_IMMUTABLE = (
+    *(*SCALARS, range, ModuleType, BuiltinFunctionType, enum.Enum, PurePath),
+    *(np.generic, np.dtype, np.ufunc, logging.Logger, re.Pattern),
+)
 _OFFSET = struct.Struct("<Q")
 _ALIGNMENT = 64
 _MIN_SHARED_BYTES = 64 << 10
@@ -60,43 +62,24 @@ _libc.mmap.restype = ctypes.c_ssize_t
 
 
 class Pickler(pickler.Pickler):
-    """Keeps shared memory shared, and has `from random import random` mean the worker's generator."""
-
-    def __init__(self, file: Any, **options: Any) -> None:
-        super().__init__(file, **options)
-        self._globals = global_generators()
-        self._cells: dict[int, CellType] = {}
+    """Keeps shared memory shared, and refuses what can be neither copied nor shared."""
 
     def reducer_override(self, value: Any) -> Any:
-        if id(value) in self._globals:
-            return pkgutil.resolve_name, (self._globals[id(value)],)
-        if _is_a(value, "multiprocessing.connection", "Connection"):
+        torch: Any = sys.modules.get("torch")
+        if is_a(value, "multiprocessing.connection", "Connection"):
             raise TypeError("one end of a Pipe cannot be used by several envs and their replacements")
-        if type(value) is getattr(sys.modules.get("torch"), "Tensor", None) and _is_dense(value):
+        is_tensor = type(value) is getattr(torch, "Tensor", None)
+        if is_tensor and value.is_cpu and is_dense(value) and value.numel() and not vars(value):
             # Torch's own way copies the storage into the pickle.
             view = value.dtype, value.storage_offset(), tuple(value.shape), value.stride()
             return _tensor, (value.untyped_storage(), *view, value.requires_grad)
-        if _is_a(value, "torch", "UntypedStorage") and value.device.type == "cpu":
-            return _storage, (
-                sys.modules["torch"].empty(0, dtype=sys.modules["torch"].uint8).set_(value).numpy(),
-            )
+        if is_a(value, "torch", "UntypedStorage") and value.device.type == "cpu":
+            return _storage, (torch.empty(0, dtype=torch.uint8).set_(value).numpy(),)
         if isinstance(value, np.ndarray) and is_shared(value) and (place := _find_mapped(value)):
             return _map_shared, (*place, value.shape, value.dtype, value.strides)
         if isinstance(value, ctypes.Array | ctypes.Structure) and is_shared(value):
             raise TypeError("a multiprocessing array can be shared only as np.frombuffer(array)")
-        reduced = super().reducer_override(value)
-        if type(value) is FunctionType and value.__closure__ and reduced is not NotImplemented:
-            # cloudpickle gives each function its own cells, so one would not see what another assigns.
-            make, (*arguments, _), *rest = reduced
-            cells = tuple(self._cells.setdefault(id(cell), CellType()) for cell in value.__closure__)
-            return make, (*arguments, cells), *rest
-        return reduced
-
-
-def dumps(value: object) -> bytes:
-    """Return a pickle of `value` that needs no Store."""
-    Pickler(file := io.BytesIO()).dump(value)
-    return file.getvalue()
+        return super().reducer_override(value)
 
 
 class Sealed(NamedTuple):
@@ -172,7 +155,7 @@ class Packer:
         return self._store
 
     def _dump(self, value: object, is_constant: bool) -> tuple[Sealed, list[Any]]:
-        packer, buffers, generators, file = self, [], [], io.BytesIO()
+        packer, buffers, generators = self, [], []
 
         def keep_in_pickle(buffer: pickle.PickleBuffer) -> bool:
             if (raw := buffer.raw()).nbytes < _MIN_SHARED_BYTES:
@@ -192,17 +175,17 @@ class Packer:
                 return place
 
             def reducer_override(self, part: Any) -> Any:
-                if id(part) not in self._globals and is_generator(part):
+                if id(part) not in self.generators and is_generator(part):
                     generators.append(part)
                 return packer._reduce(part, is_constant) or super().reducer_override(part)
 
-        Packing(file, buffer_callback=keep_in_pickle).dump(value)
-        return Sealed(file.getvalue(), buffers), list({id(each): each for each in generators}.values())
+        data = Packing(buffer_callback=keep_in_pickle).dumps(value)
+        return Sealed(data, buffers), list({id(each): each for each in generators}.values())
 
     def _reduce(self, part: Any, is_constant: bool) -> Any:
         kind = type(part)
         if kind is CodeType:
-            self.rebound.update(name for name, _ in _assignments(part))
+            self.rebound.update(names_in(part).assigned)
             self.modules.update(sys.modules.keys() & part.co_names)
         elif kind is ModuleType:
             self.modules.add(part.__name__)
@@ -235,7 +218,7 @@ class Packer:
         if kind is FunctionType or issubclass(kind, type):
             return id(part) in self._places or (_travels_by_value(part) and self._is_constant(part, set()))
         # These are shared by nature, and each copy would hold file descriptors.
-        return _is_a(part, "multiprocessing.shared_memory", "SharedMemory") or _is_a(
+        return is_a(part, "multiprocessing.shared_memory", "SharedMemory") or is_a(
             part, "multiprocessing.managers", "BaseProxy"
         )
 
@@ -250,7 +233,7 @@ class Packer:
             parts = captured_by(value)
             if isinstance(value, FunctionType):
                 # A variable that the code assigns to may have no value yet.
-                names = *_global_names(value.__code__), *value.__code__.co_freevars
+                names = *names_in(value.__code__).globals, *value.__code__.co_freevars
                 parts += [*vars(value).items(), *((name, None) for name in names)]
             return all(name not in self.rebound and self._is_constant(part, seen) for name, part in parts)
         if isinstance(value, tuple | frozenset):
@@ -321,9 +304,6 @@ class _Unpickler(pickle.Unpickler):
         return self.constant(place)
 
 
-# What code captures
-
-
 _REMEDY = (
     "Create that object inside the factory, from an env_index parameter if envs must differ. To share a "
     "queue, lock or value with the script, take it from a multiprocessing.Manager()."
@@ -339,107 +319,22 @@ def unpicklable(what: str, value: object, error: Exception, remedy: str) -> Type
     parts = list(value.items()) if isinstance(value, dict) else captured_by(value)
     if not parts:
         parts = list(getattr(getattr(value, "__self__", value), "__dict__", {}).items())
-    names = ", ".join(dict.fromkeys(repr(name) for name, part in parts if name and not _can_pickle(part)))
+    names = ", ".join(
+        dict.fromkeys(repr(name) for name, part in parts if name and not can_pickle(part, Pickler()))
+    )
     return TypeError(
         f"{what} cannot be sent to a worker{f', because of {names}' if names else ''}: {error}. {remedy}"
     )
 
 
-def name_of(function: object) -> str:
-    """Return a function's name and the place of its source."""
-    function = getattr(function, "func", function)
-    code = getattr(function, "__code__", None)
-    place = f" ({code.co_filename}:{code.co_firstlineno})" if code else ""
-    return f"{getattr(function, '__qualname__', type(function).__name__)}{place}"
-
-
-def captured_by(value: Any, with_globals: bool = True) -> list[tuple[str, Any]]:
-    """Return, with their names, the values that a function or a partial holds, or the code of a class."""
-    if isinstance(value, functools.partial):
-        return [*captured_by(value.func), *(("", part) for part in value.args), *value.keywords.items()]
-    if isinstance(value, type):
-        members = [getattr(each, "__func__", getattr(each, "fget", each)) for each in _code_members(value)]
-        # The methods that `dataclass` and `namedtuple` write hold only their own bookkeeping.
-        is_generated = dataclasses.is_dataclass(value) or issubclass(value, tuple | enum.Enum)
-        own = [each for each in members if not (is_generated and getattr(each, "__name__", "") in _GENERATED)]
-        return [("", part) for part in (*value.__bases__, *own)]
-    if not isinstance(value, FunctionType):
-        return []
-    code, names = value.__code__, _global_names(value.__code__) if with_globals else ()
-    found = [(name, value.__globals__[name]) for name in names if name in value.__globals__]
-    for name, cell in zip(code.co_freevars, value.__closure__ or (), strict=True):
-        with contextlib.suppress(ValueError):  # The variable has no value yet.
-            found.append((name, cell.cell_contents))
-    arguments = code.co_varnames[: code.co_argcount]
-    found += zip(reversed(arguments), reversed(value.__defaults__ or ()), strict=False)
-    return [*found, *(value.__kwdefaults__ or {}).items()]
-
-
-_GENERATED = {"__init__", "__new__", "__repr__", "__eq__", "__setattr__", "__delattr__", "_make", "_replace"}
-
-
-def _code_members(kind: type) -> list[Any]:
-    kinds = (FunctionType, staticmethod, classmethod, property, type)
-    return [member for member in vars(kind).values() if isinstance(member, kinds)]
-
-
-def codes_in(code: CodeType) -> Iterator[CodeType]:
-    """Yield `code`, and that of the functions and classes defined in it."""
-    yield code
-    for constant in code.co_consts:
-        if isinstance(constant, CodeType):
-            yield from codes_in(constant)
-
-
-@functools.lru_cache(maxsize=1024)
-def _global_names(code: CodeType) -> list[str]:
-    steps = (step for each in codes_in(code) for step in dis.get_instructions(each))
-    return list({step.argval: None for step in steps if step.opname.endswith("_GLOBAL")})
-
-
-@functools.lru_cache(maxsize=1024)
-def _assignments(code: CodeType) -> list[tuple[str, bool]]:
-    """Return the global and enclosing variables that `code` assigns to, and whether it adds to each."""
-    return [
-        (step.argval, before.opname == "INPLACE_ADD" or before.argrepr == "+=")
-        for before, step in itertools.pairwise(dis.get_instructions(code))
-        if step.opname == "STORE_GLOBAL" or (step.opname == "STORE_DEREF" and step.argval in code.co_freevars)
-    ]
-
-
 def _travels_by_value(value: Any) -> bool:
-    module = str(getattr(value, "__module__", ""))
-    by_value = ("__main__", *cloudpickle.list_registry_pickle_by_value())
-    if module in by_value or module.partition(".")[0] in by_value:
-        return True
-    try:
-        return functools.reduce(getattr, value.__qualname__.split("."), sys.modules[module]) is not value
-    except (AttributeError, KeyError):
-        return module != "builtins"
-
-
-def _can_pickle(value: object) -> bool:
-    try:
-        dumps(value)
-    except Exception:
-        return False
-    return True
-
-
-def _is_a(value: object, module: str, name: str) -> bool:
-    return issubclass(type(value), getattr(sys.modules.get(module), name, ()))
+    module, by_value = getattr(value, "__module__", ""), cloudpickle.list_registry_pickle_by_value()
+    return (
+        module in by_value or package(value) in by_value or not (module == "builtins" or is_importable(value))
+    )
 
 
 # Generators, whose copies would make envs alike
-
-
-def global_generators() -> dict[int, str]:
-    """Return, by id, where each process finds its own global random generators."""
-    found = {id(random.random.__self__): "random:random.__self__"}  # type: ignore[attr-defined]
-    found[id(np.random.random.__self__)] = "numpy.random:random.__self__"  # type: ignore[attr-defined]
-    if generator := getattr(sys.modules.get("torch"), "default_generator", None):
-        found[id(generator)] = "torch:default_generator"
-    return found
 
 
 def is_generator(value: object) -> bool:
@@ -447,7 +342,7 @@ def is_generator(value: object) -> bool:
     kind = type(value)
     if issubclass(kind, (random.SystemRandom, io.IOBase, itertools.repeat)):
         return False
-    return issubclass(kind, GENERATORS) or hasattr(kind, "__next__") or _is_a(value, "torch", "Generator")
+    return issubclass(kind, GENERATORS) or hasattr(kind, "__next__") or is_a(value, "torch", "Generator")
 
 
 def shared_generators(uses: Counter[int], found: dict[int, list[Any]], can_choose: bool) -> frozenset[int]:
@@ -477,7 +372,7 @@ def refuse_plain_draws(what: str, value: Any, shared: frozenset[int], is_called_
     pending, seen = [value], {id(value)}
     for holder in pending:
         code = holder.__code__ if isinstance(holder, FunctionType) else None
-        names, assigned = (code.co_names, dict(_assignments(code))) if code else ((), {})
+        names, assigned = (code.co_names, names_in(code).assigned) if code else ((), {})
         may_reseed = not {"seed", "manual_seed", "spawn", "bit_generator"}.isdisjoint(names)
         for name, part in holder.items() if isinstance(holder, dict) else captured_by(holder):
             held = getattr(part, "__self__", part) if callable(part) else part
@@ -565,18 +460,6 @@ class _GuardedIterator:
 # Memory that is shared, or mapped copy-on-write
 
 
-def is_shared(value: Any) -> bool:
-    """Whether an array lies in memory that other processes, or a file, see writes to."""
-    while isinstance(value, np.ndarray | memoryview):
-        if isinstance(value, np.memmap) and value.mode in ("r", "c"):
-            return False
-        value = value.base if isinstance(value, np.ndarray) else value.obj
-    if _is_a(value, "torch", "Tensor"):
-        return bool(value.is_shared())
-    # The objects of `multiprocessing.sharedctypes` have `_wrapper`.
-    return isinstance(value, mmap.mmap) or hasattr(value, "_wrapper") or hasattr(value, "is_shared_memory")
-
-
 def _find_mapped(array: np.ndarray) -> tuple[str, int, int, int, int] | None:
     """Return the path, inode, offset and size of an array's mapping, and where the array starts in that."""
     address = array.ctypes.data
@@ -620,15 +503,6 @@ def _map(fd: int, offset: int, size: int, flags: int) -> memoryview:
     if flags == mmap.MAP_SHARED:
         memory.is_shared_memory = True
     return memoryview(memory).cast("B")
-
-
-def _is_dense(tensor: Any) -> bool:
-    is_special = (
-        tensor.is_quantized or tensor.is_nested or tensor.is_conj() or tensor.is_neg() or vars(tensor)
-    )
-    return (
-        tensor.is_cpu and tensor.layout is sys.modules["torch"].strided and tensor.numel() and not is_special
-    )
 
 
 def _storage(array: np.ndarray) -> Any:

@@ -1,40 +1,15 @@
-"""Runs code when a module is imported, and tells the user's own modules from installed ones."""
+"""Runs code when a module is imported."""
 
 from __future__ import annotations
 
 import contextlib
-import functools
-import os
 import sys
 from collections.abc import Callable, Sequence
 from importlib.machinery import ModuleSpec, SourceFileLoader
-from pathlib import Path
 from types import ModuleType
 from typing import Any
 
 Around = Callable[[ModuleType], contextlib.AbstractContextManager[object]]
-
-_STANDARD_LIBRARY = (os.path.dirname(os.__file__) + os.sep, "<frozen ")
-
-
-@functools.cache
-def is_scripts_own(file: str) -> bool:
-    """Whether a source file is the user's own, and not part of Python or of an installed package."""
-    if file.startswith(_STANDARD_LIBRARY) or "/site-packages/" in file or "/dist-packages/" in file:
-        return False
-    path = Path(file)
-    return not any(part.name in _installed_in(part.parent) for part in (path, *path.parents))
-
-
-@functools.cache
-def _installed_in(folder: Path) -> set[str]:
-    """Return the files and folders that pip has put in a folder, as it does with `--target`."""
-    names: set[str] = set()
-    if str(folder) in map(os.path.abspath, map(str, sys.path)):
-        with contextlib.suppress(OSError, UnicodeError):
-            for record in folder.glob("*.dist-info/RECORD"):
-                names.update(line.partition(",")[0].partition("/")[0] for line in record.read_text().split())
-    return names
 
 
 def after_import(name: str, then: Callable[[Any], object]) -> None:

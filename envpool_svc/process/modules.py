@@ -13,14 +13,12 @@ import dis
 import enum
 import functools
 import io
-import itertools
 import os
 import pickle
 import random
 import re
 import sys
 import threading
-import zlib
 from collections import defaultdict
 from collections.abc import Collection, Iterator
 from pathlib import PurePath
@@ -29,12 +27,24 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from envpool_svc.objects.code import OUR_PACKAGES, codes_in, function_in, is_users, is_users_file, package
+from envpool_svc.objects.parts import (
+    MISSING,
+    SCALARS,
+    closure_of,
+    defaults_of,
+    get_part,
+    items_of,
+    overwriter,
+    set_part,
+)
+from envpool_svc.objects.pickler import global_generators, is_shared
+from envpool_svc.objects.summaries import summary
 from envpool_svc.process import captures
-from envpool_svc.process.imports import around_imports, is_scripts_own
+from envpool_svc.process.imports import around_imports
 
-_SCALARS = frozenset({type(None), bool, int, float, complex, str, bytes})
 _CONTAINERS = frozenset({dict, list, tuple, set, frozenset, np.ndarray})
-_NEVER_CARRIED = {"__main__", "__mp_main__", "envpool_svc", "envpool_workers", "cloudpickle", "psutil"}
+_NEVER_CARRIED = {"__main__", "__mp_main__", *OUR_PACKAGES, "cloudpickle", "psutil"}
 _NEVER_CARRIED |= {"numpy", "torch", "tensordict", "torchrl", "pytest", "_pytest", *sys.stdlib_module_names}
 # Reading a module takes time. So of a large package, and of the tools that torch brings along, only the
 # modules that a factory names are read.
@@ -43,7 +53,6 @@ _TOOLS = {"functorch", "mpmath", "optree", "pygments", "rich", "setuptools", "to
 _MAX_BYTES = {True: 64 << 20, False: 16 << 10}  # For one value, by whether its module is the user's own.
 _MAX_DEPTH = 4
 _SETTINGS_CLASS = re.compile("config|setting|option|param|namespace", re.IGNORECASE)
-_MISSING: Any = object()
 _unseeded: list[Any] | None = None  # In a worker, the unseeded generators in the user's modules.
 
 Path = tuple[Any, ...]
@@ -65,13 +74,13 @@ def capture(named: Collection[str]) -> dict[str, bytes]:
     for name, module in list(sys.modules.items()):
         # To look into a lazy module would import it.
         is_loaded = type(module).__getattribute__ is ModuleType.__getattribute__
-        if is_loaded and (package := name.partition(".")[0]) not in _NEVER_CARRIED:
-            packages[package].append((name, module))
+        if is_loaded and (top := name.partition(".")[0]) not in _NEVER_CARRIED:
+            packages[top].append((name, module))
     return {
         name: pickle.dumps((file, _Reader(module).values))
-        for package, modules in packages.items()
+        for top, modules in packages.items()
         for name, module in modules
-        if name in named or (len(modules) <= _MAX_PACKAGE_MODULES and package not in _TOOLS)
+        if name in named or (len(modules) <= _MAX_PACKAGE_MODULES and top not in _TOOLS)
         if (file := str(vars(module).get("__file__"))).endswith(".py") and module.__name__ == name
     }
 
@@ -88,7 +97,7 @@ class _Reader:
 
     def __init__(self, module: ModuleType) -> None:
         self._home, self._file = module.__name__, str(module.__file__)
-        self.is_own = is_scripts_own(self._file)
+        self.is_own = is_users_file(self._file)
         self.values: dict[Path, Any] = {}
         self.held: dict[Path, Collection[int]] = {}
         self._read_members((), vars(module))
@@ -99,13 +108,13 @@ class _Reader:
             kind = type(value)
             if kind is FunctionType:
                 code = value.__code__
-                if is_own or code.co_name != name or is_scripts_own(code.co_filename):
+                if is_own or code.co_name != name or is_users_file(code.co_filename):
                     self._read_function((*path, name), value)
             elif type(name) is not str or name.startswith(("__", "_abc_")):
                 continue
             elif len(path) < _MAX_DEPTH:
                 try:
-                    if kind in _SCALARS:
+                    if kind in SCALARS:
                         values[(*path, name)] = value
                     else:
                         self._read((*path, name), value)
@@ -113,16 +122,16 @@ class _Reader:
                     continue  # A proxy may refuse to be looked at, and then it is no setting.
 
     def _read_function(self, path: Path, value: Any) -> None:
-        function = getattr(value, "__func__", None) or getattr(value, "fget", value)
+        function = function_in(value)
         if type(function) is not FunctionType:
             return
         code, defaults = function.__code__, function.__defaults__
         if code.co_filename == self._file and code.co_name == path[-1]:
             # It is where its `def` put it, but a default may come from a setting of another module.
-            if self.is_own and value is function and defaults and _SCALARS.issuperset(map(type, defaults)):
+            if self.is_own and value is function and defaults and SCALARS.issuperset(map(type, defaults)):
                 self._pickle((*path, "__defaults__"), defaults)
-        elif self.is_own or is_scripts_own(code.co_filename):
-            self._pickle(path, value, _mark_of_function(function), has_users_code=True)
+        elif self.is_own or is_users_file(code.co_filename):
+            self._pickle(path, value, _mark(function), has_users_code=True)
         elif code.co_filename == self._file and function.__globals__.get(code.co_name) is function:
             self._pickle(path, value, code.co_name)  # Another function of this module has taken its place.
 
@@ -153,19 +162,17 @@ class _Reader:
             self._pickle(path, value, str(hash(value.getstate()[1])))
         elif hasattr(kind, "__get__") and len(path) > 1 and not callable(value):
             return  # A descriptor, such as a slot, is part of its class's code.
-        elif not self._pickle(path, value) and (kind is dict or _holds_settings(kind, self._home)):
-            self._read_members(path, value if kind is dict else getattr(value, "__dict__", {}))
+        elif not self._pickle(path, value) and (isinstance(value, dict) or _holds_settings(kind, self._home)):
+            self._read_members(path, value if isinstance(value, dict) else getattr(value, "__dict__", {}))
 
     def _pickle(self, path: Path, value: Any, mark: bytes | str = "", has_users_code: bool = False) -> bool:
-        file = _Bounded(_MAX_BYTES[self.is_own])
-        pickler = (_OwnPickler if self.is_own or mark else _PlainPickler)(file)
+        pickler = (_OwnPickler if self.is_own or mark else _PlainPickler)(_Bounded(_MAX_BYTES[self.is_own]))
         try:
-            pickler.dump(value)
+            data = pickler.dumps(value)
         except Exception:
             if self.is_own:
                 self.values[path] = _Value(mark or _mark_of_unpicklable(value), None, id(value))
             return False
-        data = file.getvalue()
         if type(value) in (set, frozenset) and {str}.issuperset(map(type, value)):
             mark = pickle.dumps(sorted(value))  # Each process orders a set of strings in its own way.
         self.values[path] = _Value(mark or data, data, id(value), has_users_code or pickler.has_users_code)
@@ -191,7 +198,7 @@ class _OwnPickler(captures.Pickler):
 
     def reducer_override(self, value: Any) -> Any:
         kind = type(value)
-        if kind in captures.GENERATORS and id(value) not in self._globals and not captures.is_seeded(value):
+        if kind in captures.GENERATORS and id(value) not in self.generators and not captures.is_seeded(value):
             if _unseeded is not None:
                 _unseeded.append(value)
             return _new_generator, (kind,)
@@ -213,7 +220,7 @@ class _PlainPickler(captures.Pickler):
         is_code = isinstance(value, type | FunctionType)
         if _is_users(value if is_code else type(value)):
             self.has_users_code = True
-            return pickle.loads, (captures.dumps(value),)
+            return pickle.loads, (captures.Pickler().dumps(value),)
         named: Any = value if is_code or value is pickle.loads else type(value)
         is_plain = str(named.__module__).startswith(
             ("numpy", "pathlib", "collections", "builtins", "_pickle")
@@ -240,7 +247,7 @@ class Carrier:
         self._lacking: list[tuple[ModuleType, Path, object]] = []
         global _unseeded
         _unseeded = []
-        around_imports(lambda name, file: name in captured or _is_users_file(name, file), self._importing)
+        around_imports(lambda name, file: name in captured or _is_carried_as_own(name, file), self._importing)
         self._carry([sys.modules[name] for name in captured if name in sys.modules])
 
     def check(self) -> None:
@@ -281,7 +288,7 @@ class Carrier:
             changed = {
                 path: value
                 for path, value in theirs.items()
-                if not _is_same(value, ours.values.get(path, _MISSING))
+                if not _is_same(value, ours.values.get(path, MISSING))
             }
             self._unchanged.update(*(ids for path, ids in ours.held.items() if path not in changed))
             for path in ours.values if ours.is_own else ():
@@ -292,7 +299,7 @@ class Carrier:
                         type(generator) is random.Random and path in theirs
                     )
                     if is_seeded:
-                        _put(_get(module, path[:-1]), path[-1], self._guarded(module, path, generator))
+                        set_part(_get(module, path[:-1]), path[-1], self._guarded(module, path, generator))
             # On another node a package may lie elsewhere, and be of another release.
             if changed and (ours.is_own or file == module.__file__):
                 changes.append((_Source(module, ours.is_own, file), changed))
@@ -306,13 +313,13 @@ class Carrier:
 
     def _guarded(self, module: ModuleType, path: Path, generator: Any) -> Any:
         """Return what takes the place of a seeded generator, of which every worker would have a copy."""
-        if not self._has_several_envs or id(generator) in captures.global_generators():
+        if not self._has_several_envs or id(generator) in global_generators():
             return generator
         return captures.guard(generator, ".".join((module.__name__, *path)))
 
     def _set(self, source: _Source, path: Path, value: Any) -> None:
         holder, old = _get(source.module, path[:-1]), _get(source.module, path)
-        if holder is _MISSING or holder is None:
+        if holder is MISSING or holder is None:
             return
         try:
             if type(value) is _Value:
@@ -321,7 +328,7 @@ class Carrier:
                 value = self._carried[value.identity]
                 if type(value) in captures.GENERATORS and captures.is_seeded(value):
                     value = self._guarded(source.module, path, value)
-            _put(holder, path[-1], value)
+            set_part(holder, path[-1], value)
         except Exception:
             if source.is_own:
                 self._lacking.append((source.module, path, old))
@@ -331,29 +338,19 @@ class Carrier:
         if type(old) is not type(new) or id(old) in self._unchanged:
             return new
         self._unchanged.add(id(old))
-        if isinstance(old, dict):
-            merged = {key: _older(old.get(key, _MISSING), value) for key, value in new.items()}
-            old.clear()
-            old.update(merged)
-        elif isinstance(old, list):
-            old[:] = map(_older, itertools.chain(old[:], itertools.repeat(_MISSING)), new)
-        elif isinstance(old, set):
-            old.clear()
-            old.update(new)
-        elif (
-            type(old) is np.ndarray and (old.shape, old.dtype) == (new.shape, new.dtype) and old.flags.owndata
-        ):
-            if captures.is_shared(new) or not old.flags.writeable:
-                return new
-            old[...] = new
+        if isinstance(old, dict | list):
+            for key, part in items_of(new).items():
+                new[key] = _older(get_part(old, key), part)
+        if isinstance(old, np.ndarray) and (is_shared(new) or not old.flags.owndata):
+            return new
+        if type(old) not in captures.GENERATORS and (overwrite := overwriter(old, new)):
+            overwrite()
         elif (
             _holds_settings(type(old), "")
             and hasattr(old, "__dict__")
             and not isinstance(old, enum.Enum | type)
         ):
-            vars(old).update(
-                {key: _older(vars(old).get(key, _MISSING), new) for key, new in vars(new).items()}
-            )
+            vars(old).update({name: _older(get_part(old, name), part) for name, part in vars(new).items()})
         else:
             return new
         return old
@@ -384,7 +381,7 @@ class _Source:
             name, old, writes = path[-1], _get(self.module, path), code.writes(path[-1])
             if any(path[:end] in lost for end in range(1, len(path))):
                 continue
-            is_computed = old is not _MISSING and name not in code.literals
+            is_computed = old is not MISSING and name not in code.literals
             if is_computed and (reads_variable or self._is_of_this_process(old, value)):
                 continue
             is_lazy = any(write.is_lazy for write in writes)
@@ -418,7 +415,7 @@ class _Code:
     def __init__(self, module: ModuleType) -> None:
         loader: Any = module.__loader__
         self._source = functools.partial(loader.get_source, module.__name__)
-        self._codes = list(captures.codes_in(loader.get_code(module.__name__)))
+        self._codes = list(codes_in(loader.get_code(module.__name__)))
         self.constants = {each for code in self._codes for each in code.co_consts if type(each) is str}
 
     @functools.cached_property
@@ -479,60 +476,44 @@ def _is_same(theirs: Any, ours: Any) -> bool:
 
 def _older(old: Any, new: Any) -> Any:
     """Return `old` if it equals `new`, so that it stays the object that other values refer to."""
-    if type(old) is type(new) and type(old) not in _SCALARS:
-        mark = _mark_of_function if type(old) is FunctionType else captures.dumps
+    if type(old) is type(new) and type(old) not in SCALARS:
         with contextlib.suppress(Exception):
-            if mark(old) == mark(new):
+            if _mark(old) == _mark(new):
                 return old
     return new
 
 
-def _mark_of_function(function: Any) -> str:
-    code = function.__code__
-    scalars = [
-        pair for pair in captures.captured_by(function, with_globals=False) if type(pair[1]) in _SCALARS
-    ]
+def _mark(value: Any) -> bytes | str:
+    if type(value) is not FunctionType:
+        return captures.Pickler().dumps(value)
+    code, held = value.__code__, closure_of(value) | defaults_of(value)
+    scalars = [pair for pair in held.items() if type(pair[1]) in SCALARS]
     return f"{os.path.basename(code.co_filename)} {code.co_name} {code.co_firstlineno} {scalars}"
 
 
 def _mark_of_unpicklable(value: Any) -> str:
     if type(value) is np.ndarray and not value.dtype.hasobject:
-        return f"{value.shape} {zlib.crc32(value.flat[:: value.size // 4096 + 1].tobytes())}"
+        return summary(value)
     return f"{type(value).__name__} {len(value) if type(value) in _CONTAINERS else ''}"
 
 
 def _holds_settings(kind: type, home: str) -> bool:
-    package = str(kind.__module__).partition(".")[0]
-    if home and package not in (home.partition(".")[0], "types", "argparse"):
+    if home and package(kind) not in (home.partition(".")[0], "types", "argparse"):
         return _is_users(kind)
     return bool(_SETTINGS_CLASS.search(kind.__name__)) or dataclasses.is_dataclass(kind) or _is_users(kind)
 
 
 def _is_users(code: Any) -> bool:
     """Whether a function or a class is from the script or from one of the user's own modules."""
+    module = str(getattr(code, "__module__", ""))
     if type(code) is FunctionType:
-        return (
-            _is_users_file(str(code.__module__), code.__code__.co_filename) or code.__module__ == "__main__"
-        )
-    name = str(getattr(code, "__module__", ""))
-    file = getattr(sys.modules.get(name), "__dict__", {}).get("__file__")
-    return name == "__main__" or (isinstance(file, str) and _is_users_file(name, file))
+        return module == "__main__" or _is_carried_as_own(module, code.__code__.co_filename)
+    return module in sys.modules and is_users(module)
 
 
-def _is_users_file(module: str, file: str) -> bool:
-    return module.partition(".")[0] not in _NEVER_CARRIED and is_scripts_own(file)
+def _is_carried_as_own(module: str, file: str) -> bool:
+    return module.partition(".")[0] not in _NEVER_CARRIED and is_users_file(file)
 
 
 def _get(holder: Any, path: Path) -> Any:
-    for step in path:
-        if step == "__defaults__":
-            return getattr(holder, step, _MISSING)
-        holder = (holder if type(holder) is dict else getattr(holder, "__dict__", {})).get(step, _MISSING)
-    return holder
-
-
-def _put(holder: Any, name: str, value: Any) -> None:
-    if isinstance(holder, type | FunctionType):
-        setattr(holder, name, value)
-    else:
-        (holder if type(holder) is dict else vars(holder))[name] = value
+    return functools.reduce(get_part, path, holder)

@@ -214,7 +214,7 @@ def _capture_settings() -> dict[str, bytes | None]:
         with contextlib.suppress(Exception):
             value = setting.get(sys.modules[setting.module])
             captured[name] = None
-            captured[name] = captures.dumps(value)
+            captured[name] = captures.Pickler().dumps(value)
     return captured
 
 

@@ -7,7 +7,7 @@ import os
 import sys
 from collections.abc import Callable, Collection, Mapping
 
-from envpool_svc.process.imports import is_scripts_own
+from envpool_svc.objects.code import is_users_file
 
 _MPI_PREFIXES = ("OMPI_", "PMI_", "PMIX_")
 _DIRECTORY = ""  # The working directory is handled as a variable with this name.
@@ -118,4 +118,4 @@ def _is_set_by_the_user() -> bool:
         files.append(frame.f_code.co_filename)
         frame = frame.f_back
     setter = next((file for file in files if not file.endswith(("_collections_abc>", "abc.py", "os>"))), "")
-    return is_scripts_own(setter) and not any("importlib._bootstrap" in file for file in files)
+    return is_users_file(setter) and not any("importlib._bootstrap" in file for file in files)

@@ -10,7 +10,7 @@ import threading
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from envpool_svc.process import registry as _registry
+from envpool_svc.process import registry
 from envpool_svc.process.captures import NO_ENV
 from envpool_svc.process.script import World
 from envpool_svc.protocol.messages import Recipe
@@ -55,7 +55,7 @@ class Factories:
             loaded = vars(_building).setdefault("registrations", {})
             return loaded.get(id(sealed)) or loaded.setdefault(id(sealed), load(sealed))
 
-        _registry.install(recipe.registrations, load_registration)
+        registry.install(recipe.registrations, load_registration)
         return cls(load_factory, lambda at: load(recipe.kwargs[at]), recipe.choices, recipe.batched, world)
 
     def finished_by(self, finish: Callable[[int, object], object]) -> Factories:
@@ -65,7 +65,7 @@ class Factories:
         return finished
 
     def bind(self, env: int) -> Callable[[], object]:
-        """Return the call that makes this env."""
+        """Return the call that makes this env. Its `arguments` are the factory and its keyword arguments."""
         if self._world:
             _building.env, _building.registrations = env, {}
         factory_index, kwargs_index = self._choices[env]
@@ -82,6 +82,7 @@ class Factories:
                 if self._world:
                     self._world.carrier.check()
 
+        vars(make)["arguments"] = factory, kwargs
         return make
 
 

@@ -31,14 +31,9 @@ class Builder:
         self._origins = snapshots.Origins()
         self.settle = self._origins.settle
 
-    def build(self, index: int, make: Callable[[], Any], finish: Callable[[Any], Any]) -> Any:
+    def build(self, index: int, make: Any, finish: Callable[[Any], Any]) -> Any:
         """Return `finish(make)`, where `make` is from `Factories.bind`. Call `settle` after the last env."""
-        return self._origins.build(index, lambda: finish(make), _arguments(make), _generator_states)
-
-
-def _arguments(make: Any) -> tuple[Any, dict[str, Any]]:
-    held = dict(zip(make.__code__.co_freevars, make.__closure__, strict=True))
-    return held["factory"].cell_contents, held["kwargs"].cell_contents
+        return self._origins.build(index, lambda: finish(make), make.arguments, _generator_states)
 
 
 class Refusal(NamedTuple):

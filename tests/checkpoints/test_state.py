@@ -20,6 +20,7 @@ from tests.checkpoints.envs import DiesAfterwards, Locked, Sampling, SavesItself
 from tests.checkpoints.test_snapshots import Calls
 from tests.pool.device_envs import as_arrays
 from tests.processes import eventually, is_gone, start_script
+from tests.toy_envs import CountingEnv
 
 
 def through_torch(state):
@@ -66,6 +67,38 @@ def test_another_pool_goes_on_with_no_reset(make, workers, other_workers):
         assert_same(other.rollout(30), expected := pool.rollout(30))
         pool.load_state_dict(state)
         assert_same(pool.rollout(30), expected)
+
+
+class Words(CountingEnv):
+    """Holds strings in the order of a set, which differs between two processes."""
+
+    def __init__(self, keys=("a", "b"), rate=1):
+        super().__init__()
+        self.keys, self.period, self.vowels = keys, 1 / rate, [set("aeiouy")]
+        self.observation_space = gym.spaces.Text(8)
+        self.is_vowel = lambda letter: letter in {"a", "e", "i", "o"}
+
+
+class ListedWords(Words):
+    def __init__(self, **kwargs):
+        super().__init__(**kwargs)
+        self.words = list(set("abcdefghijklmnop"))
+        self.places = {word: at for at, word in enumerate(self.words)}
+
+
+def test_the_order_of_a_set_is_no_argument(monkeypatch):
+    def pool_with(hash_seed, *kwargs):
+        monkeypatch.setenv("PYTHONHASHSEED", hash_seed)
+        return AsyncEnvPool([Words, ListedWords], 1, env_kwargs=list(kwargs), start_method="spawn")
+
+    other = {"keys": ("b", "a"), "rate": 4}, {"keys": ("a", "b")}
+    with pool_with("1", {"keys": ("a", "b")}, other[1]) as saved, pool_with("2", *other) as new:
+        own = [pool.map(lambda env: vars(env.unwrapped).get("places"))[1] for pool in (saved, new)]
+        assert own[0] != own[1]
+        new.load_state_dict(saved.state_dict())
+        assert new.map(lambda env: vars(env.unwrapped).get("places"))[1] == own[0]
+        assert list(new.get_attr("keys")) == [("b", "a"), ("a", "b")]
+        assert list(new.get_attr("period")) == [0.25, 1]
 
 
 def test_pettingzoo():

@@ -19,7 +19,7 @@ import psutil
 import pytest
 
 from envpool_svc import AsyncEnvPool, EnvError
-from envpool_svc.process.imports import is_scripts_own
+from envpool_svc.objects.code import is_users_file
 from tests.processes import run_script
 from tests.toy_envs import CountingEnv, Hooked
 
@@ -219,7 +219,7 @@ def test_a_package_is_installed_wherever_pip_has_put_it(tmp_path, monkeypatch):
     (tmp_path / "lib-1.dist-info").mkdir()
     (tmp_path / "lib-1.dist-info" / "RECORD").write_text("lib/__init__.py,,\n")
     monkeypatch.syspath_prepend(tmp_path)
-    assert [is_scripts_own(str(tmp_path / name)) for name in ("lib/envs/a.py", "mine.py")] == [False, True]
+    assert [is_users_file(str(tmp_path / name)) for name in ("lib/envs/a.py", "mine.py")] == [False, True]
 
 
 def test_generators_in_a_module_do_not_make_envs_alike(sim):

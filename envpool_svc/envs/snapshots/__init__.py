@@ -13,21 +13,3 @@ from envpool_svc.envs.snapshots._snapshot import (
     restore_learned,
     trust_for,
 )
-
-__all__ = [
-    "Origins",
-    "Snapshot",
-    "Trust",
-    "capture",
-    "capture_learned",
-    "changed_versions",
-    "dumps",
-    "find_ours",
-    "loads",
-    "may_learn",
-    "prepare_restore",
-    "restore_learned",
-    "trust_for",
-    "upgrade_pool",
-    "upgrade_snapshot",
-]

@@ -1,33 +1,24 @@
-"""Which attributes of a layer are its state, how they are read and set, and how a change in them is seen."""
+"""Which attributes of a layer are its state, and how they are read and set."""
 
 from __future__ import annotations
 
 import contextlib
 import enum
-import functools
 import gc
-import io
-import mmap
 import os
-import pickle
-import sys
 import types
 import weakref
-import zlib
 from collections.abc import Iterable, Iterator
 from typing import Any
 
 import numpy as np
 
-from envpool_svc.envs.snapshots._simulators import is_mujoco
+from envpool_svc.objects.code import package
+from envpool_svc.objects.parts import MISSING, SCALARS, closure_of, set_attribute, slots_of
+from envpool_svc.objects.summaries import FLAT, is_link, summary
 
 Path = tuple[Any, ...]
 """The position of a layer, and then the attribute names, keys and indices that lead to a value in it."""
-
-MISSING: Any = object()
-SHARED = "shared"
-SCALARS = frozenset({type(None), bool, int, float, complex, str, bytes})
-_FLAT = SCALARS | {list, tuple}
 
 # In these attributes, the classes of other libraries keep only how they were made.
 _RECIPES = {
@@ -51,15 +42,10 @@ _OUTPUTS = frozenset(
 )
 # The envs of these packages draw each picture anew. Another env may keep its state in one.
 _REDRAWING = frozenset({"gymnasium", "minigrid", "mpe2", "pettingzoo"})
-_SHARING = ("BaseProxy", "ShareableList", "SharedMemory", "SynchronizedBase")
 # Every env is outlined when it is built, so an outline has a bounded cost.
-_MAX_DEPTH, _MAX_WIDTH, _MAX_BYTES = 6, 32, 64 << 10
+_MAX_DEPTH, _MAX_WIDTH = 6, 32
+_LEAVES = (type, types.ModuleType, enum.Enum, os.PathLike, np.ndarray)
 _known_names: weakref.WeakKeyDictionary[type, list[str]] = weakref.WeakKeyDictionary()
-
-
-def package(defined: Any) -> str:
-    """Return the top-level package of a class or function."""
-    return str(getattr(defined, "__module__", "")).partition(".")[0]
 
 
 def saves_itself(layer: Any) -> bool:
@@ -74,32 +60,9 @@ def is_native(layer: Any) -> bool:
     return any(isinstance(maker, types.BuiltinFunctionType) for maker in makers)
 
 
-def is_shared(value: Any) -> bool:
-    """Whether `value` is a link to something outside this process, which a copy would cut."""
-    while isinstance(value, np.ndarray | memoryview):
-        if isinstance(value, np.memmap) and value.mode == "c":
-            return False
-        value = value.base if isinstance(value, np.ndarray) else value.obj
-    kind = type(value)
-    if (kind.__module__, kind.__name__) == ("torch", "Tensor"):
-        return bool(value.is_cpu and str(value.layout) == "torch.strided" and value.is_shared())
-    if isinstance(value, io.TextIOWrapper | io.BufferedWriter):
-        return value.closed or not value.readable()  # It is a log.
-    if hasattr(kind, "_b_base_"):  # It is from ctypes.
-        return hasattr(value, "is_shared_memory") or hasattr(value, "_wrapper")
-    # A pipe or a process is left out, since it may lead to a simulator whose state is the env's own.
-    is_sharing = package(kind) == "multiprocessing" and any(
-        each.__name__ in _SHARING for each in kind.__mro__
-    )
-    return is_sharing or kind is mmap.mmap or hasattr(kind, "is_shared_memory")
-
-
 def state_of(layer: Any, attributes: dict[str, Any] | None = None) -> dict[str, Any]:
     """Return the attributes of a layer that are its state. By default it takes them from `__dict__`."""
-    attributes = dict(getattr(layer, "__dict__", {}) if attributes is None else attributes)
-    for name, slot in _slots(layer).items():
-        with contextlib.suppress(AttributeError):
-            attributes[name] = slot.__get__(layer)
+    attributes = (getattr(layer, "__dict__", {}) if attributes is None else attributes) | slots_of(layer)
     if saves_itself(layer):
         return {name: value for name, value in attributes.items() if name == "_np_random"}
     for kind in type(layer).__mro__:
@@ -116,16 +79,9 @@ def state_of(layer: Any, attributes: dict[str, Any] | None = None) -> dict[str, 
 def set_state(layer: Any, state: dict[str, Any], left_out: Iterable[str] = ()) -> None:
     """Make `state` the state of a layer, without running its properties. Those `left_out` stay."""
     for name in state_of(layer).keys() - state.keys() - set(left_out):
-        set_part(layer, name, MISSING)
+        set_attribute(layer, name, MISSING)
     for name, value in state.items():
-        set_part(layer, name, value)
-
-
-def _slots(holder: Any) -> dict[str, Any]:
-    found = (
-        item for kind in type(holder).__mro__ if "__slots__" in vars(kind) for item in vars(kind).items()
-    )
-    return {name: slot for name, slot in found if isinstance(slot, types.MemberDescriptorType)}
+        set_attribute(layer, name, value)
 
 
 def _is_left_alone(value: Any, redraws: bool) -> bool:
@@ -137,32 +93,6 @@ def _is_left_alone(value: Any, redraws: bool) -> bool:
     if origin == "mujoco" and name.endswith("Views"):
         return True  # It points into a model or data, which is restored in place.
     return (origin, name) in _OUTPUTS or (redraws and (origin, name) == ("pygame", "Surface"))
-
-
-def get_part(holder: Any, key: Any) -> Any:
-    """Return the item, attribute or closure variable that one step of a path names, or MISSING."""
-    with contextlib.suppress(LookupError, TypeError, ValueError):
-        if isinstance(holder, dict):
-            return holder.get(key, MISSING)
-        if isinstance(holder, list | tuple):
-            return holder[key]
-        if isinstance(holder, types.FunctionType):
-            return (holder.__closure__ or ())[holder.__code__.co_freevars.index(key)].cell_contents
-        return vars(holder)[key]
-    return MISSING
-
-
-def set_part(holder: Any, key: Any, value: Any) -> None:
-    """Set what `get_part` returns. The value MISSING deletes it."""
-    if isinstance(holder, types.FunctionType):
-        (holder.__closure__ or ())[holder.__code__.co_freevars.index(key)].cell_contents = value
-    elif isinstance(holder, type):
-        delattr(holder, key) if value is MISSING else setattr(holder, key, value)
-    elif slot := _slots(holder).get(key):
-        slot.__delete__(holder) if value is MISSING else slot.__set__(holder, value)
-    elif not isinstance(holder, tuple):
-        items = holder if isinstance(holder, dict | list) else vars(holder)
-        items.pop(key) if value is MISSING else items.__setitem__(key, value)
 
 
 def outline(layers: list[Any], roots: dict[str, Any] | None = None) -> Iterator[tuple[Path, Any, str]]:
@@ -178,26 +108,28 @@ def outline(layers: list[Any], roots: dict[str, Any] | None = None) -> Iterator[
     ]
     for path, value in queue:
         if type(value) in SCALARS:
-            yield path, value, _summary(value)
+            yield path, value, summary(value)
             continue
         parts = None if id(value) in seen or len(path) > _MAX_DEPTH else _parts(value)
-        yield path, value, "dict" if parts is not None and isinstance(value, dict) else _summary(value)
-        if parts and not isinstance(value, dict | list | tuple):
+        yield path, value, "dict" if parts is not None and isinstance(value, dict) else summary(value)
+        if parts and not isinstance(value, (dict, list, tuple)):
             seen.add(id(value))
         queue += [((*path, key), part) for key, part in (parts or {}).items()]
 
 
 def _parts(value: Any) -> dict[Any, Any] | None:
-    if isinstance(value, dict | list | tuple):
+    if isinstance(value, (dict, list, tuple)):
         if len(value) > _MAX_WIDTH:
             return None
         if isinstance(value, dict):
             return value if all(type(key) is str for key in value) else None
-        return {at: part for at, part in enumerate(value) if type(part) not in _FLAT}
+        return {at: part for at, part in enumerate(value) if type(part) not in FLAT}
     if isinstance(value, types.FunctionType):
-        return {name: get_part(value, name) for name in value.__code__.co_freevars}
-    is_leaf = isinstance(value, type | types.ModuleType | enum.Enum | os.PathLike | np.ndarray)
-    if is_leaf or not type(value).__dictoffset__ or package(type(value)) == "logging" or is_shared(value):
+        return closure_of(value)
+    kind = type(value)
+    # A Text space holds its characters in the order of a set, so its own summary stands for it.
+    is_leaf = isinstance(value, _LEAVES) or (package(kind), kind.__name__) == ("gymnasium", "Text")
+    if is_leaf or not kind.__dictoffset__ or package(kind) == "logging" or is_link(value):
         return None
     return _own_attributes(value)
 
@@ -234,77 +166,3 @@ def _names_in_code(kind: type) -> Iterator[str]:
     for name in sorted(names | members.keys()):
         if not name.startswith("__") and not hasattr(type(members.get(name)), "__get__"):
             yield name
-
-
-def _summary(value: Any) -> str:
-    kind = type(value)
-    if kind in (str, bytes) and len(value) > 100:
-        return f"{len(value)} {zlib.crc32(ascii(value[:_MAX_BYTES]).encode())}"
-    if kind in SCALARS or isinstance(value, np.generic | np.dtype | np.ufunc | enum.Enum | os.PathLike):
-        return hex(value) if kind is int else repr(value)
-    if is_shared(value):
-        return SHARED
-    if package(kind) == "torch" and kind.__name__ in ("Tensor", "Parameter") and value.is_cpu:
-        with contextlib.suppress(TypeError, RuntimeError):  # NumPy lacks some of torch's dtypes and layouts.
-            value = value.detach().numpy()
-    if isinstance(value, np.ndarray) and not value.dtype.hasobject:
-        sample = value if value.nbytes <= _MAX_BYTES else value.flat[:: value.size // 1024 | 1]
-        return f"{value.dtype.str} {value.shape} {zlib.crc32(sample.tobytes())}"
-    if isinstance(value, dict | list | tuple | set | frozenset | functools.partial | types.FunctionType):
-        return str(checksum(value, _MAX_BYTES, is_deep=False)[0])
-    if kind.__name__ == "MjModel" and is_mujoco(value):
-        mujoco = sys.modules["mujoco"]
-        mujoco.mj_saveModel(value, None, data := np.empty(mujoco.mj_sizeModel(value), np.uint8))
-        return str(zlib.crc32(data.data))
-    return f"class {value.__qualname__}" if isinstance(value, type) else kind.__name__
-
-
-def code_key(code: types.CodeType) -> tuple[Any, ...]:
-    """Return what tells this code from other code, wherever it stands in its file."""
-    constants = [code_key(each) if type(each) is types.CodeType else repr(each) for each in code.co_consts]
-    return code.co_name, code.co_code, code.co_names, code.co_freevars, *constants
-
-
-def checksum(value: object, max_bytes: int, is_deep: bool) -> tuple[int, int]:
-    """Return the CRC and size of a pickle of `value`, up to about `max_bytes` or to what cannot be pickled.
-
-    Unless `is_deep`, the objects inside a container count only with their summaries.
-    """
-    crc = size = 0
-
-    def write(data: Any) -> None:
-        nonlocal crc, size
-        size += (view := pickle.PickleBuffer(data).raw()).nbytes
-        crc = zlib.crc32(view[:max_bytes], crc)
-        if size > max_bytes:
-            raise OverflowError
-
-    with contextlib.suppress(Exception):
-        pickler = (_DeepPickler if is_deep else _ShallowPickler)(types.SimpleNamespace(write=write), 5)
-        pickler.fast = not is_deep  # Without its memo, a pickle is the same whichever parts are one object.
-        pickler.dump(value)
-    return crc, size
-
-
-class _ShallowPickler(pickle.Pickler):
-    def reducer_override(self, value: Any) -> Any:
-        if value is str:
-            return NotImplemented
-        if isinstance(value, types.FunctionType):
-            return str, (code_key(value.__code__), value.__defaults__)
-        if isinstance(value, functools.partial):
-            return str, (value.func, value.args, value.keywords)
-        if isinstance(value, dict | list | tuple | set | frozenset):
-            return str, (list(value.items() if isinstance(value, dict) else value),)
-        return str, (_summary(value),)
-
-
-class _DeepPickler(pickle.Pickler):
-    def reducer_override(self, value: Any) -> Any:
-        if value is str:
-            return NotImplemented
-        if not (isinstance(value, type | types.FunctionType | types.BuiltinFunctionType) or is_shared(value)):
-            with contextlib.suppress(Exception):
-                if isinstance(reduced := value.__reduce_ex__(5), tuple):
-                    return str, *reduced[1:]
-        return str, ()

@@ -23,7 +23,10 @@ def upgrade_snapshot(old: dict[str, Any]) -> dict[str, Any]:
     if "origin" in old:
         return old
     left_out = [(at, name) for at in range(len(old["layers"])) for name in _LEFT_OUT]
-    added: dict[str, Any] = {"origin": {"summaries": {}, "arguments": None}, "variables": {}}
+    added: dict[str, Any] = {
+        "origin": {"summaries": {}, "arguments": {}, "is_random": False},
+        "variables": {},
+    }
     return old | added | {"left_out": [*old["left_out"], *left_out]}
 
 

@@ -1,7 +1,8 @@
 """What an env was like when it was built. A snapshot needs that to tell its state from its arguments.
 
 A value that has not changed since the env was built came from the factory's arguments, and a pool that loads
-the state keeps its own. The exception is a factory that draws random numbers, as one that makes a maze does.
+the state keeps its own. The exception is a factory that draws random numbers, as one that makes a maze does,
+or that lists a set of strings, which each process orders in its own way.
 The user's module and class variables are watched too, since an env may keep state in those.
 """
 
@@ -13,27 +14,20 @@ import functools
 import os
 import random
 import re
-import sys
 import types
 import weakref
-import zlib
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from envpool_svc.envs.layers import layers_with_state
-from envpool_svc.envs.snapshots._attributes import (
-    MISSING,
-    SCALARS,
-    Path,
-    checksum,
-    get_part,
-    outline,
-    saves_itself,
-)
-from envpool_svc.envs.snapshots._pickling import codes_in, dumps, is_users
+from envpool_svc.envs.snapshots._attributes import Path, outline, saves_itself
+from envpool_svc.envs.snapshots._pickling import dumps
 from envpool_svc.errors import EnvPoolError
+from envpool_svc.objects.code import codes_in, is_module_namespace, is_users
+from envpool_svc.objects.parts import MISSING, SCALARS, get_part
+from envpool_svc.objects.summaries import crc, deep_checksum, is_reordered
 
 Name = tuple[str, str]
 """The label of a module, class or closure, and the name of a variable in it."""
@@ -85,7 +79,7 @@ class Namespaces:
     def changed(self) -> list[Name]:
         """Return the variables that are not as they were when the envs had been built."""
         originals = self.originals
-        now = {name: _variable_checksum(value) for name, value in self.variables().items()}
+        now = {name: deep_checksum(value, _MAX_WATCHED_BYTES) for name, value in self.variables().items()}
         return [name for name in now if name not in originals or originals[name].checksum != now[name]]
 
     def watch(self, label: str, holder: Any, names: set[str] | None) -> None:
@@ -141,14 +135,16 @@ class Origin(NamedTuple):
 
     Attributes:
         summaries: by path, those of `outline`.
-        arguments: None if the factory drew no random numbers. Otherwise, by the checksum of each of its
-            arguments, whether that is text or a port, which decides no step.
+        is_random: whether the factory drew random numbers.
+        arguments: returns, by the checksum of each of the factory's arguments, whether that is text or a
+            port, which decides no step.
         factory: the classes and functions that the factory can reach.
     """
 
     env_index: int
     summaries: dict[Path, str]
-    arguments: dict[int, bool] | None
+    is_random: bool
+    arguments: Callable[[], dict[int, bool]]
     namespaces: Namespaces
     factory: Callable[[], list[Any]]
 
@@ -159,7 +155,7 @@ class Origin(NamedTuple):
         return sorted({self.env_index, *(each.env_index for each in sharing)})
 
 
-_UNKNOWN = Origin(0, {}, None, Namespaces([]), list)
+_UNKNOWN = Origin(0, {}, False, dict, Namespaces([]), list)
 
 
 def origin_of(env: Any) -> Origin:
@@ -197,10 +193,14 @@ class Origins:
         parts = list(outline(layers))
         # An unseeded `random.Random` gets its seed in C, unseen.
         is_random = has_drawn or any(type(value) is random.Random for _, value, _ in parts)
+        arguments = functools.cache(lambda: _argument_checksums(factory, kwargs))
+        if is_random:
+            arguments()  # The env may go on to change them.
         return Origin(
             index,
             {path: summary for path, _, summary in parts},
-            _argument_checksums(factory, kwargs) if is_random else None,
+            is_random,
+            arguments,
             self._namespaces_of(layers, [value for _, value, _ in parts], factory),
             lambda: Namespaces([factory, *kwargs.values()]).definitions,
         )
@@ -226,18 +226,19 @@ class Origins:
         if key not in self._namespaces:
             self._unsettled.append(self._namespaces.setdefault(key, Namespaces(roots)))
         # The factory may have given the env an object from a module, which the env then shares.
-        held = {id(value) for value in values if is_mutable(value)}
+        held = set(map(id, values))
         given = Namespaces([getattr(factory, "func", factory)] if not isinstance(factory, type) else [])
         for (label, name), value in given.variables().items():
             holder = given.holders[label][0]
-            if id(value) in held and label != "__main__" and holder is vars(sys.modules.get(label, random)):
+            is_in_module = label != "__main__" and type(holder) is dict and is_module_namespace(holder)
+            if is_in_module and id(value) in held and is_mutable(value):
                 self._namespaces[key].watch(label, holder, {name})
         return self._namespaces[key]
 
 
 def is_mutable(value: object) -> bool:
     """Whether it matters if an attribute is this very object, or a copy of it."""
-    is_constant = isinstance(value, tuple | frozenset | enum.Enum | np.generic | os.PathLike)
+    is_constant = isinstance(value, (tuple, frozenset, enum.Enum, np.generic, os.PathLike))
     return not (type(value) in SCALARS or is_constant or _is_code(value))
 
 
@@ -254,9 +255,11 @@ def own_arguments(
         EnvPoolError: a value may come from an argument that differs, or from a random draw.
     """
     built, theirs = origin.summaries, saved["summaries"]
-    is_random = origin.arguments is not None and saved["arguments"] is not None
-    arguments = (origin.arguments or {}) | (saved["arguments"] or {})
-    other = (origin.arguments or {}).keys() ^ (saved["arguments"] or {}).keys()
+    arguments = origin.arguments() | saved["arguments"]
+    other = origin.arguments().keys() ^ saved["arguments"].keys()
+    is_random = (origin.is_random and saved["is_random"]) or any(
+        is_reordered(own, theirs.get(path) or "") and crc(own) not in arguments for path, own in built.items()
+    )
     kept = []
     for path in built | theirs if built and theirs else ():
         own, their = built.get(path, ""), theirs.get(path, "")
@@ -268,7 +271,7 @@ def own_arguments(
             kept.append(path)
         elif is_clone:
             continue
-        elif not is_random or callable(value) or other & {_crc(own), _crc(their)}:
+        elif not is_random or callable(value) or other & {crc(own), crc(their)}:
             kept.append(path)
         elif not all(arguments[each] for each in other):
             raise EnvPoolError(
@@ -290,19 +293,20 @@ def _argument_checksums(factory: Any, kwargs: dict[str, Any]) -> dict[int, bool]
         factory = factory.func
     if isinstance(factory, types.FunctionType) and is_users(factory.__module__):
         for code in codes_in(factory.__code__):
-            values += [*code.co_consts, *map(factory.__globals__.get, code.co_names)]
+            # A tuple of names is how code stores its keywords.
+            values += [each for each in code.co_consts if not _is_tuple_of_names(each)]
+            values += map(factory.__globals__.get, code.co_names)
         values += factory.__defaults__ or ()
     parts = outline([], {str(at): value for at, value in enumerate([factory, *values])})
     return {
-        _crc(summary): isinstance(value, str | os.PathLike | None) or (type(value) is int and value in _PORTS)
+        crc(summary): isinstance(value, str | os.PathLike | None) or (type(value) is int and value in _PORTS)
         for _, value, summary in parts
-        # A tuple of names is how code stores its keywords.
-        if not callable(value) and not (type(value) is tuple and all(type(each) is str for each in value))
+        if not callable(value)
     }
 
 
-def _crc(summary: str) -> int:
-    return zlib.crc32(ascii(summary).encode())
+def _is_tuple_of_names(value: object) -> bool:
+    return type(value) is tuple and all(type(each) is str for each in value)
 
 
 @contextlib.contextmanager
@@ -326,16 +330,12 @@ def _noting_draws() -> Iterator[list[int]]:
 
 
 def _is_code(value: object) -> bool:
-    kinds = type | types.ModuleType | types.BuiltinFunctionType | types.MethodType | functools.partial
+    kinds = type, types.ModuleType, types.BuiltinFunctionType, types.MethodType, functools.partial
     return isinstance(value, kinds) or hasattr(type(value), "__get__")
 
 
-def _variable_checksum(value: object) -> tuple[int, int]:
-    return checksum(value, _MAX_WATCHED_BYTES, is_deep=True)
-
-
 def _original(value: object) -> Original:
-    found = _variable_checksum(value)
+    found = deep_checksum(value, _MAX_WATCHED_BYTES)
     with contextlib.suppress(Exception):
         if found[1] <= _MAX_COPIED_BYTES:
             return Original(found, dumps(value))

@@ -13,19 +13,22 @@ import functools
 import importlib
 import io
 import pickle
+import pkgutil
 import random
 import sys
 import types
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import cloudpickle
 import numpy as np
 
 from envpool_svc.common import unpickle
-from envpool_svc.envs.snapshots._attributes import code_key, is_shared, package
 from envpool_svc.envs.snapshots._format_1 import REBUILD
 from envpool_svc.envs.snapshots._simulators import is_mujoco, mujoco_arrays
+from envpool_svc.objects.code import codes_in, is_users, package
+from envpool_svc.objects.pickler import GLOBAL_GENERATORS, Pickler
+from envpool_svc.objects.summaries import code_key, is_link
 
 PYTHON = "{}.{}".format(*sys.version_info)
 
@@ -65,22 +68,6 @@ _DATA = {
 _RECORDS = {"argparse": "Namespace", "uuid": "UUID", "mujoco": "MjData MjModel", "ale_py": "ALEState"}
 
 
-@functools.cache
-def is_users(module: str | None) -> bool:
-    """Whether a module is the user's own, and not part of Python, of this library or of an installed one."""
-    top, file = str(module).partition(".")[0], getattr(sys.modules.get(str(module)), "__file__", None) or ""
-    is_installed = top in sys.stdlib_module_names or "/site-packages/" in file or "/dist-packages/" in file
-    return top == "__main__" or not (is_installed or top in ("envpool_svc", "envpool_workers"))
-
-
-def codes_in(code: types.CodeType) -> Iterator[types.CodeType]:
-    """Yield `code`, and that of the functions which it defines."""
-    yield code
-    for constant in code.co_consts:
-        if isinstance(constant, types.CodeType):
-            yield from codes_in(constant)
-
-
 def dumps(value: object) -> bytes:
     """Return a pickle of a value that belongs to no env."""
     return Saver().dumps(value)
@@ -104,12 +91,7 @@ class _Builder(str):
         """Do nothing. Pickle only checks that it is callable."""
 
 
-def _global_generators() -> dict[str, Any]:
-    found = {"random": random.random.__self__, "numpy": np.random.random.__self__}  # type: ignore[attr-defined]
-    return found | ({"torch": sys.modules["torch"].default_generator} if "torch" in sys.modules else {})
-
-
-class Saver(cloudpickle.Pickler):
+class Saver(Pickler):
     """Pickles one value, in which each object in `links` becomes its key.
 
     Attributes:
@@ -117,12 +99,10 @@ class Saver(cloudpickle.Pickler):
     """
 
     def __init__(self, links: Mapping[Any, Any] = types.MappingProxyType({})) -> None:
-        self._file = io.BytesIO()
-        super().__init__(self._file, protocol=4)
+        super().__init__(protocol=4)
         self.definitions: list[Any] = []
         self._links = [*links.values()]
         self._keys = {id(value): key for key, value in reversed(list(links.items()))}
-        self._keys |= {id(value): ("generator", name) for name, value in _global_generators().items()}
         self._tensors: dict[Any, Any] = {}  # The first tensor that was seen of each storage.
         self._copied_struct = self._copied_foreign_array = False
 
@@ -131,7 +111,7 @@ class Saver(cloudpickle.Pickler):
         self.dump(value)
         if self._copied_struct and self._copied_foreign_array:
             raise pickle.PicklingError("it holds MuJoCo's data inside another object, and views of that data")
-        return self._file.getvalue()
+        return self.file.getvalue()
 
     def persistent_id(self, value: Any) -> Any:
         return str(value) if type(value) is _Builder else self._keys.get(id(value))
@@ -148,14 +128,11 @@ class Saver(cloudpickle.Pickler):
             self.definitions.append(value)
         if kind is types.MethodType and getattr(value.__self__, value.__name__, None) == value:
             return getattr, (value.__self__, value.__name__)
-        if kind is types.CellType:
-            with contextlib.suppress(ValueError):  # An empty cell is left to cloudpickle.
-                return _Builder("cell"), (), (value.cell_contents,), None, None, _Builder("contents")
-        if package(kind) == "multiprocessing" and not is_shared(value):
+        if package(kind) == "multiprocessing" and not is_link(value):
             raise pickle.PicklingError("it leads to another process, which may have state of its own")
         if package(kind) in _INEXACT:
             raise pickle.PicklingError(f"{package(kind)} has no way to save a simulation exactly")
-        if is_shared(value):
+        if is_link(value):
             raise pickle.PicklingError("it is shared with other processes, and the factory did not make it")
         if (package(kind), kind.__name__) == ("pygame", "Surface"):
             pixels = sys.modules["pygame"].image.tobytes(value, "RGBA")
@@ -173,11 +150,8 @@ class Saver(cloudpickle.Pickler):
         ):
             return _Builder("class"), ("envpool_svc", defined.__qualname__, None)
         reduced = super().reducer_override(defined)
-        if reduced is NotImplemented or defined.__module__ in ("builtins", "types"):
+        if not is_class or reduced is NotImplemented or defined.__module__ in ("builtins", "types"):
             return reduced
-        if not is_class:
-            # cloudpickle would give the function new cells, so closures would lose their common variables.
-            return reduced[0], (*reduced[1][:-1], defined.__closure__), *reduced[2:]
         definition = None
         with contextlib.suppress(Exception):
             definition = cloudpickle.dumps(defined)
@@ -190,7 +164,7 @@ class Saver(cloudpickle.Pickler):
         if not view.size or view.dtype.hasobject:
             return NotImplemented
         is_foreign = type(root.base).__name__ == "PyCapsule" or package(type(root.base)) == "mujoco"
-        if is_foreign or is_shared(view):
+        if is_foreign or is_link(view):
             for link, name, array in self._linked_arrays:
                 if np.may_share_memory(view, array):
                     return _Builder("field"), (link, name, *_place(view, array))
@@ -219,7 +193,7 @@ class Saver(cloudpickle.Pickler):
         for link in self._links:
             if is_mujoco(link):
                 found += [(link, *field) for field in mujoco_arrays(link)]
-            elif is_shared(link):
+            elif is_link(link):
                 with contextlib.suppress(TypeError, ValueError, BufferError):  # It may be no block of memory.
                     found.append((link, None, _memory_of(link)))
         return sorted(found, key=lambda field: -field[2].nbytes)
@@ -330,19 +304,14 @@ class Loader(pickle._Unpickler):  # Only this, the Python one, lets a subclass c
             Saver(links).dump(value)
 
     def persistent_load(self, key: Any) -> Any:
-        if type(key) is str:
-            return self._allowed(getattr(self, f"_build_{key}"))
-        if key == ("generator", "torch"):
-            importlib.import_module("torch")
-        return _global_generators()[key[1]] if key[0] == "generator" else self._link(key)
+        return self._allowed(getattr(self, f"_build_{key}")) if type(key) is str else self._link(key)
 
     def find_class(self, module: str, name: str) -> Any:
         top, trust = module.partition(".")[0], self._trust
         if (module, name) == REBUILD:
             return self._allowed(lambda kind, *arguments: self.persistent_load(kind)(*arguments))
-        if top in ("cloudpickle", "torch", "builtins") and (
-            own := getattr(self, f"_as_{name.strip('_')}", None)
-        ):
+        own = getattr(self, f"_as_{name.strip('_')}", None)
+        if own and top in ("builtins", "pkgutil", "cloudpickle", "torch"):
             return self._allowed(own)
         if trust.is_total:
             return super().find_class(module, name)
@@ -392,10 +361,8 @@ class Loader(pickle._Unpickler):  # Only this, the Python one, lets a subclass c
 
     dispatch[pickle.REDUCE[0]], dispatch[pickle.NEWOBJ[0]] = _load_call, _load_object  # type: ignore[assignment]
     dispatch[pickle.BUILD[0]] = _load_state  # type: ignore[assignment]
-    del (
-        dispatch[pickle.INST[0]],
-        dispatch[pickle.OBJ[0]],
-    )  # These are calls too, in protocols that we never write.
+    # These are calls too, in protocols that we never write.
+    del dispatch[pickle.INST[0]], dispatch[pickle.OBJ[0]]
 
     # Each `_as_NAME` takes the place of a function NAME of Python, cloudpickle or torch.
 
@@ -412,6 +379,10 @@ class Loader(pickle._Unpickler):  # Only this, the Python one, lets a subclass c
         held = (each for each in trust.own if type(each) is types.BuiltinFunctionType)
         method = next((each for each in held if each.__self__ is owner and each.__name__ == name), None)
         return method or self._refuse(f"the method {name} of a {kind.__name__}")
+
+    def _as_resolve_name(self, name: str) -> Any:
+        is_allowed = self._trust.is_total or name in GLOBAL_GENERATORS
+        return pkgutil.resolve_name(name) if is_allowed else self._refuse(name)
 
     def _as_load_from_bytes(self, data: bytes) -> Any:
         return importlib.import_module("torch").load(io.BytesIO(data), weights_only=True)
@@ -463,12 +434,6 @@ class Loader(pickle._Unpickler):  # Only this, the Python one, lets a subclass c
         if self._python != PYTHON:
             raise pickle.UnpicklingError(f"it holds a function that only Python {self._python} can run")
         return types.CodeType(*arguments)
-
-    def _build_cell(self) -> Any:
-        return types.CellType()
-
-    def _build_contents(self, cell: Any, contents: tuple[Any]) -> None:
-        cell.cell_contents = contents[0]
 
     def _build_anchor(self, position: int) -> Any:
         return self._link(("anchor", position))

@@ -6,7 +6,6 @@ import collections
 import contextlib
 import functools
 import pickle
-import random
 import sys
 import textwrap
 from collections.abc import Callable, Iterator
@@ -17,22 +16,13 @@ import numpy as np
 
 from envpool_svc.envs.layers import layers, layers_with_state, own_attribute
 from envpool_svc.envs.snapshots import _simulators
-from envpool_svc.envs.snapshots._attributes import (
-    MISSING,
-    SHARED,
-    Path,
-    get_part,
-    is_native,
-    outline,
-    package,
-    saves_itself,
-    set_part,
-    set_state,
-    state_of,
-)
+from envpool_svc.envs.snapshots._attributes import Path, is_native, outline, saves_itself, set_state, state_of
 from envpool_svc.envs.snapshots._origin import Name, is_mutable, origin_of, own_arguments
 from envpool_svc.envs.snapshots._pickling import PYTHON, Loader, Saver, Trust, dumps, loads
 from envpool_svc.errors import EnvPoolError
+from envpool_svc.objects.code import package
+from envpool_svc.objects.parts import MISSING, get_part, overwriter, set_part
+from envpool_svc.objects.summaries import SHARED
 
 Snapshot = dict[str, Any]
 """Builtin values only, since it is part of a stored format."""
@@ -116,7 +106,11 @@ def capture(env: Any, *, partial: bool = False) -> Snapshot:
         **_identity(own),
         "versions": _versions([*own, *simulators]),
         "python": PYTHON,
-        "origin": {"summaries": summaries if built else {}, "arguments": origin.arguments},
+        "origin": {
+            "summaries": summaries if built else {},
+            "arguments": origin.arguments(),
+            "is_random": origin.is_random,
+        },
         "variables": _capture_variables(parts, partial),
         "simulators": parts.simulators,
         "simulator_states": _capture_simulators(simulators),
@@ -360,16 +354,5 @@ def _overwriter(own: Any, saved: Any) -> Callable[[], object] | None:
     """Return the function that makes `own` equal to `saved`, if there is one."""
     if type(own) is not type(saved) or not is_mutable(own):
         return None
-    if isinstance(own, dict | set):
-        return lambda: (own.clear(), own.update(saved))  # type: ignore[func-returns-value]
-    if isinstance(own, list | collections.deque):
-        return lambda: (own.clear(), own.extend(saved))  # type: ignore[func-returns-value]
-    if isinstance(own, np.ndarray):
-        return functools.partial(np.copyto, own, saved) if own.shape == saved.shape else None
-    if isinstance(own, np.random.Generator):
-        return lambda: setattr(own.bit_generator, "state", saved.bit_generator.state)
-    if isinstance(own, np.random.RandomState):
-        return lambda: own.set_state(saved.get_state(legacy=False))
-    if isinstance(own, random.Random):
-        return lambda: own.setstate(saved.getstate())
-    return _overwriter(vars(own), vars(saved)) if hasattr(own, "__dict__") and not is_native(own) else None
+    is_plain_object = hasattr(own, "__dict__") and not is_native(own)
+    return overwriter(own, saved) or (overwriter(vars(own), vars(saved)) if is_plain_object else None)

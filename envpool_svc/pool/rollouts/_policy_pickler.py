@@ -5,13 +5,10 @@ Tensors and arrays lie beside the pickle as plain CPU memory, which views go on 
 
 from __future__ import annotations
 
-import contextlib
-import dis
 import enum
 import functools
 import gc
 import inspect
-import io
 import operator
 import os
 import pickle
@@ -22,32 +19,31 @@ import types
 from collections import OrderedDict
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
 from torch.nn.utils.parametrize import is_parametrized
 
-from envpool_svc.pool.rollouts._policy_state import SCALARS, is_module_namespace
-from envpool_svc.process.captures import global_generators
-from envpool_svc.process.imports import is_scripts_own
-from envpool_svc.protocol.pickler import Pickler
+from envpool_svc.objects.code import (
+    OUR_PACKAGES,
+    function_in,
+    is_importable,
+    is_module_namespace,
+    is_users,
+    names_in,
+)
+from envpool_svc.objects.parts import MISSING, SCALARS
+from envpool_svc.objects.pickler import Pickler, can_pickle, is_dense
 
 # The code of these packages is not searched for the values that it reads.
-_FRAMEWORKS = {"envpool_svc", "envpool_workers", "numpy", "scipy", "torch", "tensordict", "torchrl", "jax"}
+_FRAMEWORKS = {*OUR_PACKAGES, "numpy", "scipy", "torch", "tensordict", "torchrl", "jax"}
 _FRAMEWORKS |= {"jaxlib", "flax", "gymnasium", "stable_baselines3", *sys.stdlib_module_names}
 _LOOK_UPS_BY_NAME = {"getattr", "vars", "__dict__", "attrgetter", "globals", "eval"}
 _FUNCTION_FIELDS = ("__name__", "__qualname__", "__module__", "__doc__", "__defaults__", "__kwdefaults__")
 _CACHE_WRAPPER = type(functools.cache(len))
 _LOCKS = (type(threading.Lock()), type(threading.RLock()))
 _MAX_CLONED_BYTES = 1 << 20
-
-
-class _Missing(enum.Enum):
-    MISSING = "The caller has no value under this name."
-
-
-MISSING = _Missing.MISSING
 
 
 class PolicyPickler(Pickler):
@@ -61,17 +57,16 @@ class PolicyPickler(Pickler):
     """
 
     def __init__(self, is_lenient: bool) -> None:
-        self.file = io.BytesIO()
         self.buffers: list[pickle.PickleBuffer] = []
         self.imports: set[str] = set()
-        self._is_lenient, self._generators = is_lenient, global_generators()
+        self._is_lenient = is_lenient
         self._globals: list[Any] = []  # This travels empty, and each function adds to it as it is unpickled.
         self._namespaces: dict[tuple[int, bool], Any] = {}
         self._mentioned: set[str] = set()
         self._mentioned_by_packages: set[str] = set()
         self._owners: dict[int, Any] = {}  # The classes and modules that the policy holds.
         self._sent: set[tuple[int, str]] = set()
-        super().__init__(self.file, 5, self.buffers.append)
+        super().__init__(protocol=5, buffer_callback=self.buffers.append)
 
     @classmethod
     def of(cls, policy: Any, is_lenient: bool) -> PolicyPickler:
@@ -91,11 +86,6 @@ class PolicyPickler(Pickler):
             return self._reduce_function(value)
         if kind is _Reduced:
             return value.reduce()
-        if kind is types.CellType:
-            # Functions that share a variable must still share it, which cloudpickle's do not.
-            with contextlib.suppress(ValueError):
-                return _cell, (), (None, {"cell_contents": value.cell_contents})
-            return _cell, ()
         if kind is np.ndarray and value.size and not value.dtype.hasobject:
             memory, offset = _span(value.ctypes.data, value.shape, value.strides, value.itemsize, value)
             return np.ndarray, (value.shape, value.dtype, memory, offset, value.strides)
@@ -107,13 +97,11 @@ class PolicyPickler(Pickler):
             if "parametrizations" in vars(value).get("_modules", ()) and is_parametrized(value):
                 # Torch refuses these because `pickle` cannot find their class. Here it travels by value.
                 return object.__new__, (kind,), kind.__base__.__getstate__(value)
-        elif id(value) in self._generators:
-            return pkgutil.resolve_name, (self._generators[id(value)],)
         elif kind is functools.cached_property:
             return kind, (value.func,), {"attrname": value.attrname}  # Before Python 3.12 it holds a lock.
         elif kind is torch.device:
             return torch.device, ("cpu",)
-        elif kind is _CACHE_WRAPPER and is_users(value.__module__, or_main=True):
+        elif kind is _CACHE_WRAPPER and is_users(value.__module__):
             # A cached result may be a network that the script has trained since.
             results = dict(filter(self._can_pickle, _cached_results(value)))
             return _cached, (value.__wrapped__, value.cache_parameters()["maxsize"], results)
@@ -124,8 +112,8 @@ class PolicyPickler(Pickler):
         home = names.get("__name__", "") if is_module_namespace(names) else "__main__"
         if is_wrapper and home.startswith("torch._dynamo."):
             return _first, (function.__wrapped__,)  # It runs uncompiled.
-        is_named = _is_importable(function)
-        if is_named and not is_users(home) and not is_users(function.__module__):
+        is_named = is_importable(function)
+        if is_named and not _is_users_module(home) and not is_users(function.__module__):
             self._note_installed(function)
             return NotImplemented
         if is_named and is_wrapper and not self._can_pickle(function.__closure__):
@@ -134,7 +122,7 @@ class PolicyPickler(Pickler):
             return _first, (_Reduced(lambda: (pkgutil.resolve_name, (path,))), function.__wrapped__)
 
         used = names_in(function.__code__)
-        is_own = home == "__main__" or is_users(home)
+        is_own = is_users(home)
         # A library's decorator runs on the worker's own globals of that library.
         is_decorator = is_wrapper and not is_own
         if is_decorator or (is_named and home != "__main__"):
@@ -149,20 +137,14 @@ class PolicyPickler(Pickler):
 
         if (key := (id(names), is_decorator)) not in self._namespaces:
             basics = {name: names[name] for name in ("__name__", "__package__", "__file__") if name in names}
-            is_shared = is_decorator or is_users(home)
+            is_shared = is_decorator or _is_users_module(home)
             self._namespaces[key] = _Reduced(lambda: (_namespace, (basics,))) if is_shared else basics
         fields = {name: getattr(function, name) for name in _FUNCTION_FIELDS}
         if is_own and (is_wrapper or not is_named):
             fields["__annotations__"] = function.__annotations__
         arguments = function.__code__, self._namespaces[key], function.__closure__
-        return (
-            _function,
-            arguments,
-            (fields, vars(function), values, self._globals),
-            None,
-            None,
-            _fill_function,
-        )
+        state = fields, vars(function), values, self._globals
+        return _function, arguments, state, None, None, _fill_function
 
     def _hold(self, owner: Any) -> None:
         """Note a class or a module whose values the policy can reach."""
@@ -172,7 +154,7 @@ class PolicyPickler(Pickler):
             held = [os]
         else:
             held = [] if _is_framework(owner.__name__) else [owner]
-            self.imports.update([owner.__name__] if is_users(owner.__name__) else [])
+            self.imports.update([owner.__name__] if _is_users_module(owner.__name__) else [])
         self._owners.update({id(each): each for each in held})
 
     def _note_installed(self, function: Any) -> None:
@@ -193,11 +175,7 @@ class PolicyPickler(Pickler):
         needed = {key: each for key, each in values.items() if self._is_needed(*each[:2])}
         self._sent.update(needed or values)
         found = [
-            (
-                owner if isinstance(owner, type) else _globals_of(owner),
-                name,
-                value,
-            )
+            (owner if isinstance(owner, type) else _globals_of(owner), name, value)
             for owner, name, value in (needed or values).values()
             if needed or self._can_pickle(value)
         ]
@@ -221,7 +199,7 @@ class PolicyPickler(Pickler):
             return [pair for pair in (inherited | names).items() if _is_own_attribute(owner, *pair)]
         if isinstance(owner, type):
             return self._settings(owner.__module__, names, names.keys())
-        if is_users(owner.__name__, or_main=True):
+        if is_users(owner.__name__):
             wanted = names.keys() if _LOOK_UPS_BY_NAME & self._mentioned else self._mentioned & names.keys()
             return [(name, names[name]) for name in wanted if not name.startswith("__")]
         return self._settings(owner.__name__, names, self._mentioned | self._mentioned_by_packages)
@@ -230,25 +208,20 @@ class PolicyPickler(Pickler):
         """Yield the plain values in a module or class of an installed package, and note the code in it."""
         for name in names.keys() & wanted:
             value = names[name]
-            if type(function := _function_in(value)) is types.FunctionType:
+            if type(function := function_in(value)) is types.FunctionType:
                 if function.__module__ == home:
                     self._note_installed(function)
             elif isinstance(value, types.ModuleType) and value.__name__.startswith(home.partition(".")[0]):
                 self._hold(value)
             elif isinstance(value, type):
-                if _is_importable(value) and value.__module__.startswith(home.partition(".")[0]):
+                if is_importable(value) and value.__module__.startswith(home.partition(".")[0]):
                     self._hold(value)
             elif _is_setting(name, value):
                 yield name, value
 
     def _can_pickle(self, value: Any) -> bool:
         """Whether to send a value that can be done without. Only a lenient pickler tries it first."""
-        if self._is_lenient:
-            try:
-                PolicyPickler(is_lenient=False).dump(value)
-            except Exception:
-                return False
-        return True
+        return not self._is_lenient or can_pickle(value, PolicyPickler(is_lenient=False))
 
 
 @dataclass
@@ -269,35 +242,6 @@ class _Unwrapped(torch.nn.Module):
         return self.module(*arguments, **options)
 
 
-class _Names(NamedTuple):
-    """The names in a function's code, with those in the functions inside it."""
-
-    globals: set[str]
-    stored: set[str]  # The globals that it sets.
-    imported: set[str]
-    mentioned: set[str]  # All names and strings.
-
-
-@functools.lru_cache(4096)
-def names_in(code: types.CodeType) -> _Names:
-    strings = {constant for constant in code.co_consts if type(constant) is str and len(constant) < 100}
-    names = _Names(set(), set(), set(), {*code.co_names, *strings})
-    for instruction in dis.get_instructions(code):
-        if instruction.opname in ("LOAD_GLOBAL", "LOAD_NAME", "STORE_GLOBAL", "DELETE_GLOBAL"):
-            names.globals.add(instruction.argval)
-        if instruction.opname == "STORE_GLOBAL":
-            names.stored.add(instruction.argval)
-        if instruction.opname == "IMPORT_NAME":
-            names.imported.add(instruction.argval)
-    if {"import_module", "__import__", "modules"} & set(code.co_names):
-        names.imported.update(strings)
-    for constant in code.co_consts:
-        if isinstance(constant, types.CodeType):
-            for own, inner in zip(names, names_in(constant), strict=True):
-                own |= inner
-    return names
-
-
 def _imported_modules(names: Iterable[str], package: str | None) -> Iterator[types.ModuleType]:
     """Yield the loaded modules that import statements with these names may bind, at any relative level."""
     parts = package.split(".") if package else []
@@ -310,38 +254,17 @@ def _is_framework(module: Any) -> bool:
     return module != "__main__" and str(module).partition(".")[0] in _FRAMEWORKS
 
 
-@functools.lru_cache(1024)
-def is_users(module: str | None, or_main: bool = False) -> bool:
-    if module == "__main__" or str(module).startswith(("envpool_svc", "envpool_workers")):
-        return or_main and module == "__main__"
-    loaded = sys.modules.get(module or "")
-    # A package without an __init__.py has a folder, but no file.
-    file = getattr(loaded, "__file__", None) or next(iter(getattr(loaded, "__path__", ())), None)
-    return isinstance(file, str) and is_scripts_own(file)
-
-
-def _is_importable(value: Any) -> bool:
-    try:
-        found = operator.attrgetter(value.__qualname__)(sys.modules[value.__module__])
-    except (AttributeError, KeyError):
-        return False
-    return value.__module__ != "__main__" and found is value
+def _is_users_module(module: str) -> bool:
+    return module != "__main__" and module in sys.modules and is_users(module)
 
 
 def is_users_class(cls: type) -> bool:
-    return is_users(cls.__module__) or not _is_importable(cls)
-
-
-def _function_in(value: Any) -> Any:
-    """Return the function in a static method, class method or property, and any other value as it is."""
-    if isinstance(value, staticmethod | classmethod):
-        return value.__func__
-    return value.fget if isinstance(value, property) else value
+    return is_users(cls.__module__) or not is_importable(cls)
 
 
 def _is_own_attribute(cls: type, name: str, value: Any) -> bool:
     """Whether a class's attribute is the user's, and not the bookkeeping of Python, `abc` or `enum`."""
-    if type(function := _function_in(value)) is types.FunctionType:
+    if type(function := function_in(value)) is types.FunctionType:
         # A decorator such as `tensorclass` adds hundreds of a framework's methods.
         if _is_framework(getattr(inspect.unwrap(function), "__globals__", {}).get("__name__")):
             return False
@@ -367,16 +290,12 @@ def _first(*values: Any) -> Any:
     return values[0]
 
 
-def _cell() -> types.CellType:
-    return types.CellType()
-
-
 def _cached_results(wrapper: Any) -> Iterator[tuple[tuple[Any, ...], Any]]:
     """Yield each call that an `lru_cache` remembers, as (arguments, keywords), with its result."""
     # Only the garbage collector can show the cache. A key has the arguments, a mark, and then the keywords.
-    cache = [each for each in gc.get_referents(wrapper) if type(each) is dict and each is not vars(wrapper)][
-        -1
-    ]
+    *_, cache = (
+        each for each in gc.get_referents(wrapper) if type(each) is dict and each is not vars(wrapper)
+    )
     for key in [] if wrapper.cache_parameters()["typed"] else list(cache):
         items = key if type(key) is tuple else (key,)
         end = next((at for at, item in enumerate(items) if type(item) is object), len(items))
@@ -422,10 +341,7 @@ def _fill_function(function: Any, state: tuple[Any, ...]) -> None:
 
 
 def _reduce_tensor(tensor: torch.Tensor) -> Any:
-    is_special = (
-        tensor.is_quantized or tensor.is_nested or tensor.is_meta or tensor.is_conj() or tensor.is_neg()
-    )
-    if is_special or tensor.layout is not torch.strided:
+    if not is_dense(tensor):
         return NotImplemented
     data, memory = tensor.detach().cpu(), None
     if data.numel():

@@ -15,7 +15,6 @@ import numbers
 import operator
 import pickle
 import random
-import sys
 import types
 from collections import OrderedDict, deque
 from collections.abc import Callable, Iterable, Iterator
@@ -24,23 +23,14 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-SCALARS = frozenset({type(None), bool, int, float, complex, str, bytes})
+from envpool_svc.objects.code import is_module_namespace
+from envpool_svc.objects.parts import LINKS, MISSING, SCALARS, attributes_of, items_of, refill, set_attribute
 
 _NOT_ENTERED = (
     *(type, types.ModuleType, types.CodeType, enum.Enum, logging.Logger, io.IOBase, np.generic, np.dtype),
     *(torch.dtype, torch.device, torch.optim.Optimizer, torch.distributions.Distribution),
 )
 _GENERATORS = (random.Random, np.random.Generator, np.random.RandomState, torch.Generator, Iterator)
-# These types keep what they hold in attributes that `vars` does not show.
-_LINKS: dict[type, tuple[str, ...]] = {
-    types.MethodType: ("__self__", "__func__"),
-    types.BuiltinMethodType: ("__self__",),
-    types.MethodWrapperType: ("__self__",),
-    functools.partial: ("func", "args", "keywords"),
-    property: ("fget",),
-    staticmethod: ("__func__",),
-    classmethod: ("__func__",),
-}
 _CONTAINERS = frozenset({dict, OrderedDict, list, set})
 _WEIGHTS = ("_parameters", "_buffers")
 _MAX_COPIED_BYTES = 64 << 20  # A larger array gets only a checksum, so any change in it counts as state.
@@ -48,10 +38,9 @@ _MAX_UNSUMMED_BYTES = 64 << 10
 _CHECKSUM_WORDS = 512
 _CONFIRMATIONS = 10  # A policy that is random by other means passes each with a chance of at most 1 in 4.
 _MAX_TRIED_NAMES = 32
-_ABSENT = object()
 
-Path = tuple[Any, str, Any]
-"""How a value is reached: the path of its holder or None, a format for the last step, and that step's key."""
+Path = tuple["_Part", Any] | None
+"""How a value is reached: the part that holds it, and its key there. A namespace has the path None."""
 
 
 class _Part(NamedTuple):
@@ -59,7 +48,6 @@ class _Part(NamedTuple):
 
     holder: Any
     path: Path
-    step: str  # The format of a step from this object to one of its entries.
     read: Callable[[Any], Any]
     contents: Any  # A dict of entries, a copy of an array, or bytes that cannot be written back.
 
@@ -71,7 +59,7 @@ class PolicyState:
         self._seen = dict.fromkeys(shared)
         # Every torch module has a dozen empty containers. They are set aside, which is much quicker.
         self._empty: list[tuple[Any, Path]] = []
-        self._parts = _walk([(roots, (None, "", ""))], self._seen, "{}", self._empty)
+        self._parts = _walk([(roots, None)], self._seen, self._empty)
 
     def changed_names(self, trials: list[Callable[[], Any]]) -> list[str]:
         """Return the names of the state that has changed. This may leave the policy in any earlier state.
@@ -80,24 +68,20 @@ class PolicyState:
             trials: each calls the policy with the same input and global generators, and returns its output.
         """
         changed, certain = [], []
-        filled = [
-            _walk([(type(value)(), path)], {})[0]._replace(holder=value)
-            for value, path in self._empty
-            if value
-        ]
+        filled = [_Part(value, path, items_of, {}) for value, path in self._empty if value]
         for part in self._parts + filled:
             if not _is_same(part.contents, now := part.read(part.holder)) and (keys := _changes(part, now)):
                 changed.append(part)
-                certain += [_name(_path(part, key)) for key in keys if _is_state(part, now, key)]
+                certain += [_name(part, key) for key in keys if _is_state(part, now, key)]
         if certain or not changed:
-            return certain
+            return list(dict.fromkeys(certain))
         return self._altering_output(changed, trials) or self._accumulating(changed, trials[-1])
 
     def _current(self, changed: list[_Part]) -> list[_Part]:
         """Return the changed parts as they are now, and then the parts of the new objects in them."""
         parts = [part._replace(contents=part.read(part.holder)) for part in changed]
         entries = [
-            (value, (part.path, part.step, key))
+            (value, (part, key))
             for part in parts
             if type(part.contents) is dict
             for key, value in part.contents.items()
@@ -108,7 +92,7 @@ class PolicyState:
         def output(trial: Callable[[], Any], *states: list[_Part]) -> dict[str, Any]:
             for part in (part for state in states for part in state):
                 _write(part)
-            return _leaves(_walk([([trial()], (None, "", ""))], {}))
+            return _leaves(_walk([([trial()], None)], {}))
 
         def difference(trial: Callable[[], Any], *states: list[_Part]) -> set[str]:
             fresh = output(trial, changed)
@@ -126,9 +110,9 @@ class PolicyState:
         alone = {}
         for before, after in zip(changed, used, strict=False):
             for key in _changes(before, after.contents):
-                is_entry = key is not _ABSENT and key in after.contents
+                is_entry = key is not MISSING and key in after.contents
                 contents = before.contents | {key: after.contents[key]} if is_entry else after.contents
-                alone[_name(_path(before, key))] = [after._replace(contents=contents), *used[len(changed) :]]
+                alone[_name(before, key)] = [after._replace(contents=contents), *used[len(changed) :]]
         tried = list(alone)[:_MAX_TRIED_NAMES]
         return [name for name in tried if difference(trial, changed, alone[name])] or tried
 
@@ -148,107 +132,47 @@ class PolicyState:
         return sorted(names)
 
 
-def _walk(
-    start: list[tuple[Any, Path]],
-    seen: dict[int, Any],
-    first_step: str = "[{!r}]",
-    empty: list[Any] | None = None,
-) -> list[_Part]:
+def _walk(start: list[tuple[Any, Path]], seen: dict[int, Any], empty: list[Any] | None = None) -> list[_Part]:
     """Return the parts that can be reached from `start`, each by a shortest path, and add them to `seen`.
 
     Empty containers go with their paths to `empty` instead, if that is given.
     """
-    parts, queue, kinds = [], deque(start), {}
-
-    def add(holder: Any, path: Path, step: str, read: Callable[[Any], Any]) -> None:
-        parts.append(_Part(holder, path, step, read, contents := read(holder)))
-        if type(contents) is dict:
-            for key, value in contents.items():
-                if type(value) not in SCALARS:
-                    queue.append((value, (path, step, key)))
-
+    parts, queue, readers = [], deque(start), functools.cache(_readers)
     while queue:
         value, path = queue.popleft()
-        if id(value) in seen or type(value) in SCALARS:
+        if id(value) in seen or (kind := type(value)) in SCALARS:
             continue
         seen[id(value)] = value  # Keeping the value keeps its id from being used again.
-        if (kind := type(value)) in _CONTAINERS and not value and empty is not None:
+        if kind in _CONTAINERS and not value and path and empty is not None:
             empty.append((value, path))
             continue
-        if kind not in kinds:
-            kinds[kind] = _readers(kind)
-        for step, read in kinds[kind]:
-            add(value, path, first_step if path[0] is None else step, read)
-        if kind is types.FunctionType:
-            for name, cell in zip(value.__code__.co_freevars, value.__closure__ or (), strict=True):
-                if id(cell) not in seen:
-                    seen[id(cell)] = cell
-                    add(cell, ((None, "", ""), "{}", name), "", _read_cell)
-            if not is_module_namespace(names := value.__globals__) and id(names) not in seen:
-                seen[id(names)] = names
-                add(names, (None, "", ""), "{}", _read_globals)
+        for read in readers(kind):
+            parts.append(part := _Part(value, path, read, read(value)))
+            if type(part.contents) is dict:
+                queue += [
+                    (each, (part, key)) for key, each in part.contents.items() if type(each) not in SCALARS
+                ]
+        if kind is types.FunctionType and not is_module_namespace(value.__globals__):
+            seen[id(value.__builtins__)] = value
+            queue.appendleft((value.__globals__, None))
     return parts
 
 
-def is_module_namespace(names: dict[str, Any]) -> bool:
-    """Whether these globals are those of a module that has been imported."""
-    return getattr(sys.modules.get(names.get("__name__", "")), "__dict__", None) is names
-
-
-def _readers(kind: type) -> list[tuple[str, Callable[[Any], Any]]]:
-    """Return how to read what an object of this type holds, each with the format of a step to an entry."""
+def _readers(kind: type) -> list[Callable[[Any], Any]]:
+    """Return the functions that read what an object of this type holds."""
     if issubclass(kind, _NOT_ENTERED):
         return []
     if issubclass(kind, torch.Tensor | np.ndarray):
-        return [("[{}]", _read_array)]
+        return [_read_array]
     if issubclass(kind, _GENERATORS) and (kind.__dictoffset__ == 0 or issubclass(kind, random.Random)):
-        return [("", _read_pickle)]
-    if kind in _LINKS:
-        return [("", lambda value: {name: getattr(value, name) for name in _LINKS[kind]})]
-    if kind is types.FunctionType:
-        return [("'s default {}", _read_defaults), (".{}", _read_attributes)]
-    readers: list[tuple[str, Callable[[Any], Any]]] = []
-    if issubclass(kind, dict):
-        readers.append(("[{!r}]", dict.copy if kind is dict else lambda value: dict(dict.items(value))))
-    elif issubclass(kind, list | tuple | deque | set | frozenset):
-        readers.append(("[{}]", lambda value: dict(enumerate(value))))
-    if kind.__dictoffset__ and kind.__module__ != "collections":
-        readers.append((".{}", _read_attributes))
-    if any(vars(base).get("__slots__") for base in kind.__mro__):
-        readers.append((".{}", _read_slots))
-    # An array of another library, such as JAX, cannot change, and may be large.
-    return [("", _read_nothing)] if hasattr(kind, "__dlpack__") else readers or [("", _read_pickle)]
-
-
-def _read_attributes(value: Any) -> dict[str, Any]:
-    return dict(object.__getattribute__(value, "__dict__"))
-
-
-def _read_globals(names: dict[str, Any]) -> dict[str, Any]:
-    return {name: value for name, value in names.items() if not name.startswith("__")}
-
-
-def _read_defaults(function: types.FunctionType) -> dict[str, Any]:
-    names = function.__code__.co_varnames[: function.__code__.co_argcount]
-    positional = zip(reversed(names), reversed(function.__defaults__ or ()), strict=False)
-    return dict(positional) | (function.__kwdefaults__ or {})
-
-
-def _read_cell(cell: types.CellType) -> dict[str, Any]:
-    try:
-        return {"cell_contents": cell.cell_contents}
-    except ValueError:
-        return {}
-
-
-def _read_slots(value: Any) -> dict[str, Any]:
-    found = {}
-    for base in type(value).__mro__:
-        for name, slot in vars(base).items():
-            if type(slot) is types.MemberDescriptorType:
-                with contextlib.suppress(AttributeError):
-                    found[name] = slot.__get__(value)
-    return found
+        return [_read_pickle]
+    if hasattr(kind, "__dlpack__"):
+        return [_read_nothing]  # An array of another library, such as JAX, cannot change, and may be large.
+    readers: list[Any] = [items_of] if issubclass(kind, dict | list | tuple | deque | set | frozenset) else []
+    has_slots = any(vars(base).get("__slots__") for base in kind.__mro__)
+    if kind in LINKS or has_slots or (kind.__dictoffset__ and kind.__module__ != "collections"):
+        readers.append(attributes_of)
+    return readers or [_read_pickle]
 
 
 def _read_nothing(value: Any) -> None:
@@ -299,20 +223,15 @@ def _write(part: _Part) -> None:
     elif type(contents) is np.ndarray:
         with contextlib.suppress(ValueError):
             holder[...] = contents
-    elif part.read in (_read_attributes, _read_slots, _read_cell):
-        for name in now.keys() - contents.keys():
-            object.__delattr__(holder, name)
-        for name, value in contents.items():
-            if now.get(name, _ABSENT) is not value:
-                object.__setattr__(holder, name, value)
-    elif isinstance(holder, dict | np.ndarray):
-        for key in now.keys() - contents.keys():
-            del holder[key]  # type: ignore[union-attr]
-        for key, value in contents.items():
-            holder[key] = value
-    elif isinstance(holder, list | deque | set):
-        holder.clear()
-        (holder.update if isinstance(holder, set) else holder.extend)(contents.values())
+    elif part.read is attributes_of:
+        for name in now | contents:
+            if now.get(name, MISSING) is not (value := contents.get(name, MISSING)):
+                set_attribute(holder, name, value)
+    elif part.read is items_of:
+        refill(holder, contents)
+    else:
+        for index, value in contents.items():  # It is an array of objects.
+            holder[index] = value
 
 
 def _is_same(before: Any, now: Any) -> bool:
@@ -324,26 +243,26 @@ def _is_same(before: Any, now: Any) -> bool:
 
 
 def _changes(part: _Part, now: Any) -> list[Any]:
-    """Return the keys of the entries that have changed. _ABSENT stands for the object as a whole."""
+    """Return the keys of the entries that have changed. MISSING stands for the object as a whole."""
     if type(now) is not dict:
-        return [_ABSENT]
+        return [MISSING]
     keys = []
     for key in part.contents | now:
-        old, new = part.contents.get(key, _ABSENT), now.get(key, _ABSENT)
+        old, new = part.contents.get(key, MISSING), now.get(key, MISSING)
         is_equal = old is new or (type(old) is type(new) and _is_plain(old) and repr(old) == repr(new))
         # SB3 keeps its last distribution, and puts its modules in eval mode at every call.
         if not (is_equal or key == "training" or isinstance(new, torch.distributions.Distribution)):
             keys.append(key)
-    is_resized = len(now) != len(part.contents) and part.step.startswith("[")
-    return [_ABSENT] if keys and is_resized and not _is_state(part, now, keys[0]) else keys
+    is_resized = len(now) != len(part.contents) and part.read is items_of and part.path is not None
+    return [MISSING] if keys and is_resized and not _is_state(part, now, keys[0]) else keys
 
 
 def _is_state(part: _Part, now: Any, key: Any) -> bool:
     """Whether a change is state without a trial."""
-    if key is _ABSENT:
-        return type(part.contents) is bytes or (part.path[0] is not None and part.path[0][2] in _WEIGHTS)
+    if key is MISSING:
+        return type(part.contents) is bytes or _key(part.path and part.path[0].path) in _WEIGHTS
     old, new = part.contents.get(key), now.get(key)
-    if part.path[2] in _WEIGHTS:
+    if _key(part.path) in _WEIGHTS:
         return old is not None
     return all(isinstance(each, numbers.Number) and not isinstance(each, bool) for each in (old, new))
 
@@ -357,9 +276,9 @@ def _leaves(parts: list[_Part]) -> dict[str, Any]:
     found: dict[str, Any] = {}
     for part in parts:
         if type(part.contents) is dict:
-            found |= {_name(_path(part, key)): v for key, v in part.contents.items() if _is_plain(v)}
+            found |= {_name(part, key): v for key, v in part.contents.items() if _is_plain(v)}
         else:
-            found[_name(part.path)] = _read_pickle(part.holder) if part.contents is None else part.contents
+            found[_name(part)] = _read_pickle(part.holder) if part.contents is None else part.contents
     return found
 
 
@@ -376,15 +295,20 @@ def _differing(first: dict[str, Any], second: dict[str, Any], exactly: bool = Tr
     return {name for name in first | second if not is_equal(first.get(name), second.get(name))}
 
 
-def _path(part: _Part, key: Any) -> Path:
-    return part.path if key is _ABSENT else (part.path, part.step, key)
+def _key(path: Path) -> Any:
+    return path and path[1]
 
 
-def _name(path: Path) -> str:
-    """Return the expression that reaches a value, such as `policy.net.running_mean`."""
-    holder, step, key = path
-    if holder is None:
-        return ""
-    if holder[2] in ("_modules", *_WEIGHTS):
-        return f"{_name(holder[0])}.{key}"
-    return _name(holder) + step.format(key)
+def _name(part: _Part, key: Any = MISSING) -> str:
+    """Return the expression that reaches a part or one of its entries, such as `policy.net.running_mean`."""
+    holder, path = part.holder, part.path
+    if key is MISSING or type(holder) in LINKS:
+        return _name(*path) if path else ""
+    is_function = type(holder) is types.FunctionType
+    if path is None or (is_function and key in holder.__code__.co_freevars):
+        return str(key)
+    if is_function and key not in vars(holder):
+        return f"{_name(part)}'s default {key}"
+    if path[1] in ("_modules", *_WEIGHTS):
+        return f"{_name(path[0])}.{key}"
+    return f"{_name(part)}.{key}" if part.read is attributes_of else f"{_name(part)}[{key!r}]"

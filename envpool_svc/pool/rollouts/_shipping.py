@@ -23,16 +23,12 @@ from tensordict.nn.probabilistic import interaction_type, set_interaction_type
 from envpool_svc.common import numbered, plain, unpickle
 from envpool_svc.envs.internal import borrowed_generators
 from envpool_svc.errors import EnvPoolError
-from envpool_svc.pool.rollouts._policy_pickler import (
-    MISSING,
-    PolicyPickler,
-    is_users,
-    is_users_class,
-    merged,
-    names_in,
-)
-from envpool_svc.pool.rollouts._policy_state import SCALARS, PolicyState
-from envpool_svc.process.captures import global_generators, name_of, unpicklable
+from envpool_svc.objects.code import function_in, is_users, name_of, names_in
+from envpool_svc.objects.parts import MISSING, SCALARS, defaults_of, set_part
+from envpool_svc.objects.pickler import global_generators
+from envpool_svc.pool.rollouts._policy_pickler import PolicyPickler, is_users_class, merged
+from envpool_svc.pool.rollouts._policy_state import PolicyState
+from envpool_svc.process.captures import unpicklable
 
 _KEPT_CALLS = (0, 1, 16)  # The inputs of these calls are kept for the trials of PolicyState.
 _MAX_NAMES_SHOWN = 4
@@ -151,28 +147,19 @@ class _Place:
     def __init__(self, owner: Any, name: str) -> None:
         self._owner, self._name = owner, name
         self.get = functools.partial((owner if type(owner) is dict else vars(owner)).get, name, MISSING)
-
-    def set(self, value: Any) -> None:
-        owner, name = self._owner, self._name
-        if type(owner) is not dict:
-            type.__delattr__(owner, name) if value is MISSING else type.__setattr__(owner, name, value)
-        elif value is MISSING:
-            del owner[name]
-        else:
-            owner[name] = value
+        self.set = functools.partial(set_part, owner, name)
 
     def can_stay(self, value: Any) -> bool:
         """Whether the worker's own value can stand in for `value`."""
         owner, theirs = self._owner, self.get()
         if type(value) in SCALARS and type(theirs) is type(value) and theirs == value:
             # The policy or an env may go on to change a value of the user's, but hardly a package's constant.
-            return not (is_users(owner["__name__"], True) if type(owner) is dict else is_users_class(owner))
+            return not (is_users(owner["__name__"]) if type(owner) is dict else is_users_class(owner))
         return _is_same_code(theirs, value)
 
     def __str__(self) -> str:
-        return (
-            f"{self._owner['__name__'] if type(self._owner) is dict else self._owner.__name__}.{self._name}"
-        )
+        owner = self._owner
+        return f"{owner['__name__'] if type(owner) is dict else owner.__name__}.{self._name}"
 
 
 def _put(places: list[_Place], values: dict[Any, Any]) -> None:
@@ -188,33 +175,21 @@ def _is_same_code(theirs: Any, own: Any) -> bool:
     """
     if theirs is own:
         return isinstance(own, types.ModuleType | type | property | classmethod) or callable(own)
-    if type(theirs) is not type(own):
+    if type(theirs) is not type(own) or (type(own) is property and (own.fset or theirs.fset)):
         return False
-    if type(own) in (classmethod, staticmethod):
-        return _is_same_code(theirs.__func__, own.__func__)
-    if type(own) is property:
-        return own.fset is theirs.fset is None and _is_same_code(theirs.fget, own.fget)
-    if type(own) is not types.FunctionType or theirs.__code__ != own.__code__ or vars(own) or vars(theirs):
+    theirs, own = function_in(theirs), function_in(own)
+    if type(own) is not types.FunctionType or getattr(theirs, "__code__", None) != own.__code__:
         return False
-    defaults = [[*(f.__defaults__ or ()), *(f.__kwdefaults__ or {}).values()] for f in (theirs, own)]
-    names = names_in(own.__code__)
-    return (
-        "." in own.__qualname__
-        and own.__code__.co_freevars in ((), ("__class__",))
-        and all(type(value) in SCALARS for value in defaults[0] + defaults[1])
-        and defaults[0] == defaults[1]
-        and (
-            theirs.__globals__ is own.__globals__
-            or (
-                not names.stored
-                and all(
-                    theirs.__globals__.get(name) is (value := own.__globals__[name])
-                    and type(value) not in SCALARS
-                    for name in names.globals & own.__globals__.keys()
-                )
-            )
-        )
+    is_method = "." in own.__qualname__ and own.__code__.co_freevars in ((), ("__class__",))
+    defaults, names = [defaults_of(each) for each in (theirs, own)], names_in(own.__code__)
+    are_scalars = all(type(value) in SCALARS for each in defaults for value in each.values())
+    if not is_method or vars(own) or vars(theirs) or not are_scalars or defaults[0] != defaults[1]:
+        return False
+    read = {name: own.__globals__[name] for name in names.globals & own.__globals__.keys()}
+    reads_same = all(
+        theirs.__globals__.get(name) is value and type(value) not in SCALARS for name, value in read.items()
     )
+    return theirs.__globals__ is own.__globals__ or (reads_same and not names.stored)
 
 
 def _failure(what: str, error: BaseException, envs: range) -> EnvPoolError:

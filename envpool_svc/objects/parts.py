@@ -1,0 +1,137 @@
+"""Reads and sets what an object holds, without running its properties or its `__setattr__`."""
+
+from __future__ import annotations
+
+import contextlib
+import enum
+import functools
+import random
+import types
+from collections import deque
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+
+class _Missing(enum.Enum):
+    MISSING = "There is no value under this name."
+
+
+MISSING: Any = _Missing.MISSING
+SCALARS = frozenset({type(None), bool, int, float, complex, str, bytes})
+# These types keep what they hold in attributes that `vars` does not show.
+LINKS: dict[type, tuple[str, ...]] = {
+    types.MethodType: ("__self__", "__func__"),
+    types.BuiltinMethodType: ("__self__",),
+    types.MethodWrapperType: ("__self__",),
+    functools.partial: ("func", "args", "keywords"),
+    property: ("fget",),
+    staticmethod: ("__func__",),
+    classmethod: ("__func__",),
+}
+
+
+def items_of(container: Any) -> dict[Any, Any]:
+    """Return the items of a dict by their keys, and those of another container by their positions."""
+    return dict(dict.items(container) if isinstance(container, dict) else enumerate(container))
+
+
+def attributes_of(holder: Any) -> dict[str, Any]:
+    """Return the attributes of an object. Those of a function include its closure and its defaults."""
+    if (kind := type(holder)) in LINKS:
+        return {name: getattr(holder, name) for name in LINKS[kind]}
+    own = dict(object.__getattribute__(holder, "__dict__")) if kind.__dictoffset__ else {}
+    if kind is types.FunctionType:
+        return own | defaults_of(holder) | closure_of(holder)
+    return own | slots_of(holder)
+
+
+def closure_of(function: types.FunctionType) -> dict[str, Any]:
+    """Return the enclosing variables that a function uses, less those that have no value yet."""
+    values = ((name, get_part(function, name)) for name in function.__code__.co_freevars)
+    return {name: value for name, value in values if value is not MISSING}
+
+
+def defaults_of(function: types.FunctionType) -> dict[str, Any]:
+    """Return the default arguments of a function."""
+    names = function.__code__.co_varnames[: function.__code__.co_argcount]
+    positional = zip(reversed(names), reversed(function.__defaults__ or ()), strict=False)
+    return dict(positional) | (function.__kwdefaults__ or {})
+
+
+def slots_of(holder: Any) -> dict[str, Any]:
+    """Return the attributes of an object that lie in `__slots__`."""
+    found = {}
+    for name, slot in _slots(type(holder)).items():
+        with contextlib.suppress(AttributeError):
+            found[name] = slot.__get__(holder)
+    return found
+
+
+def _slots(kind: type) -> dict[str, Any]:
+    members = [item for base in kind.__mro__ if vars(base).get("__slots__") for item in vars(base).items()]
+    return {name: slot for name, slot in members if type(slot) is types.MemberDescriptorType}
+
+
+def _cell(function: Any, name: str) -> Any:
+    names = function.__code__.co_freevars if type(function) is types.FunctionType else ()
+    return function.__closure__[names.index(name)] if name in names else None
+
+
+def get_part(holder: Any, key: Any) -> Any:
+    """Return an item of a container or an attribute of another object, or MISSING."""
+    with contextlib.suppress(LookupError, TypeError, ValueError):
+        if isinstance(holder, dict):
+            return holder.get(key, MISSING)
+        if isinstance(holder, list | tuple):
+            return holder[key]
+        if type(holder) is types.FunctionType:
+            return cell.cell_contents if (cell := _cell(holder, key)) else getattr(holder, key, MISSING)
+        return vars(holder)[key]
+    return MISSING
+
+
+def set_part(holder: Any, key: Any, value: Any) -> None:
+    """Set what `get_part` returns, unless it is in a tuple. The value MISSING deletes it."""
+    if isinstance(holder, dict | list):
+        holder.pop(key) if value is MISSING else holder.__setitem__(key, value)
+    elif not isinstance(holder, tuple):
+        set_attribute(holder, key, value)
+
+
+def set_attribute(holder: Any, name: str, value: Any) -> None:
+    """Set one of the attributes that `attributes_of` returns. The value MISSING deletes it."""
+    if cell := _cell(holder, name):
+        holder, name = cell, "cell_contents"
+    if isinstance(holder, type | types.FunctionType | types.CellType):
+        delattr(holder, name) if value is MISSING else setattr(holder, name, value)
+    elif slot := _slots(type(holder)).get(name):
+        slot.__delete__(holder) if value is MISSING else slot.__set__(holder, value)
+    else:
+        set_part(vars(holder), name, value)
+
+
+def refill(container: Any, items: dict[Any, Any]) -> None:
+    """Make a dict, list, deque or set hold what `items_of` has returned."""
+    container.clear()
+    add = container.extend if isinstance(container, list | deque) else container.update
+    add(items if isinstance(container, dict) else items.values())
+
+
+def overwriter(own: Any, new: Any) -> Callable[[], object] | None:
+    """Return the function that makes a container, array or generator equal to `new`, if there is one.
+
+    A value is changed in place because other modules, envs and default arguments may hold it too.
+    """
+    if type(own) is not type(new):
+        return None
+    if isinstance(own, dict | set | list | deque):
+        return lambda: refill(own, items_of(new))
+    if isinstance(own, np.ndarray) and (own.shape, own.dtype) == (new.shape, new.dtype):
+        return functools.partial(np.copyto, own, new) if own.flags.writeable else None
+    if isinstance(own, np.random.Generator):
+        return lambda: setattr(own.bit_generator, "state", new.bit_generator.state)
+    if isinstance(own, np.random.RandomState):
+        return lambda: own.set_state(new.get_state(legacy=False))
+    return (lambda: own.setstate(new.getstate())) if isinstance(own, random.Random) else None

@@ -1,0 +1,159 @@
+"""Short texts and checksums that show whether two values differ."""
+
+from __future__ import annotations
+
+import contextlib
+import enum
+import functools
+import io
+import itertools
+import os
+import pickle
+import sys
+import types
+import zlib
+from typing import Any
+
+import numpy as np
+
+from envpool_svc.objects.code import package
+from envpool_svc.objects.parts import SCALARS
+from envpool_svc.objects.pickler import is_shared, is_tensor
+
+SHARED = "shared"
+FLAT = SCALARS | {list, tuple}
+_NAMED = (np.generic, np.dtype, np.ufunc, enum.Enum, os.PathLike)
+_CONTAINERS = (dict, list, tuple, set, frozenset)
+_SHARING = {"BaseProxy", "ShareableList", "SharedMemory", "SynchronizedBase"}
+# Every env is summarized when it is built, so a summary has a bounded cost.
+_MAX_BYTES, _MAX_SORTED, _MAX_SEARCHED = 64 << 10, 4096, 32
+
+
+def is_link(value: Any) -> bool:
+    """Whether `value` leads to something outside this process, from which a copy would be cut off."""
+    kind = type(value)
+    if issubclass(kind, (io.TextIOWrapper, io.BufferedWriter)):
+        return value.closed or not value.readable()  # It is a log.
+    # A pipe or a process is left out, since it may lead to a simulator whose state is the env's own.
+    if package(kind) == "multiprocessing":
+        return any(each.__name__ in _SHARING for each in kind.__mro__)
+    return is_shared(value, private_modes=("c",))
+
+
+def summary(value: Any) -> str:
+    """Return a text that is the same in every process unless the values differ, as far as a short look shows.
+
+    The summary of most objects is only the name of their type.
+    """
+    kind = type(value)
+    if kind in (str, bytes) and len(value) > 100:
+        return f"{len(value)} {crc(value[:_MAX_BYTES])}"
+    if (
+        kind in SCALARS
+        or isinstance(value, _NAMED)
+        or (package(kind), kind.__name__) == ("gymnasium", "Text")
+    ):
+        return hex(value) if kind is int else repr(value)
+    if kind in (list, tuple) and 1 < len(value) <= _MAX_SORTED and all(type(each) is str for each in value):
+        return f"strings {crc(sorted(value))} in order {crc(value)}"
+    if isinstance(value, (*_CONTAINERS, functools.partial, types.FunctionType)):
+        return str(
+            _checksum(value, _MAX_BYTES, _SortingPickler if _may_hold_sets(value) else _ShallowPickler)[0]
+        )
+    if is_link(value):
+        return SHARED
+    if is_tensor(value) and value.is_cpu:
+        with contextlib.suppress(TypeError, RuntimeError):  # NumPy lacks some of torch's dtypes and layouts.
+            value = value.detach().numpy()
+    if isinstance(value, np.ndarray) and not value.dtype.hasobject:
+        sample = value if value.nbytes <= _MAX_BYTES else value.flat[:: value.size // 4096 | 1]
+        return f"{value.dtype.str} {value.shape} {zlib.crc32(sample.tobytes())}"
+    if (package(kind), kind.__name__) == ("mujoco", "MjModel"):
+        mujoco = sys.modules["mujoco"]
+        mujoco.mj_saveModel(value, None, data := np.empty(mujoco.mj_sizeModel(value), np.uint8))
+        return str(zlib.crc32(data.data))
+    return f"class {value.__qualname__}" if isinstance(value, type) else kind.__name__
+
+
+def is_reordered(one: str, other: str) -> bool:
+    """Whether two summaries are of the same strings in another order."""
+    return one != other and one.startswith("strings ") and one.split()[:2] == other.split()[:2]
+
+
+def crc(value: object) -> int:
+    """Return the checksum of a text or of a sequence of texts."""
+    return zlib.crc32(ascii(value).encode())
+
+
+def code_key(code: types.CodeType) -> tuple[Any, ...]:
+    """Return what tells this code from other code, wherever it stands in its file."""
+    constants = [code_key(each) if type(each) is types.CodeType else summary(each) for each in code.co_consts]
+    return code.co_name, code.co_code, code.co_names, code.co_freevars, *constants
+
+
+def deep_checksum(value: object, max_bytes: int) -> tuple[int, int]:
+    """Return a checksum of all that `value` holds, for use in this process, and its size in bytes."""
+    return _checksum(value, max_bytes, _DeepPickler)
+
+
+def _checksum(value: object, max_bytes: int, make: type[pickle.Pickler]) -> tuple[int, int]:
+    """Return the CRC and size of a pickle of `value`, up to `max_bytes` or to what cannot be pickled."""
+    total = size = 0
+
+    def write(data: Any) -> None:
+        nonlocal total, size
+        size += (view := pickle.PickleBuffer(data).raw()).nbytes
+        total = zlib.crc32(view[:max_bytes], total)
+        if size > max_bytes:
+            raise OverflowError
+
+    with contextlib.suppress(Exception):
+        pickler = make(types.SimpleNamespace(write=write), 5)
+        # Without its memo, a pickle is the same whichever parts are one object.
+        pickler.fast = make is not _DeepPickler
+        pickler.dump(value)
+    return total, size
+
+
+def _may_hold_sets(value: Any) -> bool:
+    if not isinstance(value, _CONTAINERS) or len(value) <= _MAX_SEARCHED:
+        return True
+    first = itertools.islice(value.values() if isinstance(value, dict) else value, _MAX_SEARCHED)
+    return any(isinstance(each, (set, frozenset)) for each in (value, *first))
+
+
+class _ShallowPickler(pickle.Pickler):
+    """Has the objects inside a container count only with their summaries."""
+
+    def reducer_override(self, value: Any) -> Any:
+        if value is str:
+            return NotImplemented
+        if isinstance(value, types.FunctionType):
+            return str, (code_key(value.__code__), value.__defaults__)
+        if isinstance(value, functools.partial):
+            return str, (value.func, value.args, value.keywords)
+        if isinstance(value, _CONTAINERS):
+            return str, (list(value.items() if isinstance(value, dict) else value),)
+        return str, (summary(value),)
+
+
+class _SortingPickler(_ShallowPickler):
+    """Also sorts sets, which each process orders in its own way. This costs a call for every item."""
+
+    def persistent_id(self, value: Any) -> Any:
+        if not isinstance(value, (set, frozenset)):
+            return None
+        if len(value) > _MAX_SORTED:
+            return len(value)
+        return sorted(repr(each) if type(each) in FLAT else summary(each) for each in value)
+
+
+class _DeepPickler(pickle.Pickler):
+    def reducer_override(self, value: Any) -> Any:
+        if value is str:
+            return NotImplemented
+        if not (isinstance(value, type | types.FunctionType | types.BuiltinFunctionType) or is_link(value)):
+            with contextlib.suppress(Exception):
+                if isinstance(reduced := value.__reduce_ex__(5), tuple):
+                    return str, *reduced[1:]
+        return str, ()
