@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import copy
+import functools
 import math
 import numbers
 import operator
@@ -187,7 +188,7 @@ class ReplayBuffer:
         """
         count = self._size_of_sample(batch_size)
         with self._drawing() as ring:
-            slots = self._draw(count)
+            slots = self._contents.draw(self._generator, count)
             rows = _sampling.read_steps(ring, slots, self._n_step, self._gamma)
             rows["index",] = self._contents.indices(slots)
             rows["weight",] = self._weights(slots)
@@ -204,9 +205,8 @@ class ReplayBuffer:
         """
         length, count = _count("length", length), self._size_of_sample(batch_size)
         with self._drawing() as ring:
-            slots = _sampling.draw_slices(
-                ring, length, count, self._contents.stored, self._draw, self._choose
-            )
+            draw = functools.partial(self._contents.draw, self._generator)
+            slots = _sampling.draw_slices(ring, length, count, self._contents.stored, draw)
             rows = _sampling.read_steps(ring, slots.ravel(), 1, self._gamma)
             rows["index",] = self._contents.indices(slots.ravel())
             rows["weight",] = self._weights(slots[:, 0]).repeat(length)
@@ -307,13 +307,13 @@ class ReplayBuffer:
                 f"load() has no argument {name!r}.{suggestion(name, [*_SAVED, 'seed', 'mmap_path'])}"
             )
         path = Path(path).expanduser()
-        with saved.open_saved(path) as (tables, lengths, state):
+        with saved.open_saved(path) as (tables, state):
             with saved.reading(path):
                 held = {name: state["settings"][name] for name in _SAVED} if state else {}
-            arguments: dict[str, Any] = {"capacity": max(lengths["previous"], 1), **held, **settings}
+            arguments: dict[str, Any] = {"capacity": max(tables.lengths["previous"], 1), **held, **settings}
             buffer = cls(**arguments, path=mmap_path)
             with saved.reading(path):
-                buffer._contents.load(tables, lengths, state)
+                buffer._contents.load(tables, state)
                 if state and "seed" not in settings:
                     buffer._generator.bit_generator.state = state["generator"]
                     buffer._is_seeded = state.get("is_seeded", True)
@@ -356,20 +356,6 @@ class ReplayBuffer:
             return np.random.Generator(np.random.PCG64([state, worker.seed]))
         # The generator has a lock of its own, which a thread may have held at a fork.
         return copy.deepcopy(self._generator)
-
-    def _draw(self, count: int) -> np.ndarray:
-        contents = self._contents
-        if contents.priorities is not None:
-            return contents.priorities.draw(count, self._generator)
-        return (
-            self._generator.integers(contents.stored.start, contents.stored.stop, count) % contents.capacity
-        )
-
-    def _choose(self, slots: np.ndarray, count: int) -> np.ndarray:
-        if self._contents.priorities is None:
-            return self._generator.choice(slots, count)
-        masses = self._contents.priorities.masses[slots]
-        return self._generator.choice(slots, count, p=masses / masses.sum())
 
     def _weights(self, slots: np.ndarray) -> np.ndarray:
         if self._contents.priorities is None:

@@ -19,7 +19,7 @@ from envpool_svc.replay._layout import Key, Layout, Rows, encode
 from envpool_svc.replay._links import NO_TAILS, Links, Tails, tails_from_json, tails_to_json
 from envpool_svc.replay._ring import Edit, Ring
 from envpool_svc.replay._sampling import Priorities
-from envpool_svc.replay.saved import Lengths, Tables
+from envpool_svc.replay.saved import Tables
 
 
 class Contents:
@@ -134,6 +134,15 @@ class Contents:
     def indices(self, slots: np.ndarray) -> np.ndarray:
         return (slots - self.stored.start) % self.capacity + self.stored.start
 
+    def draw(self, generator: np.random.Generator, count: int, among: np.ndarray | None = None) -> np.ndarray:
+        """Return random slots, by priority if there are priorities, from `among` or from all stored ones."""
+        if among is not None:
+            masses = self.priorities.masses[among] if self.priorities else None
+            return generator.choice(among, count, p=None if masses is None else masses / masses.sum())
+        if self.priorities is not None:
+            return self.priorities.draw(count, generator)
+        return generator.integers(self.stored.start, self.stored.stop, count) % self.capacity
+
     def save(self, path: Path, state: dict[str, Any]) -> None:
         """Write new tables under `path`, and publish them with `state` once they are whole."""
         highest = self.priorities.highest if self.priorities else 1.0
@@ -146,17 +155,16 @@ class Contents:
         LIVE_FOLDERS.clear(path)
         layout = self.ring.layout if self.ring else None
         with saved.new_tables(path, layout, self.priorities is not None) as tables:
-            lengths = tables.begin()
             if self.ring is not None:
                 needed = self.ring.nbytes * len(self.stored) // self.capacity
                 require_disk("Saving this buffer", needed, path)
-                lengths = self._append_rows(self.ring, tables, lengths)
-            tables.commit(lengths, durable=True)
+                tables = self._with_rows(tables, self.ring)
+            tables.commit(durable=True)
             self.require_current()
             saved.require_no_run(path)
             saved.publish(tables, state)
 
-    def _append_rows(self, ring: Ring, tables: Tables, lengths: Lengths) -> Lengths:
+    def _with_rows(self, tables: Tables, ring: Ring) -> Tables:
         slots = np.arange(self.stored.start, self.stored.stop) % self.capacity
         following = ring.following[slots]
         (followed,) = (following >= 0).nonzero()
@@ -165,10 +173,10 @@ class Contents:
         for chunk in saved.chunks(len(slots), ring.layout):
             rows = encode(ring.read(slots[chunk], slots[chunk]))
             masses = self.priorities.masses[slots[chunk]] if self.priorities else None
-            lengths = tables.append(lengths, rows, previous[chunk], masses)
-        return lengths
+            tables = tables.appended(rows, previous[chunk], masses)
+        return tables
 
-    def load(self, tables: Tables, lengths: Lengths, state: dict[str, Any]) -> None:
+    def load(self, tables: Tables, state: dict[str, Any]) -> None:
         """Fill these empty contents from saved tables. A streamed run has an empty `state`."""
         first = state.get("first_index", 0)
         if type(first) is not int or first < 0:
@@ -178,7 +186,7 @@ class Contents:
             self.priorities.highest = float(state.get("highest_priority", 1.0))
         if tables.layout is None:
             return
-        previous = tables.whole(lengths, "previous")
+        previous = tables.mapped("previous")
         followed = previous[previous >= 0]
         if (previous >= np.arange(len(previous))).any() or np.bincount(followed).max(initial=0) > 1:
             raise ValueError("the links between rows do not form sequences")
@@ -186,12 +194,12 @@ class Contents:
         self.ring = Ring(tables.layout, self.capacity, self._space)
         self._space.stop[0] = first
         for chunk in saved.chunks(len(previous), tables.layout):
-            self._apply(self._plan(tables.layout, tables.read(lengths, chunk), previous[chunk], {}))
+            self._apply(self._plan(tables.layout, tables.read(chunk), previous[chunk], {}))
         if state:
             self.tails = tails_from_json(_migration.upgrade_saved(state), self.stored.stop)
-        if self.priorities is not None and "mass" in lengths:
+        if self.priorities is not None and tables.prioritized:
             indices = np.arange(self.stored.start, self.stored.stop)
-            masses = tables.whole(lengths, "mass")[indices - first]
+            masses = tables.mapped("mass")[indices - first]
             if not (np.isfinite(masses) & (masses > 0)).all():
                 raise ValueError("some priorities are not positive numbers")
             saved_alpha = state["settings"]["alpha"]

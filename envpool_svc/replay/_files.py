@@ -42,7 +42,7 @@ def naming(path: Path) -> Iterator[None]:
 
 
 class Lock:
-    """A lock on `file`, until `release` or garbage collection. Only an exclusive one is never waited for.
+    """A lock on `file`, until `close` or garbage collection. Only an exclusive one is never waited for.
 
     `is_real` is false on a file system without locks.
 
@@ -54,7 +54,7 @@ class Lock:
     def __init__(self, file: Path, *, exclusive: bool = False, create: bool = False) -> None:
         # NFS gives an exclusive lock only on a file that is open for writing.
         flags = (os.O_RDWR if exclusive else os.O_RDONLY) | (os.O_CREAT if create else 0)
-        # A file object is closed when it is collected, even if Ctrl-C has cut `release` short.
+        # A file object is closed when it is collected, even if Ctrl-C has cut `close` short.
         self._file = os.fdopen(os.open(file, flags, 0o666), "rb", buffering=0)
         self._owner = os.getpid()
         self.is_real = True
@@ -65,16 +65,10 @@ class Lock:
         except OSError as error:
             self.is_real = False
             if error.errno not in _NO_LOCKS:
-                self.release()
+                self.close()
                 raise
 
-    def __enter__(self) -> Lock:
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        self.release()
-
-    def release(self) -> None:
+    def close(self) -> None:
         # A fork shares the lock: closing alone would leave it held, and the fork must not undo it.
         if self.is_real and os.getpid() == self._owner and not self._file.closed:
             fcntl.flock(self._file, fcntl.LOCK_UN)
@@ -109,9 +103,10 @@ class Folders(NamedTuple):
         for folder in parent.glob(f"{self.prefix}-*"):
             if not self.matches(folder.name) or folder.is_symlink() or keep(folder):
                 continue
+            file = folder / self.lock_name
             with (
                 contextlib.suppress(OSError),
-                Lock(folder / self.lock_name, exclusive=True, create=True) as lock,
+                contextlib.closing(Lock(file, exclusive=True, create=True)) as lock,
             ):
                 # The last user may have made the folder worth keeping just before it let go.
                 if (lock.is_real or not self.needs_locks) and not keep(folder):
@@ -153,7 +148,7 @@ class Space:
             self._directory, lock = LIVE_FOLDERS.create(self.path, 0o700)
             weakref.finalize(self, _remove, self._directory, self._owner)
             # Finalizers run in reverse order at exit, and NFS keeps a folder while a file in it is open.
-            weakref.finalize(self, lock.release)
+            weakref.finalize(self, lock.close)
 
     @property
     def is_inherited(self) -> bool:

@@ -153,19 +153,13 @@ def _walk(following: np.ndarray, starts: np.ndarray, length: int) -> np.ndarray:
 
 
 def draw_slices(
-    ring: Ring,
-    length: int,
-    count: int,
-    stored: range,
-    draw: Callable[[int], np.ndarray],
-    choose: Callable[[np.ndarray, int], np.ndarray],
+    ring: Ring, length: int, count: int, stored: range, draw: Callable[..., np.ndarray]
 ) -> np.ndarray:
     """Return the slots `[count, length]` of slices, each drawn from all that are stored.
 
     Args:
         stored: the indices of the stored rows.
-        draw: gives so many random slots.
-        choose: gives so many of the given slots, with the same relative chances as `draw`.
+        draw: gives so many random slots, from those in its second argument if it has one.
     """
     # Trying random starts costs nothing more in a larger buffer. Only where too few of them begin a
     # whole slice is it cheaper to list those that do.
@@ -186,7 +180,7 @@ def draw_slices(
             f"{lengths.max()}. Ask for shorter slices, or store more steps. "
             "If several pools write to this buffer, give each its own source."
         )
-    return _walk(ring.following, choose(slots[lengths >= length], count), length).T
+    return _walk(ring.following, draw(count, slots[lengths >= length]), length).T
 
 
 def episode_starts(ring: Ring, stored: range) -> list[int]:

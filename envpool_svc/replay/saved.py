@@ -11,7 +11,9 @@ only once it is neither locked nor named.
 
 from __future__ import annotations
 
+import collections
 import contextlib
+import copy
 import json
 import math
 import os
@@ -33,9 +35,6 @@ from envpool_svc.replay._links import NO_TAILS, Links, Tails, env_indices
 VERSION = 1
 MANIFEST = "envpool-replay.json"
 CHUNK_BYTES = 8 * 2**20
-
-Lengths = dict[str, int]
-"""The number of valid rows in each table. Whatever a file holds beyond that is unfinished."""
 
 _INT64, _BYTE = np.dtype(np.int64), np.dtype(np.uint8)
 _RUN_LOCK = "envpool-run.lock"
@@ -70,7 +69,11 @@ def _sync(path: Path) -> None:
 
 
 class Tables:
-    """One directory of tables. It keeps no count itself, so an interrupted append can be made again."""
+    """One directory of tables. An append returns new Tables, so an interrupted one can be made again.
+
+    Attributes:
+        lengths: the number of valid rows in each table. Whatever a file holds beyond that is unfinished.
+    """
 
     def __init__(self, directory: Path, layout: Layout | None, prioritized: bool) -> None:
         self.directory = directory
@@ -81,103 +84,96 @@ class Tables:
         self._tables: dict[str, tuple[np.dtype, tuple[int, ...]]] = {"previous": (_INT64, ())}
         if prioritized:
             self._tables["mass"] = (np.dtype(np.float64), ())
+        self.lengths: dict[str, int] = collections.Counter()
         if layout is None:
             return
         for number, (key, leaf) in enumerate(layout.leaves.items()):
             if key in layout.pairs.values():
                 continue
             table = self._names[key] = f"{number}-{re.sub(r'[^A-Za-z0-9_]', '-', '-'.join(key))[:100]}"
-            self._tables[table] = (
-                (_INT64, (*leaf.shape, 2)) if leaf.dtype is None else (leaf.stored, leaf.shape)
-            )
             if leaf.dtype is None:
+                self._tables[table] = (_INT64, (*leaf.shape, 2))
                 self._tables[f"{table}.json"] = (_BYTE, ())
+            else:
+                self._tables[table] = (leaf.stored, leaf.shape)
             if key in layout.pairs:
                 self._tables[f"{table}.at"] = (_INT64, (2,))
 
-    def begin(self) -> Lengths:
-        """Create the files, and return the lengths of empty tables."""
-        for table in self._tables:
-            self._file(table).touch()
-        return dict.fromkeys(self._tables, 0)
-
-    def append(
-        self, lengths: Lengths, rows: Rows, previous: np.ndarray, masses: np.ndarray | None = None
-    ) -> Lengths:
-        """Write encoded rows after `lengths`, and return the new lengths. `previous` counts from row 0."""
+    def appended(self, rows: Rows, previous: np.ndarray, masses: np.ndarray | None = None) -> Tables:
+        """Write encoded rows, and return the tables that have them. `previous` counts from row 0."""
         assert self.layout is not None
-        lengths = dict(lengths)
+        longer = copy.copy(self)
+        longer.lengths = self.lengths.copy()
         for key in self.layout.singles:
-            self._put(lengths, self._names[key], rows[key])
+            longer._put(self._names[key], rows[key])
         for key in self.layout.pairs:
-            self._put_pair(lengths, key, rows, previous)
-        self._put(lengths, "previous", previous)
+            longer._put_pair(key, rows, previous)
+        longer._put("previous", previous)
         if masses is not None:
-            self._put(lengths, "mass", masses)
-        return lengths
+            longer._put("mass", masses)
+        return longer
 
-    def _put_pair(self, lengths: Lengths, key: Key, rows: Rows, previous: np.ndarray) -> None:
-        table, roots, nexts, start = self._names[key], rows[key], rows[("next", *key)], lengths["previous"]
+    def _put_pair(self, key: Key, rows: Rows, previous: np.ndarray) -> None:
+        table, start = self._names[key], self.lengths["previous"]
+        roots, nexts = rows[key], rows[("next", *key)]
         at = np.full((len(roots), 2), -1)
-        at[:, 1] = lengths[table] + np.arange(len(roots))
+        at[:, 1] = self.lengths[table] + np.arange(len(roots))
         (new,) = (previous >= start).nonzero()
         new = new[same(nexts, previous[new] - start, roots, new)]
         at[new, 0] = at[previous[new] - start, 1]
         (old,) = ((previous >= 0) & (previous < start)).nonzero()
         if len(old):
-            held = self._get(lengths, f"{table}.at", previous[old])[:, 1]
-            equal = same(self._get(lengths, table, held), np.arange(len(old)), roots, old)
+            held = self._get(f"{table}.at", previous[old])[:, 1]
+            equal = same(self._get(table, held), np.arange(len(old)), roots, old)
             at[old[equal], 0] = held[equal]
-        self._put(lengths, table, nexts)
+        self._put(table, nexts)
         (alone,) = (at[:, 0] < 0).nonzero()
-        at[alone, 0] = lengths[table] + np.arange(len(alone))
-        self._put(lengths, table, roots[alone])
-        self._put(lengths, f"{table}.at", at)
+        at[alone, 0] = self.lengths[table] + np.arange(len(alone))
+        self._put(table, roots[alone])
+        self._put(f"{table}.at", at)
 
-    def _put(self, lengths: Lengths, table: str, array: np.ndarray) -> None:
+    def _put(self, table: str, array: np.ndarray) -> None:
         if array.dtype == object:
             sizes = np.array([len(text) for text in array.flat], np.int64)
-            ends = lengths[f"{table}.json"] + sizes.cumsum()
-            self._put(lengths, f"{table}.json", np.frombuffer(b"".join(array.flat), _BYTE))
+            ends = self.lengths[f"{table}.json"] + sizes.cumsum()
+            self._put(f"{table}.json", np.frombuffer(b"".join(array.flat), _BYTE))
             array = np.stack((ends - sizes, ends), axis=1).reshape(*array.shape, 2)
         with naming(self._file(table)), open(self._file(table), "r+b") as file:
-            file.seek(lengths[table] * self._row_bytes(table))
+            file.seek(self.lengths[table] * self._row_bytes(table))
             file.write(np.ascontiguousarray(array).reshape(-1).view(_BYTE).data)
-        lengths[table] += len(array)
+        self.lengths[table] += len(array)
 
-    def _map(self, lengths: Lengths, table: str) -> np.ndarray:
+    def mapped(self, table: str) -> np.ndarray:
+        """Return the valid rows of one table, which are read only when they are used."""
         dtype, shape = self._tables[table]
-        if not lengths[table] * self._row_bytes(table):
-            return np.empty((lengths[table], *shape), dtype)
-        return np.asarray(np.memmap(self._file(table), dtype, "r", shape=(lengths[table], *shape)))
+        if not self.lengths[table] * self._row_bytes(table):
+            return np.empty((self.lengths[table], *shape), dtype)
+        return np.asarray(np.memmap(self._file(table), dtype, "r", shape=(self.lengths[table], *shape)))
 
-    def _get(self, lengths: Lengths, table: str, rows: np.ndarray) -> np.ndarray:
+    def _get(self, table: str, rows: np.ndarray) -> np.ndarray:
         if len(rows) and rows.min() < 0:
             raise ValueError(f"a reference into the table {table!r} is negative")
-        array = self._map(lengths, table).take(rows, axis=0)
+        array = self.mapped(table).take(rows, axis=0)
         if f"{table}.json" not in self._tables:
             return array
-        text = self._map(lengths, f"{table}.json")
+        text = self.mapped(f"{table}.json")
         texts = [text[begin:end].tobytes() for begin, end in array.reshape(-1, 2).tolist()]
         return np.fromiter(texts, object, len(texts)).reshape(array.shape[:-1])
 
-    def read(self, lengths: Lengths, numbers: np.ndarray) -> Rows:
+    def read(self, numbers: np.ndarray) -> Rows:
         """Return the decoded rows with these numbers."""
         assert self.layout is not None
-        rows = {key: self._get(lengths, self._names[key], numbers) for key in self.layout.singles}
+        rows = {key: self._get(self._names[key], numbers) for key in self.layout.singles}
         for key, twin in self.layout.pairs.items():
-            at = self._get(lengths, f"{self._names[key]}.at", numbers)
-            rows[key], rows[twin] = (self._get(lengths, self._names[key], column) for column in at.T)
+            at = self._get(f"{self._names[key]}.at", numbers)
+            rows[key], rows[twin] = (self._get(self._names[key], column) for column in at.T)
         for array in rows.values():
             if array.dtype == object:
                 for position, text in np.ndenumerate(array):
                     array[position] = decode(text)
         return rows
 
-    def whole(self, lengths: Lengths, table: str) -> np.ndarray:
-        return np.array(self._map(lengths, table))
-
-    def commit(self, lengths: Lengths, *, durable: bool = False) -> None:
+    def commit(self, *, durable: bool = False) -> None:
         """Make `lengths` the ones that readers see, in one step. `durable` also outlasts a power cut."""
         meta: dict[str, Any] = {"shape": [], "device": "cpu", "_type": "<class 'tensordict._td.TensorDict'>"}
         true_dtypes = {
@@ -186,7 +182,7 @@ class Tables:
         for table, (dtype, shape) in self._tables.items():
             meta[table] = {
                 "device": "cpu",
-                "shape": [lengths[table], *shape],
+                "shape": [self.lengths[table], *shape],
                 "dtype": str(true_dtypes.get(table) or f"torch.{dtype}"),
                 "is_nested": False,
             }
@@ -196,15 +192,14 @@ class Tables:
         if durable:
             _sync(self.directory)
 
-    def committed(self) -> Lengths:
-        """Return the committed lengths, having checked that the files hold that much."""
+    def read_lengths(self) -> None:
+        """Take on the committed lengths, and check that the files hold that much."""
         meta = json.loads((self.directory / "meta.json").read_bytes())
-        lengths = {table: meta[table]["shape"][0] for table in self._tables}
-        for table, length in lengths.items():
-            needed, found = length * self._row_bytes(table), self._file(table).stat().st_size
+        for table in self._tables:
+            self.lengths[table] = meta[table]["shape"][0]
+            needed, found = self.lengths[table] * self._row_bytes(table), self._file(table).stat().st_size
             if found < needed:
                 raise ValueError(f"{self._file(table).name} has {found:,} of its {needed:,} bytes")
-        return lengths
 
     def _file(self, table: str) -> Path:
         return self.directory / f"{table}.memmap"
@@ -221,9 +216,12 @@ def new_tables(path: Path, layout: Layout | None, prioritized: bool = False) -> 
     _TABLES.clear(path, keep=_may_be_published)
     folder, lock = _TABLES.create(path)
     try:
-        yield Tables(folder, layout, prioritized)
+        tables = Tables(folder, layout, prioritized)
+        for table in tables._tables:
+            tables._file(table).touch()
+        yield tables
     finally:
-        lock.release()
+        lock.close()
         _TABLES.clear(path, keep=_may_be_published)
 
 
@@ -241,28 +239,10 @@ def publish(tables: Tables, state: dict[str, Any]) -> None:
     _sync(path)
 
 
-@contextlib.contextmanager
-def _running(path: Path) -> Iterator[None]:
-    """Keep `path` for one run, whose later rows another run or a save there would lose.
-
-    Raises:
-        FileExistsError: something is saved there, or another run is being written.
-    """
-    with _only_writer(path, create=True):
-        try:
-            if (path / MANIFEST).exists():
-                raise FileExistsError(
-                    f"{str(path)!r} already holds a run. Choose another directory, or delete that one."
-                )
-            yield
-        finally:
-            (path / _RUN_LOCK).unlink(missing_ok=True)
-
-
 def require_no_run(path: Path) -> None:
     """Raise `FileExistsError` if a run is being written to `path`."""
     # The file is missing unless a run is under way or was killed.
-    with contextlib.suppress(FileNotFoundError), _only_writer(path, create=False):
+    with contextlib.suppress(FileNotFoundError), contextlib.closing(_only_writer(path, create=False)):
         (path / _RUN_LOCK).unlink()
 
 
@@ -305,8 +285,8 @@ def reading(path: Path) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def open_saved(path: Path) -> Iterator[tuple[Tables, Lengths, dict[str, Any]]]:
-    """Give the tables under `path`, their lengths and their state. No later save deletes them meanwhile."""
+def open_saved(path: Path) -> Iterator[tuple[Tables, dict[str, Any]]]:
+    """Give the tables under `path`, and their state. No later save deletes the tables meanwhile."""
     while True:
         manifest = _read(path)
         folder = path / manifest["tables"]
@@ -317,22 +297,21 @@ def open_saved(path: Path) -> Iterator[tuple[Tables, Lengths, dict[str, Any]]]:
                 if _may_be_published(folder):
                     raise
                 continue
-        # Tables that were replaced before the lock was taken may be half deleted.
-        if _may_be_published(folder):
-            break
-        lock.release()
-        _TABLES.clear(path, keep=_may_be_published)
-    try:
-        with reading(path):
-            layout = None if manifest["layout"] is None else Layout.from_json(manifest["layout"])
-            tables = Tables(folder, layout, manifest["prioritized"])
-            lengths, state = tables.committed(), dict(manifest["state"])
-        yield tables, lengths, state
-    finally:
-        lock.release()
-        if not _may_be_published(folder):
-            # The save that replaced these tables had to leave them to this reader.
-            _TABLES.clear(path, keep=_may_be_published)
+        try:
+            # Tables that were replaced before the lock was taken may be half deleted.
+            if not _may_be_published(folder):
+                continue
+            with reading(path):
+                layout = None if manifest["layout"] is None else Layout.from_json(manifest["layout"])
+                tables, state = Tables(folder, layout, manifest["prioritized"]), dict(manifest["state"])
+                tables.read_lengths()
+            yield tables, state
+            return
+        finally:
+            lock.close()
+            if not _may_be_published(folder):
+                # The save that replaced these tables had to leave them to this reader.
+                _TABLES.clear(path, keep=_may_be_published)
 
 
 def _read(path: Path) -> dict[str, Any]:
@@ -343,23 +322,20 @@ def _read(path: Path) -> dict[str, Any]:
         )
     with reading(path):
         manifest: dict[str, Any] = json.loads((path / MANIFEST).read_bytes())
-        newer = manifest["version"] > VERSION
-    if newer:
-        raise ValueError(
-            f"The replay buffer in {str(path)!r} has format version {manifest['version']}, which is newer "
-            f"than the version {VERSION} that this release reads. Upgrade envpool-svc."
-        )
-    with reading(path):
-        if not _TABLES.matches(manifest["tables"]):
-            raise ValueError(f"{manifest['tables']!r} is not the name of a directory of tables")
-    return manifest
+        if manifest["version"] <= VERSION:
+            if not _TABLES.matches(manifest["tables"]):
+                raise ValueError(f"{manifest['tables']!r} is not the name of a directory of tables")
+            return manifest
+    raise ValueError(
+        f"The replay buffer in {str(path)!r} has format version {manifest['version']}, which is newer "
+        f"than the version {VERSION} that this release reads. Upgrade envpool-svc."
+    )
 
 
 class _Progress(NamedTuple):
     """All that a flush changes. It is replaced whole, so Ctrl-C finds it either before or after."""
 
     tables: Tables
-    lengths: Lengths
     tails: Tails
     pending: list[Rows]
 
@@ -384,7 +360,13 @@ class RunWriter:
         self._pending_bytes = 0
         self._committed_at = time.monotonic()
         with contextlib.ExitStack() as stack:
-            stack.enter_context(_running(self.path))
+            # Another run or a save in this directory would lose the later rows of this run.
+            stack.callback(_only_writer(self.path, create=True).close)
+            stack.callback((self.path / _RUN_LOCK).unlink, missing_ok=True)
+            if (self.path / MANIFEST).exists():
+                raise FileExistsError(
+                    f"{str(self.path)!r} already holds a run. Choose another directory, or delete that one."
+                )
             self._progress = self._begin(None)
             self._release = stack.pop_all().close
 
@@ -397,7 +379,7 @@ class RunWriter:
     @property
     def rows(self) -> int:
         """The number of transitions on disk: after `close`, all but the lost and the skipped ones."""
-        return self._progress.lengths["previous"]
+        return self._progress.tables.lengths["previous"]
 
     def append(self, transitions: TensorDictBase) -> None:
         """Add transitions `[n]` or `[N, T]`. It raises as `ReplayBuffer.extend` and `save` do."""
@@ -437,20 +419,19 @@ class RunWriter:
     def _begin(self, layout: Layout | None) -> _Progress:
         # Once published, the tables need no lock, since no save replaces a run that is under way.
         with new_tables(self.path, layout) as tables:
-            lengths = tables.begin()
-            tables.commit(lengths, durable=True)
+            tables.commit(durable=True)
             publish(tables, {})
-        return _Progress(tables, lengths, NO_TAILS, [])
+        return _Progress(tables, NO_TAILS, [])
 
     def _flush(self) -> None:
-        tables, lengths, tails, pending = self._progress
+        tables, tails, pending = self._progress
         if pending:
             rows = {key: np.concatenate([batch[key] for batch in pending]) for key in pending[0]}
-            links = Links(rows, lengths["previous"], tails)
-            lengths = tables.append(lengths, links.rows, links.previous)
-            self._progress = _Progress(tables, lengths, links.tails, [])
+            links = Links(rows, tables.lengths["previous"], tails)
+            tables = tables.appended(links.rows, links.previous)
+            self._progress = _Progress(tables, links.tails, [])
         # Tables with no layout never change, and an interrupted first append may have replaced them.
         if tables.layout is not None:
-            tables.commit(lengths)
+            tables.commit()
         self._pending_bytes = 0
         self._committed_at = time.monotonic()
