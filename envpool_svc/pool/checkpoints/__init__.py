@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 import warnings
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any, TypeVar
 
 import numpy as np
@@ -75,7 +76,8 @@ def face_part(engine: Engine, state: Any, key: str, trusted: bool) -> Any:
 def load(engine: Engine, state: Any, workers: int, trusted: bool = False) -> Any:
     """Make a pool of `workers` go on from `state`, and return its "front". The caller holds the lock."""
     snapshots, pool = _format.decode(engine, state, _trust_of(engine, trusted))
-    versions, envs = _check_envs(engine, None, snapshots, pool["envs"], _LOAD, trusted, _format.refusal)
+    loader = _EnvLoader(engine, None, snapshots, pool["envs"], _LOAD, trusted)
+    versions = loader.check(_format.refusal)
     same_workers = pool["shares"] == list(map(len, engine.shares)) and workers > 0
     # The warnings come first, so that a filter that makes them errors leaves the pool as it was.
     if versions:
@@ -84,7 +86,7 @@ def load(engine: Engine, state: Any, workers: int, trusted: bool = False) -> Any
         warnings.warn(_OTHER_WORKERS.format(len(pool["shares"]), workers), stacklevel=3)
 
     def hand_out() -> None:
-        _load_envs(engine, None, snapshots, envs, _LOAD, trusted)
+        loader.load()
         for env, streams in zip(engine.units.owners(None), pool["streams"], strict=True):
             _load_streams(engine, env, streams)
         engine.seeds.entropy = dict(pool["entropy"]) if same_workers else {}
@@ -93,7 +95,7 @@ def load(engine: Engine, state: Any, workers: int, trusted: bool = False) -> Any
             calls.apply_each(engine, _first_envs(engine), generators.load_generators, arguments, _LOAD)
 
     _without_restarts(engine, hand_out)
-    _mark_ready(engine, None, envs)
+    loader.mark_ready()
     return pool["front"]
 
 
@@ -113,11 +115,11 @@ def clone(engine: Engine, source: Any, indices: Any) -> np.ndarray:
         raise refusal(f"the specs of {numbered('env', unlike)} have other bounds", unlike)
     if not len(rows):
         return rows
-    saved = _without_restarts(engine, lambda: _save_envs(engine, own, _CLONE))
-    snapshots, envs = saved[0] * len(rows), saved[1] * len(rows)
-    _, envs = _check_envs(engine, rows, snapshots, envs, _CLONE, True, refusal)
-    _without_restarts(engine, lambda: _load_envs(engine, rows, snapshots, envs, _CLONE, True))
-    _mark_ready(engine, rows, envs)
+    snapshots, envs = _without_restarts(engine, lambda: _save_envs(engine, own, _CLONE))
+    loader = _EnvLoader(engine, rows, snapshots * len(rows), envs * len(rows), _CLONE, trusted=True)
+    loader.check(refusal)
+    _without_restarts(engine, loader.load)
+    loader.mark_ready()
     return rows
 
 
@@ -151,75 +153,60 @@ def _save_envs(engine: Engine, rows: Rows, label: str) -> tuple[list[bytes], lis
     return [snapshot for snapshot, _ in answers], envs
 
 
-def _check_envs(
-    engine: Engine,
-    rows: Rows,
-    snapshots: list[bytes],
-    envs: list[_Saved],
-    label: str,
-    trusted: bool,
-    refusal: Callable[[str, Any], Exception],
-) -> tuple[list[str], list[_Saved]]:
-    """Raise unless each env can take its state. Return the changed packages, and `envs` fit for loading."""
-    answers = _call_with_states(engine, rows, saving.check_env, snapshots, envs, label, trusted)
-    if refused := _refused(engine, rows, answers):
-        raise refusal(f"for {refused[0]}", refused[1])
-    pairs = zip(envs, answers, strict=True)
-    checked = [saved | {"attributes": attributes, "infos": infos} for saved, (_, attributes, infos) in pairs]
-    return sorted({version for versions, _, _ in answers for version in versions}), checked
+@dataclass
+class _EnvLoader:
+    """Puts what `_save_envs` returned into the envs `rows`. Its methods are called in their order here."""
 
+    engine: Engine
+    rows: Rows
+    snapshots: list[bytes]
+    envs: list[_Saved]
+    label: str
+    trusted: bool
 
-def _load_envs(
-    engine: Engine, rows: Rows, snapshots: list[bytes], envs: list[_Saved], label: str, trusted: bool
-) -> None:
-    """Load checked states. Until `_mark_ready`, the envs need a reset, as they do if this fails."""
-    engine.abandon(rows)
-    given, table = {}, engine.table
-    for env, saved in zip(engine.units.owners(rows), envs, strict=True):
-        own, shared = _rows_of(engine, env), {}
-        for field in engine.layout.current:
-            # Only a pool with `max_restarts` has the flag for a lost step.
-            table[field.key][own] = value = copy.deepcopy(saved["columns"].get(field.key, False))
-            if field.shared:
-                shared[field.key] = value
-        table[METERS][own, RETURN] = saved["return"]
-        engine.attributes[env] = dict(saved["attributes"])
-        engine.seeds.set_origin(env, *saved["origin"])
-        # A worker on another machine has a table of its own.
-        given[env] = pack(
-            {"columns": shared, "return": saved["return"], "infos": saved["infos"], **saved["kept"]}
-        )
-    engine.request(label, rows, lambda own: LoadRows(own, [given[env] for env in own]))
-    _call_with_states(engine, rows, saving.load_env, snapshots, envs, label, trusted)
+    def check(self, refusal: Callable[[str, Any], Exception]) -> list[str]:
+        """Raise unless each env can take its state. Return the packages whose versions have changed."""
+        answers = self._call(saving.check_env)
+        if refused := _refused(self.engine, self.rows, answers):
+            raise refusal(f"for {refused[0]}", refused[1])
+        pairs = zip(self.envs, answers, strict=True)
+        self.envs = [
+            saved | {"attributes": attributes, "infos": infos} for saved, (_, attributes, infos) in pairs
+        ]
+        return sorted({version for versions, _, _ in answers for version in versions})
 
+    def load(self) -> None:
+        """Load the states. Until `mark_ready`, the envs need a reset, as they do if this fails."""
+        engine, table, given = self.engine, self.engine.table, {}
+        engine.abandon(self.rows)
+        for env, saved in zip(engine.units.owners(self.rows), self.envs, strict=True):
+            own, shared = _rows_of(engine, env), {}
+            for field in engine.layout.current:
+                # Only a pool with `max_restarts` has the flag for a lost step.
+                table[field.key][own] = value = copy.deepcopy(saved["columns"].get(field.key, False))
+                if field.shared:
+                    shared[field.key] = value
+            table[METERS][own, RETURN] = saved["return"]
+            engine.attributes[env] = dict(saved["attributes"])
+            engine.seeds.set_origin(env, *saved["origin"])
+            # A worker on another machine has a table of its own.
+            row = {"columns": shared, "return": saved["return"], "infos": saved["infos"], **saved["kept"]}
+            given[env] = pack(row)
+        engine.request(self.label, self.rows, lambda own: LoadRows(own, [given[env] for env in own]))
+        self._call(saving.load_env)
 
-def _call_with_states(
-    engine: Engine,
-    rows: Rows,
-    function: Any,
-    snapshots: list[bytes],
-    envs: list[_Saved],
-    label: str,
-    trusted: bool,
-) -> list[Any]:
-    arguments = [
-        pack(
-            (
-                snapshot,
-                {key: saved[key] for key in ("attributes", "infos", "generators")},
-                trusted,
-                label == _CLONE,
-            )
-        )
-        for snapshot, saved in zip(snapshots, envs, strict=True)
-    ]
-    return calls.apply_each(engine, rows, function, arguments, label)
+    def mark_ready(self) -> None:
+        """Let those of the loaded envs step that could when they were saved."""
+        units = self.engine.units
+        sizes = [len(units.envs_of(owner)) for owner in units.owners(self.rows)]
+        self.engine.resume(self.rows, np.repeat([saved["is_ready"] for saved in self.envs], sizes).tolist())
 
-
-def _mark_ready(engine: Engine, rows: Rows, envs: list[_Saved]) -> None:
-    """Let those of the loaded envs step that could when they were saved."""
-    sizes = [len(engine.units.envs_of(owner)) for owner in engine.units.owners(rows)]
-    engine.resume(rows, np.repeat([saved["is_ready"] for saved in envs], sizes).tolist())
+    def _call(self, function: Any) -> list[Any]:
+        arguments = []
+        for snapshot, saved in zip(self.snapshots, self.envs, strict=True):
+            beside = {key: saved[key] for key in ("attributes", "infos", "generators")}
+            arguments.append(pack((snapshot, beside, self.trusted, self.label == _CLONE)))
+        return calls.apply_each(self.engine, self.rows, function, arguments, self.label)
 
 
 def _save_streams(engine: Engine, env: int) -> _Saved:
