@@ -7,8 +7,7 @@ import contextlib
 import decimal
 import functools
 import json
-import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -155,7 +154,8 @@ def _policy(group: Any, contract: str) -> None:
 
 def _count(group: Any, flag: str, default: int | None, purpose: str, least: int = 1) -> None:
     shown = "" if default is None else f" (default: {default:,})"
-    group.add_argument(flag, type=_whole_number(least), default=default, metavar="N", help=purpose + shown)
+    read = functools.partial(_whole_number, least)
+    group.add_argument(flag, type=read, default=default, metavar="N", help=purpose + shown)
 
 
 def _seconds(group: Any, flag: str, default: float | None, purpose: str) -> None:
@@ -163,29 +163,20 @@ def _seconds(group: Any, flag: str, default: float | None, purpose: str) -> None
     group.add_argument(flag, type=_duration, default=default, metavar="S", help=purpose + shown)
 
 
-def _whole_number(least: int) -> Callable[[str], int]:
-    def convert(text: str) -> int:
-        # Decimal reads 1e6 and 1_000, and unlike float it keeps every digit.
-        with contextlib.suppress(decimal.InvalidOperation):
-            number = decimal.Decimal(text)
-            if number.is_finite() and number.adjusted() <= _MAX_EXPONENT and least <= number == int(number):
-                return int(number)
-        raise argparse.ArgumentTypeError(f"must be a whole number of at least {least}, not {text!r}")
-
-    return convert
+def _whole_number(least: int, text: str) -> int:
+    # Decimal reads 1e6 and 1_000, and unlike float it keeps every digit.
+    with contextlib.suppress(decimal.InvalidOperation):
+        number = decimal.Decimal(text)
+        if number.is_finite() and number.adjusted() <= _MAX_EXPONENT and least <= number == int(number):
+            return int(number)
+    raise argparse.ArgumentTypeError(f"must be a whole number of at least {least}, not {text!r}")
 
 
 def _duration(text: str) -> float:
-    if not 0 < (seconds := _number(text)) <= 1e9:
-        raise argparse.ArgumentTypeError(f"must be a number of seconds, above 0 and up to 1e9, not {text!r}")
-    return seconds
-
-
-def _number(text: str) -> float:
-    try:
-        return float(text)
-    except ValueError:
-        return math.nan
+    with contextlib.suppress(ValueError):
+        if 0 < float(text) <= 1e9:
+            return float(text)
+    raise argparse.ArgumentTypeError(f"must be a number of seconds, above 0 and up to 1e9, not {text!r}")
 
 
 def _path(text: str) -> Path:
