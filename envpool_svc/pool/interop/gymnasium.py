@@ -3,22 +3,20 @@
 from __future__ import annotations
 
 import math
-import multiprocessing
 import numbers
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Generic
 
 import numpy as np
 from gymnasium import Space
-from gymnasium.error import ClosedEnvironmentError
 from gymnasium.vector import AutoresetMode, VectorEnv
 
 from envpool_svc.common import require_timeout
 from envpool_svc.engine import Engine, Work, calls
-from envpool_svc.errors import EnvPoolError, PoolStateError, PoolTimeoutError
-from envpool_svc.pool.interop import Pool, _vector
-from envpool_svc.pool.interop._errors import also, translating, with_own_class
-from envpool_svc.pool.interop._vector import Observations, VectorCodec, joined_infos
+from envpool_svc.errors import PoolStateError
+from envpool_svc.pool.interop import Pool, vector
+from envpool_svc.pool.interop.errors import with_peer_errors
+from envpool_svc.pool.interop.vector import VectorCodec, joined_infos
 from envpool_svc.protocol import (
     AUTORESET,
     DEFERRED_AUTORESET,
@@ -28,10 +26,11 @@ from envpool_svc.protocol import (
     TERMINATED,
     TRUNCATED,
     WHOLE_INFO,
+    Key,
     Rows,
     final,
 )
-from envpool_svc.protocol import infos as _infos
+from envpool_svc.protocol.infos import Form, form_named, unpack
 from envpool_svc.specs import Composite, Spec
 from envpool_svc.specs.internal import children, is_tuple
 
@@ -88,6 +87,7 @@ class GymnasiumFace(VectorEnv[Any, Any, Any], Generic[Pool]):
         """Each env's seed."""
         return self.get_attr("np_random_seed")
 
+    @with_peer_errors
     def reset(self, *, seed: Seed = None, options: dict[str, Any] | None = None) -> tuple[Any, Infos]:
         """Reset all envs, or those in the bool array `options["reset_mask"]`. `options` is left unchanged."""
         envs = None
@@ -99,40 +99,35 @@ class GymnasiumFace(VectorEnv[Any, Any, Any], Generic[Pool]):
                 if len(seeds) != self.num_envs:
                     raise ValueError(f"seed has {len(seeds)} entries, but there are {self.num_envs} envs")
                 seed = [seeds[env] for env in envs]
-        with translating(self._translated), self._engine.lock:
-            _vector.reset(self._engine, self._codec, self._engine.select(envs), seed, options)
+        with self._engine.lock:
+            vector.reset(self._engine, self._codec, self._engine.select(envs), seed, options)
             return self._codec.decode_reset(envs)
 
+    @with_peer_errors
     def step(self, actions: Any) -> Step:
         """Step every env. The results are the caller's to keep."""
-        try:
-            return self._engine.step(self._codec, actions)
-        except EnvPoolError as error:
-            raise self._translated(error)  # noqa: B904
+        return self._engine.step(self._codec, actions)
 
+    @with_peer_errors
     def step_async(self, actions: Any) -> None:
         """Start a step with `actions`, and return at once."""
-        try:
-            self._engine.send(self._codec, actions)
-        except EnvPoolError as error:
-            raise self._translated(error)  # noqa: B904
+        self._engine.send(self._codec, actions)
 
+    @with_peer_errors
     def step_wait(self, timeout: float | None = None) -> Step:
         """Return the results of `step_async`. After `timeout` seconds, they wait for the next call."""
-        try:
-            return _vector.step_wait(self._engine, self._codec, timeout)
-        except EnvPoolError as error:
-            raise self._translated(error)  # noqa: B904
+        return vector.step_wait(self._engine, self._codec, timeout)
 
+    @with_peer_errors
     def call(self, name: str, /, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
         """Call the method `name` of each env, or get an attribute that is no method."""
-        with translating(self._translated):
-            return tuple(calls.call(self._engine, None, name, args, kwargs))
+        return tuple(calls.call(self._engine, None, name, args, kwargs))
 
     def get_attr(self, name: str) -> tuple[Any, ...]:
         """The same as `call(name)`, as in Gymnasium."""
         return self.call(name)
 
+    @with_peer_errors
     def set_attr(self, name: str, values: Any) -> None:
         """Set the attribute `name`. A list or tuple of `values` holds one for each env."""
         if not isinstance(values, list | tuple):
@@ -142,22 +137,21 @@ class GymnasiumFace(VectorEnv[Any, Any, Any], Generic[Pool]):
                 f"set_attr({name!r}) got {len(values)} values for {self.num_envs} envs. "
                 "A list or tuple holds one value an env."
             )
-        with translating(self._translated):
-            calls.set_attr(self._engine, None, name, values)
+        calls.set_attr(self._engine, None, name, values)
 
     def render(self) -> tuple[Any, ...]:
         """Return a frame from each env."""
         return self.call("render")
 
+    @with_peer_errors
     def state_dict(self) -> dict[str, Any]:
         """Return the pool's state. The caller keeps the last observations."""
-        with translating(self._translated):
-            return self.pool.state_dict()
+        return self.pool.state_dict()
 
+    @with_peer_errors
     def load_state_dict(self, state: Mapping[str, Any], *, trusted: bool = False) -> None:
         """Go on from a state, with no reset. See `AsyncEnvPool.load_state_dict` for `trusted`."""
-        with translating(self._translated):
-            self.pool.load_state_dict(state, trusted=trusted)
+        self.pool.load_state_dict(state, trusted=trusted)
 
     def close_extras(self, timeout: float | None = None, terminate: bool = False, **kwargs: Any) -> None:
         """Close the pool. Workers are ended after `timeout` seconds or, with `terminate`, at once."""
@@ -170,23 +164,12 @@ class GymnasiumFace(VectorEnv[Any, Any, Any], Generic[Pool]):
         """Leave the pool open for whoever else has it. Gymnasium 1.2's VectorEnv would close it here."""
 
     def _make_codec(self, mode: int) -> GymnasiumCodec:
-        return (_BatchCodec if self._engine.layout.is_batched else GymnasiumCodec)(self._engine, mode)
+        return GymnasiumCodec(self._engine, mode)
 
     def _spaces(self, role: str) -> tuple[Space[Any], Space[Any]]:
         """Return the space of env 0, and that of a batch, in which each env has its own bounds."""
-        spaces = _vector.distinct_spaces(self._engine, role)
-        return spaces[0], _vector.batched_space(spaces, self.num_envs)
-
-    def _is_closed(self) -> bool:
-        return isinstance(self._engine.unusable, PoolStateError)
-
-    def _translated(self, error: EnvPoolError) -> EnvPoolError:
-        """Return `error` as an instance of what AsyncVectorEnv raises for the same fault, too."""
-        if isinstance(error, PoolTimeoutError):
-            return also(error, multiprocessing.TimeoutError)
-        if type(error) is PoolStateError and self._is_closed():
-            return also(error, ClosedEnvironmentError)
-        return with_own_class(error)
+        spaces = vector.distinct_spaces(self._engine, role)
+        return spaces[0], vector.batched_space(spaces, self.num_envs)
 
     def _masked(self, mask: Any) -> list[int]:
         mask = np.asarray(mask)
@@ -205,9 +188,10 @@ class GymnasiumCodec(VectorCodec):
     """Makes Gymnasium's tuples, with infos that are batched as `VectorEnv._add_info` batches them."""
 
     def __init__(self, engine: Engine, mode: int) -> None:
-        super().__init__(engine, mode)
+        self._is_batched = engine.layout.is_batched
+        # A native batch does a next-step autoreset by itself.
+        super().__init__(engine, AUTORESET if self._is_batched and mode == DEFERRED_AUTORESET else mode)
         self._num_envs, self._has_finals = engine.num_envs, mode == AUTORESET
-        self.observations = Observations(engine)
         self._has_vector_reward = engine.table[REWARD].shape[1] != 1
         self._all_true = np.ones(engine.num_envs, np.bool_)
         batcher: VectorEnv[Any, Any, Any] = VectorEnv()
@@ -219,13 +203,11 @@ class GymnasiumCodec(VectorCodec):
         return VectorCodec.encode(self, _with_tuples(spec, given) if self._is_nested else given)
 
     def decode_reset(self, envs: list[int] | None) -> tuple[Any, Infos]:
-        carried = self._table[WHOLE_INFO].tolist()
-        listed = range(self._num_envs) if envs is None else envs
-        return self.observations.batch(), self._batched((env, carried[env]) for env in listed)
+        return self.observations.batch(), self._infos(WHOLE_INFO, envs)
 
     def decode(self, rows: Rows) -> Step:
         columns = self._table
-        infos = self._step_infos()
+        infos = self._infos(WHOLE_INFO, None)
         if self._has_finals and 1 in columns[DONE].tobytes():
             self._add_finals(infos, columns[DONE].flatten())
         rewards = columns[REWARD]
@@ -237,37 +219,35 @@ class GymnasiumCodec(VectorCodec):
             infos,
         )
 
-    def _step_infos(self) -> Infos:
-        carried = self._table[WHOLE_INFO].tolist()
-        return self._batched(enumerate(carried)) if any(carried) else {}
-
-    def _final_infos(self, ended: list[int]) -> Infos:
-        return self._batched((env, self._table[_FINAL_INFO][env]) for env in ended)
-
     def _add_finals(self, infos: Infos, done: np.ndarray) -> None:
         ended = done.nonzero()[0].tolist()
         last = np.empty(self._num_envs, object)
         for env in ended:
             last[env] = self.observations.last(env)
         infos["final_obs"], infos["_final_obs"] = last, done
-        infos["final_info"] = self._final_infos(ended)
+        infos["final_info"] = self._infos(_FINAL_INFO, ended)
         infos["_final_info"] = done.copy()
 
-    def _batched(self, carried: Iterable[tuple[int, _infos.Carried]]) -> Infos:
-        """Return what `_add_info` makes of these, taking all the infos of one form at once."""
+    def _infos(self, key: Key, envs: list[int] | None) -> Infos:
+        """Return what `_add_info` makes of the infos in the column `key`, each form of them at once."""
+        if self._is_batched:
+            return joined_infos(self._engine, key, envs)
+        carried = self._table[key].tolist()
+        if not any(carried):
+            return {}
         # In order of first appearance, because the first env that has a key decides its dtype.
         alike: dict[bytes | int, dict[int, Any]] = {}
-        for env, info in carried:
-            if info:
+        for env in range(self._num_envs) if envs is None else envs:
+            if info := carried[env]:
                 alike.setdefault(info[0] if isinstance(info, tuple) else env, {})[env] = info
         infos: Infos = {}
         for name, group in alike.items():
-            if isinstance(name, int) or not self._add_numbers(infos, _infos.form_named(name), group):
+            if isinstance(name, int) or not self._add_numbers(infos, form_named(name), group):
                 for env, info in group.items():
-                    self._add_info(infos, _infos.unpack(info), env)
+                    self._add_info(infos, unpack(info), env)
         return infos
 
-    def _add_numbers(self, infos: Infos, form: _infos.Form, group: dict[int, Any]) -> bool:
+    def _add_numbers(self, infos: Infos, form: Form, group: dict[int, Any]) -> bool:
         columns = dict(zip(form.keys, form.columns([info[1] for info in group.values()]), strict=True))
         if len(group) == self._num_envs:
             for key, column in columns.items():
@@ -295,26 +275,6 @@ def autoreset_mode_of(given: AutoresetMode | str) -> AutoresetMode:
         raise ValueError(
             f"autoreset_mode must be an AutoresetMode or one of {names}, not {given!r}"
         ) from None
-
-
-class _BatchCodec(GymnasiumCodec):
-    """The codec for native batches, whose infos are arrays already, and which do their own autoreset."""
-
-    def __init__(self, engine: Engine, mode: int) -> None:
-        super().__init__(engine, mode)
-        self.mode = AUTORESET if mode == DEFERRED_AUTORESET else mode
-
-    def decode_reset(self, envs: list[int] | None) -> tuple[Any, Infos]:
-        return self.observations.batch(), joined_infos(self._engine, WHOLE_INFO, self._mask(envs))
-
-    def _step_infos(self) -> Infos:
-        return joined_infos(self._engine, WHOLE_INFO, self._all_true)
-
-    def _final_infos(self, ended: list[int]) -> Infos:
-        return joined_infos(self._engine, _FINAL_INFO, self._mask(ended))
-
-    def _mask(self, envs: list[int] | None) -> np.ndarray:
-        return self._all_true if envs is None else np.bincount(envs, minlength=self._num_envs) > 0
 
 
 def _with_tuples(spec: Spec, actions: Any) -> Any:

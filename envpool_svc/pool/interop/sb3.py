@@ -11,11 +11,11 @@ import numpy as np
 
 from envpool_svc.engine import Engine, calls
 from envpool_svc.envs.snapshots import dumps
-from envpool_svc.errors import EnvError, PoolStateError, Problem, SpecError
+from envpool_svc.errors import PoolStateError, Problem, SpecError
 from envpool_svc.pool import checkpoints
-from envpool_svc.pool.interop import Pool, _vector, require_extra
-from envpool_svc.pool.interop._errors import also, translating, with_own_class
-from envpool_svc.pool.interop._vector import Observations, VectorCodec, joined_infos, overrides, own_spaces
+from envpool_svc.pool.interop import Pool, require_extra, vector
+from envpool_svc.pool.interop.errors import also, with_peer_errors
+from envpool_svc.pool.interop.vector import VectorCodec, joined_infos, overrides, own_spaces
 from envpool_svc.protocol import AUTORESET, DONE, REWARD, TERMINATED, WHOLE_INFO, Key, Rows, final
 from envpool_svc.protocol import infos as _infos
 from envpool_svc.protocol.infos import as_dicts
@@ -53,17 +53,14 @@ class SB3Face(VecEnv, Generic[Pool]):
                 "Reduce them in a wrapper, such as MO-Gymnasium's LinearReward.",
                 [Problem("reward", "a number", f"{width} numbers", "spec")],
             )
-        first = engine.layout.description
         self.pool = pool
         self._engine = engine
         self._codec = _SB3Codec(engine)
         self._steps_in_halves = overrides(self, SB3Face, "step")
         self.closed = self.waiting = False
-        observation_space, action_space = (
-            own_spaces(engine, role, [0])[0] for role in ("observation", "action")
-        )
-        super().__init__(engine.num_envs, observation_space, action_space)
-        self.metadata = {**self.metadata, **first.metadata}
+        spaces = [own_spaces(engine, role, [0])[0] for role in ("observation", "action")]
+        super().__init__(engine.num_envs, *spaces)
+        self.metadata = {**self.metadata, **engine.layout.description.metadata}
 
     @property
     def reset_infos(self) -> list[dict[str, Any]]:
@@ -74,47 +71,47 @@ class SB3Face(VecEnv, Generic[Pool]):
     def reset_infos(self, infos: list[dict[str, Any]]) -> None:
         self._codec.reset_infos = infos
 
+    @with_peer_errors
     def reset(self) -> Any:
         nothing = None if self._engine.layout.is_batched else NoOptions()
         options = [own or nothing for own in self._options]
-        with translating(), self._engine.lock:
+        with self._engine.lock:
             self.waiting = False
-            _vector.reset(self._engine, self._codec, None, self._seeds, options)
+            vector.reset(self._engine, self._codec, None, self._seeds, options)
             self._reset_seeds()
             self._reset_options()
             return self._codec.decode_reset()
 
+    @with_peer_errors
     def step(self, actions: Any) -> Step:
         if self._steps_in_halves:
             return super().step(actions)
-        try:
-            return self._engine.step(self._codec, actions)
-        except EnvError as error:
-            raise with_own_class(error)  # noqa: B904
+        return self._engine.step(self._codec, actions)
 
+    @with_peer_errors
     def step_async(self, actions: Any) -> None:
         self._engine.send(self._codec, actions)
         self.waiting = True
 
+    @with_peer_errors
     def step_wait(self) -> Step:
         self.waiting = False
-        try:
-            return _vector.step_wait(self._engine, self._codec)
-        except EnvError as error:
-            raise with_own_class(error)  # noqa: B904
+        return vector.step_wait(self._engine, self._codec)
 
     def close(self) -> None:
         self.pool.close()
         self.closed, self.waiting = True, False
 
+    @with_peer_errors
     def state_dict(self) -> dict[str, Any]:
         """Return the pool's state, with `reset_infos` and the seeds and options of the next reset."""
-        with translating(), self._engine.lock:
+        with self._engine.lock:
             return self.pool.state_dict() | {"sb3": dumps((self.reset_infos, self._seeds, self._options))}
 
+    @with_peer_errors
     def load_state_dict(self, state: Mapping[str, Any], *, trusted: bool = False) -> None:
         """Go on from a state, with no reset. See `AsyncEnvPool.load_state_dict` for `trusted`."""
-        with translating(), self._engine.lock:
+        with self._engine.lock:
             own = checkpoints.face_part(self._engine, state, "sb3", trusted)
             self.pool.load_state_dict(state, trusted=trusted)
             self.waiting = False
@@ -127,10 +124,10 @@ class SB3Face(VecEnv, Generic[Pool]):
     def get_attr(self, attr_name: str, indices: Any = None) -> list[Any]:
         return self._remotely(calls.get_attr, indices, attr_name)
 
+    @with_peer_errors
     def set_attr(self, attr_name: str, value: Any, indices: Any = None) -> None:
-        with translating():
-            for rows in self._rounds(indices):
-                calls.set_attr(self._engine, rows, attr_name, [value] * len(self._engine.listed(rows)))
+        for rows in self._rounds(indices):
+            calls.set_attr(self._engine, rows, attr_name, [value] * len(self._engine.listed(rows)))
 
     def env_method(
         self, method_name: str, *method_args: Any, indices: Any = None, **kwargs: Any
@@ -151,10 +148,10 @@ class SB3Face(VecEnv, Generic[Pool]):
         )
         return [None] * self.num_envs
 
+    @with_peer_errors
     def _remotely(self, call: Callable[..., list[Any]], indices: Any, *arguments: Any) -> list[Any]:
         """Return the results of a function of `engine.calls`, one for each of `indices`."""
-        with translating():
-            return [each for rows in self._rounds(indices) for each in call(self._engine, rows, *arguments)]
+        return [each for rows in self._rounds(indices) for each in call(self._engine, rows, *arguments)]
 
     def _rounds(self, indices: Any) -> list[Rows]:
         """Return the rows of each request. SB3 indexes a list, so an index may be negative or repeated."""
@@ -176,7 +173,6 @@ class _SB3Codec(VectorCodec):
     def __init__(self, engine: Engine) -> None:
         super().__init__(engine, AUTORESET)
         self.reset_infos: list[dict[str, Any]] = []
-        self._observations = Observations(engine)
 
     def decode_reset(self) -> Any:
         self.reset_infos[:] = map(_infos.unpack, self._carried(WHOLE_INFO))
@@ -195,7 +191,7 @@ class _SB3Codec(VectorCodec):
             infos[env] = {
                 **unpack(finals[env]),
                 "TimeLimit.truncated": not columns[TERMINATED][env, 0],
-                "terminal_observation": self._observations.last(env),
+                "terminal_observation": self.observations.last(env),
             }
         return self._observe(), columns[REWARD].ravel().astype(np.float32), dones, infos
 
@@ -203,8 +199,8 @@ class _SB3Codec(VectorCodec):
         engine = self._engine
         if not engine.layout.is_batched:
             return self._table[key].tolist()
-        return as_dicts(joined_infos(engine, key, np.ones(engine.num_envs, np.bool_)), engine.num_envs)
+        return as_dicts(joined_infos(engine, key), engine.num_envs)
 
     def _observe(self) -> Any:
-        batch = self._observations.batch()
+        batch = self.observations.batch()
         return OrderedDict(batch) if type(batch) is dict else batch

@@ -30,8 +30,8 @@ from envpool_svc.envs.layers import layers
 from envpool_svc.envs.snapshots import dumps
 from envpool_svc.errors import EnvPoolError, PoolStateError, PoolTimeoutError, SchemaKeyError
 from envpool_svc.pool import checkpoints
-from envpool_svc.pool.interop import Pool, _vector
-from envpool_svc.pool.interop._errors import TORCHRL, TORCHRL_ASYNC
+from envpool_svc.pool.interop import Pool, vector
+from envpool_svc.pool.interop.errors import TORCHRL, TORCHRL_ASYNC
 from envpool_svc.pool.tensors import flat_key, pool_outputs
 from envpool_svc.protocol import AUTORESET, ENV_INDEX, NO_AUTORESET, RESTARTED, Field, Key, Rows, name
 from envpool_svc.runner import remote
@@ -83,7 +83,7 @@ class TorchRLFace(EnvBase, Generic[Pool]):
         engine = self._engine
         with engine.lock:
             self._sends.drop(engine.all_envs)
-            _vector.reset(self._engine, self._codec, None, seeds[:-1], None)
+            vector.reset(self._engine, self._codec, None, seeds[:-1], None)
             if engine.layout.description.rooted:
                 each = [packed("A seed", (own,)) for own in seeds[:-1]]
                 calls.apply_each(engine, None, remote.reseed, each, "reseed()")
@@ -104,7 +104,7 @@ class TorchRLFace(EnvBase, Generic[Pool]):
                 self._require_up_to_date(envs)
             self._sends.drop(engine.all_envs)
             self._has_reset_failed = True
-            _vector.reset(self._engine, self._codec, envs, seed, options)
+            vector.reset(self._engine, self._codec, envs, seed, options)
             self._has_reset_failed = False
             return self._placed(self._batches.current(None))
 
@@ -396,9 +396,26 @@ class PendingSends:
             )
         return np.array(due, np.intp), least, most
 
-    def receive(self, envs: list[int]) -> TensorDictBase:
+    def receive(self, envs: list[int]) -> Any:
         """Return the inputs that were sent to `envs`, and forget them."""
-        return _gathered([self.sent.pop(env) for env in envs])
+        runs: list[tuple[Any, list[int]]] = []
+        for send in map(self.sent.pop, envs):
+            if not runs or runs[-1][0] is not send.batch:
+                runs.append((send.batch, []))
+            runs[-1][1].append(send.row)
+        parts = [
+            batch if rows == list(range(len(batch))) else batch[torch.tensor(rows)] for batch, rows in runs
+        ]
+        if len(parts) == 1:
+            return parts[0]
+        keys = [set(part.keys(True, True)) for part in parts]
+        if any(own != keys[0] for own in keys):
+            # One send had keys, such as a policy's outputs, that another lacked. They are zero there.
+            every = parts[0][:1].copy()
+            for part in parts:
+                every.update(part[:1])
+            parts = [every.new_zeros(len(part)).update(part) for part in parts]
+        return torch.cat(parts)
 
 
 def _labelled(batch: Any, envs: list[int], alone: bool) -> Any:
@@ -406,25 +423,6 @@ def _labelled(batch: Any, envs: list[int], alone: bool) -> Any:
     if alone:
         return batch[0].set("env_index", NonTensorData(envs[0]))
     return batch.set("env_index", NonTensorStack(*(NonTensorData(env, device=batch.device) for env in envs)))
-
-
-def _gathered(sends: list[PendingSend]) -> Any:
-    runs: list[tuple[Any, list[int]]] = []
-    for send in sends:
-        if not runs or runs[-1][0] is not send.batch:
-            runs.append((send.batch, []))
-        runs[-1][1].append(send.row)
-    parts = [batch if rows == list(range(len(batch))) else batch[torch.tensor(rows)] for batch, rows in runs]
-    if len(parts) == 1:
-        return parts[0]
-    keys = [set(part.keys(True, True)) for part in parts]
-    if any(own != keys[0] for own in keys):
-        # One send had keys, such as a policy's outputs, that another lacked. They are zero there.
-        every = parts[0][:1].copy()
-        for part in parts:
-            every.update(part[:1])
-        parts = [every.new_zeros(len(part)).update(part) for part in parts]
-    return torch.cat(parts)
 
 
 _OWN_NAMES = {renamed: name for name, renamed in RENAMED.items()}

@@ -4,8 +4,11 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterator
-from typing import Any
+import multiprocessing
+from collections.abc import Callable
+from typing import Any, TypeVar, cast
+
+from gymnasium.error import ClosedEnvironmentError
 
 from envpool_svc.common.remedies import (
     HAS_FAILED,
@@ -16,7 +19,9 @@ from envpool_svc.common.remedies import (
     RESET_AGAIN,
     RESUME,
 )
-from envpool_svc.errors import EnvError, EnvPoolError
+from envpool_svc.errors import EnvError, EnvPoolError, PoolStateError, PoolTimeoutError
+
+_Method = TypeVar("_Method", bound=Callable[..., Any])
 
 # The engine's errors name the pool's own calls as the remedy. These name a face's calls instead.
 VECTOR = {
@@ -64,13 +69,21 @@ def with_own_class(error: EnvPoolError) -> EnvPoolError:
     return error
 
 
-@contextlib.contextmanager
-def translating(translate: Callable[[EnvPoolError], EnvPoolError] = with_own_class) -> Iterator[None]:
-    """Raise `translate(error)` in the place of a pool's error. Steps use the quicker `try` instead."""
-    try:
-        yield
-    except EnvPoolError as error:
-        raise translate(error)  # noqa: B904
+def with_peer_errors(method: _Method) -> _Method:
+    """Make a face's method raise errors that are also what AsyncVectorEnv raises for the same fault."""
+
+    @functools.wraps(method)
+    def call(face: Any, /, *args: Any, **kwargs: Any) -> Any:
+        try:
+            return method(face, *args, **kwargs)
+        except EnvPoolError as error:
+            if type(error) is PoolStateError and isinstance(face._engine.unusable, PoolStateError):
+                raise also(error, ClosedEnvironmentError)  # noqa: B904
+            if isinstance(error, PoolTimeoutError):
+                raise also(error, multiprocessing.TimeoutError)  # noqa: B904
+            raise with_own_class(error)  # noqa: B904
+
+    return cast(_Method, call)
 
 
 def _rebuild(ours: Any, theirs: Any, args: tuple[Any, ...], attributes: dict[str, Any]) -> EnvPoolError:

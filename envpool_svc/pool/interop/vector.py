@@ -16,7 +16,7 @@ from envpool_svc.common import notice, numbered, suggestion
 from envpool_svc.engine import Codec, Engine, Work, calls
 from envpool_svc.engine.inputs import as_numpy, bad_input, split_actions
 from envpool_svc.errors import EnvError, PoolStateError, SpecError
-from envpool_svc.pool.interop._errors import VECTOR, also
+from envpool_svc.pool.interop.errors import VECTOR, also
 from envpool_svc.protocol import DONE, LAST_OBSERVATION, Key, Rows, Table, final, name
 from envpool_svc.protocol.infos import Columns, place
 from envpool_svc.runner import remote
@@ -35,6 +35,7 @@ class VectorCodec(Codec):
 
     def __init__(self, engine: Engine, mode: int) -> None:
         self.mode, self._engine, self._table = mode, engine, engine.table
+        self.observations = Observations(engine)
         self._is_nested = isinstance(engine.layout.description.action, Composite)
         with engine.lock:
             engine.configure(whole_infos=True)
@@ -55,9 +56,8 @@ class VectorCodec(Codec):
         for key in known:
             if key not in parts:
                 raise bad_input(name(key), "a value for each env", "no such key")
-        return Work(
-            None, [check(as_numpy(parts[check.field.key]), engine.all_envs) for check in engine.checks]
-        )
+        checked = [check(as_numpy(parts[check.field.key]), engine.all_envs) for check in engine.checks]
+        return Work(None, checked)
 
 
 def step_wait(engine: Engine, codec: Codec, timeout: float | None = None) -> Any:
@@ -139,8 +139,13 @@ def _row(columns: Table, key: Key) -> Callable[[int], Any]:
     return lambda env: columns[key][env].copy()
 
 
-def joined_infos(engine: Engine, key: Key, wanted: np.ndarray) -> Columns:
-    """Return the native batches' infos in the column `key` as one dict, for the envs of the mask `wanted`."""
+def joined_infos(engine: Engine, key: Key, envs: list[int] | None = None) -> Columns:
+    """Return the native batches' infos in the column `key` as one dict, for `envs` or else for all."""
+    wanted = (
+        np.ones(engine.num_envs, np.bool_)
+        if envs is None
+        else np.bincount(envs, minlength=engine.num_envs) > 0
+    )
     infos: Columns = {}
     for share in engine.shares:
         if info := engine.table[key][share.start]:

@@ -1,14 +1,15 @@
-"""The Gymnasium face with AsyncVectorEnv's own rules: its spaces, its order of calls and its actions."""
+"""`PoolVectorEnv`: the Gymnasium face with AsyncVectorEnv's own rules for spaces, calls and actions."""
 
 from __future__ import annotations
 
 import copy
 import functools
+import inspect
 import multiprocessing
 import threading
 from collections.abc import Callable, Mapping, Sequence
 from concurrent import futures
-from typing import Any
+from typing import TYPE_CHECKING, Any, Generic, Literal, TypeVar
 
 import numpy as np
 from gymnasium import Space, logger, spaces
@@ -21,31 +22,104 @@ from envpool_svc.common import numbered, require_timeout
 from envpool_svc.engine import Engine, Work
 from envpool_svc.engine.inputs import bad_input, packed, seed_list
 from envpool_svc.errors import EnvPoolError, PoolStateError, PoolTimeoutError, SpecError
-from envpool_svc.pool.interop import Pool
-from envpool_svc.pool.interop._errors import also, with_own_class
-from envpool_svc.pool.interop._vector import batched_space, distinct_spaces, overrides
-from envpool_svc.pool.interop.gymnasium import GymnasiumCodec, GymnasiumFace, Infos, Seed, Step
+from envpool_svc.pool import AsyncEnvPool
+from envpool_svc.pool.interop import PoolOptions, start_method_for
+from envpool_svc.pool.interop.errors import also, with_own_class, with_peer_errors
+from envpool_svc.pool.interop.gymnasium import (
+    GymnasiumCodec,
+    GymnasiumFace,
+    Infos,
+    Seed,
+    Step,
+    autoreset_mode_of,
+)
+from envpool_svc.pool.interop.vector import batched_space, distinct_spaces, overrides
 from envpool_svc.protocol import NO_AUTORESET, STEP_PAST_END, messages
 from envpool_svc.specs import Categorical, Composite, NonTensor, Spec
 from envpool_svc.specs.internal import children, is_tuple
 
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
 
-class AsyncVectorFace(GymnasiumFace[Pool], AsyncVectorEnv):
-    """Replaces every method of AsyncVectorEnv, and is its subclass for programs that test for that class.
+_Observation = TypeVar("_Observation")
+_Action = TypeVar("_Action")
+_Factory = Callable[..., Any]
+
+
+class _Options(PoolOptions, total=False):
+    start_method: Literal["forkserver", "spawn"] | None
+
+
+class PoolVectorEnv(GymnasiumFace[AsyncEnvPool], AsyncVectorEnv, Generic[_Observation, _Action]):
+    """A pool in the place of `gymnasium.vector.AsyncVectorEnv`. It is a subclass of that class.
 
     At most one `reset_async`, `step_async` or `call_async` is pending. After its wait has timed out, it
     can be waited for again, or be dropped by a reset.
+
+    Args:
+        env_fns: one function for each env, which builds it.
+        shared_memory: False admits observations of a custom space.
+        copy, daemon: have no effect. Results are always copies, and workers always end with the caller.
+        context: "spawn" starts each worker as a new interpreter. The others use a fork server.
+        worker: must be None.
+        observation_mode: "same", "different" for bounds that differ, or a batched and a single space.
+        autoreset_mode: when an env whose episode has ended is reset.
+        max_concurrency: the most envs that run at once, which limits the number of workers.
+        options: keywords of AsyncEnvPool, such as `num_workers` and `max_restarts`.
+
+    Attributes:
+        pool: the AsyncEnvPool. Closing this env closes it.
     """
 
-    observation_mode: Any
-    shared_memory: bool
-
-    def __init__(self, pool: Pool, engine: Engine, autoreset_mode: AutoresetMode | str) -> None:
+    def __init__(
+        self,
+        env_fns: Sequence[_Factory],
+        shared_memory: bool = True,
+        copy: bool = True,
+        context: str | None = None,
+        daemon: bool = True,
+        worker: None = None,
+        observation_mode: str | tuple[Space[Any], Space[Any]] = "same",
+        autoreset_mode: str | AutoresetMode = AutoresetMode.NEXT_STEP,
+        max_concurrency: int | None = None,
+        **options: Unpack[_Options],
+    ) -> None:
+        if worker is not None:
+            raise ValueError(
+                "PoolVectorEnv cannot run a custom `worker`, since it has no pipe per env. "
+                "Move what it does into a wrapper, or choose an autoreset_mode."
+            )
+        if options.get("batched"):
+            raise ValueError(
+                "PoolVectorEnv takes single envs, as AsyncVectorEnv does. "
+                "For batched=True, use AsyncEnvPool(..., batched=True).as_gymnasium()."
+            )
+        _check_observation_mode(observation_mode)
+        autoreset_mode = autoreset_mode_of(autoreset_mode)
+        self.env_fns, self.shared_memory, self.copy, self.context = env_fns, shared_memory, copy, context
+        self.daemon, self.worker, self.observation_mode = daemon, worker, observation_mode
+        self.max_concurrency = max_concurrency
         self._pending = ""
         self._has_timed_out = False
         self._background: futures.Future[Any] | None = None
-        self._steps_in_halves = overrides(self, AsyncVectorFace, "step")
-        super().__init__(pool, engine, autoreset_mode)
+        self._steps_in_halves = overrides(self, PoolVectorEnv, "step")
+
+        options.setdefault("start_method", start_method_for("context", context))
+        factories: Any = env_fns
+        if not (is_one := callable(env_fns) or isinstance(env_fns, str)):
+            factories = [_with_own_defaults(make) for make in factories]
+        if max_concurrency is not None:
+            num_envs = options.get("num_envs") or (1 if is_one else len(factories))
+            options["num_workers"] = _workers_for(max_concurrency, num_envs, options)
+        try:
+            pool = AsyncEnvPool(factories, **options)
+        except EnvPoolError as error:
+            raise also(error, _SpacesDiffer) if isinstance(error, SpecError) else with_own_class(error)  # noqa: B904
+        try:
+            super().__init__(pool, pool._engine, autoreset_mode)
+        except BaseException:
+            pool.close()
+            raise
 
     @property
     def observations(self) -> Any:
@@ -55,7 +129,7 @@ class AsyncVectorFace(GymnasiumFace[Pool], AsyncVectorEnv):
             return self._codec.observations.batch()
 
     def reset(self, *, seed: Seed = None, options: dict[str, Any] | None = None) -> tuple[Any, Infos]:
-        if overrides(self, AsyncVectorFace, "reset"):
+        if overrides(self, PoolVectorEnv, "reset"):
             self.reset_async(seed=seed, options=options)
             return self.reset_wait()
         self._admit_reset(seed, options)
@@ -73,10 +147,7 @@ class AsyncVectorFace(GymnasiumFace[Pool], AsyncVectorEnv):
         if self._pending or self._steps_in_halves:
             self.step_async(actions)
             return self.step_wait()
-        try:
-            return self._engine.step(self._codec, actions)
-        except EnvPoolError as error:
-            raise self._translated(error)  # noqa: B904
+        return super().step(actions)
 
     def step_async(self, actions: Any) -> None:
         self._require_idle("step_async")
@@ -93,7 +164,7 @@ class AsyncVectorFace(GymnasiumFace[Pool], AsyncVectorEnv):
             raise
 
     def call(self, name: str, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
-        if overrides(self, AsyncVectorFace, "call"):
+        if overrides(self, PoolVectorEnv, "call"):
             self.call_async(name, *args, **kwargs)
             return self.call_wait()
         self._admit_call(name)
@@ -203,9 +274,10 @@ class AsyncVectorFace(GymnasiumFace[Pool], AsyncVectorEnv):
         self._pending, self._has_timed_out, self._background = "", False, None
         return call.result()
 
+    @with_peer_errors
     def _require_open(self) -> None:
-        if self._is_closed():
-            raise self._translated(PoolStateError("The pool is closed."))
+        if isinstance(self._engine.unusable, PoolStateError):
+            raise PoolStateError("The pool is closed.")
 
     def _require_turn(self, caller: str) -> None:
         """Refuse a call while another is pending. After a timeout, wait for the late call instead."""
@@ -235,9 +307,31 @@ class _SpacesDiffer(RuntimeError, TypeError):
     """For spaces that cannot be batched, AsyncVectorEnv raises either, depending on `observation_mode`."""
 
 
-def start_error(error: EnvPoolError) -> EnvPoolError:
-    """Return an error from a pool's constructor with the class that AsyncVectorEnv's would raise."""
-    return also(error, _SpacesDiffer) if isinstance(error, SpecError) else with_own_class(error)
+def _check_observation_mode(mode: Any) -> None:
+    if isinstance(mode, tuple) and len(mode) == 2:
+        if not all(isinstance(space, Space) for space in mode):
+            raise TypeError(f"observation_mode must hold a batched and a single space, not {mode!r}")
+    elif not isinstance(mode, str) or mode not in ("same", "different"):
+        raise ValueError(f"observation_mode must be 'same', 'different' or a pair of spaces, not {mode!r}")
+
+
+def _workers_for(max_concurrency: Any, num_envs: int, options: _Options) -> int:
+    """Return the number of workers. Each steps its envs in turn, so that many envs run at once."""
+    if not hasattr(max_concurrency, "__index__") or max_concurrency < 1:
+        raise ValueError(f"max_concurrency must be a positive integer or None, not {max_concurrency!r}")
+    if options.get("concurrent"):
+        raise ValueError("max_concurrency cannot hold with concurrent=True, where all envs run at once")
+    workers = options.get("num_workers")
+    return min(int(max_concurrency), num_envs if workers is None else workers)
+
+
+def _with_own_defaults(make: _Factory) -> _Factory:
+    """Gymnasium passes a factory nothing, so `lambda env_index=rank: ...` must keep its own value."""
+    try:
+        index = inspect.signature(make).parameters["env_index"]
+    except (KeyError, TypeError, ValueError):
+        return make
+    return make if index.default is index.empty else functools.partial(make, env_index=index.default)
 
 
 def _require_all(spaces: list[Space[Any]], is_right: Callable[[Space[Any]], bool], fault: str) -> None:
