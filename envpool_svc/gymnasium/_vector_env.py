@@ -71,6 +71,8 @@ class PoolVectorEnv(GymnasiumFace[AsyncEnvPool], AsyncVectorEnv, Generic[_Observ
         pool: the AsyncEnvPool. Closing this env closes it.
     """
 
+    observation_mode: Any  # The base class declares a space, where it takes a pair of them.
+
     def __init__(
         self,
         env_fns: Sequence[_Factory],
