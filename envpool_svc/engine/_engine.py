@@ -99,8 +99,7 @@ class Engine(Lifecycle):
         self.seeds, self.attributes = supervisor.seeds, supervisor.restarts.attributes
         self.warnings, self.loans = supervisor.warnings, supervisor.loans
         self.on_reset: list[Callable[[Rows], None]] = []
-        self.device = device
-        self.supervisor = supervisor  # Only for `loans`, in pool/leases.py.
+        self.device, self._has_device = device, str(device) != "cpu"
         self.sends = 0
         self.background: Background | None = None
         self._states = EnvStates(self.num_envs, self._tickets, supervisor.loans)
@@ -197,8 +196,7 @@ class Engine(Lifecycle):
         now = self.timeline.now
         with self.lock:
             try:
-                began = now()
-                rows = self._send(codec, given, True)
+                began, rows = self._send(codec, given, True)
                 sent = now()
                 self.wait(rows)
                 arrived = now()
@@ -214,8 +212,7 @@ class Engine(Lifecycle):
         """Start a step of the envs of an input."""
         with self.lock:
             try:
-                began = self.timeline.now()
-                self._send(codec, given, False)
+                began, _ = self._send(codec, given, False)
                 self.timeline.record_send(began, self.timeline.now())
                 self.end()
             except EnvPoolError as error:
@@ -624,12 +621,16 @@ class Engine(Lifecycle):
         self.timeline.record_send(began, self.timeline.now())
         self.end()
 
-    def _send(self, codec: Codec, given: Any, waits: bool) -> Rows:
+    def _send(self, codec: Codec, given: Any, waits: bool) -> tuple[float, Rows]:
+        """Start a step. Return when its dispatch began, and its envs."""
+        began = self.timeline.now()
         if self._holder:
             self.require_free()
         self.begin()
         try:
             work = codec.encode(given)
+            if self._has_device:
+                began = self.timeline.now()  # Encoding has waited for the kernels of the caller's policy.
             self.admit(work, codec.mode)
             codec.hold(work, waits)
         except BaseException:
@@ -637,7 +638,7 @@ class Engine(Lifecycle):
             raise
         self.submit(work)
         codec.prepare(work)
-        return work.rows
+        return began, work.rows
 
     def _reset(self, rows: Rows, seed: Any, options: Any, temporary: bool) -> None:
         owners, whole = self.units.owners(rows), self.units.whole(rows)

@@ -12,6 +12,8 @@ from envpool_svc.protocol import METERS, RESETS, STEPS, WHOLE_INFO, Layout, Rows
 from envpool_svc.protocol.messages import Call, Revive
 
 _COUNTERS = {"step": STEPS, "reset": RESETS}
+# The seconds before each attempt in a row to start a worker's replacement. The last is repeated.
+_PAUSES = (0.0, 0.0, 0.1, 0.2, 0.5, 1.0, 2.0, 5.0)
 
 
 class Restarts:
@@ -20,12 +22,14 @@ class Restarts:
     Attributes:
         attributes: for each env, the pickled arguments of each `set_attr`, by name.
         learned: for each env, what its wrappers had learned when its worker last told.
+        attempts: for each worker, the new processes that it has had since one last built its envs.
         origins: for each env, where the fault arose that it was last rebuilt for.
     """
 
     def __init__(self, limit: int, shares: Sequence[range], seeds: Seeds) -> None:
         self.limit = limit
         self.counts = [0] * len(shares)
+        self.attempts = [0] * len(shares)
         self.origins: dict[int, str] = {}
         self._shares = shares
         # For each worker, the envs that its process has rebuilt, the latest last, with its meters afterwards.
@@ -50,6 +54,11 @@ class Restarts:
         allowed = self.counts[worker] < self.limit
         self.counts[worker] += allowed
         return allowed
+
+    def next_pause(self, worker: int) -> float:
+        """Count an attempt to replace `worker`, and return the seconds to wait before it."""
+        self.attempts[worker] += 1
+        return _PAUSES[min(self.attempts[worker], len(_PAUSES)) - 1]
 
     def keep_rows(self, envs: Rows, mode: int) -> None:
         """Remember the rows of envs that are about to step, and the mode of that step."""

@@ -11,7 +11,7 @@ import numpy as np
 
 from envpool_svc.common import numbered, plain, unpickle
 from envpool_svc.common.remedies import NEW_POOL, RESTARTED, WAS_INTERRUPTED, advised
-from envpool_svc.engine._reports import Fault, Reports, require_agreement
+from envpool_svc.engine._reports import Fault, Reports, again, require_agreement
 from envpool_svc.engine._restarts import Restarts
 from envpool_svc.engine._seeds import Seeds
 from envpool_svc.engine._states import Loans
@@ -102,9 +102,9 @@ class Supervisor:
             messages.Warned: self.warnings.add,
         }
 
-    def launch(self, worker: int, entropy: tuple[int, ...] | None = None) -> None:
-        """Start a worker, and have it build its envs."""
-        self.transport.launch(worker)
+    def launch(self, worker: int, entropy: tuple[int, ...] | None = None, pause: float = 0.0) -> None:
+        """Start a worker after `pause` seconds, and have it build its envs."""
+        self.transport.launch(worker, pause)
         records = self._crashes.records.address if self._crashes else None
         self.transport.request(worker, Build(self.shares[worker], entropy, records))
 
@@ -194,6 +194,7 @@ class Supervisor:
     def _on_request_done(self, worker: int, _: None) -> None:
         if type(request := self.transport.pending[worker].popleft()) is Revive:
             self._reviving.discard(worker)
+            self.restarts.attempts[worker] = 0
             # A concurrent or lent env can fail at any time, so a failure soon after a rebuild does not show
             # that the rebuild caused it. A batch has no neighbours.
             if request.rebuild and not (self._is_concurrent or self.loans or self._is_batched):
@@ -275,10 +276,10 @@ class Supervisor:
             self.tickets.finish(envs if fault.in_step else [], perf_counter())
         elif isinstance(request, Reset):
             self._revive(worker, envs, [], rebuild=True)
-            at, again = (0, request.envs) if self._is_batched else (request.envs.index(env), [env])
+            at, repeated = (0, request.envs) if self._is_batched else (request.envs.index(env), [env])
             if request.seeds[at] is not None:
                 self.seeds.set_origin(env, request.seeds[at], 0)
-            self.transport.request(worker, Reset(again, [request.seeds[at]], [request.options[at]], None))
+            self.transport.request(worker, Reset(repeated, [request.seeds[at]], [request.options[at]], None))
         else:
             self._revive(worker, envs, list(envs), rebuild=True, is_torn=not fault.after_step)
 
@@ -298,12 +299,19 @@ class Supervisor:
         share, pending = self.shares[worker], self.transport.pending[worker]
         if cause:
             self.loans.lose(share, cause)
+        if cause and self.restarts.attempts[worker]:
+            # The last replacement failed to start. Leases get that error, since the next may fail too.
+            for env in self.loans.keys() & share:
+                if self.loans[env].is_exclusive and self.tickets.is_busy(range(env, env + 1)):
+                    self.loans[env].error = again(cause)
+                    self.tickets.finish([env], perf_counter())
         # These belong to a step that is now lost, and must not be taken for those of the next.
         dropped = (*_SET_UP, messages.Actions, messages.Instead)
         unfinished = [request for request in pending if not isinstance(request, dropped)]
         pending.clear()
         self._unsettled.discard(worker)
-        self.launch(worker, self.seeds.entropy_for_restart(worker))
+        pause = self.restarts.next_pause(worker) if cause else 0.0
+        self.launch(worker, self.seeds.entropy_for_restart(worker), pause)
         self.transport.request(worker, self._attach)
         self.transport.request(worker, self.settings)
         stepping = [env for env in self.tickets.in_flight().tolist() if env in share]

@@ -104,7 +104,7 @@ class Plan:
 
     def __init__(
         self,
-        make_env: Factory | Iterable[Factory] | str,
+        make_env: Factory | Iterable[Factory | str] | str,
         num_workers: int | None,
         num_envs: int | None,
         env_kwargs: Mapping[str, Any] | Sequence[Mapping[str, Any]] | None,

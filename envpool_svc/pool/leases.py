@@ -335,7 +335,7 @@ class Lender:
             if command := self._in_flight.pop(holder.env, None):
                 self._outcomes.append((command, PoolStateError(_ENDED, [holder.env])))
                 # The pool may have taken the env back meanwhile.
-                if (loan := self.engine.supervisor.loans.get(holder.env)) and loan.holder is holder:
+                if (loan := self.engine.loans.get(holder.env)) and loan.holder is holder:
                     self.engine.cancel_lent([holder.env])
 
     def _collect(self) -> None:
@@ -459,7 +459,7 @@ class Lender:
         if self._refused_alarms:
             self._refused_alarms.clear()
             for env in (*steps, *(request.envs[0] for request in others)):
-                engine.supervisor.loans[env].error = EnvError(ALARM_REFUSED, [env])
+                engine.loans[env].error = EnvError(ALARM_REFUSED, [env])
 
     def _fail_all(self, error: BaseException | None) -> None:
         """Answer the waiters with `error`. If the pool is past use, answer everyone else with it too."""

@@ -40,10 +40,17 @@ def usable_cpus() -> int:
 
 
 def available_memory() -> int:
-    """Return the bytes that can still be taken, within the limit of every cgroup."""
+    """Return the bytes that can still be taken, within the limit of every cgroup.
+
+    Raises:
+        LimitError: this process has no descriptor left to read that with.
+    """
     import psutil  # Workers load this module too, and start sooner without psutil.
 
-    available = psutil.virtual_memory().available
+    try:
+        available = psutil.virtual_memory().available
+    except OSError as error:
+        raise LimitError(f"The free memory cannot be read: {error}. See `ulimit -n`.") from error
     for folder, (limit, used, cache) in itertools.product(_cgroups("memory"), _MEMORY_FILES):
         # With no limit, the files are missing, or it reads "max".
         with contextlib.suppress(OSError, ValueError, KeyError):

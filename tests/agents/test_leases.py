@@ -3,6 +3,7 @@ import contextlib
 import functools
 import random
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import gymnasium
@@ -179,6 +180,31 @@ def test_an_error_is_raised_only_in_its_holder(max_restarts):
     with AsyncEnvPool(Agent, 1, num_envs=2, max_restarts=max_restarts) as pool:
         asyncio.run(main())
         assert pool.stats().restarts == max_restarts
+
+
+def test_a_factory_that_keeps_failing_is_reported_and_retried_with_pauses(tmp_path):
+    def make():
+        if (tmp_path / "down").exists():
+            raise OSError("the simulator is down")
+        return Agent()
+
+    async def main():
+        async with pool.lease() as env:
+            await env.reset(options={})
+            (tmp_path / "down").touch()
+            with pytest.raises(EnvError, match="the simulator is down"):
+                await env.step("raise")
+        began = time.monotonic()
+        for _ in range(3):
+            with pytest.raises(EnvError, match="the simulator is down"):
+                await play(pool, "a")
+        assert time.monotonic() - began > 0.1 + 0.2
+        (tmp_path / "down").unlink()
+        assert await play(pool, "a") == ["a"]
+
+    with AsyncEnvPool(make, 1, max_restarts=1000) as pool:
+        asyncio.run(main())
+        assert pool.stats().restarts == 5
 
 
 def test_every_holder_hears_of_a_death_and_the_next_ones_go_on():

@@ -122,7 +122,7 @@ def test_the_test_cluster_stays_on_loopback(ray):
     assert sockets and all(each.laddr.ip.endswith(("127.0.0.1", "::1")) for each in sockets)
 
 
-def test_seeded_data_is_that_of_a_local_pool(ray):
+def test_seeded_data_is_that_of_a_local_pool_wherever_the_rollouts_run(ray):
     def run(pool):
         batches = [pool.reset(seed=3), pool.rollout(12), pool.rollout(6, min_get=2)]
         batches.append(pool.rollout(6, groups=2))
@@ -132,17 +132,7 @@ def test_seeded_data_is_that_of_a_local_pool(ray):
         batches += [pool.step(pool.rand_action(pool.observe())), pool.evaluate(None, 9, seed=1)]
         return batches, pool.infos(final=True), pool.stats().episodes
 
-    options = {"num_envs": 7, "info_keys": ["luck"]}
-    with on_ray(varied_envs(), 4, **options) as pool, AsyncEnvPool(varied_envs(), 2, **options) as local:
-        (ours, *our_rest), (theirs, *their_rest) = run(pool), run(local)
-    assert theirs[1]["next", "terminated"].any() and theirs[1]["next", "truncated"].any()
-    for pair in zip(ours, theirs, strict=True):
-        assert_same(*pair)
-    assert our_rest == their_rest
-
-
-def test_rollouts_in_the_workers_are_those_of_a_local_pool(ray):
-    def run(pool, flag):
+    def collect(pool, flag):
         pool.reset(seed=3)
         batches = [pool.rollout(12, in_workers=flag), pool.rollout(2)]
         with contextlib.closing(pool.stream(3)) as stream:
@@ -150,9 +140,14 @@ def test_rollouts_in_the_workers_are_those_of_a_local_pool(ray):
         return [*batches, pool.observe(), pool.evaluate(None, 9, seed=1, in_workers=flag)]
 
     options = {"num_envs": 7, "info_keys": ["luck"]}
-    with on_ray(varied_envs(), 4, **options) as pool, AsyncEnvPool(varied_envs(), 0, **options) as local:
-        for pair in zip(run(pool, True), run(local, False), strict=True):
-            assert_same(*pair)
+    with on_ray(varied_envs(), 4, **options) as pool, AsyncEnvPool(varied_envs(), 2, **options) as local:
+        (ours, *our_rest), (theirs, *their_rest) = run(pool), run(local)
+        ours += collect(pool, True)
+        theirs += collect(local, False)
+    assert theirs[1]["next", "terminated"].any() and theirs[1]["next", "truncated"].any()
+    for pair in zip(ours, theirs, strict=True):
+        assert_same(*pair)
+    assert our_rest == their_rest
 
 
 def test_a_rollout_in_the_workers_is_one_round_trip_to_each_host(ray, monkeypatch):

@@ -1,7 +1,9 @@
 import os
+import resource
 
 import pytest
 
+from envpool_svc.errors import LimitError
 from envpool_svc.protocol import machine
 
 V1 = "4:memory:/job/step\n3:cpu,cpuacct:/job/step\n0::/\n"
@@ -59,3 +61,14 @@ def test_a_memory_limit_on_a_parent_cgroup_counts(cgroups):
     files = {"max": "9000", "current": "5000", "stat": "anon 1\ninactive_file 300\n"}
     cgroups(V2, {"job/step/memory.max": "max", **{f"job/memory.{k}": text for k, text in files.items()}})
     assert machine.available_memory() == 4300
+
+
+def test_having_no_descriptor_left_is_a_limit_error():
+    machine.available_memory()
+    before = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with pytest.raises(LimitError, match="ulimit -n"):
+        try:
+            resource.setrlimit(resource.RLIMIT_NOFILE, (0, before[1]))
+            machine.available_memory()
+        finally:
+            resource.setrlimit(resource.RLIMIT_NOFILE, before)

@@ -132,8 +132,8 @@ class Transport(abc.ABC):
     def _send(self, worker: int, request: Any) -> None: ...
 
     @abc.abstractmethod
-    def launch(self, worker: int) -> None:
-        """Start a worker, in place of any earlier one. It may be sent steps and requests at once."""
+    def launch(self, worker: int, pause: float) -> None:
+        """Start a worker after `pause` seconds, in place of any earlier one. It may be sent work at once."""
 
     @abc.abstractmethod
     def step(self, rows: Rows, mode: int) -> None:

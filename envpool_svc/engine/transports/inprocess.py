@@ -41,7 +41,7 @@ class InProcess(Transport):
     def _start(self, factories: Factories, status: memoryview[float], prepare: Callable[[], object]) -> None:
         self._runner = Runner(factories, status, self._emit, self._map_table, prepare, load=unpickle)
 
-    def launch(self, worker: int) -> None:
+    def launch(self, worker: int, pause: float) -> None:
         self.processes[worker].pid = os.getpid()
 
     def allocate(self, layout: Layout) -> Table:

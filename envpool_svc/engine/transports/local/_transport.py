@@ -8,7 +8,6 @@ import math
 import os
 import pickle
 import signal
-from collections import deque
 from collections.abc import Callable, Sequence
 from time import monotonic
 from typing import Any
@@ -107,18 +106,18 @@ class Local(Transport):
 
         self.processes: list[_Child] = [_Child(worker, 0, self._inbox, 0.0) for worker in range(len(shares))]
         self._alive: dict[int, _Child] = {}  # By serial.
-        self._unlaunched: deque[_Child] = deque()
+        self._unlaunched: dict[int, float] = {}  # By serial, the `monotonic` time of each launch to come.
         self._serials = itertools.count(1)
         self._tree: Tree | None = None
         self._watchdog, self._clock = Watchdog[int](options.start_timeout, options.step_timeout), JobClock()
         self._next_check, self._is_closing = 0.0, False
 
-    def launch(self, worker: int) -> None:
+    def launch(self, worker: int, pause: float) -> None:
         self._signals.cancel(self.shares[worker])  # Its predecessor's steps are sent again.
         self._release(self.processes[worker])
-        process = _Child(worker, next(self._serials), self._inbox, self._clock.now())
+        process = _Child(worker, next(self._serials), self._inbox, self._clock.now() + pause)
         self.processes[worker] = self._alive[process.serial] = process
-        self._unlaunched.append(process)
+        self._unlaunched[process.serial] = monotonic() + pause
         self._statuses[worker][segment.PHASE] = segment.IDLE
         if self._tree is None:
             self._tree = Tree(
@@ -215,17 +214,17 @@ class Local(Transport):
         if not (self._unlaunched and self._tree and self._tree.is_up):
             return
         unanswered = sum(bool(process.commands.file and not process.pid) for process in self._alive.values())
-        while self._unlaunched and unanswered < _MAX_UNANSWERED_LAUNCHES:
-            process = self._unlaunched.popleft()
-            if process.serial not in self._alive:
-                continue
+        now = monotonic()
+        due = [serial for serial, when in self._unlaunched.items() if when <= now]
+        for serial in due[: max(_MAX_UNANSWERED_LAUNCHES - unanswered, 0)]:
+            del self._unlaunched[serial]
+            process = self._alive[serial]
             files = [process.commands.open(self._keeps_readers)]
             files += self._relay.open(process.printer) if self._relay else ()
             self._tree.launch(process.worker, process.serial, files)
             for file in files:
                 file.close()
             process.commands.send()
-            unanswered += 1
 
     def _on_packet(self, sender: int, kind: int, payload: bytes) -> None:
         """Act on a packet from a worker or the fork server, or pass it on as an event."""
@@ -264,6 +263,7 @@ class Local(Transport):
 
     def _supervise(self) -> None:
         """Find timeouts among the busy workers, and deaths that nobody has reported."""
+        self._ask_for_launches()
         now = self._clock.now()
         if self._tree and (status := self._tree.status()) is not None:
             death = _deaths.exited(status)
@@ -359,6 +359,7 @@ class Local(Transport):
         self._ask_for_launches()
 
     def _release(self, process: _Child) -> None:
+        self._unlaunched.pop(process.serial, None)
         self._alive.pop(process.serial, None)
         process.commands.close()
 

@@ -190,7 +190,7 @@ class Host:
             if type(command) is Launch:
                 self._generations[worker] = command.generation
                 self._abandon(worker)
-                local.launch(worker)
+                local.launch(worker, command.pause)
             elif type(command) is Step:
                 local.tickets.issue(rows := np.asarray(command.envs))
                 local.step(rows, command.mode)
@@ -198,12 +198,16 @@ class Host:
                 # The rollout's rows lie here, and not in a worker, so that they outlast its death.
                 if self._rollout is None or self._rollout[0] != collect.serial:
                     self._rollout = collect.serial, Block(collect.size)
+                    if not any(_is_urgent(event) for *_, event in self._events):
+                        self._due = math.inf  # The answers to earlier requests can wait for its end.
                 block = self._rollout[1].address
                 local.request(worker, command._replace(collect=collect._replace(block=block)))
             else:
-                if type(command) is Settings:
-                    self._rollout = None
                 local.request(worker, command)
+        # Only now, since one worker's new rollout may be listed before another's end of the last one.
+        settings = [command for _, command in request.commands if type(command) is Settings]
+        if settings and not settings[-1].collect:
+            self._rollout = None
         for worker, _ in local.deaths():
             self._abandon(worker)
 

@@ -26,6 +26,7 @@ class Setup(NamedTuple):
 
 class Launch(NamedTuple):
     generation: int  # Tells this worker's events from its predecessors'.
+    pause: float
 
 
 class Step(NamedTuple):

@@ -68,11 +68,11 @@ class Cluster(Transport):
         self._refused_since = math.inf
         self._has_restarted = False
 
-    def launch(self, worker: int) -> None:
+    def launch(self, worker: int, pause: float) -> None:
         generation = self.processes[worker].serial + 1
         self._has_restarted |= generation > 1
         self.processes[worker], self._outputs[worker] = WorkerProcess(generation), ""
-        self._outbox[worker] = [Launch(generation)]
+        self._outbox[worker] = [Launch(generation, pause)]
 
     def is_busy(self, worker: int) -> bool:
         # New settings go with the next command, since waiting for them alone would cost a round trip.
