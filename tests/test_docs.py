@@ -14,6 +14,7 @@ from tests.processes import ROOT
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 FENCE = re.compile(r"^[ >]*(```+|~~~+)([^\n]*)\n(.*?)^[ >]*\1 *$", re.MULTILINE | re.DOTALL)
+KNOWN_TAGS = ("python", "sh", "text", "{include} ../README.md", "{toctree}")
 CI_LINES = (ROOT / ".ci" / "run").read_text().splitlines()
 # Pages whose every ```text block is printed by their code.
 TRANSCRIPTS = {"errors.md"}
@@ -25,7 +26,7 @@ def blocks(page, language):
 
 def untested_blocks(page):
     """Return the tags of blocks that no test would run. A `text` block is for output and diagrams."""
-    return [tag for _, tag, _ in FENCE.findall(page.read_text()) if tag not in ("python", "sh", "text")]
+    return [tag for _, tag, _ in FENCE.findall(page.read_text()) if tag not in KNOWN_TAGS]
 
 
 def shell_lines(page):

@@ -1,4 +1,4 @@
-"""Short runs of the example scripts. docs/examples.md has the full ones."""
+"""Short runs of the example scripts."""
 
 import os
 import re

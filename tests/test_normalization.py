@@ -167,7 +167,7 @@ CHECKS_ON_EACH_RANK = """
 
 
 def test_the_documented_script_keeps_two_ranks_equal_and_their_envs_apart(tmp_path):
-    (script,) = re.findall(r"(?s)`torchrun .*?```python\n(.*?)```", (ROOT / "docs/examples.md").read_text())
+    (script,) = re.findall(r"(?s)`torchrun .*?```python\n(.*?)```", (ROOT / "docs/gpu.md").read_text())
     end = "    if dist.is_initialized():"
     (tmp_path / "train.py").write_text(script.replace(end, CHECKS_ON_EACH_RANK + end))
     with socket.create_server(("127.0.0.1", 0)) as server:

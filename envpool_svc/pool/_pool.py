@@ -188,7 +188,7 @@ class AsyncEnvPool:
 
     @property
     def schema(self) -> Schema:
-        """Every key of the pool's batches: `str()` is a table, and `to_dict()` is plain JSON."""
+        """Every key of the pool's batches. `str()` is a table, and `to_dict()` is plain JSON."""
         return self._engine.schema
 
     @property

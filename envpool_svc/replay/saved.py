@@ -1,4 +1,4 @@
-"""Writes and reads the saved format, which docs/replay.md describes. Nothing here is public.
+"""Writes and reads the saved format, which docs/replay-format.md describes. Nothing here is public.
 
 The tables are the files of a memory-mapped TensorDict, and only grow. They are written with plain appends,
 since their final lengths are not known, and read without `load_memmap`, which skips missing files and

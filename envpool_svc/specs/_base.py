@@ -41,7 +41,7 @@ class Spec(abc.ABC):
 
     @property
     def dtype(self) -> np.dtype[Any]:
-        """The NumPy dtype of a value: `object` for a NonTensor or a Composite."""
+        """The NumPy dtype of a value, which is `object` for a NonTensor or a Composite."""
         return self._dtype
 
     def rand(self, shape: ShapeLike = (), *, rng: np.random.Generator | None = None) -> Any:
