@@ -5,7 +5,6 @@ from __future__ import annotations
 import numbers
 import re
 from collections.abc import Sequence
-from importlib import metadata
 from typing import Any
 
 _MIN_TORCHRL = (0, 15)
@@ -41,6 +40,8 @@ def minor_version(version: str) -> tuple[int, ...]:
 
 def require_torchrl(what: str) -> None:
     """Raise ImportError if the installed TorchRL is too old. The rest of the library works beside any."""
+    from importlib import metadata  # Only here, since importing it would slow the start of every worker.
+
     try:
         version = metadata.version("torchrl")
     except metadata.PackageNotFoundError:

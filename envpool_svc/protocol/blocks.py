@@ -24,7 +24,7 @@ _MAX_OFFERED = 8
 _SIZE = struct.Struct("<Q")
 
 _own: weakref.WeakValueDictionary[int, Block] = weakref.WeakValueDictionary()  # By inode.
-_mailbox: list[socket.socket] = []  # In a worker, its end of the Mailbox.
+_mailbox: list[int] = []  # In a worker, its end of the Mailbox.
 
 
 class Address(NamedTuple):
@@ -115,13 +115,14 @@ class Mailbox:
 
 def use_mailbox(fd: int) -> None:
     """Have this worker find blocks through the Mailbox whose reader it has inherited."""
-    _mailbox[:] = [socket.socket(fileno=os.dup(fd))]
+    _mailbox[:] = [os.dup(fd)]
 
 
 def _offered_files() -> list[io.FileIO]:
     # `socket.recv_fds` would drop the flags.
     flags = socket.MSG_PEEK | socket.MSG_DONTWAIT | socket.MSG_CMSG_CLOEXEC
-    _, ancillary, _, _ = _mailbox[0].recvmsg(1, socket.CMSG_SPACE(4 * _MAX_OFFERED), flags)
+    with socket.socket(fileno=os.dup(_mailbox[0])) as mailbox:
+        _, ancillary, _, _ = mailbox.recvmsg(1, socket.CMSG_SPACE(4 * _MAX_OFFERED), flags)
     return [io.FileIO(fd, "r+") for _, _, data in ancillary for fd in memoryview(data).cast("i")]
 
 

@@ -6,14 +6,13 @@ unpickled fails by itself, and never takes the message around it along.
 
 from __future__ import annotations
 
-import io
 import pickle
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from envpool_svc.errors import Problem
+from envpool_svc.objects.pickler import Pickler
 from envpool_svc.protocol import limits
-from envpool_svc.protocol.pickler import Pickler
 
 if TYPE_CHECKING:
     from envpool_svc.protocol._layout import Key
@@ -23,11 +22,7 @@ if TYPE_CHECKING:
 def pack(value: object) -> bytes:
     """Pickle a user's value for the side channel."""
     # Lambdas and classes from `__main__` need cloudpickle, which costs more than a short string does.
-    if type(value) is str:
-        data = pickle.dumps(value)
-    else:
-        Pickler(file := io.BytesIO()).dump(value)
-        data = file.getvalue()
+    data = pickle.dumps(value) if type(value) is str else Pickler().dumps(value)
     limits.require("bytes in one side-channel message", len(data), limits.MESSAGE_BYTES)
     return data
 
@@ -43,12 +38,12 @@ class Recipe(NamedTuple):
     """All that a worker needs before it can build its envs."""
 
     envs: range  # The envs whose rows the segment holds.
-    factories: list[bytes]
-    kwargs: list[bytes]
+    factories: list[Any]  # These, `kwargs` and `worker_init` are each a `process.captures.Sealed`.
+    kwargs: list[Any]
     choices: dict[int, tuple[int, int]]  # For each env or batch, its place in `factories` and in `kwargs`.
-    worker_init: bytes | None
-    registrations: Any
-    script: bytes  # The state of the caller's process that envs may read.
+    worker_init: Any
+    registrations: Any  # A `process.registry.Registrations`.
+    script: Any  # A `process.script.Script`, the state of the caller's process that envs may read.
     imports: Sequence[str] = ()
     concurrent: Timeouts | None = None  # Given if envs wait side by side. The worker then times each.
     batched: bool = False

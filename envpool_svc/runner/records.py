@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import contextlib
 import math
+import sys
 from collections.abc import Sequence
-from importlib import metadata
 from time import perf_counter
 from typing import Any, NamedTuple
 
@@ -203,7 +203,7 @@ def recorder_clocks(env: Any, must_record: bool) -> np.ndarray:
     names, mode = set().union(*map(_class_names, env.layers())), env.description.autoreset
     if "RecordEpisodeStatistics" in names and (
         (mode == DISABLED and names & {"SyncVectorEnv", "AsyncVectorEnv"})
-        or (mode == SAME_STEP and minor_version(metadata.version("gymnasium")) < (1, 4))
+        or (mode == SAME_STEP and minor_version(sys.modules["gymnasium"].__version__) < (1, 4))
     ):
         if must_record:
             raise ValueError(_COUNTS_WRONGLY)

@@ -28,7 +28,14 @@ from gymnasium.utils import EzPickle
 from envpool_svc import EnvPoolError, TransformedEnv, transforms
 from envpool_svc.envs.internal import adapt, borrowed_generators, describe, global_generators
 from envpool_svc.envs.layers import layers
-from envpool_svc.envs.snapshots import Origins, capture, changed_versions, prepare_restore, trust_for
+from envpool_svc.envs.snapshots import (
+    Origins,
+    capture,
+    changed_versions,
+    find_ours,
+    prepare_restore,
+    trust_for,
+)
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 
@@ -414,6 +421,10 @@ def test_without_trust_a_snapshot_calls_nothing(tmp_path):
     saved.extra = Calls(os.makedirs, (marker,)), eval("lambda: 7")
     restore(new, capture(saved), trusted=True)
     assert os.path.exists(marker) and new.extra[1]() == 7
+
+
+def test_every_module_in_which_our_classes_are_sought_exists():
+    assert find_ours("TransformedEnv") is TransformedEnv and find_ours("Absent") is None
 
 
 def test_ordinary_data_needs_no_trust():

@@ -38,13 +38,14 @@ _INEXACT = frozenset({"Box2D", "pymunk", "pybullet", "pybullet_utils"})
 # Our classes and functions are stored by name alone, and are looked for in these modules.
 _OUR_MODULES = (
     *("specs", "specs.internal", "transforms", "envs", "envs.internal", "errors", "process.registry"),
-    *("runner.remote", "runner.face_calls", "runner.records", "cli._sources"),
+    *("runner.remote", "runner.records", "cli._sources"),
 )
 # By package, the classes and functions that only build data.
 _DATA = {
     "array": "array _array_reconstructor",
     "builtins": "bool bytearray bytes complex dict float frozenset int list object range set slice str tuple "
     "iter reversed enumerate zip Ellipsis NotImplemented",
+    "cloudpickle": "_make_cell _make_empty_cell",
     "collections": "ChainMap Counter OrderedDict defaultdict deque",
     "copyreg": "__newobj__ __newobj_ex__",
     "datetime": "date datetime time timedelta timezone",
@@ -399,12 +400,6 @@ class Loader(pickle._Unpickler):  # Only this, the Python one, lets a subclass c
         return (
             self._allowed(getattr(types, name)) if is_harmless or self._trust.is_total else self._refuse(name)
         )
-
-    def _as_make_empty_cell(self) -> Any:
-        return types.CellType()
-
-    def _as_make_cell(self, *contents: Any) -> Any:
-        return types.CellType(*contents)
 
     def _as_make_function(self, code: Any, namespace: Any, name: Any, defaults: Any, closure: Any) -> Any:
         """Return a function with the env's own code and globals. Stored code runs only if it is trusted."""

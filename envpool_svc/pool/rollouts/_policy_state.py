@@ -80,7 +80,7 @@ class PolicyState:
     def _current(self, changed: list[_Part]) -> list[_Part]:
         """Return the changed parts as they are now, and then the parts of the new objects in them."""
         parts = [part._replace(contents=part.read(part.holder)) for part in changed]
-        entries = [
+        entries: list[tuple[Any, Path]] = [
             (value, (part, key))
             for part in parts
             if type(part.contents) is dict
@@ -137,7 +137,8 @@ def _walk(start: list[tuple[Any, Path]], seen: dict[int, Any], empty: list[Any] 
 
     Empty containers go with their paths to `empty` instead, if that is given.
     """
-    parts, queue, readers = [], deque(start), functools.cache(_readers)
+    parts, queue = [], deque(start)
+    readers: Any = functools.cache(_readers)
     while queue:
         value, path = queue.popleft()
         if id(value) in seen or (kind := type(value)) in SCALARS:

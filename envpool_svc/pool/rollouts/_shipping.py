@@ -21,7 +21,6 @@ from tensordict.nn import composite_lp_aggregate, set_composite_lp_aggregate
 from tensordict.nn.probabilistic import interaction_type, set_interaction_type
 
 from envpool_svc.common import numbered, plain, unpickle
-from envpool_svc.envs.internal import borrowed_generators
 from envpool_svc.errors import EnvPoolError
 from envpool_svc.objects.code import function_in, is_users, name_of, names_in
 from envpool_svc.objects.parts import MISSING, SCALARS, defaults_of, set_part
@@ -130,6 +129,8 @@ class LoadedPolicy:
                 raise
 
     def _output(self, kept: TensorDictBase, before_call: Callable[[], object]) -> Any:
+        from envpool_svc.envs.internal import borrowed_generators  # The caller need not import Gymnasium.
+
         before_call()
         batch = kept.clone()
         try:
