@@ -61,7 +61,7 @@ def _between(first: Any, last: Any) -> float:
     return first.elapsed_time(last) / 1000
 
 
-class _Span:
+class _Measurement:
     """One measurement: two readings of the host's clock, or two events on one CUDA stream."""
 
     __slots__ = ("device", "first", "last", "stream", "sync")
@@ -94,8 +94,8 @@ class _Span:
 
 class _ThreadSpans(_threading.local):
     def __init__(self) -> None:
-        self.open: list[_Span] = []
-        self.latest: _Span | None = None
+        self.open: list[_Measurement] = []
+        self.latest: _Measurement | None = None
 
 
 class timeit:
@@ -133,7 +133,7 @@ class timeit:
         return type(self), (self._name, self._sync, self._device)
 
     def __enter__(self) -> timeit:
-        self._spans.open.append(_Span(self._sync, self._device))
+        self._spans.open.append(_Measurement(self._sync, self._device))
         return self
 
     def __exit__(self, *exception: object) -> None:
@@ -157,7 +157,7 @@ class timeit:
 
     def start(self) -> timeit:
         """Start a stopwatch for `elapsed` in this thread, and return the timer. It records nothing."""
-        self._spans.latest = _Span(self._sync, self._device)
+        self._spans.latest = _Measurement(self._sync, self._device)
         return self
 
     def elapsed(self) -> float:

@@ -36,16 +36,15 @@ def adapt(made: object) -> gymnasium.Env[Any, Any]:
         raise TypeError(f"Expected an env, but found the class {made.__name__}. Call it: {made.__name__}().")
     if isinstance(made, str):
         raise TypeError(f"Expected an env, but found the string {made!r}. Use gymnasium.make({made!r}).")
-    is_torchrl = _is_a(made, "torchrl.envs.common", "EnvBase")
-    if hasattr(made, "num_envs") and hasattr(made, "step_and_maybe_reset") and not is_torchrl:
+    if _is_a(made, "torchrl.envs.common", "EnvBase"):
+        from envpool_svc.envs._torchrl import TorchRLEnv
+
+        return TorchRLEnv(made)
+    if hasattr(made, "num_envs") and hasattr(made, "step_and_maybe_reset"):
         raise TypeError(
             f"Expected one env, but found {name}, which is already vectorised. "
             "Make a single env, and let the pool's `num_envs` say how many there are."
         )
-    if is_torchrl:
-        from envpool_svc.envs._torchrl import TorchRLEnv
-
-        return TorchRLEnv(made)
     if _is_a(made, "pettingzoo.utils.env", "ParallelEnv"):
         from envpool_svc.envs._pettingzoo import PettingZooEnv
 

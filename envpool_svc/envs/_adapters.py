@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from envpool_svc.envs._base import EnvBase
+from envpool_svc.envs._describe import DeclaringEnv
 from envpool_svc.envs._external_child import takes_keyword
 from envpool_svc.envs.layers import layers
 from envpool_svc.errors import Problem, SpecError
@@ -25,7 +25,7 @@ _DECLARATIONS = {
 }
 
 
-class Adapter(EnvBase):
+class Adapter(DeclaringEnv):
     """A Gymnasium env round `inner`, which is not one. Remote calls reach `inner` first."""
 
     def __init__(self, inner: Any) -> None:
@@ -58,7 +58,7 @@ class Adapter(EnvBase):
 
     def _current_specs(self) -> dict[str, Spec]:
         # An adapter reads the declarations only when it is made.
-        return EnvBase._current_specs(type(self)(self._inner))
+        return DeclaringEnv._current_specs(type(self)(self._inner))
 
     def __str__(self) -> str:
         return f"<{type(self._inner).__name__} instance>"
@@ -131,11 +131,8 @@ class DmEnv(Adapter):
                 return
         for index, generator in enumerate(_generators(layers(self._inner))):
             # The first gets the seed itself, so that a dm_control env gives the run that it is known for.
-            own = (
-                seed % 2**32
-                if index == 0
-                else int(np.random.SeedSequence([seed, index]).generate_state(1)[0])
-            )
+            derived = int(np.random.SeedSequence([seed, index]).generate_state(1)[0])
+            own = derived if index else seed % 2**32
             if isinstance(generator, np.random.Generator):
                 generator.bit_generator.state = type(generator.bit_generator)(own).state  # type: ignore[abstract]
             else:

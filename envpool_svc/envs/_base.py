@@ -38,9 +38,9 @@ class EnvBase(DeclaringEnv):
     ) -> Report:
         """Run `check_env_specs` on this env."""
         # Imported here, since every worker loads this module and few need the checker.
-        from envpool_svc.envs._checker import require_sound
+        from envpool_svc.envs.checking import check_env_specs
 
-        return require_sound(self, steps, seed, policy)
+        return check_env_specs(self, steps=steps, seed=seed, policy=policy)
 
     def auto_specs_(self: _Self, policy: Callable[[Any], Any] | None = None, *, steps: int = 32) -> _Self:
         """Infer the specs that are missing from a run of `steps` steps, and return this env.
@@ -53,60 +53,56 @@ class EnvBase(DeclaringEnv):
 
         Raises:
             SpecError: a key's shape or kind varied, or there is neither a policy nor an action spec.
+                No spec has been set.
         """
-        _infer_specs(self, policy, steps)
+        if steps < 1:
+            raise ValueError(f"`steps` must be 1 or more, not {steps}.")
+        action_spec = declared_spec(self, "action_spec")
+        if policy is None and action_spec is not None:
+            policy = lambda _: action_spec.rand()  # noqa: E731
+        if policy is None:
+            raise SpecError(
+                f"{type(self).__name__} declares no action, so auto_specs_ needs a policy: "
+                "`env.auto_specs_(lambda observation: action)`.",
+                [Problem("action", "a policy or an `action_spec`", "neither", "spec")],
+            )
+        roles = ["observation", "action"] + ([] if hasattr(self, "reward_space") else ["reward"])
+        missing = [role for role in roles if getattr(self, f"{role}_spec") is None]
+        found: dict[str, Spec] = {}
+        infos: dict[str, Spec] = {}
+
+        def see(step: int | None, info: dict[Any, Any], **values: Any) -> None:
+            """Widen the specs so that they hold the values of one step, or of a reset."""
+            for role, value in values.items():
+                if role in missing:
+                    spec = reward_spec(_spec_of(np.asarray(value))) if role == "reward" else _spec_of(value)
+                    found[role] = _merge(found.get(role, spec), spec, role, step)
+            for name, value in info.items():
+                if isinstance(name, str) and value is not None:
+                    spec = _spec_of(value)
+                    try:
+                        infos[name] = _merge(infos.get(name, spec), spec, name, step)
+                    except SpecError:
+                        # Infos are free to vary. Such a key stays out of the schema.
+                        infos[name] = NonTensor()
+
+        with borrowed_generators():
+            terminated = truncated = True
+            for step in range(1, steps + 1):
+                if terminated or truncated:
+                    # With no seed: one would leave every env of a pool with the same generator.
+                    observation, info = require_reset("The env", self.reset())
+                    see(None, info, observation=observation)
+                action = policy(observation)
+                see(step, {}, action=action)
+                observation, reward, terminated, truncated, info = require_step("The env", self.step(action))
+                see(step, info, observation=observation, reward=reward)
+        for role, spec in found.items():
+            setattr(self, f"{role}_spec", spec)
+        if not self.info_spec:
+            numeric = {name: spec for name, spec in infos.items() if isinstance(spec, Unbounded)}
+            self.info_spec = Composite(numeric)
         return self
-
-
-def _infer_specs(env: DeclaringEnv, policy: Callable[[Any], Any] | None, steps: int) -> None:
-    """Set the specs that `env` lacks. If any cannot be inferred, none is set."""
-    if steps < 1:
-        raise ValueError(f"`steps` must be 1 or more, not {steps}.")
-    action_spec = declared_spec(env, "action_spec")
-    if policy is None and action_spec is not None:
-        policy = lambda _: action_spec.rand()  # noqa: E731
-    if policy is None:
-        raise SpecError(
-            f"{type(env).__name__} declares no action, so auto_specs_ needs a policy: "
-            "`env.auto_specs_(lambda observation: action)`.",
-            [Problem("action", "a policy or an `action_spec`", "neither", "spec")],
-        )
-    missing = {role for role in ("observation", "action", "reward") if getattr(env, f"{role}_spec") is None}
-    if hasattr(env, "reward_space"):
-        missing.discard("reward")
-    found: dict[str, Spec] = {}
-    infos: dict[str, Spec] = {}
-
-    def see(step: int | None, info: dict[Any, Any], **values: Any) -> None:
-        """Widen the specs so that they hold the values of one step, or of a reset."""
-        for role in filter(missing.__contains__, values):
-            value = values[role]
-            spec = reward_spec(_spec_of(np.asarray(value))) if role == "reward" else _spec_of(value)
-            found[role] = _merge(found.get(role, spec), spec, role, step)
-        for name, value in info.items():
-            if isinstance(name, str) and value is not None:
-                spec = _spec_of(value)
-                try:
-                    infos[name] = _merge(infos.get(name, spec), spec, name, step)
-                except SpecError:
-                    # Infos are free to vary. Such a key stays out of the schema.
-                    infos[name] = NonTensor()
-
-    with borrowed_generators():
-        terminated = truncated = True
-        for step in range(1, steps + 1):
-            if terminated or truncated:
-                # With no seed: one would leave every env of a pool with the same generator.
-                observation, info = require_reset("The env", env.reset())
-                see(None, info, observation=observation)
-            action = policy(observation)
-            see(step, {}, action=action)
-            observation, reward, terminated, truncated, info = require_step("The env", env.step(action))
-            see(step, info, observation=observation, reward=reward)
-    for role, spec in found.items():
-        setattr(env, f"{role}_spec", spec)
-    if not env.info_spec:
-        env.info_spec = Composite({name: spec for name, spec in infos.items() if isinstance(spec, Unbounded)})
 
 
 def _spec_of(value: Any) -> Spec:

@@ -125,7 +125,7 @@ class _PairedAttribute(_SpecAttribute):
 
 
 class DeclaringEnv(gymnasium.Env[Any, Any]):
-    """The attributes of EnvBase that declare specs. The checker reads them, and EnvBase calls the checker."""
+    """An env with the attributes that declare specs. It is the base of EnvBase and of the adapters."""
 
     _rooted = False  # As in Description.
 

@@ -69,13 +69,8 @@ class Transform:
 
     def step(self, observation: Any, reward: Any, terminated: bool, truncated: bool, info: Info) -> Step:
         """Return the result of a step, transformed."""
-        return (
-            self.transform_observation(observation),
-            self.transform_reward(reward),
-            terminated,
-            truncated,
-            info,
-        )
+        observation = self.transform_observation(observation)
+        return observation, self.transform_reward(reward), terminated, truncated, info
 
     def _step_through(self, step: Callable[[Any], Step], action: Any) -> Step:
         """Return the result of the caller's action. `step` steps whatever is inside this transform."""

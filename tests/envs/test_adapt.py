@@ -75,7 +75,7 @@ def test_a_reward_is_a_number_or_a_vector():
 
 def test_nothing_here_imports_torch():
     code = (
-        "import sys, envpool_svc.envs.internal; assert not [m for m in sys.modules if 'envs._checker' in m];"
+        "import sys, envpool_svc.envs.internal; assert not [m for m in sys.modules if 'envs.checking' in m];"
         "from envpool_svc import EnvBase, TransformedEnv, check_env_specs, transforms;"
         "assert 'torch' not in sys.modules"
     )
