@@ -19,7 +19,10 @@ PHASE_NAMES = ("idle", "import", "factory", "reset", "step", "call", "close", "e
 STATUS_BYTES = 64
 
 _MFD_CLOEXEC = 1
+_MAP_FIXED = 0x10  # On Linux and macOS alike.
 libc = ctypes.CDLL(None, use_errno=True)
+libc.mmap.restype = ctypes.c_ssize_t
+libc.mmap.argtypes = (ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, ctypes.c_int64)
 
 
 def anonymous_file(label: bytes = b"envpool-svc") -> io.FileIO:
@@ -62,6 +65,18 @@ def map_statuses(fd: int, workers: int) -> list[memoryview[float]]:
 def map_range(fd: int, offset: int, size: int) -> memoryview:
     """Map part of the segment. It is unmapped when the last view of it goes."""
     return memoryview(mmap.mmap(fd, size, offset=offset))
+
+
+def map_over(memory: mmap.mmap, fd: int, offset: int = 0, flags: int = mmap.MAP_SHARED) -> mmap.mmap:
+    """Map part of a file in the place of what `memory` maps, and return `memory`.
+
+    Python keeps a descriptor for each file that it maps itself, but none for an anonymous mapping.
+    """
+    address = ctypes.addressof(ctypes.c_char.from_buffer(memory))
+    protection = mmap.PROT_READ | mmap.PROT_WRITE
+    if libc.mmap(address, len(memory), protection, flags | _MAP_FIXED, fd, offset) == -1:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    return memory
 
 
 def grow(fd: int, size: int) -> None:

@@ -11,7 +11,7 @@ import numpy as np
 
 from envpool_svc.common import unpickle
 from envpool_svc.protocol import Key, Layout, Rows, Table, aligned
-from envpool_svc.runner.random_actions import Streams, random_actions
+from envpool_svc.runner.random_actions import ActionStreams, random_actions
 from envpool_svc.runner.records import Scores, Starts
 
 
@@ -40,9 +40,7 @@ class Job(NamedTuple):
     shares: Sequence[range]
     agent: Agent
     objects: dict[Key, np.ndarray]  # The current values outside the segment, which only the parent holds.
-    scores: (
-        Scores | None
-    )  # An evaluation records only these, and each env stops once it has run its episodes.
+    scores: Scores | None  # An evaluation records only these. Each env stops after its episodes.
 
 
 def rollout_size(layout: Layout, steps: int) -> int:
@@ -74,7 +72,7 @@ class RandomAgent:
         streams: by the same, the result of `RandomActions.export`. `save` returns what has become of it.
     """
 
-    def __init__(self, descriptions: dict[int, bytes], streams: dict[int, Streams]) -> None:
+    def __init__(self, descriptions: dict[int, bytes], streams: dict[int, ActionStreams]) -> None:
         self._descriptions, self._streams = descriptions, streams
 
     def start(self, layout: Layout, table: Table, rollout: Table, envs: range, steps: int) -> None:
@@ -98,7 +96,7 @@ class RandomAgent:
             # An env may change an action that is an object.
             target[:, step] = copy.deepcopy(source) if source.dtype.hasobject else source
 
-    def save(self, step: int | None) -> Streams | None:
+    def save(self, step: int | None) -> ActionStreams | None:
         return self._random.export(self._rows) if step is None else None
 
     def restore(self, step: int, saved: None) -> None:

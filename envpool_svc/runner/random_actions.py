@@ -18,7 +18,7 @@ _MAX_AHEAD = 256
 _STREAM = (0xAC7,)
 
 
-class Streams(NamedTuple):
+class ActionStreams(NamedTuple):
     """The random actions of some envs: each generator's seed or state, and what has been drawn ahead."""
 
     seeds: list[int | None]
@@ -30,9 +30,7 @@ class Streams(NamedTuple):
 class RandomActions:
     """Draws each env's actions a block ahead, within its own bounds, so that a batch is one look-up.
 
-    Attributes:
-        has_masks: whether `draw` reads action masks from the table. It must then be called for each step
-            in turn, once the rows are current.
+    If the envs have action masks, `draw` reads them from the table, whose rows must then be current.
     """
 
     def __init__(self, layout: Layout, table: Table, descriptions: Sequence[Description]) -> None:
@@ -41,7 +39,6 @@ class RandomActions:
         self._paths = [path for path, _ in leaves(layout.description.action)]
         self._table, self._roots = table, {"observation": layout.observation_root, "info": ("info",)}
         self._masks = action_masks(layout.description, layout.info_spec)
-        self.has_masks = bool(self._masks)
         self._owners = np.arange(len(descriptions))  # The env whose generator each env draws from.
         size = sum(field.row_bytes if field.shared else _BLOCK_BYTES for field in fields)
         self._ahead = min(max(_BLOCK_BYTES // max(size, 1), 1), _MAX_AHEAD)
@@ -79,7 +76,8 @@ class RandomActions:
         cursors = self._cursors.take(rows)
         if len(spent := (cursors == self._ahead).nonzero()[0]):
             for env in rows[spent].tolist():
-                self._refill(env)
+                for block, actions in zip(self._blocks, self._sample(env, self._ahead), strict=True):
+                    block[env] = actions
             cursors[spent] = 0
         self._cursors[rows] = cursors + 1
         return [block[rows, cursors] for block in self._blocks]
@@ -98,7 +96,7 @@ class RandomActions:
         for block, ahead in zip(self._blocks, saved["ahead"], strict=False):
             block[env, cursor:] = ahead
 
-    def export(self, envs: range) -> Streams:
+    def export(self, envs: range) -> ActionStreams:
         """Return the streams of a worker's envs, for another process to go on with."""
         own, owners = slice(envs.start, envs.stop), self._owners_among(envs)
         states = [
@@ -106,9 +104,9 @@ class RandomActions:
             for env in owners
         ]
         seeds = list(map(self._seeds.get, owners))
-        return Streams(seeds, states, self._cursors[own], [block[own] for block in self._blocks])
+        return ActionStreams(seeds, states, self._cursors[own], [block[own] for block in self._blocks])
 
-    def adopt(self, envs: range, streams: Streams) -> None:
+    def adopt(self, envs: range, streams: ActionStreams) -> None:
         """Have `envs` go on with the streams that `export` has returned."""
         if not self._blocks:
             self._allocate()
@@ -137,10 +135,10 @@ class RandomActions:
                 self._generators[env].bit_generator.state = self._states.pop(env)
         return self._generators[env]
 
-    def _refill(self, env: int) -> None:
+    def _sample(self, env: int, count: int) -> list[np.ndarray]:
+        """Return `count` new actions from an env's stream, as one array for each action key."""
         own: Any = self._descriptions[env].action
-        for path, block in zip(self._paths, self._blocks, strict=True):
-            block[env] = (own[path] if path else own).rand((self._ahead,), rng=self._generator(env))
+        return [(own[path] if path else own).rand((count,), rng=self._generator(env)) for path in self._paths]
 
 
 class BatchActions(RandomActions):
@@ -157,18 +155,13 @@ class BatchActions(RandomActions):
 
     def _draw_freely(self, rows: np.ndarray) -> list[np.ndarray]:
         if len(self._shares) == 1 and len(rows) == len(self._descriptions) and (rows[1:] > rows[:-1]).all():
-            return self._draw_batch(self._shares[0])  # This is how a worker draws, at every step.
+            return self._sample(0, len(rows))  # This is how a worker draws, at every step.
         is_asked = np.zeros(len(self._descriptions), np.bool_)
         is_asked[rows] = True
         for share in itertools.compress(self._shares, np.logical_or.reduceat(is_asked, self._starts)):
-            for column, actions in zip(self._latest, self._draw_batch(share), strict=True):
+            for column, actions in zip(self._latest, self._sample(share.start, len(share)), strict=True):
                 column[share.start : share.stop] = actions
         return [column.take(rows, 0) for column in self._latest]
-
-    def _draw_batch(self, share: range) -> list[np.ndarray]:
-        own: Any = self._descriptions[share.start].action
-        generator = self._generator(share.start)
-        return [(own[path] if path else own).rand((len(share),), rng=generator) for path in self._paths]
 
     def _owners_among(self, envs: range) -> range:
         return envs[:1]

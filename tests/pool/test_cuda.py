@@ -19,7 +19,7 @@ import torch
 from gymnasium import spaces
 
 from envpool_svc import AsyncEnvPool, ReplayBuffer
-from envpool_svc.pool.tensors._device import Link, resolve_device
+from envpool_svc.pool.tensors._device import DeviceLink, resolve_device
 from tests.pool.device_envs import (
     Frames,
     Scenes,
@@ -74,14 +74,14 @@ def test_data_equals_the_cpus_under_a_busy_stream(make_env, num_workers, own_str
 @pytest.mark.parametrize("dtype", DTYPES)
 def test_an_upload_keeps_every_dtype(dtype):
     sources = [np.ones(3, np.uint8), np.arange(6).astype(dtype).reshape(2, 3), np.empty((2, 0), dtype)]
-    for source, tensor in zip(sources, Link(resolve_device("cuda")).upload(sources), strict=True):
+    for source, tensor in zip(sources, DeviceLink(resolve_device("cuda")).upload(sources), strict=True):
         np.testing.assert_array_equal(tensor.cpu().numpy(), source, strict=True)
 
 
 @pytest.mark.parametrize("in_place", [False, True])
 def test_no_buffer_is_overwritten_in_flight(in_place):
     column = np.zeros(1 << 22, np.uint8)
-    link = Link(resolve_device("cuda"), [column] * in_place)
+    link = DeviceLink(resolve_device("cuda"), [column] * in_place)
     assert torch.from_numpy(column).is_pinned() == in_place
     results = []
     for value in range(20):

@@ -10,7 +10,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from envpool_svc import AsyncEnvPool
 from envpool_svc.engine.inputs import as_numpy
 from envpool_svc.pool.tensors import _device
-from envpool_svc.pool.tensors._device import Link, resolve_device
+from envpool_svc.pool.tensors._device import DeviceLink, resolve_device
 from envpool_svc.pool.tensors._store import RowStore
 from tests.pool.device_envs import Frames, Scenes, assert_same, collect, send_in_and_out_of_inference_mode
 from tests.processes import pool_processes
@@ -57,16 +57,16 @@ def test_an_upload_keeps_every_dtype_and_shape(dtype):
     sources = [np.arange(np.prod(shape, dtype=int)).astype(dtype).reshape(shape) for shape in shapes]
     # The odd bytes in front would misalign the rest, and the last array is not contiguous.
     sources = [np.ones(3, np.uint8), *sources, sources[-1].T]
-    for source, tensor in zip(sources, Link(CPU).upload(sources), strict=True):
+    for source, tensor in zip(sources, DeviceLink(CPU).upload(sources), strict=True):
         np.testing.assert_array_equal(tensor.numpy(), source, strict=True)
-    assert Link(CPU).upload([sources[2]])[0].shape == (0,)
+    assert DeviceLink(CPU).upload([sources[2]])[0].shape == (0,)
 
 
 @given(
     st.lists(arrays.arrays(st.sampled_from(DTYPES), arrays.array_shapes(min_dims=0, min_side=0)), max_size=6)
 )
 def test_an_upload_keeps_the_bytes_of_any_mix(sources):
-    results = [tensor.numpy() for tensor in Link(CPU).upload(sources)]
+    results = [tensor.numpy() for tensor in DeviceLink(CPU).upload(sources)]
     assert [(a.dtype, a.shape, a.tobytes()) for a in results] == [
         (a.dtype, a.shape, a.tobytes()) for a in sources
     ]
@@ -74,8 +74,8 @@ def test_an_upload_keeps_the_bytes_of_any_mix(sources):
 
 def test_object_arrays_stay_as_they_are():
     words = np.array(["a", None], object)
-    assert Link(CPU).upload([words])[0] is words
-    first, second = Link(CPU, [words]).upload([words, np.arange(2)])
+    assert DeviceLink(CPU).upload([words])[0] is words
+    first, second = DeviceLink(CPU, [words]).upload([words, np.arange(2)])
     assert first is words
     assert second.tolist() == [0, 1]
 
@@ -83,7 +83,7 @@ def test_object_arrays_stay_as_they_are():
 @pytest.mark.parametrize("length", [4, 1 << 20])
 def test_each_result_has_its_own_storage(length):
     column = np.ones(length, np.uint8)
-    link = Link(CPU, [column])
+    link = DeviceLink(CPU, [column])
     first, second, other = link.upload([column, column, np.arange(3)])
     column[:] = 2
     (later,) = link.upload([column])
@@ -94,7 +94,7 @@ def test_each_result_has_its_own_storage(length):
 
 def test_an_upload_ignores_the_default_device():
     with torch.device("meta"):
-        assert Link(CPU).upload([np.arange(2)])[0].tolist() == [0, 1]
+        assert DeviceLink(CPU).upload([np.arange(2)])[0].tolist() == [0, 1]
 
 
 def test_actions_become_arrays_whatever_made_them():
@@ -172,20 +172,20 @@ def test_memory_is_pinned_one_buffer_at_a_time():
     segment = bytearray(3 << 20)
     first, last = (np.ndarray(1 << 20, np.uint8, segment, offset) for offset in (0, 2 << 20))
     index = np.arange(32_768)
-    spans = Link(CPU, [first, index, last]).spans
+    spans = DeviceLink(CPU, [first, index, last]).spans
     assert spans == [(first.ctypes.data, len(segment)), (index.ctypes.data, index.nbytes)]
 
 
 @pytest.mark.parametrize("num_workers", [0, 1])
 def test_a_pool_pins_no_more_than_its_segment(num_workers, monkeypatch):
     def watched(*arguments):
-        spans.extend((link := Link(*arguments)).spans)
+        spans.extend((link := DeviceLink(*arguments)).spans)
         return link
 
     # Every column counts as large, as the indices and counters do in a pool of 32,768 envs.
     monkeypatch.setattr("envpool_svc.pool.tensors._device._PINNED_COLUMN_BYTES", 1)
     monkeypatch.setattr("envpool_svc.pool.tensors._device.is_accelerator", lambda device: True)
-    monkeypatch.setattr("envpool_svc.pool.tensors._outputs.Link", watched)
+    monkeypatch.setattr("envpool_svc.pool.tensors._outputs.DeviceLink", watched)
     spans = []
     with AsyncEnvPool(CountingEnv, num_workers, num_envs=4) as pool:
         pool.reset()
@@ -198,7 +198,7 @@ class Traffic:
 
     def __init__(self, monkeypatch):
         self.clear()
-        self._is_downloading, transfer, download = False, _device._transfer, Link.download
+        self._is_downloading, transfer, download = False, _device._transfer, DeviceLink.download
 
         def counted(target, source):
             (self.down if self._is_downloading else self.up).append(source.numel() * source.element_size())
@@ -213,7 +213,7 @@ class Traffic:
         monkeypatch.setattr(_device, "is_accelerator", lambda device: True)
         monkeypatch.setattr(_device, "_transfer", counted)
         monkeypatch.setattr(_device, "_wait", lambda stream: self.waits.append(stream))
-        monkeypatch.setattr(Link, "download", downloading)
+        monkeypatch.setattr(DeviceLink, "download", downloading)
 
     def clear(self):
         self.up, self.down, self.waits = [], [], []
@@ -287,5 +287,5 @@ def test_actions_of_any_dtypes_and_strides_come_back_together():
         "d": torch.arange(4)[::2][:1],
         "e": torch.empty(0, 2),
     }
-    found = Link(CPU).download(values | {"other": None}, [*values, "absent"])
+    found = DeviceLink(CPU).download(values | {"other": None}, [*values, "absent"])
     assert found.keys() == values.keys() and all(torch.equal(found[key], values[key]) for key in values)

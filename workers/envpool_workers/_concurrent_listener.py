@@ -13,40 +13,31 @@ from envpool_svc.protocol import wire
 from envpool_svc.protocol.messages import Close, Stepped
 from envpool_svc.runner.concurrent import ConcurrentRunner, StepCommand
 from envpool_workers._ending import detach_from_caller
+from envpool_workers._listener import yield_on_waking
 from envpool_workers._process import Process
-from envpool_workers._scheduling import yield_on_waking
 
 _MANY_THREADS = 64
 
-Emit = Callable[[list[Any]], None]
 
-
-def listen(process: Process, commands: int, make_runner: Callable[[Emit], ConcurrentRunner]) -> None:
-    """Serve the descriptor `commands` on an event loop, until told to close or until the pipe ends."""
+async def listen(process: Process, commands: int, make_runner: Callable[..., ConcurrentRunner]) -> None:
+    """Serve the descriptor `commands`, until told to close or until the pipe ends."""
     envs = len(process.recipe.envs)
     yield_on_waking(envs)
     if envs // process.inherited.slots >= _MANY_THREADS:
         system.expect_threads(envs // process.inherited.slots)
-    asyncio.run(_listen(process, commands, make_runner))
 
-
-async def _listen(process: Process, commands: int, make_runner: Callable[[Emit], ConcurrentRunner]) -> None:
     def emit(news: list[Any]) -> None:
         try:
-            send(news)
+            process.warnings.flush()
+            for message in news:
+                if message is None:
+                    process.report_done()
+                elif type(message) is Stepped:
+                    process.report_stepped(*message)
+                else:
+                    process.send(message)
         except BrokenPipeError:
             detach_from_caller(process.inherited.replies)
-
-    def send(news: list[Any]) -> None:
-        process.warnings.flush()
-        for message in news:
-            if message is None:
-                os.write(process.inherited.replies, wire.signal(process.sender, wire.DONE))
-            elif type(message) is Stepped:
-                for packet in wire.stepped_packets(process.sender, *message):
-                    os.write(process.inherited.replies, packet)
-            else:
-                process.send(message)
 
     def read() -> None:
         if not (data := os.read(commands, wire.READ_SIZE)):

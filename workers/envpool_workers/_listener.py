@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
 import os
 import pickle
@@ -9,7 +10,7 @@ import select
 import sys
 import threading
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from time import perf_counter
 
 from envpool_svc.process.launch import Inherited
@@ -18,17 +19,16 @@ from envpool_svc.protocol.messages import Build, Close
 from envpool_svc.protocol.signals import Order, Signals, fence
 from envpool_svc.runner.stepping import Runner
 from envpool_workers._process import Process
-from envpool_workers._scheduling import (
-    SECONDS_BETWEEN_MOVES,
-    STEPS_BETWEEN_MOVES,
-    choose_cpu,
-    yield_on_waking,
-)
 
 Events = list[tuple[int, int]]
 Poll = Callable[[int, int], Events]
 
 _LOOKS_PER_POLL = 8
+# A worker moves only after both have passed, because the first steps after a pause are unusually slow.
+_SECONDS_BETWEEN_MOVES, _STEPS_BETWEEN_MOVES = 0.01, 4
+# A step this short runs best on a CPU that it shares with another worker, and not with the parent.
+_BRIEF_SECONDS = 40e-6
+_MANY_PER_CPU = 8
 
 
 def listen(process: Process, slot: int, commands: int, runner: Runner) -> None:
@@ -47,11 +47,6 @@ def listen(process: Process, slot: int, commands: int, runner: Runner) -> None:
     order: Order | None = None
     unread: deque[tuple[int, int, bytes]] = deque()
     runner.has_request = lambda: bool(unread) or commands in dict(poll(0, 2))
-
-    def answer(stepped: Sequence[int] | None) -> None:
-        # The parent finishes these tickets, after it has read all that was sent during the step.
-        for packet in wire.stepped_packets(process.sender, stepped, perf_counter()):
-            os.write(inherited.replies, packet)
 
     while True:
         if not unread:
@@ -72,7 +67,7 @@ def listen(process: Process, slot: int, commands: int, runner: Runner) -> None:
             if warnings.pending:
                 warnings.flush()
             if process.has_spoken:
-                answer(stepped)
+                process.report_stepped(stepped, perf_counter())
                 continue
             if stepped is None and finish_all:
                 finish_all(perf_counter())
@@ -90,7 +85,7 @@ def listen(process: Process, slot: int, commands: int, runner: Runner) -> None:
             if kind != wire.MESSAGE:
                 stepped = runner.step(kind, wire.envs_to_step(payload))
                 warnings.flush()
-                answer(stepped)
+                process.report_stepped(stepped, perf_counter())
                 continue
             runner.handle(request := pickle.loads(payload))
             warnings.flush()
@@ -99,7 +94,7 @@ def listen(process: Process, slot: int, commands: int, runner: Runner) -> None:
             if isinstance(request, Build):
                 has_order, take_order = signals.order_reader(runner.envs, process.recipe.batched)
                 finish_all = tickets.finisher(runner.envs)
-            os.write(inherited.replies, wire.signal(process.sender, wire.DONE))
+            process.report_done()
 
 
 def _patient_wait(
@@ -117,8 +112,8 @@ def _patient_wait(
             if began - woke < shortest_step:
                 shortest_step = began - woke
             steps += 1
-            if steps >= STEPS_BETWEEN_MOVES and began - moved > SECONDS_BETWEEN_MOVES:
-                choose_cpu(slot, inherited.slots, inherited.caller, shortest_step)
+            if steps >= _STEPS_BETWEEN_MOVES and began - moved > _SECONDS_BETWEEN_MOVES:
+                _choose_cpu(slot, inherited.slots, inherited.caller, shortest_step)
                 shortest_step, moved, steps = math.inf, began, 0
         if waited < patience:
             while not has_order() and not events and perf_counter() - began < patience:
@@ -148,3 +143,37 @@ def _poller(commands: int, wake_fd: int) -> Poll:
     epoll.register(commands, select.EPOLLIN)
     epoll.register(wake_fd, select.EPOLLIN | select.EPOLLET)
     return epoll.poll
+
+
+# Hints to Linux's scheduler, for pools that leave no CPU to spare. A sandbox may refuse them.
+
+
+def yield_on_waking(workers: int) -> None:
+    """With many workers per CPU, keep a worker that wakes from pre-empting another one, or the parent."""
+    if sys.platform == "linux" and workers >= _MANY_PER_CPU * len(os.sched_getaffinity(0)):
+        with contextlib.suppress(OSError):
+            if os.sched_getscheduler(0) == os.SCHED_OTHER:
+                os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+
+
+def _choose_cpu(slot: int, workers: int, caller: int, busy_seconds: float) -> None:
+    """With one worker per CPU, move to the CPU that suits a step of `busy_seconds`, without pinning.
+
+    Processes that poll all look equally busy, so the scheduler leaves them wherever they happen to
+    be, even two workers on one CPU.
+    """
+    if sys.platform != "linux":
+        return
+    allowed = sorted(os.sched_getaffinity(0))
+    if len(allowed) == workers > 1:
+        with contextlib.suppress(OSError):
+            taken = _last_cpu(caller) if busy_seconds < _BRIEF_SECONDS else None
+            cpus = [cpu for cpu in allowed if cpu != taken]
+            os.sched_setaffinity(0, [cpus[slot % len(cpus)]])
+            os.sched_setaffinity(0, allowed)
+
+
+def _last_cpu(pid: int) -> int:
+    # Field 39 of proc_pid_stat(5). Field 2 is a name in parentheses, which may hold spaces.
+    with open(f"/proc/{pid}/stat", "rb") as file:
+        return int(file.read().rpartition(b")")[2].split()[36])

@@ -6,7 +6,7 @@ import faulthandler
 import io
 import os
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NoReturn
 
 from envpool_svc.process import signals
@@ -53,7 +53,16 @@ class Process:
         _ending.end(self.warnings.flush)
 
     def send(self, message: object, sender: int | None = None) -> None:
-        """Send one of `_messages`. Only the main thread may: packets of two threads would mix."""
+        """Send one of `messages`. Only the main thread may: packets of two threads would mix."""
         self.has_spoken = True
         for packet in wire.message_packets(self.sender if sender is None else sender, message):
             os.write(self.inherited.replies, packet)
+
+    def report_stepped(self, envs: Sequence[int] | None, when: float) -> None:
+        """Have the parent finish the tickets of a step, after it has read all that was sent during it."""
+        for packet in wire.stepped_packets(self.sender, envs, when):
+            os.write(self.inherited.replies, packet)
+
+    def report_done(self) -> None:
+        """Tell the parent that its oldest request has been carried out."""
+        os.write(self.inherited.replies, wire.signal(self.sender, wire.DONE))

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import importlib
 import os
+from collections.abc import Callable
+from typing import Any
 
 from envpool_svc.protocol import Layout, Table, blocks, segment
 from envpool_svc.protocol.messages import Close
@@ -37,21 +39,19 @@ def work(process: Process, slot: int, commands: int, factories: Factories | None
     factories = factories or Factories.from_recipe(recipe, process.world)
     own = generators.current()
     own.name = (recipe.envs.start, process.sender, 1)
-    seed = own.seed
     if timeouts := recipe.concurrent:
         # Imported only here, since no other worker needs asyncio.
-        from envpool_svc.runner import concurrent
+        import asyncio
+
+        from envpool_svc.runner.concurrent import ConcurrentRunner
         from envpool_workers import _concurrent_listener
 
-        _concurrent_listener.listen(
-            process,
-            commands,
-            lambda emit: concurrent.ConcurrentRunner(
-                factories, status, emit, map_table, timeouts, prepare, seed
-            ),
-        )
+        def make_runner(emit: Callable[[list[Any]], None]) -> ConcurrentRunner:
+            return ConcurrentRunner(factories, status, emit, map_table, timeouts, prepare, own.seed)
+
+        asyncio.run(_concurrent_listener.listen(process, commands, make_runner))
     else:
-        runner = Runner(factories, status, process.send, map_table, prepare, seed)
+        runner = Runner(factories, status, process.send, map_table, prepare, own.seed)
         listen_then_close(
             lambda: listen(process, slot, commands, runner),
             lambda: runner.handle(Close()),

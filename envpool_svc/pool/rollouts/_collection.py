@@ -13,7 +13,7 @@ from tensordict import TensorDict
 from envpool_svc.common import remedies, unpickle
 from envpool_svc.engine import Engine, Work
 from envpool_svc.errors import EnvPoolError, PoolStateError
-from envpool_svc.pool.rollouts._agent import PolicyAgent
+from envpool_svc.pool.rollouts._actor import PolicyAgent
 from envpool_svc.pool.rollouts._rollout import RolloutMemory, own_leaves
 from envpool_svc.pool.rollouts._shipping import ShippedPolicy
 from envpool_svc.pool.tensors import LeafStore, Leaves, RowStore, flat_key, pool_outputs

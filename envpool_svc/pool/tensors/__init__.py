@@ -1,7 +1,7 @@
 """Between tables and TensorDicts, on any device. Nothing here is public."""
 
 from envpool_svc.pool.tensors._codec import Roots, TensorDictCodec
-from envpool_svc.pool.tensors._device import Link, indexable, parse_device, resolve_device
+from envpool_svc.pool.tensors._device import DeviceLink, indexable, parse_device, resolve_device
 from envpool_svc.pool.tensors._inputs import Input, Inputs, pool_inputs
 from envpool_svc.pool.tensors._memory import Recycler, SharedBuffer
 from envpool_svc.pool.tensors._outputs import (

@@ -72,7 +72,7 @@ class Selection(NamedTuple):
     last: np.ndarray | None = None
 
 
-class Link:
+class DeviceLink:
     """Moves arrays to a device and actions back, in few transfers and with few waits.
 
     Small arrays are packed into one pinned buffer, and cross in one transfer. torch's host allocator hands

@@ -14,7 +14,7 @@ from envpool_svc.common import plain, suggestion
 from envpool_svc.engine import Engine, Work
 from envpool_svc.engine.inputs import FEW, ActionCheck, as_numpy, bad_input, select, split_actions
 from envpool_svc.errors import SchemaKeyError
-from envpool_svc.pool.tensors._device import Link, upload
+from envpool_svc.pool.tensors._device import DeviceLink, upload
 from envpool_svc.pool.tensors._outputs import pool_link
 from envpool_svc.pool.tensors._tensordicts import FlatKey, Leaves, flat_key, flatten, non_tensor, path, reader
 from envpool_svc.protocol import DONE, ENV_INDEX, REWARD, Key, Layout, Rows, Schema, name
@@ -48,7 +48,12 @@ class Inputs:
     """Turns a TensorDict, or bare actions, into an Input for some of `envs`. `link` reaches its device."""
 
     def __init__(
-        self, layout: Layout, schema: Schema, checks: Sequence[ActionCheck], envs: range, link: Link | None
+        self,
+        layout: Layout,
+        schema: Schema,
+        checks: Sequence[ActionCheck],
+        envs: range,
+        link: DeviceLink | None,
     ) -> None:
         self._layout, self._schema, self._envs, self._link = layout, schema, envs, link
         self._device = link.device if link else torch.device("cpu")

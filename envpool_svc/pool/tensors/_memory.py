@@ -6,7 +6,6 @@ as much as filling them.
 
 from __future__ import annotations
 
-import ctypes
 import mmap
 import os
 import weakref
@@ -20,7 +19,7 @@ from envpool_svc.errors import LimitError
 from envpool_svc.pool.tensors._tensordicts import own_objects
 from envpool_svc.protocol.blocks import Block
 from envpool_svc.protocol.machine import require_memory
-from envpool_svc.protocol.segment import libc
+from envpool_svc.protocol.segment import map_over
 
 LARGE_BYTES = 1 << 16
 # Other dtypes, such as bfloat16 and the 8-bit floats, exist only in torch.
@@ -29,11 +28,6 @@ NUMPY_DTYPES = frozenset(torch.from_numpy(np.empty(0, code)).dtype for code in "
 _SERIAL_NUMBERS = 1 << 15
 # A step has three copies of a column, and the caller holds the last result while the next is made.
 _BUFFERS_PER_SIZE = 8
-
-_MAP_FIXED = 0x10  # On Linux and macOS alike.
-libc.mmap.restype = ctypes.c_void_p
-libc.mmap.argtypes = (ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, ctypes.c_long)
-libc.munmap.argtypes = (ctypes.c_void_p, ctypes.c_size_t)
 
 
 class Buffer:
@@ -69,10 +63,11 @@ class SharedBuffer(Buffer):
     def __init__(self, size: int) -> None:
         self.size, self.block = size, Block(size)  # It takes no memory until it is written to.
         require_memory("The rollout", size, "Ask for fewer steps at a time.")
-        # Python's own mmap would hold a descriptor for as long as the caller keeps the result.
-        address = self._map(None, mmap.MAP_SHARED)
-        self.memory = (ctypes.c_char * size).from_address(address)
-        weakref.finalize(self.memory, libc.munmap, address, size).atexit = False
+        try:
+            # A result that the caller keeps must not hold a descriptor.
+            self.memory = map_over(mmap.mmap(-1, size), self.block.file.fileno())
+        except OSError as error:
+            raise LimitError(f"A result cannot be mapped: {error.strerror}") from error
 
     @property
     def is_free(self) -> bool:
@@ -86,17 +81,10 @@ class SharedBuffer(Buffer):
         """Make the mapping copy-on-write, so that the caller and its forks never see each other's changes."""
         if self._result() is not None and not self._is_retired:
             self._is_retired = True
-            self._map(ctypes.addressof(self.memory), mmap.MAP_PRIVATE | _MAP_FIXED)
+            map_over(self.memory, self.block.file.fileno(), flags=mmap.MAP_PRIVATE)
 
     def __del__(self) -> None:
         self.retire()  # That needs the file, so it cannot wait for a fork.
-
-    def _map(self, address: int | None, flags: int) -> int:
-        protection = mmap.PROT_READ | mmap.PROT_WRITE
-        address = libc.mmap(address, self.size, protection, flags, self.block.file.fileno(), 0)
-        if address == ctypes.c_void_p(-1).value:
-            raise LimitError(f"A result cannot be mapped: {os.strerror(ctypes.get_errno())}")
-        return address  # type: ignore[return-value]
 
 
 _Buffer = TypeVar("_Buffer", bound=Buffer)

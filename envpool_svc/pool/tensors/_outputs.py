@@ -12,7 +12,7 @@ from torch import from_numpy
 
 from envpool_svc.engine import Engine
 from envpool_svc.pool.tensors import _device
-from envpool_svc.pool.tensors._device import Link, Selection
+from envpool_svc.pool.tensors._device import DeviceLink, Selection
 from envpool_svc.pool.tensors._memory import LARGE_BYTES, Copier
 from envpool_svc.pool.tensors._tensordicts import FlatKey, Leaves, flat_key, grouped, nest
 from envpool_svc.protocol import DONE, ENV_INDEX, REWARD, Layout, Rows, Table
@@ -39,7 +39,7 @@ class Outputs:
         is_plain: whether every leaf is a tensor on the CPU, which can be made ahead of its values.
     """
 
-    def __init__(self, layout: Layout, table: Table, envs: range, link: Link | None = None) -> None:
+    def __init__(self, layout: Layout, table: Table, envs: range, link: DeviceLink | None = None) -> None:
         columns = {**table, ENV_INDEX: np.arange(envs.start, envs.stop)}
         inputs = [*(f.key for f in layout.states), *(f.key for f in layout.counters), ENV_INDEX]
         outcomes = [field.key for field in layout.flags + layout.rewards]
@@ -161,12 +161,12 @@ def arrays_behind(leaves: Leaves, handed_out: Iterable[Backing]) -> dict[FlatKey
     return found
 
 
-def pool_link(engine: Engine) -> Link | None:
-    """Return the Link to a pool's device. Get it through `engine.part`, so that memory is pinned once."""
+def pool_link(engine: Engine) -> DeviceLink | None:
+    """Return the link to a pool's device. Get it through `engine.part`, so that memory is pinned once."""
     if not _device.is_accelerator(device := torch.device(engine.device)):
         return None
     columns = [engine.table[field.key] for field in engine.layout.states + engine.layout.counters]
-    return Link(device, columns, engine.timeline.timed_transfer)
+    return DeviceLink(device, columns, engine.timeline.timed_transfer)
 
 
 def pool_outputs(engine: Engine) -> Outputs:

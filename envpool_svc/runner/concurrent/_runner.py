@@ -28,7 +28,7 @@ from envpool_svc.protocol.segment import (
     STEP,
 )
 from envpool_svc.runner.awaiting import adapt_async
-from envpool_svc.runner.concurrent._thread import EnvThread, Result
+from envpool_svc.runner.concurrent._thread import EnvResult, EnvThread
 from envpool_svc.runner.factories import Factories
 from envpool_svc.runner.stepping import Neighbours, Runner
 
@@ -98,7 +98,7 @@ class ConcurrentRunner:
         self._init_error: BaseException | None = None
         self._commands: deque[Any] = deque()
         self._open: deque[_OpenRequest] = deque()
-        self._results: deque[Result] = deque()
+        self._results: deque[EnvResult] = deque()
         self._serial = 0
         self._layout: tuple[bytes | None, Any] = None, None
         self._is_woken = self._is_watching = self._is_closing = False
@@ -111,10 +111,6 @@ class ConcurrentRunner:
             elif not self._is_closing:
                 self._commands.append(command)
         self._advance()
-
-    def stop(self) -> None:
-        """Have `run` return, without closing the envs."""
-        self._closed.set()
 
     async def run(self) -> None:
         """Return once every env has been closed, and let the threads and tasks end."""
@@ -280,7 +276,7 @@ class ConcurrentRunner:
             self._is_watching = True
             self._loop.call_soon(self._watch)
 
-    def _on_result(self, result: Result) -> None:
+    def _on_result(self, result: EnvResult) -> None:
         # This runs on an env's thread. One wake-up serves all results until the loop gets to them.
         self._results.append(result)
         if not self._is_woken:

@@ -29,7 +29,7 @@ class _AbandonedError(Exception):
 
 
 @dataclass(slots=True)
-class Job:
+class EnvJob:
     """A step or a request for one env."""
 
     command: Any  # A mode to step in, or a request.
@@ -39,7 +39,7 @@ class Job:
     is_abandoned: bool = False
 
 
-class Result(NamedTuple):
+class EnvResult(NamedTuple):
     """What a job has to tell the parent."""
 
     thread: EnvThread
@@ -67,7 +67,7 @@ class EnvThread:
         self,
         env: int,
         make_runner: Callable[[Any, Any], Runner],
-        finish: Callable[[Result], None],
+        finish: Callable[[EnvResult], None],
         ends_programs: bool,
     ) -> None:
         self.env, self._finish, self._ends_programs = env, finish, ends_programs
@@ -76,12 +76,12 @@ class EnvThread:
         self._loop = asyncio.get_running_loop()
         self._messages: list[Any] = []
         self._runner = make_runner(self.status, self._messages.append)
-        self._jobs: queue.SimpleQueue[Job | None] = queue.SimpleQueue()
+        self._jobs: queue.SimpleQueue[EnvJob | None] = queue.SimpleQueue()
         self._outcomes: queue.SimpleQueue[tuple[Any, BaseException | None]] = queue.SimpleQueue()
         self._awaitables: asyncio.Queue[Awaitable[Any] | None] = asyncio.Queue()
         self._task: asyncio.Task[None] | None = None
-        self._job: Job | None = None
-        self._last_step: Job | None = None
+        self._job: EnvJob | None = None
+        self._last_step: EnvJob | None = None
         self._is_awaiting = self._was_cancelled_between_calls = False
         self._cancelled_by: Exception | None = None
         self._thread = threading.Thread(target=self._work, name=f"env-{env}")
@@ -89,7 +89,7 @@ class EnvThread:
 
     def put(self, command: Any, request: Any, phase: int) -> None:
         """Queue a job."""
-        job, self.before = Job(command, self.before, request, phase), []
+        job, self.before = EnvJob(command, self.before, request, phase), []
         if request is None:
             self._last_step = job
         self._jobs.put(job)
@@ -134,12 +134,12 @@ class EnvThread:
             while job := self._jobs.get():
                 self._job = job
                 has_stepped = self._run(job, refusals)
-                self._finish(Result(self, job.request, self._messages.copy(), has_stepped))
+                self._finish(EnvResult(self, job.request, self._messages.copy(), has_stepped))
                 self._messages.clear()
                 if type(job.command) is Close:
                     return
 
-    def _run(self, job: Job, refusals: list[int]) -> bool:
+    def _run(self, job: EnvJob, refusals: list[int]) -> bool:
         """Carry out a job, and return whether it was a step that has succeeded."""
         is_step, has_stepped, said = job.request is None, False, self._messages
         refusals.clear()

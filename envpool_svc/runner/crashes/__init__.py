@@ -22,8 +22,6 @@ from envpool_svc.process import registry
 from envpool_svc.protocol.messages import pack
 from envpool_svc.runner.crashes._log import CALL, Entry, index_size, read_record
 
-__all__ = ["Crash", "Entry", "index_size", "read_record", "replay_crash"]
-
 _FORMAT = 2
 _PROGRAM = '''\
 """Replays a crash of env {env}. It runs pickled code, and needs the packages that the pool had.

@@ -7,7 +7,6 @@ Entries are head, data and outcome. The room is mapped, so that a step costs no 
 
 from __future__ import annotations
 
-import ctypes
 import fcntl
 import io
 import mmap
@@ -21,6 +20,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from envpool_svc.protocol.blocks import Address, aligned
+from envpool_svc.protocol.segment import map_over
 
 # The kinds of entry. A RAW_STEP has only the bytes of an action that is shaped like the last STEP's.
 RESET, STEP, RAW_STEP, CALL = range(1, 5)
@@ -30,13 +30,9 @@ UNFINISHED, RETURNED, RAISED = range(3)
 HEAD = struct.Struct("<BI")  # The kind, and the size of the data.
 OUTCOME = struct.Struct("<BId")  # How it ended, a checksum of the observation, and the reward.
 _PLACE = struct.Struct("<4Q")  # A record's offset and capacity, and the sizes of its room and its start.
-_MAP_FIXED = 0x10
 _MAX_CHECKED_NUMBERS = 512
 _ARRAYS = (np.ndarray, np.generic)
 _REWARDS = frozenset({float, int, np.float64, np.float32, np.int64})
-_libc = ctypes.CDLL(None, use_errno=True)
-_libc.mmap.restype = ctypes.c_void_p
-
 _in_use = threading.Lock()  # A lock on the file holds between processes, and this one between threads.
 
 
@@ -67,17 +63,7 @@ def begin_record(address: Address, env: int, start: bytes, room: int) -> mmap.mm
         os.pwrite(file.fileno(), _PLACE.pack(offset, capacity, 0, 0), env * _PLACE.size)
         os.pwrite(file.fileno(), bytes(room) + start, offset)
         os.pwrite(file.fileno(), _PLACE.pack(offset, capacity, room, len(start)), env * _PLACE.size)
-        return _mapped(file.fileno(), offset, room)
-
-
-def _mapped(descriptor: int, offset: int, size: int) -> mmap.mmap:
-    """Map part of a file. Python would keep a descriptor for it, so this overlays an anonymous mapping."""
-    memory = mmap.mmap(-1, size)
-    start = ctypes.c_void_p(ctypes.addressof(ctypes.c_char.from_buffer(memory)))
-    access = mmap.PROT_READ | mmap.PROT_WRITE, mmap.MAP_SHARED | _MAP_FIXED
-    if _libc.mmap(start, ctypes.c_size_t(size), *access, descriptor, ctypes.c_int64(offset)) != start.value:
-        raise OSError(code := ctypes.get_errno(), os.strerror(code))
-    return memory
+        return map_over(mmap.mmap(-1, room), file.fileno(), offset)
 
 
 def read_record(address: Address, env: int) -> tuple[bytes, list[Entry]] | None:

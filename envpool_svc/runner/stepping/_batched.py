@@ -1,4 +1,4 @@
-"""The EnvGroup of one natively batched env, which steps all of a worker's rows in one call."""
+"""One natively batched env, which steps all of a worker's rows in one call."""
 
 from __future__ import annotations
 
@@ -37,16 +37,15 @@ from envpool_svc.protocol.segment import CLOSE, FACTORY, IMPORT, RESET, STEP
 from envpool_svc.runner import records
 from envpool_svc.runner.factories import Factories
 from envpool_svc.runner.saving import Builder
-from envpool_svc.runner.stepping._batch_values import BatchWriters, batch_action_reader
 from envpool_svc.runner.stepping._faults import Faults
-from envpool_svc.runner.stepping._group import ALL, End, Index
 from envpool_svc.runner.stepping._outbox import Outbox
 from envpool_svc.runner.stepping._single import _pack_description, _snapshot
+from envpool_svc.runner.stepping._values import ALL, BatchWriters, End, Index, batch_action_reader
 from envpool_svc.specs.internal import NEXT_STEP, SAME_STEP
 
 
 class BatchedEnv:
-    """See EnvGroup. Row 0 stands for the batch in `envs`, in faults and in the columns of whole infos.
+    """See SingleEnvs. Row 0 stands for the batch in `envs`, in faults and in the columns of whole infos.
 
     Whatever the batch's autoreset mode, a step stores the last observations of the episodes that it ends.
     With same-step autoreset, the first ones of the next episodes wait here until `autoreset`.
@@ -85,7 +84,7 @@ class BatchedEnv:
             layout.observation_root, shared.observation, [own.observation]
         )
         self._write_rewards = writers.tree(layout.reward_root, shared.reward, [own.reward], reward=True)
-        self._write_declared = writers.batch_infos(layout.info_spec, own.info)
+        self._write_declared = writers.infos(layout.info_spec, [own.info])
         self._read_actions = batch_action_reader(layout.action_root, shared.action, table)
         self._table = table
         self._mode, self._done, self._rewards = shared.autoreset, table[DONE][:, 0], table[REWARD]
@@ -94,9 +93,6 @@ class BatchedEnv:
         self._step_seconds, self._reset_seconds = (
             table[METERS][:, at] for at in (STEP_SECONDS, RESET_SECONDS)
         )
-
-    def send_whole_infos(self, wanted: bool) -> None:
-        self._outbox.sends_whole_infos = wanted
 
     def reset(self, rows: Index, seeds: Sequence[int | None], options: Sequence[Any]) -> Iterator[Index]:
         self._faults.turns.seed(0, seeds[0] if rows is ALL else None)

@@ -9,7 +9,7 @@ import numpy as np
 
 from envpool_svc.protocol import Key, Layout, Table
 from envpool_svc.runner.stepping._faults import Faults
-from envpool_svc.runner.stepping._group import End
+from envpool_svc.runner.stepping._values import End
 from envpool_svc.specs import NonTensor, Spec
 from envpool_svc.specs.internal import Description, Mismatch, check_values, finite_bounds, leaves, limits
 

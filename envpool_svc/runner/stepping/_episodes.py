@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
+from envpool_svc.common import unpickle
+from envpool_svc.envs.snapshots import dumps
 from envpool_svc.protocol import (
     AUTORESET,
     DEFERRED_AUTORESET,
@@ -27,12 +30,16 @@ from envpool_svc.protocol import (
     Table,
     final,
 )
+from envpool_svc.runner.stepping._batched import BatchedEnv
 from envpool_svc.runner.stepping._faults import Faults
-from envpool_svc.runner.stepping._group import ALL, EnvGroup, Index
+from envpool_svc.runner.stepping._single import SingleEnvs
+from envpool_svc.runner.stepping._values import ALL, Index
+
+EnvGroup = SingleEnvs | BatchedEnv
 
 
 class Episodes:
-    """Keeps the books of a group's episodes in the worker's rows of the table.
+    """Counts and resets a group's episodes, in the worker's rows of the table.
 
     Each line works alike for one row and for many. For a group that yields one row at a time the columns
     are memoryviews, which store one number several times faster than an array does.
@@ -43,6 +50,7 @@ class Episodes:
             return array[:, at] if group.is_batched else array[:, at].data
 
         self._group, self._faults, self._all = group, faults, range(len(table[IS_INIT]))
+        self._table = table
         self._counts, self._is_init = column(table[STEP_COUNT]), column(table[IS_INIT])
         self._flags = [column(table[field.key]) for field in layout.flags]
         self._terminated, self._truncated, self._done = self._flags[:3]
@@ -65,7 +73,7 @@ class Episodes:
             self._replaced.pop(row, None)
         if self._unreset:
             self._unreset.difference_update(rows)
-        index = (ALL if is_all else np.asarray(rows)) if is_batched else rows
+        index: Index = (ALL if is_all else np.asarray(rows)) if is_batched else rows
         for done in self._group.reset(index, seeds, options):
             self._start_episode(done)
             self._clear_flags(done)
@@ -106,14 +114,28 @@ class Episodes:
         """Whether the row's last step is complete, and only its automatic reset has failed."""
         return (0 if self._group.is_batched else row) in self._unreset
 
-    def is_lost(self, row: int) -> bool:
-        """Whether the row's next step is to be marked as lost."""
-        return row in self._replaced and self._replaced[row] is None
+    def save(self, row: int) -> dict[str, Any]:
+        """Return what a checkpoint needs of one env, or one batch, besides its row of the table."""
+        group = self._group
+        infos = [_converted(dumps, group.info(row, is_final)) for is_final in (False, True)]
+        saved = {"infos": infos, "is_lost": row in self._replaced and self._replaced[row] is None}
+        return saved | {"is_new": group.is_new} if isinstance(group, BatchedEnv) else saved
 
-    def forget(self, row: int) -> None:
-        """Drop what was due in the place of the row's next step, because another state is loaded into it."""
+    def load(self, row: int, saved: dict[str, Any]) -> None:
+        """Go on from what `save` returned and the parent has added, and drop what was due for the row."""
+        group = self._group
+        rows: Index = row
+        if isinstance(group, BatchedEnv):
+            rows, group.is_new = ALL, saved["is_new"]
+        for key, value in saved["columns"].items():
+            self._table[key][rows] = value
+        self._table[METERS][rows, RETURN] = saved["return"]
+        for is_final, info in zip((False, True), saved["infos"], strict=True):
+            group.set_info(row, is_final, _converted(unpickle, info))
         self._replaced.pop(row, None)
         self._unreset.discard(row)
+        if saved["is_lost"]:
+            self.mark_lost([row])
 
     def replace_next_step(self, row: int, work: Callable[[], None]) -> None:
         """Have `work` done in the place of a row's next step."""
@@ -198,3 +220,12 @@ class Episodes:
             restarted[rows] = True
         self._end_episode(rows, False, True, mode)
         return True
+
+
+def _converted(convert: Any, info: dict[str, Any]) -> dict[str, Any]:
+    converted = {}
+    for key, value in info.items():
+        # An info decides no step, so one that holds a simulator's handle must not stop a checkpoint.
+        with contextlib.suppress(Exception):
+            converted[key] = convert(value)
+    return converted

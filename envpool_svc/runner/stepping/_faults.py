@@ -32,9 +32,7 @@ class Faults:
         failed: the envs that have failed in this step.
     """
 
-    def __init__(
-        self, status: memoryview[float], outbox: Outbox, envs: range, is_batched: bool = False
-    ) -> None:
+    def __init__(self, status: memoryview[float], outbox: Outbox, envs: range, is_batched: bool) -> None:
         self._is_batched = is_batched
         self.status, self.outbox, self._envs = status, outbox, envs
         self.turns = Turns(status, envs)

@@ -41,11 +41,13 @@ class Outbox:
             found = f"{value_text(value)}: {error}"
             raise Mismatch("a value that the side channel can carry", found, label or key) from None
 
-    def send_whole_infos(self, wanted: bool) -> None:
-        """Choose whether `whole_info` sends anything for the rows that are not leased."""
-        self._sends_for_all, self.sends_whole_infos = wanted, wanted or bool(self._leased)
-        for row in range(len(self._envs)) if wanted else ():
-            self.resend_info(row)
+    def send_whole_infos(self, wanted: bool, is_batched: bool) -> None:
+        """Choose whether to send whole infos of the rows that are not leased. A batch sends its own."""
+        self.sends_whole_infos = wanted or bool(self._leased)
+        self._sends_for_all = wanted and not is_batched
+        if self._sends_for_all:
+            for row in range(len(self._envs)):
+                self.resend_info(row)
 
     def set_leased(self, row: int, is_leased: bool) -> None:
         """Say whether a lease has the row. Its holder wants whole infos, even if nobody else does."""

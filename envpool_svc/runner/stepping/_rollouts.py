@@ -70,7 +70,7 @@ class Rollouts:
         self._mappings: dict[int, mmap.mmap] = {}  # Blocks are used again, and mapping their pages is slow.
         self._staging = Staging()
         self._collect: Collect | None = None
-        self._run: _Run | None = None
+        self._run: _Progress | None = None
         self._recording: tuple[Recorder, np.ndarray] | None = None  # With the parent's places for the steps.
 
     @property
@@ -109,7 +109,7 @@ class Rollouts:
         recorder.record(listed, places.take(listed))
 
     def _begin_recording(self, rows: Sequence[int] | None) -> bool:
-        """Get ready to record the parent's steps. Where that is not the thing to do, do what is instead."""
+        """Get ready to record the parent's steps, and return True. With a job or no rollout, step instead."""
         collect, own = self._collect, slice(self._envs.start, self._envs.stop)
         if collect is None:  # An interrupt has ended the rollout.
             self._episodes.step(AUTORESET, rows)
@@ -157,10 +157,10 @@ class Rollouts:
         """Report an error that is no env's, as when the policy sets a value that cannot be sent."""
         if isinstance(error, EnvPoolError):
             return Collected(b"", Caught(error), Caught(error.__cause__) if error.__cause__ else b"")
-        where = f"in the worker of {numbered('env', self._envs)}"
-        text = "".join(traceback.format_exception(error))
         text = (
-            f"The rollout, or what its policy set, cannot be stored {where}:\n{text}The pool is still usable."
+            f"The rollout, or what its policy set, cannot be stored in the worker of "
+            f"{numbered('env', self._envs)}:\n{''.join(traceback.format_exception(error))}"
+            "The pool is still usable."
         )
         return Collected(b"", Caught(EnvPoolError(plain(text), self._envs)), Caught(error))
 
@@ -193,7 +193,7 @@ class Rollouts:
             if not self._take_step(run, None if rows is None else rows.tolist()):
                 return None
 
-    def _take_step(self, run: _Run, rows: Sequence[int] | None) -> bool:
+    def _take_step(self, run: _Progress, rows: Sequence[int] | None) -> bool:
         """Step `rows`. Once no env is left that has failed in this step, record it, and return True.
 
         Where an evaluation has episodes to start, their resets take the place of a step.
@@ -219,7 +219,7 @@ class Rollouts:
         run.step += 1
         return True
 
-    def _repeat_step(self, run: _Run, rows: Sequence[int]) -> bool:
+    def _repeat_step(self, run: _Progress, rows: Sequence[int]) -> bool:
         # The restart has put back the rows from before the whole rollout, and not those before this step.
         if torn := [row for row in rows if not self._episodes.lacks_only_reset(row)]:
             for key, values in run.before.items():
@@ -227,7 +227,7 @@ class Rollouts:
         run.failed.difference_update(rows)
         return self._take_step(run, rows)
 
-    def _start(self) -> _Run:
+    def _start(self) -> _Progress:
         collect, envs = self._collect, self._envs
         assert collect is not None and collect.block is not None
         self._faults.show(0, IMPORT)
@@ -247,7 +247,7 @@ class Rollouts:
         if job.scores and (first := job.scores.starts(envs, of_all=True)):
             job.agent.begin(first)
         private = {key: column for key, column in table.items() if column.dtype.hasobject}
-        run = _Run(
+        run = _Progress(
             job,
             collect.steps,
             None if job.scores else Recorder(self._layout, self._table, filled),
@@ -259,7 +259,7 @@ class Rollouts:
             self._recover(run, run.journal)
         return run
 
-    def _commit(self, run: _Run) -> None:
+    def _commit(self, run: _Progress) -> None:
         assert run.journal is not None
         run.before = {key: self._table[key].copy() for key in self._state_keys}
         last = run.step - 1
@@ -269,7 +269,7 @@ class Rollouts:
         kept, logged = (entry, None) if run.job.scores else (None, entry)
         run.journal.commit(run.step, (run.before, run.job.scores, kept), logged)
 
-    def _recover(self, run: _Run, journal: Journal) -> None:
+    def _recover(self, run: _Progress, journal: Journal) -> None:
         """Take over from the worker that this one has replaced, if that had begun."""
         if latest := journal.latest():
             run.step, (before, scores, kept) = latest[0], self._load(latest[1])
@@ -292,7 +292,7 @@ class Rollouts:
                 self._table[final(each)][row] = self._table[each][row]
 
 
-class _Run:
+class _Progress:
     """One rollout under way.
 
     Attributes:
@@ -340,7 +340,7 @@ class Staging:
     def finish(self) -> None:
         """Copy what has been staged into the rollout."""
         rollout, self._rollout = self._rollout, Table()
-        for key in self._staged if rollout else ():
+        for key in self._staged.keys() & rollout.keys():
             _as_items(rollout[key])[...] = _as_items(self._staged[key])
 
 

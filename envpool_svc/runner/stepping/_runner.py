@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import gc
 import pickle
@@ -9,7 +10,8 @@ from collections.abc import Callable, Sequence
 from time import perf_counter
 from typing import Any
 
-from envpool_svc.protocol import ROLLOUT, Layout, Table, messages
+from envpool_svc.envs.snapshots import capture_learned, may_learn, restore_learned
+from envpool_svc.protocol import METERS, RESTARTED, ROLLOUT, STEPS, Layout, Table, messages
 from envpool_svc.protocol.messages import pack
 from envpool_svc.protocol.segment import CALL, FACTORY, IDLE, IMPORT, PHASE, RESET
 from envpool_svc.runner import remote
@@ -17,14 +19,14 @@ from envpool_svc.runner.awaiting import awaited
 from envpool_svc.runner.crashes.recorder import record, remote_call
 from envpool_svc.runner.factories import Factories
 from envpool_svc.runner.stepping._batched import BatchedEnv
-from envpool_svc.runner.stepping._episodes import Episodes
+from envpool_svc.runner.stepping._episodes import EnvGroup, Episodes
 from envpool_svc.runner.stepping._faults import Faults
-from envpool_svc.runner.stepping._group import EnvGroup
 from envpool_svc.runner.stepping._neighbours import Neighbours
 from envpool_svc.runner.stepping._outbox import Outbox
 from envpool_svc.runner.stepping._rollouts import Rollouts
-from envpool_svc.runner.stepping._saved import Learning, load_row, save_row
 from envpool_svc.runner.stepping._single import SingleEnvs
+
+_MIN_STEPS, _MAX_STEPS = 16, 4096  # Between two reports of what wrappers have learned.
 
 
 class Runner:
@@ -137,7 +139,7 @@ class Runner:
         )
 
     def _on_settings(self, settings: messages.Settings) -> None:
-        self._group.send_whole_infos(settings.whole_infos)
+        self._outbox.send_whole_infos(settings.whole_infos, self._group.is_batched)
         self._sends_spans = settings.spans
         self._rollouts.expect(settings.collect)
         self._emit(messages.Settled(settings.serial))
@@ -197,11 +199,11 @@ class Runner:
 
     def _on_saverows(self, save: messages.SaveRows) -> None:
         for row in self._rows(save.envs):
-            self._emit(messages.Answer(self.envs[row], pack(save_row(self._group, self._episodes, row))))
+            self._emit(messages.Answer(self.envs[row], pack(self._episodes.save(row))))
 
     def _on_loadrows(self, load: messages.LoadRows) -> None:
         for row, saved in zip(self._rows(load.envs), load.saved, strict=True):
-            load_row(self._group, self._episodes, self._table, row, self._load(saved))
+            self._episodes.load(row, self._load(saved))
             self._outbox.resend_info(row)
             self._emit(messages.Answer(self.envs[row], pack(None)))
 
@@ -243,3 +245,49 @@ class Runner:
                 for arguments in self._attributes.get(row, ()):
                     env.set_wrapper_attr(*self._load(arguments))
                 self._learning.restore(row)
+
+
+class Learning:
+    """With `max_restarts`, gives a rebuilt env the statistics that its predecessor's wrappers had gathered.
+
+    An env that has failed is asked itself. In case the worker dies, the parent is told whenever the number of
+    steps has doubled, and at least every 4,096 steps.
+
+    Attributes:
+        rows: those whose envs have a wrapper that may learn.
+    """
+
+    def __init__(self, envs: list[Any], indices: range, table: Table, emit: Callable[[Any], None]) -> None:
+        self._envs, self._indices, self._emit, self._steps = envs, indices, emit, table[METERS][:, STEPS]
+        self.rows = {
+            row for row, env in enumerate(envs) if RESTARTED in table and (env is None or may_learn(env))
+        }
+        self._due = _MIN_STEPS
+        self._kept: dict[int, dict[int, bytes]] = {}
+
+    def tell_if_due(self) -> None:
+        """Tell the parent of every env, if enough steps have passed."""
+        if (steps := int(self._steps.max())) >= self._due:
+            self._due = steps + min(steps, _MAX_STEPS)
+            for row in self.rows:
+                self.tell(row)
+
+    def tell(self, row: int) -> None:
+        """Tell the parent what an env's wrappers have learned."""
+        if wrappers := self._capture(row):
+            self._emit(messages.Learned(self._indices[row], wrappers))
+
+    def keep(self, row: int, told: dict[int, bytes], is_alive: bool) -> None:
+        """Keep the latest statistics of an env that is about to be replaced."""
+        self._kept[row] = told | (self._capture(row) if is_alive else {})
+
+    def restore(self, row: int) -> None:
+        """Give a new env what `keep` has kept."""
+        if wrappers := self._kept.get(row):
+            restore_learned(self._envs[row], wrappers)
+
+    def _capture(self, row: int) -> dict[int, bytes]:
+        with contextlib.suppress(Exception):  # An env that has failed may be in any condition.
+            if row in self.rows and self._envs[row] is not None:
+                return capture_learned(self._envs[row])
+        return {}

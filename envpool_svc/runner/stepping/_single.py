@@ -1,4 +1,4 @@
-"""The EnvGroup of ordinary envs, which step one after another."""
+"""A worker's ordinary envs, which step one after another."""
 
 from __future__ import annotations
 
@@ -34,17 +34,27 @@ from envpool_svc.runner.factories import Factories
 from envpool_svc.runner.saving import Builder
 from envpool_svc.runner.stepping._bounds import Step, with_bounds
 from envpool_svc.runner.stepping._faults import Faults
-from envpool_svc.runner.stepping._group import End
 from envpool_svc.runner.stepping._neighbours import Neighbours
 from envpool_svc.runner.stepping._outbox import Outbox
-from envpool_svc.runner.stepping._values import Writers, action_reader, is_read_in_place
+from envpool_svc.runner.stepping._values import End, Writers, action_reader, is_read_in_place
 from envpool_svc.specs.internal import MAX_REWARD, Description, Mismatch, conform_flag
 
 _NUMBERS = frozenset({float, int, np.float64, np.float32, np.int64})
 
 
 class SingleEnvs:
-    """See EnvGroup. `indices` are the envs' numbers in the pool."""
+    """A worker's envs, behind one batched `reset` and `step`. BatchedEnv has the same methods.
+
+    It checks and stores what envs return: observations, rewards and infos. It reports an env's exception to
+    `Faults`, and leaves that row out of what it yields.
+
+    Args:
+        indices: the envs' numbers in the pool.
+
+    Attributes:
+        envs: for each row, the object that remote calls reach, or None while there is none.
+        step: steps rows with the actions in the table, and yields each as it ends, with its summed reward.
+    """
 
     is_batched = False
 
@@ -63,6 +73,7 @@ class SingleEnvs:
         self._given: list[Sequence[Any]] = []  # Holds the actions from `give_actions` until the step.
 
     def build(self, rows: Sequence[int]) -> None:
+        """Call the factories of these rows, and describe each env to the parent."""
         for row in rows:
             with self._faults.attempt(row, IMPORT):
                 make = self._factories.bind(self._indices[row])
@@ -77,6 +88,7 @@ class SingleEnvs:
         self._builder.settle()
 
     def attach(self, layout: Layout, table: Table, check_bounds: bool) -> None:
+        """Take the worker's rows of the table."""
         # After a restart, a factory may have failed. The parent will ask for that env again.
         own, shared = [each or layout.description for each in self._descriptions], layout.description
         writers = Writers(table, check_bounds, self._outbox)
@@ -98,12 +110,10 @@ class SingleEnvs:
         step = self._compile_step(layout, table)
         self.step = with_bounds(step, layout, table, own, self._faults) if check_bounds else step
 
-    def send_whole_infos(self, wanted: bool) -> None:
-        self._outbox.send_whole_infos(wanted)
-
     def reset(
         self, rows: Sequence[int], seeds: Sequence[int | None], options: Sequence[Any]
     ) -> Iterator[int]:
+        """Reset envs at the caller's request, and yield rows as their first observations are stored."""
         self.give_actions(None)  # An interrupt may have come between the actions and their step.
         for row, seed, own in zip(rows, seeds, options, strict=True):
             if self._max_steps:
@@ -195,9 +205,11 @@ class SingleEnvs:
         return step
 
     def give_actions(self, actions: Sequence[Any] | None) -> None:
+        """Have the next step take these actions, one per row, or with None the table's."""
         self._given[:] = [] if actions is None else [actions]
 
     def lose_step(self, row: int) -> None:
+        """Store the info of a step that a restart has lost."""
         self._outbox.resend_info(row)
         self._infos[row] = {}
         if self._write_declared:
@@ -206,6 +218,7 @@ class SingleEnvs:
         self._outbox.whole_info(row, {"restarted": True})
 
     def end_episode(self, row: int, will_reset: bool) -> None:
+        """Keep what the last step returned that does not lie in the segment."""
         observation, info = self._last_observations.pop(row, None), self._infos[row]
         if self._has_objects or self._outbox.sends_whole_infos:
             self._outbox.keep_finals(row, self._has_objects)
@@ -217,7 +230,7 @@ class SingleEnvs:
             self._final_infos[row] = _snapshot(info)
 
     def autoreset(self, row: int, arguments: dict[str, Any] | None = None) -> None:
-        """See EnvGroup. A reset at the caller's request is the same, with `arguments`."""
+        """Reset an env, with the caller's `arguments` if there are any. This raises what the env raises."""
         env, start = self.envs[row], self._faults.show(row, RESET)
         if not is_reset(result := env.reset(**arguments) if arguments else env.reset()):
             raise bad_reset(result)
@@ -229,10 +242,12 @@ class SingleEnvs:
         self._reset_seconds[row] += perf_counter() - start
 
     def info(self, row: int, final: bool) -> dict[str, Any]:
+        """Return the info of the current input, or of the last episode's end."""
         self._keep_cut_info(row)
         return (self._final_infos if final else self._infos)[row] or {}
 
     def set_info(self, row: int, final: bool, info: dict[str, Any]) -> None:
+        """Set what `info` returns, for a state that is being loaded."""
         self._take_terms(row, None)  # Loading a state ends a loan, as a reset does.
         (self._final_infos if final else self._infos)[row] = info
 

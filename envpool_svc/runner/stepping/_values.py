@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from envpool_svc.envs.internal import batch_rewards, require_one_per_env, stack, take_rows
 from envpool_svc.protocol import Key, Table, name, presence
 from envpool_svc.protocol.messages import Warned
 from envpool_svc.runner.stepping._outbox import Outbox
@@ -21,15 +22,26 @@ from envpool_svc.specs.internal import (
     conform_reward,
     is_tuple,
     leaves,
+    require_reward_fits,
     rounding_remedy,
+    rounds_integers,
     split,
 )
+
+Index = Any
+"""Rows of a worker's table, which count from its first env: one int, or a slice or array of them."""
+
+ALL = slice(None)
+
+End = tuple[Index, Any, Any]
+"""The rows whose episodes have ended, and their `terminated` and `truncated`."""
 
 Write = Callable[[Any, Any], None]
 """Checks a value and stores it in a row. It raises Mismatch, with the value's whole key as its path."""
 
 _BARE_NAME = Unbounded((), np.float64)
 _MAX_COMPARED_KEYS = 4096
+_MAX_NARROW, _MANY_ROWS = 6, 512
 
 
 class Writers:
@@ -56,33 +68,39 @@ class Writers:
 
     def infos(self, declared: Composite, own: Sequence[Composite]) -> Write | None:
         """Return the writer of an info dict's declared keys, if any. An absent key, or None, is zeroed."""
-        parts = []
+        names, parts = InfoNames(declared, own), []
         for key, spec in declared.items():
             write = self.tree(("info", key), spec, [specs.get(key, spec) for specs in own])
-            paths = [(("info", key, *path), isinstance(leaf, NonTensor)) for path, leaf in leaves(spec)]
-            parts.append((key, write, self._table[presence(key)], paths))
+            parts.append((key, self._info_key(key, spec, write)))
 
-        names = InfoNames(declared, own)
-
-        def write_infos(row: int, info: dict[str, Any]) -> None:
+        def write_infos(rows: Index, info: Any) -> None:
             if names.unseen:
                 names.check(info)
-            for key, write, present, paths in parts:
-                value = info_value(info, key) if "/" in key else info.get(key)
-                if value is not None:
-                    try:
-                        write(row, value)
-                    except Mismatch as mismatch:
-                        raise names.advised(key, mismatch) from None
-                else:
-                    for path, is_object in paths:
-                        if is_object:
-                            self._outbox.put(path, row, None)
-                        else:
-                            self._table[path][row] = 0
-                present[row] = value is not None
+            for key, write in parts:
+                try:
+                    write(rows, info)
+                except Mismatch as mismatch:
+                    raise names.advised(key, mismatch) from None
 
         return write_infos if parts else None
+
+    def _info_key(self, key: str, spec: Spec, write_value: Write) -> Write:
+        paths = [(("info", key, *path), isinstance(leaf, NonTensor)) for path, leaf in leaves(spec)]
+        present = self._table[presence(key)]
+
+        def write(row: int, info: dict[str, Any]) -> None:
+            value = info_value(info, key) if "/" in key else info.get(key)
+            if value is not None:
+                write_value(row, value)
+            else:
+                for path, is_object in paths:
+                    if is_object:
+                        self._outbox.put(path, row, None)
+                    else:
+                        self._table[path][row] = 0
+            present[row] = value is not None
+
+        return write
 
     def _composite(self, key: Key, spec: Composite, own: Sequence[Any], reward: bool) -> Write:
         parts = [
@@ -151,6 +169,98 @@ class Writers:
         self._outbox.emit(Warned((("builtins", "UserWarning"),), text, __file__, 1, __name__, (text,), 1))
 
 
+class BatchWriters(Writers):
+    """Each writer takes `ALL` or an array of rows, and a value with exactly that many rows.
+
+    The writer of infos takes a mask of rows instead. Objects are only stored in the worker's table, from
+    where the group sends them.
+    """
+
+    def _info_key(self, key: str, spec: Spec, write_value: Write) -> Write:
+        present = self._table[presence(key)]
+        columns = [self._table[("info", key, *path)] for path, _ in leaves(spec)]
+
+        def write(wanted: np.ndarray, info: Any) -> None:
+            rows, values = _info_rows(info, key, spec, wanted)
+            for column in (*columns, present):
+                column[wanted] = None if column.dtype.hasobject else 0
+            if len(rows):
+                write_value(rows, values)
+                present[rows] = True
+
+        return write
+
+    def _array(self, key: Key, spec: Spec, own: Sequence[Spec], as_reward: bool) -> Write:
+        column, check_bounds = self._table[key], self._check_bounds
+        # NumPy copies a transposed array row by row, which is slow if the rows are short.
+        is_narrow = column.ndim == 2 and column.shape[1] <= _MAX_NARROW and len(column) >= _MANY_ROWS
+        narrow = list(column.T) if is_narrow else []
+
+        def convert(value: Any, count: int) -> np.ndarray:
+            if as_reward:
+                return batch_rewards(spec, value, count)
+            array, narrowed = conform(spec.expand(count), value)
+            if key not in self._narrowed and (narrowed or rounds_integers(value, array)):
+                self._report_narrowing(key, np.asarray(value).dtype, spec)
+            return array
+
+        def write(rows: Any, value: Any) -> None:
+            shape = column.shape if rows is ALL else (len(rows), *spec.shape)
+            try:
+                if not (type(value) is np.ndarray and value.dtype == column.dtype and value.shape == shape):
+                    value = convert(value, shape[0])
+                if as_reward:
+                    require_reward_fits(spec, value)
+                if check_bounds:
+                    check_values(own[0], value)
+            except Mismatch as mismatch:
+                raise _at(key, mismatch) from None
+            if narrow and rows is ALL and not value.flags.c_contiguous:
+                for target, source in zip(narrow, value.T, strict=True):
+                    target[...] = source
+            else:
+                column[rows] = value
+
+        return write
+
+    def _object(self, key: Key, own: Sequence[Spec]) -> Write:
+        column = self._table[key]
+
+        def write(rows: Any, values: Any) -> None:
+            count = len(column if rows is ALL else rows)
+            try:
+                require_one_per_env(values, count)
+                for value in values if self._check_bounds else ():
+                    check_values(own[0], conform(own[0], value)[0])
+            except Mismatch as mismatch:
+                raise _at(key, mismatch) from None
+            column[rows] = np.fromiter(values, object, count)
+
+        return write
+
+
+def _info_rows(info: Any, key: str, spec: Spec, wanted: np.ndarray) -> tuple[np.ndarray, Any]:
+    """Return those of the `wanted` rows that have an info key, and their values."""
+    if not isinstance(info, Mapping):
+        found = {row: info_value(info[row], key) for row in wanted.nonzero()[0].tolist()}
+        found = {row: value for row, value in found.items() if value is not None}
+        return np.fromiter(found, np.intp), found and stack(spec, list(found.values()))
+    if (value := info_value(info, key)) is None:
+        return np.empty(0, np.intp), None
+    # The mask of "episode/r" is "episode/_r", or else "_episode".
+    names = key.split("/")
+    masks = (info_value(info, "/".join([*names[:at], f"_{names[at]}"])) for at in reversed(range(len(names))))
+    mask = info.get(f"_{key}", next((mask for mask in masks if mask is not None), True))
+    rows = np.logical_and(wanted, mask).nonzero()[0]
+    return rows, take_rows(_declared_parts(spec, value), rows, len(wanted), ("info", key))
+
+
+def _declared_parts(spec: Spec, value: Any) -> Any:
+    if not (isinstance(spec, Composite) and isinstance(value, dict)):
+        return value
+    return {own: _declared_parts(part, value[own]) for _, own, part in children(spec) if own in value}
+
+
 class InfoNames:
     """Explains mistakes in the names that a pool was given as `info_keys`.
 
@@ -164,8 +274,12 @@ class InfoNames:
         self._compared: set[object] = set()
         self.unseen = set(self._given)
 
-    def check(self, info: Mapping[Any, Any]) -> None:
+    def check(self, info: Mapping[Any, Any] | Sequence[Any]) -> None:
         """Raise Mismatch if `info` has an undeclared key that is nearly an unseen name, which reads as 0."""
+        if not isinstance(info, Mapping):  # A batch may give one dict for each env.
+            for each in filter(None, info):
+                self.check(each)
+            return
         if self._compared.issuperset(info) or len(self._compared) > _MAX_COMPARED_KEYS:
             return
         present = list(_paths(info))
@@ -255,6 +369,17 @@ def action_reader(key: Key, spec: Spec, table: Table) -> Callable[[Sequence[int]
         return {row: column[row, ...].copy() for row in rows}
 
     return read
+
+
+def batch_action_reader(key: Key, spec: Spec, table: Table) -> Callable[[], Any]:
+    """Return a function that copies all actions, into the containers that Gymnasium's vector envs take."""
+    if not isinstance(spec, Composite):
+        column = table[key]
+        return (lambda: tuple(column)) if column.dtype.hasobject else column.copy
+    parts = {native: batch_action_reader((*key, name), part, table) for name, native, part in children(spec)}
+    if is_tuple(spec):
+        return lambda: tuple(read() for read in parts.values())
+    return lambda: {native: read() for native, read in parts.items()}
 
 
 def _at(key: Key, mismatch: Mismatch) -> Mismatch:
