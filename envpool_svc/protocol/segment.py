@@ -47,8 +47,8 @@ def orders_offset(workers: int, envs: range) -> int:
 
 
 def table_offset(workers: int, envs: range) -> int:
-    """Return where the table starts, which is after the orders."""
-    return orders_offset(workers, envs) + aligned(envs.stop, mmap.ALLOCATIONGRANULARITY)
+    """Return where the table starts, which is after an order and a mark for each env."""
+    return orders_offset(workers, envs) + aligned(2 * envs.stop, mmap.ALLOCATIONGRANULARITY)
 
 
 def _sleepers_size(workers: int) -> int:

@@ -68,6 +68,7 @@ class Signals:
     Attributes:
         wake_below: holds one number. The parent asks to be woken once fewer steps than that are in flight.
         sleepers: the place in `memory` that holds one byte per worker.
+        marks: the place in `memory` of the mark of env 0, which those of the other envs follow. See `cancel`.
     """
 
     def __init__(self, segment_fd: int, wake_fd: int, workers: int, envs: range) -> None:
@@ -75,6 +76,7 @@ class Signals:
         self.wake_below = memoryview(self.memory)[:4].cast("i")
         self.sleepers = slice(aligned(1), aligned(1) + workers)
         self._first_order = segment.orders_offset(workers, envs)
+        self.marks = self._first_order + envs.stop
         # A forward slice is written by memcpy, which stores some bytes twice. If the parent were interrupted
         # between the two stores, a worker could take its order, find it there again, and step twice.
         # Python writes a backward slice byte by byte.
@@ -97,7 +99,12 @@ class Signals:
             os.eventfd_write(self._wake_fd, 1)
 
     def cancel(self, envs: range) -> None:
-        """Take back the orders that no worker has read yet."""
+        """Take back the orders that no worker has read yet, and mark the envs. A request must follow.
+
+        A step that is under way may end after its env has a new ticket. So while its first env is marked, a
+        worker leaves its tickets to the parent. It clears the mark when it has carried out a request.
+        """
+        self.memory[self.marks + envs.start : self.marks + envs.stop] = b"\1" * len(envs)
         self.memory[self._orders_of(envs)] = bytes(len(envs))
 
     def order_reader(

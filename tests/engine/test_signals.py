@@ -2,6 +2,7 @@
 
 import os
 import random
+import signal
 import time
 
 import pytest
@@ -65,3 +66,25 @@ def test_no_wake_up_is_lost_in_lockstep(monkeypatch, num_envs, num_workers):
             time.sleep(0.003 * (chance.random() < 0.1))
             _, td = pool.step_and_maybe_reset(pool.rand_action(td))
             assert td["observation"][:, 0].tolist() == [count] * num_envs
+
+
+def test_a_step_from_before_ctrl_c_does_not_answer_for_a_lease():
+    class Slow(CountingEnv):
+        def step(self, action):
+            if action:
+                os.kill(caller, signal.SIGINT)
+                time.sleep(0.3)  # The lease asks for its reset meanwhile.
+            return super().step(action)
+
+        def reset(self, **arguments):
+            time.sleep(0.1)
+            return super().reset(**arguments)
+
+    caller = os.getpid()
+    with AsyncEnvPool(Slow, 1) as pool:
+        pool.reset()
+        pool.step_and_maybe_reset(torch.zeros(1, dtype=torch.int64))
+        with pytest.raises(KeyboardInterrupt):
+            pool.step_and_maybe_reset(torch.ones(1, dtype=torch.int64))
+        with pool.lease() as env:
+            assert [env.reset()[0][0], env.step(0)[0][0], env.step(0)[0][0]] == [0, 1, 2]

@@ -39,11 +39,13 @@ def listen(process: Process, slot: int, commands: int, runner: Runner) -> None:
     poll, seconds = _poller(commands, inherited.wake_fd), process.patience
     wait = _patient_wait(signals, slot, inherited, poll, seconds) if seconds else None
     # A worker that never polls counts as asleep throughout, and epoll keeps each wake-up for it.
-    signals.memory[signals.sleepers.start + slot] = not seconds
+    memory = signals.memory
+    memory[signals.sleepers.start + slot] = not seconds
     yield_on_waking(inherited.slots)
     wake_below, lock, reader = signals.wake_below, threading.Lock(), wire.Reader()
     # These are made again once the worker knows its envs.
     (has_order, take_order), finish_all = signals.order_reader(range(0), False), None
+    mark = signals.marks
     order: Order | None = None
     unread: deque[tuple[int, int, bytes]] = deque()
     runner.has_request = lambda: bool(unread) or commands in dict(poll(0, 2))
@@ -66,7 +68,7 @@ def listen(process: Process, slot: int, commands: int, runner: Runner) -> None:
             stepped = runner.step(*order)
             if warnings.pending:
                 warnings.flush()
-            if process.has_spoken:
+            if process.has_spoken or memory[mark]:
                 process.report_stepped(stepped, perf_counter())
                 continue
             if stepped is None and finish_all:
@@ -94,6 +96,8 @@ def listen(process: Process, slot: int, commands: int, runner: Runner) -> None:
             if isinstance(request, Build):
                 has_order, take_order = signals.order_reader(runner.envs, process.recipe.batched)
                 finish_all = tickets.finisher(runner.envs)
+                mark = signals.marks + runner.envs.start
+            memory[mark] = 0
             process.report_done()
 
 
