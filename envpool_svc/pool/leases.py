@@ -118,7 +118,7 @@ class LeasedEnv(Generic[_ResetReturn, _StepReturn]):
         seed = None if seed is None else require_count("seed", seed, least=0)
         return Reset([self.env_index], [seed], [packed_options("options", options, whole_infos=True)], None)
 
-    def _step_request(self, action: Any) -> _Step:
+    def _step_request(self, action: Any) -> _StepRequest:
         engine, envs, actions = self._engine, [self.env_index], []
         root, spec = engine.layout.action_root, engine.layout.description.action
         parts = split_actions(root, spec, [action]) if isinstance(spec, Composite) else {root: [action]}
@@ -126,7 +126,7 @@ class LeasedEnv(Generic[_ResetReturn, _StepReturn]):
             if (batch := parts.get(check.field.key)) is None:
                 raise bad_input(key_name(check.field.key), "a value", "no such key")
             actions.append(check(as_numpy(batch) if check.field.shared else batch, envs))
-        return _Step(actions, engine.pack_objects(np.array(envs, np.intp), actions))
+        return _StepRequest(actions, engine.pack_objects(np.array(envs, np.intp), actions))
 
     def _call_request(self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call:
         label = f"call({name!r})"
@@ -146,12 +146,12 @@ class _Turn(NamedTuple):
     timeout: float | None
 
 
-class _Step(NamedTuple):
+class _StepRequest(NamedTuple):
     actions: list[np.ndarray]
     objects: dict[int, Objects]
 
 
-_Request = _Turn | _Step | Reset | Call
+_Request = _Turn | _StepRequest | Reset | Call
 
 
 class _Command(NamedTuple):
@@ -416,7 +416,7 @@ class Lender:
                     self.give_back(holder)  # Garbage collection has ended the lease just now.
 
     def _send(self) -> None:
-        engine, steps, others = self.engine, dict[int, _Step](), list[Reset | Call]()
+        engine, steps, others = self.engine, dict[int, _StepRequest](), list[Reset | Call]()
         with self._mutex:
             unsent, self._unsent = self._unsent, []
         for command in unsent:
@@ -435,7 +435,7 @@ class Lender:
                 self._outcomes.append((command, error))
             else:
                 self._in_flight[env], loan.holder = command, holder
-                if isinstance(request, _Step):
+                if isinstance(request, _StepRequest):
                     steps[env] = request
                 elif isinstance(request, Call):
                     holder.has_called = True
@@ -498,7 +498,7 @@ def _refusal(holder: _Holder, loan: Loan, request: object) -> EnvPoolError | Non
     must_hear = not holder.knows_loss and (type(request) is not Reset or holder.has_called)
     if holder.lost and (must_hear or type(request) is Call):
         return _loss_error(holder)
-    if type(request) is _Step and holder.why_no_step:
+    if type(request) is _StepRequest and holder.why_no_step:
         return PoolStateError(f"env {holder.env}: {holder.why_no_step}. Reset the env first.", [holder.env])
     return None
 
