@@ -12,7 +12,7 @@ import pytest
 from tests.conftest import MISSING
 from tests.processes import ROOT
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md"))]
 FENCE = re.compile(r"^[ >]*(```+|~~~+)([^\n]*)\n(.*?)^[ >]*\1 *$", re.MULTILINE | re.DOTALL)
 KNOWN_TAGS = ("python", "sh", "text", "{include} ../README.md", "{toctree}")
 CI_LINES = (ROOT / ".ci" / "run").read_text().splitlines()

@@ -70,7 +70,7 @@ class DoubleToFloat(Transform):
 class ObservationNorm(Transform):
     """Gives `(observation - loc) / scale`, as float32, or as float64 if the observation is.
 
-    `loc` and `scale` are fixed, and broadcast to each leaf. By default every Box leaf is changed.
+    `loc` and `scale` are fixed, and broadcast to each leaf. Without `in_keys`, every Box leaf is changed.
     """
 
     def __init__(self, loc: ArrayLike = 0.0, scale: ArrayLike = 1.0, *, in_keys: Keys = None) -> None:
@@ -222,8 +222,8 @@ class CatTensors(Transform):
 class RescaleAction(Transform):
     """Presents actions in `[low, high]`, and maps them linearly onto the env's own bounds.
 
-    An action outside `[low, high]` is mapped by the same line, not clipped. By default every float leaf
-    is changed, and each needs finite bounds.
+    An action outside `[low, high]` is mapped by the same line, not clipped. Without `in_keys`, every float
+    leaf is changed. Each leaf needs finite bounds.
     """
 
     def __init__(self, low: ArrayLike = -1.0, high: ArrayLike = 1.0, *, in_keys: Keys = None) -> None:

@@ -36,7 +36,7 @@ class EnvBase(DeclaringEnv):
     def check_env_specs(
         self, *, steps: int = 1000, seed: int = 0, policy: Callable[[Any], Any] | None = None
     ) -> Report:
-        """Run `check_env_specs` on this env."""
+        """Return `check_env_specs(self, steps=steps, seed=seed, policy=policy)`."""
         # Imported here, since every worker loads this module and few need the checker.
         from envpool_svc.envs.checking import check_env_specs
 

@@ -125,7 +125,7 @@ class ExternalEnv(EnvBase):
         return state
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        """Restore what `state_dict` returned."""
+        """Restore a `state` that `state_dict` returned."""
         self._process.ask("load_state_dict", state)
 
     def _is_own(self, name: str) -> bool:

@@ -48,7 +48,7 @@ class Transform:
         return spec
 
     def transform_info_spec(self, spec: Composite) -> Composite:
-        """Return the declared info keys. Those that it adds enter a pool's schema."""
+        """Return the `spec` of the declared info keys. Those that it adds enter a pool's batches."""
         return spec
 
     def transform_observation(self, observation: Any) -> Any:
@@ -64,11 +64,11 @@ class Transform:
         return action
 
     def reset(self, observation: Any, info: Info) -> tuple[Any, Info]:
-        """Return the result of a reset, transformed. Override it to clear an episode's state."""
+        """Return a reset's `observation` and `info`, transformed. Override it to clear an episode's state."""
         return self.transform_observation(observation), info
 
     def step(self, observation: Any, reward: Any, terminated: bool, truncated: bool, info: Info) -> Step:
-        """Return the result of a step, transformed."""
+        """Return a step's `observation`, `reward`, `terminated`, `truncated` and `info`, transformed."""
         observation = self.transform_observation(observation)
         return observation, self.transform_reward(reward), terminated, truncated, info
 
