@@ -77,20 +77,25 @@ class Signals:
         self.sleepers = slice(aligned(1), aligned(1) + workers)
         self._first_order = segment.orders_offset(workers, envs)
         self.marks = self._first_order + envs.stop
-        # A forward slice is written by memcpy, which stores some bytes twice. If the parent were interrupted
-        # between the two stores, a worker could take its order, find it there again, and step twice.
-        # Python writes a backward slice byte by byte.
-        own = self._orders_of(envs)
-        self._all_orders = slice(own.stop - 1, own.start - 1, -1)
+        # memcpy stores some bytes twice. If the parent were interrupted between the two stores, a worker
+        # could take its order, find it there again, and step twice. So memcpy leaves a gap in each worker's
+        # orders, and the gaps are filled through a backward slice, which Python writes byte by byte.
+        least = len(envs) // workers  # Every worker has at least this many envs.
+        self._all_orders = own = self._orders_of(envs)
+        self._gaps = slice(own.stop - 1, own.start - 1, -least)
+        is_gap = np.arange(len(envs))[::-1] % least == 0
+        self._step_all = {
+            mode: (np.where(is_gap, 0, mode + 1).astype(np.uint8).tobytes(), bytes([mode + 1] * is_gap.sum()))
+            for mode in MODES
+        }
         self._order_array = np.frombuffer(self.memory, np.uint8, envs.stop, self._first_order)
-        self._step_all = {mode: bytes([mode + 1]) * len(envs) for mode in MODES}
         self._all_awake, self._wake_fd, self._turn = bytes(workers), wake_fd, 0
 
     def start_step(self, rows: Rows, mode: int) -> None:
         """Have envs step. Their workers must have finished all earlier requests."""
         memory = self.memory
         if rows is None:
-            memory[self._all_orders] = self._step_all[mode]
+            memory[self._all_orders], memory[self._gaps] = self._step_all[mode]
         else:
             self._turn = self._turn % (_TURNS - 1) + 1
             self._order_array[rows] = self._turn * 8 + mode + 1
