@@ -94,7 +94,8 @@ def is_shared(value: Any, private_modes: tuple[str, ...] = ("r", "c")) -> bool:
             return False
         value = value.base if isinstance(value, np.ndarray) else value.obj
     if is_tensor(value):
-        return value.is_cpu and is_dense(value) and value.is_shared()
+        storage = value.untyped_storage() if value.is_cpu and is_dense(value) else None
+        return storage is not None and (storage.is_shared() or hasattr(storage, "is_shared_memory"))
     if hasattr(type(value), "_b_base_"):  # It is from ctypes.
         # The objects of `multiprocessing.sharedctypes` have `_wrapper`.
         return hasattr(value, "_wrapper") or hasattr(value, "is_shared_memory")
@@ -111,3 +112,9 @@ def is_dense(tensor: Any) -> bool:
     is_special = tensor.is_quantized or tensor.is_nested or tensor.is_meta
     is_lazy = tensor.is_conj() or tensor.is_neg()
     return tensor.layout is sys.modules["torch"].strided and not (is_special or is_lazy)
+
+
+def memory_between(start: int, stop: int, owner: Any) -> np.ndarray:
+    """Return the bytes between two addresses, with no copy. The result keeps their `owner` alive."""
+    interface = {"version": 3, "typestr": "|u1", "shape": (stop - start,), "data": (start, False)}
+    return np.asarray(types.SimpleNamespace(__array_interface__=interface, owner=owner))

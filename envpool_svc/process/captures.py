@@ -35,7 +35,7 @@ import numpy as np
 from envpool_svc.objects import pickler
 from envpool_svc.objects.code import captured_by, is_a, is_importable, names_in, package
 from envpool_svc.objects.parts import SCALARS
-from envpool_svc.objects.pickler import can_pickle, global_generators, is_dense, is_shared
+from envpool_svc.objects.pickler import can_pickle, global_generators, is_dense, is_shared, memory_between
 
 NO_ENV = -1
 """Stands for the worker itself, where something is loaded that belongs to no env."""
@@ -65,16 +65,21 @@ class Pickler(pickler.Pickler):
     """Keeps shared memory shared, and refuses what can be neither copied nor shared."""
 
     def reducer_override(self, value: Any) -> Any:
-        torch: Any = sys.modules.get("torch")
         if is_a(value, "multiprocessing.connection", "Connection"):
             raise TypeError("one end of a Pipe cannot be used by several envs and their replacements")
-        is_tensor = type(value) is getattr(torch, "Tensor", None)
+        is_tensor = type(value) is getattr(sys.modules.get("torch"), "Tensor", None)
         if is_tensor and value.is_cpu and is_dense(value) and value.numel() and not vars(value):
             # Torch's own way copies the storage into the pickle.
             view = value.dtype, value.storage_offset(), tuple(value.shape), value.stride()
             return _tensor, (value.untyped_storage(), *view, value.requires_grad)
-        if is_a(value, "torch", "UntypedStorage") and value.device.type == "cpu":
-            return _storage, (torch.empty(0, dtype=torch.uint8).set_(value).numpy(),)
+        if is_a(value, "torch", "UntypedStorage") and value.device.type == "cpu" and value.nbytes():
+            # `numpy` would forbid resizing the caller's tensor.
+            data = memory_between(value.data_ptr(), value.data_ptr() + value.nbytes(), value)
+            # Memory that torch cannot resize may be a memmap or a SharedMemory, as after `from_numpy`.
+            may_be_shared = value.is_shared() or (sys.platform == "linux" and not value.resizable())
+            if may_be_shared and (place := _find_mapped(data)):
+                return _shared_storage, (*place, data.shape, data.dtype, data.strides)
+            return _storage, (data,)
         if isinstance(value, np.ndarray) and is_shared(value) and (place := _find_mapped(value)):
             return _map_shared, (*place, value.shape, value.dtype, value.strides)
         if isinstance(value, ctypes.Array | ctypes.Structure) and is_shared(value):
@@ -509,6 +514,12 @@ def _storage(array: np.ndarray) -> Any:
     import torch
 
     return torch.from_numpy(array).untyped_storage()
+
+
+def _shared_storage(*place: Any) -> Any:
+    storage = _storage(_map_shared(*place))
+    storage.is_shared_memory = True  # Torch does not know that, and a snapshot must keep the link.
+    return storage
 
 
 def _tensor(storage: Any, dtype: Any, offset: int, shape: Any, strides: Any, requires_grad: bool) -> Any:

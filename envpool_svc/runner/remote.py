@@ -9,11 +9,9 @@ from collections.abc import Callable
 from types import FrameType
 from typing import Any
 
-import gymnasium
-
 from envpool_svc.common import suggestion
-from envpool_svc.envs.internal import Adapter
 from envpool_svc.envs.layers import layers, layers_with_state, own_attribute
+from envpool_svc.objects.code import is_a
 
 # Setting a new name is allowed, so only one that is nearly the same as another counts as a slip.
 _MIN_LIKENESS = 0.8
@@ -101,7 +99,7 @@ def is_wrapped(env: Any, module: str, name: str) -> bool:
 
     The class itself is not sent, since unpickling SB3's Monitor would load torch into every worker.
     """
-    while isinstance(env, gymnasium.Wrapper):
+    while is_a(env, "gymnasium", "Wrapper"):
         if any((base.__module__, base.__qualname__) == (module, name) for base in type(env).__mro__):
             return True
         env = env.env
@@ -110,5 +108,7 @@ def is_wrapped(env: Any, module: str, name: str) -> bool:
 
 def reseed(env: Any, seed: int) -> None:
     """Seed an env whose own library can do so without a reset."""
+    from envpool_svc.envs.internal import Adapter  # The caller imports this module, and not Gymnasium.
+
     if isinstance(env.unwrapped, Adapter):
         env.unwrapped.reseed(seed)

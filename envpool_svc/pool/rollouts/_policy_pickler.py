@@ -34,7 +34,7 @@ from envpool_svc.objects.code import (
     names_in,
 )
 from envpool_svc.objects.parts import MISSING, SCALARS
-from envpool_svc.objects.pickler import Pickler, can_pickle, is_dense
+from envpool_svc.objects.pickler import Pickler, can_pickle, is_dense, memory_between
 
 # The code of these packages is not searched for the values that it reads.
 _FRAMEWORKS = {*OUR_PACKAGES, "numpy", "scipy", "torch", "tensordict", "torchrl", "jax"}
@@ -368,11 +368,7 @@ def _set_attributes(tensor: torch.Tensor, attributes: dict[str, Any]) -> None:
 
 
 def _memory(start: int, stop: int, owner: Any) -> pickle.PickleBuffer:
-    """Return the bytes between two addresses, with no copy. The result keeps their `owner` alive."""
-    interface = {"version": 3, "typestr": "|u1", "shape": (stop - start,), "data": (start, False)}
-    return pickle.PickleBuffer(
-        np.asarray(types.SimpleNamespace(__array_interface__=interface, owner=owner)).data
-    )
+    return pickle.PickleBuffer(memory_between(start, stop, owner).data)
 
 
 def _span(address: int, shape: Any, strides: Any, itemsize: int, owner: Any) -> tuple[Any, int]:
