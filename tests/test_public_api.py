@@ -4,6 +4,7 @@ import importlib
 import inspect
 import pkgutil
 import re
+import subprocess
 import sys
 import warnings
 
@@ -228,3 +229,8 @@ def test_a_new_member_is_seen_and_an_inherited_one_is_not():
     assert "state_dict" not in own_members(leaky)
     assert set(undocumented(leaky)) == {"Leaky.helper", "Leaky.cache"}
     assert unexplained(lambda steps, seed: None, "Take `steps` steps.") == ["seed"]
+
+
+def test_importing_the_pool_imports_neither_gymnasium_nor_torch():
+    code = "import sys, envpool_svc.pool; assert not {'gymnasium', 'torch'} & set(sys.modules)"
+    subprocess.run([sys.executable, "-c", code], check=True)

@@ -48,11 +48,7 @@ def summary(value: Any) -> str:
     kind = type(value)
     if kind in (str, bytes) and len(value) > 100:
         return f"{len(value)} {crc(value[:_MAX_BYTES])}"
-    if (
-        kind in SCALARS
-        or isinstance(value, _NAMED)
-        or (package(kind), kind.__name__) == ("gymnasium", "Text")
-    ):
+    if kind in SCALARS or isinstance(value, _NAMED) or is_text_space(kind):
         return hex(value) if kind is int else repr(value)
     if kind in (list, tuple) and 1 < len(value) <= _MAX_SORTED and all(type(each) is str for each in value):
         return f"strings {crc(sorted(value))} in order {crc(value)}"
@@ -68,11 +64,16 @@ def summary(value: Any) -> str:
     if isinstance(value, np.ndarray) and not value.dtype.hasobject:
         sample = value if value.nbytes <= _MAX_BYTES else value.flat[:: value.size // 4096 | 1]
         return f"{value.dtype.str} {value.shape} {zlib.crc32(sample.tobytes())}"
-    if (package(kind), kind.__name__) == ("mujoco", "MjModel"):
+    if kind.__name__ == "MjModel" and package(kind) == "mujoco":
         mujoco = sys.modules["mujoco"]
         mujoco.mj_saveModel(value, None, data := np.empty(mujoco.mj_sizeModel(value), np.uint8))
         return str(zlib.crc32(data.data))
     return f"class {value.__qualname__}" if isinstance(value, type) else kind.__name__
+
+
+def is_text_space(kind: type) -> bool:
+    """Whether this is Gymnasium's Text, whose attributes hold its characters in the order of a set."""
+    return kind.__name__ == "Text" and package(kind) == "gymnasium"
 
 
 def is_reordered(one: str, other: str) -> bool:

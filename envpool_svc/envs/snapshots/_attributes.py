@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import enum
 import gc
 import os
@@ -15,7 +14,7 @@ import numpy as np
 
 from envpool_svc.objects.code import package
 from envpool_svc.objects.parts import MISSING, SCALARS, closure_of, set_attribute, slots_of
-from envpool_svc.objects.summaries import FLAT, is_link, summary
+from envpool_svc.objects.summaries import FLAT, is_link, is_text_space, summary
 
 Path = tuple[Any, ...]
 """The position of a layer, and then the attribute names, keys and indices that lead to a value in it."""
@@ -127,8 +126,7 @@ def _parts(value: Any) -> dict[Any, Any] | None:
     if isinstance(value, types.FunctionType):
         return closure_of(value)
     kind = type(value)
-    # A Text space holds its characters in the order of a set, so its own summary stands for it.
-    is_leaf = isinstance(value, _LEAVES) or (package(kind), kind.__name__) == ("gymnasium", "Text")
+    is_leaf = isinstance(value, _LEAVES) or is_text_space(kind)
     if is_leaf or not kind.__dictoffset__ or package(kind) == "logging" or is_link(value):
         return None
     return _own_attributes(value)
@@ -146,8 +144,10 @@ def _own_attributes(holder: Any) -> dict[str, Any]:
     if len(held) != 2 or type(held[0]) is not dict:  # Otherwise the object has a real `__dict__` already.
         for names in (_known_names.get(kind, ()), _names_in_code(kind)):
             for name in names:
-                with contextlib.suppress(AttributeError):
+                try:
                     found[name] = object.__getattribute__(holder, name)
+                except AttributeError:
+                    continue
             if is_whole := set(map(id, held)) <= {id(kind), *map(id, found.values())}:
                 break
             _known_names.pop(kind, None)

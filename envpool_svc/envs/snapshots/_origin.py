@@ -215,9 +215,8 @@ class Origins:
                 namespaces.originals[name] = original
 
     def _namespaces_of(self, layers: list[Any], values: list[Any], factory: Any) -> Namespaces:
-        kinds = dict.fromkeys(
-            [*(type(each) for each in layers if not saves_itself(each)), *map(type, values)]
-        )
+        values = [each for each in values if type(each) not in SCALARS]
+        kinds = dict.fromkeys(map(type, [*(each for each in layers if not saves_itself(each)), *values]))
         roots: list[Any] = [kind for kind in kinds if is_users(kind.__module__)]
         for each in values:
             if isinstance(each, types.FunctionType) and is_users(each.__module__):

@@ -27,7 +27,7 @@ from envpool_svc.protocol.segment import (
     SINCE,
     STEP,
 )
-from envpool_svc.runner.awaiting import adapt_async
+from envpool_svc.runner.concurrent._async_envs import adapt_async
 from envpool_svc.runner.concurrent._thread import EnvResult, EnvThread
 from envpool_svc.runner.factories import Factories
 from envpool_svc.runner.stepping import Neighbours, Runner
