@@ -124,7 +124,9 @@ def _is_plain(spec: Any) -> bool:
     """Whether a registration captures nothing. There may be hundreds, so these are pickled the quick way."""
     parts = [spec.entry_point, spec.vector_entry_point, *spec.additional_wrappers, *spec.kwargs.values()]
     is_stock = type(spec).__module__.startswith("gymnasium.")
-    return is_stock and all(type(part) in (str, int, float, bool, type(None)) for part in parts)
+    # Many of Atari's hold a tuple, such as frameskip=(2, 5).
+    values = [value for part in parts for value in (part if type(part) is tuple else [part])]
+    return is_stock and all(type(value) in (str, int, float, bool, type(None)) for value in values)
 
 
 def _without_main(spec: Any) -> Any:
