@@ -14,6 +14,7 @@ from hypothesis import settings
 
 from envpool_svc.common import _once
 from envpool_svc.engine import _lifecycle
+from envpool_svc.process import modules
 from tests.processes import MARK, ROOT, pool_descriptors, pool_processes
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
@@ -26,8 +27,35 @@ os.environ[MARK] = str(os.getpid())
 # A shell's background job starts with SIGINT ignored, and the tests of Ctrl-C would wait for it in vain.
 signal.signal(signal.SIGINT, signal.default_int_handler)
 
-# These start first, so that no long file runs alone at the end.
-SLOW_FILES = {"test_docs.py", "test_faults.py", "test_lifetime.py", "test_ray.py", "test_start.py"}
+# A pool reads the script's modules when it starts, and for the whole suite that takes half a second. Of the
+# tests and their tools, it now reads only the modules that a factory names, as it does of any large package.
+modules._TOOLS |= {"attr", "execnet", "hypothesis", "jsonschema", "tests"}
+
+# These start first, so that no long file runs alone at the end. In a fresh environment,
+# test_external.py, test_scripts.py and test_serve.py also install their peers.
+SLOW_FILES = {
+    "test_benchmarks.py",
+    "test_docs.py",
+    "test_examples.py",
+    "test_external.py",
+    "test_faults.py",
+    "test_in_workers.py",
+    "test_in_workers_faults.py",
+    "test_job.py",
+    "test_lifetime.py",
+    "test_neighbours.py",
+    "test_normalization.py",
+    "test_programs.py",
+    "test_ray.py",
+    "test_restarts.py",
+    "test_scripts.py",
+    "test_serve.py",
+    "test_shipped_policies.py",
+    "test_soak.py",
+    "test_start.py",
+    "test_typing.py",
+    "test_world.py",
+}
 
 
 @pytest.hookimpl(optionalhook=True)
