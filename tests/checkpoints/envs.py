@@ -9,6 +9,8 @@ import time
 import gymnasium as gym
 import numpy as np
 
+from tests.toy_envs import CountingEnv
+
 
 class Walk(gym.Env):
     """A random walk whose episodes have random lengths. `source` says which generator moves it."""
@@ -137,3 +139,20 @@ class Cliff(Walk):
             if self.how == "hang":
                 time.sleep(600)
         return observation, *rest
+
+
+class Words(CountingEnv):
+    """Holds strings in the order of a set, which differs between two processes."""
+
+    def __init__(self, keys=("a", "b"), rate=1):
+        super().__init__()
+        self.keys, self.period, self.vowels = keys, 1 / rate, [set("aeiouy")]
+        self.observation_space = gym.spaces.Text(8)
+        self.is_vowel = lambda letter: letter in {"a", "e", "i", "o"}
+
+
+class ListedWords(Words):
+    def __init__(self, **kwargs):
+        super().__init__(**kwargs)
+        self.words = list(set("abcdefghijklmnop"))
+        self.places = {word: at for at, word in enumerate(self.words)}

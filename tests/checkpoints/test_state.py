@@ -16,11 +16,10 @@ import torch
 from gymnasium import wrappers
 
 from envpool_svc import AsyncEnvPool, EnvPoolError, PoolStateError, SpecError, TransformedEnv, transforms
-from tests.checkpoints.envs import DiesAfterwards, Locked, Sampling, SavesItself, Walk
+from tests.checkpoints.envs import DiesAfterwards, ListedWords, Locked, Sampling, SavesItself, Walk, Words
 from tests.checkpoints.test_snapshots import Calls
 from tests.pool.device_envs import as_arrays
 from tests.processes import eventually, is_gone, start_script
-from tests.toy_envs import CountingEnv
 
 
 def through_torch(state):
@@ -67,23 +66,6 @@ def test_another_pool_goes_on_with_no_reset(make, workers, other_workers):
         assert_same(other.rollout(30), expected := pool.rollout(30))
         pool.load_state_dict(state)
         assert_same(pool.rollout(30), expected)
-
-
-class Words(CountingEnv):
-    """Holds strings in the order of a set, which differs between two processes."""
-
-    def __init__(self, keys=("a", "b"), rate=1):
-        super().__init__()
-        self.keys, self.period, self.vowels = keys, 1 / rate, [set("aeiouy")]
-        self.observation_space = gym.spaces.Text(8)
-        self.is_vowel = lambda letter: letter in {"a", "e", "i", "o"}
-
-
-class ListedWords(Words):
-    def __init__(self, **kwargs):
-        super().__init__(**kwargs)
-        self.words = list(set("abcdefghijklmnop"))
-        self.places = {word: at for at, word in enumerate(self.words)}
 
 
 def test_the_order_of_a_set_is_no_argument(monkeypatch):

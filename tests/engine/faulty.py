@@ -162,6 +162,26 @@ class Settable(CountingEnv):
             threading.Timer(0.1, os.kill, (os.getpid(), signal.SIGKILL)).start()
 
 
+class OwnUnpacking(CountingEnv):
+    def step(self, action):
+        _a, _b, _c, _d, _e = range(4)
+
+
+class AsyncReset(CountingEnv):
+    async def reset(self, **options):
+        return super().reset(**options)
+
+
+class OldStep(CountingEnv):
+    def step(self, action):
+        return self.observe(action), 0.0, False, {}
+
+
+class OldReset(CountingEnv):
+    def reset(self):
+        return self.observe(0)
+
+
 class FaultyImport:
     """A factory whose unpickling imports a module that fails."""
 

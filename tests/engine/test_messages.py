@@ -9,7 +9,7 @@ from gymnasium import spaces
 
 from envpool_svc import AsyncEnvPool, EnvError, EnvPoolError, LimitError, SpecError
 from envpool_svc.protocol import limits
-from tests.engine.faulty import Faulty, Unpicklable, strike
+from tests.engine.faulty import AsyncReset, Faulty, OldReset, OldStep, OwnUnpacking, Unpicklable, strike
 from tests.toy_envs import CountingEnv, Echo, Hooked
 
 anywhere = pytest.mark.parametrize("num_workers", [0, 1])
@@ -58,26 +58,6 @@ def test_without_workers_the_cause_has_its_live_frames(fault, kind, place):
     *_, (frame, _) = traceback.walk_tb(caught.value.__cause__.__traceback__)
     assert type(caught.value.__cause__) is kind
     assert (frame.f_code.co_name, frame.f_locals["fault"]) == ("strike", fault)
-
-
-class OwnUnpacking(CountingEnv):
-    def step(self, action):
-        _a, _b, _c, _d, _e = range(4)
-
-
-class AsyncReset(CountingEnv):
-    async def reset(self, **options):
-        return super().reset(**options)
-
-
-class OldStep(CountingEnv):
-    def step(self, action):
-        return self.observe(action), 0.0, False, {}
-
-
-class OldReset(CountingEnv):
-    def reset(self):
-        return self.observe(0)
 
 
 @anywhere

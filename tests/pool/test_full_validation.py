@@ -1,6 +1,5 @@
 """`validate="full"` checks whole columns, and must still judge each env by itself."""
 
-import gymnasium
 import numpy as np
 import pytest
 import torch
@@ -8,44 +7,7 @@ from gymnasium import spaces
 
 from envpool_svc import AsyncEnvPool, SpecError
 from envpool_svc.specs import Bounded
-
-
-class Scripted(gymnasium.Env):
-    """Observes zeros, but for the `(observation, reward, terminated)` in `script`, which is by step."""
-
-    action_space = spaces.Discrete(2)
-
-    def __init__(self, script=None, space=None, reward_spec=None):
-        self.observation_space = space or spaces.Box(-1, 1, (2,), np.float32)
-        self._script, self._steps = script or {}, 0
-        if reward_spec:
-            self.reward_spec = reward_spec
-
-    def reset(self, *, seed=None, options=None):
-        return self._zeros(), {}
-
-    def step(self, action):
-        self._steps += 1
-        observation, reward, terminated = self._script.get(self._steps, (None, 0.0, False))
-        return self._zeros() if observation is None else observation, reward, terminated, False, {}
-
-    def _zeros(self):
-        is_nested = isinstance(self.observation_space, spaces.Dict)
-        return {"pixels": np.zeros(2, np.uint8), "choice": 0} if is_nested else floats(0, 0)
-
-
-class GloballyRandom(gymnasium.Env):
-    observation_space, action_space = spaces.Box(0, 1, (2,), np.float64), spaces.Discrete(2)
-
-    def reset(self, *, seed=None, options=None):
-        return np.random.random(2), {}
-
-    def step(self, action):
-        return np.random.random(2), 1.0, np.random.random() < 0.3, False, {}
-
-
-def floats(*values):
-    return np.array(values, np.float32)
+from tests.pool.scripted_envs import GloballyRandom, Scripted, floats
 
 
 def scripted_pool(kwargs, num_workers=0, **options):
