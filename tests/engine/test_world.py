@@ -52,8 +52,8 @@ def warnings_of(*arguments, **options):
     return [str(warning.message) for warning in shown]
 
 
-def test_ordinary_factories_get_no_warning(tmp_path):
-    out, _ = run_script(
+def test_ordinary_factories_get_no_warning(run_forked, tmp_path):
+    out, _ = run_forked(
         tmp_path,
         """
         import dataclasses, functools, logging, warnings
@@ -320,8 +320,8 @@ def test_a_scripts_functions_share_their_globals_within_each_env(tmp_path):
     assert out == "[0, 1, 2]\n"
 
 
-def test_an_env_creator_works_unless_it_shares_statistics(tmp_path):
-    out, _ = run_script(
+def test_an_env_creator_works_unless_it_shares_statistics(run_forked, tmp_path):
+    out, _ = run_forked(
         tmp_path,
         """
         from torchrl.envs import EnvCreator, GymEnv, TrajCounter, TransformedEnv
@@ -357,8 +357,8 @@ def test_a_seeded_script_builds_the_same_envs_again(tmp_path):
     assert first == second and len(set(first)) == 8
 
 
-def test_captured_memory_stays_shared_or_is_refused(tmp_path):
-    out, _ = run_script(
+def test_captured_memory_stays_shared_or_is_refused(run_forked, tmp_path):
+    out, _ = run_forked(
         tmp_path,
         """
         import mmap, multiprocessing, numpy as np, torch

@@ -12,7 +12,6 @@ import torch
 from envpool_svc import AsyncEnvPool, EnvError
 from tests.pool.frame_envs import Camera
 from tests.pool.test_data import same
-from tests.processes import run_script
 
 
 def acting(td):
@@ -104,7 +103,7 @@ def test_the_last_step_before_a_failed_reset_is_whole(tmp_path):
     assert pixels(td["observation"]) == [1, 54, 104, 154]
 
 
-def test_a_fork_shares_no_change_and_no_later_step(tmp_path):
+def test_a_fork_shares_no_change_and_no_later_step(run_forked, tmp_path):
     script = """
         import gc, os, torch
         from envpool_svc import AsyncEnvPool
@@ -142,6 +141,6 @@ def test_a_fork_shares_no_change_and_no_later_step(tmp_path):
         fork(td)()
         print(corners(td))
     """
-    out, errors = run_script(tmp_path, script)
+    out, errors = run_forked(tmp_path, script)
     last = "[2, 50, 103, 152]"
     assert out.splitlines() == ["[2, 52, 102, 152]", "[1, 51, 101, 151]", last, last] and not errors

@@ -26,7 +26,7 @@ from envpool_svc import (
 from tests.engine.faulty import Faulty, strike
 from tests.pool import policies
 from tests.pool.test_data import same
-from tests.processes import eventually, is_gone, run_script
+from tests.processes import eventually, is_gone
 from tests.toy_envs import CountingEnv, Echo, Hooked
 
 
@@ -179,16 +179,28 @@ def test_what_a_policy_changes_in_itself_is_an_error_and_does_not_reach_the_call
     assert norm.num_batches_tracked == 0
 
 
-def test_workers_draw_differently_and_repeat_after_a_seeded_reset():
+def test_workers_draw_differently_and_repeat_after_a_seeded_reset(two_workers):
     def policy(td):
-        return td.update({"action": torch.zeros(1, dtype=torch.int64), "noise": torch.rand(1)})
+        return td.update({"action": torch.zeros(len(td), dtype=torch.int64), "noise": torch.rand(len(td))})
 
-    with AsyncEnvPool(CountingEnv, 2, worker_imports=["torch"]) as pool:
-        runs = [
-            pool.reset(seed=0).is_empty() or pool.rollout(3, policy, in_workers=True)["noise"] for _ in "ab"
-        ]
-        assert pool.stats().workers[0].policy > 0 and "policy" in str(pool.stats())
-    assert runs[0].equal(runs[1]) and runs[0].unique().numel() == 6
+    pool = two_workers
+    pool.stats(reset=True)
+    runs = [pool.reset(seed=0).is_empty() or pool.rollout(3, policy, in_workers=True)["noise"] for _ in "ab"]
+    assert pool.stats().workers[0].policy > 0 and "policy" in str(pool.stats())
+    assert runs[0].equal(runs[1]) and runs[0].unique().numel() == 15
+
+
+def test_a_root_whose_dtype_differs_between_workers_is_refused(two_workers):
+    def policy(td):
+        if td["env_index"][0] > 0:
+            td["observation"] = td["observation"].double()
+        return td.set("action", td["env_index"] % 3)
+
+    two_workers.reset()
+    with pytest.raises(SpecError, match="(?s)'observation'.*float32.*float64"):
+        two_workers.rollout(2, policy, in_workers=True)
+    # Env 0's episode has ended after its two steps.
+    assert two_workers.rollout(1)["step_count"].flatten().tolist() == [0, 2, 2, 2, 2]
 
 
 def test_a_bad_policy_is_named_and_the_pool_goes_on(pool):
@@ -380,7 +392,7 @@ def test_a_large_result_stays_the_callers_own():
     assert firsts(kept) == (list(range(8)), list(range(1, 9))) and part.unique().tolist() == [11]
 
 
-def test_a_fork_keeps_its_result_and_shares_no_change(tmp_path):
+def test_a_fork_keeps_its_result_and_shares_no_change(run_forked, tmp_path):
     source = """
         import os
         from envpool_svc import AsyncEnvPool
@@ -398,7 +410,7 @@ def test_a_fork_keeps_its_result_and_shares_no_change(tmp_path):
             os.write(go, b"x")
             os.wait()
     """
-    assert run_script(tmp_path, source)[0].strip() == str(list(range(8)))
+    assert run_forked(tmp_path, source)[0].strip() == str(list(range(8)))
 
 
 @pytest.mark.usefixtures("prompt_freeing")

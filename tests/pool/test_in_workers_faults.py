@@ -16,7 +16,7 @@ import pytest
 import torch
 from gymnasium import spaces
 
-from envpool_svc import AsyncEnvPool, EnvError, EnvPoolError, SpecError
+from envpool_svc import AsyncEnvPool, EnvError, EnvPoolError
 from envpool_svc.pool.tensors._memory import SharedBuffer
 from tests.engine.test_lifetime import interrupt_at
 from tests.envs.foreign import Shifts
@@ -118,18 +118,6 @@ def test_an_output_that_cannot_be_sent_is_an_error_and_the_pool_goes_on():
         assert not check_chain(pool.rollout(6, in_workers=True), 5).any()
 
 
-def test_a_root_whose_dtype_differs_between_workers_is_refused():
-    def policy(td):
-        if td["env_index"][0] == 1:
-            td["observation"] = td["observation"].double()
-        return td.set("action", td["env_index"])
-
-    with AsyncEnvPool(CountingEnv, 2, worker_imports=["torch"]) as pool:
-        with pytest.raises(SpecError, match="(?s)'observation'.*float32.*float64"):
-            pool.rollout(2, policy, in_workers=True)
-        assert pool.rollout(1)["step_count"].flatten().tolist() == [2, 2]
-
-
 def test_a_warning_is_issued_in_mid_rollout_and_an_error_filter_ends_it():
     def on_step(env, result):
         time.sleep(0.01)
@@ -150,13 +138,11 @@ def kill_soon(pid, chance):
     return timer
 
 
-@pytest.mark.parametrize("streams", [False, True])
-def test_a_kill_at_any_moment_marks_one_row_of_each_of_its_envs(streams):
+def check_kills(pool, streams):
     chance, policy, kills = random.Random(0), counting_calls(), [0, 0]
-    options = {"num_envs": 4, "max_restarts": 10**6, "worker_imports": ["torch"]}
-    with AsyncEnvPool(partial(labelled(), episode_length=5), 2, **options) as pool:
-        rollouts = (pool.rollout(20, policy, in_workers=True) for _ in itertools.count())
-        source = pool.stream(20, policy) if streams else rollouts
+    pool.reset()
+    rollouts = (pool.rollout(20, policy, in_workers=True) for _ in itertools.count())
+    with closing(pool.stream(20, policy) if streams else rollouts) as source:
         batches = [next(source)]
         for _ in range(int(os.environ.get("KILLS", 3))):
             worker = chance.randrange(2)
@@ -168,6 +154,13 @@ def test_a_kill_at_any_moment_marks_one_row_of_each_of_its_envs(streams):
     batch = torch.cat(batches, 1)
     assert check_chain(batch, 5).sum(1).tolist() == [kills[env // 2] for env in range(4)]
     assert batch["next", "calls"].tolist() == [list(range(1, batch.shape[1] + 1))] * 4
+
+
+def test_a_kill_at_any_moment_marks_one_row_of_each_of_its_envs():
+    options = {"num_envs": 4, "max_restarts": 10**6, "worker_imports": ["torch"]}
+    with AsyncEnvPool(partial(labelled(), episode_length=5), 2, **options) as pool:
+        check_kills(pool, streams=False)
+        check_kills(pool, streams=True)
 
 
 def test_an_evaluation_goes_on_after_a_kill_with_its_carried_keys(tmp_path):
