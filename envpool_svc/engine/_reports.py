@@ -12,7 +12,15 @@ from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
 from envpool_svc.common import numbered, plain, unpickle
 from envpool_svc.engine._seeds import Seeds
 from envpool_svc.engine.transports import Death, Transport
-from envpool_svc.errors import EnvError, EnvPoolError, Problem, SpecError, WorkerDiedError, WorkerTimeoutError
+from envpool_svc.errors import (
+    EnvError,
+    EnvPoolError,
+    LimitError,
+    Problem,
+    SpecError,
+    WorkerDiedError,
+    WorkerTimeoutError,
+)
 from envpool_svc.protocol import STEP_COUNT
 from envpool_svc.protocol.messages import Caught, Raised, Refused
 from envpool_svc.specs import Composite, Spec
@@ -85,7 +93,9 @@ class Reports:
 
         error: EnvPoolError
         if raised := next((fault for fault in distinct if isinstance(fault, Raised)), None):
-            error = EnvError(_joined([*parts, ending]), faults)
+            # A spec that is too deep to send is refused where the env is built.
+            is_past_limit = raised.doing == "factory" and raised.origin.startswith("LimitError ")
+            error = (LimitError if is_past_limit else EnvError)(_joined([*parts, ending]), faults)
             # An exception's class may be missing here, or want other arguments than it was pickled with.
             with contextlib.suppress(Exception):
                 cause = raised.exception

@@ -202,6 +202,7 @@ def nested(depth):
         ({"num_workers": 4097}, "workers: 4,097, where the limit is 4,096"),
         ({"num_envs": 10**9}, "envs: 1,000,000,000, where the limit is 262,144"),
         ({"make_env": lambda: Echo(nested(33))}, "nesting in a spec: 33"),
+        ({"make_env": lambda: Echo(nested(200))}, "nesting in a spec: more than 64"),
         ({"info_keys": [f"k{number}" for number in range(2100)]}, "keys in the schema: 4,203"),
         ({"info_keys": {"huge": Unbounded((1 << 40,), "uint8")}}, "bytes in the segment: 2,199,"),
     ],
