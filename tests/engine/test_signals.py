@@ -13,17 +13,12 @@ from envpool_svc.engine.transports.local import _transport as _local
 from tests.toy_envs import CountingEnv, Hooked
 
 
-def wait_for(path):
-    while not os.path.exists(path):
-        time.sleep(0.005)
-
-
 def test_results_come_in_the_order_in_which_they_finished_while_the_caller_was_away(tmp_path):
     order = [2, 0, 3, 1]
 
     def await_turn(env, result):
-        if place := order.index(env.index):
-            wait_for(tmp_path / str(place - 1))
+        while (place := order.index(env.index)) and not (tmp_path / str(place - 1)).exists():
+            time.sleep(0.005)
 
     with AsyncEnvPool(lambda env_index: Hooked(await_turn, env_index=env_index), 4) as pool:
         pool.send(pool.rand_action(pool.reset()))
