@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
@@ -26,6 +26,9 @@ class Agent(Protocol):
 
     def act(self, step: int, rows: Rows) -> None:
         """Put the actions of `rows` in the table, and their roots in the rollout."""
+
+    def check(self, before_call: Callable[[], object]) -> None:
+        """After the last step, raise EnvPoolError if a policy has changed its state. This may call it."""
 
     def save(self, step: int | None) -> Any:
         """Return what it has stored outside the rollout's table, for one step or for all, and its state."""
@@ -95,6 +98,9 @@ class RandomAgent:
         for target, source in self._copies:
             # An env may change an action that is an object.
             target[:, step] = copy.deepcopy(source) if source.dtype.hasobject else source
+
+    def check(self, before_call: Callable[[], object]) -> None:
+        pass
 
     def save(self, step: int | None) -> ActionStreams | None:
         return self._random.export(self._rows) if step is None else None

@@ -220,3 +220,15 @@ def test_a_block_that_ctrl_c_left_half_made_is_collected_in_silence(monkeypatch)
         line += 1
     assert line > 3
     assert [complaint.exc_value for complaint in complaints] == []
+
+
+def test_each_trial_call_of_a_policy_has_its_own_step_timeout():
+    scratch = []
+
+    def policy(td):
+        scratch[:] = [td["observation"] * 2]
+        time.sleep(0.6)
+        return td["env_index"] % 3
+
+    with AsyncEnvPool(CountingEnv, 1, step_timeout=1.5, worker_imports=["torch"]) as pool:
+        assert pool.rollout(2, policy, in_workers=True).shape == (1, 2)

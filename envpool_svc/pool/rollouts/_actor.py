@@ -233,14 +233,15 @@ class PolicyAgent:
             now, later = self._actor.root(request)
             self._roots.write((index, step), now | later if now else later)
 
+    def check(self, before_call: Callable[[], object]) -> None:
+        self._policy.check_state(before_call)
+
     def save(self, step: int | None) -> tuple[Leaves, Leaves]:
         own = {
             key: column for key, column in self._roots.columns.items() if column is not self._homes.get(key)
         }
         if step is not None:
             own = self._roots.read((self._all_rows, step), own)
-        else:
-            self._policy.check_state()
         return to_arrays(own), to_arrays(self._carried.get(self._all_rows))
 
     def restore(self, step: int, saved: tuple[Leaves, Leaves]) -> None:

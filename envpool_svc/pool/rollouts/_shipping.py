@@ -95,7 +95,7 @@ class LoadedPolicy:
         except (Exception, SystemExit) as error:
             raise _failure("raised", error, self._envs) from error
 
-    def check_state(self, before_call: Callable[[], object] = lambda: None) -> None:
+    def check_state(self, before_call: Callable[[], object]) -> None:
         """Raise EnvPoolError if the policy has changed its own state. Do not call the policy afterwards.
 
         This may call the policy a few more times. `before_call` lets the worker show that it makes progress.

@@ -177,6 +177,7 @@ class Rollouts:
             if run.step == run.steps or (rows is not None and not len(rows)):
                 self._staging.finish()
                 faults.show(0, POLICY)
+                job.agent.check(lambda: faults.show(0, POLICY))  # Each call gets its own `step_timeout`.
                 return Result(run.private, job.agent.save(None), job.scores, run.policy_seconds)
             if rows is not None and len(rows) == len(self._envs):
                 rows = None
