@@ -188,6 +188,20 @@ def undocumented(thing):
     return {f"{type(thing).__name__}.{name}": gap for name, gap in gaps.items() if gap}
 
 
+def test_every_public_member_has_a_docstring_with_its_arguments(objects):
+    gaps = {name: gap for thing in objects for name, gap in undocumented(thing).items()}
+    assert not gaps, f"Document these, or start them with an underscore: {gaps}"
+
+
+def test_every_exported_name_has_a_docstring_with_its_arguments():
+    exported = {getattr(module, name) for module in MODULES for name in getattr(module, "__all__", ())}
+    # Users catch errors and get Stats, and make neither. Policy is a type.
+    made = exported - {envpool_svc.Stats, envpool_svc.Policy, *(getattr(errors, x) for x in errors.__all__)}
+    gaps = {each.__name__: gap for each in made if (gap := unexplained(each, each.__doc__))}
+    assert not gaps, gaps
+    assert all(each.__doc__ for each in exported - {envpool_svc.Policy})
+
+
 def test_the_version_is_the_same_everywhere():
     assert f'\nversion = "{envpool_svc.__version__}"\n' in (ROOT / "pyproject.toml").read_text()
     assert re.search(r"^## (.*)", (ROOT / "CHANGELOG.md").read_text(), re.M)[1] == envpool_svc.__version__

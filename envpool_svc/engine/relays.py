@@ -197,7 +197,10 @@ class OutputRelay:
 
 @dataclass
 class WarningRecord:
-    """One distinct warning: the first text seen, how often it occurred, and in which workers."""
+    """One distinct warning: its `category`, first `message`, `filename` and `lineno`.
+
+    `count` says how often it occurred, and `workers` in which workers.
+    """
 
     category: type[Warning]
     message: str

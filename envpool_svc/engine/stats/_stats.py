@@ -33,7 +33,10 @@ _WORTHWHILE_GAIN = 1.15
 
 @dataclass(frozen=True)
 class Spread:
-    """A series of numbers. The percentiles are within 1%, and all is 0 while it is empty."""
+    """The `count`, `total`, `mean`, `p50`, `p95`, `p99` and `max` of a series of numbers.
+
+    The percentiles are within 1%, and all are 0 while the series is empty.
+    """
 
     count: int
     total: float
@@ -46,14 +49,17 @@ class Spread:
 
 @dataclass(frozen=True)
 class Phase(Spread):
-    """The seconds that each call spent in one phase, and their `share` (0 to 1) of the parent's time."""
+    """A Spread of the seconds that calls spent in one phase, with its `share` (0 to 1) of all the time."""
 
     share: float
 
 
 @dataclass(frozen=True)
 class EnvStats:
-    """One env. The seconds are means, and 0 where there is nothing to average."""
+    """One env's `index` and `worker`, and its counts of `steps`, `resets` and `episodes`.
+
+    `step_seconds` and `reset_seconds` are means, and so are its episodes' `mean_return` and `mean_length`.
+    """
 
     index: int
     worker: int
@@ -71,6 +77,7 @@ class WorkerStats:
     """One worker, or with `num_workers=0` the caller's process.
 
     Attributes:
+        index, steps, restarts: its number, and its counts of env steps and of restarts.
         busy: the share (0 to 1) of the time that it spent in its envs' steps and resets.
         resetting: the part of `busy` that went to resets.
         policy: the share of the time that it spent running a policy, which `busy` leaves out.
@@ -96,7 +103,7 @@ class WorkerStats:
 
 @dataclass(frozen=True)
 class NodeStats:
-    """The workers of one machine. `busy` is their mean, and the rest are sums."""
+    """One machine's `workers`: their mean `busy`, and summed `steps`, `cpu_seconds` and `memory_bytes`."""
 
     workers: int
     steps: int
@@ -110,7 +117,7 @@ class Stats:
     """A snapshot of a pool's counts and times. `str()` is a table that ends with the bottleneck.
 
     Attributes:
-        steps: env steps, over the whole pool.
+        steps, steps_per_second, episodes, restarts: over the whole pool.
         seconds: from the start of the first step to the end of the last.
         mean_return, mean_length: of the episodes that ended, or None if none did.
         memory_bytes: the sum over the workers.
