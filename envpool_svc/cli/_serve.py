@@ -296,7 +296,7 @@ class Session:
             if isinstance(error, SpecError) or not isinstance(error, EnvPoolError):
                 _log.warning("A client's %s failed: %s", kind, plain(f"{type(error).__name__}: {error}"))
             advice = "" if isinstance(error, PoolStateError) else " Reset to go on."
-            raise ProtocolError("EXECUTION_ERROR", _summary(error) + advice) from None
+            raise ProtocolError("EXECUTION_ERROR", f"{_summary(error).rstrip('.')}.{advice}") from None
 
     async def _reset(self, data: dict[str, Any]) -> str:
         if not self._env.done():

@@ -254,7 +254,8 @@ class _ChildProcess:
         """Return the real env's exception as one of the nearest builtin class."""
         if method == "build":
             self.end()
-            return EnvError(f"{self.name} cannot be built.\n{plain(text).rstrip()}{self._quote()}")
+            cause = plain(f"{classes[0]}: {message}\n{text}").rstrip()
+            return EnvError(f"{self.name} cannot be built. {cause}{self._quote()}")
         if own := {"CannotCross": EnvError, "TooLarge": LimitError}.get(classes[0]):
             return own(f"{self.name}: {plain(message)}{self._quote()}")
         error: Exception = EnvError(f"{classes[0]}: {message}")

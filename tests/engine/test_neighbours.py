@@ -6,6 +6,7 @@ import importlib
 import os
 import random
 import sys
+import weakref
 from functools import partial
 
 import gymnasium
@@ -13,8 +14,10 @@ import numpy as np
 import pytest
 
 from envpool_svc import AsyncEnvPool, EnvError, WorkerDiedError
+from envpool_svc.envs.layers import layers
 from envpool_svc.process import script
 from envpool_svc.runner import generators
+from envpool_svc.runner.stepping import _neighbours
 from tests.engine.faulty import Exclusive, Faulty, SharesEngine
 from tests.toy_envs import CountingEnv
 
@@ -132,6 +135,49 @@ def test_every_number_of_workers_gives_the_data_of_one_process_per_env(
     assert len({str(row) for row in alone[3]}) > num_envs / 2
     for num_workers in workers:
         assert run(num_workers) == alone
+
+
+def test_an_env_whose_first_draw_from_torch_comes_late_has_its_own_generator():
+    import torch as th
+
+    def noise():
+        return th.rand(1).double().numpy()
+
+    class Late(CountingEnv):
+        observation_space = gymnasium.spaces.Box(0, 1, (1,), np.float64)
+        steps = 0
+
+        def reset(self, *, seed=None, options=None):
+            return np.zeros(1), {}
+
+        def step(self, action):
+            self.steps += 1
+            return noise() if self.steps > 110 else np.zeros(1), 0.0, False, False, {}
+
+    with AsyncEnvPool(Late, 1, num_envs=2) as pool:
+        runs = []
+        for seeds in ([1, 2], [2, 1]):
+            pool.set_attr("steps", 0)
+            pool.reset(seeds)
+            runs.append(pool.rollout(115)["next", "observation"][:, 110:])
+    assert runs[0].all() and th.equal(runs[0], runs[1].flip(0))
+
+
+def test_torch_is_found_however_an_env_reaches_it_and_not_in_other_envs():
+    import torch as th
+    from torch import randn
+
+    class Opponent:
+        def act(self):
+            return randn(1)
+
+    def reaches(*values):
+        return _neighbours._reaches_torch(list(values), weakref.WeakSet())
+
+    for value in (Opponent(), Opponent().act, partial(th.rand, 1), th.nn.Dropout(), lambda: Opponent()):
+        assert reaches(value), value
+    for layer in layers(gymnasium.make("CartPole-v1")):
+        assert not reaches(layer, *vars(layer).values())
 
 
 @pytest.mark.parametrize("concurrent", [False, True])

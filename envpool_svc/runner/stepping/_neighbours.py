@@ -10,10 +10,13 @@ import contextlib
 import sys
 import weakref
 from collections.abc import Callable, Iterable, Iterator
+from types import BuiltinFunctionType, FunctionType, ModuleType
 from typing import Any, ClassVar
 
 from envpool_svc.envs.internal import adapt
 from envpool_svc.envs.layers import layers
+from envpool_svc.objects.code import OUR_PACKAGES, codes_in, is_users, package
+from envpool_svc.objects.parts import LINKS, attributes_of
 from envpool_svc.process.captures import Unpacker
 from envpool_svc.process.variables import Variables
 from envpool_svc.protocol.segment import CALL, ENV, FACTORY, PHASE, RESET, STEP
@@ -77,6 +80,7 @@ class Turns:
         self._is_on = bool(envs) and is_in_worker
         self._swaps = self._is_on and not Generators.is_concurrent
         self._uses_torch, self._trial_steps = False, _TRIAL_STEPS * len(envs)
+        self._seen_code: weakref.WeakSet[Any] = weakref.WeakSet()
         self.in_steps = False
         if self._is_on:
             generators.follow(generators.Running(status, self._own), envs)
@@ -114,9 +118,11 @@ class Turns:
             yield row
 
     def note_env(self, env: Any) -> None:
-        """Swap torch's generator in every step if the code of a layer names torch."""
-        if self._swaps and any(_names_torch(type(layer)) for layer in layers(env)):
-            self._uses_torch = self.in_steps = True
+        """Swap torch's generator in every step if a layer, or something that it holds, may use torch."""
+        if self._swaps and not self._uses_torch:
+            held = [part for layer in layers(env) for part in (layer, *attributes_of(layer).values())]
+            if _reaches_torch(held, self._seen_code):
+                self._uses_torch = self.in_steps = True
 
     def seed(self, row: int, seed: int | None) -> None:
         """Seed an env's global generators from the seed of its reset, if it has one."""
@@ -129,12 +135,34 @@ def _running_env() -> object:
     return None if own is Generators.of_worker else own
 
 
-_known_classes: weakref.WeakKeyDictionary[type, bool] = weakref.WeakKeyDictionary()
+def _reaches_torch(values: list[Any], seen: weakref.WeakSet[Any]) -> bool:
+    """Whether one of `values` is torch's, or has code that names torch, itself or through the user's code.
+
+    Args:
+        seen: the classes and functions that have been read already.
+    """
+    for value in values:
+        code = value if issubclass(type(value), FunctionType | type) else type(value)
+        if _is_torchs(value):
+            return True
+        if code in LINKS:
+            values += attributes_of(value).values() if code is not value else ()
+        elif code not in seen and package(code) not in OUR_PACKAGES:
+            seen.add(code)
+            if isinstance(code, type):
+                values += [*code.__bases__, *vars(code).values()]
+                continue
+            # `names_in` would be exact, but it disassembles, which would slow every worker's start.
+            names = {name for each in codes_in(code.__code__) for name in each.co_names}
+            if "torch" in names:
+                return True
+            used = [*map(code.__globals__.get, names), *attributes_of(code).values()]
+            used += [vars(each).get(name) for each in used if type(each) is ModuleType for name in names]
+            values += used if is_users(code.__module__) else filter(_is_torchs, used)
+    return False
 
 
-def _names_torch(kind: type) -> bool:
-    if kind not in _known_classes:
-        own = [base for base in kind.__mro__ if not base.__module__.startswith("envpool_svc")]
-        codes = [getattr(member, "__code__", None) for base in own for member in vars(base).values()]
-        _known_classes[kind] = any("torch" in getattr(code, "co_names", ()) for code in codes)
-    return _known_classes[kind]
+def _is_torchs(value: Any) -> bool:
+    if type(value) is ModuleType:
+        return value.__name__.partition(".")[0] == "torch"
+    return package(value if type(value) in (FunctionType, BuiltinFunctionType) else type(value)) == "torch"
