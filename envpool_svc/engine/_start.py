@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import atexit
-import copy
 import dataclasses
 import importlib.util
 import weakref
@@ -14,6 +13,7 @@ from envpool_svc.engine.config import Options, Plan
 from envpool_svc.engine.transports import Transport
 from envpool_svc.engine.transports.local import Local
 from envpool_svc.engine.transports.ray import Needs
+from envpool_svc.objects.pickler import copy_unshared
 
 _on_ray: weakref.WeakSet[Engine] = weakref.WeakSet()
 
@@ -77,7 +77,7 @@ def _transport(plan: Plan, options: Options) -> Transport:
 
     factories = Factories(
         plan.factories.__getitem__,
-        lambda at: copy.deepcopy(dict(plan.kwargs[at])),
+        lambda at: copy_unshared(dict(plan.kwargs[at])),
         plan.choices,
         batched=plan.batched,
     )

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+import sys
 from collections.abc import Callable, Sequence
 from time import perf_counter
 from typing import TYPE_CHECKING, Any
@@ -336,7 +337,8 @@ class Supervisor:
 
     def _log_restart(self, worker: int, cause: EnvPoolError) -> None:
         count = self.restarts.counts[worker]
-        text = f"Restart {count} of {self.restarts.limit} for worker {worker}: {cause}\n{_FACTORY_RUNS_AGAIN}"
+        limit = f" of {self.restarts.limit}" if self.restarts.limit < sys.maxsize else ""
+        text = f"Restart {count}{limit} for worker {worker}: {cause}\n{_FACTORY_RUNS_AGAIN}"
         if calls := self.restarts.unrepeated_calls(cause.env_indices):
             text += f" These calls were not repeated for the new envs: {plain(', '.join(calls))}."
         _log.warning("%s", text)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import copy
 import io
 import mmap
 import pkgutil
@@ -14,7 +15,7 @@ from typing import Any
 import cloudpickle
 import numpy as np
 
-from envpool_svc.objects.code import package
+from envpool_svc.objects.code import is_a, package
 
 GLOBAL_GENERATORS = ("random:random.__self__", "numpy.random:random.__self__", "torch:default_generator")
 """Where each process finds its own global random generators."""
@@ -81,6 +82,21 @@ def can_pickle(value: object, pickler: Pickler) -> bool:
     except Exception:
         return False
     return True
+
+
+def copy_unshared(value: Any) -> Any:
+    """Return a deep copy of `value` in which shared memory and a Manager's objects are still the same."""
+    kept: dict[int, Any] = {}
+
+    class Finder(Pickler):
+        def persistent_id(self, part: Any) -> bool | None:
+            if is_shared(part) or is_a(part, "multiprocessing.managers", "BaseProxy"):
+                kept[id(part)] = part
+            is_leaf = isinstance(part, type | types.FunctionType | np.ndarray) or is_tensor(part)
+            return is_leaf or id(part) in kept or None
+
+    can_pickle(value, Finder())
+    return copy.deepcopy(value, kept)
 
 
 def is_shared(value: Any, private_modes: tuple[str, ...] = ("r", "c")) -> bool:

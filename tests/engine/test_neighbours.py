@@ -365,3 +365,13 @@ def test_building_an_env_leaves_its_attributes_as_python_keeps_them():
     with AsyncEnvPool(lambda: gymnasium.make("CartPole-v1"), 0, num_envs=2) as pool:
         pool.set_attr("gravity", 1.0)
         assert pool.map(referents) == [referents(gymnasium.make("CartPole-v1"))] * 2
+
+
+def test_shared_memory_in_the_arguments_stays_shared_without_workers(tmp_path):
+    def make(config, env_index):
+        config["counts"][env_index] = config["levels"].pop()
+        return CountingEnv()
+
+    config = {"levels": [1, 2, 3], "counts": np.memmap(tmp_path / "counts", mode="w+", shape=2)}
+    AsyncEnvPool(make, 0, num_envs=2, env_kwargs={"config": config}).close()
+    assert (config["counts"].tolist(), config["levels"]) == ([3, 3], [1, 2, 3])
