@@ -16,7 +16,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
 
 from envpool_svc.common import NOTICE_MARK, issue, plain
-from envpool_svc.process.script import handler_signature
+from envpool_svc.process.logs import handler_signature
 from envpool_svc.protocol.messages import Logged, Warned
 
 _LINE = re.compile(r"[^\r\n]*(?:\r\n|\r|\n)")

@@ -20,8 +20,6 @@ import numpy as np
 
 from envpool_svc.process import captures, logs, modules, variables
 from envpool_svc.process.imports import after_import
-from envpool_svc.process.logs import handler_signature as handler_signature
-from envpool_svc.process.variables import without_mpi as without_mpi
 from envpool_svc.protocol.messages import Logged
 
 _NO_TERMINAL = "Pass num_workers=0 to run the envs in the script's own process."
@@ -44,7 +42,7 @@ class Script(NamedTuple):
 
 def capture(packer: captures.Packer, num_envs: int) -> Script:
     """Return this process's state. `packer` has pickled the factories."""
-    kept = without_mpi(os.environ)
+    kept = variables.without_mpi(os.environ)
     return Script(
         packer.store(),
         modules.capture(packer.modules),

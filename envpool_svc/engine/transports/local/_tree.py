@@ -18,7 +18,7 @@ from envpool_svc.engine.config import Options
 from envpool_svc.engine.relays import OutputRelay, Printer, is_own_frame
 from envpool_svc.process import signals, system, watchdog
 from envpool_svc.process.launch import LAUNCH, Inherited, Ledger
-from envpool_svc.process.script import without_mpi
+from envpool_svc.process.variables import without_mpi
 from envpool_svc.protocol.segment import anonymous_file
 
 _THREAD_VARIABLES = (
