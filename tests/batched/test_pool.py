@@ -345,7 +345,8 @@ def test_the_parent_runs_no_python_per_env():
             name = frame.f_code.co_filename
             is_wait = "transports/local" in name or "_tickets" in name or "_lifecycle" in name
             # Start-up reads every module that this process has imported, however many envs there are.
-            count += "envpool_svc" in name and not is_wait and "/process/" not in name
+            reads_modules = "/process/" in name or "/objects/" in name
+            count += "envpool_svc" in name and not is_wait and not reads_modules
             return trace
 
         before = sys.gettrace()
