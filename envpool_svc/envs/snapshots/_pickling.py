@@ -32,7 +32,6 @@ from envpool_svc.objects.summaries import code_key, is_link
 
 PYTHON = "{}.{}".format(*sys.version_info)
 
-_UNLINKED = "it is shared with other processes, and the factory did not make it"
 _STANDARD: Any = pickle._Unpickler.dispatch
 # What these simulators pickle, if anything, lacks their contacts or lies in another process.
 _INEXACT = frozenset({"Box2D", "pymunk", "pybullet", "pybullet_utils"})
@@ -135,7 +134,7 @@ class Saver(Pickler):
         if package(kind) in _INEXACT:
             raise pickle.PicklingError(f"{package(kind)} has no way to save a simulation exactly")
         if is_link(value):
-            raise pickle.PicklingError(_UNLINKED)
+            raise pickle.PicklingError("it is shared with other processes, and the factory did not make it")
         if (package(kind), kind.__name__) == ("pygame", "Surface"):
             pixels = sys.modules["pygame"].image.tobytes(value, "RGBA")
             return _Builder("surface"), (pixels, value.get_size(), value.get_flags(), value.get_bitsize())
@@ -186,8 +185,7 @@ class Saver(Pickler):
         if not self._tensors:
             self._tensors = {_storage(each): each for each in self._links if type(each) is type(tensor)}
         if (root := self._tensors.setdefault(_storage(tensor), tensor)) is tensor:
-            if is_link(tensor):
-                raise pickle.PicklingError(_UNLINKED)
+            # An env may share a tensor with no other process, as TorchRL's SerialEnv does. That is its state.
             return NotImplemented
         return _Builder("tensor"), (root, tuple(tensor.shape), tensor.stride(), tensor.storage_offset())
 
