@@ -61,7 +61,7 @@ _libc.mmap.argtypes = *_libc.munmap.argtypes, ctypes.c_int, ctypes.c_int, ctypes
 _libc.mmap.restype = ctypes.c_ssize_t
 
 
-class Pickler(pickler.Pickler):
+class CapturePickler(pickler.Pickler):
     """Keeps shared memory shared, and refuses what can be neither copied nor shared."""
 
     def reducer_override(self, value: Any) -> Any:
@@ -171,7 +171,7 @@ class Packer:
             buffers.append(self._places[key])
             return False
 
-        class Packing(Pickler):
+        class Packing(CapturePickler):
             def persistent_id(self, part: Any) -> int | None:
                 if is_constant or not packer._is_loaded_once(part):
                     return None
@@ -325,7 +325,7 @@ def unpicklable(what: str, value: object, error: Exception, remedy: str) -> Type
     if not parts:
         parts = list(getattr(getattr(value, "__self__", value), "__dict__", {}).items())
     names = ", ".join(
-        dict.fromkeys(repr(name) for name, part in parts if name and not can_pickle(part, Pickler()))
+        dict.fromkeys(repr(name) for name, part in parts if name and not can_pickle(part, CapturePickler()))
     )
     return TypeError(
         f"{what} cannot be sent to a worker{f', because of {names}' if names else ''}: {error}. {remedy}"

@@ -191,7 +191,7 @@ class _Bounded(io.BytesIO):
         return super().write(data)
 
 
-class _OwnPickler(captures.Pickler):
+class _OwnPickler(captures.CapturePickler):
     """Leaves out the state of an unseeded generator, since every worker is to draw other values from it."""
 
     has_users_code = False
@@ -211,7 +211,7 @@ def _new_generator(kind: Any) -> Any:
     return generator
 
 
-class _PlainPickler(captures.Pickler):
+class _PlainPickler(captures.CapturePickler):
     """Refuses the objects of installed packages, since to unpickle one may import anything."""
 
     has_users_code = False
@@ -220,7 +220,7 @@ class _PlainPickler(captures.Pickler):
         is_code = isinstance(value, type | FunctionType)
         if _is_users(value if is_code else type(value)):
             self.has_users_code = True
-            return pickle.loads, (captures.Pickler().dumps(value),)
+            return pickle.loads, (captures.CapturePickler().dumps(value),)
         named: Any = value if is_code or value is pickle.loads else type(value)
         is_plain = str(named.__module__).startswith(
             ("numpy", "pathlib", "collections", "builtins", "_pickle")
@@ -485,7 +485,7 @@ def _older(old: Any, new: Any) -> Any:
 
 def _mark(value: Any) -> bytes | str:
     if type(value) is not FunctionType:
-        return captures.Pickler().dumps(value)
+        return captures.CapturePickler().dumps(value)
     code, held = value.__code__, closure_of(value) | defaults_of(value)
     scalars = [pair for pair in held.items() if type(pair[1]) in SCALARS]
     return f"{os.path.basename(code.co_filename)} {code.co_name} {code.co_firstlineno} {scalars}"

@@ -212,7 +212,7 @@ def _capture_settings() -> dict[str, bytes | None]:
         with contextlib.suppress(Exception):
             value = setting.get(sys.modules[setting.module])
             captured[name] = None
-            captured[name] = captures.Pickler().dumps(value)
+            captured[name] = captures.CapturePickler().dumps(value)
     return captured
 
 

@@ -101,8 +101,8 @@ class Namespaces:
             names = {name for name in value.__code__.co_freevars if name != "__class__"}
             if names and is_users(module := str(value.__globals__.get("__name__"))):
                 self.watch(f"{module}.{value.__qualname__}", value, names)
-            return [_Code(value.__code__, value.__globals__), *(get_part(value, name) for name in names)]
-        if isinstance(value, _Code):
+            return [_CodeRoot(value.__code__, value.__globals__), *(get_part(value, name) for name in names)]
+        if isinstance(value, _CodeRoot):
             self.definitions.append(value)
             return self._visit_globals(*value)
         if isinstance(value, property):
@@ -123,7 +123,7 @@ class Namespaces:
         return found
 
 
-class _Code(NamedTuple):
+class _CodeRoot(NamedTuple):
     """A function without its closure, which may hold the env."""
 
     code: types.CodeType
@@ -220,8 +220,10 @@ class Origins:
         roots: list[Any] = [kind for kind in kinds if is_users(kind.__module__)]
         for each in values:
             if isinstance(each, types.FunctionType) and is_users(each.__module__):
-                roots.append(_Code(each.__code__, each.__globals__))
-        key = tuple((id(root.code), id(root.namespace)) if type(root) is _Code else root for root in roots)
+                roots.append(_CodeRoot(each.__code__, each.__globals__))
+        key = tuple(
+            (id(root.code), id(root.namespace)) if type(root) is _CodeRoot else root for root in roots
+        )
         if key not in self._namespaces:
             self._unsettled.append(self._namespaces.setdefault(key, Namespaces(roots)))
         # The factory may have given the env an object from a module, which the env then shares.

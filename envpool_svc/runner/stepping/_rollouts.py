@@ -70,7 +70,7 @@ class Rollouts:
         self._mappings: dict[int, mmap.mmap] = {}  # Blocks are used again, and mapping their pages is slow.
         self._staging = Staging()
         self._collect: Collect | None = None
-        self._run: _Progress | None = None
+        self._run: _JobProgress | None = None
         self._recording: tuple[Recorder, np.ndarray] | None = None  # With the parent's places for the steps.
 
     @property
@@ -194,7 +194,7 @@ class Rollouts:
             if not self._take_step(run, None if rows is None else rows.tolist()):
                 return None
 
-    def _take_step(self, run: _Progress, rows: Sequence[int] | None) -> bool:
+    def _take_step(self, run: _JobProgress, rows: Sequence[int] | None) -> bool:
         """Step `rows`. Once no env is left that has failed in this step, record it, and return True.
 
         Where an evaluation has episodes to start, their resets take the place of a step.
@@ -220,7 +220,7 @@ class Rollouts:
         run.step += 1
         return True
 
-    def _repeat_step(self, run: _Progress, rows: Sequence[int]) -> bool:
+    def _repeat_step(self, run: _JobProgress, rows: Sequence[int]) -> bool:
         # The restart has put back the rows from before the whole rollout, and not those before this step.
         if torn := [row for row in rows if not self._episodes.lacks_only_reset(row)]:
             for key, values in run.before.items():
@@ -228,7 +228,7 @@ class Rollouts:
         run.failed.difference_update(rows)
         return self._take_step(run, rows)
 
-    def _start(self) -> _Progress:
+    def _start(self) -> _JobProgress:
         collect, envs = self._collect, self._envs
         assert collect is not None and collect.block is not None
         self._faults.show(0, IMPORT)
@@ -248,7 +248,7 @@ class Rollouts:
         if job.scores and (first := job.scores.starts(envs, of_all=True)):
             job.agent.begin(first)
         private = {key: column for key, column in table.items() if column.dtype.hasobject}
-        run = _Progress(
+        run = _JobProgress(
             job,
             collect.steps,
             None if job.scores else Recorder(self._layout, self._table, filled),
@@ -260,7 +260,7 @@ class Rollouts:
             self._recover(run, run.journal)
         return run
 
-    def _commit(self, run: _Progress) -> None:
+    def _commit(self, run: _JobProgress) -> None:
         assert run.journal is not None
         run.before = {key: self._table[key].copy() for key in self._state_keys}
         last = run.step - 1
@@ -270,7 +270,7 @@ class Rollouts:
         kept, logged = (entry, None) if run.job.scores else (None, entry)
         run.journal.commit(run.step, (run.before, run.job.scores, kept), logged)
 
-    def _recover(self, run: _Progress, journal: Journal) -> None:
+    def _recover(self, run: _JobProgress, journal: Journal) -> None:
         """Take over from the worker that this one has replaced, if that had begun."""
         if latest := journal.latest():
             run.step, (before, scores, kept) = latest[0], self._load(latest[1])
@@ -293,7 +293,7 @@ class Rollouts:
                 self._table[final(each)][row] = self._table[each][row]
 
 
-class _Progress:
+class _JobProgress:
     """One rollout under way.
 
     Attributes:
