@@ -33,7 +33,7 @@ from envpool_svc.protocol._layout import (
     name,
     presence,
 )
-from envpool_svc.protocol._table import Recorder, Rows, Table
+from envpool_svc.protocol._table import Recorder, Rows, Table, where_set
 from envpool_svc.protocol._tickets import Tickets
 from envpool_svc.protocol.blocks import Address
 from envpool_svc.protocol.signals import patience

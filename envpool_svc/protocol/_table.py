@@ -13,6 +13,8 @@ from envpool_svc.protocol._layout import DONE, Field, Key, Layout, aligned, fina
 Rows = np.ndarray | None
 """Distinct env indices, in the caller's order. None stands for all envs, in order."""
 
+_FEW_ROWS = 4  # Up to this many are copied faster one by one than through an array of indices.
+
 
 class Table(dict[Key, np.ndarray]):
     """Columns with the leading shape `[N]`, for the current step of each env, or `[N, T]`, for a rollout."""
@@ -63,6 +65,14 @@ class Recorder:
             target[rows, steps] = source[rows]
         # After an automatic reset the current columns hold the next episode's first values.
         if self._finals and 1 in (done := self._done[rows]).tobytes():
-            ended, at = self._all_rows[rows][done], steps if type(steps) is int else steps[done]
-            for target, source in self._finals:
-                target[ended, at] = source.take(ended, 0)
+            envs = self._all_rows[rows]
+            for ended in where_set(done):
+                at = steps if type(steps) is int else steps[ended]
+                for target, source in self._finals:
+                    target[envs[ended], at] = source[envs[ended]]
+
+
+def where_set(flags: np.ndarray) -> list[Any]:
+    """Return indices that together select the rows whose flag is set: a few rows, or else one array."""
+    found = flags.nonzero()[0]
+    return found.tolist() if len(found) <= _FEW_ROWS else [found]

@@ -357,12 +357,13 @@ def test_a_failed_env_is_finalized_before_its_successor_is_built(tmp_path):
         assert marks(pool, 3) == [[0, 1, 0]] and pool.worker_pids == pids
 
 
-def test_building_an_env_leaves_its_attributes_as_python_keeps_them():
+@pytest.mark.parametrize("workers", [0, 1])
+def test_building_an_env_leaves_its_attributes_as_python_keeps_them(workers):
     # Reading `__dict__` moves them into a dict, which makes each lookup slower.
     def referents(env):
         return [len(gc.get_referents(layer)) for layer in (env, env.env, env.unwrapped)]
 
-    with AsyncEnvPool(lambda: gymnasium.make("CartPole-v1"), 0, num_envs=2) as pool:
+    with AsyncEnvPool(lambda: gymnasium.make("CartPole-v1"), workers, num_envs=2) as pool:
         pool.set_attr("gravity", 1.0)
         assert pool.map(referents) == [referents(gymnasium.make("CartPole-v1"))] * 2
 

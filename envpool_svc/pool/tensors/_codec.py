@@ -17,8 +17,8 @@ from envpool_svc.pool.tensors._inputs import Input, pool_inputs
 from envpool_svc.pool.tensors._memory import LARGE_BYTES
 from envpool_svc.pool.tensors._outputs import Backing, arrays_behind, backings, pool_outputs
 from envpool_svc.pool.tensors._store import RowStore
-from envpool_svc.pool.tensors._tensordicts import FlatKey, Leaves, builder, flat_key, own_objects, path
-from envpool_svc.protocol import AUTORESET, DONE, REWARD, SKIPPED, Rows
+from envpool_svc.pool.tensors._tensordicts import Leaves, builder, flat_key, own_objects, path
+from envpool_svc.protocol import AUTORESET, DONE, REWARD, SKIPPED, Rows, where_set
 
 Result = tuple[TensorDict, Any]
 """A transition and, with autoreset, the next input."""
@@ -172,8 +172,8 @@ class TensorDictCodec(Codec):
     def _root(self, work: Input, copy: bool) -> Leaves:
         """Return the root of an input's transition. Without `copy`, it may share the caller's memory."""
         outputs, leaves, keys = self._outputs, work.leaves, work.keys
-        copier, root = outputs.copier, dict[FlatKey, Any]()
-        arrays = arrays_behind(leaves, self._handed_out)
+        root: Leaves = {}
+        copier, arrays = outputs.copier, arrays_behind(leaves, self._handed_out)
         for key in keys.given:
             if not copy:
                 root[key] = arrays.get(key, leaves[key])
@@ -208,6 +208,6 @@ class TensorDictCodec(Codec):
             for at, column in self._flag_places:
                 arrays[at][...] = column
             # After an automatic reset the current columns hold the next episode's first values.
-            ended = self._done.nonzero()[0]
-            for array, final in zip(arrays, self._finals):  # noqa: B905
-                array[ended] = final.take(ended, 0)
+            for rows in where_set(self._done):
+                for array, final in zip(arrays, self._finals):  # noqa: B905
+                    array[rows] = final[rows]

@@ -59,6 +59,13 @@ class Inputs:
         self._device = link.device if link else torch.device("cpu")
         self._all_envs = np.arange(envs.start, envs.stop)
         self._checks = [(flat_key(check.field.key), check) for check in checks]
+        self._choice_keys = {
+            key
+            for key, check in self._checks
+            if check.choices
+            and len(envs) <= FEW
+            and (check.field.spec.shape, check.field.spec.dtype) == ((), np.int64)
+        }
         self._needed_here = ["env_index", *dict(self._checks)]
         self._actions = [field.key for field in layout.actions]
         self._passed_back = [field.key for field in layout.states + layout.counters]
@@ -117,7 +124,19 @@ class Inputs:
         envs = self._envs if rows is None else rows + self._envs.start if self._envs.start else rows
         actions = []
         for key, check in self._checks:
-            actions.append(check(as_numpy(here[key]), envs))
+            value = here[key]
+            # A few choices are cheaper to get from torch as a list than as an array, and to check.
+            is_listed = (
+                key in self._choice_keys and type(value) is torch.Tensor and value.dtype is torch.int64
+            )
+            if (
+                is_listed
+                and value.shape == (len(envs),)
+                and check.choices.issuperset(listed := value.tolist())
+            ):
+                actions.append(np.array(listed, np.int64))
+            else:
+                actions.append(check(as_numpy(value), envs))
         if size is not None and (not size or size[0] != len(envs) or batch.device != self._device):
             leaves = self._conformed(leaves, keys, len(envs))
         return Input(rows, actions, leaves, keys)

@@ -7,6 +7,7 @@ While no env has any such state, the step loop skips this.
 from __future__ import annotations
 
 import contextlib
+import gc
 import sys
 import weakref
 from collections.abc import Callable, Iterable, Iterator
@@ -120,7 +121,9 @@ class Turns:
     def note_env(self, env: Any) -> None:
         """Swap torch's generator in every step if a layer, or something that it holds, may use torch."""
         if self._swaps and not self._uses_torch:
-            held = [part for layer in layers(env) for part in (layer, *attributes_of(layer).values())]
+            # Reading `__dict__` would slow the env's steps for good. The collector needs no such read.
+            held = [part for layer in layers(env) for part in (layer, *gc.get_referents(layer))]
+            held += [value for part in held if type(part) is dict for value in part.values()]
             if _reaches_torch(held, self._seen_code):
                 self._uses_torch = self.in_steps = True
 
