@@ -25,6 +25,7 @@ from envpool_svc.pool.tensors import (
     RowStore,
     TensorDictCodec,
     non_tensor,
+    placed,
     pool_inputs,
     pool_outputs,
 )
@@ -124,17 +125,17 @@ class Front:
         if self._rolled_to != self._engine.sends:
             return saved
         if self._carried.keys:
-            saved["carried"] = [_placed(self._carried.get(rows), "cpu") for rows in self._units()]
+            saved["carried"] = [placed(self._carried.get(rows), "cpu") for rows in self._units()]
         streamed = self._engine.background
         if batch := streamed.leaves() if isinstance(streamed, Collection) else self._loaded:
-            saved["batch"] = _placed(batch, "cpu")
+            saved["batch"] = placed(batch, "cpu")
         return saved
 
     def load(self, saved: dict[str, Any]) -> None:
         """Take in what `save` returned."""
         for rows, leaves in zip(self._units(), saved.get("carried", ()), strict=False):
-            self._carried.put(rows, _placed(leaves, self._outputs.device))
-        self._loaded.update(_placed(saved.get("batch", {}), self._outputs.device))
+            self._carried.put(rows, placed(leaves, self._outputs.device))
+        self._loaded.update(placed(saved.get("batch", {}), self._outputs.device))
         self._rolled_to = self._engine.sends
 
     def loaded_batch(self) -> TensorDict | None:
@@ -160,7 +161,3 @@ class Front:
 
 def _drop_all(leaves: Leaves, rows: Rows) -> None:
     leaves.clear()
-
-
-def _placed(leaves: Leaves, device: Any) -> Leaves:
-    return {key: leaf.to(device) if torch.is_tensor(leaf) else leaf for key, leaf in leaves.items()}

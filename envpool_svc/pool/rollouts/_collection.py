@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import logging
 from collections.abc import Callable, Generator
-from typing import Any
 
 import numpy as np
 import torch
@@ -16,7 +15,7 @@ from envpool_svc.errors import EnvPoolError, PoolStateError
 from envpool_svc.pool.rollouts._actor import PolicyAgent
 from envpool_svc.pool.rollouts._rollout import RolloutMemory, own_leaves
 from envpool_svc.pool.rollouts._shipping import ShippedPolicy
-from envpool_svc.pool.tensors import LeafStore, Leaves, RowStore, flat_key, pool_outputs
+from envpool_svc.pool.tensors import LeafStore, Leaves, RowStore, flat_key, placed, pool_outputs
 from envpool_svc.protocol import ROLLOUT, Table, blocks
 from envpool_svc.protocol.messages import Caught, Collected, pack
 from envpool_svc.runner.jobs import Agent, Job, RandomAgent, Result
@@ -128,7 +127,7 @@ class Collection:
             if self._has_policy:
                 others.write((rows,), {key: own[rows] for key, own in changed.items()} | result.saved[0])
         leaves = own_leaves(table, (self._engine.num_envs, self._steps))
-        return {key: _placed(leaf, self._engine.device) for key, leaf in (leaves | others.columns).items()}
+        return placed(leaves | others.columns, self._engine.device)
 
     def _agent(self, policy: ShippedPolicy | None) -> Agent:
         engine = self._engine
@@ -150,7 +149,7 @@ class Collection:
             for key, column in result.columns.items():
                 self._memory.table[key][share.start : share.stop] = column
             if self._has_policy:
-                carried = {key: _placed(leaf, engine.device) for key, leaf in result.saved[1].items()}
+                carried = placed(result.saved[1], engine.device)
                 self._carried.put(self._all_rows[share.start : share.stop], carried)
                 engine.timeline.add_policy_time(worker, result.policy_seconds)
             else:
@@ -199,10 +198,6 @@ def stream(
         refusal = None
         if running:
             running.is_open = False
-
-
-def _placed(leaf: Any, device: Any) -> Any:
-    return leaf if leaf.dtype == object else torch.as_tensor(leaf, device=device)
 
 
 def _caught(error: Caught | bytes) -> BaseException | None:

@@ -8,8 +8,8 @@ from envpool_svc.pool.tensors._outputs import (
     Backing,
     Outputs,
     arrays_behind,
-    as_tensors,
     backings,
+    placed,
     pool_outputs,
 )
 from envpool_svc.pool.tensors._store import LeafStore, RowStore

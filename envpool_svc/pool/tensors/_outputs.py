@@ -138,6 +138,14 @@ def as_tensors(arrays: Iterable[np.ndarray]) -> list[Any]:
     return [array if array.dtype.hasobject else from_numpy(array) for array in arrays]
 
 
+def placed(leaves: Leaves, device: torch.device | str) -> Leaves:
+    """Return arrays and tensors as tensors on `device`. Object arrays stay as they are."""
+    return {
+        key: leaf if leaf.dtype == object else torch.as_tensor(leaf, device=device)
+        for key, leaf in leaves.items()
+    }
+
+
 def backings(keys: Iterable[FlatKey], tensors: list[torch.Tensor], arrays: list[np.ndarray]) -> list[Backing]:
     """Return what `arrays_behind` needs to know of tensors that are about to be handed out."""
     return list(zip(keys, tensors, map(_address, tensors), arrays))  # noqa: B905
