@@ -8,8 +8,8 @@ import functools
 import random
 import types
 from collections import deque
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -135,3 +135,29 @@ def overwriter(own: Any, new: Any) -> Callable[[], object] | None:
     if isinstance(own, np.random.RandomState):
         return lambda: own.set_state(new.get_state(legacy=False))
     return (lambda: own.setstate(new.getstate())) if isinstance(own, random.Random) else None
+
+
+class Reached(NamedTuple):
+    """An object that `walk` has found, its key in its holder, and that holder. A root has no holder."""
+
+    value: Any
+    key: Any
+    holder: Reached | None
+
+
+def walk(
+    roots: Iterable[tuple[Any, Any]], parts: Callable[[Any], Iterable[tuple[Any, Any]]]
+) -> Iterator[Reached]:
+    """Yield each object that can be reached from `roots` once, by a shortest path.
+
+    Args:
+        roots: pairs of a key and an object.
+        parts: returns such pairs for what an object holds. It decides how far the walk goes, and is called
+            after the object has been yielded.
+    """
+    seen, queue = set(), [Reached(value, key, None) for key, value in roots]
+    for reached in queue:
+        if id(reached.value) not in seen:
+            seen.add(id(reached.value))
+            yield reached
+            queue += [Reached(part, key, reached) for key, part in parts(reached.value)]
