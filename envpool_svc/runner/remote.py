@@ -4,42 +4,23 @@ from __future__ import annotations
 
 import difflib
 import inspect
-import sys
 from collections.abc import Callable
-from types import FrameType
 from typing import Any
 
 from envpool_svc.common import suggestion
 from envpool_svc.envs.layers import layers, layers_with_state, own_attribute
+from envpool_svc.envs.moves import watching
 from envpool_svc.objects.code import is_a
+from envpool_svc.runner.awaiting import awaited
 
 # Setting a new name is allowed, so only one that is nearly the same as another counts as a slip.
 _MIN_LIKENESS = 0.8
-_MOVES = frozenset({"reset", "step", "close"})
 
 
 def watched(function: Callable[..., Any], on_move: Callable[[], None], env: Any, *args: Any) -> Any:
-    """Return `function(env, *args)`, and call `on_move` if that has reset, stepped or closed any layer.
-
-    A profiler's hook sees those calls however they are reached. Unlike a patched method, it leaves nothing
-    in the env that would slow its steps, or that a copy of the env would take along.
-    """
-    own, has_moved = set(map(id, layers_with_state(env))), False
-
-    def look(frame: FrameType, event: str, argument: object) -> None:
-        nonlocal has_moved
-        if event == "call" and (code := frame.f_code).co_name in _MOVES and code.co_argcount:
-            has_moved |= id(frame.f_locals.get(code.co_varnames[0])) in own
-
-    profiler: Any = sys.getprofile()
-    try:
-        sys.setprofile(look)
-        return function(env, *args)
-    finally:
-        # What cProfile has installed is no function, and only cProfile can put it back.
-        getattr(profiler, "enable", lambda: sys.setprofile(profiler))()
-        if has_moved:
-            on_move()
+    """Return `function(env, *args)`, awaited. Call `on_move` if it has reset, stepped or closed any layer."""
+    with watching(layers_with_state(env), on_move):
+        return awaited(function(env, *args))
 
 
 def get_attr(env: Any, name: str) -> Any:
