@@ -47,6 +47,7 @@ from envpool_svc.protocol import (
     Rows,
     Schema,
 )
+from envpool_svc.protocol.marks import StepMarks
 from envpool_svc.protocol.messages import Abandon, Call, Collected, Instead, Objects, Reset
 from envpool_svc.runner.random_actions import random_actions
 from envpool_svc.specs.internal import NEXT_STEP, Description
@@ -98,7 +99,8 @@ class Engine(Lifecycle):
         self.can_record = transport.can_record
         self.seeds, self.attributes = supervisor.seeds, supervisor.restarts.attributes
         self.warnings, self.loans = supervisor.warnings, supervisor.loans
-        self.on_reset: list[Callable[[Rows], None]] = []
+        self.marks = StepMarks(self.num_envs)
+        self.on_reset: list[Callable[[Rows], None]] = [self.marks.advance]
         self.device, self._has_device = device, str(device) != "cpu"
         self.sends = 0
         self.background: Background | None = None
@@ -424,6 +426,7 @@ class Engine(Lifecycle):
             self._tickets.issue(rows)
             self._transport.step(rows, mode)
             self.sends += 1
+            self.marks.advance(rows)
             if mode in _LEAVES_ENVS_FINISHED:
                 self._states.may_be_finished = True
 
