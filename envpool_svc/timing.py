@@ -28,68 +28,54 @@ _Function = _typing.TypeVar("_Function", bound="Callable[..., Any]")
 _MAX_UNRESOLVED = 4096
 
 
+class _Measurement:
+    """One measurement: two readings of the host's clock, or two events on one CUDA stream."""
+
+    def __init__(self, name: str, sync: bool | str, device: torch.device | str | int | None) -> None:
+        self.name, self._sync, self._device = name, sync, device
+        backend = _common.started_backend(device) if sync == "events" else None
+        self.stream = backend.current_stream(device) if backend and backend.__name__ == "torch.cuda" else None
+        self.last: Any = None
+        self._first = self.read()
+
+    def read(self) -> Any:
+        if self.stream is not None:
+            return self.stream.record_event(_sys.modules["torch"].cuda.Event(enable_timing=True))
+        if self._sync:
+            _common.wait_for_device(self._device)
+        return _time.perf_counter()
+
+    def seconds(self) -> float:
+        """Return the time up to the last reading, or up to now. This waits for an event."""
+        last = self.read() if self.last is None else self.last
+        if self.stream is None:
+            return last - self._first
+        last.synchronize()
+        return self._first.elapsed_time(last) / 1000
+
+
 class _Records:
-    """Every name's durations, and the pairs of events that the GPU has yet to reach."""
+    """Every name's durations, and the measurements whose events the GPU has yet to reach."""
 
     def __init__(self) -> None:
         self.durations: dict[str, _common.Histogram] = _collections.defaultdict(_common.Histogram)
         self.begin_process()
+        _os.register_at_fork(after_in_child=self.begin_process)
 
     def begin_process(self) -> None:
         """Start with a free lock and no events. In a fork, neither of the parent's is usable."""
         # Re-entrant, since a signal handler or a finaliser may time something too.
         self.lock = _threading.RLock()
-        self.unresolved: _collections.deque[tuple[str, Any, Any]] = _collections.deque()
+        self.unresolved: _collections.deque[_Measurement] = _collections.deque()
 
     def resolve(self, *, leave: int) -> None:
-        """Record the pairs that have finished, and wait until at most `leave` have not."""
-        while self.unresolved and (len(self.unresolved) > leave or self.unresolved[0][2].query()):
-            name, first, last = self.unresolved.popleft()
-            self.durations[name].add(_between(first, last))
+        """Record the measurements that have finished, and wait until at most `leave` have not."""
+        while self.unresolved and (len(self.unresolved) > leave or self.unresolved[0].last.query()):
+            span = self.unresolved.popleft()
+            self.durations[span.name].add(span.seconds())
 
 
 _records = _Records()
-if hasattr(_os, "register_at_fork"):
-    _os.register_at_fork(after_in_child=_records.begin_process)
-
-
-def _between(first: Any, last: Any) -> float:
-    """Return the seconds between two clock readings, or two events."""
-    if isinstance(first, float):
-        return last - first
-    last.synchronize()
-    return first.elapsed_time(last) / 1000
-
-
-class _Measurement:
-    """One measurement: two readings of the host's clock, or two events on one CUDA stream."""
-
-    __slots__ = ("device", "first", "last", "stream", "sync")
-
-    def __init__(self, sync: bool | str, device: torch.device | str | int | None) -> None:
-        self.sync, self.device = sync, device
-        self.stream = None
-        backend = _common.started_backend(device) if sync == "events" else None
-        if backend is not None and backend.__name__ == "torch.cuda":
-            self.stream = backend.current_stream(device)
-        self.last: Any = None
-        self.first = self.read()
-
-    def read(self) -> Any:
-        if self.stream is not None:
-            return self.stream.record_event(_sys.modules["torch"].cuda.Event(enable_timing=True))
-        if self.sync:
-            _common.wait_for_device(self.device)
-        return _time.perf_counter()
-
-    def record(self, name: str) -> None:
-        self.last = self.read()
-        with _records.lock:
-            if self.stream is None:
-                _records.durations[name].add(self.last - self.first)
-            else:
-                _records.unresolved.append((name, self.first, self.last))
-                _records.resolve(leave=_MAX_UNRESOLVED)
 
 
 class _ThreadSpans(_threading.local):
@@ -123,22 +109,26 @@ class timeit:
             raise TypeError(f'timeit needs a name, as in @timeit("train"), but got {name!r}.')
         if sync not in (False, True, "events"):
             raise ValueError(f'sync must be False, True or "events", but got {sync!r}.')
-        self._name = name
-        self._sync = sync
-        self._device = device
+        self._arguments = name, sync, device
         self._spans = _ThreadSpans()
 
     def __reduce__(self) -> tuple[Any, ...]:
         # An env factory that closes over a timer is pickled for its worker.
-        return type(self), (self._name, self._sync, self._device)
+        return type(self), self._arguments
 
     def __enter__(self) -> timeit:
-        self._spans.open.append(_Measurement(self._sync, self._device))
+        self._spans.open.append(_Measurement(*self._arguments))
         return self
 
     def __exit__(self, *exception: object) -> None:
         span = self._spans.latest = self._spans.open.pop()
-        span.record(self._name)
+        span.last = span.read()
+        with _records.lock:
+            if span.stream is None:
+                _records.durations[span.name].add(span.seconds())
+            else:
+                _records.unresolved.append(span)
+                _records.resolve(leave=_MAX_UNRESOLVED)
 
     def __call__(self, function: _Function) -> _Function:
         """Return `function`, timed on each call. A coroutine function is timed until it returns."""
@@ -149,7 +139,7 @@ class timeit:
 
         async def awaited(*args: Any, **kwargs: Any) -> Any:
             # Tasks of one thread do not end in the order of a stack, so each has its own timer.
-            with type(self)(self._name, self._sync, self._device):
+            with type(self)(*self._arguments):
                 return await function(*args, **kwargs)
 
         wrapper = awaited if _inspect.iscoroutinefunction(function) else timed
@@ -157,7 +147,7 @@ class timeit:
 
     def start(self) -> timeit:
         """Start a stopwatch for `elapsed` in this thread, and return the timer. It records nothing."""
-        self._spans.latest = _Measurement(self._sync, self._device)
+        self._spans.latest = _Measurement(*self._arguments)
         return self
 
     def elapsed(self) -> float:
@@ -168,9 +158,9 @@ class timeit:
         span = self._spans.open[-1] if self._spans.open else self._spans.latest
         if span is None:
             raise RuntimeError(
-                f"The timer {self._name!r} has not started in this thread. Call start(), or use `with`."
+                f"The timer {self._arguments[0]!r} has not started in this thread. Use start() or `with`."
             )
-        return _between(span.first, span.read() if span.last is None else span.last)
+        return span.seconds()
 
     @classmethod
     def summary(cls) -> dict[str, dict[str, float]]:

@@ -33,7 +33,7 @@ def counts():
 @given(
     st.lists(st.floats(1e-9, 1e6) | st.floats(-1e6, -1e-9) | st.just(0.0), min_size=1, max_size=40),
     st.sampled_from([1, 37]),
-    st.sampled_from([0, 25, 50, 75, 100]),
+    st.sampled_from([50, 95, 99]),
 )
 def test_histogram_agrees_with_numpy(values, repeats, percent):
     values = values * repeats
@@ -45,7 +45,7 @@ def test_histogram_agrees_with_numpy(values, repeats, percent):
     assert histogram.to_dict()["mean"] == pytest.approx(np.mean(values), abs=1e-6)
     assert histogram.to_dict()["max"] == max(values)
     expected = np.percentile(values, percent, method="inverted_cdf")
-    assert histogram.percentile(percent) == pytest.approx(expected, rel=0.01, abs=0)
+    assert histogram.to_dict()[f"p{percent}"] == pytest.approx(expected, rel=0.01, abs=0)
 
 
 def test_empty_histogram_is_all_zeros():

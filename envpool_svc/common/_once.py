@@ -43,18 +43,7 @@ def issue(key: Hashable, warning: Warning, filename: str, lineno: int, module: s
 def _is_ignored(warning: Warning, module: str, lineno: int) -> bool:
     # `warn_explicit` does not say what it did, so ask the filters as it does: the first match decides.
     for action, text, category, origin, line in warnings.filters:
-        if (
-            isinstance(warning, category)
-            and line in (0, lineno)
-            and _matches(text, str(warning))
-            and _matches(origin, module)
-        ):
+        is_from_there = line in (0, lineno) and re.match(origin or "", module)
+        if isinstance(warning, category) and is_from_there and re.match(text or "", str(warning)):
             return action == "ignore"
     return False
-
-
-def _matches(pattern: re.Pattern[str] | str | None, text: str) -> bool:
-    # The interpreter's default filters hold plain strings, which must match whole.
-    if isinstance(pattern, str):
-        return pattern == text
-    return pattern is None or pattern.match(text) is not None

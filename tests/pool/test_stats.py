@@ -204,6 +204,22 @@ def test_groups_are_named_where_they_would_pay(sample, policy, envs, calls, is_n
     assert "groups" not in dataclasses.replace(stats, in_process=True).bottleneck
 
 
+@pytest.mark.parametrize("phase", ["caller", "dispatch", "waiting"])
+@pytest.mark.parametrize(("parent_cpu", "is_short"), [(0.1, True), (0.9, False)])
+def test_a_wait_for_a_cpu_counts_in_any_phase_unless_the_parent_had_it(sample, phase, parent_cpu, is_short):
+    replace = dataclasses.replace
+    stats = replace(
+        sample,
+        in_process=False,
+        parent_cpu_seconds=parent_cpu * sample.seconds,
+        phases={
+            name: replace(own, share=0.6 if name == phase else 0.1) for name, own in sample.phases.items()
+        },
+        workers=[replace(worker, waiting_for_cpu=0.7) for worker in sample.workers],
+    )
+    assert ("short of CPU" in stats.bottleneck) == is_short
+
+
 @pytest.mark.skipif(not os.path.exists("/proc/self/schedstat"), reason="needs Linux's scheduler statistics")
 def test_workers_that_share_a_core_are_short_of_cpu_and_no_env_is_blamed():
     def work(env, result):

@@ -2,15 +2,13 @@
 
 from __future__ import annotations
 
+import heapq
 import math
+import statistics
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
-
-import numpy as np
 
 from envpool_svc.common import size, table
-from envpool_svc.protocol import EPISODES, LENGTH_SUM, RESET_SECONDS, RESETS, RETURN_SUM, STEP_SECONDS, STEPS
 
 # Each phase of the parent's time, with what the table calls it.
 PHASES = {
@@ -26,7 +24,7 @@ _MAX_WORKERS_SHOWN = 6
 _QUICK_SECONDS = 200e-6
 # An env stands out if its step takes this many times as long as the median env's.
 _SLOW_RATIO = 2
-# The workers are short of CPU if they wait for one during this share of the time.
+# A worker is short of CPU if it waits for one during this share of the time, apart from the parent's turns.
 _SHORT_OF_CPU = 0.25
 _WORTHWHILE_GAIN = 1.15
 
@@ -97,8 +95,8 @@ class WorkerStats:
     cpu_seconds: float | None
     memory_bytes: int | None
     restarts: int
-    policy: float = 0.0
-    waiting_for_cpu: float | None = None
+    policy: float
+    waiting_for_cpu: float | None
 
 
 @dataclass(frozen=True)
@@ -121,6 +119,7 @@ class Stats:
         seconds: from the start of the first step to the end of the last.
         mean_return, mean_length: of the episodes that ended, or None if none did.
         memory_bytes: the sum over the workers.
+        parent_cpu_seconds: the CPU time of the caller's process, since the first step.
         phases: the parent's time, as `caller`, `dispatch`, `waiting`, `gathering` and `transfer`.
         batch_sizes: the rows of each first-ready batch.
         envs, workers, nodes: the figures of each env, of each worker, and of each machine by its name.
@@ -135,6 +134,7 @@ class Stats:
     mean_length: float | None
     restarts: int
     memory_bytes: int
+    parent_cpu_seconds: float
     phases: dict[str, Phase]
     batch_sizes: Spread
     envs: Sequence[EnvStats]
@@ -151,9 +151,7 @@ class Stats:
 
     def slowest_envs(self, count: int = 3) -> list[EnvStats]:
         """Return the `count` envs with the longest mean step, slowest first."""
-        stepped = self._per_env("steps").nonzero()[0]
-        order = (-self._per_env("step_seconds")[stepped]).argsort(kind="stable")
-        return [self.envs[index] for index in stepped[order][:count].tolist()]
+        return heapq.nlargest(count, (env for env in self.envs if env.steps), lambda env: env.step_seconds)
 
     def to_dict(self, *, per_env: bool = False) -> dict[str, float]:
         """Return a flat dict of finite numbers, with keys such as `steps` and `time/waiting/p95`.
@@ -171,7 +169,7 @@ class Stats:
             groups |= {f"env/{env.index}": env for env in self.envs}
         for prefix, group in groups.items():
             flat |= {f"{prefix}/{name}": value for name, value in vars(group).items() if name != "index"}
-        flat |= {"env/step_seconds": self._mean("step"), "env/reset_seconds": self._mean("reset")}
+        flat |= {"env/step_seconds": _mean_step(self), "env/reset_seconds": _mean_reset(self)}
         for slowest in self.slowest_envs(1):
             flat |= {"env/slowest/index": slowest.index, "env/slowest/step_seconds": slowest.step_seconds}
         numbers = {key: value for key, value in flat.items() if isinstance(value, int | float)}
@@ -181,52 +179,14 @@ class Stats:
         sections = [_totals(self), _phases(self), _workers(self), _nodes(self), self.bottleneck]
         return "\n\n".join(filter(None, sections))
 
-    def _per_env(self, name: str) -> np.ndarray:
-        if isinstance(self.envs, EnvTable):
-            return self.envs.column(name)
-        return np.array([getattr(env, name) for env in self.envs], np.float64)
 
-    def _mean(self, call: str) -> float:
-        """Return the mean seconds of an env's "step" or "reset"."""
-        counts = self._per_env(f"{call}s")
-        return float((self._per_env(f"{call}_seconds") * counts).sum() / max(counts.sum(), 1))
+def _mean_step(stats: Stats) -> float:
+    return sum(env.step_seconds * env.steps for env in stats.envs) / max(stats.steps, 1)
 
 
-class EnvTable(Sequence[EnvStats]):
-    """Makes an env's stats from its row of `totals` when they are asked for: a batched pool has very many."""
-
-    def __init__(self, totals: np.ndarray, worker_of: Sequence[int]) -> None:
-        self._totals, self._worker_of = totals, worker_of
-
-    def __len__(self) -> int:
-        return len(self._totals)
-
-    def __getitem__(self, at: Any) -> Any:
-        if isinstance(index := range(len(self))[at], range):
-            return tuple(map(self.__getitem__, index))
-        row = self._totals[index].tolist()
-        return EnvStats(
-            index=index,
-            worker=self._worker_of[index],
-            steps=int(row[STEPS]),
-            step_seconds=row[STEP_SECONDS] / max(row[STEPS], 1),
-            resets=int(row[RESETS]),
-            reset_seconds=row[RESET_SECONDS] / max(row[RESETS], 1),
-            episodes=int(row[EPISODES]),
-            mean_return=per_episode(row, RETURN_SUM),
-            mean_length=per_episode(row, LENGTH_SUM),
-        )
-
-    def column(self, name: str) -> np.ndarray:
-        """Return `steps`, `step_seconds`, `resets` or `reset_seconds` for all envs."""
-        count, seconds = (STEPS, STEP_SECONDS) if name.startswith("step") else (RESETS, RESET_SECONDS)
-        counts = self._totals[:, count]
-        return self._totals[:, seconds] / np.maximum(counts, 1) if name.endswith("seconds") else counts
-
-
-def per_episode(row: list[float], column: int) -> float | None:
-    """Return the mean of a meter over the episodes that have ended."""
-    return row[column] / row[EPISODES] if row[EPISODES] else None
+def _mean_reset(stats: Stats) -> float:
+    resets = sum(env.resets for env in stats.envs)
+    return sum(env.reset_seconds * env.resets for env in stats.envs) / max(resets, 1)
 
 
 def _largest_share(stats: Stats) -> str:
@@ -239,15 +199,16 @@ def _largest_share(stats: Stats) -> str:
     largest = max(caller, envs, pool, share["transfer"])
     part = f"({largest:.0%} of the time)"
     starved = max(worker.waiting_for_cpu or 0 for worker in stats.workers)
-    # A worker that loses its CPU in a step makes the step look slow, so this cause is ruled out first.
-    if starved > _SHORT_OF_CPU and largest in (envs, pool):
+    # Any phase looks slow when its process loses the CPU, so this cause is ruled out first. A worker that
+    # polls for its next step gives way to the parent, and that wait holds nothing up.
+    if starved - stats.parent_cpu_seconds / stats.seconds > _SHORT_OF_CPU:
         return (
             f"the machine: the workers were short of CPU, and waited for one up to {starved:.0%} of the "
             "time. Stop other programs, or use no more workers than there are free cores"
         )
     # Explicit resets fall between steps and autoresets inside them, so no one phase shows resets.
     if busiest.resetting > max(largest, busiest.busy) / 2:
-        return f"env resets ({busiest.resetting:.0%} of the time), at {_duration(stats._mean('reset'))} each"
+        return f"env resets ({busiest.resetting:.0%} of the time), at {_duration(_mean_reset(stats))} each"
     if largest == envs and (policy := max(worker.policy for worker in stats.workers)) > busiest.busy:
         return f"the policy in the workers ({policy:.0%} of the time)"
     if largest == caller:
@@ -260,7 +221,7 @@ def _largest_share(stats: Stats) -> str:
 
 
 def _cause_of_waiting(stats: Stats, part: str, are_workers_busy: bool) -> str:
-    step = stats._mean("step")
+    step = _mean_step(stats)
     if are_workers_busy and (slow := _slow_envs(stats)):
         return (
             f"waiting for envs {part}, above all env {slow[0].index}, whose step takes "
@@ -289,8 +250,7 @@ def _advice_on_groups(stats: Stats) -> str:
 
 
 def _median_step(stats: Stats) -> float:
-    stepped = stats._per_env("step_seconds")[stats._per_env("steps") > 0]
-    return float(np.quantile(stepped, 0.5, method="lower"))
+    return statistics.median_low(env.step_seconds for env in stats.envs if env.steps)
 
 
 def _slow_envs(stats: Stats) -> list[EnvStats]:
@@ -314,7 +274,7 @@ def _totals(stats: Stats) -> str:
         ["episodes", episodes],
     ]
     if stats.steps:
-        times = [("an env takes", stats._mean("step"), stats._mean("reset"))]
+        times = [("an env takes", _mean_step(stats), _mean_reset(stats))]
         times += [(f"slow env {e.index}", e.step_seconds, e.reset_seconds) for e in _slow_envs(stats)]
         rows += [
             [name, f"{_duration(step)} a step, {_duration(reset)} a reset"] for name, step, reset in times

@@ -3,41 +3,23 @@
 from __future__ import annotations
 
 import contextlib
+import math
 import os
-import socket
 import threading
 from collections import defaultdict, deque
 from collections.abc import Callable
 from pathlib import Path
-from time import perf_counter
+from time import perf_counter, process_time
 from typing import Any, TypeVar, cast
 
 import numpy as np
 
+from envpool_svc import protocol
 from envpool_svc.common import Histogram, wait_for_device
-from envpool_svc.engine.stats._stats import (
-    PHASES,
-    EnvTable,
-    NodeStats,
-    Phase,
-    Spread,
-    Stats,
-    WorkerStats,
-    per_episode,
-)
+from envpool_svc.engine.stats._stats import PHASES, EnvStats, NodeStats, Phase, Spread, Stats, WorkerStats
 from envpool_svc.engine.stats._trace import Trace
 from envpool_svc.engine.transports import Transport, Usage
-from envpool_svc.protocol import (
-    EPISODES,
-    LENGTH_SUM,
-    METERS,
-    RESET_SECONDS,
-    RETURN_SUM,
-    STEP_SECONDS,
-    STEPS,
-    Layout,
-    Table,
-)
+from envpool_svc.protocol import EPISODES, METERS, RESET_SECONDS, RESETS, STEP_SECONDS, STEPS, Layout, Table
 from envpool_svc.protocol.messages import Span
 
 _Transfer = TypeVar("_Transfer", bound=Callable[..., object])
@@ -65,7 +47,7 @@ class Timeline:
         self, transport: Transport, layout: Layout, table: Table, restarts: list[int], device: Any, sync: bool
     ) -> None:
         self.now: Callable[[], float] = _synchronised_clock(device) if sync else perf_counter
-        self._meters = Meters(transport, table, restarts, layout.is_batched)
+        self._meters = Meters(transport, table, restarts)
         self._phases = Phases()
         self._calls: list[float] = []  # Flat, with CALL_WIDTH numbers a call.
         self._transfers: deque[tuple[float, float]] = deque(maxlen=_MAX_TRANSFERS)
@@ -112,7 +94,7 @@ class Timeline:
             phases = self._phases
             if reset:
                 self._phases, self._fold_at = Phases(), 1
-            return self._meters.stats(phases.seconds, phases.summary(), phases.batch_sizes(), reset)
+            return self._meters.stats(phases, reset)
 
     def set_trace(self, trace: Trace | None) -> None:
         """Give all later calls and spans to `trace`."""
@@ -157,19 +139,15 @@ class Phases:
     """The durations of each phase. Together they cover the time from the first call to the last."""
 
     def __init__(self) -> None:
+        self.seconds, self.batch_sizes = 0.0, Histogram()
         self._durations = {name: Histogram() for name in PHASES}
-        self._batch_sizes = Histogram()
-        self._bounds: tuple[float, float] | None = None
-
-    @property
-    def seconds(self) -> float:
-        return self._bounds[1] - self._bounds[0] if self._bounds else 0.0
+        self._last_end: float | None = None
 
     def add(self, calls: np.ndarray, transfers: np.ndarray) -> None:
         """Take in one or more calls, and the start and end of each transfer up to the last one's end."""
-        kinds, is_first = calls[:, 0], self._bounds is None
-        first, last = self._bounds or (float(calls[0, 1]),) * 2
-        self._bounds = (first, float(calls[-1, -1]))
+        kinds, is_first = calls[:, 0], self._last_end is None
+        last, self._last_end = self._last_end or float(calls[0, 1]), float(calls[-1, -1])
+        self.seconds += self._last_end - last
         edges = np.concatenate(([last], calls[:, 1:].ravel()))
         lengths = np.diff(edges)
         if len(transfers := transfers[transfers[:, 0] >= last]):
@@ -184,7 +162,7 @@ class Phases:
         self._durations["dispatch"].extend(dispatch[kinds < 0])
         self._durations["waiting"].extend(waiting[receives])
         self._durations["gathering"].extend(gathering[receives])
-        self._batch_sizes.extend(kinds[kinds > 0])
+        self.batch_sizes.extend(kinds[kinds > 0])
 
     def summary(self) -> dict[str, Phase]:
         """Return each phase, by name."""
@@ -192,94 +170,96 @@ class Phases:
         whole = sum(spread["total"] for spread in spreads.values()) or 1.0
         return {name: Phase(**spread, share=spread["total"] / whole) for name, spread in spreads.items()}
 
-    def batch_sizes(self) -> Spread:
-        """Return the sizes of the first-ready batches."""
-        sizes = self._batch_sizes.to_dict()
-        return Spread(**sizes | {name: round(sizes[name]) for name in ("p50", "p95", "p99")})
-
 
 class Meters:
-    """Reads the totals that the workers keep in shared memory, since the start or the last reset."""
+    """Reads the totals that the workers and the system keep, since the start or the last reset."""
 
-    def __init__(self, transport: Transport, table: Table, restarts: list[int], is_batched: bool) -> None:
-        self._transport, self._table, self._restarts, self._is_batched = (
-            transport,
-            table,
-            restarts,
-            is_batched,
-        )
+    def __init__(self, transport: Transport, table: Table, restarts: list[int]) -> None:
+        self._transport, self._table, self._restarts = transport, table, restarts
         self._in_process = transport.processes[0].pid == os.getpid()
         self._usage: list[Usage | None] = [None] * len(restarts)
-        self._count_from(np.zeros_like(table[METERS]), list(restarts), self._cpu_waits())
+        self._count_from(np.zeros_like(table[METERS]))
 
-    def _count_from(self, meters: np.ndarray, restarts: list[int], waits: dict[int | None, float]) -> None:
-        self._before, self._restarts_before, self._cpu_waits_before = meters, restarts, waits
-        self._early_resets, self.policy_seconds = np.zeros(len(meters)), [0.0] * len(restarts)
-        self._cpu_before = [usage[1] if usage else 0.0 for usage in self._usage]
+    def _count_from(self, meters: np.ndarray) -> None:
+        self._before, self._restarts_before = meters, list(self._restarts)
+        self._cpu_before = [usage.cpu_seconds if usage else 0.0 for usage in self._usage]
+        self._cpu_waits_before, self.policy_seconds = self._cpu_waits(), [0.0] * len(self._restarts)
+        self.start_clock()
 
     def start_clock(self) -> None:
-        """Leave the resets so far out of the busy shares, since they came before the first step."""
+        """Leave out of the shares of time what came before the first step, such as the first reset."""
         self._early_resets = self._table[METERS][:, RESET_SECONDS] - self._before[:, RESET_SECONDS]
+        self._parent_cpu_before = process_time()
 
-    def stats(self, seconds: float, phases: dict[str, Phase], batch_sizes: Spread, reset: bool) -> Stats:
+    def stats(self, phases: Phases, reset: bool) -> Stats:
         """Return the stats, given the parent's side of them."""
-        reading, restarts = self._table[METERS].copy(), list(self._restarts)
-        usage = self._transport.usage()
-        self._usage = [new or old for new, old in zip(usage, self._usage, strict=True)]
+        reading, seconds, summary = self._table[METERS].copy(), phases.seconds, phases.summary()
+        parent_cpu_seconds, waits = process_time() - self._parent_cpu_before, self._cpu_waits()
+        self._usage = [new or old for new, old in zip(self._transport.usage(), self._usage, strict=True)]
         # Rewards may be infinite, and the caller may have made NumPy raise on that.
         with np.errstate(all="ignore"):
             totals = reading - self._before
             whole = totals.sum(0).tolist()
-        waits = self._cpu_waits()
-        workers = tuple(self._worker(at, totals, seconds, count, waits) for at, count in enumerate(restarts))
+        workers = tuple(self._worker(index, totals, seconds, waits) for index in range(len(self._usage)))
         if reset:
-            self._count_from(reading, restarts, waits)
-        envs = EnvTable(totals, self._transport.worker_of)
+            self._count_from(reading)
         return Stats(
             steps=int(whole[STEPS]),
             seconds=seconds,
-            steps_per_second=whole[STEPS] / seconds if seconds and phases["waiting"].count else 0.0,
-            episodes=int(whole[EPISODES]),
-            mean_return=per_episode(whole, RETURN_SUM),
-            mean_length=per_episode(whole, LENGTH_SUM),
+            steps_per_second=whole[STEPS] / seconds if seconds and summary["waiting"].count else 0.0,
+            **_episodes(whole),
             restarts=sum(worker.restarts for worker in workers),
             memory_bytes=sum(worker.memory_bytes or 0 for worker in workers),
-            phases=phases,
-            batch_sizes=batch_sizes,
-            envs=envs if self._is_batched else tuple(envs),
+            parent_cpu_seconds=parent_cpu_seconds,
+            phases=summary,
+            batch_sizes=Spread(**phases.batch_sizes.to_dict()),
+            envs=tuple(self._env(index, row) for index, row in enumerate(totals.tolist())),
             workers=workers,
             nodes=_by_node(workers),
             in_process=self._in_process,
         )
 
-    def _worker(
-        self, index: int, totals: np.ndarray, seconds: float, restarts: int, waits: dict[int | None, float]
-    ) -> WorkerStats:
-        share = self._transport.shares[index]
-        rows = slice(share.start, share.stop)
-        stepping = float(totals[rows, STEP_SECONDS].sum())
+    def _env(self, index: int, row: list[float]) -> EnvStats:
+        steps, resets = int(row[STEPS]), int(row[RESETS])
+        step_seconds, reset_seconds = row[STEP_SECONDS] / max(steps, 1), row[RESET_SECONDS] / max(resets, 1)
+        worker = self._transport.worker_of[index]
+        return EnvStats(index, worker, steps, step_seconds, resets, reset_seconds, **_episodes(row))
+
+    def _worker(self, index: int, totals: np.ndarray, seconds: float, waits: dict[Any, float]) -> WorkerStats:
+        rows, pid = self._transport.shares[index], self._transport.processes[index].pid
+        stepping, policy = float(totals[rows, STEP_SECONDS].sum()), self.policy_seconds[index]
         resetting = float((totals[rows, RESET_SECONDS] - self._early_resets[rows]).sum())
         # Work may go on past the last stepping call, and a share is never more than the whole.
-        span = max(seconds, stepping + resetting + self.policy_seconds[index]) if seconds else float("inf")
-        restarts -= self._restarts_before[index]
+        span = max(seconds, stepping + resetting + policy) if seconds else math.inf
+        restarts = self._restarts[index] - self._restarts_before[index]
         node, cpu, memory = self._usage[index] or (None, None, None)
         # A count that has gone down is that of a new process.
         if cpu is not None and cpu >= self._cpu_before[index]:
             cpu -= self._cpu_before[index]
-        pid, starved = self._transport.processes[index].pid, None
-        if pid in waits and node == socket.gethostname() and not self._in_process:
-            starved = min((waits[pid] - self._cpu_waits_before.get(pid, 0)) / span, 1.0)
-        steps, policy = int(totals[rows, STEPS].sum()), self.policy_seconds[index] / span
-        busy = (stepping + resetting) / span
-        return WorkerStats(index, node, steps, busy, resetting / span, cpu, memory, restarts, policy, starved)
+        starved = min((waits[pid] - self._cpu_waits_before.get(pid, 0)) / span, 1.0) if pid in waits else None
+        steps, busy = int(totals[rows, STEPS].sum()), (stepping + resetting) / span
+        return WorkerStats(
+            index, node, steps, busy, resetting / span, cpu, memory, restarts, policy / span, starved
+        )
 
-    def _cpu_waits(self) -> dict[int | None, float]:
-        """Return the seconds that each worker has been ready to run without a CPU, by its process id."""
+    def _cpu_waits(self) -> dict[Any, float]:
+        """Return the seconds that each worker on this machine has been ready to run without a CPU, by pid."""
         waits = {}
-        for pid in [process.pid for process in self._transport.processes]:
-            with contextlib.suppress(OSError):
-                waits[pid] = int(Path(f"/proc/{pid}/schedstat").read_text().split()[1]) / 1e9
+        if not (self._in_process or self._transport.is_remote):
+            for pid in [process.pid for process in self._transport.processes]:
+                with contextlib.suppress(OSError):
+                    waits[pid] = int(Path(f"/proc/{pid}/schedstat").read_text().split()[1]) / 1e9
         return waits
+
+
+def _episodes(meters: list[float]) -> dict[str, Any]:
+    """Return the figures of the episodes that have ended, from the meters of an env or of the pool."""
+    count = int(meters[EPISODES])
+    return {
+        "episodes": count,
+        "mean_return": meters[protocol.RETURN_SUM] / count if count else None,
+        "mean_length": meters[protocol.LENGTH_SUM] / count if count else None,
+    }
 
 
 def _by_node(workers: tuple[WorkerStats, ...]) -> dict[str, NodeStats]:

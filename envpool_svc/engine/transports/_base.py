@@ -23,8 +23,11 @@ _POLL_SECONDS = 0.002
 Event = tuple[int, Any]
 """A worker, and what it sent: one of `messages`, a Death, or None when it has finished a request."""
 
-Usage = tuple[str, float, int]
-"""A worker's node, the CPU seconds it has used, and its bytes of memory (PSS where the system has it)."""
+
+class Usage(NamedTuple):
+    node: str
+    cpu_seconds: float
+    memory_bytes: int  # The proportional set size, where the system has it.
 
 
 class Death(NamedTuple):
@@ -163,4 +166,4 @@ def usage_of(pid: int) -> Usage | None:
         times, memory = process.cpu_times(), process.memory_full_info()
     except psutil.Error:
         return None
-    return socket.gethostname(), times.user + times.system, getattr(memory, "pss", memory.uss)
+    return Usage(socket.gethostname(), times.user + times.system, getattr(memory, "pss", memory.uss))

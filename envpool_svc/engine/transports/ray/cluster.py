@@ -143,7 +143,7 @@ class Cluster(Transport):
             with contextlib.suppress(RayError):
                 used = ray.get(call, timeout=max(deadline - perf_counter(), 0))
                 for worker, own in zip(link.workers, used, strict=True):
-                    found[worker] = own and (link.node, *own[1:])
+                    found[worker] = own and own._replace(node=link.node)
         return found
 
     def close(self) -> list[Event]:
