@@ -16,6 +16,7 @@ from envpool_svc.common import _once
 from envpool_svc.engine import _lifecycle
 from envpool_svc.process import modules
 from tests.processes import MARK, ROOT, pool_descriptors, pool_processes
+from tests.templates import TEMPLATES
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
@@ -56,6 +57,22 @@ SLOW_FILES = {
     "test_typing.py",
     "test_world.py",
 }
+
+
+def pytest_addoption(parser):
+    parser.addoption("--fresh-interpreters", action="store_true", help="start no pool from a template")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtestloop():
+    with TEMPLATES.installed():
+        return (yield)
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_runtest_setup(item):
+    is_fresh = item.get_closest_marker("fresh_interpreters") or item.config.getoption("fresh_interpreters")
+    TEMPLATES.is_enabled = not is_fresh
 
 
 @pytest.hookimpl(optionalhook=True)

@@ -10,6 +10,8 @@ from pathlib import Path
 
 import psutil
 
+from tests.templates import TEMPLATES
+
 MARK = "ENVPOOL_TEST_RUN"
 ROOT = Path(__file__).parent.parent
 
@@ -17,7 +19,7 @@ ROOT = Path(__file__).parent.parent
 def pool_processes():
     """Return the live processes of pools that this test run started, directly or not."""
     found = set()
-    for pid in psutil.pids():
+    for pid in set(psutil.pids()) - TEMPLATES.pids:
         # This runs twice a test, and psutil's `cmdline` costs several times a plain read.
         with contextlib.suppress(OSError, psutil.Error), open(f"/proc/{pid}/cmdline", "rb", 0) as command:
             if b"envpool_workers" in command.read():

@@ -15,6 +15,8 @@ from envpool_svc.engine import config
 from tests.processes import eventually, is_gone, start_script
 from tests.toy_envs import Hooked
 
+pytestmark = pytest.mark.fresh_interpreters
+
 
 def closing_by(close):
     def make():

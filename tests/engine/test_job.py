@@ -16,6 +16,8 @@ from envpool_svc.engine import config
 from tests.processes import eventually, is_gone, run_script, start_script
 from tests.toy_envs import Hooked
 
+pytestmark = pytest.mark.fresh_interpreters
+
 both_methods = pytest.mark.parametrize("start_method", ["forkserver", "spawn"])
 IMPORTS = """
     import os, signal, subprocess, sys, time

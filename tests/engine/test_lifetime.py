@@ -15,6 +15,8 @@ from envpool_svc import AsyncEnvPool, PoolStateError, WorkerDiedError
 from tests.processes import eventually, is_gone, pool_descriptors, run_script, start_script
 from tests.toy_envs import CountingEnv, Hooked
 
+pytestmark = pytest.mark.fresh_interpreters
+
 FAMILY = """
     import multiprocessing, os, signal, subprocess, sys, time
     from envpool_svc import AsyncEnvPool

@@ -12,6 +12,8 @@ from envpool_svc import AsyncEnvPool
 from tests.processes import eventually, run_script
 from tests.toy_envs import CountingEnv, Hooked
 
+pytestmark = pytest.mark.fresh_interpreters
+
 NOISY = """\
 import warnings
 from tests.toy_envs import CountingEnv

@@ -50,7 +50,9 @@ def cluster():
     """Each node has two CPUs. The GPUs are only numbers that Ray hands out."""
     nodes = {"num_cpus": 2, "num_gpus": 2}, {"num_cpus": 2}
     checks = {"initial_delay_ms": 0, "period_ms": 300, "failure_threshold": 4}
-    with loopback_cluster(*nodes, **{f"health_check_{key}": value for key, value in checks.items()}) as made:
+    settings = {f"health_check_{key}": value for key, value in checks.items()}
+    # Ray lowers the priority of its actors so far that they would hardly run beside the other tests.
+    with loopback_cluster(*nodes, worker_niceness=0, **settings) as made:
         yield made
 
 

@@ -19,6 +19,8 @@ from envpool_svc.specs import Unbounded
 from tests.processes import run_script
 from tests.toy_envs import CountingEnv, Echo, Hooked
 
+pytestmark = pytest.mark.fresh_interpreters
+
 both_methods = pytest.mark.parametrize("start_method", ["forkserver", "spawn"])
 
 

@@ -23,6 +23,8 @@ from envpool_svc.objects.code import is_users_file
 from tests.processes import run_script
 from tests.toy_envs import CountingEnv, Hooked
 
+pytestmark = pytest.mark.fresh_interpreters
+
 both_methods = pytest.mark.parametrize("start_method", ["forkserver", "spawn"])
 _names = (f"sim{number}" for number in itertools.count())
 
