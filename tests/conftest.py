@@ -30,7 +30,10 @@ signal.signal(signal.SIGINT, signal.default_int_handler)
 
 # A pool reads the script's modules when it starts, and for the whole suite that takes half a second. Of the
 # tests and their tools, it now reads only the modules that a factory names, as it does of any large package.
-modules._TOOLS |= {"attr", "execnet", "hypothesis", "jsonschema", "tests"}
+modules._TOOLS |= {"attr", "execnet", "hypothesis", "jsonschema", "pluggy", "referencing", "tests", "xdist"}
+# The same goes for what collecting the tests has imported, and no env reads its settings from.
+modules._TOOLS |= {"charset_normalizer", "filelock", "google", "idna", "imageio", "msgpack", "packaging"}
+modules._TOOLS |= {"ray", "requests", "sortedcontainers", "urllib3", "websockets", "yaml"}
 
 # These start first, so that no long file runs alone at the end. In a fresh environment,
 # test_external.py, test_scripts.py and test_serve.py also install their peers.

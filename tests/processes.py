@@ -14,12 +14,14 @@ from tests.templates import TEMPLATES
 
 MARK = "ENVPOOL_TEST_RUN"
 ROOT = Path(__file__).parent.parent
+_older_pids = set(psutil.pids())  # Those that were there before any test, and still are.
 
 
 def pool_processes():
     """Return the live processes of pools that this test run started, directly or not."""
-    found = set()
-    for pid in set(psutil.pids()) - TEMPLATES.pids:
+    found, pids = set(), set(psutil.pids())
+    _older_pids.intersection_update(pids)
+    for pid in pids - _older_pids - TEMPLATES.pids:
         # This runs twice a test, and psutil's `cmdline` costs several times a plain read.
         with contextlib.suppress(OSError, psutil.Error), open(f"/proc/{pid}/cmdline", "rb", 0) as command:
             if b"envpool_workers" in command.read():
