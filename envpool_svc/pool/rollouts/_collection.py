@@ -17,6 +17,7 @@ from envpool_svc.pool.rollouts._rollout import RolloutMemory, own_leaves
 from envpool_svc.pool.rollouts._shipping import ShippedPolicy
 from envpool_svc.pool.tensors import LeafStore, Leaves, RowStore, flat_key, placed, pool_outputs
 from envpool_svc.protocol import ROLLOUT, Table, blocks
+from envpool_svc.protocol.marks import mark_sequences
 from envpool_svc.protocol.messages import Caught, Collected, pack
 from envpool_svc.runner.jobs import Agent, Job, RandomAgent, Result
 from envpool_svc.runner.records import Scores
@@ -75,6 +76,7 @@ class Collection:
         engine.configure(collect=collect)
         engine.begin()
         engine.submit(Work(None, mode=ROLLOUT))
+        self._marks = engine.marks.latest.copy()
         engine.background = self
         engine.end()
         engine.timeline.record_send(began, engine.timeline.now())
@@ -112,6 +114,7 @@ class Collection:
     def batch(self) -> TensorDict:
         """Return the transitions of a finished rollout. Call it once."""
         leaves, self._table = self.leaves(), Table()
+        mark_sequences(leaves["env_index"], *self._marks.T)
         return self._engine.part(pool_outputs).batch(leaves, torch.Size((self._engine.num_envs, self._steps)))
 
     def leaves(self) -> Leaves:

@@ -18,6 +18,7 @@ from envpool_svc.errors import EnvPoolError, PoolStateError
 from envpool_svc.pool.rollouts._actor import Actor
 from envpool_svc.pool.tensors import Leaves, RowStore, flat_key, path, pool_outputs
 from envpool_svc.protocol import DONE, IS_INIT, RESTARTED, TRUNCATED, Table
+from envpool_svc.protocol.marks import mark_sequences
 from envpool_svc.protocol.messages import Reset
 
 _LABELS = ("task_index", "repeat_index")
@@ -245,6 +246,7 @@ class EpisodeLoop:
         if not leaves[DONE][-1]:
             leaves[TRUNCATED][-1] = leaves[DONE][-1] = True
         leaves |= {key: torch.full(size, getattr(episode, key), device=device) for key in _LABELS}
+        mark_sequences(leaves["env_index"])
         return self._outputs.batch(leaves, size)
 
 

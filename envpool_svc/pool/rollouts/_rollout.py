@@ -26,6 +26,7 @@ from envpool_svc.pool.tensors import (
     pool_outputs,
 )
 from envpool_svc.protocol import AUTORESET, DONE, ROLLOUT, Address, Field, Key, Recorder, Rows, Table, final
+from envpool_svc.protocol.marks import mark_sequences
 from envpool_svc.protocol.messages import Collect
 from envpool_svc.runner.jobs import map_rollout, rollout_size
 
@@ -174,6 +175,7 @@ class Rollout(PolicyLoop):
 
     def run(self, groups: Sequence[Rows], min_get: int | None) -> TensorDict:
         """Return the rollout. With `min_get`, envs take their turns as they finish, and not in `groups`."""
+        first = self._engine.marks.latest[:, 1].copy()
         if min_get is not None:
             self._run_first_ready(min_get)
         elif len(groups) > 1:
@@ -183,7 +185,9 @@ class Rollout(PolicyLoop):
                 self._step = step
                 self.step(None)
         self._roots.unstored = None
-        return self._outputs.batch(self._leaves(), torch.Size(self._shape))
+        leaves = self._leaves()
+        mark_sequences(leaves["env_index"], first, self._engine.marks.latest[:, 1])
+        return self._outputs.batch(leaves, torch.Size(self._shape))
 
     def _run_groups(self, groups: Sequence[Rows]) -> None:
         for step in range(self._steps + 1):

@@ -79,7 +79,7 @@ class TensorDictCodec(Codec):
     """
 
     def __init__(self, engine: Engine, mode: int, carry: bool) -> None:
-        self.mode, self._carry = mode, carry
+        self.mode, self._carry, self._marks = mode, carry, engine.marks
         self._read, self._roots = engine.part(pool_inputs).read, engine.part(Roots)
         self._outputs = outputs = engine.part(pool_outputs)
         self._supplied: list[Any] = []  # The values of the keys that the latest input lacked.
@@ -148,6 +148,7 @@ class TensorDictCodec(Codec):
             for key in keys.carried:
                 inputs.append(outputs.copier.own(root[key]))
             following = build_following(inputs, size, device)
+        self._marks.mark_step(root["env_index"], None)
         self._ahead = whole, (build_transition(values + tensors[:split], size, device), following), arrays
 
     def decode(self, rows: Rows) -> Result:
@@ -157,6 +158,7 @@ class TensorDictCodec(Codec):
             self._fill(ahead[2])
             return ahead[1]
         outputs, root = self._outputs, self._roots.claim(rows)
+        self._marks.mark_step(root["env_index"], rows)
         carried = [key for key in root if type(key) is tuple and key[0] == "next"]
         values = outputs.next(rows) + outputs.inputs(rows) if self.mode == AUTORESET else outputs.next(rows)
         # Each zip takes its own share of the one iterator.
