@@ -28,10 +28,12 @@ def run_as_main(folder, variables):
 
 
 if __name__ == "__main__":
+    gc.disable()
     from envpool_svc import AsyncEnvPool, ReplayBuffer  # noqa: F401
 
     # Otherwise each fork spends a second at its exit on collecting torch's objects.
     gc.freeze()
+    gc.enable()
     while request := sys.stdin.readline():
         if not os.fork():
             run_as_main(*json.loads(request))

@@ -32,7 +32,7 @@ class Templates:
     """Starts templates as they are needed. While `is_enabled` is false, pools start as they do for users."""
 
     def __init__(self):
-        self.is_enabled = True
+        self.is_enabled, self.has_torch = True, False
         self._owner, self._path = os.getpid(), list(sys.path)
         self._processes, self._forks = {}, 0
 
@@ -74,7 +74,8 @@ class Templates:
             inherited = *_INHERITED.findall(status.read()), limits.read()
         # Two templates take turns, so that pools that are compared differ in their hashes and addresses.
         self._forks += 1
-        kind = (*interpreter, *sorted(filter(_READ_AT_START.match, variables)), *inherited, self._forks % 2)
+        turn = "torch" if self.has_torch else self._forks % 2
+        kind = (*interpreter, *sorted(filter(_READ_AT_START.match, variables)), *inherited, turn)
         variables = dict(os.fsdecode(entry).split("=", 1) for entry in variables)
         if kind not in self._processes:
             self._processes[kind] = self._start(interpreter, variables)
@@ -95,13 +96,24 @@ class Templates:
             listener.bind(address)
             listener.listen()
             # Tests know a pool's processes by the word "envpool_workers" in their command lines.
-            words = "envpool_workers", str(listener.fileno()), str(self._owner), *self._path
-            command = [*interpreter, __file__, *words]
+            words = map(str, ("envpool_workers", listener.fileno(), self._owner, self.has_torch))
+            command = [*interpreter, __file__, *words, *self._path]
             options = {"stdin": subprocess.DEVNULL, "pass_fds": [listener.fileno()], "env": variables}
             return subprocess.Popen(command, **options), address
 
 
 TEMPLATES = Templates()
+
+
+def pool_with_torch(*arguments, **options):
+    """Return a pool with `worker_imports=["torch"]`, from a template that has made that import too."""
+    from envpool_svc import AsyncEnvPool
+
+    TEMPLATES.has_torch = True
+    try:
+        return AsyncEnvPool(*arguments, worker_imports=["torch"], **options)
+    finally:
+        TEMPLATES.has_torch = False
 
 
 def _import_as_a_pool_does():
@@ -158,8 +170,10 @@ def _become_program(line):
 
 
 if __name__ == "__main__":
-    sys.path[:] = sys.argv[4:]
+    sys.path[:] = sys.argv[5:]
     _import_as_a_pool_does()
+    if sys.argv[4] == "True":
+        import tensordict  # noqa: F401
     _program = _become_program(_await_request(socket.socket(fileno=int(sys.argv[2])), int(sys.argv[3])))
     sys.modules["__main__"] = types.ModuleType("__main__")
     exec(_program, vars(sys.modules["__main__"]))

@@ -96,13 +96,13 @@ def own_members(thing):
     return names
 
 
-def warn(env, result):
-    warnings.warn("low on fuel", stacklevel=1)
-
-
 @pytest.fixture(scope="module")
 def objects(tmp_path_factory):
     """One of everything that users get. They have been used, since some attributes appear only then."""
+
+    def warn(env, result):
+        warnings.warn("low on fuel", stacklevel=1)
+
     with warnings.catch_warnings(), AsyncEnvPool(lambda: Hooked(warn), 1) as pool:
         warnings.simplefilter("ignore")
         buffer = ReplayBuffer(8, prioritized=True)

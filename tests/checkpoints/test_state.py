@@ -455,19 +455,18 @@ def test_a_torchrl_collector_resumes_where_it_was_saved(face_first):
     saved[1].shutdown(), new[1].shutdown()
 
 
-class Fragile(gym.Wrapper):
-    """Has only a count, which tells of the env that it wraps."""
-
-    steps = 0
-
-    def step(self, action):
-        self.steps += 1
-        if action[0] == 1:
-            raise RuntimeError("diverged")
-        return self.env.step(action)
-
-
 def test_a_rebuilt_env_keeps_what_its_wrappers_had_learned():
+    class Fragile(gym.Wrapper):
+        """Has only a count, which tells of the env that it wraps."""
+
+        steps = 0
+
+        def step(self, action):
+            self.steps += 1
+            if action[0] == 1:
+                raise RuntimeError("diverged")
+            return self.env.step(action)
+
     def make():
         return wrappers.NormalizeObservation(Fragile(Walk()))
 

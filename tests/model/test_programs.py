@@ -15,6 +15,7 @@ from envpool_svc.protocol import signals
 from tests.engine.test_lifetime import interrupt_at
 from tests.model.env import BRITTLE, FAIL, ModelEnv, episode_length, truncates
 from tests.processes import eventually, is_gone
+from tests.templates import pool_with_torch
 
 SHARES = [range(2), range(2, 4), range(4, 5)]
 ALL = list(range(5))
@@ -295,8 +296,8 @@ def test_every_row_of_a_random_program_has_its_one_right_value(
 
 @pytest.mark.parametrize(("workers", "restarts"), [(0, False), (len(SHARES), True)])
 def test_so_it_has_with_rollouts_in_the_workers(workers, restarts):
-    options = {"num_envs": len(ALL), "max_restarts": 10**6 * restarts, "worker_imports": ["torch"]}
-    with AsyncEnvPool(partial(ModelEnv, True), workers, **options) as pool:
+    options = {"num_envs": len(ALL), "max_restarts": 10**6 * restarts}
+    with pool_with_torch(partial(ModelEnv, True), workers, **options) as pool:
         seeds = range(int(os.environ.get("MODEL_PROGRAMS", 3)))
         seen = sum((Program(pool, restarts, seed, in_workers=True).run(250) for seed in seeds), Counter())
     assert seen["in workers"] > 5 and seen["error"] and seen["interrupt"] and bool(seen["kill"]) == restarts

@@ -27,6 +27,7 @@ from tests.engine.faulty import Faulty, strike
 from tests.pool import policies
 from tests.pool.test_data import same
 from tests.processes import eventually, is_gone
+from tests.templates import pool_with_torch
 from tests.toy_envs import CountingEnv, Echo, Hooked
 
 
@@ -48,7 +49,7 @@ def recurrent():
 
 @pytest.fixture(scope="module")
 def two_workers():
-    with AsyncEnvPool(uneven(), 2, num_envs=5, worker_imports=["torch"]) as pool:
+    with pool_with_torch(uneven(), 2, num_envs=5) as pool:
         yield pool
 
 
@@ -110,8 +111,8 @@ def test_objects_nested_keys_and_info_keys_are_recorded_too(num_workers):
             "say": [text[::-1] for text in td["observation", "say"]],
         }
 
-    options = {"num_envs": 3, "info_keys": ["lives"], "worker_imports": ["torch"]}
-    with AsyncEnvPool(lambda: Chatty(space, {"move": 1, "say": "ab"}), num_workers, **options) as pool:
+    options = {"num_envs": 3, "info_keys": ["lives"]}
+    with pool_with_torch(lambda: Chatty(space, {"move": 1, "say": "ab"}), num_workers, **options) as pool:
         for policy in (None, parrot):
             runs = []
             for flag in (False, True):
@@ -342,8 +343,8 @@ def test_a_restart_marks_one_row_and_the_rollout_is_finished(fault, has_policy, 
         td["next", "calls"] = td.get("calls", torch.zeros(len(td))) + 1
         return td.set("action", torch.ones(len(td), dtype=torch.int64))
 
-    options = {"num_envs": 4, "max_restarts": 3, "worker_imports": ["torch"] * has_policy}
-    with AsyncEnvPool(partial(Labelled, on_step), 2, **options) as pool:
+    start = pool_with_torch if has_policy else AsyncEnvPool
+    with start(partial(Labelled, on_step), 2, num_envs=4, max_restarts=3) as pool:
         batch = pool.rollout(8, policy if has_policy else None, in_workers=True)
         assert list(pool.observe()["observation", "label"]) == [
             f"n{count}" for count in pool.get_attr("count")

@@ -22,6 +22,7 @@ from tests.engine.test_lifetime import interrupt_at
 from tests.envs.foreign import Shifts
 from tests.pool.test_data import same
 from tests.processes import is_gone
+from tests.templates import pool_with_torch
 from tests.toy_envs import CountingEnv, Hooked
 
 
@@ -157,8 +158,8 @@ def check_kills(pool, streams):
 
 
 def test_a_kill_at_any_moment_marks_one_row_of_each_of_its_envs():
-    options = {"num_envs": 4, "max_restarts": 10**6, "worker_imports": ["torch"]}
-    with AsyncEnvPool(partial(labelled(), episode_length=5), 2, **options) as pool:
+    options = {"num_envs": 4, "max_restarts": 10**6}
+    with pool_with_torch(partial(labelled(), episode_length=5), 2, **options) as pool:
         check_kills(pool, streams=False)
         check_kills(pool, streams=True)
 
@@ -170,7 +171,7 @@ def test_an_evaluation_goes_on_after_a_kill_with_its_carried_keys(tmp_path):
             os.kill(os.getpid(), signal.SIGKILL)
 
     make = partial(Hooked, on_step, episode_length=4)
-    with AsyncEnvPool(make, 1, max_restarts=1, worker_imports=["torch"]) as pool:
+    with pool_with_torch(make, 1, max_restarts=1) as pool:
         scores = pool.evaluate(counting_calls(), 3, in_workers=True)
     # The actions count up modulo 3, and the episode that was lost took those at 4 and 5.
     assert scores["episode_return"].tolist() == [0 + 1 + 2 + 0, 0 + 1 + 2 + 0, 1 + 2 + 0 + 1]
@@ -230,5 +231,5 @@ def test_each_trial_call_of_a_policy_has_its_own_step_timeout():
         time.sleep(0.6)
         return td["env_index"] % 3
 
-    with AsyncEnvPool(CountingEnv, 1, step_timeout=1.5, worker_imports=["torch"]) as pool:
+    with pool_with_torch(CountingEnv, 1, step_timeout=1.5) as pool:
         assert pool.rollout(2, policy, in_workers=True).shape == (1, 2)

@@ -12,6 +12,7 @@ import torch
 from tensordict.nn import TensorDictModule
 
 from envpool_svc import AsyncEnvPool, EnvPoolError
+from tests.templates import pool_with_torch
 from tests.toy_envs import CountingEnv
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
@@ -166,7 +167,7 @@ def folder(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def workers(folder):
-    with AsyncEnvPool(CountingEnv, 2, num_envs=4, worker_imports=["torch"]) as pool:
+    with pool_with_torch(CountingEnv, 2, num_envs=4) as pool:
         yield pool
 
 
@@ -254,7 +255,7 @@ def test_the_envs_keep_their_own_values_of_what_the_policy_reads(folder, num_wor
     """
     programs = [program(folder, place, source) for place in ("module", "script")]
     factories = [names["Env"] for names in programs]
-    with AsyncEnvPool(factories, num_workers, worker_imports=["torch"]) as pool:
+    with pool_with_torch(factories, num_workers) as pool:
         for names in programs:
             names["scale"], names["Rules"].bonus = 2, 20
         batches = [pool.rollout(2, names["policy"], in_workers=True) for names in programs] + [
