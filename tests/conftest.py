@@ -88,7 +88,8 @@ def pytest_xdist_auto_num_workers(config):
 
 
 def pytest_collection_modifyitems(items):
-    items.sort(key=lambda item: item.path.name not in SLOW_FILES)
+    # The tests on Ray share a cluster, and take longest by far.
+    items.sort(key=lambda item: (item.path.name != "test_ray.py", item.path.name not in SLOW_FILES))
 
 
 @pytest.hookimpl(wrapper=True)
