@@ -23,11 +23,11 @@ from envpool_svc.cli._checkpoint_trial import CheckpointTrial
 from envpool_svc.cli._opening import open_pool
 from envpool_svc.cli._outcome import (
     FAILED,
-    Failure,
     Outcome,
     WrongCall,
     install_advice,
     progress,
+    user_code,
     user_traceback,
 )
 from envpool_svc.cli._sources import Source, build
@@ -48,8 +48,7 @@ _BATCH_SIZE = 5  # Few observations have this size, so a missing leading dimensi
 
 def schema(options: argparse.Namespace, outcome: Outcome) -> None:
     """Report the schema, after a short run that shows which info keys there are."""
-    timeout = None if options.num_workers == 0 else options.step_timeout
-    with progress("Starting"), open_pool(options, outcome, step_timeout=timeout) as pool:
+    with progress("Starting"), open_pool(options, outcome) as pool:
         # An env that cannot step still has a schema, and that is when its author needs to see it.
         try:
             _step_a_little(pool._engine)
@@ -189,12 +188,8 @@ def _load_policy(source: Source) -> Callable[[Any], Any]:
     policy = source.load_policy()
 
     def act(observation: Any) -> Any:
-        try:
+        with user_code("The policy failed. For `check` it takes one observation."):
             return policy(observation)
-        except (Exception, SystemExit) as error:
-            raise Failure(
-                f"The policy failed. For `check` it takes one observation.\n{user_traceback(error)}"
-            ) from error
 
     return act
 

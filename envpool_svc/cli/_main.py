@@ -7,25 +7,16 @@ import contextlib
 import importlib
 import io
 import json
-import math
 import os
 import signal
 import sys
 import warnings
 from collections.abc import Sequence
 from dataclasses import asdict
-from typing import Any, TextIO
+from typing import TextIO
 
 from envpool_svc.cli import _arguments
-from envpool_svc.cli._outcome import (
-    FAILED,
-    Failure,
-    Outcome,
-    Stopped,
-    WrongCall,
-    install_advice,
-    signals_raise,
-)
+from envpool_svc.cli._outcome import FAILED, Failure, Outcome, WrongCall, install_advice, signals_raise
 from envpool_svc.common import plain
 from envpool_svc.common.remedies import without_remedy
 from envpool_svc.errors import EnvPoolError, LimitError
@@ -60,18 +51,19 @@ def _run_and_report(options: argparse.Namespace, streams: Streams) -> int:
             with signals_raise():
                 # The module is imported only now, so that `--help` and a wrong call are quick.
                 name = "check" if options.command == "schema" else options.command
-                getattr(importlib.import_module(f"envpool_svc.cli._{name}"), options.command)(
-                    options, outcome
-                )
+                module = importlib.import_module(f"envpool_svc.cli._{name}")
+                getattr(module, options.command)(options, outcome)
         except KeyboardInterrupt as stop:
-            number = stop.number if isinstance(stop, Stopped) else signal.SIGINT
+            number = signal.SIGTERM if stop.args == (signal.SIGTERM,) else signal.SIGINT
             outcome.status, error = 128 + number, f"stopped by {signal.Signals(number).name}"
         except (WrongCall, Failure, EnvPoolError, OSError, Warning) as failure:
             outcome.status, error = _explain(failure)
 
     if options.json:
         outcome.data["warnings"] = [asdict(warning) for warning in outcome.warnings.values()]
-        streams.report(json.dumps(_finite(outcome.data | ({"error": error} if error else {})), indent=2))
+        text = json.dumps(outcome.data | ({"error": error} if error else {}))
+        # JSON lacks NaN and infinity, so they become null.
+        streams.report(json.dumps(json.loads(text, parse_constant=lambda name: None), indent=2))
     if outcome.text and not options.json:
         streams.report("\n\n".join(filter(None, [outcome.text, outcome.warnings_text()])))
     else:
@@ -88,15 +80,6 @@ def _explain(failure: Exception) -> tuple[int, str]:
     # A remedy tells a program how to carry on, which a command's user cannot do.
     text = str(own) if own else f"{type(failure).__name__}: {without_remedy(failure)}"
     return FAILED, "\n".join(filter(None, [text, install_advice(failure)]))
-
-
-def _finite(value: Any) -> Any:
-    """Return `value` with null for NaN and infinity, which JSON lacks."""
-    if isinstance(value, dict):
-        return {key: _finite(item) for key, item in value.items()}
-    if isinstance(value, list):
-        return [_finite(item) for item in value]
-    return None if isinstance(value, float) and not math.isfinite(value) else value
 
 
 class Streams(contextlib.ExitStack):

@@ -16,6 +16,7 @@ from envpool_svc.protocol import limits
 _SETTINGS = (
     *("num_workers", "num_envs", "batched", "env_kwargs", "info_keys", "device", "sync_timing"),
     *("start_timeout", "step_timeout", "max_restarts", "record_crashes", "cluster", "cluster_resources"),
+    "concurrent",
 )
 
 
@@ -32,6 +33,8 @@ def open_pool(
     The first `rendering` envs can render. `wrapper` is applied to each single env, in its worker.
     """
     settings = {name: getattr(options, name) for name in _SETTINGS if name in options} | overrides
+    if settings["num_workers"] == 0 and options.command != "run":
+        settings["step_timeout"] = None  # These commands have one by default, and it needs workers.
     source = Source.of_env(options.env, settings["batched"], options.python)
     num_envs = settings["num_envs"] or settings["num_workers"] or 1
     limits.require("envs", num_envs, limits.ENVS)
@@ -56,18 +59,9 @@ def refusing_arguments() -> Iterator[None]:
     """Turn the pool's refusal of an argument into a wrong call that names the command's flag."""
     try:
         yield
+    except NotImplementedError:
+        raise WrongCall("The action space has no `sample` method. Give it one, or pass --policy.") from None
     except (TypeError, ValueError) as error:
         if isinstance(error, EnvPoolError):
             raise
         raise WrongCall(with_flags(str(error))) from None
-
-
-def describe(num_envs: int, num_workers: int) -> str:
-    """Return `64 envs on 2 workers`."""
-    place = f"on {counted(num_workers, 'worker')}" if num_workers else "in this process"
-    return f"{counted(num_envs, 'env')} {place}"
-
-
-def counted(number: int, noun: str) -> str:
-    """Return `1 env` or `1,000 envs`."""
-    return f"{number:,} {noun}{'' if number == 1 else 's'}"

@@ -48,14 +48,6 @@ class Failure(Exception):
     """The run failed outside the pool. The message is all that is shown."""
 
 
-class Stopped(KeyboardInterrupt):
-    """A signal asked the command to end."""
-
-    def __init__(self, number: int) -> None:
-        super().__init__(number)
-        self.number = number
-
-
 @dataclass
 class WarningCount:
     """One distinct warning, with the fields that `--json` gives it."""
@@ -124,6 +116,17 @@ def require_packages(flag: str, extra: str, packages: Iterable[str]) -> None:
 
 
 @contextlib.contextmanager
+def user_code(headline: str) -> Iterator[None]:
+    """Turn an exception of the user's code into a Failure, with `headline` and the traceback."""
+    try:
+        yield
+    except WrongCall:
+        raise
+    except (Exception, SystemExit) as error:
+        raise Failure(f"{headline}\n{user_traceback(error)}") from error
+
+
+@contextlib.contextmanager
 def refusing(flag: str) -> Iterator[None]:
     """Turn an error of the file system into a wrong call that names `flag`."""
     try:
@@ -133,14 +136,14 @@ def refusing(flag: str) -> Iterator[None]:
 
 
 def signals_raise() -> contextlib.AbstractContextManager[None]:
-    """Make the signals raise Stopped, so that each `with` block closes what it holds."""
+    """Make the signals raise KeyboardInterrupt with their number, so that each `with` block ends."""
     last = -math.inf
 
     def stop(number: int, frame: object) -> None:
         nonlocal last
         if time.monotonic() - last > _ECHO_SECONDS:
             last = time.monotonic()
-            raise Stopped(number)
+            raise KeyboardInterrupt(number)
 
     return _handling(stop)
 
@@ -167,38 +170,24 @@ def _handling(handler: Callable[[int, object], None]) -> Iterator[None]:
             signal.signal(number, previous)
 
 
-Update = Callable[[str, float | None, str], None]
-"""Takes what is being done, the fraction that is finished if that is known, and a remark."""
-
-
 @contextlib.contextmanager
-def progress(doing: str) -> Iterator[Update]:
-    """Show a bar on standard error, and remove it at the end. Printed lines scroll above it."""
+def progress(doing: str) -> Iterator[Callable[[str, float], None]]:
+    """Show a bar on standard error. Yield the function that sets its text and the finished fraction."""
     if not sys.stderr.isatty():
-        yield lambda doing, fraction, remark: None
+        yield lambda text, fraction: None
         return
-    from rich import progress as bars
     from rich.console import Console
+    from rich.progress import Progress
 
     console = Console(stderr=True, markup=False, emoji=False, highlight=False, soft_wrap=True)
-    with bars.Progress(
-        bars.TextColumn("{task.description}", style="bold", markup=False),
-        bars.BarColumn(bar_width=24),
-        bars.TaskProgressColumn(),
-        bars.TextColumn("{task.fields[remark]}", markup=False),
-        bars.TimeRemainingColumn(compact=True),
-        console=console,
-        transient=True,
-        refresh_per_second=5,
-        redirect_stdout=sys.stdout.isatty(),
-    ) as bar:
-        task = bar.add_task(plain(doing), total=None, remark="")
+    with Progress(console=console, transient=True, redirect_stdout=sys.stdout.isatty()) as bar:
+        task = bar.add_task(doing, total=None)
+        yield lambda text, fraction: bar.update(task, description=text, total=1, completed=fraction)
 
-        def update(doing: str, fraction: float | None, remark: str) -> None:
-            total = None if fraction is None else 1.0
-            bar.update(task, description=plain(doing), total=total, completed=fraction or 0, remark=remark)
 
-        yield update
+def counted(number: int, noun: str) -> str:
+    """Return `1 env` or `1,000 envs`."""
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
 
 
 def with_flags(text: str) -> str:

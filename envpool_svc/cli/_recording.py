@@ -15,8 +15,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from envpool_svc.cli._opening import counted
-from envpool_svc.cli._outcome import Failure, WrongCall, refusing, require_packages
+from envpool_svc.cli._outcome import Failure, WrongCall, counted, refusing, require_packages
 from envpool_svc.cli.recovery import split_kwargs, without_folder
 from envpool_svc.pool import AsyncEnvPool
 from envpool_svc.specs.internal import value_text
@@ -30,8 +29,9 @@ _NEEDS = {".mp4": ("imageio", "imageio_ffmpeg"), ".gif": ("imageio",)}
 _DEFAULT_FPS = 30
 # A GIF counts in hundredths of a second, and viewers slow down anything shorter than two.
 _SHORTEST_GIF_MILLISECONDS = 20
-_GAP = 4
-_GAP_GREY = 128
+_GAP, _GAP_GREY = 4, 128
+
+Sink = Callable[["TensorDict"], None]
 
 
 def provenance(options: argparse.Namespace, pool: AsyncEnvPool) -> dict[str, Any]:
@@ -53,19 +53,17 @@ def provenance(options: argparse.Namespace, pool: AsyncEnvPool) -> dict[str, Any
 
 
 @contextlib.contextmanager
-def saving(path: Path, provenance: dict[str, Any], kept: list[str]) -> Iterator[Callable[[TensorDict], None]]:
-    """Yield the function that saves a rollout. At the end, say in `kept` what was saved."""
+def saving(path: Path, provenance: dict[str, Any], kept: list[str]) -> Iterator[Sink]:
+    """Yield the function that saves transitions. At the end, say in `kept` what was saved."""
     from envpool_svc.replay.saved import RunWriter, remove
 
     with refusing("--out"):
         is_new = not path.exists()
         writer = RunWriter(path)
 
-    def save(rollout: TensorDict) -> None:
+    def save(transitions: TensorDict) -> None:
         try:
-            # The rows are in order of time, so the file does not depend on the lengths of the rollouts.
-            for step in rollout.unbind(1):
-                writer.append(step)
+            writer.append(transitions)
         except TypeError as error:
             raise Failure(f"--out: {error}") from error
 
@@ -103,75 +101,63 @@ def require_writable(path: Path) -> None:
     require_packages("--video", "video", _NEEDS[path.suffix.lower()])
 
 
-class Video:
-    """A context manager that adds a frame for each step of env 0. It says in `kept` what it wrote."""
+@contextlib.contextmanager
+def filming(pool: AsyncEnvPool, options: argparse.Namespace, kept: list[str]) -> Iterator[Sink]:
+    """Yield the function that adds a frame after a step. At the end, say in `kept` what was written."""
+    import imageio.v2 as imageio
 
-    def __init__(self, pool: AsyncEnvPool, options: argparse.Namespace, kept: list[str]) -> None:
-        self._pool, self._kept = pool, kept
-        self._path, self._most = options.video, options.video_frames
-        envs = list(range(options.video_envs))
-        if any(mode != "rgb_array" for mode in pool.get_attr("render_mode", envs)):
-            raise WrongCall(
-                "--video needs an env whose render_mode is 'rgb_array'. Let the factory take a "
-                "`render_mode` argument, and pass it on to the env."
-            )
-        self._tiles = [_as_rgb(frame) for frame in pool.render(envs)]
-        self._tile_shape = np.max([tile.shape[:2] for tile in self._tiles], axis=0).tolist()
-        self._frames = 0
-        fps = (pool.get_attr("metadata", 0)[0] or {}).get("render_fps") or _DEFAULT_FPS
-        self._settings: dict[str, Any] = {"fps": fps, "macro_block_size": 2}
-        # A GIF is made in memory, because imageio repeats a failed write whenever its writer is collected.
-        self._gif = io.BytesIO() if self._path.suffix.lower() == ".gif" else None
-        if self._gif:
-            duration = max(1000 / fps, _SHORTEST_GIF_MILLISECONDS)
-            self._settings = {"format": ".gif", "duration": duration, "loop": 0}
+    path, envs, frames = options.video, range(options.video_envs), 0
+    if any(mode != "rgb_array" for mode in pool.get_attr("render_mode", envs)):
+        raise WrongCall(
+            "--video needs an env whose render_mode is 'rgb_array'. Let the factory take a "
+            "`render_mode` argument, and pass it on to the env."
+        )
+    height, width = np.max([_as_rgb(tile).shape[:2] for tile in pool.render(envs)], axis=0).tolist()
+    fps = (pool.get_attr("metadata", 0)[0] or {}).get("render_fps") or _DEFAULT_FPS
+    # A GIF is made in memory, because imageio repeats a failed write whenever its writer is collected.
+    gif = io.BytesIO() if path.suffix.lower() == ".gif" else None
+    settings: dict[str, Any] = {"fps": fps, "macro_block_size": 2}
+    if gif:
+        settings = {"format": ".gif", "duration": max(1000 / fps, _SHORTEST_GIF_MILLISECONDS), "loop": 0}
 
-    def __enter__(self) -> Video:
-        import imageio.v2 as imageio
+    def add_frame(transitions: TensorDict | None = None) -> None:
+        nonlocal frames
+        if frames < options.video_frames:
+            writer.append_data(_tiled(pool.render(envs), height, width, is_even=not gif))
+            frames += 1
 
-        self._writer = imageio.get_writer(self._gif or self._path.absolute(), mode="I", **self._settings)
-        self._add_frame()
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        import imageio.v2 as imageio
-
-        self._writer.close()
-        if self._gif:
-            self._path.write_bytes(self._gif.getvalue())
-        else:
-            try:
+    writer = imageio.get_writer(gif or path.absolute(), mode="I", **settings)
+    try:
+        add_frame()
+        yield add_frame
+    finally:
+        writer.close()
+        try:
+            if gif:
+                path.write_bytes(gif.getvalue())
+            else:
                 # ffmpeg's own failure, as on a full disk, shows only when the file is read.
-                imageio.get_reader(self._path.absolute()).close()
-            except (OSError, ValueError) as error:
-                raise Failure(
-                    f"--video: ffmpeg left {self._path} unreadable. Its message is above."
-                ) from error
-        limit = " (the limit of --video-frames)" if self._frames == self._most else ""
-        self._kept.append(f"{counted(self._frames, 'frame')} in {self._path}{limit}")
+                imageio.get_reader(path.absolute()).close()
+        except (OSError, ValueError) as error:
+            raise Failure(f"--video: {path} cannot be written: {error}") from error
+        limit = " (the limit of --video-frames)" if frames == options.video_frames else ""
+        kept.append(f"{counted(frames, 'frame')} in {path}{limit}")
 
-    def add(self, rollout: TensorDict) -> None:
-        """Render the recorded envs that have just taken the one step of `rollout`."""
-        if self._frames < self._most:
-            envs = list(range(min(len(rollout), len(self._tiles))))
-            self._tiles[: len(envs)] = map(_as_rgb, self._pool.render(envs))
-            self._add_frame()
 
-    def _add_frame(self) -> None:
-        height, width = self._tile_shape
-        columns = math.ceil(math.sqrt(len(self._tiles)))
-        rows = math.ceil(len(self._tiles) / columns)
-        size = [count * (side + _GAP) - _GAP for count, side in ((rows, height), (columns, width))]
-        if not self._gif:
-            # H.264 takes only even sizes, and ffmpeg would stretch the picture to get one.
-            size = [side + side % 2 for side in size]
-        frame = np.full((*size, 3), _GAP_GREY, np.uint8)
-        for index, whole in enumerate(self._tiles):
-            top, left = index // columns * (height + _GAP), index % columns * (width + _GAP)
-            tile = whole[:height, :width]
-            frame[top : top + tile.shape[0], left : left + tile.shape[1]] = tile
-        self._writer.append_data(frame)
-        self._frames += 1
+def _tiled(tiles: list[Any], height: int, width: int, is_even: bool) -> np.ndarray:
+    """Return one frame with a cell of `height` by `width` for each of `tiles`."""
+    columns = math.ceil(math.sqrt(len(tiles)))
+    rows = math.ceil(len(tiles) / columns)
+    size = [count * (side + _GAP) - _GAP for count, side in ((rows, height), (columns, width))]
+    if is_even:
+        # H.264 takes only even sizes, and ffmpeg would stretch the picture to get one.
+        size = [side + side % 2 for side in size]
+    frame = np.full((*size, 3), _GAP_GREY, np.uint8)
+    for index, whole in enumerate(tiles):
+        top, left = index // columns * (height + _GAP), index % columns * (width + _GAP)
+        tile = _as_rgb(whole)[:height, :width]
+        frame[top : top + tile.shape[0], left : left + tile.shape[1]] = tile
+    return frame
 
 
 def _as_rgb(frame: Any) -> np.ndarray:

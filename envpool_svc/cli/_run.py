@@ -8,22 +8,14 @@ import itertools
 import os
 import random
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from envpool_svc.cli import _minari, _recording
-from envpool_svc.cli._opening import counted, describe, open_pool, refusing_arguments
-from envpool_svc.cli._outcome import (
-    Failure,
-    Outcome,
-    WrongCall,
-    progress,
-    refusing,
-    user_traceback,
-    with_flags,
-)
+from envpool_svc.cli._opening import open_pool, refusing_arguments
+from envpool_svc.cli._outcome import Outcome, WrongCall, counted, progress, refusing, user_code, with_flags
 from envpool_svc.cli._sources import Source
 from envpool_svc.pool import AsyncEnvPool
 
@@ -36,72 +28,63 @@ _ROLLOUT_SECONDS = 0.5
 _MAX_ROLLOUT_BYTES, _MAX_ROLLOUT_STEPS = 128 << 20, 256
 # All envs wait for the last one at the end of a rollout, which undoes what `min_get` and `groups` gain.
 _MIN_OVERLAPPING_STEPS = 32
-_CONFLICTS = [
-    *(
-        (name, "in_workers", "needs each step in this process")
-        for name in ("min_get", "groups", "video", "minari")
-    ),
-    *((name, "batched", "needs single envs") for name in ("video", "minari")),
-    ("groups", "min_get", "fixes which envs go to the policy together"),
-]
+# For each option, why it cannot go with some others, and which those are.
+_CONFLICTS = {
+    "in_workers": ("keeps the steps in the workers", ("min_get", "groups", "video", "minari")),
+    "batched": ("has no single envs", ("video", "minari")),
+    "min_get": ("has no fixed groups of envs", ("groups",)),
+}
 
 
 def run(options: argparse.Namespace, outcome: Outcome) -> None:
     """Step the pool, keep what was asked for, and report its stats, however the run ends."""
     _require_possible(options)
-    with progress("Starting") as update, contextlib.ExitStack() as stack:
-        began = time.perf_counter()
-        pool = stack.enter_context(_open(options, outcome))
-        startup = time.perf_counter() - began
-
-        # torch takes seconds to import, so a misspelt ENV is reported before this.
-        update("Loading torch", None, "")
-        if options.batched:
-            options.steps += -options.steps % pool.num_envs
-        policy = load_policy(options.policy, options.seed, options.device)
-        pool.reset(seed=options.seed)
-        stack.callback(_sum_up, options, pool, startup, outcome)
-        made = _recording.provenance(options, pool) if options.out or options.minari else {}
-        # Each refusal comes before any file is touched: a repeated command must not cost the last video.
-        video = _recording.Video(pool, options, outcome.kept) if options.video else None
-        dataset = _minari.Dataset(pool, options, made, outcome) if options.minari else None
-        sinks = []
-        if options.out:
-            sinks.append(stack.enter_context(_recording.saving(options.out, made, outcome.kept)))
-        if dataset:
-            sinks.append(stack.enter_context(dataset).add)
-        if video:
-            sinks.append(stack.enter_context(video).add)
-        if options.trace:
-            stack.enter_context(_recording.tracing(pool, options.trace, outcome.kept))
-
-        how = {name: getattr(options, name) for name in ("min_get", "groups", "in_workers")}
-        how = {name: value for name, value in how.items() if value}
-        # A video needs each step, and a failure loses no data if each step is saved as soon as it is taken.
-        by_step = video is not None or (bool(sinks) and not how)
-        shortest = _MIN_OVERLAPPING_STEPS if how and not by_step else 1
-        seconds = 0 if by_step else _ROLLOUT_SECONDS
-        watch = dataset.see_inputs if dataset else None
-        began, done = time.perf_counter(), 0
-        update("Stepping", 0.0, "")
-        for batch in rollouts(pool, policy, options.steps, how, shortest, seconds, watch):
-            for sink in sinks:
-                sink(batch)
-            done += batch.numel()
-            noted = f"  {counted(len(outcome.warnings), 'warning')}" if outcome.warnings else ""
-            rate = done / (time.perf_counter() - began)
-            update("Stepping", done / options.steps, f"{done:,} steps  {rate:,.0f}/s{noted}")
-
-
-def _open(options: argparse.Namespace, outcome: Outcome) -> contextlib.AbstractContextManager[AsyncEnvPool]:
-    settings: dict[str, Any] = {"extra_keys": "carry", "concurrent": options.concurrent}
+    settings: dict[str, Any] = {"rendering": options.video_envs if options.video else 0}
     if options.in_workers and options.policy:
         # Parsing the policy's name puts its folder on the path that the workers are about to get.
         Source.of_callable(options.policy)
         settings["worker_imports"] = ["torch"]
     if options.minari:
         settings |= {"wrapper": _minari.SeededEpisodes, "info_keys": [*options.info_keys, _minari.SEED_KEY]}
-    return open_pool(options, outcome, options.video_envs if options.video else 0, **settings)
+    with progress("Starting") as update, contextlib.ExitStack() as stack:
+        began = time.perf_counter()
+        pool = stack.enter_context(open_pool(options, outcome, extra_keys="carry", **settings))
+        startup = time.perf_counter() - began
+
+        # torch takes seconds to import, so a misspelt ENV is reported before this.
+        update("Loading torch", 0)
+        if options.batched:
+            options.steps += -options.steps % pool.num_envs
+        policy = load_policy(options.policy, options.seed, options.device)
+        pool.reset(seed=options.seed)
+        stack.callback(_sum_up, options, pool, startup, outcome)
+        made = _recording.provenance(options, pool) if options.out or options.minari else {}
+        if withheld := ", ".join(made.get("withheld_env_kwargs", ())):
+            outcome.kept.append(f"Not stored, since they might be secrets or local paths: {withheld}")
+        sinks, watch = [], None
+        if options.out:
+            sinks.append(stack.enter_context(_recording.saving(options.out, made, outcome.kept)))
+        if options.minari:
+            dataset = _minari.Dataset(pool, options)
+            stack.enter_context(dataset.writing(made, outcome))
+            sinks.append(dataset.add)
+            watch = dataset.see_inputs
+        # These two replace a file, so they come after all that can be refused.
+        if options.video:
+            sinks.append(stack.enter_context(_recording.filming(pool, options, outcome.kept)))
+        if options.trace:
+            stack.enter_context(_recording.tracing(pool, options.trace, outcome.kept))
+
+        if policy is not None and not options.in_workers:
+            policy = guarded(policy, watch)
+        began, done = time.perf_counter(), 0
+        for batch in _transitions(pool, policy, options, by_step=bool(sinks)):
+            for sink in sinks:
+                sink(batch)
+            done += batch.numel()
+            noted = f"  {counted(len(outcome.warnings), 'warning')}" if outcome.warnings else ""
+            rate = done / (time.perf_counter() - began)
+            update(f"Stepping  {done:,} steps  {rate:,.0f}/s{noted}", done / options.steps)
 
 
 def _require_possible(options: argparse.Namespace) -> None:
@@ -112,9 +95,10 @@ def _require_possible(options: argparse.Namespace) -> None:
             raise WrongCall(
                 f"{_flag(name)} {count} needs at least that many envs. Raise --num-envs from {num_envs}."
             )
-    for first, second, reason in _CONFLICTS:
-        if getattr(options, first) and getattr(options, second):
-            raise WrongCall(f"{_flag(first)} {reason}. Leave out {_flag(second)}.")
+    for name, (reason, others) in _CONFLICTS.items():
+        for other in others:
+            if getattr(options, name) and getattr(options, other):
+                raise WrongCall(f"{_flag(name)} {reason}. Leave out {_flag(name)} or {_flag(other)}.")
     if options.batched and not options.num_envs:
         raise WrongCall("--batched needs --num-envs, the number of envs in all batches.")
     if options.cluster_resources is not None and not options.cluster:
@@ -148,7 +132,8 @@ def _sum_up(options: argparse.Namespace, pool: AsyncEnvPool, startup: float, out
     stats = pool.stats()
     layout = {"num_envs": pool.num_envs, "num_workers": pool.num_workers, "startup_seconds": startup}
     outcome.data = stats.to_dict() | layout | outcome.data
-    title = f"{options.env}: {describe(pool.num_envs, pool.num_workers)}, started in {startup:.2f} s"
+    place = f"on {counted(pool.num_workers, 'worker')}" if pool.num_workers else "in this process"
+    title = f"{options.env}: {counted(pool.num_envs, 'env')} {place}, started in {startup:.2f} s"
     if not options.policy:
         title += "\nThe actions are random. To use a policy of your own, pass --policy FILE.py:NAME."
     parts = [title, with_flags(str(stats))] if stats.steps else []
@@ -167,68 +152,71 @@ def load_policy(text: str | None, seed: int | None, device: str = "cpu") -> Poli
     return policy.to(device) if isinstance(policy, torch.nn.Module) else policy
 
 
-def rollouts(
-    pool: AsyncEnvPool,
-    policy: Policy | None,
-    steps: int,
-    how: dict[str, Any],
-    shortest: int,
-    seconds: float,
-    watch: Callable[[TensorDict], None] | None = None,
-) -> Iterator[TensorDict]:
-    """Yield exactly `steps` transitions, as batches `[envs, steps]` from `pool.rollout(..., **how)`.
-
-    The rollouts begin with `shortest` steps, and grow until they take about `seconds`. `watch` sees each
-    input batch before the policy does.
-    """
+def guarded(policy: Policy, watch: _recording.Sink | None = None) -> Policy:
+    """Return `policy` for this process, with no gradients. `watch` sees each input batch before it does."""
     import torch
 
     def act(batch: TensorDict) -> Any:
-        assert policy is not None
         if watch:
             watch(batch)
-        try:
-            with torch.no_grad():
-                return policy(batch)
-        except (Exception, SystemExit) as error:
-            raise Failure(f"The policy failed.\n{user_traceback(error)}") from error
+        with user_code("The policy failed."), torch.no_grad():
+            return policy(batch)
 
-    rounds, rest = divmod(steps, pool.num_envs)
+    return act
+
+
+def rollouts(
+    pool: AsyncEnvPool, policy: Policy | None, rounds: int, how: dict[str, Any], length: int, seconds: float
+) -> Iterator[TensorDict]:
+    """Yield `rounds` steps of every env, as the batches of `pool.rollout(..., **how)`.
+
+    The rollouts begin with `length` steps, and grow until they take about `seconds`.
+    """
     longest = min(max(_MAX_ROLLOUT_BYTES // pool.schema.to_dict()["segment_bytes"], 1), _MAX_ROLLOUT_STEPS)
-    length, local, carried = shortest, None if policy is None else act, None
-    try:
+    while rounds:
+        began, length = time.perf_counter(), min(length, longest, rounds)
         with refusing_arguments():
-            while rounds:
-                began, length = time.perf_counter(), min(length, longest, rounds)
-                batch = pool.rollout(length, policy if how.get("in_workers") else local, **how)
-                rounds -= length
-                if time.perf_counter() - began < seconds / 2:
-                    length *= 2
-                carried = None if policy is None else _carry(pool, batch)
-                yield batch
-            if rest:
-                batch = pool.observe(range(rest))
-                if carried is not None:
-                    batch.update(carried[:rest, -1].clone())
-                batch = _with_actions(pool, batch, local(batch)) if local else pool.rand_action(batch)
-                batch = pool.step_and_maybe_reset(batch)[0].unsqueeze(1)
-                _carry(pool, batch)
-                yield batch
-    except NotImplementedError:
-        raise WrongCall("The action space has no `sample` method. Give it one, or pass --policy.") from None
+            batch = pool.rollout(length, policy, **how)
+        rounds -= length
+        if time.perf_counter() - began < seconds / 2:
+            length *= 2
+        yield batch
 
 
-def _carry(pool: AsyncEnvPool, batch: TensorDict) -> TensorDict:
-    """Return the recurrent state in `batch`. A first input lacks it, and gets zeros in its place."""
+def _transitions(
+    pool: AsyncEnvPool, policy: Policy | None, options: argparse.Namespace, by_step: bool
+) -> Iterator[TensorDict]:
+    """Yield exactly `--steps` transitions. With `by_step`, each batch is one step of some envs."""
+    how = {name: value for name in ("min_get", "groups", "in_workers") if (value := getattr(options, name))}
+    # In lockstep, each step is kept as soon as it is taken, so that a failure loses no data.
+    rounds = 0 if by_step and not how else options.steps // pool.num_envs
+    length, seconds = (1, 0.0) if options.video else (_MIN_OVERLAPPING_STEPS if how else 1, _ROLLOUT_SECONDS)
+    outcomes, carried = [field.key[1:] for field in pool._engine.layout.outcomes], None
+    for batch in rollouts(pool, policy, rounds, how, length, seconds):
+        if policy is not None:
+            _add_first_state(batch, carried := batch["next"].exclude(*outcomes).filter_empty_())
+        yield from batch.unbind(1) if by_step else [batch]
+    batch = pool.observe() if carried is None else pool.observe().update(carried[:, -1].clone())
+    if policy is not None and options.in_workers:
+        policy = guarded(policy)
+    for left in range(options.steps - rounds * pool.num_envs, 0, -pool.num_envs):
+        batch = batch[:left] if left < pool.num_envs else batch
+        with refusing_arguments():
+            batch = pool.rand_action(batch) if policy is None else _with_actions(pool, batch, policy(batch))
+        transition, following = pool.step_and_maybe_reset(batch)
+        if "next" in batch:
+            _add_first_state(transition, batch["next"])
+        yield transition
+        batch = following
+
+
+def _add_first_state(batch: TensorDict, carried: TensorDict) -> None:
+    """A first input lacks the recurrent state `carried`. Zeros give every transition the same keys."""
     from tensordict import is_non_tensor
 
-    carried = (
-        batch["next"].exclude(*(field.key[1:] for field in pool._engine.layout.outcomes)).filter_empty_()
-    )
     for key, value in carried.items(True, True):
         if key not in batch and not is_non_tensor(value):
             batch.set(key, value.new_zeros(value.shape))
-    return carried
 
 
 def _with_actions(pool: AsyncEnvPool, batch: TensorDict, answer: Any) -> TensorDict:

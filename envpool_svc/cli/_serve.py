@@ -16,7 +16,6 @@ import signal
 import socket
 import sys
 import uuid
-from collections.abc import Iterator
 from http import HTTPStatus
 from time import monotonic
 from typing import TYPE_CHECKING, Any
@@ -25,7 +24,7 @@ from urllib.parse import unquote_to_bytes
 from envpool_svc.cli import _openenv
 from envpool_svc.cli._openenv import ProtocolError
 from envpool_svc.cli._opening import open_pool
-from envpool_svc.cli._outcome import Outcome, Stopped, WrongCall, refusing
+from envpool_svc.cli._outcome import Outcome, WrongCall, refusing
 from envpool_svc.common import plain
 from envpool_svc.common.remedies import without_remedy
 from envpool_svc.errors import EnvPoolError, PoolStateError, SpecError
@@ -41,7 +40,6 @@ if TYPE_CHECKING:
     from websockets.http11 import Request, Response
 
     from envpool_svc.pool import AsyncEnvPool
-    from envpool_svc.pool.leases import AsyncLeasedEnv
 
 _log = logging.getLogger("envpool_svc")
 
@@ -58,21 +56,20 @@ def serve(options: argparse.Namespace, outcome: Outcome) -> None:
         raise WrongCall("serve lends envs one by one, so it cannot go with --batched.")
     if options.port > _MAX_PORT:
         raise WrongCall(f"--port must be at most {_MAX_PORT}, not {options.port}.")
-    token = checked_token(os.environ.get("ENVPOOL_TOKEN"), options.host)
+    # The envs must not inherit the token, since many of them run a model's commands.
+    token = checked_token(os.environ.pop("ENVPOOL_TOKEN", None), options.host)
     options.num_envs = options.num_envs or options.num_workers or _DEFAULT_ENVS
     if options.num_workers is None:
         options.num_workers = min(options.num_envs, _MAX_DEFAULT_WORKERS)
     if options.max_restarts is None:
         options.max_restarts = sys.maxsize if options.num_workers else 0
-    if not options.num_workers:
-        options.step_timeout = None
     max_clients = _make_room_for(options.num_envs + options.max_waiting, options.num_workers)
     is_ipv6 = ":" in options.host
     with refusing(f"--host {options.host} --port {options.port}"):
         family = socket.AF_INET6 if is_ipv6 else socket.AF_INET
         listener = socket.create_server((options.host, options.port), family=family)
     url = f"http://{f'[{options.host}]' if is_ipv6 else options.host}:{listener.getsockname()[1]}"
-    with listener, _token_hidden(), open_pool(options, outcome, concurrent=options.concurrent) as pool:
+    with listener, open_pool(options, outcome) as pool:
         raise asyncio.run(Service(pool, options, token, max_clients).run(listener, url))
 
 
@@ -83,17 +80,6 @@ def checked_token(token: str | None, host: str) -> bytes | None:
     if token is not None and not token.strip():
         raise WrongCall("ENVPOOL_TOKEN is empty. Put a secret in it, or unset it.")
     return None if token is None else os.fsencode(token.strip())
-
-
-@contextlib.contextmanager
-def _token_hidden() -> Iterator[None]:
-    """Keep the envs from inheriting the token, since many of them run a model's commands."""
-    token = os.environ.pop("ENVPOOL_TOKEN", None)
-    try:
-        yield
-    finally:
-        if token is not None:
-            os.environ["ENVPOOL_TOKEN"] = token
 
 
 def _make_room_for(clients: int, workers: int) -> int:
@@ -116,7 +102,7 @@ class Service:
         self, pool: AsyncEnvPool, options: argparse.Namespace, token: bytes | None, max_clients: int
     ) -> None:
         self.pool, self.options, self.action_spec = pool, options, pool.action_spec
-        self.envs_held = self.clients = 0
+        self.sessions: set[Session] = set()
         self._token, self._max_clients = token, max_clients
         self._schemas = _openenv.schemas(pool.observation_spec, self.action_spec)
 
@@ -125,7 +111,7 @@ class Service:
         loop = asyncio.get_running_loop()
         self.stopped: asyncio.Future[BaseException] = loop.create_future()
         for number in (signal.SIGINT, signal.SIGTERM):
-            loop.add_signal_handler(number, self.stop, Stopped(number))
+            loop.add_signal_handler(number, self.stop, KeyboardInterrupt(number))
         async with serve_websockets(
             self._serve_client,
             sock=listener,
@@ -153,11 +139,14 @@ class Service:
 
     def full(self, advice: str) -> ProtocolError:
         """Return the error that tells a client that the server is alive, and has no env for it."""
-        waiting, envs = self.clients - self.envs_held, self.pool.num_envs
-        text = f"The server is full: {self.envs_held} of {envs} envs are held, and {waiting} clients wait."
-        return ProtocolError(
-            "CAPACITY_REACHED", f"{text} {advice}", active_sessions=self.envs_held, max_sessions=envs
-        )
+        (held, waiting), envs = self._load(), self.pool.num_envs
+        text = f"The server is full: {held} of {envs} envs are held, and {waiting} clients wait. {advice}"
+        return ProtocolError("CAPACITY_REACHED", text, active_sessions=held, max_sessions=envs)
+
+    def _load(self) -> tuple[int, int]:
+        """Return the numbers of clients that hold an env, and that wait for one."""
+        held = sum(session.env.done() for session in self.sessions)
+        return held, len(self.sessions) - held
 
     async def _answer_http(self, connection: ServerConnection, request: Request) -> Response | None:
         """Return the response to a request, or None to open a WebSocket."""
@@ -183,7 +172,7 @@ class Service:
                 body = self._schemas
             case "/stats":
                 body = (await asyncio.to_thread(self.pool.stats)).to_dict()
-                body |= {"envs_held": self.envs_held, "clients_waiting": self.clients - self.envs_held}
+                body |= zip(("envs_held", "clients_waiting"), self._load(), strict=True)
             case _:
                 return connection.respond(HTTPStatus.NOT_FOUND, "Use /ws, /health, /schema or /stats.\n")
         response = connection.respond(HTTPStatus.OK, json.dumps(body))
@@ -192,14 +181,10 @@ class Service:
         return response
 
     async def _serve_client(self, connection: ServerConnection) -> None:
-        if self.clients >= self._max_clients:
+        if len(self.sessions) >= self._max_clients:
             farewell: ProtocolError | None = self.full("No more clients may wait. Connect again later.")
         else:
-            self.clients += 1
-            try:
-                farewell = await Session(self, connection).run()
-            finally:
-                self.clients -= 1
+            farewell = await Session(self, connection).run()
         # A client that reads nothing would keep a send waiting for ever.
         abort = asyncio.get_running_loop().call_later(_FAREWELL_SECONDS, connection.transport.abort)
         with contextlib.suppress(ConnectionClosed):
@@ -222,18 +207,20 @@ def _has_token(authorization: str, token: bytes) -> bool:
 
 
 class Session:
-    """One connection, from its wait for an env until it has given the env back."""
+    """One connection, from its wait for an env until it has given the env back. `env` is that wait."""
 
     def __init__(self, service: Service, connection: ServerConnection) -> None:
         self._service, self._connection, self._options = service, connection, service.options
-        self._env: asyncio.Future[AsyncLeasedEnv] = asyncio.get_running_loop().create_future()
+        self._lease = contextlib.AsyncExitStack()
         self._silent_since = monotonic()
         self._episode_id: str | None = None
         self._step_count = 0
+        self._queue_for_env()
 
     async def run(self) -> ProtocolError | None:
         """Serve until the client leaves or is silent for too long. Return the last error to send it."""
-        work = self._hold_env(), self._answer_messages(), self._connection.wait_closed()
+        self._service.sessions.add(self)
+        work = self._answer_messages(), self._connection.wait_closed()
         tasks, limit = list(map(asyncio.ensure_future, work)), self._options.idle_timeout
         endings: list[asyncio.Future[Any]] = [*tasks, self._service.stopped]
         try:
@@ -251,18 +238,14 @@ class Session:
             self._service.stop(error)
             return ProtocolError("SESSION_ERROR", f"The server is stopping: {_summary(error)}")
         finally:
-            for task in tasks:
+            self._service.sessions.remove(self)
+            for task in (*tasks, self.env):
                 task.cancel()
-            await asyncio.gather(*tasks, return_exceptions=True)
+            await asyncio.gather(*tasks, self.env, return_exceptions=True)
+            await self._lease.aclose()
 
-    async def _hold_env(self) -> None:
-        async with self._service.pool.lease() as env:
-            self._env.set_result(env)
-            self._service.envs_held += 1
-            try:
-                await asyncio.Future()
-            finally:
-                self._service.envs_held -= 1
+    def _queue_for_env(self) -> None:
+        self.env = asyncio.create_task(self._lease.enter_async_context(self._service.pool.lease()))
 
     async def _answer_messages(self) -> None:
         while True:
@@ -299,12 +282,20 @@ class Session:
             raise ProtocolError("EXECUTION_ERROR", f"{_summary(error).rstrip('.')}.{advice}") from None
 
     async def _reset(self, data: dict[str, Any]) -> str:
-        if not self._env.done():
-            await asyncio.wait([self._env], timeout=self._options.wait_timeout)
-        if not self._env.done():
+        if not self.env.done():
+            await asyncio.wait([self.env], timeout=self._options.wait_timeout)
+        if not self.env.done():
             raise self._service.full("This connection keeps its place. Send the reset again.")
         seed, episode_id = data.pop("seed", None), data.get("episode_id")
-        observation, info = await self._env.result().reset(seed=seed, options=data or None)
+        self._episode_id = None
+        try:
+            observation, info = await self.env.result().reset(seed=seed, options=data or None)
+        except EnvPoolError:
+            # The env may be broken for good. If another is free, the client's next reset gets that one.
+            if len(self._service.sessions) < self._service.pool.num_envs:
+                await self._lease.aclose()
+                self._queue_for_env()
+            raise
         self._episode_id = episode_id if isinstance(episode_id, str) else str(uuid.uuid4())
         self._step_count = 0
         return _openenv.observation_answer(observation, None, False, False, info)
@@ -313,7 +304,7 @@ class Session:
         if self._episode_id is None:
             raise ProtocolError("EXECUTION_ERROR", "No episode has begun. Send a reset before a step.")
         action = _openenv.read_action(self._service.action_spec, data)
-        observation, reward, terminated, truncated, info = await self._env.result().step(action)
+        observation, reward, terminated, truncated, info = await self.env.result().step(action)
         self._step_count += 1
         return _openenv.observation_answer(observation, reward, terminated or truncated, truncated, info)
 

@@ -20,7 +20,7 @@ from types import ModuleType
 from typing import Any
 
 from envpool_svc.cli._arguments import expand_home
-from envpool_svc.cli._outcome import Failure, WrongCall, install_advice, user_traceback
+from envpool_svc.cli._outcome import WrongCall, install_advice, user_code
 from envpool_svc.common import suggestion
 from envpool_svc.process.registry import make_batch
 
@@ -110,23 +110,15 @@ class Source:
                 raise WrongCall(f"{self.module} has no {self.name!r}.{near}")
             found = getattr(found, part)
         if not callable(found):
-            raise WrongCall(
-                f"{self.name!r} in {self.module} must be a function, but it is a {type(found).__name__}."
-            )
+            raise WrongCall(f"{self.module}:{self.name} must be a function, not a {type(found).__name__}.")
         return found
 
     def load_policy(self) -> Callable[..., Any]:
         """Import the callable as a policy."""
-        try:
+        with user_code(f"The policy {self.name} cannot be imported."):
             policy = self.load()
-        except WrongCall:
-            raise
-        except (Exception, SystemExit) as error:
-            raise Failure(f"The policy {self.name} cannot be imported.\n{user_traceback(error)}") from error
         if inspect.isclass(policy):
-            raise WrongCall(
-                f"The policy {self.name} is a class. Make an instance in that module, and name that."
-            )
+            raise WrongCall(f"The policy {self.name} is a class. Make an instance there, and name that.")
         return policy
 
 
@@ -246,20 +238,11 @@ def _suggest_id(env_id: str) -> str:
     """Return ` Did you mean 'ID'?`, or nothing if no registered id is near."""
     import gymnasium
 
-    namespace, _, rest = env_id.lower().rpartition("/")
-    name = re.sub(r"[-_]?v\d+$", "", rest)
+    def bare(text: str) -> str:
+        return re.sub(r".*/|[-_]?v\d+$", "", text.lower())
+
     # Only names are compared, since a shared version makes short names look alike: Pong-v5 and Ant-v5.
-    specs = list(gymnasium.registry.values())
-    nearest = difflib.get_close_matches(name, {spec.name.lower() for spec in specs}, n=1)
-    if not nearest:
-        return ""
-    best = max(
-        (spec for spec in specs if spec.name.lower() == nearest[0]),
-        key=lambda spec: (
-            (spec.namespace or "").lower() == namespace != "",
-            rest.endswith(f"v{spec.version}"),
-            spec.namespace is None,
-            spec.version or 0,
-        ),
-    )
-    return f" Did you mean {best.id!r}?"
+    nearest = difflib.get_close_matches(bare(env_id), set(map(bare, gymnasium.registry)), n=1)
+    alike = [each for each in gymnasium.registry if bare(each) in nearest]
+    best = max(alike, key=lambda each: (each.endswith(env_id[-2:]), "/" not in each, each), default="")
+    return best and f" Did you mean {best!r}?"

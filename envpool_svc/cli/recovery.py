@@ -19,35 +19,38 @@ from typing import Any
 
 from envpool_svc.cli._sources import Source, build
 
-# These are matched against a name in lower case, with `_` between its words.
+# Any text may be a secret, so text is stored only as a short word, for a setting that names a choice.
+_CHOICE = re.compile(
+    r"(.*_)?(mode|type|map|level|task|game|scenario|layout|difficulty|variant)s?(_names?|_ids?)?"
+)
+_SHORT_WORD = re.compile(r"(?!.*[^\W_]{20})[\w.+-]{0,40}")  # A generated key has a longer run of characters.
+_LAKE_ROW = re.compile(r"[SFHG]+")  # Gymnasium's FrozenLake takes its map as such rows.
+# Under one of these names, even a number is withheld.
 _SECRET_NAME = re.compile(
-    r"secret|passw|passphrase|credential|authoriz|cookie|(api|access|private|license)_?key"
-    r"|(^|_)(pass|pwd|pin|auth|bearer|dsn|jwt)(_|$)"
-)
-# With a number or a flag, these are ordinary settings such as `max_token` and `has_key`.
-_SECRET_NAME_OF_TEXT = re.compile(r"token|(^|_)keys?(_|$)")
-_PRIVATE_TEXT = re.compile(
-    r"""(^|[\s=,;"']|:(?!//))(~\w*)?/[\w.]|:///"""  # An absolute path, also inside a command or a list.
-    r"|://\S*[@?]|(?i:bearer\s|(password|token|key|secret)=)"  # A login, in a URL or a header.
-    r"|(?=[A-Za-z]*\d)(?=\d*[A-Za-z])[A-Za-z\d]{20}"  # A generated key, whatever its name.
+    r"secret|passw|passcode|passphrase|credential|authoriz|cookie|apikey"
+    r"|(^|_)(pass|pwd|pin|otp|auth|bearer|dsn|jwt|token|key)(_|$)"
 )
 
 
-def is_private(value: Any, name: str = "") -> bool:
-    """Return whether a JSON value that has this name holds a secret or an absolute path, at any depth."""
+def is_public(value: Any, name: str = "") -> bool:
+    """Return whether a JSON value that has this name is safe to publish, at any depth."""
     if isinstance(value, dict):
-        return any(is_private(key) or is_private(item, f"{name}_{key}") for key, item in value.items())
+        return all(_SHORT_WORD.fullmatch(key) and is_public(value[key], f"{name}_{key}") for key in value)
     if isinstance(value, list):
-        return any(is_private(item, name) for item in value)
-    words = re.sub(r"(?<=[a-z])(?=[A-Z])|\W", "_", name).lower()
-    if isinstance(value, str) and (_SECRET_NAME_OF_TEXT.search(words) or _PRIVATE_TEXT.search(value)):
+        return all(is_public(item, name) for item in value)
+    if value is None or isinstance(value, bool) or value == "":
         return True
-    return value is not None and not isinstance(value, bool) and bool(_SECRET_NAME.search(words))
+    words = re.sub(r"(?<=[a-z])(?=[A-Z])|\W", "_", name).lower()
+    if _SECRET_NAME.search(words):
+        return False
+    if not isinstance(value, str):
+        return True
+    return bool(_LAKE_ROW.fullmatch(value) or (_CHOICE.fullmatch(words) and _SHORT_WORD.fullmatch(value)))
 
 
 def split_kwargs(env_kwargs: dict[str, Any]) -> tuple[dict[str, Any], list[str]]:
     """Return the arguments that may be stored, and the names of the others."""
-    withheld = [name for name, value in env_kwargs.items() if is_private(value, name)]
+    withheld = [name for name, value in env_kwargs.items() if not is_public(value, name)]
     return {name: value for name, value in env_kwargs.items() if name not in withheld}, withheld
 
 
@@ -68,7 +71,7 @@ def env_spec_json(options: argparse.Namespace, spec: str | None) -> str:
         fields = json.loads(spec)
         if options.video and "render_mode" not in stored:
             fields["kwargs"].pop("render_mode", None)
-        if not is_private([fields["kwargs"], fields["additional_wrappers"]]):
+        if is_public([part["kwargs"] for part in (fields, *fields["additional_wrappers"])]):
             return json.dumps(fields)
     name = uuid.uuid4().hex
     with contextlib.suppress(OSError):
@@ -105,7 +108,7 @@ def make(envpool_source: dict[str, Any], envpool_python: str = "", **kwargs: Any
         missing.append("envpool_python")
     if missing:
         raise TypeError(
-            f"The dataset does not hold {', '.join(missing)}, which looked like a secret or a local path. "
+            f"The dataset does not hold {', '.join(missing)}, which might be a secret or a local path. "
             f"Call recover_environment({', '.join(f'{name}=...' for name in missing)})."
         )
     file = os.path.basename(source.module) if source.module.lower().endswith(".py") else ""

@@ -5,10 +5,11 @@ from __future__ import annotations
 import asyncio
 import concurrent.futures
 import contextlib
+import math
 import os
 import select
 import threading
-from collections import deque
+from collections import Counter
 from collections.abc import Callable, Coroutine, Iterator, Mapping
 from dataclasses import dataclass
 from time import monotonic
@@ -31,6 +32,8 @@ from envpool_svc.specs.internal import assemble, leaves
 
 _CHECK_SECONDS = 0.05  # The longest sleep while anything can time out.
 _JOIN_SECONDS = 1.0
+# The seconds for which an env is not lent, by the number of its holders in a row that it has failed.
+_PAUSES = (0.0, 0.0, 0.25, 0.5, 1.0, 2.0, 4.0, 8.0, 16.0, 30.0)
 _UNSET = "each holder of a lease must reset its env before it steps"
 _FINISHED = "the episode has ended"
 _FAILED = "its last step or reset has failed"
@@ -49,13 +52,13 @@ class Lease:
     """Waits for a free env in `async with` or in a plain `with`, and gives it back however the block ends."""
 
     def __init__(self, lender: Lender, pool: object, timeout: float | None) -> None:
-        self._lender, self._turn = lender, _Turn(timeout)
+        self._lender, self._timeout = lender, timeout
         self._pool = pool  # The pool must live for as long as the lease does.
         self._holder: _Holder | None = None
 
     async def __aenter__(self) -> AsyncLeasedEnv:
         with self._waiting() as holder:
-            await holder.ask(lambda: self._turn)
+            await holder.ask(lambda: None)
         return LeasedEnv(holder, holder.ask)
 
     async def __aexit__(self, *exception: object) -> None:
@@ -64,7 +67,7 @@ class Lease:
 
     def __enter__(self) -> LeasedEnv[ResetResult, StepResult]:
         with self._waiting() as holder:
-            holder.ask_and_wait(lambda: self._turn)
+            holder.ask_and_wait(lambda: None)
         return LeasedEnv(holder, holder.ask_and_wait)
 
     def __exit__(self, *exception: object) -> None:
@@ -76,7 +79,7 @@ class Lease:
     def _waiting(self) -> Iterator[_Holder]:
         if self._holder:
             raise PoolStateError("This lease is in use. Call lease() once for each `with`.")
-        self._holder = _Holder(self._lender)
+        self._holder = _Holder(self._lender, self._timeout)
         try:
             yield self._holder
         except BaseException:
@@ -140,21 +143,16 @@ class LeasedEnv(Generic[_ResetReturn, _StepReturn]):
 AsyncLeasedEnv = LeasedEnv[Coroutine[Any, Any, ResetResult], Coroutine[Any, Any, StepResult]]
 
 
-class _Turn(NamedTuple):
-    """The request for a free env."""
-
-    timeout: float | None
-
-
 class _StepRequest(NamedTuple):
     actions: list[np.ndarray]
     objects: dict[int, Objects]
 
 
-_Request = _Turn | _StepRequest | Reset | Call
+_Request = _StepRequest | Reset | Call | None  # None asks for a free env.
 
 
-class _Command(NamedTuple):
+@dataclass(slots=True)
+class _Command:
     holder: _Holder
     request: _Request
     future: _Future
@@ -169,25 +167,25 @@ class _Holder:
     Attributes:
         future: that of the latest command.
         lost: why the env that the holder has used is gone. It stays set until the next reset.
-        knows_loss: whether that error has been raised.
+        has_called: whether calls may have set the env up, so that even a reset must report its loss.
     """
 
     lender: Lender
+    timeout: float | None
     env: int = -1
     loan: Loan | None = None
     future: _Future | None = None
     why_no_step: str = _UNSET
     lost: EnvPoolError | None = None
-    knows_loss: bool = False
     has_reset: bool = False
     has_called: bool = False
     is_over: bool = False
 
     async def ask(self, make_request: Callable[[], _Request]) -> Any:
         # The request is made only here, so that a bad argument raises where the call is awaited.
-        request, future = make_request(), asyncio.get_running_loop().create_future()
-        self.lender.post(_Command(self, request, future))
-        return _unwrapped(request, await future)
+        future = asyncio.get_running_loop().create_future()
+        self.lender.post(_Command(self, make_request(), future))
+        return await future
 
     def ask_and_wait(self, make_request: Callable[[], _Request]) -> Any:
         try:
@@ -199,7 +197,7 @@ class _Holder:
         request, future = make_request(), concurrent.futures.Future[Any]()
         try:
             self.lender.post(_Command(self, request, future))
-            return _unwrapped(request, future.result())
+            return future.result()
         finally:
             future.cancel()  # After Ctrl-C, nobody waits for it any more.
 
@@ -220,29 +218,31 @@ class Lender:
         self._returned: list[_Holder] = []
         self._is_woken = False
         self._thread: threading.Thread | None = None
-        self._free = deque(engine.all_envs)
+        self._free = dict.fromkeys(engine.all_envs, 0.0)  # Each env, with the time at which its pause ends.
+        self._failures = Counter[int]()  # For each env, the holders that it has failed since a good reset.
         self._in_flight: dict[int, _Command] = {}
         self._outcomes: list[tuple[_Command, Any]] = []
         self._has_begun = False
 
     def post(self, command: _Command) -> None:
         """Take a holder's command. Its future gets the result or the error."""
-        holder, request = command.holder, command.request
+        holder = command.holder
         if holder.is_over:
             raise PoolStateError(_ENDED, [holder.env])
-        self._require_usable()  # In a forked child the mutex may be held for ever.
-        with self._mutex:
-            self._require_usable()
+        # In a forked child the mutex may be held for ever.
+        with contextlib.nullcontext() if self.engine.unusable else self._mutex:
+            if error := self.engine.unusable:
+                raise again(error)
             if holder.future and not holder.future.done():
                 text = f"env {holder.env}: a leased env does one thing at a time. Wait for its last call."
                 raise PoolStateError(text, [holder.env])
             holder.future = command.future
-            if not isinstance(request, _Turn):
+            if command.request is not None:
                 self._unsent.append(command)
             else:
                 self._waiters[holder] = command
-                if request.timeout is not None:
-                    self._deadlines[holder] = monotonic() + request.timeout
+                if holder.timeout is not None:
+                    self._deadlines[holder] = monotonic() + holder.timeout
             if self._thread is None:
                 self._woken, self._waker = pipe()
                 self._thread = threading.Thread(target=self._serve, name="envpool-leases", daemon=True)
@@ -263,10 +263,6 @@ class Lender:
     def _stop_waiting(self, holder: _Holder) -> _Command | None:
         self._deadlines.pop(holder, None)
         return self._waiters.pop(holder, None)
-
-    def _require_usable(self) -> None:
-        if error := self.engine.unusable:
-            raise again(error)
 
     def _wake(self) -> None:
         with self._mutex:
@@ -324,19 +320,23 @@ class Lender:
         with self._mutex:
             for holder, deadline in list(self._deadlines.items()):
                 if deadline <= now and (command := self._stop_waiting(holder)):
-                    text = f"None of the {self.engine.num_envs} envs became free in {command.request[0]:g} s."
+                    text = f"None of the {self.engine.num_envs} envs became free in {holder.timeout:g} s."
                     self._outcomes.append((command, PoolTimeoutError(text)))
 
     def _take_back(self) -> None:
         """Free the envs of the leases that have ended. Whoever gets an env next discards its last result."""
         while self._returned:
             holder = self._returned.pop(0)
-            self._free.append(holder.env)
-            if command := self._in_flight.pop(holder.env, None):
-                self._outcomes.append((command, PoolStateError(_ENDED, [holder.env])))
+            env, pause = holder.env, 0.0
+            if holder.why_no_step == _FAILED:
+                self._failures[env] += 1
+                pause = _PAUSES[min(self._failures[env], len(_PAUSES) - 1)]
+            self._free[env] = monotonic() + pause
+            if command := self._in_flight.pop(env, None):
+                self._outcomes.append((command, PoolStateError(_ENDED, [env])))
                 # The pool may have taken the env back meanwhile.
-                if (loan := self.engine.loans.get(holder.env)) and loan.holder is holder:
-                    self.engine.cancel_lent([holder.env])
+                if (loan := self.engine.loans.get(env)) and loan.holder is holder:
+                    self.engine.cancel_lent([env])
 
     def _collect(self) -> None:
         if not self._has_begun:
@@ -346,32 +346,25 @@ class Lender:
         # The pool may already have sent work of its own to an env that has just been given back.
         held = [env for env, command in self._in_flight.items() if command.holder.loan]
         for env in self.engine.collect_lent(held, wait=False).tolist():
-            command = self._in_flight.pop(env)
-            if (loan := command.holder.loan) is None:
-                self._outcomes.append((command, PoolStateError(_ENDED, [env])))
-            elif command.is_abandoned:
-                command.holder.why_no_step = _FAILED
-            elif self._may_retry(command, loan):
-                self._unsent.append(command._replace(is_retry=True))
+            command, loan = self._in_flight.pop(env), self.engine.loans[env]
+            holder, is_first_try = command.holder, type(command.request) is Reset and not command.is_retry
+            # A restart may also have come just after the result, which then still holds.
+            is_lost = bool(loan.lost and (loan.holder is not holder or self.engine.table[RESTARTED][env, 0]))
+            if command.is_abandoned:
+                holder.why_no_step = _FAILED
+            elif is_lost and is_first_try and loan.holder and not (loan.is_to_blame or holder.has_called):
+                # Another env's fault has cut this reset short, so nothing is lost yet.
+                command.is_retry = True
+                self._unsent.append(command)
             else:
-                self._outcomes.append((command, self._outcome(command, loan)))
+                self._outcomes.append((command, self._outcome(command, loan, is_lost)))
         if self._outcomes:
             try:
                 self.engine.warnings.deliver()
             except Warning as warning:
                 self._outcomes[0] = self._outcomes[0][0], warning
 
-    def _may_retry(self, command: _Command, loan: Loan) -> bool:
-        """Whether a command is a reset that another's fault has cut short, so that nothing is lost yet."""
-        if type(command.request) is not Reset or command.is_retry or command.holder.has_called:
-            return False
-        return loan.holder is command.holder and not loan.is_to_blame and self._is_lost(command.holder, loan)
-
-    def _is_lost(self, holder: _Holder, loan: Loan) -> bool:
-        # A restart may also have come just after the result, which then still holds.
-        return bool(loan.lost and (loan.holder is not holder or self.engine.table[RESTARTED][holder.env, 0]))
-
-    def _outcome(self, command: _Command, loan: Loan) -> Any:
+    def _outcome(self, command: _Command, loan: Loan, is_lost: bool) -> Any:
         """Return the result of a command that is over, or its error."""
         holder, env, table, layout = command.holder, command.holder.env, self.engine.table, self.engine.layout
         is_call = type(command.request) is Call
@@ -379,14 +372,18 @@ class Lender:
             holder.why_no_step = holder.why_no_step if is_call else _FAILED
             return remedies.advised(loan.error, remedies.STILL_USABLE if is_call else _RESET_AGAIN)
         if is_call and loan.answer is not None:
-            return loan.answer
-        if is_call or self._is_lost(holder, loan):
+            try:
+                return unpickle(loan.answer)
+            except Exception as error:
+                return EnvError(f"The result of the call cannot be unpickled here: {error!r}", [env])
+        if is_call or is_lost:
             holder.lost, loan.lost = loan.lost, None
             return _loss_error(holder)
         observation = _read(table, layout.observation_root, layout.description.observation, env)
         info = infos.unpack(table[WHOLE_INFO][env])
         if type(command.request) is Reset:
             holder.why_no_step, holder.lost, holder.has_reset = "", None, True
+            self._failures.pop(env, None)
             return observation, info
         reward = table[REWARD].item(env) if table[REWARD].shape[1] == 1 else table[REWARD][env].copy()
         terminated, truncated = table[TERMINATED].item(env), table[TRUNCATED].item(env)
@@ -394,22 +391,22 @@ class Lender:
         return observation, reward, terminated, truncated, info
 
     def _lend(self) -> None:
-        """Give free envs to the waiters, in order."""
+        """Give free envs to the waiters, in order. Envs that have failed or been restarted go last."""
         if not (self._waiters and self._free):
             return
-        kept, stepping = self.engine.kept_from_loans()
-        if len(kept) == self.engine.num_envs:
+        engine, (kept, stepping) = self.engine, self.engine.kept_from_loans()
+        if len(kept) == engine.num_envs:
             raise PoolStateError(f"lease() would wait for ever. For every env, {remedies.IS_IN_FLIGHT}", kept)
-        for _ in range(len(self._free)):
-            with self._mutex:
-                if (holder := next(iter(self._waiters), None)) is None:
-                    return
-                if (env := self._free[0]) in kept or env in stepping:
-                    self._free.rotate(-1)
-                    continue
-                holder.loan = self.engine.lend([env], holder, exclusive=True)[0]
-                holder.env = self._free.popleft()
-                self.engine.drop_result(env)
+        # If all envs are failing, the waiters are better off with an error than with a pause.
+        now, busy = math.inf if len(self._failures) == engine.num_envs else monotonic(), kept | stepping
+        envs = [env for env, end in self._free.items() if end <= now and env not in busy]
+        restarted = {env for env, loan in engine.loans.items() if loan.lost}
+        envs.sort(key=lambda env: (self._failures[env], env in restarted))
+        with self._mutex:
+            for holder, env in zip(list(self._waiters), envs, strict=False):
+                holder.env, holder.loan = env, engine.lend([env], holder, exclusive=True)[0]
+                del self._free[env]
+                engine.drop_result(env)
                 if command := self._stop_waiting(holder):
                     self._outcomes.append((command, None))
                 else:
@@ -428,7 +425,7 @@ class Lender:
             elif env in self._in_flight:
                 # The holder has cancelled its wait for that work. A step needs it done, and a reset does not.
                 if type(request) is Reset and not self._in_flight[env].is_abandoned:
-                    self._in_flight[env] = self._in_flight[env]._replace(is_abandoned=True)
+                    self._in_flight[env].is_abandoned = True
                     engine.cancel_lent([env])
                 self._unsent.append(command)
             elif error := _refusal(holder, loan, request):
@@ -492,11 +489,11 @@ class Lender:
 def _refusal(holder: _Holder, loan: Loan, request: object) -> EnvPoolError | None:
     """Return the error for a request that must not be sent, because no answer to it could be right."""
     if loan.lost and (holder.has_reset or holder.has_called):
-        holder.lost, holder.knows_loss = loan.lost, False
+        holder.lost = loan.lost
     loan.lost = None
-    # A reset loses nothing to a restart, unless calls have set the old env up.
-    must_hear = not holder.knows_loss and (type(request) is not Reset or holder.has_called)
-    if holder.lost and (must_hear or type(request) is Call):
+    # A step that is refused below needs no second error, and a reset loses only what calls have set up.
+    is_affected = {Call: True, Reset: holder.has_called, _StepRequest: holder.why_no_step != _FAILED}
+    if holder.lost and is_affected[type(request)]:
         return _loss_error(holder)
     if type(request) is _StepRequest and holder.why_no_step:
         return PoolStateError(f"env {holder.env}: {holder.why_no_step}. Reset the env first.", [holder.env])
@@ -506,7 +503,7 @@ def _refusal(holder: _Holder, loan: Loan, request: object) -> EnvPoolError | Non
 def _loss_error(holder: _Holder) -> EnvPoolError:
     """Return the error that tells a holder that its episode is gone."""
     assert holder.lost
-    error, holder.knows_loss, holder.why_no_step = again(holder.lost), True, _FAILED
+    error, holder.has_called, holder.why_no_step = again(holder.lost), False, _FAILED
     return error if isinstance(error, PoolStateError) else remedies.advised(error, _REBUILT)
 
 
@@ -518,17 +515,6 @@ def _resolve(outcomes: list[tuple[_Command, Any]]) -> None:
                 command.future.set_exception(outcome)
             else:
                 command.future.set_result(outcome)
-
-
-def _unwrapped(request: _Request, result: Any) -> Any:
-    """Return a result as the caller gets it. That of a remote call arrives pickled."""
-    if not isinstance(request, Call):
-        return result
-    try:
-        return unpickle(result)
-    except Exception as error:
-        text = f"The result of {request.label} cannot be unpickled here: {error!r}"
-        raise EnvError(text, request.envs) from error
 
 
 def _read(table: Table, root: Key, spec: Spec, env: int) -> Any:

@@ -105,3 +105,16 @@ class Served(Agent):
             case ["fail", text]:
                 raise ValueError(text)
         return super().obey(order)
+
+
+class FirstIsBroken(Served):
+    """Env 0 fails in every reset. With `marker`, the path of a file, it cannot be rebuilt either."""
+
+    def __init__(self, env_index=0, marker=None):
+        super().__init__(env_index)
+        if marker and env_index == 0:
+            Path(marker).touch(exist_ok=False)
+
+    def reset(self, **arguments):
+        self.obey(self.index or "raise")
+        return super().reset(**arguments)

@@ -12,7 +12,7 @@ import pytest
 from gymnasium import spaces
 
 from envpool_svc import AsyncEnvPool, EnvError, PoolStateError, PoolTimeoutError, SpecError, WorkerDiedError
-from tests.agents.envs import Agent, AsyncAgent, wait_for
+from tests.agents.envs import Agent, AsyncAgent, FirstIsBroken, wait_for
 
 
 async def play(pool, *actions, **options):
@@ -205,6 +205,21 @@ def test_a_factory_that_keeps_failing_is_reported_and_retried_with_pauses(tmp_pa
     with AsyncEnvPool(make, 1, max_restarts=1000) as pool:
         asyncio.run(main())
         assert pool.stats().restarts == 5
+
+
+def test_an_env_that_keeps_failing_is_lent_last_and_ever_more_rarely(monkeypatch):
+    monkeypatch.setattr("envpool_svc.pool.leases._PAUSES", (0, 0, 1000))
+
+    async def main():
+        with pytest.raises(EnvError, match="the tool broke"):
+            await play(pool)
+        assert [await play(pool, "a") for _ in range(6)] == [["a"]] * 6
+        # Under load it gets one more holder, and then the waiters wait for the sound envs.
+        results = await asyncio.gather(*(play(pool, "a") for _ in range(30)), return_exceptions=True)
+        assert results.count(["a"]) == 29
+
+    with AsyncEnvPool(FirstIsBroken, 0, num_envs=3) as pool:
+        asyncio.run(main())
 
 
 def test_every_holder_hears_of_a_death_and_the_next_ones_go_on():

@@ -233,6 +233,20 @@ def test_clients_wait_their_turn_and_the_end_closes_the_envs(tmp_path):
     assert "Restart" not in server.log and "Traceback" not in server.log
 
 
+@pytest.mark.parametrize("can_be_rebuilt", [True, False])
+def test_a_broken_env_fails_one_reset_while_a_sound_one_is_free(tmp_path, can_be_rebuilt):
+    kwargs = json.dumps({"marker": None if can_be_rebuilt else str(tmp_path / "built")})
+    with Server(
+        tmp_path, "tests.agents.envs:FirstIsBroken", "--num-envs=2", "--env-kwargs", kwargs
+    ) as server:
+        for number in range(5):
+            with server.connect() as client:
+                if number == 0:
+                    assert ask(client, "reset")["code"] == step(client, "a") == "EXECUTION_ERROR"
+                assert "code" not in ask(client, "reset") and step(client, "a") == "a"
+            assert server.has_load(0, 0)
+
+
 def test_arrays_are_lists_and_a_wrong_action_costs_nothing(tmp_path):
     own = gymnasium.make("CartPole-v1")
     with Server(tmp_path, "CartPole-v1", "--num-envs=1", "--max-restarts=0") as server:

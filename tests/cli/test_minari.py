@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 from envpool_svc import ReplayBuffer
-from envpool_svc.cli.recovery import is_private
+from envpool_svc.cli.recovery import is_public
 from tests.cli.conftest import HERE, SAMPLES
 
 # Minari needs Python 3.11.
@@ -171,7 +171,9 @@ def test_a_seed_decides_every_episode_and_none_is_needed(command):
     assert record("a-v0", "--seed", 2**70) == record("b-v0", "--seed", 2**70) != record("c-v0")
 
 
-@pytest.mark.parametrize(("env", "mib"), [("CartPole-v1", 3), (":Wide", 9), (":Mixed", 3), (":Mixed", 0.01)])
+@pytest.mark.parametrize(
+    ("env", "mib"), [("CartPole-v1", 2.2), (":Wide", 9), (":Mixed", 3), (":Mixed", 0.01)]
+)
 def test_a_full_disk_keeps_exactly_the_episodes_that_are_reported(command, env, mib):
     # To the writer, a limit on the size of a file is a full disk.
     limits = resource.getrlimit(resource.RLIMIT_FSIZE)
@@ -192,16 +194,21 @@ def test_a_full_disk_keeps_exactly_the_episodes_that_are_reported(command, env, 
 def test_secrets_and_paths_are_not_stored_and_recovery_asks_for_them(command, tmp_path, monkeypatch):
     (tmp_path / "mine").mkdir()
     file = shutil.copy(SAMPLES, tmp_path / "mine/private_envs.py")
-    private = {"api_key": "hunter2", "server": {"password": "hunter2"}, "maps": [str(tmp_path)]}
+    private = {
+        "api_key": "hunter2",
+        "server": {"password": "hunter2"},
+        "maps": [str(tmp_path)],
+        "who": "hunter2",
+    }
     words = (f"{file}:with_login", *HERE, "--policy", f"{file}:by_index", "--steps", 4, "--out", "run")
-    command(*words, *RECORD, length=2, **private)
+    assert "api_key, server, maps, who" in command(*words, *RECORD, length=2, **private).out
     stored = [path for name in ("run", "datasets") for path in (tmp_path / name).rglob("*") if path.is_file()]
     for text in (b"hunter2", bytes(tmp_path)):
         assert not [path for path in stored if text in path.read_bytes()]
     made = json.loads((tmp_path / "run/envpool-run.json").read_text())
     assert (made["env_kwargs"], made["withheld_env_kwargs"]) == ({"length": 2}, list(private))
     dataset = minari.load_dataset(ID)
-    with pytest.raises(TypeError, match=r"recover_environment\(api_key=..., server=..., maps=...\)"):
+    with pytest.raises(TypeError, match=r"recover_environment\(api_key=..., server=..., maps=..., who=...\)"):
         dataset.recover_environment()
     assert dataset.recover_environment(**private).unwrapped.login == private
 
@@ -224,16 +231,25 @@ def test_an_env_under_another_python_is_recovered_with_that_interpreter(command,
         assert env.reset(seed=about["seed"])[0].tolist() == dataset[0].observations[0].tolist()
 
 
-def test_what_counts_as_private():
+def test_ordinary_arguments_need_no_answer_and_only_gymnasium(command):
+    ordinary = {"map_name": "8x8", "is_slippery": False, "render_mode": "ansi"}
+    command("FrozenLake-v1", *HERE, "--steps", 2, *RECORD, max_episode_steps=2, **ordinary)
+    dataset = minari.load_dataset(ID)
+    assert dataset.env_spec.id == "FrozenLake-v1" and dataset.recover_environment().spec.kwargs == ordinary
+
+
+def test_what_counts_as_public():
     named = ["api_key", "apiKey", "OPENAI_API_KEY", "hf_token", "db-password", "key", "client_secret", "auth"]
-    assert [name for name in named if not is_private("x", name)] == []
+    assert [name for name in named if is_public("x", name) or is_public(1234, name)] == []
+    innocent = ["who", "name", "login", "desc", "model", "note", "x", "map_password", "user_id", ""]
+    assert [name for name in innocent if is_public("hunter2", name) or is_public([{"a": "b"}], name)] == []
     values = [
         *("/home/me/a.xml", "~/maps", "--rom=/opt/rom", "file:///home/me", "a:/srv/b", {"/home/me": 1}),
         *("postgres://me:pw@db/x", "https://host/x?sig=1", "sk-" + "a1B2" * 6, ["Bearer x"]),
         *({"headers": {"Authorization": "x"}}, {"passcode_pin": 1234}, {"credentials": {"user": "me"}}),
     ]
-    assert [value for value in values if not is_private(value, "setting")] == []
-    ordinary = {"max_tokens": 9, "has_key": True, "api_key": None, "map_name": "8x8", "xml": "maps/a.xml"}
-    ordinary |= {"model": "Qwen/Qwen2.5-7B-Instruct", "url": "http://localhost:8000/v1", "desc": ["SFFG"]}
-    ordinary |= {"author": "me", "entry_point": "gymnasium.wrappers.common:TimeLimit", "unit": "m / s"}
-    assert [name for name, value in ordinary.items() if is_private(value, name)] == []
+    assert [value for value in values if is_public(value, "map_name")] == []
+    ordinary = {"max_tokens": 9, "has_key": True, "api_key": None, "map_name": "8x8", "desc": ["SFFG"]}
+    ordinary |= {"renderMode": "rgb_array", "obs_type": "ram", "tasks": ["reach-v3"], "says": ""}
+    ordinary |= {"config": {"size": [3, 4.5], "layout_name": "cramped_room"}}
+    assert [name for name, value in ordinary.items() if not is_public(value, name)] == []

@@ -3,7 +3,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from envpool_svc import AsyncEnvPool
-from envpool_svc.cli._tune import Mode, Search, Setting, Trial
+from envpool_svc.cli._arguments import parse
+from envpool_svc.cli._outcome import Outcome
+from envpool_svc.cli._tune import Search, Setting, Trial, _sum_up
 from tests.cli.conftest import SAMPLES
 
 MIB = 1 << 20
@@ -12,7 +14,7 @@ MIB = 1 << 20
 def search_model(rate, step_seconds, *, cpus=4, workers=64, envs=256, num_envs=None, memory=1 << 40, busy=1):
     """Run as many trials as a budget holds, where `rate(setting)` stands for the measurement."""
     search = Search(cpus, workers, envs, num_envs)
-    while len(search.trials) < 25 and (setting := search.next(1e9, memory)):
+    while len(search.trials) < 25 and (setting := search.next("", 1e9, memory)):
         used = (setting.num_workers * 10 + setting.num_envs) * MIB
         share = busy * min(1, cpus / max(setting.num_workers, 1))
         search.trials.append(Trial(setting, rate(setting), used, 0.1, step_seconds, share))
@@ -39,7 +41,7 @@ def test_an_env_that_waits_gets_many_workers_and_min_get():
 def test_memory_bounds_the_search():
     search = search_model(lambda s: max(s.num_workers, 1) * 100, 0.01, busy=0.01, memory=200 * MIB)
     assert max(trial.memory_bytes for trial in search.trials) <= 200 * MIB
-    assert "memory" in search.skipped.values()
+    assert "free memory" in "".join(search.skipped.values())
 
 
 @settings(max_examples=50)
@@ -60,22 +62,28 @@ def test_every_trial_is_new_and_within_the_limits(cpus, workers, envs, num_envs,
 
 def test_a_search_with_groups_tries_only_pools_that_can_form_them():
     for batched in (False, True):
-        search = search_model(lambda s: 1 / s.num_envs, 1e-6).branch(Mode(batched=batched, groups=2))
-        while setting := search.next(1e9, 1 << 40):
+        search = search_model(lambda s: 1 / s.num_envs, 1e-6)
+        search.batched = batched
+        while setting := search.next("groups", 1e9, 1 << 40):
             assert setting.num_envs >= 2 and setting.num_workers >= 1 + batched and not setting.min_get
             search.trials.append(Trial(setting, 1 / setting.num_envs, MIB, 0.1, 1e-6, 1))
-        assert search.best().setting.num_envs == 2
+        assert search.best("groups").setting.num_envs == 2
 
 
 def test_a_search_in_workers_starts_from_the_best_pool_and_always_has_workers():
-    first = search_model(lambda s: s.num_envs / (1 + s.num_workers), 1e-6)
-    assert first.best().setting == first.branch(Mode()).next(1e9, 1 << 40) == Setting(0, 256)
-    search = first.branch(Mode(in_workers=True))
-    while setting := search.next(1e9, 1 << 40):
+    search = search_model(lambda s: s.num_envs / (1 + s.num_workers), 1e-6)
+    assert search.best().setting == Setting(0, 256)
+    assert search.next("batched", 1e9, 1 << 40) == Setting(0, 256, mode="batched")
+    assert search.next("in_workers", 1e9, 1 << 40) == Setting(4, 256, mode="in_workers")
+    while setting := search.next("in_workers", 1e9, 1 << 40):
         assert setting.num_workers and setting.min_get is None
         search.trials.append(Trial(setting, 1000 / setting.num_workers, MIB, 0.1, 1e-6, 1))
-    assert search.trials[0].setting == Setting(4, 256) and search.best().setting.num_workers == 1
-    assert search.beats(first) and not first.beats(search) and not search.beats(search)
+    assert search.best("in_workers").setting.num_workers == 1
+
+    # Only a mode that is clearly faster than the plain one gets a line to paste.
+    search.trials.append(Trial(Setting(0, 256, mode="batched"), 260, MIB, 0.1, 1e-6, 1))
+    _sum_up(parse(["tune", "CartPole-v1"]), search, outcome := Outcome())
+    assert "# Or 3.9 times as fast" in outcome.text and "batched=True" not in outcome.text
 
 
 @pytest.fixture
