@@ -1,4 +1,4 @@
-"""Turns the record of an env that has failed into a Crash, and keeps the file that the records lie in."""
+"""Turns the record of an env that has failed into a CrashRecord, and keeps the file of the records."""
 
 from __future__ import annotations
 
@@ -12,14 +12,15 @@ from pathlib import Path
 from typing import Any
 
 from envpool_svc.engine._reports import Fault
-from envpool_svc.engine.config import Pickled, Plan
+from envpool_svc.engine.config import Plan
+from envpool_svc.engine.inputs import packed
 from envpool_svc.engine.transports import Death
 from envpool_svc.errors import Problem
 from envpool_svc.process import registry
 from envpool_svc.protocol import Layout
 from envpool_svc.protocol.blocks import Block
 from envpool_svc.protocol.messages import Raised, pack
-from envpool_svc.runner.crashes import Crash, index_size, read_record
+from envpool_svc.runner.crashes import RECORD_BYTES, CrashRecord, read_record
 
 _log = logging.getLogger("envpool_svc")
 _serials = itertools.count(1)
@@ -39,15 +40,15 @@ class Crashes:
         if where is not True and not isinstance(where, str | os.PathLike):
             raise TypeError(f"record_crashes must be a bool or a directory, not {type(where).__name__}")
         # They are pickled now, as the workers' copies are, since the script may change what they hold.
-        self._factories = [Pickled("With record_crashes, the factory", each).data for each in plan.factories]
-        self._kwargs = [Pickled("With record_crashes, env_kwargs", dict(each)).data for each in plan.kwargs]
-        self._worker_init = Pickled("With record_crashes, worker_init", plan.worker_init).data
-        self._registrations = registry.export(lambda what, spec: (Pickled(what, spec).data, []))
+        self._factories = [packed("With record_crashes, the factory", each) for each in plan.factories]
+        self._kwargs = [packed("With record_crashes, env_kwargs", dict(each)) for each in plan.kwargs]
+        self._worker_init = packed("With record_crashes, worker_init", plan.worker_init)
+        self._registrations = registry.export(lambda what, spec: (packed(what, spec), []))
         self._choices, self._path = plan.choices, [os.path.abspath(entry) for entry in sys.path]
         self._directory = None if where is True else Path(where).expanduser().absolute()
         if self._directory:
             self._directory.mkdir(parents=True, exist_ok=True)
-        self.records = Block(index_size(plan.num_envs))
+        self.records = Block(plan.num_envs * RECORD_BYTES)
 
     def of_fault(self, fault: Fault, layout: Layout | None) -> Fault:
         """Return `fault` with its crash, if it is from a step or reset."""
@@ -74,14 +75,14 @@ class Crashes:
 
     def _read(
         self, env: int, layout: Layout | None, summary: str, problems: list[Problem], is_fatal: bool
-    ) -> tuple[Crash | None, str]:
+    ) -> tuple[CrashRecord | None, str]:
         """Return the crash, and the sentence that tells of it."""
         if layout is None or not (record := read_record(self.records.address, env)):
             return None, ""
         factory, kwargs = self._choices[env]
         recipe = self._factories[factory], self._kwargs[kwargs], self._worker_init, self._registrations
         specs = pack(dataclasses.replace(layout.description, info=layout.info_spec))
-        crash = Crash(env, *recipe, self._path, specs, *record, summary, problems, is_fatal)
+        crash = CrashRecord(env, *recipe, self._path, specs, *record, summary, problems, is_fatal)
         if self._directory:
             when = time.strftime("%Y%m%d-%H%M%S")
             path = self._directory / f"crash-{when}-{os.getpid()}-{next(_serials)}-env{env}.py"

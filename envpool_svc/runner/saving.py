@@ -4,13 +4,9 @@ from __future__ import annotations
 
 import contextlib
 import pickle
-import random
-import sys
 import zlib
 from collections.abc import Callable
-from typing import Any, NamedTuple
-
-import numpy as np
+from typing import Any, ClassVar, NamedTuple
 
 from envpool_svc.common import unpickle
 from envpool_svc.envs import snapshots
@@ -25,7 +21,13 @@ _NO_WORKERS = (
 
 
 class Builder:
-    """Builds the envs of one worker, and notes what each was like then. A snapshot needs that."""
+    """Builds the envs of one worker, and notes what each was like then. A snapshot needs that.
+
+    Attributes:
+        worker_states: those of the worker's own generators, after its imports and `worker_init`.
+    """
+
+    worker_states: ClassVar[Any] = None
 
     def __init__(self) -> None:
         self._origins = snapshots.Origins()
@@ -33,7 +35,12 @@ class Builder:
 
     def build(self, index: int, make: Any, finish: Callable[[Any], Any]) -> Any:
         """Return `finish(make)`, where `make` is from `Factories.bind`. Call `settle` after the last env."""
-        return self._origins.build(index, lambda: finish(make), make.arguments, _generator_states)
+        from envpool_svc.envs.internal import global_generators  # The caller must not import Gymnasium.
+
+        if Builder.worker_states is None and (of_worker := generators.save_generators(None, of_worker=True)):
+            Builder.worker_states = of_worker["states"]
+        read = own.save if (own := generators.current()) else global_generators
+        return self._origins.build(index, lambda: finish(make), make.arguments, read)
 
 
 class Refusal(NamedTuple):
@@ -56,6 +63,12 @@ def save_env(env: Any, attributes: dict[str, bytes]) -> tuple[bytes, dict[str, A
     return snapshot, {"attributes": stored, "generators": generators.save_generators(env)}
 
 
+def save_worker(env: Any) -> dict[str, Any] | None:
+    """Return the state of the global generators that a policy in the env's worker draws from, or None."""
+    saved = generators.save_generators(env, of_worker=True)
+    return saved and saved | {"has_policy_drawn": saved["states"] not in ({}, Builder.worker_states)}
+
+
 def packages(env: Any) -> set[str]:
     """Return the packages whose classes a state may hold without being trusted."""
     return snapshots.trust_for(env, is_total=False).packages
@@ -64,16 +77,13 @@ def packages(env: Any) -> set[str]:
 def check_env(env: Any, snapshot: bytes, saved: dict[str, Any], trusted: bool, is_clone: bool) -> Any:
     """Try all of `load_env` that changes nothing. `saved` has the env's attributes, infos and generators.
 
-    Return a Refusal. Or return the packages whose versions have changed, and the attributes and infos as
-    ordinary pickles, which hold only what `trusted` allows.
+    Return a Refusal. Or return `saved` with ordinary pickles, which hold only what `trusted` allows.
     """
     trust = snapshots.trust_for(env, trusted)
-    drawn = saved["generators"] or {}
-    # Format 1 has "drawn", and loads without workers as it always did, with a warning.
-    if drawn.get("states") and "drawn" not in drawn and not generators.current():
+    if saved["generators"] and saved["generators"]["states"] and not generators.current():
         return Refusal(_NO_WORKERS)
     try:
-        snapshots.prepare_restore(env, opened := _opened(snapshot), trust, is_clone=is_clone)
+        snapshots.prepare_restore(env, _opened(snapshot), trust, is_clone=is_clone)
         attributes = {name: pack(snapshots.loads(data, trust)) for name, data in saved["attributes"].items()}
     except (EnvPoolError, pickle.UnpicklingError) as error:
         return Refusal(str(error))
@@ -82,25 +92,16 @@ def check_env(env: Any, snapshot: bytes, saved: dict[str, Any], trusted: bool, i
         for key, data in stored.items():
             with contextlib.suppress(Exception):  # An info decides no step.
                 info[key] = pack(snapshots.loads(data, trust))
-    return snapshots.changed_versions(opened), attributes, infos
+    return saved | {"attributes": attributes, "infos": infos}
 
 
 def load_env(env: Any, snapshot: bytes, saved: dict[str, Any], trusted: bool, is_clone: bool) -> None:
-    """Restore what `check_env` has passed. The attributes in `saved` are those that it returned."""
+    """Restore what `check_env` has passed. `saved` is what it returned."""
     # A layer's own `state_dict` may know nothing of these.
     for arguments in saved["attributes"].values():
         env.set_wrapper_attr(*unpickle(arguments))
     snapshots.prepare_restore(env, _opened(snapshot), snapshots.trust_for(env, trusted), is_clone=is_clone)()
     generators.load_generators(env, saved["generators"])
-
-
-def _generator_states() -> object:
-    """Return a value that changes when the running env seeds or draws from a global generator."""
-    if own := generators.current():
-        return own.save()
-    numpy = np.random.get_bit_generator().state["state"]  # type: ignore[attr-defined]
-    torch = sys.modules["torch"].get_rng_state().numpy().tobytes() if "torch" in sys.modules else None
-    return random.getstate(), [np.asarray(part).tobytes() for part in numpy.values()], torch
 
 
 def _opened(snapshot: bytes) -> snapshots.Snapshot:

@@ -81,11 +81,11 @@ class DiesAfterwards(SavesItself):
 
 
 class Forgetful(Walk):
-    """Keeps a part of its state in an installed library."""
+    """Keeps a part of its state in Python's own library, where nobody looks."""
 
     def step(self, action):
-        gym.steps_taken = getattr(gym, "steps_taken", 0) + 1
-        return super().step(action + gym.steps_taken)
+        time.steps_taken = getattr(time, "steps_taken", 0) + 1
+        return super().step(action + time.steps_taken)
 
 
 LEVELS = []

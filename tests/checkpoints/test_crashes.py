@@ -194,9 +194,72 @@ def test_a_program_names_none_of_our_modules(tmp_path):
 
     error = crash(lambda: TransformedEnv(Cliff(failing=0), [transforms.CatFrames(2)]), prepare=prepare)
     error.save(tmp_path / "crash.py")
-    program, record, _ = (tmp_path / "crash.py").read_text().rsplit('"""', 2)
+    assert b"set_attr" in without_our_modules(tmp_path / "crash.py")
+
+
+def without_our_modules(path):
+    program, record, _ = path.read_text().rsplit('"""', 2)
     data = program.encode() + zlib.decompress(base64.b64decode(record))
-    assert b"set_attr" in data and not re.search(rb"envpool_(svc|workers)\.(?!transforms)", data)
+    assert not re.search(rb"envpool_(svc|workers)\.(?!transforms)", data)
+    return data
+
+
+SETTINGS = """
+import gymnasium
+LIMIT, WRAPS, TABLE, _started = 1000, False, {"bonus": 0}, None
+
+def score(steps):
+    return 0
+
+class Env(gymnasium.Wrapper):
+    scale = 1
+
+    def __init__(self):
+        global _started
+        assert not _started
+        _started, self.steps = True, 0
+        super().__init__(gymnasium.make("Blackjack-v1"))
+
+    def step(self, action):
+        self.steps += 1
+        if self.steps > LIMIT:
+            raise OverflowError(f"at {score(self.steps) * self.scale + TABLE['bonus']}")
+        return self.env.step(action)
+
+def make():
+    return gymnasium.wrappers.TimeLimit(Env(), 9) if WRAPS else Env()
+"""
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_a_program_has_the_values_that_the_script_had_set_in_modules(tmp_path, workers):
+    (tmp_path / "settings.py").write_text(SETTINGS)
+    source = f"""
+        import settings
+        from gymnasium.envs.toy_text import blackjack
+        from envpool_svc import AsyncEnvPool, EnvError
+
+        settings.LIMIT, settings.WRAPS, settings.Env.scale, blackjack.deck = 20, True, 10, [2, 3]
+        settings.TABLE["bonus"], settings.score = 5, lambda steps: 2 * steps
+        try:
+            with AsyncEnvPool(settings.make, {workers}, num_envs=1, record_crashes=True) as pool:
+                for _ in range(30):
+                    pool.step_and_maybe_reset([1]) if _ else pool.reset()
+        except EnvError as error:
+            error.save("crash.py")
+    """
+    run_script(tmp_path, source)
+    said = run(tmp_path / "crash.py").stderr
+    assert "another course" not in said and said.endswith("OverflowError: at 425\n")
+
+
+def test_a_program_of_the_command_names_none_of_our_modules(tmp_path):
+    (tmp_path / "settings.py").write_text(SETTINGS.replace("1000", "20"))
+    arguments = ["settings.py:make", "--record-crashes", ".", "--num-workers", "1", "--num-envs", "1"]
+    subprocess.run([sys.executable, "-m", "envpool_svc", *arguments], cwd=tmp_path, capture_output=True)
+    (program,) = tmp_path.glob("crash-*.py")
+    without_our_modules(program)
+    assert run(program).stderr.endswith("OverflowError: at 0\n")
 
 
 def test_a_killed_program_leaves_no_records(tmp_path):

@@ -15,6 +15,7 @@ import re
 import runpy
 import sys
 import threading
+import time
 import types
 from multiprocessing import Pipe
 
@@ -31,7 +32,6 @@ from envpool_svc.envs.layers import layers
 from envpool_svc.envs.snapshots import (
     Origins,
     capture,
-    changed_versions,
     find_ours,
     prepare_restore,
     trust_for,
@@ -279,13 +279,30 @@ def test_a_snapshot_of_another_env_is_refused(make, said):
         restore(built(make), capture(built(lambda: gym.make("FrozenLake-v1"))))
 
 
-def test_versions_are_compared(monkeypatch):
-    import mujoco
+@pytest.mark.parametrize(
+    ("package", "name", "said"),
+    [
+        ("mujoco", "Hopper-v5", r"saved with mujoco [\d.]+, and here is 9\.9\. Install"),
+        ("gymnasium", "CartPole-v1", r"saved with gymnasium .* 9\.9, whose CartPoleEnv also has wind"),
+        ("ale_py", "ale_py:ALE/Pong-v5", r"saved with ale_py .* 9\.9, which does not restore"),
+    ],
+)
+def test_another_version_is_refused_unless_it_loads_what_was_saved(package, name, said, monkeypatch):
+    def make_newer():
+        (env := gym.make(name)).unwrapped.wind = 0
+        return env
 
-    snapshot, version = capture(gym.make("Hopper-v5")), mujoco.__version__
-    assert changed_versions(snapshot) == []
-    monkeypatch.setattr(mujoco, "__version__", "9.9")
-    assert changed_versions(snapshot) == [f"mujoco {version} (here 9.9)"]
+    saved, new = (built(lambda: gym.make(name)) for _ in range(2))
+    saved.reset(seed=0), run(saved, 5, 0)
+    snapshot = capture(saved)
+    monkeypatch.setattr(sys.modules[package], "__version__", "9.9")
+    if package != "mujoco":
+        restore(new, snapshot)
+        np.testing.assert_equal(run(new, 9, 1), run(saved, 9, 1))
+    # This stands for a version that takes the state of an emulator and ignores it.
+    monkeypatch.setattr("envpool_svc.envs.snapshots._simulators._set_serialised", lambda ale, state: None)
+    with pytest.raises(EnvPoolError, match=said):
+        restore(built(make_newer) if package == "gymnasium" else new, snapshot)
 
 
 class Named(Plain):
@@ -378,6 +395,64 @@ def test_what_a_factory_drew_at_random_is_state(draw):
     assert (new.goal, new.file, new.port) == (saved.goal, "logs/b/log.txt", 5001)
     with pytest.raises(EnvPoolError, match="unknown whether (goal|period) differs by chance or by design"):
         restore(other, capture(saved))
+
+
+def maze_from(seed):
+    return np.random.default_rng(seed).random()
+
+
+class Timed(Configured):
+    def __init__(self, **arguments):
+        super().__init__(**arguments)
+        self.started = time.time()
+        self.pid = os.getpid()
+
+    def advance(self, action):
+        return super().advance(action) + 0 * (time.time() - self.started)
+
+
+class Hurried(Timed):
+    def __init__(self, **arguments):
+        super().__init__(**arguments)
+        self.dig()
+
+    def dig(self):
+        self.goal = maze_from(time.perf_counter_ns())
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        Hurried,
+        lambda **arguments: Timed(draw=lambda: maze_from(time.time_ns()), **arguments),
+        lambda **arguments: Timed(draw=lambda: maze_from(os.getpid()), **arguments),
+        lambda **arguments: Timed(draw=lambda: datetime.datetime.now().microsecond, **arguments),
+        lambda **arguments: Timed(draw=lambda: random.Random().random(), **arguments),
+    ],
+)
+def test_what_a_factory_took_from_the_clock_or_its_pid_is_state(make, monkeypatch):
+    saved = built(make)
+    with monkeypatch.context() as patch:
+        patch.setattr(os, "getpid", lambda: 7)
+        new, other = built(make, folder="logs/b"), built(make, rate=4)
+    started = new.started
+    restore(new, capture(saved))
+    assert (new.goal, new.file, new.pid, new.started) == (saved.goal, "logs/b/log.txt", 7, started)
+    with pytest.raises(EnvPoolError, match="differs by chance or by design"):
+        restore(other, capture(saved))
+
+
+def test_an_env_that_only_notes_the_time_keeps_its_arguments():
+    restore(new := built(Timed, rate=4), capture(built(Timed)))
+    assert new.period == 0.25
+
+
+def test_a_word_may_decide_what_a_random_factory_builds():
+    def make(level):
+        return Configured(rate=len(level), draw=np.random.default_rng().random)
+
+    with pytest.raises(EnvPoolError, match="differs by chance or by design"):
+        restore(built(make, level="hard"), capture(built(make, level="trivial")))
 
 
 def test_a_random_map_is_restored():

@@ -298,13 +298,68 @@ def test_a_wrong_state_is_refused_before_any_env_changes(make_state, said):
         assert_same(pool.rollout(5), twin.rollout(5))
 
 
-def test_another_version_of_the_simulator_warns(monkeypatch):
+def test_another_version_that_has_the_same_attributes_loads(monkeypatch):
     with started() as pool:
-        state, version = pool.state_dict(), gym.__version__
+        state, expected = pool.state_dict(), pool.rollout(5)
         monkeypatch.setattr(gym, "__version__", "9.0")
-        with pytest.warns(UserWarning, match=rf"gymnasium {version} \(here 9.0\)") as caught:
-            pool.load_state_dict(state)
-        assert caught[0].filename == __file__
+        pool.load_state_dict(state)
+        assert_same(pool.rollout(5), expected)
+
+
+def test_a_policy_that_has_drawn_in_the_workers_needs_as_many():
+    def drawing(td):
+        return td.set("action", torch.rand(len(td), 1))
+
+    options = {"num_envs": 2, "worker_init": lambda: np.random.seed(3)}
+    with AsyncEnvPool(Walk, 1, **options) as pool, AsyncEnvPool(Walk, 0, num_envs=2) as other:
+        pool.rollout(2, remembering, in_workers=True)
+        other.load_state_dict(pool.state_dict())
+        pool.rollout(2, drawing, in_workers=True)
+        state, expected = pool.state_dict(), pool.rollout(3, drawing, in_workers=True)
+        with pytest.raises(EnvPoolError, match=r"a policy has drawn.*num_workers=1\. No env was changed"):
+            other.load_state_dict(state)
+        pool.load_state_dict(state)
+        assert_same(pool.rollout(3, drawing, in_workers=True), expected)
+
+
+INSTALLED = """
+import random, threading
+_rng, _tile_cache, _is_started, _client = random.Random(), {}, False, None
+
+def draw():
+    global _is_started, _client
+    if not _is_started:
+        _is_started, _client = True, threading.Lock()
+    with _client:
+        _tile_cache[len(_tile_cache)] = draw
+        return _rng.random() + World.tick()
+
+class World:
+    clock = 0
+
+    @classmethod
+    def tick(cls):
+        cls.clock += 1
+        return cls.clock
+"""
+
+
+def test_the_variables_of_installed_packages_are_saved(tmp_path, monkeypatch):
+    (folder := tmp_path / "site-packages").mkdir()
+    (folder / "installed_world.py").write_text(INSTALLED)
+    monkeypatch.syspath_prepend(folder)
+    import installed_world
+
+    class Drawing(Walk):
+        def draw(self):
+            gym.steps_taken = getattr(gym, "steps_taken", 0) + 1
+            return installed_world.draw() + gym.steps_taken
+
+    with started(Drawing, 1, 1) as pool, AsyncEnvPool(Drawing, 1) as other:
+        other.load_state_dict(state := pool.state_dict())
+        assert_same(other.rollout(5), expected := pool.rollout(5))
+        pool.load_state_dict(state)
+        assert_same(pool.rollout(5), expected)
 
 
 def test_clones_share_all_but_their_random_actions():

@@ -1,166 +1,143 @@
 """What an env was like when it was built. A snapshot needs that to tell its state from its arguments.
 
 A value that has not changed since the env was built came from the factory's arguments, and a pool that loads
-the state keeps its own. The exception is a factory that draws random numbers, as one that makes a maze does,
-or that lists a set of strings, which each process orders in its own way.
-The user's module and class variables are watched too, since an env may keep state in those.
+the state keeps its own. The exception is a factory that leaves something to chance. It may draw a maze, seed
+itself from the clock or its pid, or list a set of strings, which each process orders in its own way.
 """
 
 from __future__ import annotations
 
+import collections
 import contextlib
-import enum
+import dataclasses
+import dis
 import functools
 import os
 import random
 import re
+import time
 import types
 import weakref
-from collections.abc import Callable, Iterable, Iterator
-from typing import Any, NamedTuple
-
-import numpy as np
+from collections.abc import Callable, Iterator
+from typing import Any
 
 from envpool_svc.envs.layers import layers_with_state
 from envpool_svc.envs.snapshots._attributes import Path, outline, saves_itself
-from envpool_svc.envs.snapshots._pickling import dumps
+from envpool_svc.envs.snapshots._variables import Code, Name, Namespaces, Original, is_followed, is_mutable
 from envpool_svc.errors import EnvPoolError
 from envpool_svc.objects.code import codes_in, is_module_namespace, is_users
-from envpool_svc.objects.parts import MISSING, SCALARS, get_part
-from envpool_svc.objects.summaries import crc, deep_checksum, is_reordered
+from envpool_svc.objects.parts import SCALARS
+from envpool_svc.objects.summaries import crc, is_reordered
 
-Name = tuple[str, str]
-"""The label of a module, class or closure, and the name of a variable in it."""
-
-_MAX_WATCHED_BYTES = 8 << 20
-_MAX_COPIED_BYTES = 64 << 10
 _PORTS = range(1024, 65536)
+_RENDER_MODES = ("human", "rgb_array", "ansi")
+_SECONDS_IN_A_YEAR = 365 * 86_400
+# Called with no arguments, each of these gives another value in another run.
+_CLOCKS = {"time", "time_ns", "perf_counter", "perf_counter_ns", "monotonic", "monotonic_ns", "now", "utcnow"}
+_CLOCKS |= {"getpid", "getppid", "Random", "seed"}
 _by_env: dict[int, Origin] = {}
 _draws: list[list[int]] = []  # For each factory that is running, the sizes of the system's random draws.
 _urandom = os.urandom
 
 
-class Original(NamedTuple):
-    """A variable's first value: its checksum, and a pickle of it if it is small."""
-
-    checksum: object
-    data: bytes | None
-
-
-class Namespaces:
-    """The user's modules, classes and closures whose variables some code can reach.
-
-    Attributes:
-        holders: by label, each namespace, and the names that the code uses in it. None stands for all.
-        definitions: the classes, and the functions as pairs of code and globals, that the code can reach.
-        originals: each variable's value when the envs had been built.
-    """
-
-    def __init__(self, roots: Iterable[Any]) -> None:
-        self.holders: dict[str, tuple[Any, set[str] | None]] = {}
-        self.definitions: list[Any] = []
-        self.originals: dict[Name, Original] = {}
-        seen, queue = set(), list(roots)
-        for value in queue:
-            if id(value) not in seen and type(value) not in SCALARS:
-                seen.add(id(value))
-                queue += self._visit(value)
-
-    def variables(self) -> dict[Name, Any]:
-        """Return the present value of each variable that holds data."""
-        found = {}
-        for label, (holder, names) in self.holders.items():
-            for name in sorted(vars(holder) if names is None else names):
-                value = get_part(holder, name)
-                if value is not MISSING and not name.startswith(("__", "_abc_")) and not _is_code(value):
-                    found[label, name] = value
-        return found
-
-    def changed(self) -> list[Name]:
-        """Return the variables that are not as they were when the envs had been built."""
-        originals = self.originals
-        now = {name: deep_checksum(value, _MAX_WATCHED_BYTES) for name, value in self.variables().items()}
-        return [name for name in now if name not in originals or originals[name].checksum != now[name]]
-
-    def watch(self, label: str, holder: Any, names: set[str] | None) -> None:
-        """Add variables of a namespace."""
-        while self.holders.setdefault(label, (holder, names and set()))[0] is not holder:
-            label += "'"
-        if (known := self.holders[label][1]) is not None:
-            known.update(names or ())
-
-    def _visit(self, value: Any) -> list[Any]:
-        """Note the namespaces of a class or function, and return what it refers to."""
-        if isinstance(value, type):
-            self.definitions.append(value)
-            if not is_users(value.__module__) or issubclass(value, enum.Enum):
-                return list(value.__bases__)
-            self.watch(f"{value.__module__}.{value.__qualname__}", value, None)
-            return [*value.__bases__, *vars(value).values()]
-        if isinstance(value, types.FunctionType):
-            names = {name for name in value.__code__.co_freevars if name != "__class__"}
-            if names and is_users(module := str(value.__globals__.get("__name__"))):
-                self.watch(f"{module}.{value.__qualname__}", value, names)
-            return [_CodeRoot(value.__code__, value.__globals__), *(get_part(value, name) for name in names)]
-        if isinstance(value, _CodeRoot):
-            self.definitions.append(value)
-            return self._visit_globals(*value)
-        if isinstance(value, property):
-            return [value.fget, value.fset]
-        if isinstance(value, staticmethod | classmethod | types.MethodType):
-            return [value.__func__]
-        return [value.func, *value.args] if isinstance(value, functools.partial) else [type(value)]
-
-    def _visit_globals(self, code: types.CodeType, namespace: dict[str, Any]) -> list[Any]:
-        names = {name for each in codes_in(code) for name in each.co_names}
-        namespaces, found = [namespace], []
-        for each in namespaces:
-            if is_users(module := str(each.get("__name__"))):
-                self.watch(module, each, names)
-                found += (values := [each[name] for name in sorted(names & each.keys())])
-                modules = (vars(value) for value in values if isinstance(value, types.ModuleType))
-                namespaces += [other for other in modules if not any(other is old for old in namespaces)]
-        return found
-
-
-class _CodeRoot(NamedTuple):
-    """A function without its closure, which may hold the env."""
-
-    code: types.CodeType
-    namespace: dict[str, Any]
-
-
-class Origin(NamedTuple):
+@dataclasses.dataclass
+class Origin:
     """One env as it was built. It holds no reference to the env.
 
     Attributes:
         summaries: by path, those of `outline`.
-        is_random: whether the factory drew random numbers.
-        arguments: returns, by the checksum of each of the factory's arguments, whether that is text or a
-            port, which decides no step.
-        factory: the classes and functions that the factory can reach.
+        has_drawn: whether the factory drew random numbers.
+        arguments: by the checksum of each of the factory's arguments, whether that decides no step.
+        namespaces: those that the env can reach.
+        factory: the factory and the values of its keyword arguments.
     """
 
-    env_index: int
-    summaries: dict[Path, str]
-    is_random: bool
-    arguments: Callable[[], dict[int, bool]]
-    namespaces: Namespaces
-    factory: Callable[[], list[Any]]
+    env_index: int = 0
+    summaries: dict[Path, str] = dataclasses.field(default_factory=dict)
+    has_drawn: bool = False
+    arguments: dict[int, bool] = dataclasses.field(default_factory=dict)
+    namespaces: Namespaces = dataclasses.field(default_factory=lambda: Namespaces([]))
+    factory: tuple[Any, ...] = ()
+
+    @functools.cached_property
+    def definitions(self) -> list[Any]:
+        """The classes, and the Code of the functions, that the env and its factory can reach."""
+        return [*self.namespaces.definitions, *Namespaces(self.factory).definitions]
+
+    @functools.cached_property
+    def is_random(self) -> bool:
+        """Whether the factory drew random numbers, or its code computes something from the clock or pid."""
+        by_name: dict[str, list[types.CodeType]] = collections.defaultdict(list)
+        for each in self.definitions:
+            if isinstance(each, Code) and is_followed(each.namespace.get("__name__")):
+                by_name[each.code.co_name] += codes_in(each.code)
+        given = (getattr(getattr(each, "func", each), "__code__", None) for each in self.factory)
+        # The code that builds the env is that of these names, and of the names that such code uses.
+        names = ["__init__", "__post_init__", "__call__", *(code.co_name for code in given if code)]
+        for name in names:
+            for code in by_name.pop(name, ()):
+                if _CLOCKS.intersection(code.co_names) and _computes_from_clock(code):
+                    return True
+                names += code.co_names
+        return self.has_drawn
 
     def sharers(self, name: Name) -> list[int]:
         """Return the envs of this process that use the same variable as this env."""
-        holder, others = self.namespaces.holders[name[0]][0], list(_by_env.values())
-        sharing = (each for each in others if each.namespaces.holders.get(name[0], [None])[0] is holder)
+        holder, others = self.namespaces.holders[name[0]], list(_by_env.values())
+        sharing = (each for each in others if each.namespaces.holders.get(name[0]) is holder)
         return sorted({self.env_index, *(each.env_index for each in sharing)})
 
+    def save(self, now: dict[Path, tuple[Any, str]]) -> dict[str, Any]:
+        """Return a snapshot's "origin", given the env's present values and summaries."""
+        built = self.summaries
+        unchanged = {path: built[path] for path in built.keys() & now.keys() if built[path] == now[path][1]}
+        summaries = dict.fromkeys(built | now) | unchanged if built else {}
+        return {"summaries": summaries, "arguments": self.arguments, "is_random": self.is_random}
 
-_UNKNOWN = Origin(0, {}, False, dict, Namespaces([]), list)
+    def kept_paths(
+        self, now: dict[Path, tuple[Any, str]], saved: dict[str, Any], is_clone: bool
+    ) -> list[Path]:
+        """Return the paths at which the env keeps its own value when it loads a snapshot.
+
+        Args:
+            now: by path, the env's present value and its summary.
+            saved: what `save` returned for the other env. Its summaries are None where a value had changed.
+
+        Raises:
+            EnvPoolError: a value may come from an argument that differs, or from chance.
+        """
+        built, theirs = self.summaries, saved["summaries"]
+        arguments = self.arguments | saved["arguments"]
+        other = self.arguments.keys() ^ saved["arguments"].keys()
+        is_random = (saved["is_random"] and self.is_random) or any(
+            is_reordered(own, theirs.get(path) or "") and crc(own) not in arguments
+            for path, own in built.items()
+        )
+        kept = []
+        for path in built | theirs if built and theirs else ():
+            own, their = built.get(path, ""), theirs.get(path, "")
+            value, summary = now.get(path, (None, ""))
+            has_same_parent = len(path) == 2 or built.get(path[:-1], "") == theirs.get(path[:-1])
+            if their is None or own == their or own != summary or not has_same_parent:
+                continue
+            if _is_of_this_run(path, value):
+                kept.append(path)
+            elif is_clone:
+                continue
+            elif not is_random or callable(value) or other & {crc(own), crc(their)}:
+                kept.append(path)
+            elif not all(arguments[each] for each in other):
+                raise EnvPoolError(
+                    "its factory draws random numbers or reads the clock, and has other arguments here, so "
+                    f"it is unknown whether {'.'.join(map(str, path[1:]))} differs by chance or by design. "
+                    "Build the pool with the arguments that it was saved with, and then use set_attr"
+                )
+        return kept
 
 
 def origin_of(env: Any) -> Origin:
     """Return the origin of an env. All of an env that `Origins` did not build counts as state."""
-    return _by_env.get(id(env), _UNKNOWN)
+    return _by_env.get(id(env)) or Origin()
 
 
 class Origins:
@@ -179,31 +156,25 @@ class Origins:
             arguments: the factory and its keyword arguments.
             generators: returns the state of the env's global random generators.
         """
-        before = generators()
+        before, (factory, kwargs) = generators(), arguments
         with _noting_draws() as draws:
             env = make()
         has_drawn = bool(draws) or generators() != before
         # An env that cannot be looked into still runs, and all of it then counts as state.
         with contextlib.suppress(Exception):
+            parts = list(outline(layers := layers_with_state(env)))
+            values = [value for _, value, _ in parts if type(value) not in SCALARS]
             weakref.finalize(env, _by_env.pop, id(env), None)
-            _by_env[id(env)] = self._origin(index, layers_with_state(env), has_drawn, *arguments)
+            _by_env[id(env)] = Origin(
+                index,
+                {path: summary for path, _, summary in parts},
+                # An unseeded `random.Random` gets its seed in C, unseen.
+                has_drawn or random.Random in map(type, values),
+                _argument_checksums(factory, kwargs),
+                self._namespaces_of(layers, values, factory),
+                (factory, *kwargs.values()),
+            )
         return env
-
-    def _origin(self, index: int, layers: list[Any], has_drawn: bool, factory: Any, kwargs: Any) -> Origin:
-        parts = list(outline(layers))
-        # An unseeded `random.Random` gets its seed in C, unseen.
-        is_random = has_drawn or any(type(value) is random.Random for _, value, _ in parts)
-        arguments = functools.cache(lambda: _argument_checksums(factory, kwargs))
-        if is_random:
-            arguments()  # The env may go on to change them.
-        return Origin(
-            index,
-            {path: summary for path, _, summary in parts},
-            is_random,
-            arguments,
-            self._namespaces_of(layers, [value for _, value, _ in parts], factory),
-            lambda: Namespaces([factory, *kwargs.values()]).definitions,
-        )
 
     def settle(self) -> None:
         """Note the variables' values. It comes after the last factory, since each may have changed some."""
@@ -211,76 +182,45 @@ class Origins:
         while self._unsettled:
             namespaces = self._unsettled.pop()
             for name, value in namespaces.variables().items():
-                original = originals.get(id(value)) or originals.setdefault(id(value), _original(value))
+                original = originals.get(id(value)) or originals.setdefault(id(value), Original.of(value))
                 namespaces.originals[name] = original
 
     def _namespaces_of(self, layers: list[Any], values: list[Any], factory: Any) -> Namespaces:
-        values = [each for each in values if type(each) not in SCALARS]
-        kinds = dict.fromkeys(map(type, [*(each for each in layers if not saves_itself(each)), *values]))
-        roots: list[Any] = [kind for kind in kinds if is_users(kind.__module__)]
+        kinds = map(type, [*(each for each in layers if not saves_itself(each)), *values])
+        roots: dict[Any, Any] = {kind: kind for kind in dict.fromkeys(kinds) if is_followed(kind.__module__)}
         for each in values:
-            if isinstance(each, types.FunctionType) and is_users(each.__module__):
-                roots.append(_CodeRoot(each.__code__, each.__globals__))
-        key = tuple(
-            (id(root.code), id(root.namespace)) if type(root) is _CodeRoot else root for root in roots
-        )
-        if key not in self._namespaces:
-            self._unsettled.append(self._namespaces.setdefault(key, Namespaces(roots)))
+            if isinstance(each, types.FunctionType) and is_followed(each.__module__):
+                roots[id(each.__code__), id(each.__globals__)] = Code(each.__code__, each.__globals__)
+        if (key := tuple(roots)) not in self._namespaces:
+            self._unsettled.append(self._namespaces.setdefault(key, Namespaces(roots.values())))
         # The factory may have given the env an object from a module, which the env then shares.
         held = set(map(id, values))
         given = Namespaces([getattr(factory, "func", factory)] if not isinstance(factory, type) else [])
         for (label, name), value in given.variables().items():
-            holder = given.holders[label][0]
+            holder = given.holders[label]
             is_in_module = label != "__main__" and type(holder) is dict and is_module_namespace(holder)
             if is_in_module and id(value) in held and is_mutable(value):
-                self._namespaces[key].watch(label, holder, {name})
+                self._namespaces[key].watch(label, holder, {name}, label)
         return self._namespaces[key]
 
 
-def is_mutable(value: object) -> bool:
-    """Whether it matters if an attribute is this very object, or a copy of it."""
-    is_constant = isinstance(value, (tuple, frozenset, enum.Enum, np.generic, os.PathLike))
-    return not (type(value) in SCALARS or is_constant or _is_code(value))
+def _computes_from_clock(code: types.CodeType) -> bool:
+    """Whether code calls one of `_CLOCKS`, other than to note the result, as `self.started = time()` does."""
+    steps = [step for step in dis.get_instructions(code) if step.opname not in ("PRECALL", "PUSH_NULL")]
+    read = {step.argval for step in steps if step.opname == "LOAD_ATTR"}
+    for load, call, store in zip(steps, steps[1:], steps[3:] + steps, strict=False):
+        is_noted = store.opname == "STORE_ATTR" and store.argval not in read and "seed" not in store.argval
+        is_clock = load.opcode in dis.hasname and load.argval in _CLOCKS
+        if is_clock and call.opname.startswith("CALL") and call.arg == 0 and not is_noted:
+            return True
+    return False
 
 
-def own_arguments(
-    origin: Origin, parts: dict[Path, Any], saved: dict[str, Any], is_clone: bool
-) -> list[Path]:
-    """Return the paths at which an env keeps its own value when it loads a snapshot.
-
-    Args:
-        parts: by path, the env's present value and its summary.
-        saved: the snapshot's "origin". Its summaries are None where the value had changed.
-
-    Raises:
-        EnvPoolError: a value may come from an argument that differs, or from a random draw.
-    """
-    built, theirs = origin.summaries, saved["summaries"]
-    arguments = origin.arguments() | saved["arguments"]
-    other = origin.arguments().keys() ^ saved["arguments"].keys()
-    is_random = (origin.is_random and saved["is_random"]) or any(
-        is_reordered(own, theirs.get(path) or "") and crc(own) not in arguments for path, own in built.items()
-    )
-    kept = []
-    for path in built | theirs if built and theirs else ():
-        own, their = built.get(path, ""), theirs.get(path, "")
-        value, now = parts.get(path, (None, ""))
-        has_same_parent = len(path) == 2 or built.get(path[:-1], "") == theirs.get(path[:-1])
-        if their is None or own == their or own != now or not has_same_parent:
-            continue
-        if _is_place(value) or path[1:] == ("render_mode",):
-            kept.append(path)
-        elif is_clone:
-            continue
-        elif not is_random or callable(value) or other & {crc(own), crc(their)}:
-            kept.append(path)
-        elif not all(arguments[each] for each in other):
-            raise EnvPoolError(
-                f"its factory draws random numbers and has other arguments here, so it is unknown whether "
-                f"{'.'.join(map(str, path[1:]))} differs by chance or by design. Build the pool with the "
-                "arguments that it was saved with, and then use set_attr"
-            )
-    return kept
+def _is_of_this_run(path: Path, value: object) -> bool:
+    """Whether a value tells where or when its env runs. Not even a random factory's state replaces it."""
+    is_timestamp = isinstance(value, float) and abs(value - time.time()) < _SECONDS_IN_A_YEAR
+    is_named_so = re.search(r"(^|_)(port|pid)$", str(path[-1])) or path[1:] == ("render_mode",)
+    return _is_place(value) or is_timestamp or bool(is_named_so)
 
 
 def _is_place(value: object) -> bool:
@@ -299,11 +239,12 @@ def _argument_checksums(factory: Any, kwargs: dict[str, Any]) -> dict[int, bool]
             values += map(factory.__globals__.get, code.co_names)
         values += factory.__defaults__ or ()
     parts = outline([], {str(at): value for at, value in enumerate([factory, *values])})
-    return {
-        crc(summary): isinstance(value, str | os.PathLike | None) or (type(value) is int and value in _PORTS)
-        for _, value, summary in parts
-        if not callable(value)
-    }
+    return {crc(summary): _decides_no_step(value) for _, value, summary in parts if not callable(value)}
+
+
+def _decides_no_step(argument: object) -> bool:
+    is_render_mode = argument is None or (type(argument) is str and argument in _RENDER_MODES)
+    return _is_place(argument) or is_render_mode or (type(argument) is int and argument in _PORTS)
 
 
 def _is_tuple_of_names(value: object) -> bool:
@@ -328,16 +269,3 @@ def _noting_draws() -> Iterator[list[int]]:
         _draws[:] = [draws for draws in _draws if draws is not own]
         if not _draws:
             os.urandom = random._urandom = _urandom  # type: ignore[attr-defined]
-
-
-def _is_code(value: object) -> bool:
-    kinds = type, types.ModuleType, types.BuiltinFunctionType, types.MethodType, functools.partial
-    return isinstance(value, kinds) or hasattr(type(value), "__get__")
-
-
-def _original(value: object) -> Original:
-    found = deep_checksum(value, _MAX_WATCHED_BYTES)
-    with contextlib.suppress(Exception):
-        if found[1] <= _MAX_COPIED_BYTES:
-            return Original(found, dumps(value))
-    return Original(found, None)

@@ -23,23 +23,22 @@ from typing import Any
 import cloudpickle
 import numpy as np
 
-from envpool_svc.common import unpickle
 from envpool_svc.envs.snapshots._format_1 import REBUILD
+from envpool_svc.envs.snapshots._names import find_ours, load_stored, without_private_names
 from envpool_svc.envs.snapshots._simulators import is_mujoco, mujoco_arrays
 from envpool_svc.objects.code import codes_in, is_users, package
+from envpool_svc.objects.parts import walk
 from envpool_svc.objects.pickler import GLOBAL_GENERATORS, Pickler
 from envpool_svc.objects.summaries import code_key, is_link
 
 PYTHON = "{}.{}".format(*sys.version_info)
+Links = Mapping[tuple[Any, ...], Any]
+"""By their keys in a pickle, the objects that the pickle refers to and does not copy."""
 
+_NO_LINKS: Links = {}
 _STANDARD: Any = pickle._Unpickler.dispatch
 # What these simulators pickle, if anything, lacks their contacts or lies in another process.
 _INEXACT = frozenset({"Box2D", "pymunk", "pybullet", "pybullet_utils"})
-# Our classes and functions are stored by name alone, and are looked for in these modules.
-_OUR_MODULES = (
-    *("specs", "specs.internal", "transforms", "envs", "envs.internal", "errors", "process.registry"),
-    *("runner.remote", "runner.records", "cli._sources"),
-)
 # By package, the classes and functions that only build data.
 _DATA = {
     "array": "array _array_reconstructor",
@@ -74,13 +73,13 @@ def dumps(value: object) -> bytes:
     return Saver().dumps(value)
 
 
-def loads(data: bytes, trust: Trust) -> Any:
-    """Return the value in what `dumps` returned.
+def loads(data: bytes, trust: Trust, links: Links = _NO_LINKS, python: str = PYTHON) -> Any:
+    """Return the value in what a Saver made. See Loader for the arguments.
 
     Raises:
         pickle.UnpicklingError: it holds something that `trust` does not cover.
     """
-    loader = Loader(data, trust)
+    loader = Loader(data, trust, links, python)
     loader.require_whole(value := loader.load())
     return value
 
@@ -99,7 +98,7 @@ class Saver(Pickler):
         definitions: the classes, functions and modules in the value.
     """
 
-    def __init__(self, links: Mapping[Any, Any] = types.MappingProxyType({})) -> None:
+    def __init__(self, links: Links = _NO_LINKS) -> None:
         super().__init__(protocol=4)
         self.definitions: list[Any] = []
         self._links = [*links.values()]
@@ -155,7 +154,7 @@ class Saver(Pickler):
             return reduced
         definition = None
         with contextlib.suppress(Exception):
-            definition = cloudpickle.dumps(defined)
+            definition = without_private_names(cloudpickle.dumps(defined))
         return _Builder("class"), (package(defined), defined.__qualname__, definition)
 
     def _reduce_view(self, view: np.ndarray) -> Any:
@@ -278,16 +277,16 @@ class Loader(pickle._Unpickler):  # Only this, the Python one, lets a subclass c
     """Loads what a Saver made. Unless the trust is total, it calls only functions that build data.
 
     Args:
-        link: returns the object that has a key of the Saver's `links`.
+        links: this process's objects for the keys in the Saver's `links`.
         python: the version of Python that made the pickle.
     """
 
     dispatch = dict(_STANDARD)  # noqa: RUF012
     stack: list[Any]
 
-    def __init__(self, data: bytes, trust: Trust, link: Any = {}.__getitem__, python: str = PYTHON) -> None:
+    def __init__(self, data: bytes, trust: Trust, links: Links, python: str) -> None:
         super().__init__(io.BytesIO(data))
-        self._trust, self._link, self._python = trust, link, python
+        self._trust, self._links, self._python = trust, links, python
         self._callables: list[Any] = []
         self._own_functions: list[Any] = []
         self._refused: list[str] = []
@@ -300,13 +299,18 @@ class Loader(pickle._Unpickler):  # Only this, the Python one, lets a subclass c
                 raise _refusal(self._refused[0]) from None
             raise
 
-    def require_whole(self, value: object, links: Mapping[Any, Any] = types.MappingProxyType({})) -> None:
+    def require_whole(self, value: object) -> None:
         """Raise UnpicklingError if something in `value` was refused."""
         if self._refused:
-            Saver(links).dump(value)
+            Saver(self._links).dump(value)
 
     def persistent_load(self, key: Any) -> Any:
-        return self._allowed(getattr(self, f"_build_{key}")) if type(key) is str else self._link(key)
+        if type(key) is str:
+            return self._allowed(getattr(self, f"_build_{key}"))
+        if key not in self._links:
+            name = ".".join(map(str, key[1 + (key[0] == "path") :]))
+            raise pickle.UnpicklingError(f"the env that was saved shared {name}, and this one does not")
+        return self._links[key]
 
     def find_class(self, module: str, name: str) -> Any:
         top, trust = module.partition(".")[0], self._trust
@@ -432,7 +436,7 @@ class Loader(pickle._Unpickler):  # Only this, the Python one, lets a subclass c
         return types.CodeType(*arguments)
 
     def _build_anchor(self, position: int) -> Any:
-        return self._link(("anchor", position))
+        return self.persistent_load(("anchor", position))
 
     def _build_view(self, root: np.ndarray, offset: int, shape: Any, strides: Any, dtype: Any) -> Any:
         if np.dtype(dtype).hasobject:
@@ -476,21 +480,11 @@ class Loader(pickle._Unpickler):  # Only this, the Python one, lets a subclass c
             return found
         if definition is None and found is None:
             raise pickle.UnpicklingError(f"there is no class {name} here")
-        return unpickle(definition or b"") if self._trust.is_total else self._refuse(f"{origin}.{name}")
-
-
-def find_ours(name: str, load: Callable[[str], Any] = importlib.import_module) -> Any:
-    """Return our class or function of that name, wherever it now lies, or None. `load` gives a module."""
-    found = (getattr(load(f"envpool_svc.{module}"), name, None) for module in _OUR_MODULES)
-    return next((each for each in found if package(each) == "envpool_svc"), None)
+        return load_stored(definition or b"") if self._trust.is_total else self._refuse(f"{origin}.{name}")
 
 
 def _all_classes() -> list[Any]:
     """Return every class in this process, with the newest subclasses first."""
-    seen, classes = set(), [object]
-    for kind in classes:
-        for child in type.__subclasses__(kind):
-            if id(child) not in seen:
-                seen.add(id(child))
-                classes.append(child)
-    return classes[::-1]
+    return [each.value for each in walk([(0, object)], lambda kind: enumerate(type.__subclasses__(kind)))][
+        ::-1
+    ]

@@ -128,6 +128,11 @@ def prepare_atari(ale: Any, saved: dict[str, Any]) -> Callable[[], None]:
     return lambda: _restore_atari(ale, **saved)
 
 
+def restores_atari(ale: Any, saved: dict[str, Any], restore: Callable[[], object]) -> bool:
+    """Whether what `prepare_atari` has returned gives the saved state. The emulator stays as it is."""
+    return bool(_in_a_fork(lambda: (restore(), _serialised(ale, True))[1] == _as_bytes(saved["state"])))
+
+
 def _serialised(ale: Any, include_rng: bool = False) -> bytes:
     return _as_bytes(ale.cloneState(include_rng=include_rng))
 

@@ -8,7 +8,7 @@ import functools
 import pickle
 import sys
 import textwrap
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from types import FunctionType
 from typing import Any
 
@@ -17,11 +17,12 @@ import numpy as np
 from envpool_svc.envs.layers import layers, layers_with_state, own_attribute
 from envpool_svc.envs.snapshots import _simulators
 from envpool_svc.envs.snapshots._attributes import Path, is_native, outline, saves_itself, set_state, state_of
-from envpool_svc.envs.snapshots._origin import Name, is_mutable, origin_of, own_arguments
+from envpool_svc.envs.snapshots._origin import origin_of
 from envpool_svc.envs.snapshots._pickling import PYTHON, Loader, Saver, Trust, dumps, loads
+from envpool_svc.envs.snapshots._variables import Name, capture_settings, is_mutable, setter
 from envpool_svc.errors import EnvPoolError
 from envpool_svc.objects.code import package
-from envpool_svc.objects.parts import MISSING, get_part, overwriter, set_part
+from envpool_svc.objects.parts import MISSING, get_part, set_part
 from envpool_svc.objects.summaries import SHARED
 
 Snapshot = dict[str, Any]
@@ -29,6 +30,7 @@ Snapshot = dict[str, Any]
 
 _MAX_CHARACTERS = 400  # A batch may have thousands of layers.
 _OWN_STATE = "state_dict()"
+_SAME_VERSION = "Install the version that it was saved with"
 _REMEDY = "Give that class its own `state_dict()` and `load_state_dict(state)`."
 
 
@@ -61,13 +63,6 @@ class _Parts:
             if summary == SHARED == self.origin.summaries.get(path):
                 self.links[("path", *path)] = value
 
-    def link(self, key: tuple[Any, ...]) -> Any:
-        """Return the object for a key of another env's `links`."""
-        if key not in self.links:
-            name = ".".join(map(str, key[1 + (key[0] == "path") :]))
-            raise pickle.UnpicklingError(f"the env that was saved shared {name}, and this one does not")
-        return self.links[key]
-
 
 def capture(env: Any, *, partial: bool = False) -> Snapshot:
     """Return all that decides the next steps of `env`, without changing them.
@@ -79,7 +74,7 @@ def capture(env: Any, *, partial: bool = False) -> Snapshot:
         EnvPoolError: an attribute cannot be captured. The message names it.
     """
     parts = _Parts(env)
-    own, states, origin = parts.layers, parts.states, parts.origin
+    own, states = parts.layers, parts.states
     for layer, state in zip(own, states, strict=True):
         if saves_itself(layer):
             state[_OWN_STATE] = layer.state_dict()
@@ -89,28 +84,23 @@ def capture(env: Any, *, partial: bool = False) -> Snapshot:
     try:
         data = Saver(parts.links).dumps(states)
     except Exception as whole:
-        for at, name, error in list(_failures(states, parts.links)):
-            if not partial:
-                attribute, kind = f"{type(own[at]).__name__}.{name}", type(states[at][name]).__name__
-                raise EnvPoolError(f"{attribute}, a {kind}, cannot be captured: {error}. {_REMEDY}") from None
-            left_out.append((at, name))
-            del states[at][name]
+        for at, name in [(at, name) for at, state in enumerate(states) for name in state]:
+            try:
+                Saver(parts.links).dumps(states[at][name])
+            except Exception as error:
+                what = f"{type(own[at]).__name__}.{name}, a {type(states[at].pop(name)).__name__},"
+                if not partial:
+                    raise EnvPoolError(f"{what} cannot be captured: {error}. {_REMEDY}") from None
+                left_out.append((at, name))
         if not left_out:
             raise EnvPoolError(f"{type(own[-1]).__name__} cannot be captured: {whole}. {_REMEDY}") from None
         data = Saver(parts.links).dumps(states)
     simulators = [states[at][name] for at, name in parts.simulators]
-    now = {path: summary for path, (_, summary) in parts.outline.items()}
-    built = origin.summaries
-    summaries = {path: now.get(path) if now.get(path) == built.get(path) else None for path in built | now}
     return {
         **_identity(own),
         "versions": _versions([*own, *simulators]),
         "python": PYTHON,
-        "origin": {
-            "summaries": summaries if built else {},
-            "arguments": origin.arguments(),
-            "is_random": origin.is_random,
-        },
+        "origin": parts.origin.save(parts.outline),
         "variables": _capture_variables(parts, partial),
         "simulators": parts.simulators,
         "simulator_states": _capture_simulators(simulators),
@@ -137,7 +127,7 @@ def prepare_restore(
         if snapshot[key] != value and not (key == "arguments" and knows_arguments):
             there, here = (textwrap.shorten(str(each), _MAX_CHARACTERS) for each in (snapshot[key], value))
             raise EnvPoolError(f"it was saved with the {key} {there}, and here has {here}")
-    kept = own_arguments(parts.origin, parts.outline, snapshot["origin"], is_clone)
+    kept = parts.origin.kept_paths(parts.outline, snapshot["origin"], is_clone)
     if spaces := [path[1] for path in kept if path[1].lstrip("_") in ("observation_space", "action_space")]:
         raise EnvPoolError(
             f"it was saved with other arguments, which gave it another {spaces[0].lstrip('_')}"
@@ -145,14 +135,15 @@ def prepare_restore(
     try:
         changes = _prepare_simulators(parts, snapshot, trust, kept)
         changes += _prepare_variables(parts, snapshot, trust, is_clone)
-        loader = Loader(snapshot["attributes"], trust, parts.link, snapshot["python"] or PYTHON)
+        loader = Loader(snapshot["attributes"], trust, parts.links, snapshot["python"])
         states = loader.load()
         for *path, key in kept:
             holder = functools.reduce(get_part, path, states)
             value = parts.outline.get((*path, key), [MISSING])[0]
             if holder is not MISSING and get_part(holder, key) is not value:
                 set_part(holder, key, value)
-        loader.require_whole(states, parts.links)
+        loader.require_whole(states)
+        _require_same_attributes(parts, snapshot, states)
     except (pickle.UnpicklingError, ImportError, AttributeError, ValueError, TypeError) as error:
         raise EnvPoolError(str(error)) from error
 
@@ -172,7 +163,7 @@ def trust_for(env: Any, is_total: bool) -> Trust:
 
     def definitions() -> list[Any]:
         parts = _Parts(env)
-        found = [*map(type, own), *parts.origin.namespaces.definitions, *parts.origin.factory()]
+        found = [*map(type, own), *parts.origin.definitions]
         for value in (value for state in parts.states for value in state.values()):
             saver = Saver(parts.links)
             with contextlib.suppress(Exception):
@@ -186,10 +177,10 @@ def trust_for(env: Any, is_total: bool) -> Trust:
     return Trust(is_total, {package(kind) for kind in kinds} - sys.stdlib_module_names, definitions)
 
 
-def changed_versions(snapshot: Snapshot) -> list[str]:
-    """Return a phrase for each package behind the env that had another version when it was saved."""
-    versions = ((name, saved, _version(name)) for name, saved in snapshot["versions"].items())
-    return [f"{name} {saved} (here {own})" for name, saved, own in versions if own not in (saved, "")]
+def settings_of(env: Any) -> dict[Name, bytes]:
+    """Return the values in modules that the env and its factory read, for `apply_settings`."""
+    origin = origin_of(env)
+    return capture_settings([*map(type, layers_with_state(env)), *origin.definitions])
 
 
 def may_learn(env: Any) -> bool:
@@ -230,7 +221,7 @@ def restore_learned(env: Any, learned: dict[int, bytes]) -> None:
     """Give the wrappers of an env that has been rebuilt what `capture_learned` returned."""
     parts, trust = _Parts(env), trust_for(env, is_total=True)
     for at, data in learned.items():
-        _set_layer(parts.layers[at], Loader(data, trust, parts.link).load(), list(parts.states[at]))
+        _set_layer(parts.layers[at], loads(data, trust, parts.links), list(parts.states[at]))
 
 
 def _is_wrapper(layer: Any) -> bool:
@@ -269,13 +260,21 @@ def _version(name: str) -> str:
     return str(getattr(sys.modules.get(name), "__dict__", {}).get("__version__", ""))
 
 
-def _failures(states: list[dict[str, Any]], links: dict[Any, Any]) -> Iterator[tuple[int, str, Exception]]:
-    for at, state in enumerate(states):
-        for name, value in state.items():
-            try:
-                Saver(links).dumps(value)
-            except Exception as error:
-                yield at, name, error
+def _other_version(snapshot: Snapshot, name: str) -> str:
+    """Return a phrase about a package's version if that is not the one in the snapshot, or else nothing."""
+    saved, own = snapshot["versions"].get(name), _version(name)
+    return f"it was saved with {name} {saved}, and here is {own}" if saved and own not in (saved, "") else ""
+
+
+def _require_same_attributes(parts: _Parts, snapshot: Snapshot, states: list[dict[str, Any]]) -> None:
+    """Raise if another version of a layer's package gives the layer an attribute that the state lacks."""
+    for at, layer in enumerate(parts.layers):
+        other = next(filter(None, (_other_version(snapshot, package(k)) for k in type(layer).__mro__)), "")
+        # By now `states` holds the kept values too. In format 1 there are none, and no summaries.
+        known = {path[1] for path in snapshot["origin"]["summaries"] if path[0] == at} or states[at].keys()
+        built = [name for name in parts.states[at] if (at, name) in parts.origin.summaries]
+        if other and (new := [n for n in built if n not in known and (at, n) not in snapshot["left_out"]]):
+            raise EnvPoolError(f"{other}, whose {type(layer).__name__} also has {new[0]}. {_SAME_VERSION}")
 
 
 def _capture_simulators(simulators: list[Any]) -> bytes:
@@ -289,13 +288,19 @@ def _capture_simulators(simulators: list[Any]) -> bytes:
 
 def _prepare_simulators(parts: _Parts, snapshot: Snapshot, trust: Trust, kept: list[Path]) -> list[Any]:
     """Return the functions that restore the simulators, and make the links lead to those."""
+    # Each version of MuJoCo has its own layout of the data, and computes other steps.
+    if other := _other_version(snapshot, "mujoco"):
+        raise EnvPoolError(f"{other}. {_SAME_VERSION}")
     states, changes = loads(snapshot["simulator_states"], trust), []
     models = [parts.outline[path][0] for path in kept if tuple(path) in snapshot["simulators"]]
     for position, ((at, name), saved) in enumerate(zip(snapshot["simulators"], states, strict=True)):
         own, saved = parts.states[at].get(name), states[saved].model if isinstance(saved, int) else saved
         with_model = not any(getattr(own, "model", own) is model for model in models)
         if isinstance(saved, dict):
-            changes.append(_simulators.prepare_atari(own, saved))
+            changes.append(restore := _simulators.prepare_atari(own, saved))
+            other = _other_version(snapshot, "ale_py")
+            if other and not _simulators.restores_atari(own, saved, restore):
+                raise EnvPoolError(f"{other}, which does not restore the emulator exactly. {_SAME_VERSION}")
         elif _simulators.mujoco_fits(own, saved):
             changes.append(functools.partial(_simulators.copy_mujoco, own, saved, with_model))
         elif with_model:
@@ -329,7 +334,7 @@ def _prepare_variables(parts: _Parts, snapshot: Snapshot, trust: Trust, is_clone
     for name, (data, sharers) in (wanted | snapshot["variables"]).items():
         if name[0] not in namespaces.holders:
             raise EnvPoolError(f"it holds the variable {'.'.join(name)}, which this env does not use")
-        own_sharers, own = parts.origin.sharers(name), parts.variables.get(name, MISSING)
+        own_sharers = parts.origin.sharers(name)
         if is_clone and len(own_sharers) + len(sharers or [0]) > 2:
             continue  # It is not this env's alone.
         if not is_clone and sharers not in (None, own_sharers):
@@ -339,20 +344,7 @@ def _prepare_variables(parts: _Parts, snapshot: Snapshot, trust: Trust, is_clone
             )
         if data is None and name in namespaces.originals:
             raise EnvPoolError(f"the env has since changed the variable {'.'.join(name)}. Make a new pool")
-        value = MISSING
-        if data is not None:
-            loader = Loader(data, trust, parts.link, snapshot["python"] or PYTHON)
-            loader.require_whole(value := loader.load(), parts.links)
-        # Other modules and envs may hold the same object, so it is changed in place where it can be.
-        change = _overwriter(own, value)
-        parts.links[("variable", *name)] = own if change else value
-        changes.append(change or functools.partial(set_part, namespaces.holders[name[0]][0], name[1], value))
+        value = MISSING if data is None else loads(data, trust, parts.links, snapshot["python"])
+        change, parts.links[("variable", *name)] = setter(namespaces.holders[name[0]], name[1], value)
+        changes.append(change)
     return changes
-
-
-def _overwriter(own: Any, saved: Any) -> Callable[[], object] | None:
-    """Return the function that makes `own` equal to `saved`, if there is one."""
-    if type(own) is not type(saved) or not is_mutable(own):
-        return None
-    is_plain_object = hasattr(own, "__dict__") and not is_native(own)
-    return overwriter(own, saved) or (overwriter(vars(own), vars(saved)) if is_plain_object else None)

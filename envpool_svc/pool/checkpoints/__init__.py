@@ -3,9 +3,7 @@
 from __future__ import annotations
 
 import copy
-import warnings
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
 from typing import Any, TypeVar
 
 import numpy as np
@@ -23,37 +21,26 @@ _Result = TypeVar("_Result")
 _Saved = dict[str, Any]
 
 _SAVE, _LOAD, _CLONE = "state_dict()", "load_state_dict()", "clone()"
-_OTHER_WORKERS = (
-    "This state was saved with {} workers, whose own global random generators had been drawn from. This "
-    "pool has {}, so what a policy in the workers draws from those will differ."
-)
-_OTHER_VERSIONS = "This state was saved with {}. The envs may not go on as they would have."
 
 
 def save(engine: Engine, save_front: Callable[[], Any]) -> _format.State:
     """Return the pool's state, with what `save_front` returns as its "front". The caller holds the lock."""
-    # A signal handler that stepped the envs meanwhile would leave a state whose parts do not fit together.
-    return engine.hold(_SAVE, _save, engine, save_front)
 
-
-def _save(engine: Engine, save_front: Callable[[], Any]) -> _format.State:
-    engine.require(None, *NEED_RESET, beside_stream=True)
-
-    def gather() -> tuple[list[Any], list[Any], list[Any]]:
+    def gather() -> _format.State:
+        engine.require(None, *NEED_RESET, beside_stream=True)
         snapshots, envs = _save_envs(engine, None, _SAVE)
-        firsts = _first_envs(engine)
-        return snapshots, envs, calls.apply(engine, firsts, generators.save_generators, True, label=_SAVE)
+        pool = {
+            "envs": envs,
+            "generators": calls.apply(engine, _first_envs(engine), saving.save_worker, label=_SAVE),
+            "streams": [_save_streams(engine, env) for env in engine.units.owners(None)],
+            "shares": list(map(len, engine.shares)),
+            "entropy": dict(engine.seeds.entropy),
+            "front": save_front(),
+        }
+        return _format.encode(engine, snapshots, pool)
 
-    snapshots, envs, of_workers = _without_restarts(engine, gather)
-    pool = {
-        "envs": envs,
-        "streams": [_save_streams(engine, env) for env in engine.units.owners(None)],
-        "shares": list(map(len, engine.shares)),
-        "generators": of_workers,
-        "entropy": dict(engine.seeds.entropy),
-        "front": save_front(),
-    }
-    return _format.encode(engine, snapshots, pool)
+    # A signal handler that stepped the envs meanwhile would leave a state whose parts do not fit together.
+    return engine.hold(_SAVE, _without_restarts, engine, gather)
 
 
 def _trust_of(engine: Engine, trusted: bool) -> Trust:
@@ -75,27 +62,26 @@ def face_part(engine: Engine, state: Any, key: str, trusted: bool) -> Any:
 
 def load(engine: Engine, state: Any, workers: int, trusted: bool = False) -> Any:
     """Make a pool of `workers` go on from `state`, and return its "front". The caller holds the lock."""
-    snapshots, pool = _format.decode(engine, state, _trust_of(engine, trusted))
-    loader = _EnvLoader(engine, None, snapshots, pool["envs"], _LOAD, trusted)
-    versions = loader.check(_format.refusal)
-    same_workers = pool["shares"] == list(map(len, engine.shares)) and workers > 0
-    # The warnings come first, so that a filter that makes them errors leaves the pool as it was.
-    if versions:
-        warnings.warn(_OTHER_VERSIONS.format(", ".join(versions)), stacklevel=3)
-    if not same_workers and any(each and each.get("drawn", each["states"]) for each in pool["generators"]):
-        warnings.warn(_OTHER_WORKERS.format(len(pool["shares"]), workers), stacklevel=3)
+    snapshots, pool = _format.decode(engine, state, _trust_of(engine, trusted), workers)
+    has_same_workers = pool["shares"] == list(map(len, engine.shares)) and workers > 0
+    if not has_same_workers and any(each and each["has_policy_drawn"] for each in pool["generators"]):
+        raise _format.refusal(
+            "a policy has drawn random numbers in its workers, and other workers would draw other numbers. "
+            f"Make the pool with num_workers={len(pool['shares'])}"
+        )
+    load_envs = _prepare_load(engine, None, snapshots, pool["envs"], _LOAD, trusted, _format.refusal)
 
     def hand_out() -> None:
-        loader.load()
+        load_envs()
         for env, streams in zip(engine.units.owners(None), pool["streams"], strict=True):
             _load_streams(engine, env, streams)
-        engine.seeds.entropy = dict(pool["entropy"]) if same_workers else {}
-        if same_workers:
+        engine.seeds.entropy = dict(pool["entropy"]) if has_same_workers else {}
+        if has_same_workers:
             arguments = [pack((each, True)) for each in pool["generators"]]
             calls.apply_each(engine, _first_envs(engine), generators.load_generators, arguments, _LOAD)
 
     _without_restarts(engine, hand_out)
-    loader.mark_ready()
+    _resume(engine, None, pool["envs"])
     return pool["front"]
 
 
@@ -116,10 +102,9 @@ def clone(engine: Engine, source: Any, indices: Any) -> np.ndarray:
     if not len(rows):
         return rows
     snapshots, envs = _without_restarts(engine, lambda: _save_envs(engine, own, _CLONE))
-    loader = _EnvLoader(engine, rows, snapshots * len(rows), envs * len(rows), _CLONE, trusted=True)
-    loader.check(refusal)
-    _without_restarts(engine, loader.load)
-    loader.mark_ready()
+    snapshots, envs = snapshots * len(rows), envs * len(rows)
+    _without_restarts(engine, _prepare_load(engine, rows, snapshots, envs, _CLONE, True, refusal))
+    _resume(engine, rows, envs)
     return rows
 
 
@@ -153,33 +138,34 @@ def _save_envs(engine: Engine, rows: Rows, label: str) -> tuple[list[bytes], lis
     return [snapshot for snapshot, _ in answers], envs
 
 
-@dataclass
-class _EnvLoader:
-    """Puts what `_save_envs` returned into the envs `rows`. Its methods are called in their order here."""
+def _prepare_load(
+    engine: Engine,
+    rows: Rows,
+    snapshots: list[bytes],
+    envs: list[_Saved],
+    label: str,
+    trusted: bool,
+    refusal: Callable[[str, Any], Exception],
+) -> Callable[[], None]:
+    """Raise `refusal` unless the envs can take what `_save_envs` returned. Return the function that loads it.
 
-    engine: Engine
-    rows: Rows
-    snapshots: list[bytes]
-    envs: list[_Saved]
-    label: str
-    trusted: bool
+    From that function's start until `_resume`, the envs need a reset, and so they do if it fails.
+    """
 
-    def check(self, refusal: Callable[[str, Any], Exception]) -> list[str]:
-        """Raise unless each env can take its state. Return the packages whose versions have changed."""
-        answers = self._call(saving.check_env)
-        if refused := _refused(self.engine, self.rows, answers):
-            raise refusal(f"for {refused[0]}", refused[1])
-        pairs = zip(self.envs, answers, strict=True)
-        self.envs = [
-            saved | {"attributes": attributes, "infos": infos} for saved, (_, attributes, infos) in pairs
-        ]
-        return sorted({version for versions, _, _ in answers for version in versions})
+    def call(function: Any, parts: list[_Saved]) -> list[Any]:
+        pairs = zip(snapshots, parts, strict=True)
+        arguments = [pack((snapshot, part, trusted, label == _CLONE)) for snapshot, part in pairs]
+        return calls.apply_each(engine, rows, function, arguments, label)
 
-    def load(self) -> None:
-        """Load the states. Until `mark_ready`, the envs need a reset, as they do if this fails."""
-        engine, table, given = self.engine, self.engine.table, {}
-        engine.abandon(self.rows)
-        for env, saved in zip(engine.units.owners(self.rows), self.envs, strict=True):
+    stored = [{key: saved[key] for key in ("attributes", "infos", "generators")} for saved in envs]
+    checked = call(saving.check_env, stored)
+    if refused := _refused(engine, rows, checked):
+        raise refusal(f"for {refused[0]}", refused[1])
+
+    def load_envs() -> None:
+        engine.abandon(rows)
+        table, given = engine.table, {}
+        for env, saved, part in zip(engine.units.owners(rows), envs, checked, strict=True):
             own, shared = _rows_of(engine, env), {}
             for field in engine.layout.current:
                 # Only a pool with `max_restarts` has the flag for a lost step.
@@ -187,26 +173,21 @@ class _EnvLoader:
                 if field.shared:
                     shared[field.key] = value
             table[METERS][own, RETURN] = saved["return"]
-            engine.attributes[env] = dict(saved["attributes"])
+            engine.attributes[env] = dict(part["attributes"])
             engine.seeds.set_origin(env, *saved["origin"])
             # A worker on another machine has a table of its own.
-            row = {"columns": shared, "return": saved["return"], "infos": saved["infos"], **saved["kept"]}
+            row = {"columns": shared, "return": saved["return"], "infos": part["infos"], **saved["kept"]}
             given[env] = pack(row)
-        engine.request(self.label, self.rows, lambda own: LoadRows(own, [given[env] for env in own]))
-        self._call(saving.load_env)
+        engine.request(label, rows, lambda own: LoadRows(own, [given[env] for env in own]))
+        call(saving.load_env, checked)
 
-    def mark_ready(self) -> None:
-        """Let those of the loaded envs step that could when they were saved."""
-        units = self.engine.units
-        sizes = [len(units.envs_of(owner)) for owner in units.owners(self.rows)]
-        self.engine.resume(self.rows, np.repeat([saved["is_ready"] for saved in self.envs], sizes).tolist())
+    return load_envs
 
-    def _call(self, function: Any) -> list[Any]:
-        arguments = []
-        for snapshot, saved in zip(self.snapshots, self.envs, strict=True):
-            beside = {key: saved[key] for key in ("attributes", "infos", "generators")}
-            arguments.append(pack((snapshot, beside, self.trusted, self.label == _CLONE)))
-        return calls.apply_each(self.engine, self.rows, function, arguments, self.label)
+
+def _resume(engine: Engine, rows: Rows, envs: list[_Saved]) -> None:
+    """Let those of the loaded envs step that could when they were saved."""
+    sizes = [len(engine.units.envs_of(owner)) for owner in engine.units.owners(rows)]
+    engine.resume(rows, np.repeat([saved["is_ready"] for saved in envs], sizes).tolist())
 
 
 def _save_streams(engine: Engine, env: int) -> _Saved:

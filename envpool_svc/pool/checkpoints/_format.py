@@ -36,11 +36,11 @@ def refusal(reason: str, envs: Any = ()) -> EnvPoolError:
 def encode(engine: Engine, envs: list[bytes], pool: dict[str, Any]) -> State:
     """Return the state with these parts."""
     data = zlib.compress(dumps(pool | {"schema": _schema(engine), "batches": _batches(engine)}), 1)
-    checksum = _checksum([*envs, data])
+    checksum = zlib.crc32(b"".join([*envs, data]))
     return {"format": _FORMAT, "num_envs": engine.num_envs, "envs": envs, "pool": data, "checksum": checksum}
 
 
-def decode(engine: Engine, state: Any, trust: Trust) -> tuple[list[bytes], dict[str, Any]]:
+def decode(engine: Engine, state: Any, trust: Trust, workers: int) -> tuple[list[bytes], dict[str, Any]]:
     """Return the parts of a whole state that fits the pool. Nothing is unpickled before it is checked."""
     if not isinstance(state, Mapping):
         raise TypeError(f"load_state_dict takes what state_dict() returns, not {type(state).__name__}")
@@ -54,15 +54,17 @@ def decode(engine: Engine, state: Any, trust: Trust) -> tuple[list[bytes], dict[
         raise refusal(f"it is incomplete, and lacks {missing[0]!r}")
     if state["num_envs"] != engine.num_envs:
         raise refusal(f"it was saved with num_envs={state['num_envs']}, and this pool has {engine.num_envs}")
-    parts = [*state["envs"], state["pool"]] if isinstance(state["envs"], list | tuple) else [None]
-    if not all(type(part) is bytes for part in parts) or _checksum(parts) != state["checksum"]:
+    parts: list[Any] = [*state["envs"], state["pool"]] if isinstance(state["envs"], list | tuple) else [None]
+    if not all(type(part) is bytes for part in parts) or zlib.crc32(b"".join(parts)) != state["checksum"]:
         raise refusal("it is truncated or damaged, since its checksum is wrong")
     pool = opened(lambda: zlib.decompress(state["pool"]), trust)
     if version == 1:
-        pool = upgrade_pool(pool, lambda data: loads(data, trust))
-    difference = _compare_batches(pool["batches"], _batches(engine))
-    if difference := difference or _compare_schemas(pool["schema"], _schema(engine)):
-        raise refusal(difference)
+        pool = upgrade_pool(pool, lambda data: loads(data, trust), workers)
+    _require_same_batches(pool["batches"], _batches(engine))
+    saved, own = pool["schema"], _schema(engine)
+    if key := next((key for key in saved | own if saved.get(key) != own.get(key)), None):
+        there, here = (each.get(key, "absent") for each in (saved, own))
+        raise refusal(f"it is from other envs, since {key!r} is {there} in it, and {here} in this pool")
     return list(state["envs"]), pool
 
 
@@ -76,13 +78,6 @@ def opened(read: Callable[[], bytes], trust: Trust) -> Any:
         raise refusal(f"a value in it cannot be unpickled here: {error!r}") from error
 
 
-def _checksum(parts: list[Any]) -> int:
-    checksum = 0
-    for part in parts:
-        checksum = zlib.crc32(part, checksum)
-    return checksum
-
-
 def _schema(engine: Engine) -> dict[str, str]:
     """Return the dtype and shape of each key that an env takes or gives."""
     layout = engine.layout
@@ -92,29 +87,19 @@ def _schema(engine: Engine) -> dict[str, str]:
     }
 
 
-def _compare_schemas(saved: dict[str, str], own: dict[str, str]) -> str:
-    """Return the first difference between two results of `_schema`, if there is one."""
-    for key in saved | own:
-        if saved.get(key) != own.get(key):
-            there, here = (each.get(key, "absent") for each in (saved, own))
-            return f"it is from other envs, since {key!r} is {there} in it, and {here} in this pool"
-    return ""
-
-
 def _batches(engine: Engine) -> tuple[str | None, int] | None:
     """Return the batches' autoreset mode and their number, or None for single envs."""
     return (engine.units.autoreset, len(engine.shares)) if engine.layout.is_batched else None
 
 
-def _compare_batches(saved: tuple[str | None, int] | None, own: tuple[str | None, int] | None) -> str:
-    """Return the difference between two results of `_batches`, if there is one."""
-    if saved == own:
-        return ""
-    if saved is None or own is None:
-        return f"it was saved with batched={bool(saved)}, and this pool has batched={bool(own)}"
-    if saved[0] != own[0]:
-        return f"it is from batches with autoreset {saved[0]}, and this pool's have {own[0]}"
-    return (
-        f"it holds one batch for each worker, and batches cannot be split or joined. It has {saved[1]}, and "
-        f"this pool {own[1]}. Make the pool with num_workers={saved[1]}"
-    )
+def _require_same_batches(saved: tuple[str | None, int] | None, own: tuple[str | None, int] | None) -> None:
+    """Raise the refusal for any difference between two results of `_batches`."""
+    if bool(saved) != bool(own):
+        raise refusal(f"it was saved with batched={bool(saved)}, and this pool has batched={bool(own)}")
+    if saved and own and saved[0] != own[0]:
+        raise refusal(f"it is from batches with autoreset {saved[0]}, and this pool's have {own[0]}")
+    if saved and own and saved[1] != own[1]:
+        raise refusal(
+            "it holds one batch for each worker, and batches cannot be split or joined. It has "
+            f"{saved[1]}, and this pool {own[1]}. Make the pool with num_workers={saved[1]}"
+        )

@@ -6,7 +6,6 @@ The parent imports this, so it leaves out `recorder` and `_replay`, which import
 from __future__ import annotations
 
 import base64
-import contextlib
 import dataclasses
 import os
 import pickle
@@ -15,12 +14,11 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NoReturn
 
-from envpool_svc.common import unpickle
-from envpool_svc.envs.snapshots import Trust, dumps, loads
+from envpool_svc.envs.snapshots import load_stored, without_private_names
 from envpool_svc.errors import EnvPoolError, PoolStateError, Problem
 from envpool_svc.process import registry
 from envpool_svc.protocol.messages import pack
-from envpool_svc.runner.crashes._log import CALL, Entry, index_size, read_record
+from envpool_svc.runner.crashes._log import CALL, RAW_STEP, RECORD_BYTES, Entry, read_record
 
 _FORMAT = 2
 _PROGRAM = '''\
@@ -46,7 +44,7 @@ replay_crash(RECORD)
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
-class Crash:
+class CrashRecord:
     """All that a replay needs. It holds users' objects as pickles, so it outlasts its pool.
 
     Attributes:
@@ -70,12 +68,14 @@ class Crash:
     problems: list[Problem]
     is_fatal: bool
 
-    def converted(self, convert: Callable[[bytes], bytes]) -> Crash:
+    def converted(self, convert: Callable[[bytes], bytes]) -> CrashRecord:
         """Return this crash with each of the pickles that may name our own code passed through `convert`."""
         entries = []
         for kind, data, outcome in self.entries:
             if kind == CALL:
                 data = pickle.dumps([convert(part) for part in pickle.loads(data)])
+            elif kind != RAW_STEP:
+                data = convert(data)
             entries.append(Entry(kind, data, outcome))
         pickles: Any = {
             name: convert(getattr(self, name)) for name in ("factory", "kwargs", "worker_init", "specs")
@@ -86,7 +86,7 @@ class Crash:
         """Write a program that replays the crash. It names none of our modules, since those may move."""
         specs, notes, imported = self.registrations
         others = frozenset(module for module in imported if not module.startswith("envpool_"))
-        fields: Any = vars(self.converted(_stored)) | {
+        fields: Any = vars(self.converted(without_private_names)) | {
             "format": _FORMAT,
             "registrations": (specs, notes, others),
         }
@@ -112,7 +112,7 @@ class Crash:
 
         if alone:
             registry.install(self.registrations)
-        replay(self)
+        replay(self, alone)
 
 
 def replay_crash(record: str) -> NoReturn:
@@ -125,11 +125,4 @@ def replay_crash(record: str) -> NoReturn:
     if fields.pop("format") > _FORMAT:
         raise EnvPoolError("This crash was recorded by a newer release. Upgrade envpool-svc.")
     fields["registrations"] = registry.Registrations(*fields["registrations"])
-    Crash(**fields).converted(lambda data: pack(loads(data, Trust(True)))).replay(alone=True)
-
-
-def _stored(data: bytes) -> bytes:
-    # What is shared with the script has no stored form, and the replay may yet find it by its name.
-    with contextlib.suppress(Exception):
-        return dumps(unpickle(data))
-    return data
+    CrashRecord(**fields).converted(lambda data: pack(load_stored(data))).replay(alone=True)

@@ -13,41 +13,43 @@ import numpy as np
 from envpool_svc.common import unpickle
 from envpool_svc.envs.checking import Findings
 from envpool_svc.envs.internal import adapt, borrowed_generators, is_reset, is_step, set_global_generators
-from envpool_svc.envs.snapshots import prepare_restore, trust_for, upgrade_snapshot
+from envpool_svc.envs.snapshots import apply_settings, prepare_restore, trust_for, upgrade_snapshot
 from envpool_svc.errors import EnvPoolError, SpecError
 from envpool_svc.runner.crashes._log import CALL, RAISED, RAW_STEP, RESET, RETURNED, Entry, outcome_of
 from envpool_svc.runner.factories import Factories
 from envpool_svc.runner.saving import Builder
 
 
-def replay(crash: Any) -> NoReturn:
-    """Raise what the env of a Crash raised, or else an EnvPoolError that says how the replay differed."""
+def replay(crash: Any, alone: bool) -> NoReturn:
+    """Raise what the env of a CrashRecord raised, or else an EnvPoolError on how the replay differed."""
+    snapshot, generators, *settings = pickle.loads(crash.start)  # Format 1 has no settings.
     with borrowed_generators():
         if worker_init := unpickle(crash.worker_init):
             worker_init()
         choices = {crash.env: (0, 0)}
         factories = Factories(lambda _: unpickle(crash.factory), lambda _: unpickle(crash.kwargs), choices)
+        if alone and settings:
+            apply_settings(*settings)
         builder = Builder()
         env = builder.build(crash.env, factories.bind(crash.env), lambda make: adapt(make()))
         builder.settle()
+        if snapshot:
+            prepare_restore(env, upgrade_snapshot(snapshot), trust_for(env, True), is_clone=True)()
+        set_global_generators(generators)
+        left_out = [name for _, name in snapshot["left_out"]] if snapshot else ["the env's state"]
         # After an exception the env stays open, for the debugger.
-        difference = _Replay(crash, env).run()
+        difference = _Replay(crash, env, left_out).run()
         with contextlib.suppress(Exception):
             env.close()
     raise EnvPoolError(difference, [crash.env])
 
 
 class _Replay:
-    def __init__(self, crash: Any, env: Any) -> None:
-        self.env, self._crash = env, crash
+    def __init__(self, crash: Any, env: Any, left_out: list[str]) -> None:
+        self.env, self._crash, self._left_out = env, crash, left_out
         self._steps = self._resets = 0
         self._like: Any = None
         self._first_difference = ""
-        snapshot, generators = pickle.loads(crash.start)
-        self._left_out = [name for _, name in snapshot["left_out"]] if snapshot else ["the env's state"]
-        if snapshot:
-            prepare_restore(env, upgrade_snapshot(snapshot), trust_for(env, True), is_clone=True)()
-        set_global_generators(generators)
 
     def run(self) -> str:
         """Raise what the crash raised, or else return how the replay differed."""

@@ -11,7 +11,7 @@ from typing import Any
 from numpy import int64, ndarray
 
 from envpool_svc.envs.internal import adapt, global_generators
-from envpool_svc.envs.snapshots import capture
+from envpool_svc.envs.snapshots import capture, settings_of
 from envpool_svc.protocol.blocks import Address
 from envpool_svc.protocol.messages import pack
 from envpool_svc.runner import saving
@@ -62,6 +62,7 @@ class CrashRecorder:
         self._env, self._records, self._index = env, records, index
         self._step, self._reset = env.step, env.reset
         self._log: mmap.mmap | None = None
+        self._settings: object = None
         self._room = 0
         self._form: object = None  # The type, dtype and shape of the last STEP's action, if it has them.
         self._is_inside = False  # An env may call its own `step` or `reset`, and a replay will too.
@@ -126,7 +127,9 @@ class CrashRecorder:
         getattr(self._env.unwrapped, "np_random", None)
         # Without a snapshot the replay starts from a new env, and says so if that takes another course.
         with contextlib.suppress(Exception):
+            self._settings = settings_of(self._env) if self._settings is None else self._settings
             snapshot = capture(self._env, partial=True)
-        log = begin_record(self._records, self._index, pickle.dumps((snapshot, global_generators()), 4), room)
+        start = pickle.dumps((snapshot, global_generators(), self._settings or {}), 4)
+        log = begin_record(self._records, self._index, start, room)
         self._room, self._form = room, None
         return log
