@@ -5,5 +5,6 @@ from envpool_svc.replay._buffer import ReplayBuffer
 
 __all__ = ["ReplayBuffer"]
 
-
+# Pickles store this name, so it must be a public one.
+ReplayBuffer.__module__ = __name__
 _migration.register_old_modules()

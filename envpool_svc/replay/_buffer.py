@@ -12,7 +12,7 @@ import os
 import warnings
 from collections.abc import Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, TypedDict
+from typing import TYPE_CHECKING, Any, Final, TypedDict
 
 import numpy as np
 import torch
@@ -21,11 +21,11 @@ from tensordict import TensorDict, TensorDictBase
 
 from envpool_svc.common import suggestion
 from envpool_svc.errors import PoolStateError
-from envpool_svc.replay import _sampling, saved
-from envpool_svc.replay._contents import Contents
-from envpool_svc.replay._files import Space
-from envpool_svc.replay._layout import ENV_INDEX, check_batch
-from envpool_svc.replay._ring import Ring
+from envpool_svc.replay import _migration, _sampling, saved
+from envpool_svc.replay._files import Allocator
+from envpool_svc.replay._ring_buffer import Ring
+from envpool_svc.replay._rows import ENV_INDEX, check_batch
+from envpool_svc.replay._storage import Storage
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -65,6 +65,8 @@ class ReplayBuffer:
             seen so far.
         alpha: 0 ignores the priorities.
         beta: the exponent of the importance weights; 1 corrects the whole bias. It can be set later.
+
+    All of these but `path` and `seed` can be read as attributes.
     """
 
     # Class attributes, so that a buffer pickled without them has them too.
@@ -87,45 +89,25 @@ class ReplayBuffer:
         beta: float = 0.4,
     ) -> None:
         capacity = _count("capacity", capacity)
-        self._batch_size = None if batch_size is None else _count("batch_size", batch_size)
-        self._device = _usable(device)
-        self._n_step = _count("n_step", n_step)
-        self._gamma = _number("gamma", gamma, most=1)
+        self.batch_size: Final = None if batch_size is None else _count("batch_size", batch_size)
+        self.device: Final = _usable(device)
+        self.n_step: Final = _count("n_step", n_step)
+        self.gamma: Final = _number("gamma", gamma, most=1)
         self._alpha = _number("alpha", alpha)
         self.beta = beta
         self._generator = np.random.Generator(np.random.PCG64(seed))
         self._generator_pid, self._is_seeded = os.getpid(), seed is not None
-        self._contents = Contents(capacity, Space(path), self._alpha if prioritized else None)
+        self._storage = Storage(capacity, Allocator(path), self._alpha if prioritized else None)
 
     @property
     def capacity(self) -> int:
         """The number of transitions that are kept."""
-        return self._contents.capacity
-
-    @property
-    def batch_size(self) -> int | None:
-        """The default size of a sample."""
-        return self._batch_size
-
-    @property
-    def device(self) -> torch.device:
-        """Where samples are put."""
-        return self._device
-
-    @property
-    def n_step(self) -> int:
-        """How many steps `next` lies ahead in a `sample`."""
-        return self._n_step
-
-    @property
-    def gamma(self) -> float:
-        """The discount for one step."""
-        return self._gamma
+        return self._storage.capacity
 
     @property
     def prioritized(self) -> bool:
         """Whether rows are drawn by priority."""
-        return self._contents.priorities is not None
+        return self._storage.priorities is not None
 
     @property
     def alpha(self) -> float:
@@ -144,14 +126,25 @@ class ReplayBuffer:
     @property
     def nbytes(self) -> int:
         """The bytes allocated for rows and their links, without priorities and non-tensor objects."""
-        return self._contents.ring.nbytes if self._contents.ring else 0
+        return self._storage.ring.nbytes if self._storage.ring else 0
 
     def __len__(self) -> int:
-        return len(self._contents.stored)
+        return len(self._storage.stored)
 
     def __repr__(self) -> str:
         settings = ", ".join(f"{name}={value!r}" for name, value in self._settings().items())
         return f"<ReplayBuffer of {len(self)} transitions: {settings}>"
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_storage": self._storage.pickled()}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state := _migration.upgrade_pickled(state))
+        self._storage = Storage.unpickled(state["_storage"], self._alpha)
+
+    def __copy__(self) -> ReplayBuffer:
+        # Two buffers with the same arrays would overwrite each other's rows.
+        return copy.deepcopy(self)
 
     def extend(self, transitions: TensorDictBase, source: int | str = 0) -> None:
         """Store copies of transitions `[n]` or `[N, T]`, except lost and skipped steps.
@@ -173,8 +166,8 @@ class ReplayBuffer:
             raise TypeError(f"source must be an int or a str, but got {source!r}.")
         if not transitions.batch_size.numel():
             return
-        with self._contents.locked():
-            self._contents.extend(transitions, source if isinstance(source, str) else int(source))
+        with self._storage.locked():
+            self._storage.extend(transitions, source if isinstance(source, str) else int(source))
 
     def sample(self, batch_size: int | None = None) -> TensorDict:
         """Return transitions `[batch_size]`, drawn with replacement.
@@ -188,11 +181,11 @@ class ReplayBuffer:
         """
         count = self._size_of_sample(batch_size)
         with self._drawing() as ring:
-            slots = self._contents.draw(self._generator, count)
-            rows = _sampling.read_steps(ring, slots, self._n_step, self._gamma)
-            rows["index",] = self._contents.indices(slots)
+            slots = self._storage.draw(self._generator, count)
+            rows = _sampling.read_steps(ring, slots, self.n_step, self.gamma)
+            rows["index",] = self._storage.indices(slots)
             rows["weight",] = self._weights(slots)
-        return ring.layout.build(rows, (count,), self._device)
+        return ring.row_format.build(rows, (count,), self.device)
 
     def sample_slices(self, length: int, batch_size: int | None = None) -> TensorDict:
         """Return `[batch_size, length]` consecutive single steps, each row from one episode of one env.
@@ -205,12 +198,12 @@ class ReplayBuffer:
         """
         length, count = _count("length", length), self._size_of_sample(batch_size)
         with self._drawing() as ring:
-            draw = functools.partial(self._contents.draw, self._generator)
-            slots = _sampling.draw_slices(ring, length, count, self._contents.stored, draw)
-            rows = _sampling.read_steps(ring, slots.ravel(), 1, self._gamma)
-            rows["index",] = self._contents.indices(slots.ravel())
+            draw = functools.partial(self._storage.draw, self._generator)
+            slots = _sampling.draw_slices(ring, length, count, self._storage.stored, draw)
+            rows = _sampling.read_steps(ring, slots.ravel(), 1, self.gamma)
+            rows["index",] = self._storage.indices(slots.ravel())
             rows["weight",] = self._weights(slots[:, 0]).repeat(length)
-        return ring.layout.build(rows, (count, length), self._device)
+        return ring.row_format.build(rows, (count, length), self.device)
 
     def episodes(self) -> Iterator[TensorDict]:
         """Yield each episode that is stored from its first step to its last, as transitions `[T]`.
@@ -218,20 +211,20 @@ class ReplayBuffer:
         They come in the order in which they began, with the keys that were stored. `n_step` does not apply.
         The buffer may be extended meanwhile: episodes that are overwritten or begun by that are left out.
         """
-        contents = self._contents
-        with contents.locked():
-            ring = contents.ring
+        storage = self._storage
+        with storage.locked():
+            ring = storage.ring
             if ring is None:
                 return
-            starts = _sampling.episode_starts(ring, contents.stored)
-            contents.require_current()
+            starts = _sampling.episode_starts(ring, storage.stored)
+            storage.require_current()
         for start in starts:
-            with contents.locked():
-                is_stored = start in contents.stored
+            with storage.locked():
+                is_stored = start in storage.stored
                 rows = _sampling.read_episode(ring, start % self.capacity) if is_stored else None
-                contents.require_current()
+                storage.require_current()
             if rows is not None:
-                yield ring.layout.build(rows, (len(rows[ENV_INDEX]),), self._device)
+                yield ring.row_format.build(rows, (len(rows[ENV_INDEX]),), self.device)
 
     def update_priority(self, index: torch.Tensor | ArrayLike, priority: torch.Tensor | ArrayLike) -> None:
         """Set the priorities of sampled rows. Rows overwritten since they were sampled are ignored.
@@ -261,14 +254,14 @@ class ReplayBuffer:
             raise ValueError(
                 f"A priority must be finite and at least 0, as an absolute error is, but got {bad}."
             )
-        with self._contents.locked():
-            stop = self._contents.stored.stop
+        with self._storage.locked():
+            stop = self._storage.stored.stop
             if indices.dtype.kind not in "iu" or indices.min() < 0 or indices.max() >= stop:
                 raise ValueError(
                     f"index must come from a sample of this buffer, which has given integers below {stop}, "
                     f"but got {indices.dtype} values from {indices.min()} to {indices.max()}."
                 )
-            self._contents.set_priorities(indices.astype(np.int64, copy=False), priorities)
+            self._storage.set_priorities(indices.astype(np.int64, copy=False), priorities)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the buffer to the directory `path`. An earlier save there stays until this one is whole.
@@ -277,9 +270,9 @@ class ReplayBuffer:
             TypeError: a non-tensor value cannot be saved without pickle. The message lists those that can.
             FileExistsError: `envpool-run --out` is writing there.
         """
-        with self._contents.locked():
+        with self._storage.locked():
             state = {"settings": self._settings(), "generator": self._generator.bit_generator.state}
-            self._contents.save(Path(path).expanduser(), {**state, "is_seeded": self._is_seeded})
+            self._storage.save(Path(path).expanduser(), {**state, "is_seeded": self._is_seeded})
 
     @classmethod
     def load(
@@ -313,39 +306,39 @@ class ReplayBuffer:
             arguments: dict[str, Any] = {"capacity": max(tables.lengths["previous"], 1), **held, **settings}
             buffer = cls(**arguments, path=mmap_path)
             with saved.reading(path):
-                buffer._contents.load(tables, state)
+                buffer._storage.load(tables, state)
                 if state and "seed" not in settings:
                     buffer._generator.bit_generator.state = state["generator"]
                     buffer._is_seeded = state.get("is_seeded", True)
         return buffer
 
     def _settings(self) -> dict[str, Any]:
-        return {**{name: getattr(self, name) for name in _SAVED}, "device": str(self._device)}
+        return {**{name: getattr(self, name) for name in _SAVED}, "device": str(self.device)}
 
     def _size_of_sample(self, batch_size: int | None) -> int:
         if batch_size is None:
-            if self._batch_size is None:
+            if self.batch_size is None:
                 raise ValueError("No batch_size was given. Pass one to this call, or to ReplayBuffer().")
-            return self._batch_size
+            return self.batch_size
         count = _count("batch_size", batch_size)
-        if self._batch_size not in (None, count) and not self._warned_of_batch_size:
+        if self.batch_size not in (None, count) and not self._warned_of_batch_size:
             self._warned_of_batch_size = True
             warnings.warn(
                 f"This call's batch_size={count} is used in place of the buffer's batch_size="
-                f"{self._batch_size}. This buffer will not warn of that again.",
+                f"{self.batch_size}. This buffer will not warn of that again.",
                 stacklevel=3,
             )
         return count
 
     @contextlib.contextmanager
     def _drawing(self) -> Iterator[Ring]:
-        with self._contents.locked():
-            if self._contents.ring is None or not len(self):
+        with self._storage.locked():
+            if self._storage.ring is None or not len(self):
                 raise PoolStateError("The buffer is empty. Call extend() before sampling.")
             if self._generator_pid != os.getpid():
                 self._generator, self._generator_pid = self._generator_for_copy(), os.getpid()
-            yield self._contents.ring
-            self._contents.require_current()
+            yield self._storage.ring
+            self._storage.require_current()
 
     def _generator_for_copy(self) -> np.random.Generator:
         """Return the generator for a buffer that has been forked or sent to this process."""
@@ -358,9 +351,9 @@ class ReplayBuffer:
         return copy.deepcopy(self._generator)
 
     def _weights(self, slots: np.ndarray) -> np.ndarray:
-        if self._contents.priorities is None:
+        if self._storage.priorities is None:
             return np.ones(len(slots), np.float32)
-        return self._contents.priorities.weights(slots, self._beta)
+        return self._storage.priorities.weights(slots, self._beta)
 
 
 def _count(name: str, value: Any) -> int:

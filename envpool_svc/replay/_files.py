@@ -19,7 +19,7 @@ import tempfile
 import weakref
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -130,7 +130,7 @@ def require_disk(what: str, needed: int, directory: Path) -> None:
         )
 
 
-class Space:
+class Allocator:
     """Allocates arrays in memory, or as files in a new directory under `path` that lasts as long as it.
 
     A fork gets a copy of memory, but shares the files. So `stop[0]`, which it shares too, holds the index
@@ -154,10 +154,6 @@ class Space:
     def is_inherited(self) -> bool:
         """Whether the files are those of a process from which this one was forked."""
         return self.path is not None and self._owner != os.getpid()
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        # Arrays are pickled by value, so a copy lives in memory and never writes to these files.
-        return Space, ()
 
     def require(self, what: str, needed: int) -> None:
         """Raise, with the amounts, unless `needed` more bytes fit."""
@@ -183,9 +179,10 @@ class Space:
         weakref.finalize(mapped.base, _remove, Path(filename), os.getpid())
         return np.asarray(mapped)
 
-    def copy(self, array: np.ndarray) -> np.ndarray:
-        copied = self.empty(array.shape, array.dtype)
-        copied[...] = array
+    def copy(self, array: np.ndarray, length: int) -> np.ndarray:
+        """Return a new array of `length` rows that begins with those of `array`."""
+        copied = self.empty((length, *array.shape[1:]), array.dtype)
+        copied[: len(array)] = array
         return copied
 
 

@@ -7,8 +7,8 @@ from collections.abc import Callable
 import numpy as np
 
 from envpool_svc.errors import PoolStateError
-from envpool_svc.replay._layout import ENDINGS, IS_INIT, REWARD, STEP_COUNT, TERMINATED, Key, Layout, Rows
-from envpool_svc.replay._ring import Ring
+from envpool_svc.replay._ring_buffer import Ring
+from envpool_svc.replay._rows import ENDINGS, IS_INIT, REWARD, STEP_COUNT, TERMINATED, Key, RowFormat, Rows
 
 # A wide tree under a flat top has few levels, and each level costs a few NumPy calls.
 _FAN = 16
@@ -81,7 +81,7 @@ def read_steps(ring: Ring, slots: np.ndarray, n_step: int, gamma: float) -> Rows
         rows = ring.read(slots, slots)
         discount = np.array(gamma, np.float32)
     else:
-        rewards, flags = _accumulated(ring.layout)
+        rewards, flags = _accumulated(ring.row_format)
         path = _walk(ring.following, slots, n_step)
         present = path >= 0
         ends = {key: _along(ring, key, path).astype(bool) for key in flags}
@@ -109,24 +109,28 @@ def read_steps(ring: Ring, slots: np.ndarray, n_step: int, gamma: float) -> Rows
     return rows
 
 
-def _accumulated(layout: Layout) -> tuple[list[Key], list[Key]]:
+def _accumulated(row_format: RowFormat) -> tuple[list[Key], list[Key]]:
     """Return the keys of the rewards, and of the flags of agents, which may leave before the env ends."""
     nested = [
         key
-        for key, leaf in layout.leaves.items()
+        for key, leaf in row_format.leaves.items()
         if len(key) > 2 and key[0] == "next" and leaf.dtype is not None
         if not {"info", "observation"}.intersection(key)
     ]
     # What stands at the root too is an observation or a carried state, whatever its name.
-    rewards = [key for key in nested if key[-1] == "reward" and key[1:] not in layout.leaves]
-    groups = {key[:-1] for key in rewards} | {("next", *key) for key, added in layout.nodes.items() if added}
+    rewards = [key for key in nested if key[-1] == "reward" and key[1:] not in row_format.leaves]
+    groups = {key[:-1] for key in rewards} | {
+        ("next", *key) for key, added in row_format.nodes.items() if added
+    }
     flags = [key for key in nested if key[:-1] in groups and key[-1] in ("terminated", "truncated", "done")]
     return [REWARD, *rewards], flags
 
 
 def _along(ring: Ring, key: Key, path: np.ndarray) -> np.ndarray:
     """Return a key's values `[steps, n, ...]`. Past the end of a sequence, they are its first row's."""
-    values = ring.layout.leaves[key].as_numbers(ring.take(key, np.where(path >= 0, path, path[0]).ravel()))
+    values = ring.row_format.leaves[key].as_numbers(
+        ring.take(key, np.where(path >= 0, path, path[0]).ravel())
+    )
     return values.reshape(path.shape + values.shape[1:])
 
 
@@ -178,7 +182,7 @@ def draw_slices(
         raise PoolStateError(
             f"No slice of {length} steps is stored: the longest unbroken run of one episode has "
             f"{lengths.max()}. Ask for shorter slices, or store more steps. "
-            "If several pools write to this buffer, give each its own source."
+            "If you store copies of batches, give each pool its own source, and keep observations unchanged."
         )
     return _walk(ring.following, draw(count, slots[lengths >= length]), length).T
 
@@ -187,9 +191,8 @@ def episode_starts(ring: Ring, stored: range) -> list[int]:
     """Return the indices of the stored rows that begin an episode."""
     indices = np.arange(stored.start, stored.stop)
     slots = indices % ring.capacity
-    begins = (
-        ring.take(IS_INIT, slots) != 0 if IS_INIT in ring.layout.leaves else ring.take(STEP_COUNT, slots) == 0
-    )
+    has_flag = IS_INIT in ring.row_format.leaves
+    begins = ring.take(IS_INIT, slots) != 0 if has_flag else ring.take(STEP_COUNT, slots) == 0
     return indices[begins.reshape(-1)].tolist()
 
 
@@ -199,7 +202,7 @@ def read_episode(ring: Ring, start: int) -> Rows | None:
     while (slot := ring.following.item(path[-1])) >= 0:
         path.append(slot)
     slots = np.array(path)
-    if not any(ring.take(key, slots[-1:]).any() for key in ENDINGS if key in ring.layout.leaves):
+    if not any(ring.take(key, slots[-1:]).any() for key in ENDINGS if key in ring.row_format.leaves):
         return None
     return ring.read(slots, slots)
 

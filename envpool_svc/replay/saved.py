@@ -29,8 +29,8 @@ from tensordict import TensorDictBase
 from envpool_svc.common import plain
 from envpool_svc.errors import LimitError, PoolStateError
 from envpool_svc.replay._files import Folders, Lock, naming
-from envpool_svc.replay._layout import SKIPPED_FLAGS, Key, Layout, Rows, check_batch, decode, encode, same
-from envpool_svc.replay._links import NO_TAILS, Links, Tails, env_indices
+from envpool_svc.replay._links import NO_TAILS, link
+from envpool_svc.replay._rows import Key, NewRows, RowFormat, Rows, check_batch, decode, encode
 
 VERSION = 1
 MANIFEST = "envpool-replay.json"
@@ -43,9 +43,9 @@ _SECONDS_BETWEEN_COMMITS = 1.0
 _MAX_PENDING_BATCHES = 512
 
 
-def chunks(count: int, layout: Layout) -> list[np.ndarray]:
+def chunks(count: int, row_format: RowFormat) -> list[np.ndarray]:
     """Split the numbers of `count` rows into parts of about `CHUNK_BYTES`."""
-    step = max(CHUNK_BYTES // sum(leaf.nbytes for leaf in layout.leaves.values()), 1)
+    step = max(CHUNK_BYTES // sum(leaf.nbytes for leaf in row_format.leaves.values()), 1)
     return [np.arange(start, min(start + step, count)) for start in range(0, count, step)]
 
 
@@ -75,9 +75,9 @@ class Tables:
         lengths: the number of valid rows in each table. Whatever a file holds beyond that is unfinished.
     """
 
-    def __init__(self, directory: Path, layout: Layout | None, prioritized: bool) -> None:
+    def __init__(self, directory: Path, row_format: RowFormat | None, prioritized: bool) -> None:
         self.directory = directory
-        self.layout = layout
+        self.row_format = row_format
         self.prioritized = prioritized
         self._names: dict[Key, str] = {}
         # The dtype and the row shape of each table.
@@ -85,10 +85,10 @@ class Tables:
         if prioritized:
             self._tables["mass"] = (np.dtype(np.float64), ())
         self.lengths: dict[str, int] = collections.Counter()
-        if layout is None:
+        if row_format is None:
             return
-        for number, (key, leaf) in enumerate(layout.leaves.items()):
-            if key in layout.pairs.values():
+        for number, (key, leaf) in enumerate(row_format.leaves.items()):
+            if key in row_format.pairs.values():
                 continue
             table = self._names[key] = f"{number}-{re.sub(r'[^A-Za-z0-9_]', '-', '-'.join(key))[:100]}"
             if leaf.dtype is None:
@@ -96,17 +96,17 @@ class Tables:
                 self._tables[f"{table}.json"] = (_BYTE, ())
             else:
                 self._tables[table] = (leaf.stored, leaf.shape)
-            if key in layout.pairs:
+            if key in row_format.pairs:
                 self._tables[f"{table}.at"] = (_INT64, (2,))
 
     def appended(self, rows: Rows, previous: np.ndarray, masses: np.ndarray | None = None) -> Tables:
         """Write encoded rows, and return the tables that have them. `previous` counts from row 0."""
-        assert self.layout is not None
+        assert self.row_format is not None
         longer = copy.copy(self)
         longer.lengths = self.lengths.copy()
-        for key in self.layout.singles:
+        for key in self.row_format.singles:
             longer._put(self._names[key], rows[key])
-        for key in self.layout.pairs:
+        for key in self.row_format.pairs:
             longer._put_pair(key, rows, previous)
         longer._put("previous", previous)
         if masses is not None:
@@ -118,14 +118,11 @@ class Tables:
         roots, nexts = rows[key], rows[("next", *key)]
         at = np.full((len(roots), 2), -1)
         at[:, 1] = self.lengths[table] + np.arange(len(roots))
-        (new,) = (previous >= start).nonzero()
-        new = new[same(nexts, previous[new] - start, roots, new)]
+        (later,) = (previous >= 0).nonzero()
+        later = later[NewRows(rows, start, self.stored_nexts).repeats(key, later, previous[later])]
+        new, old = later[previous[later] >= start], later[previous[later] < start]
         at[new, 0] = at[previous[new] - start, 1]
-        (old,) = ((previous >= 0) & (previous < start)).nonzero()
-        if len(old):
-            held = self._get(f"{table}.at", previous[old])[:, 1]
-            equal = same(self._get(table, held), np.arange(len(old)), roots, old)
-            at[old[equal], 0] = held[equal]
+        at[old, 0] = self._get(f"{table}.at", previous[old])[:, 1]
         self._put(table, nexts)
         (alone,) = (at[:, 0] < 0).nonzero()
         at[alone, 0] = self.lengths[table] + np.arange(len(alone))
@@ -160,13 +157,20 @@ class Tables:
         texts = [text[begin:end].tobytes() for begin, end in array.reshape(-1, 2).tolist()]
         return np.fromiter(texts, object, len(texts)).reshape(array.shape[:-1])
 
+    def stored_nexts(self, key: Key, indices: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """See `NewRows.stored_nexts`. Non-tensor values are encoded."""
+        return self._column(("next", *key), indices), np.arange(len(indices))
+
+    def _column(self, key: Key, numbers: np.ndarray) -> np.ndarray:
+        table = self._names.get(key) or self._names[key[1:]]
+        if f"{table}.at" in self._tables:
+            numbers = self._get(f"{table}.at", numbers)[:, int(key not in self._names)]
+        return self._get(table, numbers)
+
     def read(self, numbers: np.ndarray) -> Rows:
         """Return the decoded rows with these numbers."""
-        assert self.layout is not None
-        rows = {key: self._get(self._names[key], numbers) for key in self.layout.singles}
-        for key, twin in self.layout.pairs.items():
-            at = self._get(f"{self._names[key]}.at", numbers)
-            rows[key], rows[twin] = (self._get(self._names[key], column) for column in at.T)
+        assert self.row_format is not None
+        rows = {key: self._column(key, numbers) for key in self.row_format.leaves}
         for array in rows.values():
             if array.dtype == object:
                 for position, text in np.ndenumerate(array):
@@ -177,7 +181,7 @@ class Tables:
         """Make `lengths` the ones that readers see, in one step. `durable` also outlasts a power cut."""
         meta: dict[str, Any] = {"shape": [], "device": "cpu", "_type": "<class 'tensordict._td.TensorDict'>"}
         true_dtypes = {
-            table: self.layout.leaves[key].dtype for key, table in self._names.items() if self.layout
+            table: self.row_format.leaves[key].dtype for key, table in self._names.items() if self.row_format
         }
         for table, (dtype, shape) in self._tables.items():
             meta[table] = {
@@ -210,13 +214,13 @@ class Tables:
 
 
 @contextlib.contextmanager
-def new_tables(path: Path, layout: Layout | None, prioritized: bool = False) -> Iterator[Tables]:
+def new_tables(path: Path, row_format: RowFormat | None, prioritized: bool = False) -> Iterator[Tables]:
     """Give empty tables under `path`. At the end, they or those that they have replaced are deleted."""
     # What a killed save has left may take the room that this one needs.
     _TABLES.clear(path, keep=_may_be_published)
     folder, lock = _TABLES.create(path)
     try:
-        tables = Tables(folder, layout, prioritized)
+        tables = Tables(folder, row_format, prioritized)
         for table in tables._tables:
             tables._file(table).touch()
         yield tables
@@ -231,7 +235,7 @@ def publish(tables: Tables, state: dict[str, Any]) -> None:
     manifest = {
         "version": VERSION,
         "tables": tables.directory.name,
-        "layout": tables.layout and tables.layout.to_json(),
+        "layout": tables.row_format and tables.row_format.to_json(),
         "prioritized": tables.prioritized,
         "state": state,
     }
@@ -302,8 +306,8 @@ def open_saved(path: Path) -> Iterator[tuple[Tables, dict[str, Any]]]:
             if not _may_be_published(folder):
                 continue
             with reading(path):
-                layout = None if manifest["layout"] is None else Layout.from_json(manifest["layout"])
-                tables, state = Tables(folder, layout, manifest["prioritized"]), dict(manifest["state"])
+                row_format = None if manifest["layout"] is None else RowFormat.from_json(manifest["layout"])
+                tables, state = Tables(folder, row_format, manifest["prioritized"]), dict(manifest["state"])
                 tables.read_lengths()
             yield tables, state
             return
@@ -336,14 +340,12 @@ class _Progress(NamedTuple):
     """All that a flush changes. It is replaced whole, so Ctrl-C finds it either before or after."""
 
     tables: Tables
-    tails: Tails
+    tails: np.ndarray
     pending: list[Rows]
 
 
 class RunWriter:
     """A context manager that appends transitions to `path`, holding at most about 8 MiB of them.
-
-    They must be all the transitions of one pool, in order, since they are linked by `step_count` alone.
 
     From the end of the constructor on, the directory can always be loaded. After `close`, it has every
     append that returned, and all or none of one that was interrupted. If the process is killed, it
@@ -388,13 +390,10 @@ class RunWriter:
         check_batch(transitions)
         if not transitions.batch_size.numel():
             return
-        layout = self._progress.tables.layout or Layout.of(transitions)
-        rows = {key: array.copy() for key, array in encode(layout.flatten(transitions)).items()}
-        env_indices(rows)
-        if self._progress.tables.layout is None:
-            self._progress = self._begin(layout)
-        # Only some batches have the pool's `next/skipped`, but a flush joins all of them.
-        rows.setdefault(SKIPPED_FLAGS, np.zeros(transitions.batch_size.numel(), bool))
+        row_format = self._progress.tables.row_format or RowFormat.of(transitions)
+        rows = {key: array.copy() for key, array in encode(row_format.flatten(transitions)).items()}
+        if self._progress.tables.row_format is None:
+            self._progress = self._begin(row_format)
         self._progress.pending.append(rows)
         for array in rows.values():
             self._pending_bytes += sum(map(len, array.flat)) if array.dtype == object else array.nbytes
@@ -416,22 +415,23 @@ class RunWriter:
         finally:
             self._release()
 
-    def _begin(self, layout: Layout | None) -> _Progress:
+    def _begin(self, row_format: RowFormat | None) -> _Progress:
         # Once published, the tables need no lock, since no save replaces a run that is under way.
-        with new_tables(self.path, layout) as tables:
+        with new_tables(self.path, row_format) as tables:
             tables.commit(durable=True)
             publish(tables, {})
         return _Progress(tables, NO_TAILS, [])
 
     def _flush(self) -> None:
         tables, tails, pending = self._progress
-        if pending:
+        if pending and tables.row_format:
             rows = {key: np.concatenate([batch[key] for batch in pending]) for key in pending[0]}
-            links = Links(rows, tables.lengths["previous"], tails)
-            tables = tables.appended(links.rows, links.previous)
-            self._progress = _Progress(tables, links.tails, [])
-        # Tables with no layout never change, and an interrupted first append may have replaced them.
-        if tables.layout is not None:
+            new = NewRows(rows, tables.lengths["previous"], tables.stored_nexts)
+            previous, tails = link(new, tables.row_format, tails)
+            tables = tables.appended(rows, previous)
+            self._progress = _Progress(tables, tails, [])
+        # Tables with no format never change, and an interrupted first append may have replaced them.
+        if tables.row_format is not None:
             tables.commit()
         self._pending_bytes = 0
         self._committed_at = time.monotonic()

@@ -24,3 +24,21 @@ class Labelled(gymnasium.Env):
         self.count += 1
         over, odd = self.count == 5 + self.index, self.index % 2 == 1
         return np.float32([self.index, self.episode, self.count]), 1.0, over and not odd, over and odd, {}
+
+
+class Blank(gymnasium.Env):
+    """Always observes 0, in episodes of 7 steps. Only its info tells the episodes apart."""
+
+    observation_space = gymnasium.spaces.Box(-9, 9, (2,))
+    action_space = gymnasium.spaces.Discrete(2)
+
+    def __init__(self, episode):
+        self.episode = episode
+
+    def reset(self, *, seed=None, options=None):
+        self.episode, self.count = self.episode + 1, 0
+        return np.zeros(2, np.float32), {"episode": self.episode}
+
+    def step(self, action):
+        self.count += 1
+        return np.zeros(2, np.float32), 1.0, self.count == 7, False, {"episode": self.episode}

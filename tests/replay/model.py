@@ -27,7 +27,6 @@ class Envs:
     def __init__(self):
         self.ids = itertools.count(1)
         self.states = {}
-        self.last_events = {}
 
     def reset(self, env, source=0):
         self.states[source, env] = (next(self.ids), 0, float(next(self.ids)))
@@ -38,10 +37,8 @@ class Envs:
         run, count, observation = self.states[source, env]
         if event == "gap":
             run, count, observation = next(self.ids), count + 1, float(next(self.ids))
-        # Two such gaps in a row cannot be told from a policy that rewrites the observation.
-        if event == "unseen gap" and count and self.last_events[source, env] == ("", ""):
+        if event == "unseen gap":
             run, observation = next(self.ids), float(next(self.ids))
-        self.last_events[source, env] = (event, "" if count else "first")
         if event == "changed":
             observation = -observation
         ending = event if event in ("terminated", "truncated", "restarted") else ""

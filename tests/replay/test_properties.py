@@ -95,7 +95,7 @@ def test_a_streamed_run_equals_the_list_model(writes, capacity, batches_a_flush)
             saved.RunWriter(path) as run,
         ):
             for moves in writes:
-                steps = play(envs, 0, [move for move in moves if move[1] != "unseen gap"])
+                steps = play(envs, 0, moves)
                 run.append(batch(steps))
                 model.extend(steps)
         assert len(ReplayBuffer.load(path)) == run.rows == len(model.all)

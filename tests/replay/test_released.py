@@ -5,14 +5,17 @@ under two sources, and set the priority of row `i` to `1 + i % 5`. It then saved
 drew the rows `next_draws`.
 """
 
+import copy
 import json
 import pickle
+import pickletools
 from pathlib import Path
 
 import pytest
 import torch
 
 from envpool_svc import ReplayBuffer
+from tests.replay.model import plain
 from tests.replay.test_sources import labelled, links
 
 FOLDER = Path(__file__).with_name("release-2632e7d")
@@ -95,4 +98,14 @@ def test_two_pools_in_one_source_and_rewritten_rows_of_ea3f080_go_on(opened):
         buffer.extend(
             labelled(pool, step, 1, lambda steps, pool, _: (steps + 100 * pool).repeat(1, 2)), source
         )
-    assert links(buffer) - stored == {(5, 11), (7, 12), (10, 13)}
+    # Nothing shows that the new row with another observation continues the rescaled ones.
+    assert links(buffer) - stored == {(5, 11), (7, 12)}
+
+
+def test_a_pickle_names_no_private_module(buffer):
+    names = {value for _, value, _ in pickletools.genops(pickle.dumps(buffer)) if isinstance(value, str)}
+    assert {name for name in names if "envpool" in name} == {"envpool_svc.replay"}
+    twins = [duplicate(buffer) for duplicate in (copy.copy, lambda each: pickle.loads(pickle.dumps(each)))]
+    sample = buffer.sample(50)
+    buffer.extend(sample.exclude("index", "weight", "discount"))
+    assert [plain(twin.sample(50)) for twin in twins] == [plain(sample)] * 2

@@ -1,25 +1,29 @@
 """Which rows are joined: gaps, rewritten observations, and pools that share a source."""
 
+import contextlib
 import copy
+import itertools
+import pickle
 import random
 
+import numpy as np
 import pytest
 import torch
 from tensordict import NonTensorData, NonTensorStack
 
 from envpool_svc import AsyncEnvPool, ReplayBuffer
 from envpool_svc.normalization import RunningNorm
-from tests.replay.labelled import Labelled
+from tests.replay.labelled import Blank, Labelled
 from tests.replay.model import Envs, Model, batch, plain
 from tests.replay.test_buffer import numbers
 
 
 def links(buffer):
     """Return the pairs of indices in which the second row follows the first."""
-    contents = buffer._contents
-    following = contents.ring.following
-    pairs = ((index, following[index % buffer.capacity]) for index in contents.stored)
-    return {(index, int(contents.indices(slot))) for index, slot in pairs if slot >= 0}
+    storage = buffer._storage
+    following = storage.ring.following
+    pairs = ((index, following[index % buffer.capacity]) for index in storage.stored)
+    return {(index, int(storage.indices(slot))) for index, slot in pairs if slot >= 0}
 
 
 def true_links(model):
@@ -150,20 +154,133 @@ def test_rows_whose_root_a_policy_normalised_are_joined_as_plain_ones_are(steps,
 
 @pytest.mark.parametrize("note", [str, lambda value: (value, [value])], ids=["text", "objects"])
 def test_a_key_that_is_not_rewritten_shows_a_gap_between_rewritten_rows(note):
-    buffer = ReplayBuffer(9)
+    buffer, parts = ReplayBuffer(9), []
     for episode, start in ((0, 0), (0, 3), (1, 6)):
         notes = [NonTensorData(note(100 * episode + step)) for step in range(start, start + 4)]
         rows = numbers(3, start)
         rows["observation"] = {"scaled": torch.zeros(3), "note": NonTensorStack(*notes[:3])}
         rows["next", "observation"] = {"scaled": torch.ones(3), "note": NonTensorStack(*notes[1:])}
-        buffer.extend(rows)
+        parts.append(rows)
+    buffer.extend(torch.cat(parts).unsqueeze(0))
     assert links(buffer) == {(index, index + 1) for index in range(8)} - {(5, 6)}
+
+
+def rewriting(td):
+    return td.update({"observation": td["observation"] - 7, "action": td["env_index"] % 2})
+
+
+def stepped(pool, count):
+    return [pool.step_and_maybe_reset(rewriting(pool.observe()))[0] for _ in range(count)]
+
+
+def received(pool, count):
+    batches = []
+    for _, env in itertools.product(range(count), (1, 0)):
+        pool.send(rewriting(pool.observe([env])))
+        batches.append(pool.recv()[0])
+    return batches
+
+
+def without_grad(pool, count):
+    with torch.inference_mode():
+        return [pool.rollout(count, rewriting).reshape(-1)]
+
+
+WAYS = {
+    "steps": stepped,
+    "recv": received,
+    "rollout": lambda pool, count: [pool.rollout(count, rewriting)],
+    "groups": lambda pool, count: [pool.rollout(count, rewriting, groups=2)],
+    "first ready": lambda pool, count: [pool.rollout(count, rewriting, min_get=1)],
+    "in workers": lambda pool, count: [pool.rollout(count, rewriting, in_workers=True)],
+    "columns": lambda pool, count: pool.rollout(count, rewriting).unbind(1),
+    "time first": lambda pool, count: [pool.rollout(count, rewriting).transpose(0, 1).exclude("action")],
+    "inference mode": without_grad,
+}
+
+
+def assert_exact(buffer):
+    """Check that just those rows are joined whose infos name one pool and episode, and the next step."""
+    slots = np.arange(len(buffer))
+    keys = ("env_index",), ("next", "info", "episode"), ("step_count",)
+    rows = list(zip(*(buffer._storage.ring.take(key, slots).ravel().tolist() for key in keys), strict=True))
+    pairs = itertools.combinations(enumerate(rows), 2)
+    assert links(buffer) == {(i, j) for (i, (*a, step)), (j, b) in pairs if (*a, step + 1) == b} != set()
+
+
+def blank_pool(first_episode=0):
+    pool = AsyncEnvPool(lambda: Blank(first_episode), 0, num_envs=2, info_keys=["episode"])
+    pool.reset(seed=0)
+    return pool
+
+
+@pytest.mark.parametrize("way", WAYS)
+def test_a_pools_batches_are_joined_exactly_whatever_their_observations(way):
+    """Two equally seeded pools share a source, and each resumes at the next step of another episode."""
+    buffer = ReplayBuffer(200)
+    with blank_pool() as one, blank_pool(100) as two:
+        for pool, skipped in ((one, 0), (two, 0), (one, 0), (two, 7), (one, 7), (two, 0), (two, 0), (one, 0)):
+            stepped(pool, skipped)
+            for transitions in WAYS[way](pool, 2):
+                buffer.extend(transitions)
+    assert_exact(buffer)
+
+
+def test_streams_and_episodes_are_joined_exactly():
+    buffer = ReplayBuffer(200)
+    with blank_pool() as pool:
+        buffer.extend(pool.rollout(2, rewriting))
+        for _ in range(2):
+            with contextlib.closing(pool.stream(7, rewriting)) as stream:
+                for rollout in itertools.islice(stream, 2):
+                    buffer.extend(rollout)
+        for episode in pool.episodes(rewriting, [None] * 3):
+            buffer.extend(episode.exclude("task_index", "repeat_index"))
+    assert_exact(buffer)
+
+
+def test_a_cloned_env_does_not_continue_its_old_episode():
+    buffer = ReplayBuffer(20)
+    with blank_pool() as pool:
+        pool.reset(env_indices=[0])
+        buffer.extend(pool.rollout(2))
+        pool.clone(0, [1])
+        buffer.extend(pool.rollout(2))
+    assert_exact(buffer)
+
+
+@pytest.mark.parametrize("streams", [False, True])
+def test_a_loaded_pool_continues_the_saved_rows_but_not_those_of_its_twin(streams, tmp_path):
+    def batches(pool):
+        return pool.stream(1, rewriting) if streams else (pool.rollout(1, rewriting) for _ in range(9))
+
+    buffer = ReplayBuffer(20)
+    with blank_pool() as saved, blank_pool() as one, blank_pool() as two:
+        buffer.extend(next(running := batches(saved))[0])
+        buffer.save(tmp_path)
+        for pool in (one, two):
+            pool.load_state_dict(saved.state_dict())
+        buffer, ours, twins = ReplayBuffer.load(tmp_path), batches(one), batches(two)
+        for rollout in (next(ours), next(ours), list(itertools.islice(twins, 3))[-1]):
+            buffer.extend(rollout[0])
+        for each in (running, ours, twins):
+            each.close()
+    assert links(buffer) == {(0, 1), (1, 2)}
+
+
+def test_copies_with_rewritten_roots_are_joined_only_inside_a_rollout():
+    buffer = ReplayBuffer(20)
+    with blank_pool() as pool:
+        for duplicate in (torch.clone, lambda rollout: pickle.loads(pickle.dumps(rollout))):
+            buffer.extend(duplicate(pool.rollout(3, rewriting)[:1]))
+            pool.rollout(7)
+    assert links(buffer) == {(0, 1), (1, 2), (3, 4), (4, 5)}
 
 
 def test_unfinished_rows_are_not_remembered_without_end():
     buffer = ReplayBuffer(5)
     buffer.extend(numbers(400)[::2])
-    assert len(buffer._contents.tails[0].waiting) == 32
+    assert len(buffer._storage.tails[0]) == 32
 
 
 @pytest.mark.parametrize("capacity", [5, 6, 7, 8])

@@ -3,11 +3,10 @@
 from __future__ import annotations
 
 import base64
-import copy
 import functools
 import json
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,7 +14,9 @@ import torch
 from tensordict import NonTensorData, NonTensorStack, TensorDict, TensorDictBase, is_tensor_collection
 
 from envpool_svc.common import plain, suggestion, table
-from envpool_svc.errors import Problem, SchemaKeyError, SpecError
+from envpool_svc.errors import LimitError, Problem, SchemaKeyError, SpecError
+from envpool_svc.pool.tensors import non_tensor, own_objects
+from envpool_svc.protocol.marks import marks_of
 
 Key = tuple[str, ...]
 Rows = dict[Key, np.ndarray]
@@ -25,14 +26,13 @@ ENV_INDEX, STEP_COUNT = ("env_index",), ("step_count",)
 REWARD, TERMINATED = ("next", "reward"), ("next", "terminated")
 IS_INIT, RESTARTED, SKIPPED = ("is_init",), ("next", "restarted"), ("next", "skipped")
 ENDINGS = (TERMINATED, ("next", "truncated"), ("next", "done"))
-# The pool's `next/skipped` goes by a key that no TensorDict has, since a user's own may be stored.
-SKIPPED_FLAGS = ()
-DROPPED = (RESTARTED, SKIPPED_FLAGS)
+# Beside its keys, a write has each row's marks, and whether a row has a neighbour before it in a rollout.
+MARKS, IN_SEQUENCE = ("", "marks"), ("", "in sequence")
+MAX_ENVS = 2**20
 
 _REQUIRED: tuple[Key, ...] = (ENV_INDEX, STEP_COUNT, REWARD, TERMINATED)
 _ADDED_BY_SAMPLING = ("index", "weight", "discount")
 _LEAF_TYPES = (torch.Tensor, NonTensorData, NonTensorStack)
-_IMMUTABLE = frozenset({str, bytes, int, float, bool, type(None)})
 _BY_NAME = {str(dtype): dtype for dtype in vars(torch).values() if isinstance(dtype, torch.dtype)}
 _NUMPY_NAMES = (
     "bool int8 int16 int32 int64 uint8 uint16 uint32 uint64 float16 float32 float64 complex64 complex128"
@@ -72,18 +72,18 @@ def name(key: Key) -> str:
     return plain("/".join(key))
 
 
-class Layout:
+class RowFormat:
     """The leaves of a transition, and the batch dimensions that each nested TensorDict adds.
 
     `pairs` maps each root key that also stands under `next`, with the same shape and dtype, to that twin.
     """
 
-    def __init__(self, leaves: dict[Key, Leaf], nodes: dict[Key, tuple[int, ...]]) -> None:
-        self.leaves = leaves
+    def __init__(self, leaves: Mapping[Key, tuple[Any, ...]], nodes: dict[Key, tuple[int, ...]]) -> None:
+        self.leaves = {key: Leaf(*leaf) for key, leaf in leaves.items()}
         self.nodes = nodes
         self.pairs = {
             key: ("next", *key)
-            for key, leaf in leaves.items()
+            for key, leaf in self.leaves.items()
             # A reference to a value of 4 bytes would be no smaller than the value.
             if key[0] != "next" and leaves.get(("next", *key)) == leaf and leaf.nbytes > 4
         }
@@ -92,7 +92,7 @@ class Layout:
         self._check()
 
     @classmethod
-    def of(cls, transitions: TensorDictBase) -> Layout:
+    def of(cls, transitions: TensorDictBase) -> RowFormat:
         nodes: dict[Key, tuple[int, ...]] = {}
         values = _entries(transitions, nodes)
         rank = transitions.batch_dims
@@ -100,7 +100,7 @@ class Layout:
         return cls(leaves, {key: shape[rank:] for key, shape in nodes.items()})
 
     @classmethod
-    def from_json(cls, saved: Mapping[str, Any]) -> Layout:
+    def from_json(cls, saved: Mapping[str, Any]) -> RowFormat:
         leaves = {
             tuple(leaf["key"]): Leaf(tuple(leaf["shape"]), leaf["dtype"] and _BY_NAME[leaf["dtype"]])
             for leaf in saved["leaves"]
@@ -126,11 +126,14 @@ class Layout:
         return [key for key in twins if "observation" in key] or twins
 
     def flatten(self, transitions: TensorDictBase) -> Rows:
-        """Return the rows of `[n]` or `[N, T]` transitions, which may share memory with the input.
+        """Return the rows of `[n]` or `[N, T]` transitions, without lost and skipped steps.
 
-        Lost and skipped steps are still among them, and are marked under the keys `DROPPED`.
+        They may share memory with the input. They also have `MARKS` and `IN_SEQUENCE`.
         """
-        values = _entries(transitions, {})
+        given = values = _entries(transitions, {})
+        if not all(value.is_cpu for value in values.values() if isinstance(value, torch.Tensor)):
+            # This waits for the device once, and not once for each key.
+            values = _entries(transitions.cpu(), {})
         # A buffer saved by an earlier release may hold a key of this name, which is then the user's own.
         skipped = None if SKIPPED in self.leaves else values.pop(SKIPPED, None)
         if values.keys() != self.leaves.keys():
@@ -140,25 +143,29 @@ class Layout:
         rows = {}
         for key, leaf in self.leaves.items():
             value = values[key]
-            is_tensor = isinstance(value, torch.Tensor)
-            if is_tensor and not value.is_cpu:
-                # This waits for the device once, and not once for each key.
-                return self.flatten(transitions.cpu())
-            array = (
-                _to_numpy(value)
-                if is_tensor and value.dtype is leaf.dtype
-                else _converted(key, value, leaf, rank)
-            )
+            is_as_stored = isinstance(value, torch.Tensor) and value.dtype is leaf.dtype
+            array = _to_numpy(value) if is_as_stored else _converted(key, value, leaf, rank)
             if array.shape[rank:] != leaf.shape and _squeezed(array.shape[rank:]) != _squeezed(leaf.shape):
                 raise _disagreement(key, leaf, _describe(value, rank))
             rows[key] = array if array.shape == (count, *leaf.shape) else array.reshape(count, *leaf.shape)
+        envs = rows[ENV_INDEX]
+        if envs.astype(np.uint64).max() >= MAX_ENVS:
+            raise LimitError(
+                f"env_index must be from 0 to {MAX_ENVS - 1}, but runs from {envs.min()} to {envs.max()}. "
+                "Use `source` to keep the envs of several pools apart."
+            )
+        rows[MARKS], rows[IN_SEQUENCE] = marks_of(given[ENV_INDEX]), np.arange(count) % batch[1:].numel() > 0
+        is_dropped = rows[RESTARTED].ravel() != 0 if RESTARTED in rows else np.zeros(count, bool)
         if skipped is not None:
             _require_flag(SKIPPED, _describe(skipped, rank))
-            rows[SKIPPED_FLAGS] = _to_numpy(skipped).reshape(count)
+            is_dropped |= _to_numpy(skipped).ravel() != 0
+        if np.count_nonzero(is_dropped):
+            rows[IN_SEQUENCE][1:] &= ~is_dropped[:-1]
+            return {key: array[~is_dropped] for key, array in rows.items()}
         return rows
 
     def build(self, rows: Rows, batch: tuple[int, ...], device: torch.device) -> TensorDict:
-        """Return `rows`, which it takes over, as a TensorDict. Keys outside the layout join the root."""
+        """Return `rows`, which it takes over, as a TensorDict. Keys outside the format join the root."""
         contents: dict[Key, dict[str, Any]] = {key: {} for key in self.nodes}
         # CUDA has read pageable memory by the time that `to` returns. Other backends may read it later.
         is_host, is_cuda = device.type == "cpu", device.type == "cuda"
@@ -167,7 +174,7 @@ class Layout:
                 array = array.reshape(batch + array.shape[1:])
             leaf = self.leaves.get(key)
             if leaf is not None and leaf.dtype is None:
-                contents[key[:-1]][key[-1]] = _to_stack(array)
+                contents[key[:-1]][key[-1]] = non_tensor(own_objects(array), array.ndim, device)
                 continue
             tensor = torch.from_numpy(array)
             if leaf and leaf.dtype and leaf.dtype not in _IN_NUMPY and not tensor.is_floating_point():
@@ -294,23 +301,34 @@ def _converted(key: Key, value: Any, leaf: Leaf, rank: int) -> np.ndarray:
         items = value.tolist()
         for _ in value.shape[1:]:
             items = [item for row in items for item in row]
-        return np.fromiter(map(_copied, items), object, len(items)).reshape(value.shape)
+        return own_objects(np.fromiter(items, object, len(items))).reshape(value.shape)
     raise _disagreement(key, leaf, _describe(value, rank))
 
 
-def _copied(item: Any) -> Any:
-    return item if type(item) in _IMMUTABLE else copy.deepcopy(item)
+class NewRows(NamedTuple):
+    """The rows of one write, whose indices run from `start`.
+
+    Attributes:
+        stored_nexts: takes a root key and the indices of earlier rows that no row follows yet. It returns an
+            array, and where in it their values under `next` are.
+    """
+
+    rows: Rows
+    start: int
+    stored_nexts: Callable[[Key, np.ndarray], tuple[np.ndarray, np.ndarray]]
+
+    def repeats(self, key: Key, positions: np.ndarray, earlier: np.ndarray) -> np.ndarray:
+        """Return where the new rows at `positions` begin with the next values of the indices `earlier`."""
+        roots, equal, is_new = self.rows[key], np.empty(len(positions), bool), earlier >= self.start
+        (new,), (old,) = is_new.nonzero(), (~is_new).nonzero()
+        if len(new):
+            equal[new] = _same(self.rows[("next", *key)], earlier[new] - self.start, roots, positions[new])
+        if len(old):
+            equal[old] = _same(*self.stored_nexts(key, earlier[old]), roots, positions[old])
+        return equal
 
 
-def _to_stack(array: np.ndarray) -> NonTensorStack:
-    if array.ndim > 1:
-        return NonTensorStack(*map(_to_stack, array))
-    return NonTensorStack(
-        *(item if type(item) in _IMMUTABLE else NonTensorData(data=copy.deepcopy(item)) for item in array)
-    )
-
-
-def same(first: np.ndarray, at: np.ndarray, second: np.ndarray, other_at: np.ndarray) -> np.ndarray:
+def _same(first: np.ndarray, at: np.ndarray, second: np.ndarray, other_at: np.ndarray) -> np.ndarray:
     """Return where `first[at]` has the bits of `second[other_at]`: NaN equals itself, and -0.0 is not 0.0."""
     if first.dtype == object:
         equal = np.frompyfunc(_same_object, 2, 1)(first[at], second[other_at]).astype(bool)
