@@ -13,10 +13,9 @@ from typing import TYPE_CHECKING, Any, Generic, Literal, TypeVar
 
 import numpy as np
 from gymnasium import Space, logger, spaces
-from gymnasium.error import AlreadyPendingCallError, NoAsyncCallError
 from gymnasium.spaces.utils import is_space_dtype_shape_equiv
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode
-from gymnasium.vector.utils import batch_space, create_shared_memory, iterate
+from gymnasium.vector.utils import create_shared_memory, iterate
 
 from envpool_svc.common import numbered, require_timeout
 from envpool_svc.engine import Engine, Work
@@ -24,7 +23,13 @@ from envpool_svc.engine.inputs import bad_input, packed, seed_list
 from envpool_svc.errors import EnvPoolError, PoolStateError, PoolTimeoutError, SpecError
 from envpool_svc.pool import AsyncEnvPool
 from envpool_svc.pool.interop import PoolOptions, start_method_for
-from envpool_svc.pool.interop.errors import also, with_own_class, with_peer_errors
+from envpool_svc.pool.interop.errors import (
+    already_pending,
+    also,
+    nothing_pending,
+    with_own_class,
+    with_peer_errors,
+)
 from envpool_svc.pool.interop.gymnasium import (
     GymnasiumCodec,
     GymnasiumFace,
@@ -36,7 +41,7 @@ from envpool_svc.pool.interop.gymnasium import (
 from envpool_svc.pool.interop.vector import batched_space, distinct_spaces, overrides
 from envpool_svc.protocol import NO_AUTORESET, STEP_PAST_END, messages
 from envpool_svc.specs import Categorical, Composite, NonTensor, Spec
-from envpool_svc.specs.internal import children, is_tuple
+from envpool_svc.specs.internal import children
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -101,9 +106,8 @@ class PoolVectorEnv(GymnasiumFace[AsyncEnvPool], AsyncVectorEnv, Generic[_Observ
         self.env_fns, self.shared_memory, self.copy, self.context = env_fns, shared_memory, copy, context
         self.daemon, self.worker, self.observation_mode = daemon, worker, observation_mode
         self.max_concurrency = max_concurrency
-        self._pending = ""
-        self._has_timed_out = False
-        self._background: futures.Future[Any] | None = None
+        self._pending, self._has_timed_out = "", False
+        self._background: list[futures.Future[Any]] = []  # The latest reset or call that ran on a thread.
         self._steps_in_halves = overrides(self, PoolVectorEnv, "step")
 
         options.setdefault("start_method", start_method_for("context", context))
@@ -119,6 +123,8 @@ class PoolVectorEnv(GymnasiumFace[AsyncEnvPool], AsyncVectorEnv, Generic[_Observ
             raise also(error, _SpacesDiffer) if isinstance(error, SpecError) else with_own_class(error)  # noqa: B904
         try:
             super().__init__(pool, pool._engine, autoreset_mode)
+            mode = STEP_PAST_END if self._codec.mode == NO_AUTORESET else self._codec.mode
+            self._codec = GivenActionsCodec(self._engine, mode, self.action_space)
         except BaseException:
             pool.close()
             raise
@@ -128,7 +134,7 @@ class PoolVectorEnv(GymnasiumFace[AsyncEnvPool], AsyncVectorEnv, Generic[_Observ
         """A copy of the current observations."""
         with self._engine.lock:
             self._require_open()
-            return self._codec.observations.batch()
+            return self._codec.observe()
 
     def reset(self, *, seed: Seed = None, options: dict[str, Any] | None = None) -> tuple[Any, Infos]:
         if overrides(self, PoolVectorEnv, "reset"):
@@ -152,18 +158,12 @@ class PoolVectorEnv(GymnasiumFace[AsyncEnvPool], AsyncVectorEnv, Generic[_Observ
         return super().step(actions)
 
     def step_async(self, actions: Any) -> None:
-        self._require_idle("step_async")
+        self._require_idle()
         super().step_async(actions)
         self._pending = "step"
 
     def step_wait(self, timeout: float | None = None) -> Step:
-        self._require_pending("step", timeout)
-        self._pending, self._has_timed_out = "", False
-        try:
-            return super().step_wait(timeout)
-        except PoolTimeoutError:
-            self._pending, self._has_timed_out = "step", True
-            raise
+        return self._finish("step", timeout)
 
     def call(self, name: str, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
         if overrides(self, PoolVectorEnv, "call"):
@@ -174,7 +174,7 @@ class PoolVectorEnv(GymnasiumFace[AsyncEnvPool], AsyncVectorEnv, Generic[_Observ
 
     def call_async(self, name: str, /, *args: Any, **kwargs: Any) -> None:
         self._admit_call(name)
-        self._require_idle("call_async")
+        self._require_idle()
         args, kwargs = copy.deepcopy((args, kwargs))
         self._start("call", functools.partial(super().call, name, *args, **kwargs))
 
@@ -182,46 +182,33 @@ class PoolVectorEnv(GymnasiumFace[AsyncEnvPool], AsyncVectorEnv, Generic[_Observ
         return self._finish("call", timeout)
 
     def set_attr(self, name: str, values: Any) -> None:
-        self._require_turn("set_attr")
+        self._require_turn()
         super().set_attr(name, values)
 
     def close_extras(self, timeout: float | None = None, terminate: bool = False, **kwargs: Any) -> None:
         pending = "" if self._has_timed_out else self._pending
         super().close_extras(timeout, terminate)
-        if self._background:
-            # That thread may be the one that ends the workers.
-            futures.wait([self._background])
-        self._pending, self._background = "", None
+        futures.wait(self._background)  # That thread may be the one that ends the workers.
+        self._pending = ""
         if pending:
             logger.warn(f"Calling `close` while waiting for a pending call to `{pending}` to complete.")
 
-    def _make_codec(self, mode: int) -> GymnasiumCodec:
-        mode = STEP_PAST_END if mode == NO_AUTORESET else mode
-        return GivenActionsCodec(self._engine, mode, self.action_space)
-
     def _spaces(self, role: str) -> tuple[Space[Any], Space[Any]]:
         spaces = distinct_spaces(self._engine, role)
-        if role == "action":
-            _require_all(spaces, lambda own: own == spaces[0], f"the action space is not env 0's {spaces[0]}")
-            return spaces[0], batch_space(spaces[0], self.num_envs)
-        if self.shared_memory:
+        mode = self.observation_mode if role == "observation" else "same"
+        if self.shared_memory and role == "observation":
             self._refuse_custom_spaces()
-        if isinstance(self.observation_mode, tuple):
-            batched, single = self.observation_mode
-            _require_all(
-                spaces,
-                functools.partial(is_space_dtype_shape_equiv, single),
-                f"the observation space lacks the shape and dtype of {single}, from observation_mode",
-            )
+        if isinstance(mode, tuple):
+            batched, single = mode
+            fault = f"the observation space lacks the shape and dtype of {single}, from observation_mode"
+            _require_all(spaces, functools.partial(is_space_dtype_shape_equiv, single), fault)
             return single, batched
-        if self.observation_mode == "different":
-            return spaces[0], batched_space(spaces, self.num_envs)
-        _require_all(
-            spaces,
-            lambda space: space == spaces[0],
-            f"the observation space is not env 0's {spaces[0]}, and observation_mode is not 'different'",
-        )
-        return spaces[0], batch_space(spaces[0], self.num_envs)
+        if mode == "same":
+            hint = ", and observation_mode is not 'different'" if role == "observation" else ""
+            fault = f"the {role} space is not env 0's {spaces[0]}{hint}"
+            _require_all(spaces, lambda space: space == spaces[0], fault)
+            del spaces[1:]
+        return spaces[0], batched_space(spaces, self.num_envs)
 
     def _refuse_custom_spaces(self) -> None:
         dispatch = create_shared_memory.dispatch
@@ -234,16 +221,16 @@ class PoolVectorEnv(GymnasiumFace[AsyncEnvPool], AsyncVectorEnv, Generic[_Observ
                 )
 
     def _admit_reset(self, seed: Any, options: Any) -> None:
-        self._require_turn("reset")
+        self._require_turn()
         seed_list(seed, range(self.num_envs))
         if isinstance(options, Mapping) and "reset_mask" in options:
             if not isinstance(mask := options["reset_mask"], np.ndarray):
                 raise TypeError(f"options['reset_mask'] must be a NumPy array, not {type(mask).__name__}")
             self._masked(mask)
-        self._pending, self._has_timed_out, self._background = "", False, None
+        self._pending, self._has_timed_out = "", False
 
     def _admit_call(self, name: str) -> None:
-        self._require_turn("call")
+        self._require_turn()
         if name in ("reset", "step", "close"):
             raise ValueError(f"call({name!r}) would bypass the vector env. Use its own {name}().")
 
@@ -261,48 +248,42 @@ class PoolVectorEnv(GymnasiumFace[AsyncEnvPool], AsyncVectorEnv, Generic[_Observ
             threading.Thread(target=run, args=(BaseException,), daemon=True).start()
         else:
             run(Exception)
-        self._background, self._pending = future, name
+        self._background, self._pending = [future], name
 
     def _finish(self, name: str, timeout: float | None) -> Any:
-        self._require_pending(name, timeout)
-        call = self._background
-        assert call is not None
-        if not futures.wait([call], timeout and min(timeout, threading.TIMEOUT_MAX)).done:
-            self._has_timed_out = True
-            text = (
-                f"The {name} did not finish within {timeout:g} s. Nothing is lost: call {name}_wait() again."
-            )
+        self._require_open()
+        require_timeout(timeout)
+        if self._pending != name:
+            raise nothing_pending(name)
+        self._pending, self._has_timed_out = "", False
+        try:
+            if name == "step":
+                return super().step_wait(timeout)
+            if futures.wait(self._background, timeout and min(timeout, threading.TIMEOUT_MAX)).done:
+                return self._background.pop().result()
+            text = f"The {name} takes over {timeout:g} s. Nothing is lost: call {name}_wait() again."
             raise also(PoolTimeoutError(text), multiprocessing.TimeoutError)
-        self._pending, self._has_timed_out, self._background = "", False, None
-        return call.result()
+        except PoolTimeoutError:
+            self._pending, self._has_timed_out = name, True
+            raise
 
     @with_peer_errors
     def _require_open(self) -> None:
         if isinstance(self._engine.unusable, PoolStateError):
             raise PoolStateError("The pool is closed.")
 
-    def _require_turn(self, caller: str) -> None:
+    def _require_turn(self) -> None:
         """Refuse a call while another is pending. After a timeout, wait for the late call instead."""
         self._require_open()
-        if not self._has_timed_out:
-            self._require_idle(caller)
-        elif self._background:
-            futures.wait([self._background])
+        if self._has_timed_out:
+            futures.wait(self._background)
+        else:
+            self._require_idle()
 
-    def _require_idle(self, caller: str) -> None:
+    def _require_idle(self) -> None:
         self._require_open()
-        if name := self._pending:
-            error = PoolStateError(
-                f"{caller}() cannot run while a {name} is pending. Call {name}_wait() first."
-            )
-            raise also(error, AlreadyPendingCallError, name=name)
-
-    def _require_pending(self, name: str, timeout: float | None) -> None:
-        self._require_open()
-        require_timeout(timeout)
-        if self._pending != name:
-            error = PoolStateError(f"{name}_wait() has no {name} to wait for. Call {name}_async() first.")
-            raise also(error, NoAsyncCallError, name=name)
+        if self._pending:
+            raise already_pending(self._pending)
 
 
 class _SpacesDiffer(RuntimeError, TypeError):
@@ -355,40 +336,39 @@ class GivenActionsCodec(GymnasiumCodec):
     def __init__(self, engine: Engine, mode: int, space: Space[Any]) -> None:
         super().__init__(engine, mode)
         self._space, self._spec = space, engine.layout.description.action
+        self._forms = [_form_in_table(field.spec, engine.num_envs) for field in engine.layout.actions]
 
     def encode(self, given: Any) -> Work:
         engine = self._engine
         if not engine.sends:
             engine.waive_first_reset()
-        columns: list[np.ndarray] = []
-        if _collect(self._spec, given, self._num_envs, columns):
-            return Work(None, columns)
-        actions = self._split(given)
-        pickled = {
-            worker: messages.Actions(packed("An action", actions[share.start : share.stop]))
-            for worker, share in enumerate(engine.shares)
-        }
-        return Work(None, requests=pickled)
+        columns = _leaves(self._spec, given) if self._is_nested else [given]
+        for column, form in zip(columns, self._forms):  # noqa: B905
+            if type(column) is not np.ndarray or (column.shape, column.dtype) != form:
+                return self._pickled(given)
+        return Work(None, columns)
 
-    def _split(self, given: Any) -> Sequence[Any] | np.ndarray:
+    def _pickled(self, given: Any) -> Work:
         # One array pickles much faster than its rows do.
         is_array = type(given) is np.ndarray and given.ndim and type(self._space) in _ARRAY_SPACES
         actions = given if is_array else list(iterate(self._space, given))
         if len(actions) != self._num_envs:
             raise bad_input("action", f"one for each of {self._num_envs} envs", str(len(actions)))
-        return actions
+        requests = {
+            worker: messages.Actions(packed("An action", actions[share.start : share.stop]))
+            for worker, share in enumerate(self._engine.shares)
+        }
+        return Work(None, requests=requests)
 
 
-def _collect(spec: Spec, given: Any, num_envs: int, columns: list[np.ndarray]) -> bool:
-    """Append the leaves of `given` to `columns`, and say whether the table would pass them on unchanged."""
-    if type(given) is np.ndarray and not isinstance(spec, Composite | NonTensor):
-        columns.append(given)
-        # A worker reads a Box of shape () as an array, where Gymnasium gives a scalar.
-        is_read_alike = bool(spec.shape) or isinstance(spec, Categorical)
-        return is_read_alike and given.dtype == spec.dtype and given.shape == (num_envs, *spec.shape)
-    if not isinstance(spec, Composite) or type(given) is not (tuple if is_tuple(spec) else dict):
-        return False
-    parts: Any = dict(enumerate(given)) if is_tuple(spec) else given
-    return len(parts) == len(spec) and all(
-        key in parts and _collect(child, parts[key], num_envs, columns) for _, key, child in children(spec)
-    )
+def _form_in_table(spec: Spec, num_envs: int) -> tuple[tuple[int, ...], Any] | None:
+    """Return the shape and dtype of the actions that the table passes on unchanged, if there are any."""
+    # A worker reads a Box of shape () as an array, where Gymnasium gives a scalar.
+    is_read_alike = not isinstance(spec, NonTensor) and (spec.shape or isinstance(spec, Categorical))
+    return ((num_envs, *spec.shape), spec.dtype) if is_read_alike else None
+
+
+def _leaves(spec: Spec, actions: Any) -> list[Any]:
+    if not isinstance(spec, Composite):
+        return [actions]
+    return [leaf for _, key, child in children(spec) for leaf in _leaves(child, actions[key])]

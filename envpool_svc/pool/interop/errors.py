@@ -5,48 +5,38 @@ from __future__ import annotations
 import contextlib
 import functools
 import multiprocessing
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, TypeVar, cast
 
-from gymnasium.error import ClosedEnvironmentError
+from gymnasium.error import AlreadyPendingCallError, ClosedEnvironmentError, NoAsyncCallError
 
-from envpool_svc.common.remedies import (
-    HAS_FAILED,
-    IS_FINISHED,
-    IS_IN_FLIGHT,
-    RECV_AGAIN,
-    RECV_THEN_RESUME,
-    RESET_AGAIN,
-    RESUME,
-)
+from envpool_svc.common import remedies
 from envpool_svc.errors import EnvError, EnvPoolError, PoolStateError, PoolTimeoutError
 
 _Method = TypeVar("_Method", bound=Callable[..., Any])
 
 # The engine's errors name the pool's own calls as the remedy. These name a face's calls instead.
 VECTOR = {
-    RESUME: "That step's results are dropped. reset() resumes.",
-    RECV_THEN_RESUME: "Only the automatic reset failed. reset() resumes, and drops that step's results.",
-    RESET_AGAIN: "reset() tries again.",
-    RECV_AGAIN: "Nothing is lost: call step_wait() again.",
-    IS_IN_FLIGHT: "the last step's results were not taken, as after an error. Call reset() first.",
-    HAS_FAILED: "failed earlier. Call reset() first.",
-    IS_FINISHED: 'the episode has ended. Call reset(), or reset(options={"reset_mask": done}).',
+    remedies.RESUME: "That step's results are dropped. reset() resumes.",
+    remedies.RECV_THEN_RESUME: "Only the automatic reset failed. reset() resumes, and drops that step.",
+    remedies.RESET_AGAIN: "reset() tries again.",
+    remedies.RECV_AGAIN: "Nothing is lost: call step_wait() again.",
+    remedies.IS_IN_FLIGHT: "the last step's results were not taken, as after an error. Call reset() first.",
+    remedies.HAS_FAILED: "failed earlier. Call reset() first.",
+    remedies.IS_FINISHED: 'the episode has ended. Call reset(), or reset(options={"reset_mask": done}).',
 }
-TORCHRL = {
-    **VECTOR,
-    IS_FINISHED: "the episode has ended. Call reset() with a `_reset` mask, or step_and_maybe_reset().",
+TORCHRL = VECTOR | {
+    remedies.IS_FINISHED: "the episode has ended. Use step_and_maybe_reset(), or reset() with `_reset`.",
 }
-_ASYNC_RESET = "async_reset_send(env_index=error.env_indices)"
+_RESET = "async_reset_send(env_index=error.env_indices)"
 TORCHRL_ASYNC = {
-    **VECTOR,
-    RECV_AGAIN: "Nothing is lost: call again.",
-    IS_IN_FLIGHT: f"the last step's results were dropped after an error. Call {_ASYNC_RESET} first.",
-    RESUME: f"{_ASYNC_RESET} resumes the failed envs, and the other envs' results can still be received.",
-    RECV_THEN_RESUME: f"The last step can still be received. Then {_ASYNC_RESET} resumes the failed envs.",
-    RESET_AGAIN: f"{_ASYNC_RESET} tries them again, and async_reset_recv() has any other envs' results.",
-    HAS_FAILED: f"failed earlier. Call {_ASYNC_RESET} first.",
-    IS_FINISHED: f"the episode has ended. Call {_ASYNC_RESET} first.",
+    remedies.RESUME: f"{_RESET} resumes the failed envs, and the other envs' results can still be received.",
+    remedies.RECV_THEN_RESUME: f"The last step can still be received. Then {_RESET} resumes the failed envs.",
+    remedies.RESET_AGAIN: f"{_RESET} tries them again, and async_reset_recv() has any other envs' results.",
+    remedies.RECV_AGAIN: "Nothing is lost: call again.",
+    remedies.IS_IN_FLIGHT: f"the last step's results were dropped after an error. Call {_RESET} first.",
+    remedies.HAS_FAILED: f"failed earlier. Call {_RESET} first.",
+    remedies.IS_FINISHED: f"the episode has ended. Call {_RESET} first.",
 }
 
 
@@ -55,6 +45,18 @@ def also(error: EnvPoolError, kind: type[BaseException], **attributes: Any) -> E
     both = _rebuild(type(error), kind, error.args, {**attributes, **vars(error)})
     both.__cause__, both.__suppress_context__ = error.__cause__, True
     return both
+
+
+def already_pending(call: str, envs: Sequence[int] = ()) -> EnvPoolError:
+    """Return the error for any call that comes between `call`'s two halves."""
+    error = PoolStateError(f"A {call} is pending. Call {call}_wait() first.", envs)
+    return also(error, AlreadyPendingCallError, name=call)
+
+
+def nothing_pending(call: str) -> EnvPoolError:
+    """Return the error for the second half of `call` without its first."""
+    error = PoolStateError(f"{call}_wait() has no {call} to wait for. Call {call}_async() first.")
+    return also(error, NoAsyncCallError, name=call)
 
 
 def with_own_class(error: EnvPoolError) -> EnvPoolError:

@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import math
-import numbers
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, Generic
 
 import numpy as np
@@ -13,10 +12,10 @@ from gymnasium.vector import AutoresetMode, VectorEnv
 
 from envpool_svc.common import require_timeout
 from envpool_svc.engine import Engine, Work, calls
+from envpool_svc.engine.inputs import seed_list
 from envpool_svc.errors import PoolStateError
 from envpool_svc.pool.interop import Pool, vector
 from envpool_svc.pool.interop.errors import with_peer_errors
-from envpool_svc.pool.interop.vector import VectorCodec, joined_infos
 from envpool_svc.protocol import (
     AUTORESET,
     DEFERRED_AUTORESET,
@@ -71,7 +70,7 @@ class GymnasiumFace(VectorEnv[Any, Any, Any], Generic[Pool]):
         self._engine = engine
         self.single_observation_space, self.observation_space = self._spaces("observation")
         self.single_action_space, self.action_space = self._spaces("action")
-        self._codec = self._make_codec(_MODES[self.autoreset_mode])
+        self._codec = GymnasiumCodec(engine, _MODES[self.autoreset_mode])
 
     @property
     def np_random(self) -> Any:
@@ -94,10 +93,8 @@ class GymnasiumFace(VectorEnv[Any, Any, Any], Generic[Pool]):
         if isinstance(options, Mapping) and "reset_mask" in options:
             options = dict(options)
             envs = self._masked(options.pop("reset_mask"))
-            if isinstance(seed, Iterable) and not isinstance(seed, numbers.Number | str):
-                seeds = list(seed)
-                if len(seeds) != self.num_envs:
-                    raise ValueError(f"seed has {len(seeds)} entries, but there are {self.num_envs} envs")
+            if isinstance(seed, Sequence | np.ndarray):
+                seeds = seed_list(seed, range(self.num_envs))
                 seed = [seeds[env] for env in envs]
         with self._engine.lock:
             vector.reset(self._engine, self._codec, self._engine.select(envs), seed, options)
@@ -116,7 +113,7 @@ class GymnasiumFace(VectorEnv[Any, Any, Any], Generic[Pool]):
     @with_peer_errors
     def step_wait(self, timeout: float | None = None) -> Step:
         """Return the results of `step_async`. After `timeout` seconds, they wait for the next call."""
-        return vector.step_wait(self._engine, self._codec, timeout)
+        return self._codec.wait(timeout)
 
     @with_peer_errors
     def call(self, name: str, /, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
@@ -163,9 +160,6 @@ class GymnasiumFace(VectorEnv[Any, Any, Any], Generic[Pool]):
     def __del__(self) -> None:
         """Leave the pool open for whoever else has it. Gymnasium 1.2's VectorEnv would close it here."""
 
-    def _make_codec(self, mode: int) -> GymnasiumCodec:
-        return GymnasiumCodec(self._engine, mode)
-
     def _spaces(self, role: str) -> tuple[Space[Any], Space[Any]]:
         """Return the space of env 0, and that of a batch, in which each env has its own bounds."""
         spaces = vector.distinct_spaces(self._engine, role)
@@ -184,7 +178,7 @@ class GymnasiumFace(VectorEnv[Any, Any, Any], Generic[Pool]):
         return np.flatnonzero(mask).tolist()
 
 
-class GymnasiumCodec(VectorCodec):
+class GymnasiumCodec(vector.VectorCodec):
     """Makes Gymnasium's tuples, with infos that are batched as `VectorEnv._add_info` batches them."""
 
     def __init__(self, engine: Engine, mode: int) -> None:
@@ -200,10 +194,10 @@ class GymnasiumCodec(VectorCodec):
 
     def encode(self, given: Any) -> Work:
         spec = self._engine.layout.description.action
-        return VectorCodec.encode(self, _with_tuples(spec, given) if self._is_nested else given)
+        return vector.VectorCodec.encode(self, _with_tuples(spec, given) if self._is_nested else given)
 
     def decode_reset(self, envs: list[int] | None) -> tuple[Any, Infos]:
-        return self.observations.batch(), self._infos(WHOLE_INFO, envs)
+        return self.observe(), self._infos(WHOLE_INFO, envs)
 
     def decode(self, rows: Rows) -> Step:
         columns = self._table
@@ -212,7 +206,7 @@ class GymnasiumCodec(VectorCodec):
             self._add_finals(infos, columns[DONE].flatten())
         rewards = columns[REWARD]
         return (
-            self.observations.batch(),
+            self.observe(),
             rewards.copy() if self._has_vector_reward else rewards.flatten(),
             columns[TERMINATED].flatten(),
             columns[TRUNCATED].flatten(),
@@ -223,7 +217,7 @@ class GymnasiumCodec(VectorCodec):
         ended = done.nonzero()[0].tolist()
         last = np.empty(self._num_envs, object)
         for env in ended:
-            last[env] = self.observations.last(env)
+            last[env] = self._last_observation(env)
         infos["final_obs"], infos["_final_obs"] = last, done
         infos["final_info"] = self._infos(_FINAL_INFO, ended)
         infos["_final_info"] = done.copy()
@@ -231,7 +225,7 @@ class GymnasiumCodec(VectorCodec):
     def _infos(self, key: Key, envs: list[int] | None) -> Infos:
         """Return what `_add_info` makes of the infos in the column `key`, each form of them at once."""
         if self._is_batched:
-            return joined_infos(self._engine, key, envs)
+            return self._joined_infos(key, envs)
         carried = self._table[key].tolist()
         if not any(carried):
             return {}

@@ -15,10 +15,8 @@ from envpool_svc.errors import PoolStateError, Problem, SpecError
 from envpool_svc.pool import checkpoints
 from envpool_svc.pool.interop import Pool, require_extra, vector
 from envpool_svc.pool.interop.errors import also, with_peer_errors
-from envpool_svc.pool.interop.vector import VectorCodec, joined_infos, overrides, own_spaces
 from envpool_svc.protocol import AUTORESET, DONE, REWARD, TERMINATED, WHOLE_INFO, Key, Rows, final
-from envpool_svc.protocol import infos as _infos
-from envpool_svc.protocol.infos import as_dicts
+from envpool_svc.protocol.infos import as_dicts, unpack
 from envpool_svc.protocol.messages import NoOptions
 from envpool_svc.runner import remote
 from envpool_svc.specs.internal import NEXT_STEP
@@ -55,21 +53,13 @@ class SB3Face(VecEnv, Generic[Pool]):
             )
         self.pool = pool
         self._engine = engine
-        self._codec = _SB3Codec(engine)
-        self._steps_in_halves = overrides(self, SB3Face, "step")
+        self._codec = _SB3Codec(engine, AUTORESET)
+        self._steps_in_halves = vector.overrides(self, SB3Face, "step")
         self.closed = self.waiting = False
-        spaces = [own_spaces(engine, role, [0])[0] for role in ("observation", "action")]
+        spaces = [vector.own_spaces(engine, role, [0])[0] for role in ("observation", "action")]
         super().__init__(engine.num_envs, *spaces)
         self.metadata = {**self.metadata, **engine.layout.description.metadata}
-
-    @property
-    def reset_infos(self) -> list[dict[str, Any]]:
-        """The info of each env's latest reset, automatic or not."""
-        return self._codec.reset_infos
-
-    @reset_infos.setter
-    def reset_infos(self, infos: list[dict[str, Any]]) -> None:
-        self._codec.reset_infos = infos
+        self._codec.reset_infos = self.reset_infos
 
     @with_peer_errors
     def reset(self) -> Any:
@@ -96,7 +86,7 @@ class SB3Face(VecEnv, Generic[Pool]):
     @with_peer_errors
     def step_wait(self) -> Step:
         self.waiting = False
-        return vector.step_wait(self._engine, self._codec)
+        return self._codec.wait()
 
     def close(self) -> None:
         self.pool.close()
@@ -116,7 +106,7 @@ class SB3Face(VecEnv, Generic[Pool]):
             self.pool.load_state_dict(state, trusted=trusted)
             self.waiting = False
             if own:
-                self.reset_infos, self._seeds, self._options = own
+                self.reset_infos[:], self._seeds, self._options = own
 
     def has_attr(self, attr_name: str) -> bool:
         return all(self._remotely(calls.apply, None, remote.has_attr, attr_name))
@@ -158,49 +148,47 @@ class SB3Face(VecEnv, Generic[Pool]):
         if indices is None:
             return [None]
         listed = np.atleast_1d(indices if np.isscalar(indices) else list(indices)).tolist()
-        count = self.num_envs
-        envs = [env + count if -count <= env < 0 else env for env in listed]
+        envs = [env + self.num_envs if -self.num_envs <= env < 0 else env for env in listed]
+        rounds = [envs] if len(set(envs)) == len(envs) else [[env] for env in envs]
         try:
-            rounds = [envs] if len(set(envs)) == len(envs) else [[env] for env in envs]
             return [self._engine.select(each, "indices") for each in rounds]
         except SpecError as error:
             raise also(error, IndexError)  # noqa: B904
 
 
-class _SB3Codec(VectorCodec):
+class _SB3Codec(vector.VectorCodec):
     """Makes SB3's tuples, with one info dict for each env."""
 
-    def __init__(self, engine: Engine) -> None:
-        super().__init__(engine, AUTORESET)
-        self.reset_infos: list[dict[str, Any]] = []
+    reset_infos: list[dict[str, Any]]  # The face's own list.
 
     def decode_reset(self) -> Any:
-        self.reset_infos[:] = map(_infos.unpack, self._carried(WHOLE_INFO))
+        self.reset_infos[:] = map(unpack, self._carried(WHOLE_INFO))
         return self._observe()
 
     def decode(self, rows: Rows) -> Step:
-        unpack, columns = _infos.unpack, self._table
+        columns = self._table
         carried, dones = self._carried(WHOLE_INFO), columns[DONE].flatten()
         infos = [
             {**unpack(info), "TimeLimit.truncated": False} if info else {"TimeLimit.truncated": False}
             for info in carried
         ]
-        finals = self._carried(_FINAL_INFO) if 1 in dones.tobytes() else []
-        for env in dones.nonzero()[0].tolist() if finals else ():
-            self.reset_infos[env] = unpack(carried[env])
-            infos[env] = {
-                **unpack(finals[env]),
-                "TimeLimit.truncated": not columns[TERMINATED][env, 0],
-                "terminal_observation": self.observations.last(env),
-            }
+        if 1 in dones.tobytes():
+            finals = self._carried(_FINAL_INFO)
+            for env in dones.nonzero()[0].tolist():
+                self.reset_infos[env] = unpack(carried[env])
+                infos[env] = {
+                    **unpack(finals[env]),
+                    "TimeLimit.truncated": not columns[TERMINATED][env, 0],
+                    "terminal_observation": self._last_observation(env),
+                }
         return self._observe(), columns[REWARD].ravel().astype(np.float32), dones, infos
 
     def _carried(self, key: Key) -> list[Any]:
         engine = self._engine
         if not engine.layout.is_batched:
             return self._table[key].tolist()
-        return as_dicts(joined_infos(engine, key), engine.num_envs)
+        return as_dicts(self._joined_infos(key), engine.num_envs)
 
     def _observe(self) -> Any:
-        batch = self.observations.batch()
+        batch = self.observe()
         return OrderedDict(batch) if type(batch) is dict else batch

@@ -10,11 +10,13 @@ from envpool_svc.pool.interop import require_extra
 require_extra("torchrl", "torchrl", "TorchRL 0.15 or later")
 require_torchrl("as_torchrl()")
 
+import copy
+import functools
 import gc
 import numbers
 import sys
-from collections.abc import Iterable, Mapping, Sequence
-from typing import Any, Generic, NamedTuple
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, Concatenate, Generic, NamedTuple, ParamSpec, TypeVar
 
 import numpy as np
 import torch
@@ -28,7 +30,14 @@ from envpool_svc.engine.inputs import as_numpy, packed
 from envpool_svc.envs.internal import FLAGS, PRIMED, RENAMED, OneHot, Total
 from envpool_svc.envs.layers import layers
 from envpool_svc.envs.snapshots import dumps
-from envpool_svc.errors import EnvPoolError, PoolStateError, PoolTimeoutError, SchemaKeyError
+from envpool_svc.errors import (
+    EnvError,
+    EnvPoolError,
+    PoolStateError,
+    PoolTimeoutError,
+    SchemaKeyError,
+    SpecError,
+)
 from envpool_svc.pool import checkpoints
 from envpool_svc.pool.interop import Pool, vector
 from envpool_svc.pool.interop.errors import TORCHRL, TORCHRL_ASYNC
@@ -39,6 +48,17 @@ from envpool_svc.specs import Binary, Categorical, MultiCategorical, NonTensor, 
 from envpool_svc.specs.internal import Ranged
 
 _STEP, _STEP_AND_RESET, _RESET = "async_step", "async_step_and_maybe_reset", "async_reset"
+_Arguments = ParamSpec("_Arguments")
+_Result = TypeVar("_Result")
+
+
+def _for_call(
+    method: Callable[Concatenate[Any, str, _Arguments], _Result], call: str
+) -> Callable[Concatenate[Any, _Arguments], _Result]:
+    """Return `method` with its first argument filled in."""
+    function = functools.partialmethod(method, call).__get__(None, object)
+    function.__doc__ = method.__doc__
+    return function
 
 
 class TorchRLFace(EnvBase, Generic[Pool]):
@@ -58,15 +78,14 @@ class TorchRLFace(EnvBase, Generic[Pool]):
         engine.units.require_disabled("as_torchrl()", "Use the pool's own calls, which give TensorDicts")
         super().__init__(device=engine.device, batch_size=(engine.num_envs,))
         self.pool, self.num_envs, self.min_get = pool, engine.num_envs, 1
-        self._engine, self._batches = engine, TorchRLBatches(engine)
-        self._codec = TorchRLCodec(self._batches, NO_AUTORESET, TORCHRL)
+        self._engine, self._codec = engine, TorchRLCodec(engine)
         self._async_codecs = {
-            _STEP: TorchRLCodec(self._batches, NO_AUTORESET, TORCHRL_ASYNC),
-            _STEP_AND_RESET: TorchRLCodec(self._batches, AUTORESET, TORCHRL_ASYNC),
+            _STEP: self._codec.for_async(NO_AUTORESET),
+            _STEP_AND_RESET: self._codec.for_async(AUTORESET),
         }
         self._sends = PendingSends(engine)
         self._has_reset_failed = False
-        for role, spec in self._batches.specs.items():
+        for role, spec in self._codec.specs.items():
             setattr(self, f"full_{role}_spec", spec)
         self.is_closed = False
 
@@ -106,7 +125,7 @@ class TorchRLFace(EnvBase, Generic[Pool]):
             self._has_reset_failed = True
             vector.reset(self._engine, self._codec, envs, seed, options)
             self._has_reset_failed = False
-            return self._placed(self._batches.current(None))
+            return self._placed(self._codec.current(None))
 
     def _require_up_to_date(self, envs: np.ndarray) -> None:
         """Refuse a partial reset if the caller has missed a step of another env.
@@ -129,70 +148,74 @@ class TorchRLFace(EnvBase, Generic[Pool]):
             self._sends.require_free(self._engine.all_envs)
             given = tensordict if rows is None else tensordict[rows.tolist()]
             stepped = self._placed(self._engine.step(self._codec, (given, rows))[1])
-            self._batches.keep_policy_state(given, stepped)
+            self._codec.keep_policy_state(given, stepped)
         if rows is None:
             return stepped
         after = self._skip_tensordict(tensordict)
         after[rows.tolist()] = stepped
         return after
 
-    def async_step_send(self, tensordict: TensorDictBase, env_index: Any = None) -> None:
-        """Start a step of the envs in `env_index`, or else in that key of `tensordict`, or else of all."""
-        self._send(_STEP, tensordict, env_index)
-
-    def async_step_recv(
-        self,
-        min_get: int | None = None,
-        env_index: Any = None,
-        *,
-        max_get: int | None = None,
-        timeout: float | None = None,
-    ) -> TensorDictBase:
-        """Return the transitions of `min_get` to `max_get` envs, of those in `env_index` if it is given.
-
-        After `timeout` seconds it raises PoolTimeoutError, and loses nothing.
-        """
-        return self._recv(_STEP, min_get, env_index, max_get, timeout)[0]
-
-    def async_step_and_maybe_reset_send(self, tensordict: TensorDictBase, env_index: Any = None) -> None:
-        """As `async_step_send(tensordict, env_index)`, and an env whose episode ends is reset."""
-        self._send(_STEP_AND_RESET, tensordict, env_index)
-
-    def async_step_and_maybe_reset_recv(
-        self,
-        min_get: int | None = None,
-        env_index: Any = None,
-        *,
-        max_get: int | None = None,
-        timeout: float | None = None,
-    ) -> tuple[TensorDictBase, TensorDictBase]:
-        """As `async_step_recv(min_get, env_index, max_get=, timeout=)`, and return the next inputs too."""
-        transition, following = self._recv(_STEP_AND_RESET, min_get, env_index, max_get, timeout)
-        return transition, following
-
-    def async_reset_send(self, tensordict: TensorDictBase | None = None, env_index: Any = None) -> None:
-        """Reset the envs of `env_index` or `tensordict`, and keep the results for `async_reset_recv`."""
+    def _send(self, call: str, tensordict: TensorDictBase | None = None, env_index: Any = None) -> None:
+        """Start a step or a reset of the envs in `env_index`, or in that key of `tensordict`, or of all."""
         engine = self._engine
         with engine.lock:
             batch, envs = self._sends.address(tensordict, env_index)
-            try:
-                self._engine.reset(engine.select(envs), own_remedies=TORCHRL_ASYNC)
-            except EnvPoolError:
-                self._sends.post(_RESET, _is_one(env_index), batch, envs)
-                self._sends.drop(set(envs).difference(engine.envs_in(READY).tolist()))
-                raise
-            self._sends.post(_RESET, _is_one(env_index), batch, envs)
+            alone, rows = _is_one(env_index), engine.select(envs)
+            if call != _RESET:
+                engine.send(self._async_codecs[call], (batch, rows))
+            else:
+                try:
+                    engine.reset(rows, own_remedies=TORCHRL_ASYNC)
+                except (EnvError, SpecError):
+                    # The envs that did not fail have been reset.
+                    self._sends.post(call, alone, batch, envs)
+                    self._sends.drop(set(envs).difference(engine.envs_in(READY).tolist()))
+                    raise
+            self._sends.post(call, alone, batch, envs)
 
-    def async_reset_recv(
+    def _recv(
         self,
+        call: str,
         min_get: int | None = None,
         env_index: Any = None,
         *,
         max_get: int | None = None,
         timeout: float | None = None,
-    ) -> TensorDictBase:
-        """As `async_step_recv(min_get, env_index, max_get=, timeout=)`, for the envs that were reset."""
-        return self._recv(_RESET, min_get, env_index, max_get, timeout)[0]
+    ) -> Any:
+        """Return the results of `min_get` to `max_get` envs, of those in `env_index` if it is given.
+
+        A step gives its transitions, and a reset its inputs. `async_step_and_maybe_reset_recv` gives the
+        transitions and the next inputs. After `timeout` seconds, PoolTimeoutError loses nothing.
+        """
+        require_timeout(timeout)
+        alone = _is_one(env_index)
+        with self._engine.lock:
+            least = self.min_get if min_get is None else min_get
+            due, least, most = self._sends.due(call, least, env_index, max_get)
+            if call == _RESET:
+                rows = np.sort(due[:most])
+                batch = self._placed(self._sends.receive(envs := rows.tolist())).exclude(*self.reset_keys)
+                return _labelled(batch.update(self._placed(self._codec.current(rows))), envs, alone)
+            try:
+                rows, after = self._engine.recv(self._async_codecs[call], least, most, timeout, due)
+            except EnvPoolError as error:
+                self._sends.drop(() if isinstance(error, PoolTimeoutError) else error.env_indices)
+                raise
+            batch = self._placed(self._sends.receive(envs := list(self._engine.listed(rows))))
+            after, preset = self._placed(after), batch.get("next", None)
+            self._codec.keep_policy_state(batch, after)
+            batch.set("next", after if preset is None else preset.update(after))
+            if call == _STEP:
+                return _labelled(batch, envs, alone)
+            following = self._following(batch, rows)
+            return _labelled(batch, envs, alone), _labelled(following, envs, alone)
+
+    async_step_send = _for_call(_send, _STEP)
+    async_step_recv = _for_call(_recv, _STEP)
+    async_step_and_maybe_reset_send = _for_call(_send, _STEP_AND_RESET)
+    async_step_and_maybe_reset_recv = _for_call(_recv, _STEP_AND_RESET)
+    async_reset_send = _for_call(_send, _RESET)
+    async_reset_recv = _for_call(_recv, _RESET)
 
     def state_dict(self, *args: Any, **kwargs: Any) -> Any:
         """Return the pool's state. A torch module that holds this env passes arguments, and gets none."""
@@ -216,7 +239,7 @@ class TorchRLFace(EnvBase, Generic[Pool]):
             self.pool.load_state_dict(state_dict, trusted=trusted)
             self._sends.drop(self._engine.all_envs)
             for collector in collectors:
-                saved = TensorDict(inputs[-1], self.batch_size) if inputs else self._batches.current(None)
+                saved = TensorDict(inputs[-1], self.batch_size) if inputs else self._codec.current(None)
                 collector._carrier.update(self._placed(saved).clone())
 
     def _collectors(self) -> list[Any]:
@@ -226,54 +249,21 @@ class TorchRLFace(EnvBase, Generic[Pool]):
         return [each for each in found if self in layers(vars(each).get("env")) and "_carrier" in vars(each)]
 
     def close(self, *, raise_if_closed: bool = True) -> None:
-        """Close the pool. It may be repeated."""
+        """Close the pool. It may be repeated, whatever `raise_if_closed` is."""
         self.is_closed = True
         self.pool.close()
 
-    def shutdown(self) -> None:
-        """The same as `close`."""
-        self.close()
+    shutdown = close
 
     def __del__(self) -> None:
         """Leave the pool open for whoever else has it. It closes itself when it is collected."""
-
-    def _send(self, call: str, tensordict: TensorDictBase, env_index: Any) -> None:
-        with self._engine.lock:
-            batch, envs = self._sends.address(tensordict, env_index)
-            self._engine.send(self._async_codecs[call], (batch, self._engine.select(envs)))
-            self._sends.post(call, _is_one(env_index), batch, envs)
-
-    def _recv(
-        self, call: str, min_get: int | None, env_index: Any, max_get: int | None, timeout: float | None
-    ) -> list[TensorDictBase]:
-        require_timeout(timeout)
-        with self._engine.lock:
-            least = self.min_get if min_get is None else min_get
-            due, least, most = self._sends.due(call, least, env_index, max_get)
-            if call == _RESET:
-                rows = np.sort(due[:most])
-                batch = self._placed(self._sends.receive(envs := rows.tolist()))
-                results = [batch.exclude(*self.reset_keys).update(self._placed(self._batches.current(rows)))]
-            else:
-                try:
-                    rows, after = self._engine.recv(self._async_codecs[call], least, most, timeout, due)
-                except EnvPoolError as error:
-                    self._sends.drop(() if isinstance(error, PoolTimeoutError) else error.env_indices)
-                    raise
-                batch = self._placed(self._sends.receive(envs := list(self._engine.listed(rows))))
-                after, preset = self._placed(after), batch.get("next", None)
-                self._batches.keep_policy_state(batch, after)
-                results = [batch.set("next", after if preset is None else preset.update(after))]
-                if call == _STEP_AND_RESET:
-                    results.append(self._following(batch, rows))
-            return [_labelled(result, envs, _is_one(env_index)) for result in results]
 
     def _following(self, transition: Any, rows: Rows) -> TensorDictBase:
         following = self.step_mdp(transition)
         ended = transition.get(("next", "done")).view(-1)
         if ended.any():
-            current = self._placed(self._batches.current(rows)).exclude("env_index")
-            for key in (*self.done_keys, *self._batches.primed):
+            current = self._placed(self._codec.current(rows)).exclude("env_index")
+            for key in (*self.done_keys, *self._codec.primed):
                 # An agent may be done while its env goes on, and a policy's state goes on too.
                 current.get(key)[~ended] = following.get(key)[~ended]
             following.update(current)
@@ -428,8 +418,8 @@ def _labelled(batch: Any, envs: list[int], alone: bool) -> Any:
 _OWN_NAMES = {renamed: name for name, renamed in RENAMED.items()}
 
 
-class TorchRLBatches:
-    """Turns the table into the TensorDicts that TorchRL expects, and reads the actions of such a batch.
+class TorchRLCodec(Codec):
+    """Reads the actions of a TensorDict, and turns the table into the TensorDicts that TorchRL expects.
 
     It leaves out the pool's `step_count` and `is_init`, which are for TorchRL's transforms to write.
 
@@ -437,6 +427,8 @@ class TorchRLBatches:
         specs: TorchRL's full specs, by role.
         primed: the specs of the keys that a TensorDictPrimer in the factory declares.
     """
+
+    mode, remedies = NO_AUTORESET, TORCHRL
 
     def __init__(self, engine: Engine) -> None:
         layout, device = engine.layout, torch.device(engine.device)
@@ -466,8 +458,14 @@ class TorchRLBatches:
         }
         self._zeros = {flat_key(key): own[0] for key, own in (dones | restarted | self._recurrent).items()}
 
-    def actions(self, batch: TensorDictBase, rows: Rows) -> list[np.ndarray]:
-        """Return the checked actions of `batch`, which is for the envs `rows`."""
+    def for_async(self, mode: int) -> TorchRLCodec:
+        """Return the codec of an `async_*` step in `mode`."""
+        codec = copy.copy(self)
+        codec.mode, codec.remedies = mode, TORCHRL_ASYNC
+        return codec
+
+    def encode(self, given: tuple[TensorDictBase, Rows]) -> Work:
+        batch, rows = given
         listed = self._engine.all_envs if rows is None else rows
         checked = []
         for check in self._engine.checks:
@@ -475,13 +473,14 @@ class TorchRLBatches:
             if value is None:
                 raise self._lacking(batch, name(check.field.key))
             checked.append(check(value.tolist() if is_non_tensor(value) else as_numpy(value), listed))
-        return checked
+        return Work(rows, checked)
 
-    def after_step(self, rows: Rows) -> Any:
-        """Return what goes under "next" for the step that has just finished."""
+    def decode(self, rows: Rows) -> tuple[Rows, Any]:
+        """Return the rows that have finished, in order, and what goes under their "next"."""
+        rows = None if rows is None else np.sort(rows)
         outputs = self._engine.part(pool_outputs)
         leaves = dict(zip(outputs.next_keys, outputs.tensors(outputs.next(rows)), strict=True))
-        return self._batch(leaves, rows, self._not_next)
+        return rows, self._batch(leaves, rows, self._not_next)
 
     def keep_policy_state(self, given: Any, after: Any) -> None:
         """Put the primed values that the policy has set in `given` into the result of its step."""
@@ -518,20 +517,6 @@ class TorchRLBatches:
         near = suggestion(key, present).replace("Did you mean", "Is it misspelt as")
         schema = self._engine.schema
         return SchemaKeyError(plain(f"the input lacks the key {key!r}.{near}\n\n{schema}"), schema)
-
-
-class TorchRLCodec(Codec):
-    """Takes a TensorDict and its rows. Gives the rows that finished, in order, and what goes under "next"."""
-
-    def __init__(self, batches: TorchRLBatches, mode: int, remedies: Mapping[str, str]) -> None:
-        self._batches, self.mode, self.remedies = batches, mode, remedies
-
-    def encode(self, given: tuple[TensorDictBase, Rows]) -> Work:
-        return Work(given[1], self._batches.actions(*given))
-
-    def decode(self, rows: Rows) -> tuple[Rows, Any]:
-        rows = None if rows is None else np.sort(rows)
-        return rows, self._batches.after_step(rows)
 
 
 def _batch_spec(

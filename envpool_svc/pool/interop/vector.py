@@ -3,20 +3,18 @@
 from __future__ import annotations
 
 import copy
-import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 from gymnasium import Space
-from gymnasium.error import AlreadyPendingCallError, NoAsyncCallError
 from gymnasium.vector.utils import batch_differing_spaces, batch_space, concatenate, create_empty_array
 
 from envpool_svc.common import notice, numbered, suggestion
 from envpool_svc.engine import Codec, Engine, Work, calls
 from envpool_svc.engine.inputs import as_numpy, bad_input, split_actions
 from envpool_svc.errors import EnvError, PoolStateError, SpecError
-from envpool_svc.pool.interop.errors import VECTOR, also
+from envpool_svc.pool.interop.errors import VECTOR, already_pending, nothing_pending
 from envpool_svc.protocol import DONE, LAST_OBSERVATION, Key, Rows, Table, final, name
 from envpool_svc.protocol.infos import Columns, place
 from envpool_svc.runner import remote
@@ -29,22 +27,25 @@ class VectorCodec(Codec):
 
     A codec is apart from its face, so that no reference cycle keeps a dropped pool alive. It holds the
     table and none of its columns, so that closing the pool unmaps the segment.
+
+    Attributes:
+        observe: returns a copy of every env's current observation, batched as Gymnasium does it.
     """
 
     remedies = VECTOR
 
     def __init__(self, engine: Engine, mode: int) -> None:
         self.mode, self._engine, self._table = mode, engine, engine.table
-        self.observations = Observations(engine)
-        self._is_nested = isinstance(engine.layout.description.action, Composite)
-        with engine.lock:
-            engine.configure(whole_infos=True)
+        root, description = engine.layout.observation_root, engine.layout.description
+        self.observe = _reader(engine.table, root, description.observation)
+        self._observe_final = _reader(engine.table, final(root), description.observation)
+        self._is_nested = isinstance(description.action, Composite)
+        engine.configure(whole_infos=True)
 
     def encode(self, given: Any) -> Work:
         engine = self._engine
         if engine.count_due() == engine.num_envs:
-            error = PoolStateError("A step is in flight. Call step_wait() first.", engine.all_envs)
-            raise also(error, AlreadyPendingCallError, name="step")
+            raise already_pending("step", engine.all_envs)
         if not self._is_nested:
             return Work(None, [engine.checks[0](as_numpy(given), engine.all_envs)])
         parts = split_actions(engine.layout.action_root, engine.layout.description.action, given)
@@ -59,15 +60,29 @@ class VectorCodec(Codec):
         checked = [check(as_numpy(parts[check.field.key]), engine.all_envs) for check in engine.checks]
         return Work(None, checked)
 
+    def wait(self, timeout: float | None = None) -> Any:
+        """Finish the step that `step_async` started. After a PoolTimeoutError it can be called again."""
+        engine = self._engine
+        with engine.lock:
+            engine.require_usable()
+            if engine.count_due() < engine.num_envs:
+                raise nothing_pending("step")
+            return engine.recv(self, engine.num_envs, None, timeout)
 
-def step_wait(engine: Engine, codec: Codec, timeout: float | None = None) -> Any:
-    """Finish the step that `step_async` started. After a PoolTimeoutError it can be called again."""
-    with engine.lock:
-        engine.require_usable()
-        if engine.count_due() < engine.num_envs:
-            error = PoolStateError("step_wait() has no step to wait for. Call step_async() first.")
-            raise also(error, NoAsyncCallError, name="step")
-        return engine.recv(codec, engine.num_envs, None, timeout)
+    def _last_observation(self, env: int) -> Any:
+        """Return the last observation of the episode that has just ended."""
+        given = self._table[LAST_OBSERVATION][env]
+        return self._observe_final(env) if given is None else given
+
+    def _joined_infos(self, key: Key, envs: list[int] | None = None) -> Columns:
+        """Return the native batches' infos in the column `key` as one dict, for `envs` or else for all."""
+        wanted = np.zeros(self._engine.num_envs, np.bool_)
+        wanted[... if envs is None else envs] = True
+        infos: Columns = {}
+        for share in self._engine.shares:
+            if info := self._table[key][share.start]:
+                place(infos, len(wanted), info, share.start, wanted[share.start : share.stop])
+        return infos
 
 
 def reset(engine: Engine, codec: Codec, rows: Rows, seed: Any, options: Any) -> None:
@@ -93,64 +108,27 @@ def overrides(face: object, base: type, call: str) -> bool:
     return any(getattr(type(face), half) is not getattr(base, half) for half in halves)
 
 
-class Observations:
-    """Copies observations out of the table, in the containers that the env uses.
-
-    It holds the engine's dict of columns and no column, so that closing the pool unmaps the segment.
-
-    Attributes:
-        batch: returns the current observation of every env, batched as Gymnasium does it.
-    """
-
-    def __init__(self, engine: Engine) -> None:
-        layout, columns = engine.layout, engine.table
-        root, spec = layout.observation_root, layout.description.observation
-        self.batch = _reader(root, spec, lambda key, leaf: _batch(columns, key, leaf))
-        self._last = _reader(final(root), spec, lambda key, leaf: _row(columns, key))
-        self._columns = columns
-
-    def last(self, env: int) -> Any:
-        """Return the last observation of the episode that has just ended."""
-        given = self._columns[LAST_OBSERVATION][env]
-        return self._last(env) if given is None else given
-
-
-def _reader(key: Key, spec: Spec, leaf: Callable[[Key, Spec], Callable[..., Any]]) -> Callable[..., Any]:
-    if not isinstance(spec, Composite):
-        return leaf(key, spec)
-    parts = {native: _reader((*key, name), child, leaf) for name, native, child in children(spec)}
-    if is_tuple(spec):
-        return lambda *row: tuple(read(*row) for read in parts.values())
-    return lambda *row: {native: read(*row) for native, read in parts.items()}
-
-
-def _batch(columns: Table, key: Key, spec: Spec) -> Callable[[], Any]:
+def _reader(table: Table, key: Key, spec: Spec) -> Callable[..., Any]:
+    """Return a function that copies one env's value, or by default a batch, into the env's own containers."""
+    if isinstance(spec, Composite):
+        parts = {native: _reader(table, (*key, name), child) for name, native, child in children(spec)}
+        if is_tuple(spec):
+            return lambda env=...: tuple(read(env) for read in parts.values())
+        return lambda env=...: {native: read(env) for native, read in parts.items()}
     if not isinstance(spec, NonTensor):
-        return lambda: columns[key].copy()
-    # Through Gymnasium, where a custom space may have registered its own way to batch.
+        return lambda env=...: table[key][env].copy()
     space = to_gymnasium(NonTensor(spec.space))
-    blank: Any = functools.partial(create_empty_array, space, len(columns[key]))
-    return lambda: concatenate(space, copy.deepcopy(columns[key].tolist()), blank())
 
+    def read_objects(env: Any = ...) -> Any:
+        values = copy.deepcopy(table[key][env])
+        # A batch is made by Gymnasium, where a custom space may have registered its own way to batch.
+        return (
+            concatenate(space, values.tolist(), create_empty_array(space, len(values)))
+            if env is ...
+            else values
+        )
 
-def _row(columns: Table, key: Key) -> Callable[[int], Any]:
-    if columns[key].dtype.hasobject:
-        return lambda env: copy.deepcopy(columns[key][env])
-    return lambda env: columns[key][env].copy()
-
-
-def joined_infos(engine: Engine, key: Key, envs: list[int] | None = None) -> Columns:
-    """Return the native batches' infos in the column `key` as one dict, for `envs` or else for all."""
-    wanted = (
-        np.ones(engine.num_envs, np.bool_)
-        if envs is None
-        else np.bincount(envs, minlength=engine.num_envs) > 0
-    )
-    infos: Columns = {}
-    for share in engine.shares:
-        if info := engine.table[key][share.start]:
-            place(infos, engine.num_envs, info, share.start, wanted[share.start : share.stop])
-    return infos
+    return read_objects
 
 
 def own_spaces(engine: Engine, role: str, envs: Sequence[int]) -> list[Space[Any]]:
@@ -171,11 +149,6 @@ def own_spaces(engine: Engine, role: str, envs: Sequence[int]) -> list[Space[Any
 
 def distinct_spaces(engine: Engine, role: str) -> list[Space[Any]]:
     """Return the space of every env or, if their specs are equal, only the first: an image's is large."""
-    if engine.layout.is_batched:
-        # A batch has only the space of one row, and the pool's batches may differ in its bounds.
-        own = [getattr(engine.descriptions[share.start], role) for share in engine.shares]
-        if all(spec == own[0] for spec in own):
-            return [to_gymnasium(own[0])]
     specs: list[Spec] = [getattr(description, role) for description in engine.descriptions]
     are_equal = all(spec is specs[0] or spec == specs[0] for spec in specs)
     return own_spaces(engine, role, range(1 if are_equal else len(specs)))
