@@ -86,7 +86,7 @@ class Ring:
         where, spare, nexts = self.where[key], self.spares[key], new.rows[("next", *key)]
         is_alone = np.ones(len(slots), bool)
         is_alone[repeated[repeated >= new.start] - new.start] = False
-        needed = np.count_nonzero(is_alone)
+        needed = int(np.count_nonzero(is_alone))
         held = where.take(np.concatenate((slots, repeated[repeated < new.start] % self.capacity)))
         released = (~held[held < 0]).tolist()
         untouched = max(len(self.free[key]) - max(needed - len(released), 0), 0)

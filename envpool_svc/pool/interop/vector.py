@@ -121,12 +121,11 @@ def _reader(table: Table, key: Key, spec: Spec) -> Callable[..., Any]:
 
     def read_objects(env: Any = ...) -> Any:
         values = copy.deepcopy(table[key][env])
-        # A batch is made by Gymnasium, where a custom space may have registered its own way to batch.
-        return (
-            concatenate(space, values.tolist(), create_empty_array(space, len(values)))
-            if env is ...
-            else values
-        )
+        if env is not ...:
+            return values
+        # Gymnasium makes the batch, since a custom space may have registered its own way to batch.
+        blank: Any = create_empty_array(space, len(values))
+        return concatenate(space, values.tolist(), blank)
 
     return read_objects
 
