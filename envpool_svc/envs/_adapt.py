@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import importlib
 import sys
 from collections.abc import Callable
 from typing import Any
@@ -9,10 +10,18 @@ from typing import Any
 import gymnasium
 
 from envpool_svc.common import require_torchrl
-from envpool_svc.envs._adapters import DmEnv, DuckEnv
+from envpool_svc.envs._adapters import DuckEnv
 from envpool_svc.envs._batches import AtariBatch, AtariSettings, Batch, VecEnvBatch, VectorBatch
 from envpool_svc.envs._convention import spec_error
 from envpool_svc.specs.internal import Mismatch, value_text
+
+# By the module and name of another library's base class, those of its adapter, which is imported when needed.
+_ADAPTERS = {
+    ("torchrl.envs.common", "EnvBase"): ("_torchrl", "TorchRLEnv"),
+    ("pettingzoo.utils.env", "ParallelEnv"): ("_pettingzoo", "PettingZooEnv"),
+    ("pettingzoo.utils.env", "AECEnv"): ("_pettingzoo", "TurnBasedEnv"),
+    ("dm_env", "Environment"): ("_adapters", "DmEnv"),
+}
 
 
 def adapt(made: object) -> gymnasium.Env[Any, Any]:
@@ -36,25 +45,14 @@ def adapt(made: object) -> gymnasium.Env[Any, Any]:
         raise TypeError(f"Expected an env, but found the class {made.__name__}. Call it: {made.__name__}().")
     if isinstance(made, str):
         raise TypeError(f"Expected an env, but found the string {made!r}. Use gymnasium.make({made!r}).")
-    if _is_a(made, "torchrl.envs.common", "EnvBase"):
-        from envpool_svc.envs._torchrl import TorchRLEnv
-
-        return TorchRLEnv(made)
+    for base, (module, adapter) in _ADAPTERS.items():
+        if _is_a(made, *base):
+            return getattr(importlib.import_module(f"{__package__}.{module}"), adapter)(made)
     if hasattr(made, "num_envs") and hasattr(made, "step_and_maybe_reset"):
         raise TypeError(
             f"Expected one env, but found {name}, which is already vectorised. "
             "Make a single env, and let the pool's `num_envs` say how many there are."
         )
-    if _is_a(made, "pettingzoo.utils.env", "ParallelEnv"):
-        from envpool_svc.envs._pettingzoo import PettingZooEnv
-
-        return PettingZooEnv(made)
-    if _is_a(made, "pettingzoo.utils.env", "AECEnv"):
-        from envpool_svc.envs._pettingzoo import TurnBasedEnv
-
-        return TurnBasedEnv(made)
-    if _is_a(made, "dm_env", "Environment"):
-        return DmEnv(made)
     if not (callable(getattr(made, "reset", None)) and callable(getattr(made, "step", None))):
         advice = "Call it to make the env." if callable(made) else "Subclass gymnasium.Env or EnvBase."
         raise TypeError(f"Expected an env with `reset` and `step`, but found {value_text(made)}. {advice}")
@@ -75,22 +73,19 @@ def build_batch(make: Callable[[], object], num_envs: int) -> Batch:
     try:
         with AtariSettings():
             made = make()
-        return _adapt_batch(made, num_envs)
+        if not (adapter := _batch_adapter(made)):
+            raise TypeError(
+                f"With batched=True the factory must return a batched env, but it gave {value_text(made)}. "
+                "That is a Gymnasium VectorEnv, an SB3 VecEnv, an envpool env or a TorchRL env with a batch "
+                "size. For single envs, leave out batched=True (--batched for the command)."
+            )
+        batch = adapter(made)
     finally:
         if left is not None:
             inherited.setdefault("autoreset_mode", left)
-
-
-def _adapt_batch(made: object, num_envs: int) -> Batch:
-    if not (adapter := _batch_adapter(made)):
-        raise TypeError(
-            f"With batched=True the factory must return a batched env, but it gave {value_text(made)}. "
-            "That is a Gymnasium VectorEnv, an SB3 VecEnv, an envpool env or a TorchRL env with a batch "
-            "size. For single envs, leave out batched=True (--batched for the command)."
-        )
-    if (batch := adapter(made)).num_envs != num_envs:
-        mismatch = Mismatch(f"{num_envs}, the worker's share", str(batch.num_envs))
-        mismatch.hint = "Build the batch with the `num_envs` that the factory is called with."
+    if batch.num_envs != num_envs:
+        hint = "Build the batch with the `num_envs` that the factory is called with."
+        mismatch = Mismatch(f"{num_envs}, the worker's share", str(batch.num_envs), hint=hint)
         raise spec_error("The factory's batch has", "num_envs", mismatch, "spec")
     return batch
 

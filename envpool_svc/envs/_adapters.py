@@ -4,29 +4,46 @@ from __future__ import annotations
 
 import random
 import types
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
 
-from envpool_svc.envs._describe import DeclaringEnv
+from envpool_svc.envs._describe import DeclaringEnv, unusable
 from envpool_svc.envs._external_child import takes_keyword
 from envpool_svc.envs.layers import layers
-from envpool_svc.errors import Problem, SpecError
+from envpool_svc.errors import SpecError
 from envpool_svc.specs import Bounded, Categorical, Composite, NonTensor, Spec, Unbounded
+from envpool_svc.specs.internal import as_spec
 
 _GENERATORS = (np.random.RandomState, np.random.Generator, random.Random)
 _MAX_DEPTH = 3
-_DECLARATIONS = {
-    "observation_spec": "observation_space",
-    "action_spec": "action_space",
-    "reward_spec": "reward_space",
-    "info_spec": "info_spec",
-}
 
 
-class Adapter(DeclaringEnv):
-    """A Gymnasium env round `inner`, which is not one. Remote calls reach `inner` first."""
+class InnerAttributes:
+    """Gymnasium's access to attributes, for an adapter. It reaches the env inside through any wrappers."""
+
+    def layers(self) -> Iterable[Any]:
+        raise NotImplementedError
+
+    def has_wrapper_attr(self, name: str) -> bool:
+        return any(hasattr(layer, name) for layer in (*self.layers(), self))
+
+    def get_wrapper_attr(self, name: str) -> Any:
+        searched = (*self.layers(), self)
+        return getattr(next((layer for layer in searched if hasattr(layer, name)), searched[0]), name)
+
+    def set_wrapper_attr(self, name: str, value: Any, *, force: bool = True) -> bool:
+        inner = list(self.layers())
+        # Some libraries' wrappers forward reads but not writes, so the owner is the layer that stores it.
+        owners = [layer for layer in inner if name in object.__dir__(layer)]
+        if owners or force:
+            setattr((owners or inner)[0], name, value)
+        return bool(owners) or force
+
+
+class Adapter(InnerAttributes, DeclaringEnv):
+    """A Gymnasium env round `inner`, which is not one."""
 
     def __init__(self, inner: Any) -> None:
         self._inner = inner
@@ -44,21 +61,13 @@ class Adapter(DeclaringEnv):
         # The result is passed on, since that of an `async def close` has yet to be awaited.
         return self._inner.close() if hasattr(self._inner, "close") else None
 
-    def has_wrapper_attr(self, name: str) -> bool:
-        return hasattr(self._inner, name) or hasattr(self, name)
-
-    def get_wrapper_attr(self, name: str) -> Any:
-        return getattr(self if hasattr(self, name) and not hasattr(self._inner, name) else self._inner, name)
-
-    def set_wrapper_attr(self, name: str, value: Any, *, force: bool = True) -> bool:
-        if force or hasattr(self._inner, name):
-            setattr(self._inner, name, value)
-            return True
-        return False
+    def layers(self) -> Iterable[Any]:
+        return layers(self._inner)
 
     def _current_specs(self) -> dict[str, Spec]:
-        # An adapter reads the declarations only when it is made.
-        return DeclaringEnv._current_specs(type(self)(self._inner))
+        """Return what `inner` declares at this moment, by the names that a message gives them."""
+        fresh = type(self)(self._inner)  # An adapter reads the declarations only when it is made.
+        return {"observation space": fresh.observation_spec, "action space": fresh.action_spec}
 
     def __str__(self) -> str:
         return f"<{type(self._inner).__name__} instance>"
@@ -69,20 +78,15 @@ class DuckEnv(Adapter):
 
     def __init__(self, inner: Any) -> None:
         super().__init__(inner)
-        for name, space_name in _DECLARATIONS.items():
-            values = [getattr(inner, source, None) for source in (name, space_name)]
-            values = [value for value in values if value is not None]
-            # A method of that name is another library's, and counts only where there is nothing else.
-            value = min(values, key=callable, default=None)
+        for role in ("observation", "action", "reward", "info"):
+            names = (f"{role}_spec", f"{role}_space") if role != "info" else ("info_spec",)
+            values = [value for name in names if (value := getattr(inner, name, None)) is not None]
             try:
-                setattr(self, name, value)
+                # A method of that name is another library's, and counts only where there is nothing else.
+                setattr(self, names[0], as_spec(min(values, key=callable)) if values else None)
             except SpecError as error:
-                role = name.removesuffix("_spec")
-                raise SpecError(
-                    f"The {role} spec of {type(inner).__name__} cannot be used. {error} "
-                    "An env of another library needs a converter to Gymnasium, such as Shimmy.",
-                    [Problem(role, "a usable spec or Gymnasium space", str(error), "spec")],
-                ) from None
+                remedy = "An env of another library needs a converter to Gymnasium, such as Shimmy."
+                raise unusable(role, f"{error} {remedy}") from None
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> Any:
         # Only what was given, so that an env with no use for options need not take them.
@@ -169,10 +173,7 @@ def _spec(key: str, spec: Any) -> Spec:
             return Composite({name: _spec(f"{key}/{name}", part) for name, part in spec.items()})
         case tuple() | list():
             return Composite([_spec(f"{key}/{index}", part) for index, part in enumerate(spec)])
-    raise SpecError(
-        f"The spec of {key!r} must be made of dm_env.specs.Array, but is {spec!r}.",
-        [Problem(key, "a dm_env spec", repr(spec), "spec")],
-    )
+    raise unusable(key, f"It must be made of dm_env.specs.Array, but is {spec!r}.")
 
 
 def _like(spec: Any, action: Any) -> Any:

@@ -15,7 +15,7 @@ from numpy.typing import ArrayLike
 from envpool_svc.envs._convention import warn_if_rounded
 from envpool_svc.envs._transform import Info, Keys, Leaves, Transform, as_path, bounds, ranged
 from envpool_svc.specs import Bounded, Composite, Spec, Unbounded
-from envpool_svc.specs.internal import Array, Path, assemble, spec_text
+from envpool_svc.specs.internal import Array, Path, assemble, leaves, spec_text
 
 
 def _is_box(leaf: Array) -> bool:
@@ -24,17 +24,6 @@ def _is_box(leaf: Array) -> bool:
 
 def _is_double(leaf: Array) -> bool:
     return leaf.dtype == np.float64
-
-
-def _fit(leaves: Leaves, path: Path, **settings: np.ndarray) -> None:
-    """Refuse a setting that does not broadcast to the leaf."""
-    shape = leaves.chosen[path].shape
-    for name, setting in settings.items():
-        try:
-            np.broadcast_to(setting, shape)
-        except ValueError:
-            need = f"a `{name}` that broadcasts to {shape}"
-            raise leaves.refusal(path, need, f"it has the shape {setting.shape}") from None
 
 
 class DoubleToFloat(Transform):
@@ -62,9 +51,8 @@ class DoubleToFloat(Transform):
     def _double(self, path: Path, array: np.ndarray) -> np.ndarray:
         # A bound that was rounded outward goes back to the env's own.
         double, single = self._actions.chosen[path], self._singles[path]
-        return np.where(
-            array == single._low, double._low, np.where(array == single._high, double._high, array)
-        )
+        below_high = np.where(array == single._high, double._high, array)
+        return np.where(array == single._low, double._low, below_high)
 
 
 class ObservationNorm(Transform):
@@ -77,17 +65,15 @@ class ObservationNorm(Transform):
         self._loc, self._scale = np.array(loc, np.float64), np.array(scale, np.float64)
         self._in_keys = in_keys
         if not (np.isfinite(self._loc).all() and np.isfinite(self._scale).all() and self._scale.all()):
-            raise ValueError(
-                f"`loc` and `scale` must be finite, and `scale` not 0, not {loc!r} and {scale!r}."
-            )
+            raise ValueError(f"`loc` and `scale` must be finite, and `scale` not 0: {loc!r} and {scale!r}.")
 
     def transform_observation_spec(self, spec: Any) -> Spec:
         self._leaves = Leaves(self, "observation", spec, self._in_keys, _is_box)
         self._leaves.require_some("a Box")
+        self._leaves.require_fit(loc=self._loc, scale=self._scale)
         return self._leaves.changed_spec(self._spec)
 
     def _spec(self, path: Path, leaf: Array) -> Spec:
-        _fit(self._leaves, path, loc=self._loc, scale=self._scale)
         # The same arithmetic as for the data, so that rounding cannot put a value out of bounds.
         with np.errstate(over="ignore"):
             low, high = (self._normal(path, bound) for bound in bounds(leaf))
@@ -172,41 +158,31 @@ class CatTensors(Transform):
         self._in_keys, self._out_key, self._dim = in_keys, out_key, dim
 
     def transform_observation_spec(self, spec: Any) -> Spec:
-        leaves = self._leaves = Leaves(self, "observation", spec, self._in_keys, lambda _: True)
-        leaves.require_some("numbers")
-        dtypes = {leaf.dtype for leaf in leaves.chosen.values()}
+        self._leaves = Leaves(self, "observation", spec, self._in_keys, lambda _: True)
+        self._leaves.require_some("numbers")
+        chosen, refusal = self._leaves.chosen, self._leaves.refusal
+        dtypes = {leaf.dtype for leaf in chosen.values()}
         floats = [dtype for dtype in dtypes if dtype.kind == "f"]
-        self._dtype = (
-            np.result_type(np.float32, *floats) if floats and len(dtypes) > 1 else np.result_type(*dtypes)
-        )
+        self._dtype = np.result_type(*((np.float32, *floats) if floats and len(dtypes) > 1 else dtypes))
         try:
-            low, high = map(self._join, zip(*map(bounds, leaves.chosen.values()), strict=True))
+            low, high = map(self._join, zip(*map(bounds, chosen.values()), strict=True))
         except ValueError:
-            shapes = {"/".join(path): leaf.shape for path, leaf in leaves.chosen.items()}
-            raise leaves.refusal((), f"shapes that join along {self._dim}", f"they are {shapes}") from None
+            shapes = {"/".join(path): leaf.shape for path, leaf in chosen.items()}
+            raise refusal((), f"shapes that join along {self._dim}", f"they are {shapes}") from None
         joined = ranged(low, high, self._dtype)
-        self._integers_as_floats = tuple(
-            path
-            for path, leaf in leaves.chosen.items()
-            if leaf.dtype.kind in "iu" and self._dtype.kind == "f"
-        )
-        rest = self._rest(spec) if isinstance(spec, Composite) else Composite()
+        integers = tuple(path for path, leaf in chosen.items() if leaf.dtype.kind in "iu")
+        self._integers_as_floats = integers if self._dtype.kind == "f" else ()
+        others = [path for path, _ in leaves(spec) if path not in chosen]
+        rest = spec.select(*others) if isinstance(spec, Composite) else Composite()
         name = "vector" if self._out_key is None else self._out_key
         self._outer: Spec = joined
         self._path: Path = ()
         if rest or self._out_key is not None:
             if name in rest:
-                raise leaves.refusal(as_path(name), "a free `out_key`", "that key is taken")
+                raise refusal(as_path(name), "a free `out_key`", "that key is taken")
             rest[name] = joined
             self._outer, self._path = rest, as_path(name)
         return self._outer
-
-    def _rest(self, spec: Composite) -> Composite:
-        rest = spec.exclude(*self._leaves.chosen)
-        for key in reversed(rest.keys(include_nested=True)):
-            if isinstance(rest[key], Composite) and rest[key].is_empty():
-                del rest[key]
-        return rest
 
     def _join(self, arrays: Any) -> np.ndarray:
         return np.concatenate(arrays, self._dim, dtype=self._dtype)
@@ -234,11 +210,11 @@ class RescaleAction(Transform):
     def transform_action_spec(self, spec: Any) -> Spec:
         self._leaves = Leaves(self, "action", spec, self._in_keys, lambda leaf: leaf.dtype.kind == "f")
         self._leaves.require_some("floats with finite bounds")
+        self._leaves.require_fit(low=self._low, high=self._high)
         self._outer: dict[Path, Array] = {}
         for path, leaf in self._leaves.chosen.items():
             if leaf.dtype.kind != "f" or not leaf._closed:
                 raise self._leaves.refusal(path, "floats with finite bounds", f"its spec is {leaf!r}")
-            _fit(self._leaves, path, low=self._low, high=self._high)
             self._outer[path] = Bounded(self._low, self._high, leaf.shape, leaf.dtype)
         return self._leaves.changed_spec(lambda path, _: self._outer[path])
 

@@ -8,12 +8,12 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 import numpy as np
 
-from envpool_svc.envs._convention import require_reset, require_step
-from envpool_svc.envs._describe import DeclaringEnv, declared_spec, reward_spec
+from envpool_svc.envs._convention import require_result
+from envpool_svc.envs._describe import DeclaringEnv, declared_spec, reward_spec, unusable
 from envpool_svc.envs._generators import borrowed_generators
 from envpool_svc.errors import Problem, SpecError
 from envpool_svc.specs import Composite, NonTensor, Spec, Unbounded
-from envpool_svc.specs.internal import as_numbers, children, is_tuple, spec_text
+from envpool_svc.specs.internal import as_numbers, is_tuple, spec_text
 
 if TYPE_CHECKING:
     from envpool_svc.envs._report import Report
@@ -58,14 +58,10 @@ class EnvBase(DeclaringEnv):
         if steps < 1:
             raise ValueError(f"`steps` must be 1 or more, not {steps}.")
         action_spec = declared_spec(self, "action_spec")
-        if policy is None and action_spec is not None:
-            policy = lambda _: action_spec.rand()  # noqa: E731
         if policy is None:
-            raise SpecError(
-                f"{type(self).__name__} declares no action, so auto_specs_ needs a policy: "
-                "`env.auto_specs_(lambda observation: action)`.",
-                [Problem("action", "a policy or an `action_spec`", "neither", "spec")],
-            )
+            if action_spec is None:
+                raise unusable("action", "There is none, so auto_specs_ needs a policy to give the actions.")
+            policy = lambda _: action_spec.rand()  # noqa: E731
         roles = ["observation", "action"] + ([] if hasattr(self, "reward_space") else ["reward"])
         missing = [role for role in roles if getattr(self, f"{role}_spec") is None]
         found: dict[str, Spec] = {}
@@ -87,21 +83,21 @@ class EnvBase(DeclaringEnv):
                         infos[name] = NonTensor()
 
         with borrowed_generators():
-            terminated = truncated = True
+            ends = [True]
             for step in range(1, steps + 1):
-                if terminated or truncated:
+                if any(ends):
                     # With no seed: one would leave every env of a pool with the same generator.
-                    observation, info = require_reset("The env", self.reset())
+                    observation, info = require_result("The env", "reset", self.reset())
                     see(None, info, observation=observation)
-                action = policy(observation)
-                see(step, {}, action=action)
-                observation, reward, terminated, truncated, info = require_step("The env", self.step(action))
+                see(step, {}, action=(action := policy(observation)))
+                observation, reward, *ends, info = require_result("The env", "step", self.step(action))
                 see(step, info, observation=observation, reward=reward)
         for role, spec in found.items():
             setattr(self, f"{role}_spec", spec)
         if not self.info_spec:
-            numeric = {name: spec for name, spec in infos.items() if isinstance(spec, Unbounded)}
-            self.info_spec = Composite(numeric)
+            self.info_spec = Composite(
+                {name: spec for name, spec in infos.items() if type(spec) is Unbounded}
+            )
         return self
 
 
@@ -118,22 +114,18 @@ def _spec_of(value: Any) -> Spec:
     return NonTensor(example=copy.deepcopy(value)) if array is None else Unbounded(array.shape, array.dtype)
 
 
-def _merge(known: Spec, seen: Spec, key: str, step: int | None) -> Spec:
-    """Return the spec that holds the values of both."""
+def _merge(known: Spec | None, seen: Spec | None, key: str, step: int | None) -> Spec:
+    """Return the spec that holds the values of both. None stands for a key that one of them lacks."""
     if isinstance(known, NonTensor) and isinstance(seen, NonTensor):
         return known
     if isinstance(known, Unbounded) and isinstance(seen, Unbounded) and known.shape == seen.shape:
         return Unbounded(known.shape, np.promote_types(known.dtype, seen.dtype))
-    before, now = spec_text(known), spec_text(seen)
     if isinstance(known, Composite) and isinstance(seen, Composite) and is_tuple(known) == is_tuple(seen):
-        odd = [name for name in (*known, *seen) if name not in known or name not in seen]
-        if not odd:
-            merged = known.copy()
-            for name, _, child in children(known):
-                merged[name] = _merge(child, seen[name], f"{key}/{name}", step)
-            return merged
-        key = f"{key}/{odd[0]}"
-        before, now = (spec_text(side[odd[0]]) if odd[0] in side else "no such key" for side in (known, seen))
+        merged = known.copy()
+        for name in dict.fromkeys([*known, *seen]):
+            merged[name] = _merge(known.get(name), seen.get(name), f"{key}/{name}", step)
+        return merged
+    before, now = ("no such key" if spec is None else spec_text(spec) for spec in (known, seen))
     raise SpecError(
         f"auto_specs_ cannot infer {key!r}, because it varies\n  at first  {before}\n"
         f"  {f'on step {step}' if step else 'on a reset'}  {now}\n"

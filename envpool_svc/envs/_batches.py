@@ -12,6 +12,7 @@ from typing import Any
 import gymnasium
 import numpy as np
 
+from envpool_svc.envs._adapters import InnerAttributes
 from envpool_svc.envs._describe import describe
 from envpool_svc.specs import Spec
 from envpool_svc.specs.internal import (
@@ -27,10 +28,10 @@ from envpool_svc.specs.internal import (
 )
 
 
-class Batch(abc.ABC):
+class Batch(InnerAttributes, abc.ABC):
     """A batched env of any library, in the convention of Gymnasium's VectorEnv.
 
-    Remote calls reach `inner`, through its wrappers. An info is a dict of arrays, or one dict per env.
+    An info is a dict of arrays, or one dict per env.
 
     Attributes:
         description: the specs of one row, and the autoreset mode.
@@ -57,9 +58,9 @@ class Batch(abc.ABC):
         """
         raise NotImplementedError
 
+    @abc.abstractmethod
     def layers(self) -> Iterator[Any]:
         """Yield the outermost wrapper, and each env inside it."""
-        yield self.inner
 
     def single_envs(self) -> list[Any]:
         """Return the env of each row if the batch steps those in turn, as SyncVectorEnv does, or none."""
@@ -74,28 +75,16 @@ class Batch(abc.ABC):
     def unwrapped(self) -> Any:
         return list(self.layers())[-1]
 
-    def has_wrapper_attr(self, name: str) -> bool:
-        return any(hasattr(layer, name) for layer in self.layers())
-
-    def get_wrapper_attr(self, name: str) -> Any:
-        return getattr(next((each for each in self.layers() if hasattr(each, name)), self.unwrapped), name)
-
-    def set_wrapper_attr(self, name: str, value: Any, *, force: bool = True) -> bool:
-        # Some libraries' wrappers forward reads but not writes, so the owner is the layer that stores it.
-        owners = [each for each in self.layers() if name in vars(each) or hasattr(type(each), name)]
-        if owners or force:
-            setattr(owners[0] if owners else self.inner, name, value)
-        return bool(owners) or force
-
     def close(self) -> None:
         self.inner.close()
 
-    def _describe(self, autoreset: str, **declared: Any) -> None:
-        """Set `description` from the spaces and specs of one row, by the rules for a single env."""
-        row = type(type(self.unwrapped).__name__, (gymnasium.Env,), {})()
+    def _describe(self, autoreset: str, prefix: str = "") -> None:
+        """Set `description` by the rules for one env. The names of a row's spaces begin with `prefix`."""
+        row = gymnasium.Env[Any, Any]()
         for name in ("reward_spec", "info_spec", "render_mode", "metadata"):
             setattr(row, name, next((getattr(e, name) for e in self.layers() if hasattr(e, name)), None))
-        vars(row).update(declared)
+        for name in ("observation_space", "action_space", "reward_space"):
+            setattr(row, name, getattr(self.inner, prefix + name, None))
         self.description = dataclasses.replace(describe(row), autoreset=autoreset)
         innermost = getattr(self.unwrapped, "unwrapped", self.unwrapped)
         batch_size = getattr(innermost, "batch_size", None)
@@ -103,9 +92,7 @@ class Batch(abc.ABC):
             # The C++ envpool takes its seeds only when it is built.
             config = innermost.config
             if config["max_num_players"] > 1:
-                raise ValueError(
-                    "An envpool env with several players has no fixed rows. Use max_num_players=1."
-                )
+                raise ValueError("An envpool env with several players has no rows. Use max_num_players=1.")
             seeds = config.get("env_seed") or range(config["seed"], config["seed"] + self.num_envs)
             batch_size = config["batch_size"]
             self.description = dataclasses.replace(self.description, fixed_seeds=seeds)
@@ -121,12 +108,7 @@ class VectorBatch(Batch):
 
     def __init__(self, inner: Any) -> None:
         super().__init__(inner, inner.num_envs)
-        self._describe(
-            self._autoreset_mode(),
-            observation_space=getattr(inner, "single_observation_space", None),
-            action_space=getattr(inner, "single_action_space", None),
-            reward_space=getattr(inner, "single_reward_space", None),
-        )
+        self._describe(self._autoreset_mode(), "single_")
 
     def layers(self) -> Iterator[Any]:
         yield (layer := self.inner)
@@ -188,13 +170,11 @@ def stack_last(description: Description, last: Any, ended: np.ndarray, key: str)
     """Return as one batch the last observations of the rows `ended`, which the info key `key` has by row."""
     values = [None if last is None else last[row] for row in ended.tolist()]
     if any(value is None for value in values):
-        raise Mismatch(
-            "the episode's last observation",
-            "no such key",
-            ("info", key),
+        hint = (
             f"A batch that resets in the same step must keep that observation in its info, as {key!r}. "
-            "Add it, or use a VectorEnv with next-step or disabled autoreset.",
+            "Add it, or use a VectorEnv with next-step or disabled autoreset."
         )
+        raise Mismatch("the episode's last observation", "no such key", ("info", key), hint)
     return stack(description.observation, values)
 
 
@@ -270,7 +250,7 @@ class VecEnvBatch(Batch):
 
     def __init__(self, inner: Any) -> None:
         super().__init__(inner, inner.num_envs)
-        self._describe(SAME_STEP, observation_space=inner.observation_space, action_space=inner.action_space)
+        self._describe(SAME_STEP)
 
     def layers(self) -> Iterator[Any]:
         yield (layer := self.inner)
@@ -305,6 +285,5 @@ class VecEnvBatch(Batch):
     def _reset_infos(self) -> list[Any]:
         # SB3's wrappers have the attribute too, but only the innermost VecEnv fills it.
         held = [vars(layer)["reset_infos"] for layer in self.layers() if "reset_infos" in vars(layer)]
-        return (
-            list(held[-1]) if held and len(held[-1]) == self.num_envs else [{} for _ in range(self.num_envs)]
-        )
+        is_filled = held and len(held[-1]) == self.num_envs
+        return list(held[-1]) if is_filled else [{} for _ in range(self.num_envs)]

@@ -2,32 +2,17 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import gymnasium
 import numpy as np
 
+from envpool_svc import specs
 from envpool_svc.errors import Problem, SpecError
-from envpool_svc.specs import (
-    Binary,
-    Bounded,
-    Composite,
-    NonTensor,
-    Spec,
-    Unbounded,
-    from_gymnasium,
-    to_gymnasium,
-)
-from envpool_svc.specs.internal import (
-    SCALAR_REWARD,
-    Description,
-    Ranged,
-    Shape,
-    Undeclared,
-    as_spec,
-    spec_text,
-)
+from envpool_svc.specs import Composite, Spec, Unbounded, from_gymnasium, to_gymnasium
+from envpool_svc.specs.internal import SCALAR_REWARD, Description, Ranged, Shape, Undeclared, as_spec
 
 RENAMED = {name: f"env_{name}" for name in ("step_count", "is_init")}
 """Keys that both a pool and TorchRL's transforms write, and the names under which the env's own go."""
@@ -46,14 +31,14 @@ class Total(Unbounded):
         super().__init__((1,))
 
 
-class Mask(Binary):
+class Mask(specs.Binary):
     """Says which agents of a group are there. Transforms pass it over unless it is named."""
 
     def __init__(self, agents: int) -> None:
         super().__init__((agents,), np.bool_)
 
 
-class OneHot(Binary):
+class OneHot(specs.Binary):
     """TorchRL's way to encode choices: the last dimension is blocks of `sizes`, with a single 1 in each."""
 
     def __init__(self, sizes: Sequence[int], shape: Shape, dtype: Any) -> None:
@@ -66,47 +51,25 @@ class OneHot(Binary):
         return np.concatenate(blocks, -1).astype(self._dtype)
 
 
-class _SpecAttribute:
-    """A spec attribute that also takes a space or a dict, and is None until it is set."""
+class _PairedAttribute:
+    """A spec or its space. The one of the two that was set last holds, and the other is derived from it.
 
-    def __set_name__(self, owner: type, name: str) -> None:
-        self.name = name
+    A spec may also be set as a space or a dict. Both are None until one is set.
+    """
 
-    def __get__(self, env: Any, owner: type | None = None) -> Any:
-        return self if env is None else vars(env).get(self.name)
-
-    def __set__(self, env: Any, value: Any) -> None:
-        vars(env)[self.name] = None if value is None else as_spec(value)
-
-
-class _InfoAttribute(_SpecAttribute):
-    """The info spec, which starts empty so that keys can be added to it."""
-
-    def __get__(self, env: Any, owner: type | None = None) -> Any:
-        if env is not None and vars(env).get(self.name) is None:
-            vars(env)[self.name] = Composite()
-        return super().__get__(env, owner)
-
-
-class _PairedAttribute(_SpecAttribute):
-    """A spec or its space. The one of the two that was set last holds, and the other is derived from it."""
-
-    def __init__(self, twin: str) -> None:
-        self.twin = twin
+    def __init__(self, name: str, twin: str) -> None:
+        self.name, self.twin = name, twin
 
     def __set__(self, env: Any, value: Any) -> None:
+        vars(env)[self.name] = as_spec(value) if value is not None and self.name.endswith("_spec") else value
         vars(env).pop(self.twin, None)
-        if self.name.endswith("_spec"):
-            super().__set__(env, value)
-        else:
-            vars(env)[self.name] = value
         # A value that the class gave the twin cannot follow this one, so the instance gets its own.
         if value is not None and not hasattr(getattr(type(env), self.twin), "__get__"):
             spec = as_spec(value)
             vars(env)[self.twin] = spec if self.twin.endswith("_spec") else to_gymnasium(spec)
 
     def __get__(self, env: Any, owner: type | None = None) -> Any:
-        own = super().__get__(env, owner)
+        own = self if env is None else vars(env).get(self.name)
         if own is not None:
             return own
         # A subclass may have replaced the twin with a class attribute or a property.
@@ -129,40 +92,39 @@ class DeclaringEnv(gymnasium.Env[Any, Any]):
 
     _rooted = False  # As in Description.
 
-    observation_spec: Any = _PairedAttribute("observation_space")
-    action_spec: Any = _PairedAttribute("action_space")
-    observation_space: Any = _PairedAttribute("observation_spec")
-    action_space: Any = _PairedAttribute("action_spec")
-    reward_spec: Any = _SpecAttribute()
-    info_spec: Any = _InfoAttribute()
+    observation_spec: Any = _PairedAttribute("observation_spec", "observation_space")
+    action_spec: Any = _PairedAttribute("action_spec", "action_space")
+    observation_space: Any = _PairedAttribute("observation_space", "observation_spec")
+    action_space: Any = _PairedAttribute("action_space", "action_spec")
+    reward_spec: Any = None
+    info_spec: Any = functools.cached_property(lambda env: Composite())  # Keys can be added to it.
 
-    def _current_specs(self) -> dict[str, Spec]:
-        """Return what the env declares at this moment, by the names that a message gives them."""
-        specs = {"observation space": self.observation_spec, "action space": self.action_spec}
-        return {name: as_spec(spec) for name, spec in specs.items() if spec is not None}
-
-
-Env = gymnasium.Env[Any, Any]
 
 # What `gymnasium.make` adds. Any other wrapper may change the reward.
 _PASSIVE = ("TimeLimit", "OrderEnforcing", "PassiveEnvChecker")
 
 
-def describe(env: Env) -> Description:
+def describe(env: gymnasium.Env[Any, Any]) -> Description:
     """Return the specs of an env from `adapt`, as its outermost wrapper presents them.
 
     Raises:
         SpecError: a declaration cannot be used.
     """
-    return Description(
-        observation=_role_spec(env, "observation"),
-        action=_role_spec(env, "action"),
-        reward=_reward(env),
-        info=_info(env),
-        rooted=isinstance(env.unwrapped, DeclaringEnv) and env.unwrapped._rooted,
-        render_mode=env.render_mode,
-        metadata=dict(env.metadata or {}),
-    )
+    roles: dict[str, Any] = {}
+    readers = {"observation": paired_spec, "action": paired_spec, "reward": _reward, "info": _info}
+    for role, read in readers.items():
+        try:
+            roles[role] = read(env, role)
+        except SpecError as error:
+            raise unusable(role, str(error)) from None
+    rooted = isinstance(env.unwrapped, DeclaringEnv) and env.unwrapped._rooted
+    return Description(**roles, rooted=rooted, render_mode=env.render_mode, metadata=dict(env.metadata or {}))
+
+
+def unusable(key: str, reason: str) -> SpecError:
+    """Return the error for what an env declares about `key`."""
+    problem = Problem(key, "a usable spec or Gymnasium space", reason, "spec")
+    return SpecError(f"What the env declares as its {key!r} cannot be used. {reason}", [problem])
 
 
 def _layers(env: Any) -> Iterator[Any]:
@@ -176,7 +138,8 @@ def _layers(env: Any) -> Iterator[Any]:
 def declared_spec(layer: Any, name: str) -> Spec | None:
     """Return the layer's attribute as a spec. Other libraries use the same names for other things."""
     value = getattr(layer, name, None)
-    return as_spec(value) if isinstance(value, Spec | gymnasium.Space | dict | tuple) else None
+    is_ours = isinstance(layer, DeclaringEnv) or isinstance(value, Spec | gymnasium.Space | dict | tuple)
+    return as_spec(value) if is_ours and value is not None else None
 
 
 def _has_own_space(layer: Any, name: str) -> bool:
@@ -187,27 +150,24 @@ def _has_own_space(layer: Any, name: str) -> bool:
     return attribute is not getattr(gymnasium.Wrapper, name) or getattr(layer, f"_{name}", None) is not None
 
 
-def _role_spec(env: Env, role: str) -> Spec:
-    try:
-        # A space is not built from a spec, since a Box takes memory for each element and a spec does not.
-        has_space = any(_has_own_space(layer, f"{role}_space") for layer in _layers(env))
-        space = getattr(env, f"{role}_space", None) if has_space else None
-        outer = None if space is None else from_gymnasium(space)
-        declared = (declared_spec(layer, f"{role}_spec") for layer in _layers(env))
-        inner = next((spec for spec in declared if spec is not None), None)
-    except SpecError as error:
-        problem = Problem(role, "a usable spec or Gymnasium space", str(error), "spec")
-        raise SpecError(f"The env's {role} space cannot be used. {error}", [problem]) from None
+def paired_spec(env: Any, role: str) -> Spec:
+    """Return the spec of the env's "observation" or "action", from whichever of a spec and a space holds."""
+    # A space is not built from a spec, since a Box takes memory for each element and a spec does not.
+    has_space = any(_has_own_space(layer, f"{role}_space") for layer in _layers(env))
+    space = getattr(env, f"{role}_space", None) if has_space else None
+    outer = None if space is None else from_gymnasium(space)
+    declared = (declared_spec(layer, f"{role}_spec") for layer in _layers(env))
+    inner = next((spec for spec in declared if spec is not None), None)
     # A spec says more than its space does, but holds only while no wrapper has changed that space.
     if inner is not None and (outer in (None, inner) or outer == from_gymnasium(to_gymnasium(inner))):
         return inner
     return Undeclared(role) if outer is None else outer
 
 
-def _reward(env: Env) -> Spec:
+def _reward(env: Any, role: str) -> Spec:
     bounds_hold = True
     for layer in _layers(env):
-        for name in ("reward_spec", "reward_space"):
+        for name in (f"{role}_spec", f"{role}_space"):
             if (spec := declared_spec(layer, name)) is not None:
                 return reward_spec(spec, bounds_hold)
         if type(layer).__name__ == "LinearReward":
@@ -228,21 +188,18 @@ def reward_spec(spec: Spec, keep_bounds: bool = True) -> Spec:
         tree = spec.copy()
         tree["reward"] = reward_spec(spec["reward"], keep_bounds)
         return tree
-    if isinstance(spec, Composite | NonTensor) or len(spec.shape) > 1 or 0 in spec.shape:
-        problem = Problem("reward", "a number or a vector", spec_text(spec), "spec")
-        raise SpecError(f"A reward is a number or a vector, but its spec is {spec!r}.", [problem])
+    if isinstance(spec, Composite | specs.NonTensor) or len(spec.shape) > 1 or 0 in spec.shape:
+        raise SpecError(f"A reward is a number or a vector, but its spec is {spec!r}.")
     if keep_bounds and isinstance(spec, Ranged):
-        return Bounded(spec.low, spec.high, spec.shape or (1,))
+        return specs.Bounded(spec.low, spec.high, spec.shape or (1,))
     return Unbounded(spec.shape or (1,))
 
 
-def _info(env: Env) -> Composite:
+def _info(env: Any, role: str) -> Composite:
     info = Composite()
     for layer in reversed(list(_layers(env))):
-        declared = declared_spec(layer, "info_spec")
-        if isinstance(declared, Mapping):
-            info.update(declared)
-        elif declared is not None:
-            problem = Problem("info", "names and their specs", spec_text(declared), "spec")
-            raise SpecError(f"`info_spec` maps names to specs, but is {declared!r}.", [problem])
+        declared = declared_spec(layer, f"{role}_spec")
+        if not isinstance(declared, Mapping | None):
+            raise SpecError(f"`info_spec` maps names to specs, but is {declared!r}.")
+        info.update(declared or {})
     return info

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 import operator
 from collections.abc import Callable
 from typing import Any
@@ -15,15 +14,7 @@ from envpool_svc.envs._describe import Total
 from envpool_svc.envs._transform import Info, Leaves, Step, Transform, bounds, ranged
 from envpool_svc.errors import SpecError
 from envpool_svc.specs import Bounded, Categorical, Composite, Spec, Unbounded
-from envpool_svc.specs.internal import (
-    Mismatch,
-    Path,
-    Undeclared,
-    assemble,
-    children,
-    conform_reward,
-    value_text,
-)
+from envpool_svc.specs.internal import Mismatch, Undeclared, assemble, children, conform_reward, value_text
 
 
 def _declare(owner: Transform, info: Composite, key: str, spec: Spec) -> Composite:
@@ -42,6 +33,10 @@ def _read_reward(owner: Transform, spec: Spec, reward: Any) -> np.ndarray:
         return conform_reward(spec, reward)
     except Mismatch as mismatch:
         raise spec_error(f"{type(owner).__name__} was given", "reward", mismatch, "step") from None
+
+
+def _is_own_reward(leaf: Spec) -> bool:
+    return leaf.dtype.kind == "f" and type(leaf) is not Total
 
 
 def _plain(reward: np.ndarray) -> Any:
@@ -92,16 +87,12 @@ class ActionChunks(Transform):
         chunked = spec if isinstance(spec, Undeclared) else spec.expand(self._k)
         self._actions = Leaves(self, "action", chunked, None, lambda _: True)
         # A single choice is a scalar, but a Box of no dimensions still holds arrays.
-        self._boxes = [
-            path for path, leaf in self._actions.chosen.items() if not isinstance(leaf, Categorical)
-        ]
+        self._boxes = [path for path, leaf in self._actions.chosen.items() if type(leaf) is not Categorical]
         return chunked
 
     def transform_reward_spec(self, spec: Any) -> Spec:
-        self._rewards = Leaves(self, "reward", spec, None, lambda leaf: leaf.dtype.kind == "f")
-        return self._rewards.changed_spec(
-            lambda _, leaf: leaf if type(leaf) is Total else Unbounded(leaf.shape)
-        )
+        self._rewards = Leaves(self, "reward", spec, None, _is_own_reward)
+        return self._rewards.changed_spec(lambda _, leaf: Unbounded(leaf.shape))
 
     def transform_info_spec(self, spec: Composite) -> Composite:
         return _declare(self, spec, "chunk_steps", Bounded(0, self._k, (), np.int64))
@@ -138,44 +129,24 @@ class ActionChunks(Transform):
 class _RewardMap(Transform):
     """Changes a reward or, in a tree of them, each one. A Total stays the sum of the others."""
 
-    _inner: Any
-    _tree: Leaves | None = None
-
-    def _fit(self, **settings: np.ndarray) -> None:
-        """Refuse a setting that is neither one number nor one for each part of the reward."""
-        for name, setting in settings.items():
-            if setting.shape not in ((), self._inner.shape):
-                raise SpecError(
-                    f"{type(self).__name__}'s `{name}` has the shape {setting.shape}, "
-                    f"but the reward has {self._inner.shape}."
-                )
-
     def _map_spec(self, spec: Any) -> Spec:
         raise NotImplementedError
 
-    def _map(self, reward: np.ndarray) -> np.ndarray:
+    def _map(self, spec: Any, reward: np.ndarray) -> np.ndarray:
         raise NotImplementedError
 
     def transform_reward_spec(self, spec: Any) -> Spec:
-        self._inner, self._tree = spec, None
-        if not isinstance(spec, Composite):
-            return self._map_spec(spec)
-        tree = Leaves(
-            self, "reward", spec, None, lambda leaf: leaf.dtype.kind == "f" and type(leaf) is not Total
-        )
-        # Each part has its own bounds, and so its own copy of this transform.
-        self._parts: dict[Path, _RewardMap] = {path: copy.copy(self) for path in tree.chosen}
-        self._tree = tree
-        return tree.changed_spec(lambda path, leaf: self._parts[path].transform_reward_spec(leaf))
+        self._inner, self._tree = spec, Leaves(self, "reward", spec, None, _is_own_reward)
+        return self._tree.changed_spec(lambda _, leaf: self._map_spec(leaf))
 
     def transform_reward(self, reward: Any) -> Any:
-        if self._tree is None:
-            return _plain(self._map(_read_reward(self, self._inner, reward)))
+        if not isinstance(self._inner, Composite):
+            return _plain(self._map(self._inner, _read_reward(self, self._inner, reward)))
         found = self._tree.take(reward)
-        for path, part in self._parts.items():
-            found[path] = part._map(_read_reward(self, part._inner, found[path]))
+        for path, leaf in self._tree.chosen.items():
+            found[path] = self._map(leaf, found[path].astype(np.float64))
         if isinstance(self._inner["reward"], Total):
-            found["reward",] = float(sum(found[path].sum() for path in self._parts))
+            found["reward",] = float(sum(found[path].sum() for path in self._tree.chosen))
         return assemble(self._inner, found)
 
 
@@ -218,21 +189,17 @@ class RewardScaling(_RewardMap):
         self._loc, self._scale = np.array(loc, np.float64), np.array(scale, np.float64)
 
     def _map_spec(self, spec: Any) -> Spec:
-        self._fit(loc=self._loc, scale=self._scale)
+        self._tree.require_fit(loc=self._loc, scale=self._scale)
         # Where the scale is 0, an infinite bound would give NaN.
-        ends = [np.where(self._scale == 0, 0, end) * self._scale + self._loc for end in bounds(spec)]
-        self._outer = ranged(np.minimum(*ends), np.maximum(*ends), np.float32)
-        return self._outer
+        ends = np.where(self._scale == 0, 0, np.array(bounds(spec), np.float64)) * self._scale + self._loc
+        return ranged(ends.min(0), ends.max(0), np.float32)
 
-    def _map(self, reward: np.ndarray) -> np.ndarray:
-        scaled = reward * self._scale + self._loc
-        if isinstance(self._inner, Bounded):
-            # The bounds were rounded to float32 first, so a reward at one can land a hair outside.
-            stored = reward.astype(np.float32)
-            inside = (stored >= self._inner._low) & (stored <= self._inner._high)
-            clipped = scaled.astype(np.float32).clip(self._outer._low, self._outer._high)
-            scaled = np.where(inside & (clipped != scaled.astype(np.float32)), clipped, scaled)
-        return scaled
+    def _map(self, spec: Any, reward: np.ndarray) -> np.ndarray:
+        if isinstance(spec, Bounded):
+            # The bounds were rounded to float32, so a reward at one can lie a hair outside it.
+            nearest = np.minimum(np.maximum(reward, spec._low), spec._high)
+            reward = np.where(nearest == reward.astype(np.float32), nearest, reward)
+        return reward * self._scale + self._loc
 
 
 class RewardClipping(_RewardMap):
@@ -244,9 +211,9 @@ class RewardClipping(_RewardMap):
         self._low, self._high = np.array(low, np.float64), np.array(high, np.float64)
 
     def _map_spec(self, spec: Any) -> Spec:
-        self._fit(low=self._low, high=self._high)
+        self._tree.require_fit(low=self._low, high=self._high)
         low, high = (end.clip(self._low, self._high) for end in bounds(spec))
         return ranged(low, high, np.float32)
 
-    def _map(self, reward: np.ndarray) -> np.ndarray:
+    def _map(self, spec: Any, reward: np.ndarray) -> np.ndarray:
         return np.minimum(np.maximum(reward, self._low), self._high)

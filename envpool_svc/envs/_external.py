@@ -5,7 +5,6 @@ from __future__ import annotations
 import builtins
 import collections
 import contextlib
-import functools
 import inspect
 import os
 import shlex
@@ -19,12 +18,9 @@ import weakref
 from collections.abc import Iterator, Mapping, Sequence
 from typing import IO, Any
 
-import gymnasium
-
 from envpool_svc.common import plain
 from envpool_svc.envs import _external_child as child
 from envpool_svc.envs._base import EnvBase
-from envpool_svc.envs._convention import ChildTraceback
 from envpool_svc.errors import EnvError, EnvPoolError, LimitError
 
 Command = str | os.PathLike[str] | Sequence[str | os.PathLike[str]]
@@ -135,19 +131,6 @@ class ExternalEnv(EnvBase):
         return f"<ExternalEnv {self._process.name}>"
 
 
-class ForeignSpace(gymnasium.Space[Any]):
-    """Stands for a space whose class only the other Python has. It holds any value, and has no sample."""
-
-    def contains(self, x: Any) -> bool:
-        return True
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, ForeignSpace)
-
-    def __repr__(self) -> str:
-        return "ForeignSpace()"
-
-
 class _ChildProcess:
     """Starts the child, exchanges messages with it, and passes on what it prints.
 
@@ -200,7 +183,7 @@ class _ChildProcess:
             if self._is_waiting:
                 self._skip_old_replies()
             self._send(request)
-            kind, value = child.receive(self._replies, _space)
+            kind, value = child.receive(self._replies)
             self._is_waiting = False
         except (EOFError, ConnectionError):
             raise self._death(f"in {method}") from None
@@ -265,7 +248,7 @@ class _ChildProcess:
                 if name != "Exception" and issubclass(kind := getattr(builtins, name), Exception):
                     error = kind(message if name == classes[0] else f"{classes[0]}: {message}")
                     break
-        error.__cause__ = ChildTraceback(f"In {self.name}:\n{plain(text).rstrip()}")
+        error.__cause__ = EnvError(f"In {self.name}:\n{plain(text).rstrip()}")
         return error
 
     def _quote(self) -> str:
@@ -276,9 +259,7 @@ class _ChildProcess:
 def _words(python: Command) -> list[str]:
     if isinstance(python, str) and not os.path.exists(os.path.expanduser(python)):
         python = shlex.split(python)
-    words = (
-        [os.fspath(python)] if isinstance(python, str | os.PathLike) else [os.fspath(word) for word in python]
-    )
+    words = [os.fspath(word) for word in ([python] if isinstance(python, str | os.PathLike) else python)]
     if not words:
         raise ValueError("`python` is empty. It must be an interpreter, or a command that ends in one.")
     return [os.path.expanduser(words[0]), *words[1:]]
@@ -288,21 +269,12 @@ def _marker() -> bytes:
     return f"{os.urandom(16).hex()}\n".encode()
 
 
-@functools.cache
-def _source() -> str:
-    return inspect.getsource(child)
-
-
 def _program(marker: bytes) -> bytes:
     """Return the child's program as one line. It is an expression, since Python 2's `input` evaluates it."""
     refuse = f"__import__('sys').exit({_OLD_PYTHON!r} + __import__('sys').version)"
-    source = f"{_source()}\nserve({marker!r})"
+    source = f"{inspect.getsource(child)}\nserve({marker!r})"
     run = f"eval(compile({source!a}, '<ExternalEnv>', 'exec'), {{'__name__': 'external_env'}})"
     return f"{refuse} if __import__('sys').version_info < (3, 7) else {run}\n".encode()
-
-
-def _space(kind: str, parts: dict[str, Any]) -> Any:
-    return ForeignSpace() if kind == "Space" else child.build_space(gymnasium.spaces, kind, parts)
 
 
 def _relay(stream: IO[bytes], output: collections.deque[str]) -> None:

@@ -25,7 +25,7 @@ import signal
 import sys
 import time
 import traceback
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -65,12 +65,12 @@ def encode(kind: str, value: Any, name: str) -> bytes:
     return len(data).to_bytes(8, "little") + data
 
 
-def receive(stream: Any, make_space: Callable[[str, dict[str, Any]], Any]) -> tuple[str, Any]:
+def receive(stream: Any) -> tuple[str, Any]:
     """Return the kind and the value of the next message. Raise EOFError if the other side has gone."""
     size = int.from_bytes(stream.read(8), "little")
     _require_size(size, "A message")
     kind, value = marshal.loads(stream.read(size))
-    return kind, _from_builtins(value, make_space)
+    return kind, _from_builtins(value)
 
 
 def _to_builtins(value: Any, path: tuple[Any, ...]) -> Any:
@@ -109,29 +109,32 @@ def _to_builtins(value: Any, path: tuple[Any, ...]) -> Any:
     )
 
 
-def _from_builtins(value: Any, make_space: Callable[[str, dict[str, Any]], Any]) -> Any:
+def _from_builtins(value: Any) -> Any:
     if type(value) is not tuple:
         return value
     kind, content = value[0], value[-1]
     if kind in _CONTAINERS:
-        return _CONTAINERS[kind]([_from_builtins(item, make_space) for item in content])
+        return _CONTAINERS[kind]([_from_builtins(item) for item in content])
     if kind in ("array", "scalar"):
         array = np.frombuffer(bytearray(content), value[2]).reshape(value[1])
         return array if kind == "array" else array[()]
     if kind == "dict":
-        return {_from_builtins(key, make_space): _from_builtins(item, make_space) for key, item in content}
+        return {_from_builtins(key): _from_builtins(item) for key, item in content}
     if kind == "objects":
         array = np.empty(value[1], object)
-        for index, item in zip(np.ndindex(value[1]), _from_builtins(content, make_space)):  # noqa: B905
+        for index, item in zip(np.ndindex(value[1]), _from_builtins(content)):  # noqa: B905
             array[index] = item
         return array
     if kind == "space":
-        return make_space(value[1], _from_builtins(content, make_space))
+        return _build_space(value[1], _from_builtins(content))
     return pathlib.Path(content)
 
 
-def build_space(spaces: Any, kind: str, parts: dict[str, Any]) -> Any:
-    """Return a space of the module `spaces`, from the attributes that a message has of it."""
+def _build_space(kind: str, parts: dict[str, Any]) -> Any:
+    """Return a space of this side's library, from the attributes that a message has of it."""
+    spaces = (sys.modules.get("gymnasium") or importlib.import_module("gym")).spaces
+    if kind == "Space":
+        return spaces.Space()  # It stands for a class that only the other side has.
     if kind == "Box":
         box = spaces.Box(parts["low"], parts["high"], parts["low"].shape, parts["low"].dtype)
         vars(box).update(parts)  # Only the flags say that an integer Box has no bound.
@@ -321,10 +324,6 @@ class _RealEnv:
         return getattr(generator, "bit_generator", generator)
 
 
-def _own_space(kind: str, parts: dict[str, Any]) -> Any:
-    return build_space((sys.modules.get("gymnasium") or importlib.import_module("gym")).spaces, kind, parts)
-
-
 def _failure(error: BaseException) -> tuple[list[str], str, str]:
     """Return the names of the classes of the exception being handled, its message and its traceback."""
     message = str(error.args[0] if isinstance(error, KeyError) and error.args else error)
@@ -384,7 +383,7 @@ def serve(marker: bytes) -> None:
             replies.flush()
             if method == "close":
                 return
-            method, arguments = receive(requests, _own_space)
+            method, arguments = receive(requests)
             try:
                 if method == "echo":
                     reply = arguments[0]

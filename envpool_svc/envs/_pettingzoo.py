@@ -16,11 +16,9 @@ from gymnasium.utils import EzPickle
 
 from envpool_svc.common import notice
 from envpool_svc.envs._adapters import Adapter
-from envpool_svc.envs._convention import conform_leaf, require_reset, require_step, spec_error
-from envpool_svc.envs._describe import FLAGS, Mask, Total
+from envpool_svc.envs._convention import read_leaves, require_result, spec_error
+from envpool_svc.envs._describe import FLAGS, Mask, Total, unusable
 from envpool_svc.envs._generators import borrowed_generators
-from envpool_svc.envs.layers import layers
-from envpool_svc.errors import Problem, SpecError
 from envpool_svc.specs import Binary, Composite, NonTensor, Spec, Unbounded, from_gymnasium
 from envpool_svc.specs.internal import (
     SCALAR_REWARD,
@@ -32,6 +30,8 @@ from envpool_svc.specs.internal import (
     leaves,
     value_text,
 )
+
+_SUBJECT = "The PettingZoo env"
 
 
 class PettingZooEnv(Adapter):
@@ -46,11 +46,8 @@ class PettingZooEnv(Adapter):
     def __init__(self, inner: Any) -> None:
         super().__init__(inner)
         if not getattr(inner, "possible_agents", None):
-            raise SpecError(
-                f"{type(inner.unwrapped).__name__} has no `possible_agents`. A batch has a fixed slot for "
-                "each agent, so list all that can ever appear.",
-                [Problem("possible_agents", "a list of agents", "none", "spec")],
-            )
+            reason = "A batch has a fixed slot for each agent, so list all that can ever appear."
+            raise unusable("possible_agents", reason)
         self._specs = {
             agent: (from_gymnasium(inner.observation_space(agent)), from_gymnasium(inner.action_space(agent)))
             for agent in inner.possible_agents
@@ -64,14 +61,10 @@ class PettingZooEnv(Adapter):
         self._acting: list[Hashable] = []
 
         self._has_state = _has_state(inner)
-        if taken := [
-            name for name in self.group_map if name == "reward" or (name == "state" and self._has_state)
-        ]:
-            raise SpecError(
-                f"The agents {self.group_map[taken[0]]} would form the group {taken[0]!r}, which is the "
-                f"key of the env's own {taken[0]}. Rename them.",
-                [Problem("possible_agents", "another name", repr(taken[0]), "spec")],
-            )
+        for name, agents in self.group_map.items():
+            if name == "reward" or (name == "state" and self._has_state):
+                reason = f"{agents} would form the group {name!r}, but that key is taken. Rename them."
+                raise unusable("possible_agents", reason)
 
         observations, actions, rewards = Composite(), Composite(), Composite(reward=Total())
         for group, agents in self.group_map.items():
@@ -89,7 +82,7 @@ class PettingZooEnv(Adapter):
         self.observation_spec, self.action_spec, self.reward_spec = observations, actions, rewards
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> Any:
-        observations, infos = require_reset("The PettingZoo env", self._reset_agents(seed, options))
+        observations, infos = require_result(_SUBJECT, "reset", self._reset_agents(seed, options))
         self._acting = list(self._inner.agents)
         return self._observe(observations, "reset"), self._with_masks(infos)
 
@@ -100,7 +93,7 @@ class PettingZooEnv(Adapter):
             spec = self._specs[agent][1]
             columns = flatten(spec, action[group]["action"])
             actions[agent] = assemble(spec, {path: column[slot] for path, column in columns.items()})
-        result = require_step("The PettingZoo env", self._step_agents(actions))
+        result = require_result(_SUBJECT, "step", self._step_agents(actions))
         observations, rewards, terminations, truncations, infos = result
 
         outcome: dict[str, Any] = {
@@ -143,7 +136,7 @@ class PettingZooEnv(Adapter):
 
     def _to_move(self) -> list[Hashable]:
         """Return the agents whose actions the next step uses."""
-        for layer in layers(self._inner):
+        for layer in self.layers():
             # This conversion takes the actions of all agents, and uses one.
             if type(layer).__name__ == "turn_based_aec_to_parallel_wrapper" and self._acting:
                 return [layer.aec_env.agent_selection]
@@ -168,8 +161,12 @@ class PettingZooEnv(Adapter):
     def _observe(self, observations: Any, phase: str) -> dict[str, Any]:
         batch = self._groups.zero()
         for agent in self._agents_of(observations, "observation", phase):
-            group, slot = self._slots[agent]
-            self._store(agent, observations[agent], batch[group]["observation"], phase)
+            (group, slot), spec = self._slots[agent], self._specs[agent][0]
+            arrays = {path: leaf for path, leaf in leaves(spec) if not isinstance(leaf, NonTensor)}
+            subject, key = f"Agent {agent!r} got", f"{group}/observation"
+            values = read_leaves(subject, key, spec, observations[agent], arrays, phase)
+            for path, column in flatten(spec, batch[group]["observation"]).items():
+                column[slot] = values[path]
             batch[group]["mask"][slot] = True
         for agent in self._agents_of(dict.fromkeys(self._to_move()), "agents", phase):
             group, slot = self._slots[agent]
@@ -182,18 +179,6 @@ class PettingZooEnv(Adapter):
                 raise RuntimeError(f"{_failure_text(self._inner, error)} {remedy}") from error
         return batch
 
-    def _store(self, agent: Hashable, observation: Any, of_group: Any, phase: str) -> None:
-        """Put an agent's observation in its slot. It is checked first, since assignment would broadcast."""
-        (group, slot), spec = self._slots[agent], self._specs[agent][0]
-        key = f"{group}/observation"
-        try:
-            values, columns = flatten(spec, observation), flatten(spec, of_group)
-            for path, leaf in leaves(spec):
-                key, value = "/".join((group, "observation", *path)), values[path]
-                columns[path][slot] = value if isinstance(leaf, NonTensor) else conform_leaf(key, leaf, value)
-        except Mismatch as mismatch:
-            raise spec_error(f"Agent {agent!r} got", key, mismatch, phase) from None
-
     def _agents_of(self, values: Any, key: str, phase: str) -> list[Hashable]:
         if not isinstance(values, Mapping):
             mismatch = Mismatch("a dict by agent", value_text(values))
@@ -201,7 +186,7 @@ class PettingZooEnv(Adapter):
             mismatch = Mismatch("agents in `possible_agents`", value_text(strangers[0]))
         else:
             return list(values)
-        raise spec_error("The PettingZoo env returned", key, mismatch, phase)
+        raise spec_error(f"{_SUBJECT} returned", key, mismatch, phase)
 
 
 class TurnBasedEnv(PettingZooEnv):
@@ -268,40 +253,38 @@ def _has_state(env: Any) -> bool:
     method = inspect.getattr_static(env.unwrapped, "state", None)
     if not callable(method) or method.__module__ == "pettingzoo.utils.env":
         return False
-    with borrowed_generators():
-        error = _error_of_state(env.unwrapped)
-        if error is not None and not isinstance(error, NotImplementedError):
-            error = _error_after_reset(env)
-    if error is not None and not isinstance(error, NotImplementedError):
+    try:
+        with borrowed_generators():
+            _try_state(env)
+    except NotImplementedError:
+        return False
+    except Exception as error:
         notice(f"{_failure_text(env, error)} The env runs without the key 'state'.")
-    return error is None
+        return False
+    return True
 
 
 def _failure_text(env: Any, error: Exception) -> str:
     return f"The state() of {type(env.unwrapped).__name__} raised {type(error).__name__}: {error}."
 
 
-def _error_of_state(env: Any) -> Exception | None:
+def _try_state(env: Any) -> None:
+    """Call `state()`, if need be after a reset. It resets a copy if it can, since an env may count resets."""
+    trial = env
     try:
-        env.state()
-    except Exception as error:
-        return error
-    return None
-
-
-def _error_after_reset(env: Any) -> Exception | None:
-    """Try `state()` where it is meant to work. A copy is reset if possible, since an env may count resets."""
-    try:
-        trial = copy.deepcopy(env)
+        env.unwrapped.state()
+        return
+    except NotImplementedError:
+        raise
     except Exception:
-        trial = env
+        with contextlib.suppress(Exception):
+            trial = copy.deepcopy(env)
     try:
         trial.reset()
     except Exception:
-        # This says nothing about `state`. If the env cannot reset, the caller's own reset reports that.
-        return None
+        pass  # This says nothing about `state`. If the env cannot reset, the caller's own reset reports that.
     else:
-        return _error_of_state(trial)
+        trial.state()
     finally:
         if trial is not env and isinstance(trial.unwrapped, EzPickle):
             # It was rebuilt from the constructor's arguments, so its resources are its own.

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
@@ -18,13 +18,14 @@ from envpool_svc.specs.internal import (
     Description,
     Mismatch,
     as_numbers,
-    check_values,
     children,
     conform_flag,
     conform_reward,
     key_mismatches,
     rounds_integers,
 )
+
+_MAX_PROBLEMS = 200
 
 
 @dataclass
@@ -53,9 +54,8 @@ class Report:
 
     def __str__(self) -> str:
         problems = _count(len(self.problems), "problem") if self.problems else "No problems"
-        lines = [
-            f"{problems} in {_count(self.steps, 'step')} and {_count(self.episodes, 'finished episode')}."
-        ]
+        episodes = _count(self.episodes, "finished episode")
+        lines = [f"{problems} in {_count(self.steps, 'step')} and {episodes}."]
         if self.problems:
             rows = [(p.key, p.phase, str(p.step or "-"), p.expected, p.found) for p in self.problems]
             cells = [[" ".join(cell.split()) for cell in row] for row in rows]
@@ -67,9 +67,6 @@ class Report:
 
 def _count(number: int, noun: str) -> str:
     return f"{number} {noun}{'' if number == 1 else 's'}"
-
-
-_MAX_PROBLEMS = 200
 
 
 class Findings:
@@ -93,9 +90,8 @@ class Findings:
             self.note(f"Only the first {_MAX_PROBLEMS} problems are listed.")
         else:
             self._phases[key, kind] = self.phase
-            self.report.problems.append(
-                Problem(key, mismatch.expected, mismatch.found, self.phase, self.step)
-            )
+            problem = Problem(key, mismatch.expected, mismatch.found, self.phase, self.step)
+            self.report.problems.append(problem)
             if mismatch.hint:
                 self.hint(f"{key}: {mismatch.hint}")
 
@@ -115,6 +111,18 @@ class Findings:
         if text not in self.report.notes:
             self.report.notes.append(text)
 
+    def result(self, described: Description, result: Sequence[Any], rows: int | None = None) -> np.ndarray:
+        """Judge the two values of a reset or the five of a step. Return whether each episode has ended."""
+        observation, *outcome, info = result
+        done = np.zeros(() if rows is None else rows, np.bool_)
+        self.value("observation", described.observation, observation, rows)
+        if outcome:
+            self.value("reward", described.reward, outcome[0], rows)
+        for key, flag in zip(("terminated", "truncated"), outcome[1:], strict=False):
+            done |= self.flag(key, flag, rows)
+        self.info(described, info, rows)
+        return done
+
     def value(self, key: str, spec: Spec, value: Any, rows: int | None = None) -> None:
         """Judge an observation, a reward or an info value, at every depth. A batch's value has `rows`."""
         if isinstance(spec, Composite):
@@ -129,11 +137,6 @@ class Findings:
             with self.judging(key, type(value).__name__):
                 reward = conform_reward(spec, value) if rows is None else batch_rewards(spec, value, rows)
                 self._bounds(key, spec, reward.astype(np.float64))
-        elif rows is not None and isinstance(spec, NonTensor):
-            with self.judging(key, "rows"):
-                require_one_per_env(value, rows)
-                for each in value:
-                    self._leaf(key, spec, each)
         else:
             self._leaf(key, spec if rows is None else spec.expand(rows), value)
 
@@ -156,16 +159,16 @@ class Findings:
             with self.judging(f"info/{name}", "rows"):
                 self.value(f"info/{name}", spec, take_rows(value, present, rows, ()), len(present))
 
-    def reward(self, described: Description, reward: Any, rows: int | None = None) -> None:
+    def reward(self, described: Description, reward: Any) -> None:
         """Judge a reward, or the tree that holds each agent's."""
-        self.value("reward", described.reward, reward, rows)
+        self.value("reward", described.reward, reward)
 
-    def flag(self, key: str, value: Any, rows: int | None = None) -> np.ndarray:
+    def flag(self, key: str, value: Any, rows: int | None = None) -> Any:
         """Judge `terminated` or `truncated`, and return what the env meant by it, where that is plain."""
         with self.judging(key, "flag"):
-            return np.array(conform_flag(value) if rows is None else batch_flags(value, rows))
-        shape, array = () if rows is None else (rows,), as_numbers(value)
-        return array != 0 if array is not None and array.shape == shape else np.zeros(shape, np.bool_)
+            return conform_flag(value) if rows is None else batch_flags(value, rows)
+        array = as_numbers(value)
+        return array is not None and array.shape == (() if rows is None else (rows,)) and array != 0
 
     def _leaf(self, key: str, spec: Spec, value: Any) -> None:
         try:
@@ -192,15 +195,11 @@ class Findings:
 
     def _bounds(self, key: str, spec: Spec, array: np.ndarray) -> None:
         """Judge the numbers in an array of the right shape, or in a batch of them."""
-        parts = {"bounds": (spec, array)}
         if spec.dtype.kind == "f" and not np.isfinite(array).all():
-            # One at a time, so that a NaN does not hide a value that is out of bounds.
-            finite = Unbounded(spec.shape, spec.dtype)
-            parts = {
-                "nan": (finite, np.where(np.isnan(array), array, 0)),
-                "inf": (finite, np.where(np.isinf(array), array, 0)),
-                "bounds": (spec, np.where(np.isfinite(array), array, spec.zero())),
-            }
-        for kind, part in parts.items():
-            with self.judging(key, kind):
-                check_values(*part)
+            # One kind at a time, so that a NaN does not hide a value that is out of bounds.
+            for is_kind in (np.isnan, np.isinf):
+                with self.judging(key, is_kind):
+                    Unbounded(spec.shape, spec.dtype)._check_values(np.where(is_kind(array), array, 0))
+            array = np.where(np.isfinite(array), array, spec.zero())
+        with self.judging(key, "bounds"):
+            spec._check_values(array)

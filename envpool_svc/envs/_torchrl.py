@@ -4,22 +4,21 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Iterator
-from typing import Any, cast
+from typing import Any
 
 import numpy as np
 import torch
 from tensordict import NonTensorData, is_non_tensor
 from torchrl import data
-from torchrl.envs import TensorDictPrimer
+from torchrl.envs import SerialEnv, TensorDictPrimer
 
 from envpool_svc import specs
 from envpool_svc.envs._adapters import Adapter
 from envpool_svc.envs._batches import Batch
 from envpool_svc.envs._convention import spec_error
-from envpool_svc.envs._describe import FLAGS, PRIMED, RENAMED, OneHot, Total, describe
-from envpool_svc.errors import Problem, SpecError
-from envpool_svc.specs import Composite, Spec
-from envpool_svc.specs.internal import DISABLED, Mismatch, leaves, spec_text
+from envpool_svc.envs._describe import FLAGS, PRIMED, RENAMED, OneHot, Total, describe, unusable
+from envpool_svc.specs import Composite
+from envpool_svc.specs.internal import DISABLED, Mismatch, Path, leaves, spec_text
 
 
 class TorchRLEnv(Adapter):
@@ -36,22 +35,24 @@ class TorchRLEnv(Adapter):
             self._inner, self.render_mode, self.metadata = inner, vars(inner).get("render_mode"), {}
         else:
             super().__init__(inner)
-        self._observation = _tree("observation", inner.full_observation_spec_unbatched)
-        if primed := _primed_keys(inner):
+        self._observation = _spec("observation", inner.full_observation_spec_unbatched)
+        if primed := _primed_keys(inner, [path for path, _ in leaves(self._observation)]):
             self.metadata = {**self.metadata, PRIMED: {path: self._observation[path] for path in primed}}
         # The pool carries a recurrent state for the policy. The env's own copy of it stays zero.
         self._observation = self._observation.exclude(*filter(primed.get, primed))
         self.action_spec = _spec("action", inner.full_action_spec_unbatched)
         self._actions = [path for path, _ in leaves(self.action_spec)]
-        rewards = _tree("reward", inner.full_reward_spec_unbatched)
+        rewards = _spec("reward", inner.full_reward_spec_unbatched)
         self._rewards = [path for path, _ in leaves(rewards)]
         # The root's flags are the step's own. Those of groups travel beside the rewards.
         self._outcome = rewards.copy()
-        dones = _tree("done", inner.full_done_spec_unbatched)
+        dones = _spec("done", inner.full_done_spec_unbatched)
         for key, flags in dones.items(True):
             if key not in FLAGS and key not in self._outcome:
                 self._outcome[key] = flags
-        self._ends = _ends([path for path, _ in leaves(dones)])
+        # The flags that end an episode lie at the root or, if none do, in every group.
+        groups = sorted({path[:-1] for path, _ in leaves(dones)})
+        self._ends = [()] if () in groups else groups
         self._is_plain = list(self._outcome) == ["reward"]
         self.next_input: Any = None
         self._lead = tuple(inner.batch_size)
@@ -92,9 +93,8 @@ class TorchRLEnv(Adapter):
         return self._observe(after, "step"), reward, terminated, truncated, {}
 
     def _observe(self, batch: Any, phase: str) -> dict[str, Any]:
-        return {
-            RENAMED.get(key, key): value for key, value in _read(self._observation, batch, (), phase).items()
-        }
+        values = _read(self._observation, batch, (), phase)
+        return {RENAMED.get(key, key): value for key, value in values.items()}
 
     def _ended(self, after: Any, flag: str) -> Any:
         ended = np.ones(self._lead, np.bool_)
@@ -106,10 +106,9 @@ class TorchRLEnv(Adapter):
         return values.numpy(force=True).reshape(*self._lead, -1)
 
 
-def _primed_keys(env: Any) -> dict[tuple[str, ...], bool]:
+def _primed_keys(env: Any, observed: list[Path]) -> dict[Path, bool]:
     """Return the keys that a TensorDictPrimer declares, and whether each is a recurrent module's state."""
     states = {path for path, _ in leaves(_spec("state", env.full_state_spec_unbatched))}
-    observed = [path for path, _ in leaves(_spec("observation", env.full_observation_spec_unbatched))]
     # The primers inside a SerialEnv cannot be seen, but TorchRL's modules have this name by default.
     found = {path: True for path in observed if path in states and path[-1].startswith("recurrent_state")}
     for primer in env.modules():
@@ -123,13 +122,7 @@ def _primed_keys(env: Any) -> dict[tuple[str, ...], bool]:
     return found
 
 
-def _ends(paths: list[tuple[str, ...]]) -> list[tuple[str, ...]]:
-    """Return where the flags lie that end an episode: at the root, or if none do, in every group."""
-    groups = sorted({path[:-1] for path in paths})
-    return [()] if () in groups else groups
-
-
-def _read(spec: Composite, batch: Any, path: tuple[str, ...], phase: str) -> dict[str, Any]:
+def _read(spec: Composite, batch: Any, path: Path, phase: str) -> dict[str, Any]:
     values = {}
     for name, child in spec.items():
         value = batch.get(name, None)
@@ -145,17 +138,11 @@ def _read(spec: Composite, batch: Any, path: tuple[str, ...], phase: str) -> dic
     return values
 
 
-def _tree(key: str, spec: Any) -> Composite:
-    return cast(Composite, _spec(key, spec))
-
-
-def _spec(key: str, spec: Any) -> Spec:
+def _spec(key: str, spec: Any) -> Any:
+    """Return our spec for one of TorchRL's. A Composite gives a Composite."""
     if isinstance(spec, data.StackedComposite | data.Stacked):
-        raise SpecError(
-            f"The spec of {key!r} is a lazy stack, whose members may differ. "
-            "Put the agents that are alike in groups of their own, as `group_map` does.",
-            [Problem(key, "a dense spec", type(spec).__name__, "spec")],
-        )
+        remedy = "Put the agents that are alike in groups of their own, as `group_map` does."
+        raise unusable(key, f"Its spec is a lazy stack, whose members may differ. {remedy}")
     shape = tuple(spec.shape)
     if isinstance(spec, data.Composite):
         parts = {name: _spec(f"{key}/{name}", part) for name, part in spec.items() if part is not None}
@@ -172,15 +159,13 @@ def _spec(key: str, spec: Any) -> Spec:
             return OneHot([int(size) for size in spec.nvec], shape, dtype)
         case data.OneHot():
             return OneHot([spec.n], shape, dtype)
-        case data.Binary() | data.Categorical() if dtype is torch.bool or isinstance(spec, data.Binary):
-            return (
-                specs.Bounded(0, 1, shape, dtype) if dtype.is_floating_point else specs.Binary(shape, dtype)
-            )
-        case data.MultiCategorical():
+        case data.MultiCategorical() if dtype is not torch.bool:
             return specs.MultiCategorical(spec.nvec.numpy(force=True), dtype=dtype)
+        case data.Categorical() if dtype.is_floating_point and spec.n > 0:
+            return specs.Bounded(0, 1 if isinstance(spec, data.Binary) else spec.n - 1, shape, dtype)
+        case data.Categorical() if dtype is torch.bool or isinstance(spec, data.Binary):
+            return specs.Binary(shape, dtype)
         case data.Categorical() if spec.n > 0:
-            if dtype.is_floating_point:
-                return specs.Bounded(0, spec.n - 1, shape, dtype)
             return specs.Categorical(int(spec.n), shape=shape, dtype=dtype)
         case data.Bounded():
             low, high = (bound.to(dtype).numpy(force=True) for bound in (spec.low, spec.high))
@@ -202,6 +187,8 @@ class TorchRLBatch(Batch):
                 "Build it with native_autoreset=False."
             )
         super().__init__(inner, inner.batch_size[0])
+        if isinstance(self.unwrapped, SerialEnv) and self.unwrapped.is_closed:
+            self.unwrapped.start()  # It makes its envs only now, and a state can be loaded before any reset.
         self._env = TorchRLEnv(inner)
         self.description = dataclasses.replace(describe(self._env), autoreset=DISABLED)
 

@@ -3,20 +3,20 @@
 from __future__ import annotations
 
 import copy
-import dataclasses
 import functools
 import inspect
+import itertools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
 from envpool_svc.common import suggestion
-from envpool_svc.envs._convention import conform_leaf, spec_error
+from envpool_svc.envs._convention import read_leaves
 from envpool_svc.envs._describe import Mask, reward_spec
 from envpool_svc.errors import Problem, SpecError
 from envpool_svc.specs import Bounded, Composite, Spec, Unbounded
-from envpool_svc.specs.internal import Array, Description, Mismatch, Path, as_spec, assemble, flatten, leaves
+from envpool_svc.specs.internal import Array, Path, as_spec, assemble, leaves
 
 Info = dict[str, Any]
 Step = tuple[Any, Any, bool, bool, Info]
@@ -93,6 +93,19 @@ class Transform:
         return f"{type(self).__name__}({', '.join(settings)})"
 
 
+def _in_turn(method: Callable[[Any, Any], Any]) -> Any:
+    """Return the method of Compose that passes a spec or a value through `method` of each transform."""
+    name = method.__name__
+
+    @functools.wraps(method)
+    def through(self: Compose, value: Any) -> Any:
+        for each in self._transforms:
+            value = transformed_spec(each, name, value) if "_spec" in name else getattr(each, name)(value)
+        return value
+
+    return through
+
+
 class Compose(Transform):
     """Transforms in a row. Results pass through them first to last, and actions last to first."""
 
@@ -113,32 +126,12 @@ class Compose(Transform):
         claimed._transforms = [transform._claim() for transform in self._transforms]
         return claimed
 
-    def _through(self, method: str, spec: Spec) -> Any:
-        for transform in self._transforms:
-            spec = _transformed(transform, method, spec)
-        return spec
-
-    def transform_observation_spec(self, spec: Any) -> Spec:
-        return self._through("transform_observation_spec", spec)
-
-    def transform_action_spec(self, spec: Any) -> Spec:
-        return self._through("transform_action_spec", spec)
-
-    def transform_reward_spec(self, spec: Any) -> Spec:
-        return self._through("transform_reward_spec", spec)
-
-    def transform_info_spec(self, spec: Composite) -> Composite:
-        return self._through("transform_info_spec", spec)
-
-    def transform_observation(self, observation: Any) -> Any:
-        for transform in self._transforms:
-            observation = transform.transform_observation(observation)
-        return observation
-
-    def transform_reward(self, reward: Any) -> Any:
-        for transform in self._transforms:
-            reward = transform.transform_reward(reward)
-        return reward
+    transform_observation_spec = _in_turn(Transform.transform_observation_spec)
+    transform_action_spec = _in_turn(Transform.transform_action_spec)
+    transform_reward_spec = _in_turn(Transform.transform_reward_spec)
+    transform_info_spec = _in_turn(Transform.transform_info_spec)
+    transform_observation = _in_turn(Transform.transform_observation)
+    transform_reward = _in_turn(Transform.transform_reward)
 
     def inverse_action(self, action: Any) -> Any:
         for transform in reversed(self._transforms):
@@ -183,19 +176,13 @@ def require_transform(given: Any) -> Transform:
     )
 
 
-def _transformed(transform: Transform, method: str, spec: Spec) -> Any:
+def transformed_spec(transform: Transform, method: str, spec: Spec) -> Spec:
+    """Return what one of the four spec methods makes of `spec`."""
     # A copy, so that an edit in place does not reach the specs of the env or transform inside.
     result = getattr(transform, method)(spec.copy() if isinstance(spec, Composite) else spec)
     if result is None:
         raise TypeError(f"{type(transform).__name__}.{method} returned None. It must return the spec.")
     return reward_spec(as_spec(result)) if method == "transform_reward_spec" else as_spec(result)
-
-
-def transform_description(transform: Transform, inner: Description) -> Description:
-    """Show `transform` the specs of what is inside it, and return the specs that it presents."""
-    roles = ("observation", "action", "reward", "info")
-    specs = {role: _transformed(transform, f"transform_{role}_spec", getattr(inner, role)) for role in roles}
-    return dataclasses.replace(inner, **specs)
 
 
 Keys = str | Sequence[Any] | None
@@ -259,19 +246,18 @@ class Leaves:
         if not self.chosen:
             raise self.refusal((), need, f"its spec is {self.spec!r}")
 
-    def take(self, value: Any) -> dict[Path, Any]:
-        """Return every leaf of `value` by path, the chosen ones as arrays of their spec's shape and dtype.
+    def require_fit(self, **settings: np.ndarray) -> None:
+        """Refuse a setting that does not broadcast to every chosen leaf."""
+        for (path, leaf), (name, setting) in itertools.product(self.chosen.items(), settings.items()):
+            try:
+                np.broadcast_to(setting, leaf.shape)
+            except ValueError:
+                found = f"that has the shape {setting.shape}, and the {self.role} has {leaf.shape}"
+                raise self.refusal(path, f"a `{name}` that broadcasts", found) from None
 
-        They are checked here because arithmetic would broadcast a wrong shape into a right one.
-        """
-        path: Path = ()
-        try:
-            found = flatten(self.spec, value)
-            for path, leaf in self.chosen.items():
-                found[path] = conform_leaf(self.key(path), leaf, found[path])
-        except Mismatch as mismatch:
-            raise spec_error(f"{self.owner} was given", self.key(path), mismatch) from None
-        return found
+    def take(self, value: Any) -> dict[Path, Any]:
+        """Return every leaf of `value` by path, the chosen ones as arrays of their spec's shape and dtype."""
+        return read_leaves(f"{self.owner} was given", self.role, self.spec, value, self.chosen)
 
     def change(self, value: Any, change: Callable[[Path, np.ndarray], Any]) -> Any:
         """Return a copy of `value` in which each chosen leaf is `change(path, leaf)`."""

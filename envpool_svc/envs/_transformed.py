@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from typing import Any
 
 import gymnasium
@@ -9,9 +10,9 @@ import gymnasium
 from envpool_svc.common import notice
 from envpool_svc.envs._adapt import adapt
 from envpool_svc.envs._base import EnvBase
-from envpool_svc.envs._convention import require_reset, require_step
+from envpool_svc.envs._convention import require_result
 from envpool_svc.envs._describe import describe
-from envpool_svc.envs._transform import Compose, Transform, require_transform, transform_description
+from envpool_svc.envs._transform import Compose, Transform, require_transform, transformed_spec
 
 _FLATTENED = (
     "A TransformedEnv over another TransformedEnv was flattened into one: `base_env` is the innermost env, "
@@ -45,31 +46,28 @@ class TransformedEnv(EnvBase, gymnasium.Wrapper[Any, Any, Any, Any]):
         inner = adapt(env)
         self.base_env: Any = env.base_env if flatten else env
         self.transform: Transform = given._claim()
-        outer = transform_description(self.transform, describe(inner))
+        described = describe(inner)
+        for role in ("observation", "action", "reward", "info"):
+            spec = transformed_spec(self.transform, f"transform_{role}_spec", getattr(described, role))
+            setattr(self, f"{role}_spec", spec)
         if flatten:
             # The inner transform is shared and not copied, as it would be if the envs stayed nested.
-            parts = [t for both in (env.transform, self.transform) for t in _parts(both)]
-            self.transform = Compose(*parts)
+            both = (each if type(each) is Compose else [each] for each in (env.transform, self.transform))
+            self.transform = Compose(*itertools.chain(*both))
             self.transform._in_use = True
         gymnasium.Wrapper.__init__(self, env.env if flatten else inner)
-        self.observation_spec, self.action_spec = outer.observation, outer.action
-        self.reward_spec, self.info_spec = outer.reward, outer.info
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> Any:
         result = self.env.reset(seed=seed, options=options)
-        return self.transform.reset(*require_reset("The env inside a TransformedEnv", result))
+        return self.transform.reset(*require_result("The env inside a TransformedEnv", "reset", result))
 
     def step(self, action: Any) -> Any:
         return self.transform._step_through(self._step_inside, action)
 
     def _step_inside(self, action: Any) -> Any:
-        return require_step("The env inside a TransformedEnv", self.env.step(action))
+        return require_result("The env inside a TransformedEnv", "step", self.env.step(action))
 
     def __repr__(self) -> str:
         return f"TransformedEnv({self.env}, {self.transform!r})"
 
     __str__ = __repr__
-
-
-def _parts(transform: Transform) -> list[Transform]:
-    return list(transform) if type(transform) is Compose else [transform]

@@ -16,24 +16,22 @@ from typing import Any
 import numpy as np
 
 from envpool_svc.envs._adapt import adapt
+from envpool_svc.envs._adapters import Adapter
 from envpool_svc.envs._batches import Batch, take_rows
 from envpool_svc.envs._convention import (
-    ChildTraceback,
-    bad_reset,
-    bad_step,
+    bad_result,
     ended_twice,
     ignored_mask,
     is_reset,
     is_step,
     old_api_hint,
-    reset_signature_hint,
 )
-from envpool_svc.envs._describe import DeclaringEnv, describe
+from envpool_svc.envs._describe import describe, paired_spec
 from envpool_svc.envs._generators import borrowed_generators
 from envpool_svc.envs._report import Findings, Report
 from envpool_svc.envs.masks import action_masks
-from envpool_svc.errors import Problem, SpecError
-from envpool_svc.specs import Composite, Spec, from_gymnasium
+from envpool_svc.errors import SpecError
+from envpool_svc.specs import Spec
 from envpool_svc.specs.internal import (
     DISABLED,
     NEXT_STEP,
@@ -48,8 +46,6 @@ from envpool_svc.specs.internal import (
 
 Policy = Callable[[Any], Any]
 OnPhase = Callable[[str, int | None], None]
-Outcome = tuple[Any, int]
-"""An observation, and the number of episodes that have ended with it."""
 
 _REPLAYED_STEPS = 10
 _MAX_FAILURES = 3
@@ -95,9 +91,7 @@ def inspect_env(
     For a Batch, `policy` takes the observations of all rows.
     """
     if steps < 1 or not isinstance(seed, numbers.Integral) or seed < 0:
-        raise ValueError(
-            f"`steps` must be 1 or more and `seed` an integer of 0 or more, not {steps} and {seed!r}."
-        )
+        raise ValueError(f"`steps` must be 1 or more and `seed` an integer from 0, not {steps} and {seed!r}.")
     # Gymnasium and `random` refuse NumPy's integers.
     seed, findings = int(seed), findings or Findings()
     env = None
@@ -105,9 +99,6 @@ def inspect_env(
         try:
             env = made if isinstance(made, Batch) else adapt(made)
             described = env.description if isinstance(env, Batch) else describe(env)
-        except SpecError as error:
-            findings.report.problems += error.problems or [Problem("env", "usable specs", str(error), "spec")]
-            findings.hint(str(error))
         except Exception as error:
             if env is None and isinstance(error, TypeError):
                 findings.problem("env", Mismatch("one env", type(made).__name__, hint=str(error)), "type")
@@ -121,39 +112,43 @@ def inspect_env(
 class _CheckRun:
     """Drives one env or batch, and goes on past its faults where it can, so that one report has them all."""
 
-    def __init__(
-        self, env: Any, described: Description, findings: Findings, on_phase: OnPhase | None
-    ) -> None:
-        self._env, self._described, self._findings, self._on_phase = env, described, findings, on_phase
+    # What the last reset or step has given.
+    _observation: Any
+    _info: Any
+    _done: np.ndarray
+
+    def __init__(self, env: Any, specs: Description, findings: Findings, on_phase: OnPhase | None) -> None:
+        self._env, self._described, self._findings, self._on_phase = env, specs, findings, on_phase
         self._rows = env.num_envs if isinstance(env, Batch) else None
-        self._lead = () if self._rows is None else (self._rows,)
-        self._done = np.zeros(self._lead, np.bool_)
-        self._takes_seed = True
+        self._takes_seed, self._is_repeatable = True, not specs.fixed_seeds
         # The innermost env too, since a wrapper that sets its own space hides a change below it.
         self._first_specs = [(layer, _specs(layer)) for layer in (env, env.unwrapped)]
         self._changed_spaces: set[str] = set()
-        self._masks = action_masks(described, described.info)
-        self._info: Any = {}
+        self._masks = action_masks(specs, specs.info)
 
     def check(self, steps: int, seed: int, policy: Policy | None) -> None:
         findings, report, rng = self._findings, self._findings.report, np.random.default_rng(seed)
+        for role in ("observation", "action"):
+            if isinstance(getattr(self._described, role), Undeclared):
+                findings.note(
+                    f"The env has no `{role}_space`, so a pool passes its {role}s as they are, as NonTensor "
+                    "values. To get tensors, declare the space, or subclass EnvBase and call `auto_specs_`."
+                )
         # The opening of the first episode, as pairs of action and observation, to be replayed.
         opening: list[tuple[Any, Any]] = []
         resets = failures = 0
-        replayable = True
-        outcome: Outcome | None = None
-        self._note_missing_spaces()
-        while report.steps < steps and failures < _MAX_FAILURES:
+        is_running = False
+        while report.steps < steps:
             action = None
-            if outcome is None or (outcome[1] and not self._lead):
-                outcome = self._reset(None if resets else seed)
+            if not is_running or (self._rows is None and self._done):
+                is_running = self._reset(None if resets else seed)
                 resets += 1
             elif policy is None and isinstance(self._described.action, Undeclared):
                 findings.note("No step was checked, since no action can be drawn at random. Pass a policy.")
                 return
             else:
                 try:
-                    action = self._draw(outcome[0], rng) if policy is None else policy(outcome[0])
+                    action = self._draw(rng) if policy is None else policy(self._observation)
                 except NotImplementedError:
                     if policy is not None:
                         raise
@@ -161,43 +156,40 @@ class _CheckRun:
                     findings.problem("action", Mismatch("a space that samples", "none", hint=hint), "sample")
                     return
                 report.steps += 1
-                outcome = self._step(copy.deepcopy(action), report.steps)
-                if outcome is not None:
-                    report.episodes += outcome[1]
+                if is_running := self._step(copy.deepcopy(action), report.steps):
+                    report.episodes += int(self._done.sum())
                     failures = 0
-            failures += outcome is None
-            if outcome is not None and resets == 1 and len(opening) <= _REPLAYED_STEPS:
+            failures += not is_running
+            if failures == _MAX_FAILURES:
+                findings.note(f"The check ended early, after {failures} failures in a row.")
+                return
+            if is_running and resets == 1 and report.steps <= _REPLAYED_STEPS:
                 try:
-                    opening.append(copy.deepcopy((action, outcome[0])))
+                    opening.append(copy.deepcopy((action, self._observation)))
                 except Exception as error:
                     # A pool could not send it either.
                     mismatch = Mismatch("a value that can be pickled", str(error))
                     findings.problem("observation", mismatch, "pickle")
-                    replayable = False
-        if failures >= _MAX_FAILURES:
-            findings.note(f"The check ended early, after {failures} failures in a row.")
-            return
-        if replayable and self._takes_seed and not self._described.fixed_seeds:
+                    self._is_repeatable = False
+        if self._is_repeatable:
             self._replay(opening, seed)
         if not report.episodes:
-            findings.note(
-                f"No episode ended in {steps} steps, so an episode's end is unchecked. Try more steps."
-            )
+            findings.note(f"No episode ended in {steps} steps, so ends are unchecked. Try more steps.")
         for name in self._described.info:
             if name not in findings.info_seen:
                 findings.note(f"The declared info key {name!r} never appeared.")
 
-    def _draw(self, observation: Any, rng: np.random.Generator) -> Any:
+    def _draw(self, rng: np.random.Generator) -> Any:
         """Return a random action that the masks allow."""
         spec = self._described.action
-        drawn = {path: leaf.rand(self._lead, rng=rng) for path, leaf in leaves(spec)}
+        drawn = {path: leaf.rand(self._done.shape, rng=rng) for path, leaf in leaves(spec)}
         for mask in self._masks:
             # A mask that is absent or malformed is a finding of its own.
             with contextlib.suppress(LookupError, TypeError, ValueError):
-                allowed = observation if mask.role == "observation" else self._info
+                allowed = self._observation if mask.role == "observation" else self._info
                 for key in mask.path:
                     allowed = allowed[int(key) if isinstance(allowed, tuple) else key]
-                rows = np.s_[...] if self._lead else None
+                rows = np.s_[...] if self._rows else None
                 action = np.array(drawn[mask.action_path])
                 mask.apply(action[rows], np.asarray(allowed)[rows], lambda some: rng.random(len(some)))
                 drawn[mask.action_path] = action[()]
@@ -206,8 +198,8 @@ class _CheckRun:
     def _replay(self, opening: list[tuple[Any, Any]], seed: int) -> None:
         """Run the opening again, and note it if the two runs differ."""
         for step, (action, observation) in enumerate(opening):
-            outcome = self._step(action, step) if step else self._reset(seed)
-            if outcome is not None and differ(outcome[0], observation):
+            is_running = self._step(action, step) if step else self._reset(seed)
+            if is_running and differ(self._observation, observation):
                 place = f"on step {step}" if step else "in their first observation"
                 self._findings.note(
                     f"The seed seems to be ignored, or some state outlasts a reset: two runs from "
@@ -215,16 +207,8 @@ class _CheckRun:
                     "Call `super().reset(seed=seed)`, and draw from `self.np_random`."
                 )
                 return
-            if outcome is None or outcome[1]:
+            if not is_running or self._done.any():
                 return
-
-    def _note_missing_spaces(self) -> None:
-        for role in ("observation", "action"):
-            if isinstance(getattr(self._described, role), Undeclared):
-                self._findings.note(
-                    f"The env has no `{role}_space`, so a pool passes its {role}s as they are, as NonTensor "
-                    "values. To get tensors, declare the space, or subclass EnvBase and call `auto_specs_`."
-                )
 
     def _note_changed_spaces(self) -> None:
         """Note, once, each space that differs from what it was at first. A pool reads it only then."""
@@ -243,99 +227,90 @@ class _CheckRun:
         if self._on_phase is not None:
             self._on_phase(phase, step)
 
-    def _reset(self, seed: int | None, **arguments: Any) -> Outcome | None:
-        """Reset the env. Return None if there is nothing to go on with."""
+    def _judge(self, result: Any) -> None:
+        self._observation, *_, self._info = result
+        self._done = self._findings.result(self._described, result, self._rows)
+
+    def _reset(self, seed: int | None, **arguments: Any) -> bool:
+        """Reset the env, and say whether there is anything to go on with."""
         self._enter("reset", None)
-        findings, spec = self._findings, self._described.observation
         seeded = {"seed": seed, "options": None} if self._takes_seed else {}
         try:
             result = self._env.reset(**seeded, **arguments)
         except (Exception, SystemExit) as error:
-            if self._takes_seed and (hint := reset_signature_hint(error)):
-                self._takes_seed = False
-                findings.problem("reset", Mismatch("reset(seed=, options=)", str(error), hint=hint), "call")
+            if seeded and "unexpected keyword" in str(error) and (hint := old_api_hint(error)):
+                self._takes_seed = self._is_repeatable = False
+                mismatch = Mismatch("reset(seed=, options=)", str(error), hint=hint)
+                self._findings.problem("reset", mismatch, "call")
                 return self._reset(seed, **arguments)
-            _raised(findings, error)
-            return None
+            _raised(self._findings, error)
+            return False
         self._note_changed_spaces()
-        self._done = np.zeros(self._lead, np.bool_)
-        if is_reset(result, batched=bool(self._lead)):
-            observation, self._info = result
-        else:
-            findings.problem("reset", bad_reset(result), "result")
-            if result is None or inspect.iscoroutine(result) or self._lead:
-                return None
+        if not is_reset(result, batched=bool(self._rows)):
+            self._findings.problem("reset", bad_result("reset", result), "result")
+            if result is None or inspect.iscoroutine(result) or self._rows:
+                return False
             paired = isinstance(result, tuple | list) and len(result) == 2
-            observation, self._info = result[0] if paired and not spec.is_in(result) else result, {}
-        findings.value("observation", spec, observation, self._rows)
-        findings.info(self._described, self._info, self._rows)
-        return observation, 0
+            result = (result[0] if paired and not self._described.observation.is_in(result) else result, {})
+        self._judge(result)
+        return True
 
-    def _step(self, action: Any, step: int) -> Outcome | None:
-        """Step the env. Return None if there is nothing to go on with."""
+    def _step(self, action: Any, step: int) -> bool:
+        """Step the env, and say whether there is anything to go on with."""
         self._enter("step", step)
-        findings, described, rows = self._findings, self._described, self._rows
+        done_before = self._done
         try:
             result: Any = self._env.step(action)
         except (Exception, SystemExit) as error:
-            _raised(findings, error)
-            return None
-        if not is_step(result, batched=bool(self._lead)):
-            findings.problem("step", bad_step(result), "result")
+            _raised(self._findings, error)
+            return False
+        if not is_step(result, batched=bool(self._rows)):
+            self._findings.problem("step", bad_result("step", result), "result")
             if not (isinstance(result, tuple | list) and len(result) in (4, 5)):
-                return None
-            result = (*result[:3], np.zeros(self._lead, np.bool_)[()] if len(result) == 4 else result[3], {})
-        observation, reward, terminated, truncated, self._info = result
-        findings.value("observation", described.observation, observation, rows)
-        findings.reward(described, reward, rows)
-        done = findings.flag("terminated", terminated, rows) | findings.flag("truncated", truncated, rows)
-        findings.info(described, self._info, rows)
+                return False
+            result = (*result[:-1], {})
+        self._judge(result)
         # Not on every step, since reading the bounds of an image space takes longer than most steps.
-        if done.any() or step.bit_count() == 1:
+        if self._done.any() or step.bit_count() == 1:
             self._note_changed_spaces()
-        return self._autoreset(observation, done) if self._lead else (observation, int(done))
+        return self._autoreset(self._done, done_before) if self._rows and self._done.any() else True
 
-    def _autoreset(self, observation: Any, done: np.ndarray) -> Outcome | None:
-        """Judge how a batch begins new episodes in the rows that are `done`."""
+    def _autoreset(self, done: np.ndarray, done_before: np.ndarray) -> bool:
+        """Judge how a batch begins new episodes in the rows that are `done`, and say whether it did."""
         findings, mode, ended = self._findings, self._described.autoreset, done.nonzero()[0]
-        if mode == NEXT_STEP and (done & self._done).any():
+        if mode == NEXT_STEP and (done & done_before).any():
             findings.problem("", ended_twice(), "autoreset")
-        self._done = done
-        if mode == SAME_STEP and len(ended):
+        elif mode == SAME_STEP:
             with findings.judging("", "autoreset"):
                 last, last_info, _ = self._env.episode_ends(self._info, ended)
                 findings.value("final observation", self._described.observation, last, len(ended))
                 findings.info(self._described, last_info, self._rows)
-        elif mode == DISABLED and len(ended):
-            before, others = copy.deepcopy(observation), (~done).nonzero()[0]
-            if (outcome := self._reset(None, mask=done)) is None:
-                return None
-            observation = outcome[0]
+        elif mode == DISABLED:
+            before, others = copy.deepcopy(self._observation), (~done).nonzero()[0]
+            if not self._reset(None, mask=done):
+                return False
+            self._done = done
             # A wrong number of rows has been listed already.
             with contextlib.suppress(Mismatch, ValueError):
-                if differ(*(take_rows(each, others, len(done), ()) for each in (before, observation))):
+                if differ(*(take_rows(each, others, len(done), ()) for each in (before, self._observation))):
                     findings.problem("", ignored_mask(), "autoreset")
-        return observation, len(ended)
+        return True
 
 
 def _raised(findings: Findings, error: BaseException) -> None:
+    """Record an exception from the env, or from the adapter or a transform that has found the env unfit."""
     if isinstance(error, Mismatch):
         findings.problem("", error, "adapter")
-        return
-    if isinstance(error, SpecError) and error.problems:
-        # A transform met data that does not fit the specs of the env inside it.
+    elif isinstance(error, SpecError) and error.problems:
+        # The indented lines of the message repeat the problem.
+        hint = ". ".join(line for line in str(error).splitlines() if not line.startswith(" "))
         for problem in error.problems:
-            hint = old_api_hint(error) or str(error).splitlines()[0]
             findings.problem(problem.key, Mismatch(problem.expected, problem.found, hint=hint), "inner")
-        return
-    frames = traceback.extract_tb(error.__traceback__)[1:]
-    lines = traceback.format_list(frames[-3:])
-    if isinstance(error.__cause__, ChildTraceback):
-        lines = [f"{error.__cause__}\n"]
-    hint = "".join(["it raised here:\n", *lines, old_api_hint(error)]).rstrip()
-    place = [(frame.filename, frame.lineno) for frame in frames[-1:]]
-    mismatch = Mismatch("no exception", f"{type(error).__name__}: {error}", hint=hint)
-    findings.problem(findings.phase, mismatch, (type(error), *place))
+    else:
+        hint = "".join([*traceback.format_exception(error, limit=-3), old_api_hint(error)]).rstrip()
+        place = traceback.extract_tb(error.__traceback__)[-1]
+        mismatch = Mismatch("no exception", f"{type(error).__name__}: {error}", hint=hint)
+        findings.problem(findings.phase, mismatch, f"{type(error)} {place.filename}:{place.lineno}")
 
 
 def differ(left: Any, right: Any) -> bool:
@@ -354,13 +329,12 @@ def differ(left: Any, right: Any) -> bool:
 
 def _specs(layer: Any) -> dict[str, Spec]:
     """Return what one layer of an env declares at this moment, by the names that a note gives them."""
-    specs: dict[str, Spec] = {}
-    # Under a wrapper, an env may have no spaces, or ones that no spec can stand for.
-    with contextlib.suppress(Exception):
-        if isinstance(layer, DeclaringEnv):
+    try:
+        if isinstance(layer, Adapter):
             specs = layer._current_specs()
         else:
-            for role in ("observation", "action"):
-                specs[f"{role} space"] = from_gymnasium(getattr(layer, f"{role}_space"))
-    # A Composite is copied, since the env may edit it in place.
-    return {name: spec.copy() if isinstance(spec, Composite) else spec for name, spec in specs.items()}
+            specs = {f"{role} space": paired_spec(layer, role) for role in ("observation", "action")}
+    except Exception:
+        return {}  # Under a wrapper, an env may have spaces that no spec can stand for.
+    # This makes copies, since the env may edit a Composite in place.
+    return {name: spec.expand() for name, spec in specs.items() if spec is not None}

@@ -1,4 +1,7 @@
-"""What the library's other packages use of envs, beyond the public names. Nothing here is public."""
+"""What the library's other packages use of envs, beyond the public names. Nothing here is public.
+
+Saved pools and crash programs find the classes of transforms and specs here, by name.
+"""
 
 from envpool_svc.envs._adapt import adapt, build_batch
 from envpool_svc.envs._adapters import Adapter
@@ -22,7 +25,7 @@ from envpool_svc.envs._convention import (
     old_api_hint,
     require_one_per_env,
 )
-from envpool_svc.envs._describe import FLAGS, PRIMED, RENAMED, OneHot, Total, describe
+from envpool_svc.envs._describe import FLAGS, PRIMED, RENAMED, Mask, OneHot, Total, describe
 from envpool_svc.envs._episode_transforms import (
     ActionChunks,
     RewardClipping,
@@ -31,4 +34,4 @@ from envpool_svc.envs._episode_transforms import (
     StepCounter,
 )
 from envpool_svc.envs._generators import borrowed_generators, global_generators, set_global_generators
-from envpool_svc.envs._transform import Compose, Transform
+from envpool_svc.envs._transform import Compose, Leaves, Transform

@@ -32,7 +32,7 @@ def _compact(array: np.ndarray) -> np.ndarray:
 
 
 def _bound(name: str, given: ArrayLike, shape: Shape, dtype: np.dtype[Any]) -> tuple[np.ndarray, np.ndarray]:
-    """Return a bound in `dtype`, and where it was given as infinite, both compact."""
+    """Return a bound in `dtype`, compact, and where it was given as infinite."""
     array = np.asarray(given)
     if array.dtype.kind not in "biuf" or np.isnan(array).any():
         raise SpecError(f"`{name}` must hold numbers, and no NaN, but is {given!r}.")
@@ -46,14 +46,14 @@ def _bound(name: str, given: ArrayLike, shape: Shape, dtype: np.dtype[Any]) -> t
     if dtype.kind == "f":
         with np.errstate(over="ignore"):
             cast = array.astype(dtype)
-        return _compact(cast), _compact(np.asarray(np.isinf(cast)))
+        return _compact(cast), np.isinf(cast)
     least, most = limits(dtype)
     if finite.min().item() < least or finite.max().item() > most or (finite % 1 != 0).any():
         raise SpecError(f"`{name}` is {_short(array)}, which {dtype} cannot hold.")
     cast = finite.astype(dtype)
     cast[array == -np.inf], cast[array == np.inf] = least, most
     # As in Gymnasium, only a signed integer can be without a bound.
-    return _compact(cast), _compact(np.asarray(infinite & (dtype.kind == "i")))
+    return _compact(cast), infinite & (dtype.kind == "i")
 
 
 def _number(value: Any) -> str:
@@ -70,10 +70,15 @@ class Array(Spec):
 
     def __init__(self, low: ArrayLike, high: ArrayLike, shape: ShapeLike, dtype: AnyDType) -> None:
         self._shape, self._dtype = as_shape(shape), as_dtype(dtype)
-        self._low, self._open_low = _bound("low", low, self._shape, self._dtype)
-        self._high, self._open_high = _bound("high", high, self._shape, self._dtype)
+        self._low, open_low = _bound("low", low, self._shape, self._dtype)
+        self._high, open_high = _bound("high", high, self._shape, self._dtype)
         if (self._low > self._high).any():
             raise SpecError(f"`low` ({_short(self._low)}) is above `high` ({_short(self._high)}).")
+        self._set_open_ends(open_low, open_high)
+
+    def _set_open_ends(self, low: ArrayLike, high: ArrayLike) -> None:
+        """Note which elements have no lower bound, and which no upper one."""
+        self._open_low, self._open_high = _compact(np.asarray(low)), _compact(np.asarray(high))
         self._closed = not (self._open_low.any() or self._open_high.any())
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -223,25 +228,19 @@ class Choices(Ranged):
 
     def __init__(self, count: ArrayLike, start: ArrayLike, shape: ShapeLike, dtype: AnyDType) -> None:
         counts, starts = np.asarray(count), np.asarray(start)
-        kind = type(self).__name__
-        if as_dtype(dtype).kind not in "iu":
-            raise SpecError(f"A {kind} needs an integer dtype, not {as_dtype(dtype)}.")
+        kind, dtype = type(self).__name__, as_dtype(dtype)
+        if dtype.kind not in "iu":
+            raise SpecError(f"A {kind} needs an integer dtype, not {dtype}.")
         if counts.dtype.kind not in "iu" or starts.dtype.kind not in "iu" or (counts < 1).any():
-            raise SpecError(
-                f"A {kind} needs integer counts of 1 or more and an integer start, "
-                f"not {count!r} and {start!r}."
-            )
+            raise SpecError(f"A {kind} needs integers, and counts of 1 or more, not {counts} from {starts}.")
         if starts.ndim and starts.shape != counts.shape:
             raise SpecError(f"`start` has the shape {starts.shape}, and the counts have {counts.shape}.")
         # Python integers, so that a last choice past the end of the dtype cannot wrap round.
-        last = counts.astype(object) + starts.astype(object) - 1
-        try:
-            high = np.array(last, dtype=object).astype(
-                np.uint64 if np.min(last, initial=0) >= 0 else np.int64
-            )
-        except OverflowError:
-            raise SpecError(f"The last choice, {last}, does not fit {as_dtype(dtype)}.") from None
-        super().__init__(starts, high, shape, dtype)
+        last = np.asarray(counts.astype(object) + starts.astype(object) - 1, object)
+        least, most = limits(dtype)
+        if np.any((last < least) | (last > most)):
+            raise SpecError(f"The last choice is {last}, which {dtype} cannot hold.")
+        super().__init__(starts, last.astype(dtype), shape, dtype)
 
 
 class Categorical(Choices):

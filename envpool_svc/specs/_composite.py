@@ -6,7 +6,6 @@ Gymnasium is imported only when a space is converted.
 from __future__ import annotations
 
 import inspect
-import itertools
 from collections.abc import Hashable, Iterator, Mapping, MutableMapping, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -14,15 +13,7 @@ import numpy as np
 
 from envpool_svc.common import suggestion
 from envpool_svc.errors import LimitError, SpecError
-from envpool_svc.specs._arrays import (
-    Array,
-    Binary,
-    Bounded,
-    Categorical,
-    MultiCategorical,
-    Unbounded,
-    _compact,
-)
+from envpool_svc.specs._arrays import Array, Binary, Bounded, Categorical, MultiCategorical, Unbounded
 from envpool_svc.specs._base import Mismatch, Shape, ShapeLike, Spec, as_shape, has_length, value_text
 from envpool_svc.specs._non_tensor import NonTensor
 
@@ -43,18 +34,14 @@ def as_spec(value: Any) -> Spec:
     return from_gymnasium(value)
 
 
-def _require_shallow(value: Any) -> None:
-    """Raise LimitError if specs, spaces or containers of them are nested too deeply. It does not recurse."""
-    level = [value]
-    for _ in range(_MAX_DEPTH + 1):
-        below: dict[int, Any] = {}  # By identity, since one part may be used many times.
-        for each in level:
-            parts = each._specs if isinstance(each, Composite) else getattr(each, "spaces", each)
-            if isinstance(parts, dict | tuple | list):
-                below |= {id(part): part for part in (parts.values() if isinstance(parts, dict) else parts)}
-        if not (level := list(below.values())):
-            return
-    raise LimitError(f"too many levels of nesting in a spec: more than {_MAX_DEPTH}")
+def _require_shallow(value: Any, levels: int = _MAX_DEPTH) -> None:
+    """Raise LimitError if specs, spaces or containers of them are nested more than `levels` deep."""
+    if levels < 0:
+        raise LimitError(f"too many levels of nesting in a spec: more than {_MAX_DEPTH}")
+    parts = value._specs if isinstance(value, Composite) else getattr(value, "spaces", value)
+    if isinstance(parts, dict | tuple | list):
+        for part in parts.values() if isinstance(parts, dict) else parts:
+            _require_shallow(part, levels - 1)
 
 
 def _path(key: Any) -> tuple[Hashable, ...]:
@@ -85,17 +72,12 @@ class Composite(Spec, MutableMapping[Any, Any]):
         self._shape, self._dtype = as_shape(batch_size), np.dtype(object)
         self._specs: dict[str, Spec] = {}
         self._keys: dict[str, Hashable] = {}
-        self._from_tuple = isinstance(mapping, tuple | list)
-        if isinstance(mapping, Composite):
-            self._from_tuple = mapping._from_tuple
-            self.update(mapping)
-        elif isinstance(mapping, tuple | list):
-            self.update((str(index), spec) for index, spec in enumerate(mapping))
-        elif isinstance(mapping, Mapping):
-            self.update(mapping)
-        elif mapping is not None:
+        self._from_tuple = isinstance(mapping, tuple | list) or getattr(mapping, "_from_tuple", False)
+        if isinstance(mapping, tuple | list):
+            mapping = {str(index): spec for index, spec in enumerate(mapping)}
+        if not isinstance(mapping, Mapping | None):
             raise SpecError(f"Composite takes a mapping or a tuple of specs, not {mapping!r}.")
-        self.update(specs)
+        self.update(mapping or {}, **specs)
 
     @property
     def batch_size(self) -> Shape:
@@ -207,17 +189,12 @@ class Composite(Spec, MutableMapping[Any, Any]):
         """Return a new Composite of only these keys. A missing key raises KeyError."""
         for key in keys:
             self._holder(key)
-        return self._select([tuple(map(str, _path(key))) for key in keys])
-
-    def _select(self, paths: list[tuple[str, ...]]) -> Composite:
-        selected = self.copy()
-        for name in self._specs:
-            below = [path[1:] for path in paths if path[0] == name]
-            if not below:
-                del selected[name]
-            elif () not in below:
-                selected[name] = self[name]._select(below)
-        return selected
+        wanted = [tuple(map(str, _path(key))) for key in keys]
+        # A path stays if it leads to a wanted key, or lies below one.
+        paths = map(_path, self.keys(include_nested=True))
+        return self.exclude(
+            *(path for path in paths if all(path[: len(w)] != w[: len(path)] for w in wanted))
+        )
 
     def exclude(self, *keys: Hashable) -> Composite:
         """Return a new Composite without these keys. A missing key is passed over."""
@@ -312,7 +289,7 @@ def key_mismatches(composite: Composite, value: Any) -> list[Mismatch]:
         present = dict.fromkeys(value.keys())
         missing = dict(entry for key, entry in declared.items() if key not in present)
         found = [Mismatch(spec._text(), "no such key", (name,)) for name, spec in missing.items()]
-        for key in itertools.filterfalse(declared.__contains__, present):
+        for key in [key for key in present if key not in declared]:
             hint = suggestion(str(key), missing).strip()
             found.append(Mismatch("no such key", value_text(value[key]), (str(key),), hint))
         return found
@@ -336,9 +313,7 @@ def from_gymnasium(space: gymnasium.Space[Any]) -> Spec:
             composite = Composite()
             for key, child in space.spaces.items():
                 if str(key) in composite._specs:
-                    raise SpecError(
-                        f"Two keys of {list(space)} would both be named {str(key)!r}. Rename one."
-                    )
+                    raise SpecError(f"Two keys of {list(space)} would both be named '{key}'. Rename one.")
                 composite._put(key, child)
             return composite
         case spaces.Box():
@@ -366,8 +341,7 @@ def _from_box(box: gymnasium.spaces.Box) -> Spec:
         return Unbounded(box.shape, box.dtype)
     spec = Bounded(box.low, box.high, box.shape, box.dtype)
     if signed:
-        spec._open_low, spec._open_high = _compact(np.asarray(~below)), _compact(np.asarray(~above))
-        spec._closed = bool(np.all(below) and np.all(above))
+        spec._set_open_ends(~below, ~above)
     return spec
 
 
@@ -399,9 +373,8 @@ def to_gymnasium(spec: Spec) -> gymnasium.Space[Any]:
         case MultiCategorical():
             return spaces.MultiDiscrete(spec.nvec, spec.dtype.type, start=spec.start)
         case Binary() if spec.dtype == np.int8 and 0 not in spec.shape:
-            return spaces.MultiBinary(
-                spec.shape[0] if spec._from_length and len(spec.shape) == 1 else spec.shape
-            )
+            is_length = spec._from_length and len(spec.shape) == 1
+            return spaces.MultiBinary(spec.shape[0] if is_length else spec.shape)
         case Array():
             low, high = (np.full(spec.shape, bound, spec.dtype) for bound in (spec._low, spec._high))
             box = spaces.Box(low, high, spec.shape, spec.dtype.type)

@@ -62,7 +62,8 @@ class NonTensor(Spec):
         return copy.deepcopy(self.space)
 
     def __getstate__(self) -> dict[str, Any]:
-        return {"_shape": self._shape, "_dtype": self._dtype, "_kind": self._kind, "_pickled": self._pickled}
+        kept = {name: value for name, value in vars(self).items() if name not in ("_content", "_sampler")}
+        return kept | {"_pickled": self._pickled}
 
     def _conform(self, value: Any) -> tuple[np.ndarray, bool]:
         objects = np.empty(self._shape, object)
@@ -104,7 +105,7 @@ class NonTensor(Spec):
         return values if values.ndim else values[()]
 
     def _zero(self, lead: Shape) -> Any:
-        return self._rand(lead, np.random.default_rng(0))
+        return NonTensor._rand(self, lead, np.random.default_rng(0))  # A subclass may refuse to draw.
 
     def _expand(self, lead: Shape) -> NonTensor:
         return NonTensor(self.space, shape=lead + self._shape, example=self.example)
@@ -146,9 +147,6 @@ class Undeclared(NonTensor):
         super().__init__()
         self._role = role
 
-    def __getstate__(self) -> dict[str, Any]:
-        return super().__getstate__() | {"_role": self._role}
-
     def _rand(self, lead: Shape, rng: np.random.Generator) -> Any:
         role = self._role
         raise SpecError(
@@ -156,6 +154,3 @@ class Undeclared(NonTensor):
             f"Declare one{', or pass a policy' * (role == 'action')}.",
             [Problem(role, f"`{role}_space` or `{role}_spec`", "neither", "sample")],
         )
-
-    def _zero(self, lead: Shape) -> Any:
-        return NonTensor()._zero(lead)

@@ -27,6 +27,7 @@ from envpool_svc import (
     check_env_specs,
 )
 from envpool_svc.envs import _external_child
+from envpool_svc.specs import from_gymnasium
 from tests.cli.conftest import command  # noqa: F401
 from tests.envs.interpreters import old_python
 from tests.processes import eventually, is_gone
@@ -78,7 +79,7 @@ def test_spaces_infos_rendering_and_attributes(arm):
     integers, *choices, words = call(arm, "sample_spaces")
     assert integers == spaces.Box(-np.inf, 3, (2,), np.int32) and not integers.bounded_below.any()
     assert choices == [spaces.Discrete(3, start=-1), spaces.MultiDiscrete([2, 3]), spaces.MultiBinary(4)]
-    assert "anything" in words
+    assert from_gymnasium(words).is_in("anything")
     assert (arm.metadata["render_modes"], arm.metadata["render_fps"]) == (["rgb_array"], 20)
     arm.reset()
     arm.set_wrapper_attr("gain", 3.0)
