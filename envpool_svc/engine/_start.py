@@ -13,7 +13,6 @@ from envpool_svc.engine.config import Options, Plan
 from envpool_svc.engine.transports import Transport
 from envpool_svc.engine.transports.local import Local
 from envpool_svc.engine.transports.ray import Needs
-from envpool_svc.objects.pickler import copy_unshared
 
 _on_ray: weakref.WeakSet[Engine] = weakref.WeakSet()
 
@@ -71,15 +70,8 @@ def _transport(plan: Plan, options: Options) -> Transport:
         raise ValueError("step_timeout and max_restarts need worker processes, but num_workers is 0")
     if options.close_timeout not in ("auto", None):
         raise ValueError("close_timeout needs worker processes, but num_workers is 0")
-    # Imported only here, because they import Gymnasium, which changes the warning filters.
+    # Imported only here, because it imports Gymnasium, which changes the warning filters.
     from envpool_svc.engine.transports.inprocess import ConcurrentInProcess, InProcess
-    from envpool_svc.runner.factories import Factories
 
-    factories = Factories(
-        plan.factories.__getitem__,
-        lambda at: copy_unshared(dict(plan.kwargs[at])),
-        plan.choices,
-        batched=plan.batched,
-    )
     kind = ConcurrentInProcess if options.concurrent else InProcess
-    return kind(factories, plan.num_envs, plan.worker_init, options)
+    return kind(plan.factories_in_process(), plan.num_envs, plan.worker_init, options)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import itertools
 import math
 import numbers
 import sys
@@ -16,13 +15,14 @@ import numpy as np
 
 from envpool_svc.common import require_choice, require_count
 from envpool_svc.objects.code import name_of
-from envpool_svc.objects.pickler import Pickler
-from envpool_svc.process import captures, registry, script
+from envpool_svc.process import registry, script
+from envpool_svc.process.captures import Capture, Packer
+from envpool_svc.process.copies import Copies
 from envpool_svc.process.launch import STILL_SECONDS, CloseLimits
 from envpool_svc.protocol import limits
 from envpool_svc.protocol.machine import usable_cpus
 from envpool_svc.protocol.messages import Recipe
-from envpool_svc.runner.factories import wants_index
+from envpool_svc.runner.factories import Factories, wants_index
 from envpool_svc.specs import Composite, Unbounded
 
 _LONGEST_CLOSE_SECONDS = 600.0
@@ -132,9 +132,8 @@ class Plan:
         share, extra = divmod(num_envs, max(num_workers, 1))
         starts = [worker * share + min(worker, extra) for worker in range(max(num_workers, 1) + 1)]
         self.shares = list(map(range, starts, starts[1:]))
-        # For each worker, the envs for which it calls a factory. A batch is made for its first.
-        self._owners = [share[:1] for share in self.shares] if batched else self.shares
-        owners = list(itertools.chain.from_iterable(self._owners))
+        # The envs for which a factory is called. A batch is made for its first.
+        owners = starts[:-1] if batched else range(num_envs)
 
         factories = several if several is not None else [make_env] * len(owners)
         kwargs = (
@@ -159,15 +158,6 @@ class Plan:
         self.factories = [functools.partial(make, f) if isinstance(f, str) else f for f in distinct]
         self.kwargs, kwargs_choices = _distinct(kwargs)
         self.choices = dict(zip(owners, zip(factory_choices, kwargs_choices, strict=True), strict=True))
-        if not num_workers and any(self.kwargs):
-            # Each env gets a copy of its arguments here too, but they need not be picklable.
-            kwargs_uses = Counter(kwargs_choices)
-            held = {
-                at: list(filter(captures.is_generator, each.values())) for at, each in enumerate(self.kwargs)
-            }
-            shared = captures.shared_generators(kwargs_uses, held, can_choose=False)
-            for each in self.kwargs:
-                captures.refuse_plain_draws("env_kwargs", dict(each), shared, is_called_alike=False)
 
     def recipe(self) -> Recipe:
         """Pickle what workers need.
@@ -175,59 +165,44 @@ class Plan:
         Raises:
             TypeError: something cannot be pickled, or its copies would make envs alike. The message names it.
         """
-        values: list[tuple[str, Any]] = [(f"The factory {name_of(each)}", each) for each in self.factories]
-        values += [("env_kwargs", dict(each)) for each in self.kwargs]
-        first_kwargs = len(self.factories)
-        uses = Counter(at for f, k in self.choices.values() for at in (f, first_kwargs + k))
-        if self.worker_init:
-            uses[len(values)] = self.num_workers
-            values.append((f"worker_init {name_of(self.worker_init)}", self.worker_init))
-
-        # The first pass finds the generators and the variables that are assigned to. Few factories have any.
-        packer = captures.Packer()
-        packed = [packer.pack(*value) for value in values]
-        takes_index = [wants_index(factory) for factory in self.factories]
-        can_choose = any(takes_index) or len(self.factories) + len(self.kwargs) > 2
-        found = {at: generators for at, (_, generators) in enumerate(packed)}
-        shared = captures.shared_generators(uses, found, can_choose)
-        for at, (what, value) in enumerate(values):
-            is_called_alike = at < first_kwargs and uses[at] > 1 and not takes_index[at]
-            captures.refuse_plain_draws(what, value, shared, is_called_alike)
-        if shared or packer.rebound:
-            packer = captures.Packer(frozenset(packer.rebound), shared)
-            packed = [packer.pack(*value) for value in values]
-
-        pickles: list[Any] = [sealed for sealed, _ in packed]
-        registrations = registry.export(functools.partial(self._pack_registration, packer))
-        packer.modules |= registry.entry_modules(sealed.data for sealed in pickles)
+        captures, can_choose = self._captures()
+        if init := self.worker_init:
+            captures.append(Capture(f"worker_init {name_of(init)}", init, self.num_workers))
+        packer, pickles = Packer.of(captures, can_choose)
+        registrations = registry.export(
+            lambda what, spec: (packer.add(Capture(what, spec, self.num_envs)), [])
+        )
+        packer.modules |= registry.entry_modules()
         return Recipe(
             range(self.num_envs),
-            pickles[:first_kwargs],
-            pickles[first_kwargs : first_kwargs + len(self.kwargs)],
+            pickles[: len(self.factories)],
+            pickles[len(self.factories) :][: len(self.kwargs)],
             self.choices,
-            pickles[-1] if self.worker_init else None,
+            pickles[-1] if init else None,
             registrations,
-            script.capture(packer, self.num_envs),  # type: ignore[arg-type]
+            script.capture(packer, self.num_envs, can_choose),
             self.worker_imports,
             batched=self.batched,
         )
 
-    def _pack_registration(self, packer: captures.Packer, what: str, spec: object) -> tuple[Any, list[str]]:
-        _, generators = captures.Packer().pack(what, spec)
-        packer.guarded |= captures.shared_generators(Counter({0: self.num_envs}), {0: generators}, False)
-        return packer.pack(what, spec)[0], []
+    def factories_in_process(self) -> Factories:
+        """Return the factories for `num_workers=0`. This raises TypeError if the envs would be alike."""
+        first_kwargs = len(self.factories)
+        places = {env: (factory, first_kwargs + kwargs) for env, (factory, kwargs) in self.choices.items()}
+        return Factories.from_copies(Copies(*self._captures(), places), self.batched)
 
-
-class Pickled:
-    """One value, pickled so that it needs nothing else to be loaded."""
-
-    def __init__(self, what: str, value: object) -> None:
-        try:
-            self.data = Pickler().dumps(value)
-        except Exception as error:
-            raise captures.unpicklable(
-                what, value, error, "Create that object inside the factory."
-            ) from error
+    def _captures(self) -> tuple[list[Capture], bool]:
+        """Return the factories followed by the arguments, and whether the envs can be told apart."""
+        factory_uses, kwargs_uses = map(Counter, zip(*self.choices.values(), strict=True))
+        takes_index = list(map(wants_index, self.factories))
+        captures = [
+            Capture(f"The factory {name_of(each)}", each, uses, uses > 1 and not has_index)
+            for each, uses, has_index in zip(self.factories, factory_uses.values(), takes_index, strict=True)
+        ]
+        captures += [
+            Capture("env_kwargs", dict(each), kwargs_uses[at]) for at, each in enumerate(self.kwargs)
+        ]
+        return captures, any(takes_index) or len(captures) > 2
 
 
 def _require_batchable(make_env: object, num_envs: int | None, env_kwargs: object) -> None:

@@ -15,7 +15,9 @@ from pathlib import Path
 from types import CodeType, FunctionType
 from typing import Any, NamedTuple
 
-from envpool_svc.objects.parts import closure_of, defaults_of
+import cloudpickle
+
+from envpool_svc.objects.parts import closure_of, defaults_of, walk
 
 OUR_PACKAGES = ("envpool_svc", "envpool_workers")
 _STANDARD_LIBRARY = (os.path.dirname(os.__file__) + os.sep, "<frozen ")
@@ -71,6 +73,13 @@ def is_importable(defined: Any) -> bool:
     except (AttributeError, KeyError):
         return False
     return defined.__module__ != "__main__" and found is defined
+
+
+def travels_by_value(defined: Any) -> bool:
+    """Whether cloudpickle sends the code of a class or function, and not only its name."""
+    module, registered = getattr(defined, "__module__", ""), cloudpickle.list_registry_pickle_by_value()
+    is_registered = module in registered or package(defined) in registered
+    return is_registered or not (module == "builtins" or is_importable(defined))
 
 
 def is_module_namespace(names: dict[str, Any]) -> bool:
@@ -136,7 +145,9 @@ def names_in(code: CodeType) -> Names:
 
 
 def captured_by(value: Any) -> list[tuple[str, Any]]:
-    """Return, with their names, the values that a function or a partial holds, or the code of a class."""
+    """Return, with their names, the values that a function, a partial or a dict holds, or a class's code."""
+    if isinstance(value, dict):
+        return list(value.items())
     if isinstance(value, functools.partial):
         return [*captured_by(value.func), *(("", part) for part in value.args), *value.keywords.items()]
     if isinstance(value, type):
@@ -151,3 +162,15 @@ def captured_by(value: Any) -> list[tuple[str, Any]]:
     names = sorted(names_in(value.__code__).globals & value.__globals__.keys())
     found = [(name, value.__globals__[name]) for name in names]
     return [*found, *closure_of(value).items(), *defaults_of(value).items()]
+
+
+def variables_in(root: Any) -> Iterator[tuple[Any, str, Any]]:
+    """Yield the holder, name and value of all that `root`, and the code that travels with it, captures."""
+
+    def code_in(holder: Any) -> list[tuple[str, Any]]:
+        defined = [pair for pair in captured_by(holder) if isinstance(pair[1], FunctionType | type)]
+        return [pair for pair in defined if travels_by_value(pair[1])]
+
+    for holder, _, _ in walk([("", root)], code_in):
+        for name, value in captured_by(holder):
+            yield holder, name, value

@@ -1,8 +1,9 @@
-"""Reads and sets what an object holds, without running its properties or its `__setattr__`."""
+"""Reads, sets and walks what an object holds, without running its properties or its `__setattr__`."""
 
 from __future__ import annotations
 
 import contextlib
+import ctypes
 import enum
 import functools
 import random
@@ -20,6 +21,7 @@ class _Missing(enum.Enum):
 
 MISSING: Any = _Missing.MISSING
 SCALARS = frozenset({type(None), bool, int, float, complex, str, bytes})
+CONTAINERS = (dict, list, tuple, deque, set, frozenset)
 # These types keep what they hold in attributes that `vars` does not show.
 LINKS: dict[type, tuple[str, ...]] = {
     types.MethodType: ("__self__", "__func__"),
@@ -30,6 +32,7 @@ LINKS: dict[type, tuple[str, ...]] = {
     staticmethod: ("__func__",),
     classmethod: ("__func__",),
 }
+_TORCH_TABLES = ("_modules", "_parameters", "_buffers")
 
 
 def items_of(container: Any) -> dict[Any, Any]:
@@ -37,14 +40,19 @@ def items_of(container: Any) -> dict[Any, Any]:
     return dict(dict.items(container) if isinstance(container, dict) else enumerate(container))
 
 
-def attributes_of(holder: Any) -> dict[str, Any]:
-    """Return the attributes of an object. Those of a function include its closure and its defaults."""
+def parts_of(holder: Any) -> dict[Any, Any]:
+    """Return an object's attributes by name, and its items by a tuple of their key or position.
+
+    The attributes of a function include its closure and its defaults.
+    """
     if (kind := type(holder)) in LINKS:
         return {name: getattr(holder, name) for name in LINKS[kind]}
-    own = dict(object.__getattribute__(holder, "__dict__")) if kind.__dictoffset__ else {}
-    if kind is types.FunctionType:
-        return own | defaults_of(holder) | closure_of(holder)
-    return own | slots_of(holder)
+    parts = {(key,): item for key, item in items_of(holder).items()} if issubclass(kind, CONTAINERS) else {}
+    if kind.__dictoffset__:
+        parts |= (type if issubclass(kind, type) else object).__getattribute__(holder, "__dict__")  # type: ignore[operator]
+    return parts | (
+        defaults_of(holder) | closure_of(holder) if kind is types.FunctionType else slots_of(holder)
+    )
 
 
 def closure_of(function: types.FunctionType) -> dict[str, Any]:
@@ -54,7 +62,7 @@ def closure_of(function: types.FunctionType) -> dict[str, Any]:
 
 
 def defaults_of(function: types.FunctionType) -> dict[str, Any]:
-    """Return the default arguments of a function."""
+    """Return the default arguments of a function, with the positional ones first and in reverse."""
     names = function.__code__.co_varnames[: function.__code__.co_argcount]
     positional = zip(reversed(names), reversed(function.__defaults__ or ()), strict=False)
     return dict(positional) | (function.__kwdefaults__ or {})
@@ -63,12 +71,13 @@ def defaults_of(function: types.FunctionType) -> dict[str, Any]:
 def slots_of(holder: Any) -> dict[str, Any]:
     """Return the attributes of an object that lie in `__slots__`."""
     found = {}
-    for name, slot in _slots(type(holder)).items():
+    for name, slot in _slots(type(holder)).items():  # type: ignore[arg-type]
         with contextlib.suppress(AttributeError):
             found[name] = slot.__get__(holder)
     return found
 
 
+@functools.lru_cache(1024)
 def _slots(kind: type) -> dict[str, Any]:
     members = [item for base in kind.__mro__ if vars(base).get("__slots__") for item in vars(base).items()]
     return {name: slot for name, slot in members if type(slot) is types.MemberDescriptorType}
@@ -101,15 +110,39 @@ def set_part(holder: Any, key: Any, value: Any) -> None:
 
 
 def set_attribute(holder: Any, name: str, value: Any) -> None:
-    """Set one of the attributes that `attributes_of` returns. The value MISSING deletes it."""
+    """Set an attribute, or an enclosing variable of a function. The value MISSING deletes it."""
     if cell := _cell(holder, name):
         holder, name = cell, "cell_contents"
     if isinstance(holder, type | types.FunctionType | types.CellType):
         delattr(holder, name) if value is MISSING else setattr(holder, name, value)
-    elif slot := _slots(type(holder)).get(name):
+    elif slot := _slots(type(holder)).get(name):  # type: ignore[arg-type]
         slot.__delete__(holder) if value is MISSING else slot.__set__(holder, value)
     else:
         set_part(vars(holder), name, value)
+
+
+def with_parts(holder: Any, parts: dict[Any, Any]) -> Any:
+    """Make `parts_of(holder)` equal `parts`. Return `holder`, or a new object if it cannot be changed."""
+    kind, items = type(holder), {key[0]: part for key, part in parts.items() if type(key) is tuple}
+    if kind is functools.partial:
+        return kind(parts["func"], *parts["args"], **parts["keywords"])
+    if kind in LINKS:
+        return getattr(parts["__self__"], holder.__name__) if "__self__" in parts else holder
+    if isinstance(holder, tuple | frozenset):
+        return (tuple if isinstance(holder, tuple) else frozenset).__new__(kind, items.values())  # type: ignore[call-arg]
+    if isinstance(holder, CONTAINERS):
+        refill(holder, items)
+    now, defaults = parts_of(holder), defaults_of(holder) if kind is types.FunctionType else {}
+    for name in now | parts:
+        if type(name) is tuple or now.get(name, MISSING) is parts.get(name, MISSING):
+            continue
+        if name in defaults:
+            keywords = holder.__kwdefaults__ or {}
+            holder.__defaults__ = tuple(parts[each] for each in reversed(defaults) if each not in keywords)
+            holder.__kwdefaults__ = {each: parts[each] for each in keywords}
+        else:
+            set_attribute(holder, name, parts.get(name, MISSING))
+    return holder
 
 
 def refill(container: Any, items: dict[Any, Any]) -> None:
@@ -137,12 +170,33 @@ def overwriter(own: Any, new: Any) -> Callable[[], object] | None:
     return (lambda: own.setstate(new.getstate())) if isinstance(own, random.Random) else None
 
 
+def never_freed(value: Any) -> Any:
+    """Return `value`, which from now on outlives even the interpreter's exit."""
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(value))
+    return value
+
+
 class Reached(NamedTuple):
     """An object that `walk` has found, its key in its holder, and that holder. A root has no holder."""
 
     value: Any
     key: Any
     holder: Reached | None
+
+    def expression(self) -> str:
+        """Return how code would reach the object, such as `policy.net.scale`, from keys of `parts_of`."""
+        if self.holder is None or self.key == "__globals__":
+            return "" if self.holder else str(self.key)
+        holder, start = self.holder.value, self.holder.expression()
+        # Code reaches the parts of a method, and torch's submodules and weights, without these steps.
+        if type(holder) in LINKS or self.key in _TORCH_TABLES:
+            return start
+        if type(self.key) is tuple:
+            is_attribute = not start or self.holder.key in _TORCH_TABLES
+            return f"{start}.{self.key[0]}".lstrip(".") if is_attribute else f"{start}[{self.key[0]!r}]"
+        if type(holder) is types.FunctionType and self.key not in vars(holder):
+            return self.key if _cell(holder, self.key) else f"{start}'s default {self.key}"
+        return f"{start}.{self.key}"
 
 
 def walk(

@@ -3,19 +3,18 @@
 from __future__ import annotations
 
 import contextlib
-import copy
 import io
-import mmap
 import pkgutil
 import random
 import sys
 import types
+from collections.abc import Callable
 from typing import Any
 
 import cloudpickle
 import numpy as np
 
-from envpool_svc.objects.code import is_a, package
+from envpool_svc.objects.arrays import is_shared, is_tensor  # noqa: F401
 
 GLOBAL_GENERATORS = ("random:random.__self__", "numpy.random:random.__self__", "torch:default_generator")
 """Where each process finds its own global random generators."""
@@ -75,6 +74,16 @@ class Pickler(cloudpickle.Pickler):
         return reduced
 
 
+class Call:
+    """Is unpickled as the result of `function(*arguments)`."""
+
+    def __init__(self, function: Callable[..., Any], *arguments: Any) -> None:
+        self._reduced = function, arguments
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return self._reduced
+
+
 def can_pickle(value: object, pickler: Pickler) -> bool:
     """Whether a new pickler can pickle `value`."""
     try:
@@ -82,55 +91,3 @@ def can_pickle(value: object, pickler: Pickler) -> bool:
     except Exception:
         return False
     return True
-
-
-def copy_unshared(value: Any) -> Any:
-    """Return a deep copy of `value` in which shared memory and a Manager's objects are still the same."""
-    kept: dict[int, Any] = {}
-
-    class Finder(Pickler):
-        def persistent_id(self, part: Any) -> bool | None:
-            if is_shared(part) or is_a(part, "multiprocessing.managers", "BaseProxy"):
-                kept[id(part)] = part
-            is_leaf = isinstance(part, type | types.FunctionType | np.ndarray) or is_tensor(part)
-            return is_leaf or id(part) in kept or None
-
-    can_pickle(value, Finder())
-    return copy.deepcopy(value, kept)
-
-
-def is_shared(value: Any, private_modes: tuple[str, ...] = ("r", "c")) -> bool:
-    """Whether an array or tensor lies in memory that other processes, or a file, see writes to.
-
-    Args:
-        private_modes: the modes of `np.memmap` that do not count.
-    """
-    while isinstance(value, (np.ndarray, memoryview)):
-        if isinstance(value, np.memmap) and value.mode in private_modes:
-            return False
-        value = value.base if isinstance(value, np.ndarray) else value.obj
-    if is_tensor(value):
-        storage = value.untyped_storage() if value.is_cpu and is_dense(value) else None
-        return storage is not None and (storage.is_shared() or hasattr(storage, "is_shared_memory"))
-    if hasattr(type(value), "_b_base_"):  # It is from ctypes.
-        # The objects of `multiprocessing.sharedctypes` have `_wrapper`.
-        return hasattr(value, "_wrapper") or hasattr(value, "is_shared_memory")
-    return isinstance(value, mmap.mmap)
-
-
-def is_tensor(value: object) -> bool:
-    """Whether `value` is a plain tensor or parameter. This does not import torch."""
-    return type(value).__name__ in ("Tensor", "Parameter") and package(type(value)) == "torch"
-
-
-def is_dense(tensor: Any) -> bool:
-    """Whether a tensor is no more than a strided view of its memory."""
-    is_special = tensor.is_quantized or tensor.is_nested or tensor.is_meta
-    is_lazy = tensor.is_conj() or tensor.is_neg()
-    return tensor.layout is sys.modules["torch"].strided and not (is_special or is_lazy)
-
-
-def memory_between(start: int, stop: int, owner: Any) -> np.ndarray:
-    """Return the bytes between two addresses, with no copy. The result keeps their `owner` alive."""
-    interface = {"version": 3, "typestr": "|u1", "shape": (stop - start,), "data": (start, False)}
-    return np.asarray(types.SimpleNamespace(__array_interface__=interface, owner=owner))

@@ -19,7 +19,8 @@ import random
 import re
 import sys
 import threading
-from collections import defaultdict
+import zlib
+from collections import defaultdict, deque
 from collections.abc import Collection, Iterator
 from pathlib import PurePath
 from types import CodeType, FunctionType, ModuleType
@@ -27,6 +28,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from envpool_svc.objects.arrays import is_shared
 from envpool_svc.objects.code import OUR_PACKAGES, codes_in, function_in, is_users, is_users_file, package
 from envpool_svc.objects.parts import (
     MISSING,
@@ -34,13 +36,13 @@ from envpool_svc.objects.parts import (
     closure_of,
     defaults_of,
     get_part,
-    items_of,
     overwriter,
+    parts_of,
     set_part,
+    with_parts,
 )
-from envpool_svc.objects.pickler import global_generators, is_shared
-from envpool_svc.objects.summaries import summary
-from envpool_svc.process import captures
+from envpool_svc.process import guards
+from envpool_svc.process.captures import CapturePickler
 from envpool_svc.process.imports import around_imports
 
 _CONTAINERS = frozenset({dict, list, tuple, set, frozenset, np.ndarray})
@@ -52,8 +54,8 @@ _MAX_PACKAGE_MODULES = 200
 _TOOLS = {"functorch", "mpmath", "optree", "pygments", "rich", "setuptools", "torchgen", "tqdm"}
 _MAX_BYTES = {True: 64 << 20, False: 16 << 10}  # For one value, by whether its module is the user's own.
 _MAX_DEPTH = 4
+_PLAIN_PACKAGES = ("numpy", "pathlib", "collections", "builtins", "_pickle")
 _SETTINGS_CLASS = re.compile("config|setting|option|param|namespace", re.IGNORECASE)
-_unseeded: list[Any] | None = None  # In a worker, the unseeded generators in the user's modules.
 
 Path = tuple[Any, ...]
 """The attributes and dict keys that lead from a module to a value."""
@@ -92,14 +94,14 @@ class _Reader:
 
     Attributes:
         values: a scalar or a _Value for each path.
-        held: by path, the ids of the objects that the value is made of.
+        picklers: by path, the pickler of the value, whose memo shows the objects that the value is made of.
     """
 
     def __init__(self, module: ModuleType) -> None:
         self._home, self._file = module.__name__, str(module.__file__)
         self.is_own = is_users_file(self._file)
         self.values: dict[Path, Any] = {}
-        self.held: dict[Path, Collection[int]] = {}
+        self.picklers: dict[Path, _ValuePickler] = {}
         self._read_members((), vars(module))
 
     def _read_members(self, path: Path, members: Any) -> None:
@@ -158,15 +160,14 @@ class _Reader:
                 self._pickle(path, value)
             elif _holds_settings(kind, self._home):
                 self._read_members(path, getattr(value, "__dict__", {}))
-        elif kind is random.Random:
-            self._pickle(path, value, str(hash(value.getstate()[1])))
         elif hasattr(kind, "__get__") and len(path) > 1 and not callable(value):
             return  # A descriptor, such as a slot, is part of its class's code.
         elif not self._pickle(path, value) and (isinstance(value, dict) or _holds_settings(kind, self._home)):
             self._read_members(path, value if isinstance(value, dict) else getattr(value, "__dict__", {}))
 
     def _pickle(self, path: Path, value: Any, mark: bytes | str = "", has_users_code: bool = False) -> bool:
-        pickler = (_OwnPickler if self.is_own or mark else _PlainPickler)(_Bounded(_MAX_BYTES[self.is_own]))
+        pickler = _ValuePickler(_Bounded(_MAX_BYTES[self.is_own]))
+        pickler.is_plain_only = not (self.is_own or mark)
         try:
             data = pickler.dumps(value)
         except Exception:
@@ -176,8 +177,7 @@ class _Reader:
         if type(value) in (set, frozenset) and {str}.issuperset(map(type, value)):
             mark = pickle.dumps(sorted(value))  # Each process orders a set of strings in its own way.
         self.values[path] = _Value(mark or data, data, id(value), has_users_code or pickler.has_users_code)
-        if _unseeded is not None:  # Only a worker needs these.
-            self.held[path] = pickler.memo.copy().keys()
+        self.picklers[path] = pickler
         return True
 
 
@@ -191,41 +191,29 @@ class _Bounded(io.BytesIO):
         return super().write(data)
 
 
-class _OwnPickler(captures.CapturePickler):
-    """Leaves out the state of an unseeded generator, since every worker is to draw other values from it."""
+class _ValuePickler(CapturePickler):
+    """Leaves out the state of an unseeded generator, since every worker is to draw other values from it.
 
-    has_users_code = False
+    Attributes:
+        is_plain_only: refuses the objects of installed packages, since to unpickle one may import anything.
+        has_users_code: whether it has then met a class or function of the user's.
+    """
+
+    is_plain_only = has_users_code = False
 
     def reducer_override(self, value: Any) -> Any:
         kind = type(value)
-        if kind in captures.GENERATORS and id(value) not in self.generators and not captures.is_seeded(value):
-            if _unseeded is not None:
-                _unseeded.append(value)
-            return _new_generator, (kind,)
-        return super().reducer_override(value)
-
-
-def _new_generator(kind: Any) -> Any:
-    generator = np.random.default_rng() if kind is np.random.Generator else kind()
-    _unseeded.append(generator)  # type: ignore[union-attr]
-    return generator
-
-
-class _PlainPickler(captures.CapturePickler):
-    """Refuses the objects of installed packages, since to unpickle one may import anything."""
-
-    has_users_code = False
-
-    def reducer_override(self, value: Any) -> Any:
-        is_code = isinstance(value, type | FunctionType)
-        if _is_users(value if is_code else type(value)):
+        is_own_generator = kind in guards.GENERATORS and id(value) not in self.generators
+        # Only a worker can tell whether a `random.Random` has a seed.
+        if is_own_generator and (kind is random.Random or not guards.is_seeded(value)):
+            return np.random.default_rng if kind is np.random.Generator else kind, ()
+        if not self.is_plain_only:
+            return super().reducer_override(value)
+        named = value if isinstance(value, type | FunctionType) or value is pickle.loads else kind
+        if _is_users(named):
             self.has_users_code = True
-            return pickle.loads, (captures.CapturePickler().dumps(value),)
-        named: Any = value if is_code or value is pickle.loads else type(value)
-        is_plain = str(named.__module__).startswith(
-            ("numpy", "pathlib", "collections", "builtins", "_pickle")
-        )
-        if is_plain or (isinstance(named, type) and issubclass(named, enum.Enum)):
+            return pickle.loads, (CapturePickler().dumps(value),)
+        if package(named) in _PLAIN_PACKAGES or isinstance(named, enum.EnumMeta):
             return NotImplemented
         raise pickle.PicklingError("it is not plain")
 
@@ -235,18 +223,19 @@ class Carrier:
 
     Args:
         captured: what `capture` returned.
-        has_several_envs: whether the pool has, so that a generator in a module could make them alike.
+        num_envs, can_choose: the pool's number of envs, and whether they can be told apart. These decide
+            whether a generator in a module could make envs alike.
     """
 
-    def __init__(self, captured: dict[str, bytes], has_several_envs: bool) -> None:
-        self._captured, self._has_several_envs = captured, has_several_envs
+    def __init__(self, captured: dict[str, bytes], num_envs: int, can_choose: bool) -> None:
+        self._captured, self._envs = captured, (num_envs, can_choose)
         self._variables = dict(os.environ)
         self._imports = threading.local()
         self._unchanged: set[int] = set()  # The ids of the objects in values that the script left alone.
         self._carried: dict[int, Any] = {}  # By its id in the script, each object that has been carried.
         self._lacking: list[tuple[ModuleType, Path, object]] = []
-        global _unseeded
-        _unseeded = []
+        self._unseeded: list[Any] = []
+        guards.note_seeds()
         around_imports(lambda name, file: name in captured or _is_carried_as_own(name, file), self._importing)
         self._carry([sys.modules[name] for name in captured if name in sys.modules])
 
@@ -262,8 +251,8 @@ class Carrier:
 
     def reseed(self) -> None:
         """In a fork, give new entropy to the unseeded generators that the user's modules have made."""
-        for generator in _unseeded or ():
-            captures.reseed(generator)
+        for generator in self._unseeded:
+            guards.reseed(generator)
 
     @contextlib.contextmanager
     def _importing(self, module: ModuleType) -> Iterator[None]:
@@ -279,45 +268,35 @@ class Carrier:
                 self._carry(done)
 
     def _carry(self, modules: list[ModuleType]) -> None:
-        changes = []
-        for module in modules:
-            ours = _Reader(module)
-            file, theirs = "", {}
-            if captured := self._captured.pop(module.__name__, None):
-                file, theirs = pickle.loads(captured)
-            changed = {
-                path: value
-                for path, value in theirs.items()
-                if not _is_same(value, ours.values.get(path, MISSING))
-            }
-            self._unchanged.update(*(ids for path, ids in ours.held.items() if path not in changed))
-            for path in ours.values if ours.is_own else ():
-                if type(generator := _get(module, path)) is random.Random and path in changed:
-                    del changed[path]  # Its import gave it another state than in the script, so no seed.
-                elif type(generator) in captures.GENERATORS and path not in changed:
-                    is_seeded = captures.is_seeded(generator) or (
-                        type(generator) is random.Random and path in theirs
-                    )
-                    if is_seeded:
-                        set_part(_get(module, path[:-1]), path[-1], self._guarded(module, path, generator))
-            # On another node a package may lie elsewhere, and be of another release.
-            if changed and (ours.is_own or file == module.__file__):
-                changes.append((_Source(module, ours.is_own, file), changed))
-        if not changes:
-            return
-        names = [name for name, value in os.environ.items() if self._variables.get(name) != value]
+        # All modules are compared before any is changed, since they may hold the same objects.
+        changes = [source for module in modules if (source := self._compare(module))]
+        names = (
+            [name for name, value in os.environ.items() if self._variables.get(name) != value]
+            if changes
+            else []
+        )
         reads_variable = any(name in _code(module).constants for name in names for module in modules)
-        for source, changed in changes:
-            for path in source.settings_among(changed, reads_variable):
-                self._set(source, path, changed[path])
+        for source in changes:
+            for path in source.settings(reads_variable):
+                self._set(source, path, source.changed[path])
+        if own := [module for module in modules if is_users_file(str(module.__file__))]:
+            self._unseeded += guards.guard_modules(own, *self._envs)
 
-    def _guarded(self, module: ModuleType, path: Path, generator: Any) -> Any:
-        """Return what takes the place of a seeded generator, of which every worker would have a copy."""
-        if not self._has_several_envs or id(generator) in global_generators():
-            return generator
-        return captures.guard(generator, ".".join((module.__name__, *path)))
+    def _compare(self, module: ModuleType) -> _Changes | None:
+        if module.__name__ not in self._captured:
+            return None
+        ours, (file, theirs) = _Reader(module), pickle.loads(self._captured.pop(module.__name__))
+        changed = {
+            path: each for path, each in theirs.items() if not _is_same(each, ours.values.get(path, MISSING))
+        }
+        self._unchanged.update(
+            *(each.memo.copy() for path, each in ours.picklers.items() if path not in changed)
+        )
+        # On another node a package may lie elsewhere, and be of another release.
+        is_same_code = ours.is_own or file == module.__file__
+        return _Changes(module, ours.is_own, file, changed) if changed and is_same_code else None
 
-    def _set(self, source: _Source, path: Path, value: Any) -> None:
+    def _set(self, source: _Changes, path: Path, value: Any) -> None:
         holder, old = _get(source.module, path[:-1]), _get(source.module, path)
         if holder is MISSING or holder is None:
             return
@@ -326,8 +305,6 @@ class Carrier:
                 if value.identity not in self._carried:
                     self._carried[value.identity] = self._merge(old, pickle.loads(value.data))  # type: ignore[arg-type]
                 value = self._carried[value.identity]
-                if type(value) in captures.GENERATORS and captures.is_seeded(value):
-                    value = self._guarded(source.module, path, value)
             set_part(holder, path[-1], value)
         except Exception:
             if source.is_own:
@@ -338,22 +315,19 @@ class Carrier:
         if type(old) is not type(new) or id(old) in self._unchanged:
             return new
         self._unchanged.add(id(old))
-        if isinstance(old, dict | list):
-            for key, part in items_of(new).items():
-                new[key] = _older(get_part(old, key), part)
         if isinstance(old, np.ndarray) and (is_shared(new) or not old.flags.owndata):
             return new
-        if type(old) not in captures.GENERATORS and (overwrite := overwriter(old, new)):
+        has_settings = _holds_settings(type(old), "") and not isinstance(old, enum.Enum | type | tuple)
+        if isinstance(old, dict | list | set | deque) or (has_settings and hasattr(old, "__dict__")):
+            before = parts_of(old)
+            # An attribute that the pickle lacks, such as a lock, stays.
+            parts = {name: part for name, part in before.items() if type(name) is str}
+            parts |= {key: _older(before.get(key), part) for key, part in parts_of(new).items()}
+            return with_parts(old, parts)
+        if isinstance(old, np.ndarray) and (overwrite := overwriter(old, new)):
             overwrite()
-        elif (
-            _holds_settings(type(old), "")
-            and hasattr(old, "__dict__")
-            and not isinstance(old, enum.Enum | type)
-        ):
-            vars(old).update({name: _older(get_part(old, name), part) for name, part in vars(new).items()})
-        else:
-            return new
-        return old
+            return old
+        return new
 
 
 class _Write(NamedTuple):
@@ -365,16 +339,20 @@ class _Write(NamedTuple):
 
 
 @dataclasses.dataclass
-class _Source:
-    """Tells a setting from a module's own record of this process, such as a note that it is initialised."""
+class _Changes:
+    """The values of a module that differ in the script.
+
+    Not all are settings. A module also keeps records of its own process, such as a note that it has started.
+    """
 
     module: ModuleType
     is_own: bool
     file_in_script: str
+    changed: dict[Path, Any]
 
-    def settings_among(self, changed: dict[Path, Any], reads_variable: bool) -> Iterator[Path]:
+    def settings(self, reads_variable: bool) -> Iterator[Path]:
         """Yield the paths to carry. `reads_variable`: the import read a variable that the worker has set."""
-        code = _code(self.module)
+        code, changed = _code(self.module), self.changed
         lost = {path for path, value in changed.items() if type(value) is _Value and value.data is None}
         lost_names = {path[-1] for path in lost}
         for path, value in changed.items():
@@ -485,7 +463,7 @@ def _older(old: Any, new: Any) -> Any:
 
 def _mark(value: Any) -> bytes | str:
     if type(value) is not FunctionType:
-        return captures.CapturePickler().dumps(value)
+        return CapturePickler().dumps(value)
     code, held = value.__code__, closure_of(value) | defaults_of(value)
     scalars = [pair for pair in held.items() if type(pair[1]) in SCALARS]
     return f"{os.path.basename(code.co_filename)} {code.co_name} {code.co_firstlineno} {scalars}"
@@ -493,7 +471,7 @@ def _mark(value: Any) -> bytes | str:
 
 def _mark_of_unpicklable(value: Any) -> str:
     if type(value) is np.ndarray and not value.dtype.hasobject:
-        return summary(value)
+        return f"{value.shape} {zlib.crc32(value.flat[:: value.size // 4096 | 1].tobytes())}"
     return f"{type(value).__name__} {len(value) if type(value) in _CONTAINERS else ''}"
 
 

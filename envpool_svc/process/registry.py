@@ -7,10 +7,14 @@ import importlib
 import pickle
 import sys
 import warnings
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
+from types import FunctionType
 from typing import Any, NamedTuple
 
-_MAX_SEARCHED_BYTES = 1 << 16
+from envpool_svc.objects.code import travels_by_value
+from envpool_svc.objects.parts import SCALARS
+
+_MAX_PLAIN_PARTS = 100
 
 
 class Registrations(NamedTuple):
@@ -37,13 +41,12 @@ def export(dump: Callable[[str, object], tuple[Any, list[str]]]) -> Registration
     return Registrations(specs, notes, frozenset(list(sys.modules)))
 
 
-def entry_modules(pickles: Iterable[bytes]) -> set[str]:
-    """Return the modules behind the ids that these pickles mention or, if they mention none, behind all."""
-    specs, data = _own(), b"".join(set(pickles))
-    searched = specs if len(data) <= _MAX_SEARCHED_BYTES else {}
-    mentioned = [spec for env_id, spec in searched.items() if env_id.encode() in data]
-    entries = [spec.entry_point for spec in mentioned or specs.values()]
-    return {entry.partition(":")[0] for entry in entries if isinstance(entry, str)}
+def entry_modules() -> set[str]:
+    """Return the modules behind the registered ids."""
+    entries = [spec.entry_point for spec in _own().values()]
+    return {
+        each.partition(":")[0] if type(each) is str else getattr(each, "__module__", "") for each in entries
+    }
 
 
 def install(registrations: Registrations, load: Callable[[Any], Any] = pickle.loads) -> None:
@@ -123,10 +126,16 @@ def _own() -> dict[str, Any]:
 def _is_plain(spec: Any) -> bool:
     """Whether a registration captures nothing. There may be hundreds, so these are pickled the quick way."""
     parts = [spec.entry_point, spec.vector_entry_point, *spec.additional_wrappers, *spec.kwargs.values()]
-    is_stock = type(spec).__module__.startswith("gymnasium.")
-    # Many of Atari's hold a tuple, such as frameskip=(2, 5).
-    values = [value for part in parts for value in (part if type(part) is tuple else [part])]
-    return is_stock and all(type(value) in (str, int, float, bool, type(None)) for value in values)
+    for part in parts:
+        if type(part) in (tuple, list, dict):
+            parts += [*part, *part.values()] if type(part) is dict else part
+        elif type(part) not in SCALARS and not (
+            isinstance(part, FunctionType | type) and not travels_by_value(part)
+        ):
+            return False
+        if len(parts) > _MAX_PLAIN_PARTS:
+            return False
+    return type(spec).__module__.startswith("gymnasium.")
 
 
 def _without_main(spec: Any) -> Any:

@@ -37,10 +37,11 @@ class Script(NamedTuple):
     seeds: list[int]
     mpi_variables: dict[str, str]
     has_own_debugger: bool
-    has_several_envs: bool
+    num_envs: int
+    can_choose: bool  # Whether the envs can be told apart, so that each may pick its own generator.
 
 
-def capture(packer: captures.Packer, num_envs: int) -> Script:
+def capture(packer: captures.Packer, num_envs: int, can_choose: bool) -> Script:
     """Return this process's state. `packer` has pickled the factories."""
     kept = variables.without_mpi(os.environ)
     return Script(
@@ -51,7 +52,8 @@ def capture(packer: captures.Packer, num_envs: int) -> Script:
         _derive_seeds(),
         {name: value for name, value in os.environ.items() if name not in kept},
         bool(os.getenv("PYTHONBREAKPOINT")),
-        num_envs > 1,
+        num_envs,
+        can_choose,
     )
 
 
@@ -68,9 +70,9 @@ class World:
 
     def __init__(self, script: Script, warn: Callable[[str], None], log: Callable[[Logged], bool]) -> None:
         self.seeds = script.seeds
-        self.unpacker = captures.Unpacker(script.store)
+        self.unpacker = captures.Unpacker.of_process = captures.Unpacker(script.store)
         variables.show_to_python(script.mpi_variables)
-        self.carrier = modules.Carrier(script.modules, script.has_several_envs)
+        self.carrier = modules.Carrier(script.modules, script.num_envs, script.can_choose)
         for name, data in script.settings.items():
             after_import(_SETTINGS[name].module, functools.partial(_apply_setting, name, data, warn))
         logs.restore(*script.logging, log)

@@ -4,16 +4,18 @@ from __future__ import annotations
 
 import contextlib
 import copy
-import ctypes
 import inspect
 import threading
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from envpool_svc.process import registry
 from envpool_svc.process.captures import NO_ENV
 from envpool_svc.process.script import World
 from envpool_svc.protocol.messages import Recipe
+
+if TYPE_CHECKING:
+    from envpool_svc.process.copies import Copies
 
 _building = threading.local()  # `env` is the env that this thread has last begun to build.
 
@@ -24,6 +26,9 @@ class Factories:
     Args:
         load, kwargs: return the factory and the arguments that have a number, anew for each env.
         choices: those two numbers for each env.
+
+    Attributes:
+        unpickle_for: takes an env, a function that unpickles, and what the script has sent to that env.
     """
 
     def __init__(
@@ -35,6 +40,7 @@ class Factories:
         world: World | None = None,
     ) -> None:
         self.load, self.batched = load, batched
+        self.unpickle_for: Callable[[int, Callable[[bytes], Any], bytes], Any] | None = None
         self._kwargs, self._choices, self._world = kwargs, choices, world
         self._finish: Callable[[int, object], object] = lambda env, made: made
 
@@ -45,18 +51,26 @@ class Factories:
         def load(sealed: Any) -> Any:
             return world.unpacker.load(sealed, getattr(_building, "env", NO_ENV))
 
-        def load_factory(index: int) -> Any:
-            factory = load(recipe.factories[index])
-            # It is never freed, since the `__del__` of a copy could remove what the script still uses.
-            ctypes.pythonapi.Py_IncRef(ctypes.py_object(factory))
-            return factory
-
         def load_registration(sealed: Any) -> Any:
             loaded = vars(_building).setdefault("registrations", {})
             return loaded.get(id(sealed)) or loaded.setdefault(id(sealed), load(sealed))
 
         registry.install(recipe.registrations, load_registration)
-        return cls(load_factory, lambda at: load(recipe.kwargs[at]), recipe.choices, recipe.batched, world)
+        factory, kwargs = lambda at: load(recipe.factories[at]), lambda at: load(recipe.kwargs[at])
+        return cls(factory, kwargs, recipe.choices, recipe.batched, world)
+
+    @classmethod
+    def from_copies(cls, copies: Copies, batched: bool) -> Factories:
+        """Return the factories of a pool without workers."""
+        by_env = copies.by_env
+        made = cls(
+            lambda env: by_env[env][0],
+            lambda env: by_env[env][1],
+            {env: (env, env) for env in by_env},
+            batched,
+        )
+        made.unpickle_for = copies.unpickle_for
+        return made
 
     def finished_by(self, finish: Callable[[int, object], object]) -> Factories:
         """Return factories that give `finish(env_index, made)` in the place of what these make."""

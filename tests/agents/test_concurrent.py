@@ -113,10 +113,10 @@ def test_an_interrupt_leaves_no_stale_step(tmp_path):
         assert list(pool.step(["a", "b"])["next", "observation"]) == ["a", "b"]
 
 
-def test_failures_at_the_start_are_reported():
-    shared = Agent()
+def test_failures_at_the_start_are_reported(monkeypatch):
+    monkeypatch.setattr(os, "kept_env", Agent(), raising=False)  # What a module holds is not copied.
     with pytest.raises(EnvError, match="same object"):
-        AsyncEnvPool(lambda: shared, 0, num_envs=2, concurrent=True)
+        AsyncEnvPool(lambda: os.kept_env, 0, num_envs=2, concurrent=True)
     with pytest.raises(EnvError, match="worker_init.*ZeroDivisionError"):
         AsyncEnvPool(Agent, 1, num_envs=2, concurrent=True, worker_init=lambda: 1 / 0)
 

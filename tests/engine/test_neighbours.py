@@ -32,11 +32,12 @@ def marks(pool, steps):
 
 
 @pytest.mark.parametrize("form", ["itself", "wrapped", "adapted"])
-def test_one_object_cannot_serve_two_envs(form):
+def test_one_object_cannot_serve_two_envs(form, monkeypatch):
     env = CountingEnv()
     if form == "adapted":
         env = type("Quacking", (Duck,), {"reset": lambda self: None, "step": lambda self, action: None})()
-    make = (lambda: gymnasium.Wrapper(env)) if form == "wrapped" else lambda: env
+    monkeypatch.setattr(sys, "kept_env", env, raising=False)  # What a module holds is not copied.
+    make = (lambda: gymnasium.Wrapper(sys.kept_env)) if form == "wrapped" else lambda: sys.kept_env
     with pytest.raises(EnvError, match="same object, a (CountingEnv|Quacking)") as caught:
         AsyncEnvPool(make, 0, num_envs=4)
     assert caught.value.env_indices == [1, 2, 3]

@@ -12,18 +12,18 @@ import stat
 import sys
 import types
 import weakref
-from collections.abc import Iterator
 from pathlib import Path
 
 import gymnasium
 
+from envpool_svc.objects.code import captured_by, is_users, names_in
+from envpool_svc.objects.parts import walk
 from envpool_svc.process import system
 from envpool_svc.process.script import World
 from envpool_svc.protocol.messages import Recipe
 from envpool_svc.runner.factories import Factories
 
 _GYMNASIUM_ID = re.compile(r"(?:(?P<module>[\w.]+):)?(?P<id>[\w./-]+-v\d+)")
-_SEARCH_DEPTH = 4
 
 
 def preload(recipe: Recipe, world: World) -> Factories:
@@ -42,7 +42,7 @@ def preload(recipe: Recipe, world: World) -> Factories:
     names: set[str] = set()
     for index in range(len(recipe.factories)):
         with contextlib.suppress(Exception, SystemExit):
-            names.update(_strings(factories.load(index), _SEARCH_DEPTH))
+            names.update(_strings_in(factories.load(index)))
     if "environ" in names:  # So may the factory, before it makes the env of an id.
         return factories
     for match in filter(None, map(_GYMNASIUM_ID.fullmatch, sorted(names))):
@@ -55,28 +55,17 @@ def preload(recipe: Recipe, world: World) -> Factories:
     return factories
 
 
-def _strings(value: object, depth: int) -> Iterator[str]:
-    if isinstance(value, str):
-        yield value
-    elif depth:
-        for part in _parts(value):
-            yield from _strings(part, depth - 1)
+def _strings_in(factory: object) -> list[str]:
+    """Return the strings and names in a factory, and in the user's functions that it captures."""
 
+    called = getattr(factory, "func", factory)
 
-def _parts(value: object) -> list[object]:
-    if isinstance(value, functools.partial):
-        return [value.func, *value.args, *value.keywords.values()]
-    if isinstance(value, types.FunctionType):
-        named = [value.__globals__.get(name) for name in value.__code__.co_names]
-        enclosed = [cell.cell_contents for cell in value.__closure__ or ()]
-        return [
-            *value.__code__.co_names,
-            *value.__code__.co_consts,
-            *(value.__defaults__ or ()),
-            *enclosed,
-            *named,
-        ]
-    return []
+    def parts(value: object) -> list[tuple[str, object]]:
+        if isinstance(value, types.FunctionType) and (value is called or is_users(value.__module__)):
+            return [*captured_by(value), *(("", name) for name in names_in(value.__code__).mentioned)]
+        return [("", value.func), *captured_by(value)] if isinstance(value, functools.partial) else []
+
+    return [value for value, _, _ in walk([("", factory)], parts) if isinstance(value, str)]
 
 
 class ForkCheck:

@@ -17,14 +17,14 @@ import sys
 import threading
 import types
 from collections import OrderedDict
-from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import numpy as np
 import torch
 from torch.nn.utils.parametrize import is_parametrized
 
+from envpool_svc.objects.arrays import reduce_view
 from envpool_svc.objects.code import (
     OUR_PACKAGES,
     function_in,
@@ -34,7 +34,7 @@ from envpool_svc.objects.code import (
     names_in,
 )
 from envpool_svc.objects.parts import MISSING, SCALARS
-from envpool_svc.objects.pickler import Pickler, can_pickle, is_dense, memory_between
+from envpool_svc.objects.pickler import Call, Pickler, can_pickle
 
 # The code of these packages is not searched for the values that it reads.
 _FRAMEWORKS = {*OUR_PACKAGES, "numpy", "scipy", "torch", "tensordict", "torchrl", "jax"}
@@ -43,11 +43,10 @@ _LOOK_UPS_BY_NAME = {"getattr", "vars", "__dict__", "attrgetter", "globals", "ev
 _FUNCTION_FIELDS = ("__name__", "__qualname__", "__module__", "__doc__", "__defaults__", "__kwdefaults__")
 _CACHE_WRAPPER = type(functools.cache(len))
 _LOCKS = (type(threading.Lock()), type(threading.RLock()))
-_MAX_CLONED_BYTES = 1 << 20
 
 
 class PolicyPickler(Pickler):
-    """Pickles a policy, and then a list of (owner, name, value) for what it reads in modules and classes.
+    """Pickles a policy, and then what it reads in modules and classes.
 
     Args:
         is_lenient: leaves out what cannot be pickled, if the policy's code does not mention it.
@@ -68,27 +67,21 @@ class PolicyPickler(Pickler):
         self._sent: set[tuple[int, str]] = set()
         super().__init__(protocol=5, buffer_callback=self.buffers.append)
 
-    @classmethod
-    def of(cls, policy: Any, is_lenient: bool) -> PolicyPickler:
-        pickler = cls(is_lenient)
-        # The last item is pickled after the policy, which is what tells the pickler what to put in it.
-        pickler.dump((policy, pickler._globals, _Reduced(pickler._reduce_unsent)))
-        return pickler
+    def dump_policy(self, policy: Any) -> bytes:
+        """Return the pickle of the policy, and of two lists of (owner, name, value)."""
+        return self.dumps((policy, self._globals, _Unsent()))
 
     def reducer_override(self, value: Any) -> Any:
         kind: Any = type(value)
         if kind is OrderedDict:
             # Every torch module has a dozen empty ones for its hooks, and they are slow to pickle.
             return NotImplemented if value or vars(value) else (OrderedDict, ())
-        if kind in (torch.Tensor, torch.nn.Parameter):
-            return _reduce_tensor(value)
+        if kind in (torch.Tensor, torch.nn.Parameter, np.ndarray):
+            return reduce_view(value)
         if kind is types.FunctionType:
             return self._reduce_function(value)
-        if kind is _Reduced:
-            return value.reduce()
-        if kind is np.ndarray and value.size and not value.dtype.hasobject:
-            memory, offset = _span(value.ctypes.data, value.shape, value.strides, value.itemsize, value)
-            return np.ndarray, (value.shape, value.dtype, memory, offset, value.strides)
+        if kind is _Unsent:
+            return self._reduce_unsent()
         if issubclass(kind, type | types.ModuleType):
             self._hold(value)
         elif issubclass(kind, torch.nn.Module):
@@ -119,7 +112,7 @@ class PolicyPickler(Pickler):
         if is_named and is_wrapper and not self._can_pickle(function.__closure__):
             path = f"{function.__module__}:{function.__qualname__}"
             # The worker's own wrapper runs instead. The function inside is sent for its globals.
-            return _first, (_Reduced(lambda: (pkgutil.resolve_name, (path,))), function.__wrapped__)
+            return _first, (Call(pkgutil.resolve_name, path), function.__wrapped__)
 
         used = names_in(function.__code__)
         is_own = is_users(home)
@@ -138,7 +131,7 @@ class PolicyPickler(Pickler):
         if (key := (id(names), is_decorator)) not in self._namespaces:
             basics = {name: names[name] for name in ("__name__", "__package__", "__file__") if name in names}
             is_shared = is_decorator or _is_users_module(home)
-            self._namespaces[key] = _Reduced(lambda: (_namespace, (basics,))) if is_shared else basics
+            self._namespaces[key] = Call(_namespace, basics) if is_shared else basics
         fields = {name: getattr(function, name) for name in _FUNCTION_FIELDS}
         if is_own and (is_wrapper or not is_named):
             fields["__annotations__"] = function.__annotations__
@@ -175,12 +168,12 @@ class PolicyPickler(Pickler):
         needed = {key: each for key, each in values.items() if self._is_needed(*each[:2])}
         self._sent.update(needed or values)
         found = [
-            (owner if isinstance(owner, type) else _globals_of(owner), name, value)
+            (owner if isinstance(owner, type) else Call(vars, owner), name, value)
             for owner, name, value in (needed or values).values()
             if needed or self._can_pickle(value)
         ]
         # These values may hold more code, whose values then follow in the same way.
-        return (operator.add, (found, _Reduced(self._reduce_unsent))) if found else (list, ())
+        return (operator.add, (found, _Unsent())) if found else (list, ())
 
     def _is_needed(self, owner: Any, name: str) -> bool:
         """Whether the policy surely uses a value: its code mentions it, or Python or a base calls it."""
@@ -224,11 +217,8 @@ class PolicyPickler(Pickler):
         return not self._is_lenient or can_pickle(value, PolicyPickler(is_lenient=False))
 
 
-@dataclass
-class _Reduced:
-    """Pickles as whatever `reduce` returns at that moment."""
-
-    reduce: Callable[[], tuple[Any, ...]]
+class _Unsent:
+    """Pickles as the list of the values that the code before it in the pickle reads."""
 
 
 class _Unwrapped(torch.nn.Module):
@@ -280,10 +270,6 @@ def _is_setting(name: str, value: Any) -> bool:
         type(item) in SCALARS or isinstance(item, np.ndarray | torch.Tensor | torch.nn.Module)
         for item in items
     )
-
-
-def _globals_of(module: types.ModuleType) -> _Reduced:
-    return _Reduced(lambda: (vars, (module,)))
 
 
 def _first(*values: Any) -> Any:
@@ -338,55 +324,3 @@ def _fill_function(function: Any, state: tuple[Any, ...]) -> None:
         shared += [(names, name, value) for name, value in values.items() if not name.startswith("__")]
     else:
         names |= {name: value for name, value in values.items() if value is not MISSING}
-
-
-def _reduce_tensor(tensor: torch.Tensor) -> Any:
-    if not is_dense(tensor):
-        return NotImplemented
-    data, memory = tensor.detach().cpu(), None
-    if data.numel():
-        strides = [stride * data.itemsize for stride in data.stride()]
-        memory, _ = _span(data.data_ptr(), data.shape, strides, data.itemsize, data)
-    arguments = memory, data.dtype, tuple(data.shape), data.stride(), type(tensor), tensor.requires_grad
-    return _tensor, arguments, vars(tensor) or None, None, None, _set_attributes
-
-
-def _tensor(memory: Any, dtype: Any, shape: Any, strides: Any, kind: type, requires_grad: bool) -> Any:
-    if memory is None:
-        tensor = torch.empty(shape, dtype=dtype)
-    else:
-        tensor = torch.frombuffer(memory, dtype=dtype).as_strided(shape, strides)
-    if kind is torch.nn.Parameter:
-        return torch.nn.Parameter(tensor, requires_grad)
-    if type(memory) is np.ndarray and len(memory) < _MAX_CLONED_BYTES and tensor.is_contiguous():
-        tensor = tensor.clone()  # A scratch tensor may be resized, which needs memory of torch's own.
-    return tensor.detach().requires_grad_() if requires_grad else tensor
-
-
-def _set_attributes(tensor: torch.Tensor, attributes: dict[str, Any]) -> None:
-    vars(tensor).update(attributes)
-
-
-def _memory(start: int, stop: int, owner: Any) -> pickle.PickleBuffer:
-    return pickle.PickleBuffer(memory_between(start, stop, owner).data)
-
-
-def _span(address: int, shape: Any, strides: Any, itemsize: int, owner: Any) -> tuple[Any, int]:
-    """Return the memory over which an array is spread, and the offset of its first item in that."""
-    reaches = [(size - 1) * stride for size, stride in zip(shape, strides, strict=True)]
-    before = -sum(reach for reach in reaches if reach < 0)
-    return _memory(address - before, address + before + sum(reaches) + itemsize, owner), before
-
-
-def merged(buffers: list[pickle.PickleBuffer]) -> tuple[list[pickle.PickleBuffer], list[tuple[int, slice]]]:
-    """Return regions of memory, and each buffer's part of one. Views of one array share their region."""
-    arrays = [np.frombuffer(buffer.raw(), np.uint8) for buffer in buffers]
-    regions: list[list[int]] = []
-    parts = {}
-    for start, at in sorted((array.ctypes.data, at) for at, array in enumerate(arrays)):
-        stop = start + len(arrays[at])
-        if not regions or start >= regions[-1][1]:
-            regions.append([start, stop])
-        first, regions[-1][1] = regions[-1][0], max(regions[-1][1], stop)
-        parts[at] = len(regions) - 1, slice(start - first, stop - first)
-    return [_memory(start, stop, arrays) for start, stop in regions], [parts[at] for at in range(len(arrays))]

@@ -6,6 +6,7 @@ it alters the output for the same input, or if it goes on changing while the inp
 
 from __future__ import annotations
 
+import builtins
 import contextlib
 import enum
 import functools
@@ -16,22 +17,21 @@ import operator
 import pickle
 import random
 import types
-from collections import OrderedDict, deque
-from collections.abc import Callable, Iterable, Iterator
+from collections import OrderedDict
+from collections.abc import Callable, Container, Iterable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
 from envpool_svc.objects.code import is_module_namespace
-from envpool_svc.objects.parts import LINKS, MISSING, SCALARS, attributes_of, items_of, refill, set_attribute
+from envpool_svc.objects.parts import CONTAINERS, LINKS, MISSING, SCALARS, Reached, parts_of, walk, with_parts
 
 _NOT_ENTERED = (
     *(type, types.ModuleType, types.CodeType, enum.Enum, logging.Logger, io.IOBase, np.generic, np.dtype),
     *(torch.dtype, torch.device, torch.optim.Optimizer, torch.distributions.Distribution),
 )
 _GENERATORS = (random.Random, np.random.Generator, np.random.RandomState, torch.Generator, Iterator)
-_CONTAINERS = frozenset({dict, OrderedDict, list, set})
 _WEIGHTS = ("_parameters", "_buffers")
 _MAX_COPIED_BYTES = 64 << 20  # A larger array gets only a checksum, so any change in it counts as state.
 _MAX_UNSUMMED_BYTES = 64 << 10
@@ -39,27 +39,25 @@ _CHECKSUM_WORDS = 512
 _CONFIRMATIONS = 10  # A policy that is random by other means passes each with a chance of at most 1 in 4.
 _MAX_TRIED_NAMES = 32
 
-Path = tuple["_Part", Any] | None
-"""How a value is reached: the part that holds it, and its key there. A namespace has the path None."""
-
 
 class _Part(NamedTuple):
-    """One mutable object of a policy, and its contents at one moment."""
+    """One object of a policy, and its contents at one moment."""
 
-    holder: Any
-    path: Path
-    read: Callable[[Any], Any]
-    contents: Any  # A dict of entries, a copy of an array, or bytes that cannot be written back.
+    reached: Reached
+    contents: Any  # What `parts_of` returns, a copy of an array, bytes that cannot be written back, or None.
+
+    def name(self, key: Any = MISSING) -> str:
+        """Return the expression that reaches the object, or one of its entries."""
+        return (self.reached if key is MISSING else Reached(None, key, self.reached)).expression()
 
 
 class PolicyState:
     """Remembers everything that can be reached from `roots`, by their names. It skips the ids `shared`."""
 
     def __init__(self, roots: dict[Any, Any], shared: Iterable[int]) -> None:
-        self._seen = dict.fromkeys(shared)
-        # Every torch module has a dozen empty containers. They are set aside, which is much quicker.
-        self._empty: list[tuple[Any, Path]] = []
-        self._parts = _walk([(roots, None)], self._seen, self._empty)
+        self._known = {id(vars(builtins)), *shared}
+        self._parts = _read_all([("", roots)], self._known)
+        self._known.update(id(part.reached.value) for part in self._parts)
 
     def changed_names(self, trials: list[Callable[[], Any]]) -> list[str]:
         """Return the names of the state that has changed. This may leave the policy in any earlier state.
@@ -68,43 +66,36 @@ class PolicyState:
             trials: each calls the policy with the same input and global generators, and returns its output.
         """
         changed, certain = [], []
-        filled = [_Part(value, path, items_of, {}) for value, path in self._empty if value]
-        for part in self._parts + filled:
-            if not _is_same(part.contents, now := part.read(part.holder)) and (keys := _changes(part, now)):
+        for part in self._parts:
+            if not _is_same(part.contents, now := _read(part.reached.value)) and (
+                keys := _changes(part, now)
+            ):
                 changed.append(part)
-                certain += [_name(part, key) for key in keys if _is_state(part, now, key)]
+                certain += [part.name(key) for key in keys if _is_state(part, now, key)]
         if certain or not changed:
             return list(dict.fromkeys(certain))
         return self._altering_output(changed, trials) or self._accumulating(changed, trials[-1])
 
     def _current(self, changed: list[_Part]) -> list[_Part]:
         """Return the changed parts as they are now, and then the parts of the new objects in them."""
-        parts = [part._replace(contents=part.read(part.holder)) for part in changed]
-        entries: list[tuple[Any, Path]] = [
-            (value, (part, key))
-            for part in parts
-            if type(part.contents) is dict
-            for key, value in part.contents.items()
-        ]
-        return parts + _walk(entries, dict(self._seen))
+        return _read_all([(part.name(), part.reached.value) for part in changed], self._known)
 
     def _altering_output(self, changed: list[_Part], trials: list[Callable[[], Any]]) -> list[str]:
-        def output(trial: Callable[[], Any], *states: list[_Part]) -> dict[str, Any]:
-            for part in (part for state in states for part in state):
-                _write(part)
-            return _leaves(_walk([([trial()], None)], {}))
+        def output(trial: Callable[[], Any], state: list[_Part]) -> dict[str, Any]:
+            _restore(state)
+            return _leaves(_read_all([("output", [trial()])]))
 
-        def difference(trial: Callable[[], Any], *states: list[_Part]) -> set[str]:
+        def is_altered(trial: Callable[[], Any], state: list[_Part]) -> bool:
             fresh = output(trial, changed)
-            names = _differing(fresh, output(trial, *states), exactly=False)
+            names = _differing(fresh, output(trial, state), exactly=False)
             for _ in range(_CONFIRMATIONS):
                 if names:
                     names -= _differing(fresh, output(trial, changed), exactly=False)
-                    names &= _differing(fresh, output(trial, *states), exactly=False)
-            return names
+                    names &= _differing(fresh, output(trial, state), exactly=False)
+            return bool(names)
 
         used = self._current(changed)
-        if not (trial := next((trial for trial in trials if difference(trial, used)), None)):
+        if not (trial := next((trial for trial in trials if is_altered(trial, used)), None)):
             return []
         # To tell state from the scratch values beside it, try each change by itself.
         alone = {}
@@ -112,16 +103,15 @@ class PolicyState:
             for key in _changes(before, after.contents):
                 is_entry = key is not MISSING and key in after.contents
                 contents = before.contents | {key: after.contents[key]} if is_entry else after.contents
-                alone[_name(before, key)] = [after._replace(contents=contents), *used[len(changed) :]]
+                alone[before.name(key)] = [*changed, after._replace(contents=contents), *used[len(changed) :]]
         tried = list(alone)[:_MAX_TRIED_NAMES]
-        return [name for name in tried if difference(trial, changed, alone[name])] or tried
+        return [name for name in tried if is_altered(trial, alone[name])] or tried
 
     def _accumulating(self, changed: list[_Part], trial: Callable[[], Any]) -> list[str]:
         """Return the values that a second equal call changes again, as a counter or a running mean does."""
 
         def after_two_calls() -> list[dict[str, Any]]:
-            for part in changed:
-                _write(part)
+            _restore(changed)
             return [(trial(), _leaves(self._current(changed)))[1] for _ in range(2)]
 
         once, twice = after_two_calls()
@@ -132,52 +122,39 @@ class PolicyState:
         return sorted(names)
 
 
-def _walk(start: list[tuple[Any, Path]], seen: dict[int, Any], empty: list[Any] | None = None) -> list[_Part]:
-    """Return the parts that can be reached from `start`, each by a shortest path, and add them to `seen`.
+def _read_all(roots: list[tuple[str, Any]], skipped: Container[int] = ()) -> list[_Part]:
+    """Return the roots and all that can be reached from them, except through the ids `skipped`."""
+    contents = []
 
-    Empty containers go with their paths to `empty` instead, if that is given.
-    """
-    parts, queue = [], deque(start)
-    readers: Any = functools.cache(_readers)
-    while queue:
-        value, path = queue.popleft()
-        if id(value) in seen or (kind := type(value)) in SCALARS:
-            continue
-        seen[id(value)] = value  # Keeping the value keeps its id from being used again.
-        if kind in _CONTAINERS and not value and path and empty is not None:
-            empty.append((value, path))
-            continue
-        for read in readers(kind):
-            parts.append(part := _Part(value, path, read, read(value)))
-            if type(part.contents) is dict:
-                queue += [
-                    (each, (part, key)) for key, each in part.contents.items() if type(each) not in SCALARS
-                ]
-        if kind is types.FunctionType and not is_module_namespace(value.__globals__):
-            seen[id(value.__builtins__)] = value
-            queue.appendleft((value.__globals__, None))
-    return parts
+    def held_by(value: Any) -> list[tuple[Any, Any]]:
+        contents.append(found := _read(value))
+        held = list(found.items()) if type(found) is dict else []
+        if type(value) is types.FunctionType and not is_module_namespace(value.__globals__):
+            held.append(("__globals__", value.__globals__))
+        return held and [pair for pair in held if type(pair[1]) not in SCALARS and id(pair[1]) not in skipped]
+
+    return list(map(_Part, list(walk(roots, held_by)), contents))
 
 
-def _readers(kind: type) -> list[Callable[[Any], Any]]:
-    """Return the functions that read what an object of this type holds."""
-    if issubclass(kind, _NOT_ENTERED):
-        return []
+def _read(value: Any) -> Any:
+    # Every torch module has a dozen empty containers, so these take a short cut.
+    if (kind := type(value)) in (OrderedDict, dict, set) and not value:
+        return {}
+    return _reader(kind)(value)  # type: ignore[arg-type]
+
+
+@functools.lru_cache(1024)
+def _reader(kind: type) -> Callable[[Any], Any]:
+    """Return the function that reads what an object of this type holds."""
     if issubclass(kind, torch.Tensor | np.ndarray):
-        return [_read_array]
+        return _read_array
+    # An array of another library, such as JAX, cannot change, and may be large.
+    if issubclass(kind, _NOT_ENTERED) or hasattr(kind, "__dlpack__"):
+        return lambda value: None
     if issubclass(kind, _GENERATORS) and (kind.__dictoffset__ == 0 or issubclass(kind, random.Random)):
-        return [_read_pickle]
-    if hasattr(kind, "__dlpack__"):
-        return [_read_nothing]  # An array of another library, such as JAX, cannot change, and may be large.
-    readers: list[Any] = [items_of] if issubclass(kind, dict | list | tuple | deque | set | frozenset) else []
-    has_slots = any(vars(base).get("__slots__") for base in kind.__mro__)
-    if kind in LINKS or has_slots or (kind.__dictoffset__ and kind.__module__ != "collections"):
-        readers.append(attributes_of)
-    return readers or [_read_pickle]
-
-
-def _read_nothing(value: Any) -> None:
-    return None
+        return _read_pickle
+    has_attributes = kind.__dictoffset__ or any(vars(base).get("__slots__") for base in kind.__mro__)
+    return parts_of if has_attributes or kind in LINKS or issubclass(kind, CONTAINERS) else _read_pickle
 
 
 def _read_pickle(value: Any) -> bytes | None:
@@ -197,7 +174,7 @@ def _read_array(value: Any) -> Any:
             value = value.float() if value.dtype is torch.bfloat16 else value.clone() if is_copied else value
             array = value.numpy(force=True)
         elif value.dtype.hasobject:
-            return dict(np.ndenumerate(value))
+            return {(index,): item for index, item in np.ndenumerate(value)}
         else:
             array = np.array(value) if is_copied else np.asarray(value)
     except (RuntimeError, TypeError, ValueError):
@@ -211,28 +188,22 @@ def _read_array(value: Any) -> Any:
     return words.reshape(-1, _CHECKSUM_WORDS).sum(1).tobytes() + data[words.nbytes :].tobytes()
 
 
-def _write(part: _Part) -> None:
-    """Give an object the contents that it had, as far as it lets itself be written."""
-    holder, contents = part.holder, part.contents
-    if contents is None or type(contents) is bytes or _is_same(contents, now := part.read(holder)):
-        return
-    if isinstance(holder, torch.Tensor) and part.read is _read_array:
-        # A tensor that was expanded cannot be written, but the one that it is a view of can.
-        with torch.inference_mode(), contextlib.suppress(RuntimeError):
-            holder.resize_(contents.shape) if holder.shape != contents.shape else None
-            holder.copy_(torch.from_numpy(contents))
-    elif type(contents) is np.ndarray:
-        with contextlib.suppress(ValueError):
-            holder[...] = contents
-    elif part.read is attributes_of:
-        for name in now | contents:
-            if now.get(name, MISSING) is not (value := contents.get(name, MISSING)):
-                set_attribute(holder, name, value)
-    elif part.read is items_of:
-        refill(holder, contents)
-    else:
-        for index, value in contents.items():  # It is an array of objects.
-            holder[index] = value
+def _restore(parts: list[_Part]) -> None:
+    """Give objects the contents that they had, as far as they let themselves be written."""
+    for (holder, _, _), contents in parts:
+        if contents is None or type(contents) is bytes or _is_same(contents, _read(holder)):
+            continue
+        if isinstance(holder, torch.Tensor):
+            # A tensor that was expanded cannot be written, but the one that it is a view of can.
+            with torch.inference_mode(), contextlib.suppress(RuntimeError):
+                holder.resize_(contents.shape) if holder.shape != contents.shape else None
+                holder.copy_(torch.from_numpy(contents))
+        elif isinstance(holder, np.ndarray):
+            with contextlib.suppress(ValueError):
+                for (index,), items in contents.items() if type(contents) is dict else [((...,), contents)]:
+                    holder[index] = items
+        else:
+            with_parts(holder, contents)
 
 
 def _is_same(before: Any, now: Any) -> bool:
@@ -254,16 +225,16 @@ def _changes(part: _Part, now: Any) -> list[Any]:
         # SB3 keeps its last distribution, and puts its modules in eval mode at every call.
         if not (is_equal or key == "training" or isinstance(new, torch.distributions.Distribution)):
             keys.append(key)
-    is_resized = len(now) != len(part.contents) and part.read is items_of and part.path is not None
+    is_resized = len(now) != len(part.contents) and isinstance(part.reached.value, CONTAINERS) and part.name()
     return [MISSING] if keys and is_resized and not _is_state(part, now, keys[0]) else keys
 
 
 def _is_state(part: _Part, now: Any, key: Any) -> bool:
     """Whether a change is state without a trial."""
     if key is MISSING:
-        return type(part.contents) is bytes or _key(part.path and part.path[0].path) in _WEIGHTS
+        return type(part.contents) is bytes or getattr(part.reached.holder, "key", None) in _WEIGHTS
     old, new = part.contents.get(key), now.get(key)
-    if _key(part.path) in _WEIGHTS:
+    if part.reached.key in _WEIGHTS:
         return old is not None
     return all(isinstance(each, numbers.Number) and not isinstance(each, bool) for each in (old, new))
 
@@ -277,9 +248,9 @@ def _leaves(parts: list[_Part]) -> dict[str, Any]:
     found: dict[str, Any] = {}
     for part in parts:
         if type(part.contents) is dict:
-            found |= {_name(part, key): v for key, v in part.contents.items() if _is_plain(v)}
+            found |= {part.name(key): v for key, v in part.contents.items() if _is_plain(v)}
         else:
-            found[_name(part)] = _read_pickle(part.holder) if part.contents is None else part.contents
+            found[part.name()] = _read_pickle(part.reached.value) if part.contents is None else part.contents
     return found
 
 
@@ -294,22 +265,3 @@ def _differing(first: dict[str, Any], second: dict[str, Any], exactly: bool = Tr
         return are_floats and np.allclose(one, other, *tolerances, equal_nan=True)
 
     return {name for name in first | second if not is_equal(first.get(name), second.get(name))}
-
-
-def _key(path: Path) -> Any:
-    return path and path[1]
-
-
-def _name(part: _Part, key: Any = MISSING) -> str:
-    """Return the expression that reaches a part or one of its entries, such as `policy.net.running_mean`."""
-    holder, path = part.holder, part.path
-    if key is MISSING or type(holder) in LINKS:
-        return _name(*path) if path else ""
-    is_function = type(holder) is types.FunctionType
-    if path is None or (is_function and key in holder.__code__.co_freevars):
-        return str(key)
-    if is_function and key not in vars(holder):
-        return f"{_name(part)}'s default {key}"
-    if path[1] in ("_modules", *_WEIGHTS):
-        return f"{_name(path[0])}.{key}"
-    return f"{_name(part)}.{key}" if part.read is attributes_of else f"{_name(part)}[{key!r}]"

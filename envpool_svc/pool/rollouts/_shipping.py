@@ -10,11 +10,9 @@ import functools
 import importlib
 import traceback
 import types
-from collections import Counter
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 from tensordict import TensorDictBase
 from tensordict.nn import composite_lp_aggregate, set_composite_lp_aggregate
@@ -22,10 +20,11 @@ from tensordict.nn.probabilistic import interaction_type, set_interaction_type
 
 from envpool_svc.common import numbered, plain, unpickle
 from envpool_svc.errors import EnvPoolError
+from envpool_svc.objects import arrays
 from envpool_svc.objects.code import function_in, is_users, name_of, names_in
 from envpool_svc.objects.parts import MISSING, SCALARS, defaults_of, set_part
 from envpool_svc.objects.pickler import global_generators
-from envpool_svc.pool.rollouts._policy_pickler import PolicyPickler, is_users_class, merged
+from envpool_svc.pool.rollouts._policy_pickler import PolicyPickler, is_users_class
 from envpool_svc.pool.rollouts._policy_state import PolicyState
 from envpool_svc.process.captures import unpicklable
 
@@ -41,16 +40,16 @@ class ShippedPolicy:
     """
 
     def __init__(self, policy: Any) -> None:
-        try:
-            pickler = PolicyPickler.of(policy, is_lenient=False)
-        except Exception:
+        for is_lenient in (False, True):
             try:
-                pickler = PolicyPickler.of(policy, is_lenient=True)
+                self._data = (pickler := PolicyPickler(is_lenient)).dump_policy(policy)
+                break
             except Exception as error:
-                remedy = "Keep that object out of the policy, or leave in_workers off."
-                raise unpicklable(f"The policy {name_of(policy)}", policy, error, remedy) from error
-        self._data, self._imports = pickler.file.getvalue(), sorted(pickler.imports)
-        self._regions, self._buffers = merged(pickler.buffers)
+                if is_lenient:
+                    remedy = "Keep that object out of the policy, or leave in_workers off."
+                    raise unpicklable(f"The policy {name_of(policy)}", policy, error, remedy) from error
+        self._imports = sorted(pickler.imports)
+        self._regions, self._spans = arrays.merge(pickler.buffers)
         self._modes = _Modes.current()
 
     def load(self, envs: range) -> LoadedPolicy:
@@ -58,13 +57,8 @@ class ShippedPolicy:
         try:
             for name in self._imports:
                 importlib.import_module(name)
-            # A buffer that has its region to itself is given as an array, so that its tensor knows that.
-            regions, users = self._regions, Counter(region for region, _ in self._buffers)
-            buffers = [
-                np.asarray(regions[region]) if users[region] == 1 else memoryview(regions[region])[part]
-                for region, part in self._buffers
-            ]
-            policy, values, more_values = unpickle(self._data, buffers)
+            spans = arrays.split(self._regions.__getitem__, self._spans)
+            policy, values, more_values = unpickle(self._data, spans)
         except Exception as error:
             raise _failure("cannot be unpickled", error, envs) from error
         return LoadedPolicy(policy, values + more_values, self._modes, envs)

@@ -17,7 +17,7 @@ from typing import Any, ClassVar
 from envpool_svc.envs.internal import adapt
 from envpool_svc.envs.layers import layers
 from envpool_svc.objects.code import OUR_PACKAGES, codes_in, is_users, package
-from envpool_svc.objects.parts import LINKS, attributes_of
+from envpool_svc.objects.parts import LINKS, parts_of
 from envpool_svc.process.captures import Unpacker
 from envpool_svc.process.variables import Variables
 from envpool_svc.protocol.segment import CALL, ENV, FACTORY, PHASE, RESET, STEP
@@ -149,7 +149,7 @@ def _reaches_torch(values: list[Any], seen: weakref.WeakSet[Any]) -> bool:
         if _is_torchs(value):
             return True
         if code in LINKS:
-            values += attributes_of(value).values() if code is not value else ()
+            values += parts_of(value).values() if code is not value else ()
         elif code not in seen and package(code) not in OUR_PACKAGES:
             seen.add(code)
             if isinstance(code, type):
@@ -159,7 +159,7 @@ def _reaches_torch(values: list[Any], seen: weakref.WeakSet[Any]) -> bool:
             names = {name for each in codes_in(code.__code__) for name in each.co_names}
             if "torch" in names:
                 return True
-            used = [*map(code.__globals__.get, names), *attributes_of(code).values()]
+            used = [*map(code.__globals__.get, names), *parts_of(code).values()]
             used += [vars(each).get(name) for each in used if type(each) is ModuleType for name in names]
             values += used if is_users(code.__module__) else filter(_is_torchs, used)
     return False

@@ -1,0 +1,64 @@
+"""A seeded generator anywhere in one of the user's modules cannot make envs alike."""
+
+import importlib
+import sys
+
+import numpy as np
+import pytest
+
+from envpool_svc import AsyncEnvPool, EnvError
+from tests.toy_envs import CountingEnv
+
+SOURCE = """
+import collections, functools, random, types, gymnasium, numpy as np
+from numpy.random import default_rng
+listed, named = [default_rng(0)], {"noise": {"python": random.Random(0)}}
+alias = listed[0]
+paired = (np.random.RandomState(0), (1, default_rng(1)))
+record = collections.namedtuple("Record", "rng")(default_rng(0))
+settings, space = types.SimpleNamespace(rng=default_rng(0)), gymnasium.spaces.Discrete(9, seed=0)
+bound, curried = default_rng(0).random, functools.partial(lambda rng: rng.random(), default_rng(0))
+def default(size=None, rng=default_rng(0), *, other=default_rng(0)): return (other if size else rng).random()
+enclosed = (lambda rng: lambda: rng.random())(default_rng(0))
+class Env: rngs = {"a": default_rng(0)}
+free, later = {"numpy": default_rng(), "python": random.Random()}, []
+each = [types.SimpleNamespace(rng=default_rng(seed)) for seed in range(3)]
+"""
+DRAWS = {
+    "listed[0].random()": "alias",
+    "named['noise']['python'].random()": r"named\['noise'\]\['python'\]",
+    "paired[0].rand()": r"paired\[0\]",
+    "paired[1][1].random()": r"paired\[1\]\[1\]",
+    "record.rng.random()": r"record\[0\]",
+    "settings.rng.random()": "settings.rng",
+    "space.sample()": "space._np_random",
+    "bound()": "bound",
+    "curried()": "curried",
+    "default()": "default's default rng",
+    "default(1)": "default's default other",
+    "enclosed()": "rng",
+    "Env.rngs['a'].random()": "Env.rngs",
+    "later[0].random()": "later",
+}
+
+
+def test_a_draw_is_refused_wherever_the_generator_lies(tmp_path, monkeypatch):
+    (tmp_path / "nested_generators.py").write_text(SOURCE)
+    monkeypatch.syspath_prepend(tmp_path)
+    module = importlib.import_module("nested_generators")
+    module.later.append(np.random.default_rng(3))
+    try:
+        with AsyncEnvPool(
+            lambda env_index: CountingEnv(module.each[env_index].rng.random()), 2, num_envs=3
+        ) as pool:
+            assert pool.get_attr("episode_length") == [
+                np.random.default_rng(seed).random() for seed in range(3)
+            ]
+            for draw, name in DRAWS.items():
+                with pytest.raises(EnvError, match=rf"copy of (nested_generators\.)?{name}.*env_index"):
+                    pool.map(lambda env, draw=draw: eval(draw, vars(module)))
+            assert pool.map(lambda env: module.alias is module.listed[0]) == [True] * 3
+            first, _, second = pool.map(lambda env: {each.random() for each in module.free.values()})
+            assert len(first | second) == 4
+    finally:
+        del sys.modules["nested_generators"]
