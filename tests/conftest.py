@@ -34,6 +34,8 @@ modules._TOOLS |= {"attr", "execnet", "hypothesis", "jsonschema", "pluggy", "ref
 # The same goes for what collecting the tests has imported, and no env reads its settings from.
 modules._TOOLS |= {"charset_normalizer", "filelock", "google", "idna", "imageio", "msgpack", "packaging"}
 modules._TOOLS |= {"ray", "requests", "sortedcontainers", "urllib3", "websockets", "yaml"}
+# Ray imports these when it makes its first actor.
+modules._TOOLS |= {"annotated_types", "pydantic", "pydantic_core", "typing_inspection"}
 
 # These start first, so that no long file runs alone at the end. In a fresh environment,
 # test_external.py, test_scripts.py and test_serve.py also install their peers.
