@@ -10,14 +10,14 @@ from envpool_svc.engine._engine import Engine
 from envpool_svc.engine.inputs import packed
 from envpool_svc.errors import PoolStateError
 from envpool_svc.protocol import Rows
-from envpool_svc.protocol.messages import Call, Infos
+from envpool_svc.protocol.messages import Call
 from envpool_svc.runner import remote
 
 
 def apply(
-    engine: Engine, rows: Rows, function: Callable[..., Any], *args: Any, label: str = "", watch: bool = False
+    engine: Engine, rows: Rows, function: Any, *args: Any, label: str = "", watch: bool = False
 ) -> list[Any]:
-    """Return `function(env, *args)` for each of `rows`. Errors call it `label`. See `Call` for `watch`."""
+    """Return `function(env, *args)` for each of `rows`. Errors call it `label`. `Call` has the details."""
     label = label or f"{function.__name__}()"
     arguments = [packed(f"An argument of {label}", args)] * len(engine.units.owners(rows))
     return apply_each(engine, rows, function, arguments, label, watch=watch)
@@ -26,7 +26,7 @@ def apply(
 def apply_each(
     engine: Engine,
     rows: Rows,
-    function: Callable[..., Any],
+    function: Callable[..., Any] | str,
     arguments: Sequence[bytes],
     label: str,
     attribute: str = "",
@@ -34,7 +34,7 @@ def apply_each(
 ) -> list[Any]:
     """The same, with each env's own pickled arguments. See `Call` for `attribute`."""
     given = dict(zip(engine.units.owners(rows), arguments, strict=True))
-    code = packed(f"The function of {label}", function)
+    code = function if isinstance(function, str) else packed(f"The function of {label}", function)
     return engine.request(
         label, rows, lambda own: Call(own, code, [given[env] for env in own], label, attribute, watch)
     )
@@ -42,7 +42,7 @@ def apply_each(
 
 def infos(engine: Engine, rows: Rows, final: bool) -> list[dict[str, Any]]:
     """Return the whole info dict of each env's current input, or of its last episode's end."""
-    return engine.request("infos()", rows, lambda own: Infos(own, final))
+    return apply(engine, rows, "info", final, label="infos()")
 
 
 def call(

@@ -27,6 +27,7 @@ from envpool_svc.protocol._layout import (
     Field,
     Key,
     Layout,
+    Meter,
     Schema,
     aligned,
     final,

@@ -36,7 +36,6 @@ WHOLE_INFO: Key = ("", "info")
 # An episode's last observation as the env gave it, where it has scalars: a column forgets their types.
 LAST_OBSERVATION: Key = ("", "last_observation")
 
-# An env's running totals. With its episode's return so far, they fill one cache line.
 STEPS, STEP_SECONDS, RESETS, RESET_SECONDS, EPISODES, RETURN_SUM, LENGTH_SUM, RETURN = range(8)
 # The env's own record of its last episode, whose length is 0 if it left none, and whether the env has
 # ever left one.
@@ -44,6 +43,13 @@ RECORD_RETURN, RECORD_LENGTH, RECORD_SEEN = range(3)
 
 _CACHE_LINE = 64
 _FLAG, _PRESENCE = Unbounded((1,), np.bool_), Unbounded((), np.bool_)
+
+
+class Meter:
+    """The places of an env's running totals in METERS. With its return so far, they fill one cache line."""
+
+    COUNT = 8
+    STEPS, STEP_SECONDS, RESETS, RESET_SECONDS, EPISODES, RETURN_SUM, LENGTH_SUM, RETURN = range(COUNT)
 
 
 @dataclass(frozen=True)
@@ -126,7 +132,9 @@ class Layout:
         self.stored = [*self.actions, *self.states, *self.finals, *self.counters, *self.flags]
         self.stored += [_widened(field) for field in self.rewards]
         # A single env counts up its own row of meters, and a batch counts up whole columns.
-        self.stored.append(Field(METERS, Unbounded((8,), np.float64), "F" if self.is_batched else "C"))
+        self.stored.append(
+            Field(METERS, Unbounded((Meter.COUNT,), np.float64), "F" if self.is_batched else "C")
+        )
         self.stored.append(Field(RECORD, Unbounded((3,), np.float64)))
         self.stored += [Field(key, NonTensor()) for key in (WHOLE_INFO, final(WHOLE_INFO), LAST_OBSERVATION)]
         _require_distinct([ENV_INDEX, *(field.key for field in self.stored)])

@@ -117,7 +117,7 @@ class Call(NamedTuple):
     """Runs `function(env, *arguments)` on each env, and answers with the results."""
 
     envs: Sequence[int]
-    function: bytes
+    function: bytes | str  # A name is that of a method of the worker's Episodes, which gets the env's row.
     arguments: list[bytes]
     label: str
     attribute: str = ""  # What a `set_attr` sets. An env that has answered gets it again after a restart.
@@ -126,7 +126,6 @@ class Call(NamedTuple):
 
 class Infos(NamedTuple):
     envs: Sequence[int]
-    final: bool
 
 
 class SaveRows(NamedTuple):

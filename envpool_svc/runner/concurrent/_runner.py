@@ -36,7 +36,6 @@ _PHASES: dict[type, int] = {
     int: STEP,
     messages.Reset: RESET,
     messages.Call: CALL,
-    messages.Infos: CALL,
     messages.Close: CLOSE,
 }
 _SPARE_THREADS = 32

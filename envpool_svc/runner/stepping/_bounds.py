@@ -1,51 +1,45 @@
-"""The checks of `validate="full"` on what single envs' steps return, made on whole columns at once."""
+"""The checks of `validate="full"` on what single envs return, made on whole columns at once."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from envpool_svc.protocol import Key, Layout, Table
-from envpool_svc.runner.stepping._faults import Faults
-from envpool_svc.runner.stepping._values import End
+from envpool_svc.runner.stepping._values import located
 from envpool_svc.specs import NonTensor, Spec
 from envpool_svc.specs.internal import Description, Mismatch, check_values, finite_bounds, leaves, limits
 
-Step = Callable[[Sequence[int]], Iterator[tuple[int, float, End | None]]]
 
+class Bounds:
+    """Compares the arrays of observations and rewards with the bounds of each row's `own` env."""
 
-def with_bounds(step: Step, layout: Layout, table: Table, own: Sequence[Description], faults: Faults) -> Step:
-    """Return a group's `step`, which now fails the rows whose arrays do not fit their `own` env's bounds."""
-    columns = _columns(table, layout.observation_root, [each.observation for each in own])
-    columns += _columns(table, layout.reward_root, [each.reward for each in own])
+    def __init__(self, layout: Layout, table: Table, own: Sequence[Description]) -> None:
+        self._observations = _columns(table, layout.observation_root, [each.observation for each in own])
+        self._all = self._observations + _columns(table, layout.reward_root, [each.reward for each in own])
+        self._count = len(own)
 
-    def fits(row: int) -> bool:
-        for column in columns:
+    def check(self, row: int, with_rewards: bool = True) -> None:
+        """Raise Mismatch if a value of the row does not fit."""
+        for column in self._all if with_rewards else self._observations:
             try:
                 check_values(column.specs[row], column.values[row, ...])
             except Mismatch as mismatch:
-                mismatch.path = column.key
-                faults.report(row, mismatch)
-                return False
-        return True
+                raise located(column.key, mismatch) from None
 
-    def checked_step(rows: Sequence[int]) -> Iterator[tuple[int, float, End | None]]:
-        unchecked = []
-        for result in step(rows):
-            if result[2] is None:
-                unchecked.append(result)
-            # A last step cannot wait: its reset overwrites the row, and must precede the next env's step.
-            elif fits(result[0]):
-                yield result
-        if unchecked:
-            span = slice(min(rows), max(rows) + 1) if len(rows) < len(own) else slice(None)
-            if suspects := {row for column in columns for row in column.suspects(span)}:
-                unchecked = [result for result in unchecked if result[0] not in suspects or fits(result[0])]
-            yield from unchecked
-
-    return checked_step
+    def suspects(self, rows: Sequence[int]) -> list[int]:
+        """Return those of `rows` that may not fit. A reward may yet fit once it is rounded."""
+        span = slice(min(rows), max(rows) + 1) if len(rows) < self._count else slice(0, None)
+        found: set[int] = set()
+        for column in self._all:
+            values = column.values[span]
+            # NaN fails both comparisons, and infinity fails one.
+            good = (values >= column.low[span]) & (values <= column.high[span])
+            if np.count_nonzero(good) < good.size:
+                found.update((np.nonzero(~good)[0] + span.start).tolist())
+        return [row for row in rows if row in found] if found else []
 
 
 class _Column:
@@ -57,17 +51,7 @@ class _Column:
         low, high = (_stacked(side, specs[0].shape) for side in zip(*bounds, strict=True))
         least, most = limits(values.dtype)
         self.can_fail = bool(values.size and ((low > least).any() or (high < most).any()))
-        self._low, self._high = np.broadcast_to(low, values.shape), np.broadcast_to(high, values.shape)
-
-    def suspects(self, span: slice) -> Sequence[int]:
-        """Return the rows within `span` that may not fit. A reward may yet fit once it is rounded."""
-        values = self.values[span]
-        # NaN fails both comparisons, and infinity fails one.
-        good = (values >= self._low[span]) & (values <= self._high[span])
-        if np.count_nonzero(good) == good.size:
-            return ()
-        rows: list[int] = np.arange(len(self.values))[span][~good.reshape(len(good), -1).all(1)].tolist()
-        return rows
+        self.low, self.high = np.broadcast_to(low, values.shape), np.broadcast_to(high, values.shape)
 
 
 def _columns(table: Table, root: Key, own: Sequence[Spec]) -> list[_Column]:

@@ -6,10 +6,11 @@ import contextlib
 import traceback
 from collections.abc import Iterator
 from time import perf_counter
+from typing import Any
 
 from envpool_svc.envs.internal import old_api_hint
 from envpool_svc.errors import Problem, SpecError
-from envpool_svc.protocol import METERS, STEPS, Table, name
+from envpool_svc.protocol import METERS, Meter, Table, name
 from envpool_svc.protocol.messages import Caught, Raised, Refused
 from envpool_svc.protocol.segment import ENV, PHASE, PHASE_NAMES, RESET, SINCE, STEP
 from envpool_svc.runner.stepping._neighbours import SameObjectError, Turns
@@ -40,6 +41,14 @@ class Faults:
         self.in_step = False
         self.failed: set[int] = set()
 
+    def unit_of(self, rows: Any) -> int:
+        """Return the row that stands for `rows`: a single env's own, or 0 for any rows of a batch."""
+        return 0 if self._is_batched else rows
+
+    def has_failed(self, row: int) -> bool:
+        """Whether the env of `row` has failed in this step."""
+        return self._envs[row] in self.failed
+
     def show(self, row: int, phase: int) -> float:
         """Show that the worker now enters `phase` for the env of `row`, and return the time."""
         self.status[SINCE] = now = perf_counter()
@@ -58,7 +67,7 @@ class Faults:
         except BaseException as error:
             self.report(row, error, doing)
 
-    def report(self, row: int, error: BaseException, doing: str = "", step_writes: int | None = None) -> None:
+    def report(self, row: Any, error: BaseException, doing: str = "", step_writes: int | None = None) -> None:
         """Tell the parent that an env has failed. `doing` is by default the phase that is shown.
 
         `step_writes` is given when only the automatic reset after a step has failed. It is the number of
@@ -66,9 +75,7 @@ class Faults:
         """
         if isinstance(error, KeyboardInterrupt | GeneratorExit):
             raise error
-        if self._is_batched:
-            # A batch fails as a whole, under the name of its first env.
-            row = 0
+        row = self.unit_of(row)  # A batch fails as a whole, under the name of its first env.
         if step_writes is not None:
             del self.outbox.writes[step_writes:]
             self.outbox.flush()
@@ -79,7 +86,7 @@ class Faults:
         env, phase = self._envs[row], PHASE_NAMES[int(self.status[PHASE])]
         fault: Raised | Refused
         if isinstance(error, Mismatch):
-            step = int(self.table[METERS][row, STEPS]) + 1 if phase == "step" else None
+            step = int(self.table[METERS][row, Meter.STEPS]) + 1 if phase == "step" else None
             problem = Problem(name(error.path) or "result", error.expected, error.found, phase, step)
             fault = Refused(env, [problem], error.hint)
         elif isinstance(error, SpecError) and error.problems and phase not in ("call", "close"):

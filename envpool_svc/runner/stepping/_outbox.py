@@ -41,11 +41,10 @@ class Outbox:
             found = f"{value_text(value)}: {error}"
             raise Mismatch("a value that the side channel can carry", found, label or key) from None
 
-    def send_whole_infos(self, wanted: bool, is_batched: bool) -> None:
-        """Choose whether to send whole infos of the rows that are not leased. A batch sends its own."""
-        self.sends_whole_infos = wanted or bool(self._leased)
-        self._sends_for_all = wanted and not is_batched
-        if self._sends_for_all:
+    def send_whole_infos(self, wanted: bool) -> None:
+        """Choose whether to send whole infos of the rows that are not leased."""
+        self._sends_for_all, self.sends_whole_infos = wanted, wanted or bool(self._leased)
+        if wanted:
             for row in range(len(self._envs)):
                 self.resend_info(row)
 

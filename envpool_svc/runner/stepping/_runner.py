@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import gc
 import pickle
@@ -10,23 +9,21 @@ from collections.abc import Callable, Sequence
 from time import perf_counter
 from typing import Any
 
-from envpool_svc.envs.snapshots import capture_learned, may_learn, restore_learned
-from envpool_svc.protocol import METERS, RESTARTED, ROLLOUT, STEPS, Layout, Table, messages
+from envpool_svc.protocol import ROLLOUT, Layout, Table, messages
 from envpool_svc.protocol.messages import pack
-from envpool_svc.protocol.segment import CALL, FACTORY, IDLE, IMPORT, PHASE, RESET
+from envpool_svc.protocol.segment import CALL, IDLE, IMPORT, PHASE, RESET
 from envpool_svc.runner import remote
 from envpool_svc.runner.awaiting import awaited
 from envpool_svc.runner.crashes.recorder import record, remote_call
 from envpool_svc.runner.factories import Factories
 from envpool_svc.runner.stepping._batched import BatchedEnv
-from envpool_svc.runner.stepping._episodes import EnvGroup, Episodes
+from envpool_svc.runner.stepping._envs import Envs
+from envpool_svc.runner.stepping._episodes import Episodes
 from envpool_svc.runner.stepping._faults import Faults
 from envpool_svc.runner.stepping._neighbours import Neighbours
 from envpool_svc.runner.stepping._outbox import Outbox
 from envpool_svc.runner.stepping._rollouts import Rollouts
 from envpool_svc.runner.stepping._single import SingleEnvs
-
-_MIN_STEPS, _MAX_STEPS = 16, 4096  # Between two reports of what wrappers have learned.
 
 
 class Runner:
@@ -60,11 +57,10 @@ class Runner:
         self._neighbours = neighbours or Neighbours()
         self._factories, self._status, self._emit, self._map_table = factories, status, emit, map_table
         self._prepare, self._seed_globals, self._load = prepare, seed_globals, load
-        self._attributes: dict[int, list[bytes]] = {}
         self._sends_spans = False
         self._rollouts: Any = None
         self.has_request: Callable[[], bool] = lambda: False
-        self._take_envs(range(0))
+        self._take_envs(range(0), factories)
 
     def step(self, mode: int, envs: Sequence[int] | None = None) -> Sequence[int] | None:
         """Step some envs, or all. Return those that did not fail, with None again for all."""
@@ -74,8 +70,8 @@ class Runner:
             self._rollouts.step(envs and self._rows(envs))
         else:
             self._episodes.step(mode, envs and self._rows(envs))
-        if self._learning.rows:
-            self._learning.tell_if_due()
+        if self._envs.learners:
+            self._envs.report_learned_if_due()
         if self._outbox.writes:
             self._outbox.flush()
         if start:
@@ -99,47 +95,39 @@ class Runner:
             self._outbox.flush()
         self._status[PHASE] = IDLE
 
-    def _take_envs(self, envs: range) -> None:
-        self.envs, self._outbox = envs, Outbox(self._emit, envs)
-        self._faults = Faults(self._status, self._outbox, envs, self._factories.batched)
-        parts = envs, self._factories, self._outbox, self._faults
-        self._group: EnvGroup = (
-            BatchedEnv(*parts) if self._factories.batched else SingleEnvs(*parts, self._neighbours)
-        )
-
     def _rows(self, envs: Sequence[int]) -> Sequence[int]:
         first = self.envs.start
-        return (
-            range(envs.start - first, envs.stop - first)
-            if type(envs) is range
-            else [env - first for env in envs]
-        )
-
-    def _owners(self, rows: Sequence[int]) -> Sequence[int]:
-        """Return the rows that hold the env objects of `rows`."""
-        return [0] if self._group.is_batched else rows
+        if type(envs) is range:
+            return range(envs.start - first, envs.stop - first)
+        return [env - first for env in envs]
 
     def _on_build(self, build: messages.Build) -> None:
+        factories = self._factories
         if build.records:
-            self._factories = self._factories.finished_by(functools.partial(record, build.records))
-        self._take_envs(build.envs)
+            factories = factories.finished_by(functools.partial(record, build.records))
+        self._take_envs(build.envs, factories)
         with self._faults.attempt(0, IMPORT, "worker_init"):
             self._seed_globals(build.entropy)
             self._prepare()
-            self._group.build(range(len(build.envs)))
+            self._envs.build(self._envs.units)
+
+    def _take_envs(self, envs: range, factories: Factories) -> None:
+        self.envs, self._outbox = envs, Outbox(self._emit, envs)
+        self._faults = Faults(self._status, self._outbox, envs, factories.batched)
+        self._envs = Envs(envs, factories, self._faults, self._neighbours)
 
     def _on_attach(self, attach: messages.Attach) -> None:
         layout: Layout = self._load(attach.layout)
         self._table = self._faults.table = self._map_table(layout, self.envs)
-        self._group.attach(layout, self._table, attach.check_bounds)
-        self._learning = Learning(self._group.envs, self.envs, self._table, self._emit)
-        self._episodes = Episodes(self._group, layout, self._table, self._faults)
+        self._envs.find_learners(self._table)
+        kind = BatchedEnv if layout.is_batched else SingleEnvs
+        self._episodes: Episodes = kind(self._envs, layout, self._table, self._faults, attach.check_bounds)
         self._rollouts = Rollouts(
             self._episodes, layout, self._faults, self.envs, self.has_request, self._load
         )
 
     def _on_settings(self, settings: messages.Settings) -> None:
-        self._outbox.send_whole_infos(settings.whole_infos, self._group.is_batched)
+        self._outbox.send_whole_infos(settings.whole_infos)
         self._sends_spans = settings.spans
         self._rollouts.expect(settings.collect)
         self._emit(messages.Settled(settings.serial))
@@ -149,7 +137,7 @@ class Runner:
             try:
                 self._table[key or ()][env - self.envs.start] = self._load(data)
             except Exception as error:
-                self._fail_next_step(self._owners([env - self.envs.start])[0], error)
+                self._fail_next_step(env - self.envs.start, error)
 
     def _on_instead(self, instead: messages.Instead) -> None:
         for request in instead.requests:
@@ -157,8 +145,9 @@ class Runner:
             self._episodes.replace_next_step(self._rows(request.envs)[0], functools.partial(work, request))
 
     def _on_actions(self, given: messages.Actions) -> None:
+        assert isinstance(self._episodes, SingleEnvs)
         try:
-            self._group.give_actions(self._load(given.actions))
+            self._episodes.given_actions[:] = [self._load(given.actions)]
         except Exception as error:
             for row in range(len(self.envs)):
                 self._fail_next_step(row, error)
@@ -166,36 +155,36 @@ class Runner:
     def _on_reset(self, reset: messages.Reset) -> None:
         if reset.entropy is not None:
             self._seed_globals(reset.entropy)
-        asked, rows, seeds, options = self._rows(reset.envs), [], [], []
-        for row, seed, packed in zip(self._owners(asked), reset.seeds, reset.options, strict=True):
-            if self._group.envs[row] is None:
-                self._group.build([row])
-                self._restore_attributes(row)
-            if self._group.envs[row] is not None:
-                with self._faults.attempt(row, RESET):
+        asked, units, seeds, options = self._rows(reset.envs), [], [], []
+        for unit, seed, packed in zip(self._envs.units_of(asked), reset.seeds, reset.options, strict=True):
+            if self._envs.objects[unit] is None:
+                self._envs.build([unit])
+                self._envs.restore(unit, self._load)
+            if self._envs.objects[unit] is not None:
+                with self._faults.attempt(unit, RESET):
                     options.append(self._load(packed))
-                    rows.append(row)
+                    units.append(unit)
                     seeds.append(seed)
-        if rows:
-            self._episodes.reset(asked if self._group.is_batched else rows, seeds, options)
+        if units:
+            self._episodes.reset(asked if self._factories.batched else units, seeds, options)
 
     def _on_call(self, call: messages.Call) -> None:
-        for row, arguments in zip(self._rows(call.envs), call.arguments, strict=True):
-            env = self._group.envs[row]
-            with self._faults.attempt(row, CALL, call.label), remote_call(env, call.function, arguments):
-                function = self._load(call.function)
-                if call.watch:
-                    on_move = functools.partial(self._emit, messages.Moved(self.envs[row]))
-                    function = functools.partial(remote.watched, function, on_move)
-                result = function(env, *self._load(arguments))
-                self._emit(messages.Answer(self.envs[row], pack(awaited(result)), self._faults.in_step))
+        for unit, arguments in zip(self._rows(call.envs), call.arguments, strict=True):
+            with self._faults.attempt(unit, CALL, call.label):
+                result = self._call(call, unit, arguments)
+                self._emit(messages.Answer(self.envs[unit], pack(result), self._faults.in_step))
             if call.attribute or call.label in ("state_dict()", "load_state_dict()", "clone()"):
-                self._learning.tell(row)
+                self._envs.report_learned(unit)
 
-    def _on_infos(self, infos: messages.Infos) -> None:
-        for row in self._rows(infos.envs):
-            with self._faults.attempt(row, CALL, "infos()"):
-                self._emit(messages.Answer(self.envs[row], pack(self._group.info(row, infos.final))))
+    def _call(self, call: messages.Call, unit: int, arguments: bytes) -> Any:
+        if isinstance(call.function, str):
+            return getattr(self._episodes, call.function)(unit, *self._load(arguments))
+        with remote_call(env := self._envs.objects[unit], call.function, arguments):
+            function = self._load(call.function)
+            if call.watch:
+                on_move = functools.partial(self._emit, messages.Moved(self.envs[unit]))
+                function = functools.partial(remote.watched, function, on_move)
+            return awaited(function(env, *self._load(arguments)))
 
     def _on_saverows(self, save: messages.SaveRows) -> None:
         for row in self._rows(save.envs):
@@ -204,90 +193,35 @@ class Runner:
     def _on_loadrows(self, load: messages.LoadRows) -> None:
         for row, saved in zip(self._rows(load.envs), load.saved, strict=True):
             self._episodes.load(row, self._load(saved))
-            self._outbox.resend_info(row)
             self._emit(messages.Answer(self.envs[row], pack(None)))
 
     def _on_revive(self, revive: messages.Revive) -> None:
-        rows = self._rows(revive.envs)
+        envs, rows = self._envs, self._rows(revive.envs)
         for key, values in revive.rows.items():
             self._table[key][rows] = values
-        self._episodes.mark_lost(self._owners(rows))
-        for row, told in zip(self._owners(rows), revive.learned, strict=True):
-            self._learning.keep(row, told, is_alive=revive.rebuild)
+        units = envs.units_of(rows)
+        for unit, attributes, told in zip(units, revive.attributes, revive.learned, strict=True):
+            self._episodes.mark_lost(unit)
+            envs.keep_for_successor(unit, attributes, told, is_alive=revive.rebuild)
         if revive.rebuild:
-            self._group.close(rows)
+            envs.close(units)
             # A finalizer of the old env must run now, and not take a simulator from the new one later.
             gc.collect()
-            self._group.build(rows)
-        for row, seed, attributes in zip(self._owners(rows), revive.seeds, revive.attributes, strict=True):
-            self._attributes[row] = attributes
-            self._outbox.resend_info(row)
-            self._restore_attributes(row)
-            if seed is not None and self._group.envs[row] is not None:
+            envs.build(units)
+        for unit, seed in zip(units, revive.seeds, strict=True):
+            self._outbox.resend_info(unit)
+            envs.restore(unit, self._load)
+            if seed is not None and envs.objects[unit] is not None:
                 # Later resets go on from this seed, and remote calls meet an env that is ready.
-                with self._faults.attempt(row, RESET):
-                    self._faults.turns.seed(row, seed)
-                    self._group.envs[row].reset(seed=seed)
+                with self._faults.attempt(unit, RESET):
+                    self._faults.turns.seed(unit, seed)
+                    envs.objects[unit].reset(seed=seed)
 
     def _on_close(self, close: messages.Close) -> None:
-        self._group.close(range(len(self.envs)))
+        self._envs.close(self._envs.units if self.envs else ())
         if self._rollouts:
             self._rollouts.close()
 
     def _fail_next_step(self, row: int, error: Exception) -> None:
-        self._episodes.replace_next_step(
-            row, lambda: self._faults.report(row, error, "unpickling its action")
-        )
-
-    def _restore_attributes(self, row: int) -> None:
-        if (env := self._group.envs[row]) is not None:
-            with self._faults.attempt(row, FACTORY):
-                for arguments in self._attributes.get(row, ()):
-                    env.set_wrapper_attr(*self._load(arguments))
-                self._learning.restore(row)
-
-
-class Learning:
-    """With `max_restarts`, gives a rebuilt env the statistics that its predecessor's wrappers had gathered.
-
-    An env that has failed is asked itself. In case the worker dies, the parent is told whenever the number of
-    steps has doubled, and at least every 4,096 steps.
-
-    Attributes:
-        rows: those whose envs have a wrapper that may learn.
-    """
-
-    def __init__(self, envs: list[Any], indices: range, table: Table, emit: Callable[[Any], None]) -> None:
-        self._envs, self._indices, self._emit, self._steps = envs, indices, emit, table[METERS][:, STEPS]
-        self.rows = {
-            row for row, env in enumerate(envs) if RESTARTED in table and (env is None or may_learn(env))
-        }
-        self._due = _MIN_STEPS
-        self._kept: dict[int, dict[int, bytes]] = {}
-
-    def tell_if_due(self) -> None:
-        """Tell the parent of every env, if enough steps have passed."""
-        if (steps := int(self._steps.max())) >= self._due:
-            self._due = steps + min(steps, _MAX_STEPS)
-            for row in self.rows:
-                self.tell(row)
-
-    def tell(self, row: int) -> None:
-        """Tell the parent what an env's wrappers have learned."""
-        if wrappers := self._capture(row):
-            self._emit(messages.Learned(self._indices[row], wrappers))
-
-    def keep(self, row: int, told: dict[int, bytes], is_alive: bool) -> None:
-        """Keep the latest statistics of an env that is about to be replaced."""
-        self._kept[row] = told | (self._capture(row) if is_alive else {})
-
-    def restore(self, row: int) -> None:
-        """Give a new env what `keep` has kept."""
-        if wrappers := self._kept.get(row):
-            restore_learned(self._envs[row], wrappers)
-
-    def _capture(self, row: int) -> dict[int, bytes]:
-        with contextlib.suppress(Exception):  # An env that has failed may be in any condition.
-            if row in self.rows and self._envs[row] is not None:
-                return capture_learned(self._envs[row])
-        return {}
+        report = functools.partial(self._faults.report, row, error, "unpickling its action")
+        self._episodes.replace_next_step(self._faults.unit_of(row), report)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
@@ -10,11 +9,12 @@ from typing import Any
 import numpy as np
 
 from envpool_svc.envs.internal import batch_rewards, require_one_per_env, stack, take_rows
-from envpool_svc.protocol import Key, Table, name, presence
+from envpool_svc.protocol import Key, Layout, Table, name, presence
 from envpool_svc.protocol.messages import Warned
 from envpool_svc.runner.stepping._outbox import Outbox
 from envpool_svc.specs import Categorical, Composite, NonTensor, Spec, Unbounded
 from envpool_svc.specs.internal import (
+    Description,
     Mismatch,
     check_values,
     children,
@@ -33,9 +33,6 @@ Index = Any
 
 ALL = slice(None)
 
-End = tuple[Index, Any, Any]
-"""The rows whose episodes have ended, and their `terminated` and `truncated`."""
-
 Write = Callable[[Any, Any], None]
 """Checks a value and stores it in a row. It raises Mismatch, with the value's whole key as its path."""
 
@@ -45,32 +42,37 @@ _MAX_NARROW, _MANY_ROWS = 6, 512
 
 
 class Writers:
-    """Compiles writers for a worker's rows. Each takes one spec per row, since envs may differ in bounds."""
+    """The writers of a worker's rows. `own` has each env's description, since envs may differ in bounds.
 
-    def __init__(self, table: Table, check_bounds: bool, outbox: Outbox) -> None:
+    With `check_bounds` they check objects and infos. Bounds checks the arrays of observations and rewards.
+
+    Attributes:
+        observation, reward: write what an env has returned, nested or not.
+        info: writes an info dict's declared keys, if there are any. An absent key, or None, is zeroed.
+    """
+
+    def __init__(
+        self, layout: Layout, table: Table, own: Sequence[Description], check_bounds: bool, outbox: Outbox
+    ) -> None:
         self._table, self._check_bounds, self._outbox = table, check_bounds, outbox
-        self._check_array_bounds = check_bounds
+        self._rewards = {field.key for field in layout.rewards if table[field.key].dtype == np.float64}
         self._narrowed: set[Key] = set()
+        shared = layout.description
+        self.observation = self._tree(
+            layout.observation_root, shared.observation, [d.observation for d in own]
+        )
+        self.reward = self._tree(layout.reward_root, shared.reward, [d.reward for d in own])
+        self.info = self._infos(layout.info_spec, [d.info for d in own]) if layout.info_spec else None
 
-    def without_array_bounds(self) -> Writers:
-        """Return writers that leave the bounds of arrays, but not the spaces of objects, to the caller."""
-        writers = copy.copy(self)
-        writers._check_array_bounds = False
-        return writers
-
-    def tree(self, key: Key, spec: Spec, own: Sequence[Any], *, reward: bool = False) -> Write:
-        """Return the writer of a value of `spec`, nested or not."""
+    def _tree(self, key: Key, spec: Spec, own: Sequence[Any]) -> Write:
         if isinstance(spec, Composite):
-            return self._composite(key, spec, own, reward)
-        if isinstance(spec, NonTensor):
-            return self._object(key, own)
-        return self._array(key, spec, own, reward and self._table[key].dtype == np.float64)
+            return self._composite(key, spec, own)
+        return self._object(key, own) if isinstance(spec, NonTensor) else self._array(key, spec, own)
 
-    def infos(self, declared: Composite, own: Sequence[Composite]) -> Write | None:
-        """Return the writer of an info dict's declared keys, if any. An absent key, or None, is zeroed."""
+    def _infos(self, declared: Composite, own: Sequence[Composite]) -> Write:
         names, parts = InfoNames(declared, own), []
         for key, spec in declared.items():
-            write = self.tree(("info", key), spec, [specs.get(key, spec) for specs in own])
+            write = self._tree(("info", key), spec, [specs.get(key, spec) for specs in own])
             parts.append((key, self._info_key(key, spec, write)))
 
         def write_infos(rows: Index, info: Any) -> None:
@@ -82,7 +84,7 @@ class Writers:
                 except Mismatch as mismatch:
                     raise names.advised(key, mismatch) from None
 
-        return write_infos if parts else None
+        return write_infos
 
     def _info_key(self, key: str, spec: Spec, write_value: Write) -> Write:
         paths = [(("info", key, *path), isinstance(leaf, NonTensor)) for path, leaf in leaves(spec)]
@@ -102,9 +104,9 @@ class Writers:
 
         return write
 
-    def _composite(self, key: Key, spec: Composite, own: Sequence[Any], reward: bool) -> Write:
+    def _composite(self, key: Key, spec: Composite, own: Sequence[Any]) -> Write:
         parts = [
-            (native, self.tree((*key, child), part, [specs[child] for specs in own], reward=reward))
+            (native, self._tree((*key, child), part, [specs[child] for specs in own]))
             for child, native, part in children(spec)
         ]
         natives = {native for native, _ in parts}
@@ -119,23 +121,24 @@ class Writers:
                 try:
                     split(spec, value)
                 except Mismatch as mismatch:
-                    raise _at(key, mismatch) from None
+                    raise located(key, mismatch) from None
             for native, write_part in parts:
                 write_part(row, value[native])
 
         return write
 
-    def _array(self, key: Key, spec: Spec, own: Sequence[Spec], as_reward: bool) -> Write:
+    def _array(self, key: Key, spec: Spec, own: Sequence[Spec]) -> Write:
         column, shape, ndarray = self._table[key], spec.shape, np.ndarray
-        dtype = column.dtype
+        dtype, as_reward = column.dtype, key in self._rewards
+        check_bounds = self._check_bounds and key[0] == "info"
 
         def write_converted(row: int, value: Any) -> None:
             try:
                 array, narrowed = (conform_reward(spec, value), False) if as_reward else conform(spec, value)
-                if self._check_array_bounds:
+                if check_bounds:
                     check_values(own[row], array)
             except Mismatch as mismatch:
-                raise _at(key, mismatch) from None
+                raise located(key, mismatch) from None
             if narrowed and key not in self._narrowed:
                 self._report_narrowing(key, value.dtype, spec)
             column[row] = array
@@ -146,7 +149,7 @@ class Writers:
             else:
                 write_converted(row, value)
 
-        return write_converted if self._check_array_bounds or as_reward else write
+        return write_converted if check_bounds or as_reward else write
 
     def _object(self, key: Key, own: Sequence[Spec]) -> Write:
         def write(row: int, value: Any) -> None:
@@ -154,7 +157,7 @@ class Writers:
                 try:
                     check_values(own[row], conform(own[row], value)[0])
                 except Mismatch as mismatch:
-                    raise _at(key, mismatch) from None
+                    raise located(key, mismatch) from None
             self._outbox.put(key, row, value)
 
         return write
@@ -172,8 +175,8 @@ class Writers:
 class BatchWriters(Writers):
     """Each writer takes `ALL` or an array of rows, and a value with exactly that many rows.
 
-    The writer of infos takes a mask of rows instead. Objects are only stored in the worker's table, from
-    where the group sends them.
+    It checks all bounds itself. The writer of infos takes a mask of rows instead. Objects are only stored
+    in the worker's table, from where BatchedEnv sends them.
     """
 
     def _info_key(self, key: str, spec: Spec, write_value: Write) -> Write:
@@ -190,8 +193,8 @@ class BatchWriters(Writers):
 
         return write
 
-    def _array(self, key: Key, spec: Spec, own: Sequence[Spec], as_reward: bool) -> Write:
-        column, check_bounds = self._table[key], self._check_bounds
+    def _array(self, key: Key, spec: Spec, own: Sequence[Spec]) -> Write:
+        column, check_bounds, as_reward = self._table[key], self._check_bounds, key in self._rewards
         # NumPy copies a transposed array row by row, which is slow if the rows are short.
         is_narrow = column.ndim == 2 and column.shape[1] <= _MAX_NARROW and len(column) >= _MANY_ROWS
         narrow = list(column.T) if is_narrow else []
@@ -214,7 +217,7 @@ class BatchWriters(Writers):
                 if check_bounds:
                     check_values(own[0], value)
             except Mismatch as mismatch:
-                raise _at(key, mismatch) from None
+                raise located(key, mismatch) from None
             if narrow and rows is ALL and not value.flags.c_contiguous:
                 for target, source in zip(narrow, value.T, strict=True):
                     target[...] = source
@@ -230,10 +233,11 @@ class BatchWriters(Writers):
             count = len(column if rows is ALL else rows)
             try:
                 require_one_per_env(values, count)
-                for value in values if self._check_bounds else ():
-                    check_values(own[0], conform(own[0], value)[0])
+                if self._check_bounds:
+                    for value in values:
+                        check_values(own[0], conform(own[0], value)[0])
             except Mismatch as mismatch:
-                raise _at(key, mismatch) from None
+                raise located(key, mismatch) from None
             column[rows] = np.fromiter(values, object, count)
 
         return write
@@ -340,48 +344,24 @@ def is_read_in_place(spec: Spec) -> bool:
     return isinstance(spec, NonTensor) or (isinstance(spec, Categorical) and not spec.shape)
 
 
-def action_reader(key: Key, spec: Spec, table: Table) -> Callable[[Sequence[int]], Any]:
-    """Return a function from rows to their actions, which is indexed by row.
+def action_reader(key: Key, spec: Spec, table: Table) -> Callable[[Index], Any]:
+    """Return a function from one row, or ALL, to the actions there.
 
     The actions have the types that Gymnasium's vector envs pass, and an env may keep or change them.
     """
     if isinstance(spec, Composite):
-        natives = [native for _, native, _ in children(spec)]
-        parts = [action_reader((*key, child), part, table) for child, _, part in children(spec)]
-        as_tuple = is_tuple(spec)
-
-        def read_nested(rows: Sequence[int]) -> dict[int, Any]:
-            batches = [read(rows) for read in parts]
-            values = {row: tuple(batch[row] for batch in batches) for row in rows}
-            if as_tuple:
-                return values
-            return {row: dict(zip(natives, value, strict=True)) for row, value in values.items()}
-
-        return read_nested
-
+        parts = {native: action_reader((*key, name), part, table) for name, native, part in children(spec)}
+        if is_tuple(spec):
+            return lambda rows: tuple([read(rows) for read in parts.values()])
+        return lambda rows: {native: read(rows) for native, read in parts.items()}
     column = table[key]
     if is_read_in_place(spec):
-        return lambda rows: column
-
-    def read(rows: Sequence[int]) -> Any:
-        if len(rows) == len(column) and spec.shape:
-            return column.copy()
-        return {row: column[row, ...].copy() for row in rows}
-
-    return read
+        copy_all = tuple if column.dtype.hasobject else np.copy
+        return lambda rows: copy_all(column) if rows is ALL else column[rows]
+    return lambda rows: column[rows, ...].copy()
 
 
-def batch_action_reader(key: Key, spec: Spec, table: Table) -> Callable[[], Any]:
-    """Return a function that copies all actions, into the containers that Gymnasium's vector envs take."""
-    if not isinstance(spec, Composite):
-        column = table[key]
-        return (lambda: tuple(column)) if column.dtype.hasobject else column.copy
-    parts = {native: batch_action_reader((*key, name), part, table) for name, native, part in children(spec)}
-    if is_tuple(spec):
-        return lambda: tuple(read() for read in parts.values())
-    return lambda: {native: read() for native, read in parts.items()}
-
-
-def _at(key: Key, mismatch: Mismatch) -> Mismatch:
+def located(key: Key, mismatch: Mismatch) -> Mismatch:
+    """Return the mismatch of the value under `key`, with its whole path."""
     mismatch.path = (*key, *mismatch.path)
     return mismatch
