@@ -36,6 +36,8 @@ modules._TOOLS |= {"charset_normalizer", "filelock", "google", "idna", "imageio"
 modules._TOOLS |= {"ray", "requests", "sortedcontainers", "urllib3", "websockets", "yaml"}
 # Ray imports these when it makes its first actor.
 modules._TOOLS |= {"annotated_types", "pydantic", "pydantic_core", "typing_inspection"}
+# The example that plays one of GEM's games imports these.
+modules._TOOLS |= {"dateutil", "drawsvg", "fontTools", "matplotlib", "pyparsing", "reasoning_gym"}
 
 # These start first, so that no long file runs alone at the end. In a fresh environment,
 # test_external.py, test_scripts.py and test_serve.py also install their peers.
