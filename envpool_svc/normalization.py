@@ -159,24 +159,19 @@ class RunningNorm(_torch.nn.Module):
         return [part for part, _, _ in answers]
 
     def _moments(self) -> _Moments:
-        held = _Moments(int(self.count), *_on_host(self.mean, self.var))
+        held, kept = _Moments(int(self.count), *_on_host(self.mean, self.var)), self._unrounded
         # In float32, a small batch would no longer move the statistics of many values. So updates go on
         # from the unrounded ones, unless something else, such as `load_state_dict`, has set the buffers.
-        kept = self._unrounded
-        if kept is None or kept.size != held.size:
-            return held
-        rounded = _on_host(*(self._like_buffers(array) for array in (kept.mean, kept.var)))
-        return kept if _np.array_equal(rounded, (held.mean, held.var)) else held
+        if kept and kept.size == held.size and _np.array_equal(_np.array(kept[1:], _np.float32), held[1:]):
+            return kept
+        return held
 
     def _store(self, moments: _Moments) -> None:
-        self.mean.copy_(self._like_buffers(moments.mean))
-        self.var.copy_(self._like_buffers(moments.var))
+        is_exact = self.mean.dtype == _torch.float64
+        for buffer, array in ((self.mean, moments.mean), (self.var, moments.var)):
+            buffer.copy_(_torch.from_numpy(_np.array(array, _np.float64 if is_exact else _np.float32)))
         self.count.fill_(moments.size)
-        self._unrounded = None if self.mean.dtype == _torch.float64 else moments
-
-    def _like_buffers(self, array: _np.ndarray) -> _torch.Tensor:
-        precision = _np.float64 if self.mean.dtype == _torch.float64 else _np.float32
-        return _torch.from_numpy(_np.array(array, precision)).to(self.mean.dtype)
+        self._unrounded = None if is_exact else moments
 
     def _std(self) -> _torch.Tensor:
         return (self.var + self.epsilon).sqrt()

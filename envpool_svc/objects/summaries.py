@@ -58,9 +58,7 @@ def summary(value: Any) -> str:
         )
     if is_link(value):
         return SHARED
-    if is_tensor(value) and value.is_cpu:
-        with contextlib.suppress(TypeError, RuntimeError):  # NumPy lacks some of torch's dtypes and layouts.
-            value = value.detach().numpy()
+    value = as_array(value)
     if isinstance(value, np.ndarray) and not value.dtype.hasobject:
         sample = value if value.nbytes <= _MAX_BYTES else value.flat[:: value.size // 4096 | 1]
         return f"{value.dtype.str} {value.shape} {zlib.crc32(sample.tobytes())}"
@@ -69,6 +67,15 @@ def summary(value: Any) -> str:
         mujoco.mj_saveModel(value, None, data := np.empty(mujoco.mj_sizeModel(value), np.uint8))
         return str(zlib.crc32(data.data))
     return f"class {value.__qualname__}" if isinstance(value, type) else kind.__name__
+
+
+def as_array(value: Any) -> Any:
+    """Return a view of a tensor on the CPU as an array, and any other value as it is."""
+    if is_tensor(value) and value.is_cpu:
+        # NumPy lacks some of torch's dtypes and layouts. After `numpy()`, a tensor cannot be resized.
+        with contextlib.suppress(BufferError, RuntimeError, TypeError):
+            return np.from_dlpack(value.detach())
+    return value
 
 
 def is_text_space(kind: type) -> bool:

@@ -36,6 +36,7 @@ Links = Mapping[tuple[Any, ...], Any]
 """By their keys in a pickle, the objects that the pickle refers to and does not copy."""
 
 _NO_LINKS: Links = {}
+_NOT_MAPPED = "its memory is shared, and the factory did not map it"
 _STANDARD: Any = pickle._Unpickler.dispatch
 # What these simulators pickle, if anything, lacks their contacts or lies in another process.
 _INEXACT = frozenset({"Box2D", "pymunk", "pybullet", "pybullet_utils"})
@@ -169,7 +170,7 @@ class Saver(Pickler):
                 if np.may_share_memory(view, array):
                     return _Builder("field"), (link, name, *_place(view, array))
             if not is_foreign and view.flags.writeable:
-                raise pickle.PicklingError("its memory is shared, and the factory did not map it")
+                raise pickle.PicklingError(_NOT_MAPPED)
             self._copied_foreign_array |= is_foreign
         if type(view) is np.memmap:
             return np.array(view).__reduce__()
@@ -184,6 +185,8 @@ class Saver(Pickler):
         if not self._tensors:
             self._tensors = {_storage(each): each for each in self._links if type(each) is type(tensor)}
         if (root := self._tensors.setdefault(_storage(tensor), tensor)) is tensor:
+            if is_link(tensor) and not tensor.is_shared():
+                raise pickle.PicklingError(_NOT_MAPPED)
             # An env may share a tensor with no other process, as TorchRL's SerialEnv does. That is its state.
             return NotImplemented
         return _Builder("tensor"), (root, tuple(tensor.shape), tensor.stride(), tensor.storage_offset())

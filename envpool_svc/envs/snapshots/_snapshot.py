@@ -23,7 +23,7 @@ from envpool_svc.envs.snapshots._variables import Name, capture_settings, is_mut
 from envpool_svc.errors import EnvPoolError
 from envpool_svc.objects.code import package
 from envpool_svc.objects.parts import MISSING, get_part, set_part
-from envpool_svc.objects.summaries import SHARED
+from envpool_svc.objects.summaries import SHARED, as_array
 
 Snapshot = dict[str, Any]
 """Builtin values only, since it is part of a stored format."""
@@ -198,13 +198,10 @@ def capture_learned(env: Any) -> dict[int, bytes]:
     changed: dict[int, dict[Path, Any]] = collections.defaultdict(dict)
     for path, (value, summary) in parts.outline.items():
         if parts.origin.summaries.get(path) != summary:
-            changed[path[0]][path] = value.numpy(force=True) if type(value).__name__ == "Tensor" else value
+            changed[path[0]][path] = as_array(value.cpu() if type(value).__name__ == "Tensor" else value)
     learned = {}
     for at, layer in enumerate(parts.layers):
-        numbers = [
-            each for each in changed[at].values() if isinstance(each, float | np.ndarray | np.floating)
-        ]
-        numbers = [each for each in numbers if np.asarray(each).dtype.kind == "f"]
+        numbers = list(filter(_is_floating, changed[at].values()))
         has_table = any(isinstance(each, dict) or len(path) > 2 for path, each in changed[at].items())
         is_finite = all(np.isfinite(each).all() for each in numbers)
         if (numbers or has_table or saves_itself(layer)) and is_finite and _is_wrapper(layer):
@@ -222,6 +219,10 @@ def restore_learned(env: Any, learned: dict[int, bytes]) -> None:
     parts, trust = _Parts(env), trust_for(env, is_total=True)
     for at, data in learned.items():
         _set_layer(parts.layers[at], loads(data, trust, parts.links), list(parts.states[at]))
+
+
+def _is_floating(value: object) -> bool:
+    return isinstance(value, float | np.ndarray | np.floating) and np.asarray(value).dtype.kind == "f"
 
 
 def _is_wrapper(layer: Any) -> bool:
