@@ -15,7 +15,6 @@ from tests.checkpoints.envs import Walk
 from tests.checkpoints.test_state import remembering
 
 pytest.importorskip("numpy", "2", reason="NumPy 1 cannot unpickle the arrays and generators of NumPy 2")
-pytestmark = pytest.mark.filterwarnings("ignore:This state was saved with")
 KEPT = Path(__file__).with_name("release-ea3f080")
 
 
@@ -72,6 +71,8 @@ def test_mujoco_with_transforms_and_an_open_stream(states):
     ],
 )
 def test_other_envs(states, name, make, workers, options):
+    if name == "atari" and pytest.importorskip("ale_py").__version__.startswith("0.11."):
+        pytest.skip("this ale-py cannot unpickle the objects of the later one that the state was saved with")
     with AsyncEnvPool(make, workers, **options) as pool:
         pool.load_state_dict(states[name]["state"])
         rows = pool.rollout(12)["next", "observation"]

@@ -455,6 +455,22 @@ def test_a_word_may_decide_what_a_random_factory_builds():
         restore(built(make, level="hard"), capture(built(make, level="trivial")))
 
 
+class SharedMaze(Plain):
+    maze = None
+
+    def __init__(self):
+        if SharedMaze.maze is None:
+            SharedMaze.maze = maze_from(time.time_ns())
+
+
+def test_what_a_factory_drew_into_a_variable_must_be_the_same():
+    snapshot = capture(built(SharedMaze))
+    restore(built(SharedMaze), snapshot)
+    SharedMaze.maze = None
+    with pytest.raises(EnvPoolError, match=r"the variable .*SharedMaze\.maze has another value here"):
+        restore(built(SharedMaze), snapshot)
+
+
 def test_a_random_map_is_restored():
     saved, new = (built(lambda: gym.make("FrozenLake-v1", desc=generate_random_map(6))) for _ in range(2))
     saved.reset(seed=0)

@@ -27,6 +27,7 @@ def upgrade_snapshot(old: dict[str, Any]) -> dict[str, Any]:
     return old | {
         "origin": {"summaries": {}, "arguments": {}, "is_random": False},
         "variables": {},
+        "chance_variables": {},
         "left_out": [*old["left_out"], *left_out],
         "python": old["python"] or "{}.{}".format(*sys.version_info),
     }

@@ -18,7 +18,7 @@ import re
 import time
 import types
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from envpool_svc.envs.layers import layers_with_state
@@ -93,6 +93,21 @@ class Origin:
         unchanged = {path: built[path] for path in built.keys() & now.keys() if built[path] == now[path][1]}
         summaries = dict.fromkeys(built | now) | unchanged if built else {}
         return {"summaries": summaries, "arguments": self.arguments, "is_random": self.is_random}
+
+    def chance_variables(self, changed: Iterable[Name]) -> dict[Path, str]:
+        """Return the summaries of what a random factory may have put in variables that have not `changed`."""
+        variables = self.namespaces.variables() if self.is_random else {}
+        roots = {".".join(name): variables[name] for name in variables.keys() - changed}
+        # Text and large numbers, such as the name or the seed of a run, come from the script.
+        return {
+            path: summary
+            for path, value, summary in outline([], roots)
+            if not (
+                _is_of_this_run(path, value)
+                or type(value) is str
+                or (type(value) is int and value >= _PORTS.start)
+            )
+        }
 
     def kept_paths(
         self, now: dict[Path, tuple[Any, str]], saved: dict[str, Any], is_clone: bool

@@ -101,7 +101,8 @@ def capture(env: Any, *, partial: bool = False) -> Snapshot:
         "versions": _versions([*own, *simulators]),
         "python": PYTHON,
         "origin": parts.origin.save(parts.outline),
-        "variables": _capture_variables(parts, partial),
+        "variables": (variables := _capture_variables(parts, partial)),
+        "chance_variables": parts.origin.chance_variables(variables),
         "simulators": parts.simulators,
         "simulator_states": _capture_simulators(simulators),
         "attributes": data,
@@ -145,7 +146,9 @@ def prepare_restore(
         loader.require_whole(states)
         _require_same_attributes(parts, snapshot, states)
     except (pickle.UnpicklingError, ImportError, AttributeError, ValueError, TypeError) as error:
-        raise EnvPoolError(str(error)) from error
+        said = textwrap.shorten(str(error), _MAX_CHARACTERS)
+        other = _other_version(snapshot, *snapshot["versions"])
+        raise EnvPoolError(f"{said}. Also, {other}" if other else said) from error
 
     def restore() -> None:
         for change in changes:
@@ -261,16 +264,18 @@ def _version(name: str) -> str:
     return str(getattr(sys.modules.get(name), "__dict__", {}).get("__version__", ""))
 
 
-def _other_version(snapshot: Snapshot, name: str) -> str:
-    """Return a phrase about a package's version if that is not the one in the snapshot, or else nothing."""
-    saved, own = snapshot["versions"].get(name), _version(name)
-    return f"it was saved with {name} {saved}, and here is {own}" if saved and own not in (saved, "") else ""
+def _other_version(snapshot: Snapshot, *packages: str) -> str:
+    """Return a phrase about the first package that has another version than in the snapshot, if any has."""
+    for name in packages:
+        if (saved := snapshot["versions"].get(name)) and _version(name) not in (saved, ""):
+            return f"it was saved with {name} {saved}, and here is {_version(name)}"
+    return ""
 
 
 def _require_same_attributes(parts: _Parts, snapshot: Snapshot, states: list[dict[str, Any]]) -> None:
     """Raise if another version of a layer's package gives the layer an attribute that the state lacks."""
     for at, layer in enumerate(parts.layers):
-        other = next(filter(None, (_other_version(snapshot, package(k)) for k in type(layer).__mro__)), "")
+        other = _other_version(snapshot, *map(package, type(layer).__mro__))
         # By now `states` holds the kept values too. In format 1 there are none, and no summaries.
         known = {path[1] for path in snapshot["origin"]["summaries"] if path[0] == at} or states[at].keys()
         built = [name for name in parts.states[at] if (at, name) in parts.origin.summaries]
@@ -332,6 +337,13 @@ def _prepare_variables(parts: _Parts, snapshot: Snapshot, trust: Trust, is_clone
     """Return the functions that restore the module and class variables, and make the links lead to those."""
     namespaces, changes = parts.origin.namespaces, []
     wanted = {name: (namespaces.originals.get(name, [None, None])[1], None) for name in namespaces.changed()}
+    theirs = {} if is_clone else snapshot["chance_variables"]
+    for path, summary in parts.origin.chance_variables(wanted).items():
+        if theirs.get(path, summary) != summary:
+            raise EnvPoolError(
+                f"its factory draws random numbers or reads the clock, and the variable {path[1]} has "
+                "another value here. Give it the value that it had, or keep it in an attribute of the env"
+            )
     for name, (data, sharers) in (wanted | snapshot["variables"]).items():
         if name[0] not in namespaces.holders:
             raise EnvPoolError(f"it holds the variable {'.'.join(name)}, which this env does not use")
