@@ -14,8 +14,6 @@ from typing import Any
 import cloudpickle
 import numpy as np
 
-from envpool_svc.objects.arrays import is_shared, is_tensor  # noqa: F401
-
 GLOBAL_GENERATORS = ("random:random.__self__", "numpy.random:random.__self__", "torch:default_generator")
 """Where each process finds its own global random generators."""
 

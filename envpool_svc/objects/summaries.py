@@ -16,9 +16,9 @@ from typing import Any
 
 import numpy as np
 
+from envpool_svc.objects.arrays import is_shared, is_tensor
 from envpool_svc.objects.code import package
 from envpool_svc.objects.parts import SCALARS
-from envpool_svc.objects.pickler import is_shared, is_tensor
 
 SHARED = "shared"
 FLAT = SCALARS | {list, tuple}
