@@ -24,7 +24,7 @@ def notice(message: str, *, stacklevel: int = 1) -> None:
         frame = frame.f_back or frame
     warning = UserWarning(message)
     setattr(warning, NOTICE_MARK, True)
-    issue(message, warning, frame.f_code.co_filename, frame.f_lineno, frame.f_globals.get("__name__", ""))
+    issue((message,), warning, frame.f_code.co_filename, frame.f_lineno, frame.f_globals.get("__name__", ""))
 
 
 def issue(key: Hashable, warning: Warning, filename: str, lineno: int, module: str) -> None:

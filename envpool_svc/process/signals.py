@@ -60,7 +60,7 @@ def restore_in_forks() -> None:
     os.register_at_fork(before=before, after_in_parent=after, after_in_child=in_child)
 
 
-def pipe(*numbers: signal.Signals) -> tuple[int, int]:
+def wakeup_pipe(*numbers: signal.Signals) -> tuple[int, int]:
     """Return both ends of a pipe that gets one byte, its number, for each of these and each job signal."""
     read, write = os.pipe()
     os.set_blocking(write, False)

@@ -4,12 +4,15 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
+import io
+import json
 import os
 import signal
 import sys
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from types import ModuleType
+from typing import Any, NoReturn
 
 _PR_SET_PDEATHSIG = 1
 _PR_SET_CHILD_SUBREAPER = 36
@@ -21,27 +24,22 @@ class Finished(SystemExit):
     """Leaves a child of `fork` through the interpreter's own exit."""
 
 
-def command(role: str, *arguments: object) -> list[str]:
-    """Return the command line of a fresh interpreter that runs `role` with this one's path and options."""
+def command(*arguments: object) -> list[str]:
+    """Return the command line of a fresh interpreter of the tree, with this one's path and options."""
     path = [str(entry) for entry in sys.path]
     # A relative entry no longer finds what it found before the program changed its directory.
-    specs = [
-        vars(module).get("__spec__")
-        for name, module in list(sys.modules.items())
-        if "." not in name and isinstance(module, ModuleType)
-    ]
-    for spec in filter(None, specs):
-        if spec.has_location:
-            root = os.path.dirname(
-                os.path.dirname(spec.origin) if spec.submodule_search_locations else spec.origin
-            )
+    for name, module in list(sys.modules.items()):
+        spec = vars(module).get("__spec__") if "." not in name and isinstance(module, ModuleType) else None
+        if spec and spec.has_location:
+            folder = os.path.dirname(spec.origin)
+            root = os.path.dirname(folder) if spec.submodule_search_locations else folder
             path += [root] if root not in path else []
     program = "import sys; sys.path[:] = sys.argv[2:]; from envpool_workers._entry import main; main()"
     # -u also unbuffers C's stdio, which would otherwise hold lines back and repeat them in each fork.
     flags = ["-u", *["-B"] * sys.dont_write_bytecode]
     flags += [flag for name, flag in _FLAGS.items() for _ in range(getattr(sys.flags, name))]
     flags += [f"-X{name}" if value is True else f"-X{name}={value}" for name, value in sys._xoptions.items()]
-    return [sys.executable, *flags, "-c", program, " ".join(map(str, (role, *arguments))), *path]
+    return [sys.executable, *flags, "-c", program, json.dumps(arguments), *path]
 
 
 def fork(run: Callable[[], object]) -> int:
@@ -64,10 +62,22 @@ def fork(run: Callable[[], object]) -> int:
         raise
     except BaseException:
         sys.excepthook(*sys.exc_info())
+    exit_now(status)
+
+
+def exit_now(status: int) -> NoReturn:
+    """End this process without any exit handler, once what it has printed is written."""
     for stream in (sys.stdout, sys.stderr):
         with contextlib.suppress(Exception):
             stream.flush()
     os._exit(status)
+
+
+def pipe() -> tuple[io.FileIO, io.FileIO]:
+    """Return a pipe's ends as files, which close themselves if an interrupt loses them."""
+    # This is one call in C, so that no interrupt falls between making the descriptors and owning them.
+    read, write = map(io.FileIO, os.pipe(), "rw")
+    return read, write
 
 
 def adopt_orphans() -> None:
@@ -110,6 +120,25 @@ def has_children() -> bool:
     except ChildProcessError:
         return False
     return True
+
+
+def families(pids: Iterable[int]) -> list[Any]:
+    """Return psutil's handles on processes, each followed by its descendants, but none on this process."""
+    import psutil  # The keeper needs it only if something is left at the end, and it is slow to import.
+
+    found: dict[int, psutil.Process] = {}
+    for pid in pids:
+        with contextlib.suppress(psutil.Error):
+            if pid not in found:
+                root = psutil.Process(pid)
+                found |= {process.pid: process for process in (root, *root.children(recursive=True))}
+    return [process for pid, process in found.items() if pid != os.getpid()]
+
+
+def kill_group(pid: int) -> None:
+    """Kill a worker and whatever it started in its process group."""
+    with contextlib.suppress(ProcessLookupError, PermissionError):
+        os.killpg(pid, signal.SIGKILL)
 
 
 def _prctl(option: int, value: int, second: int = 0) -> None:

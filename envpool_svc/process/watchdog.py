@@ -5,15 +5,17 @@ from __future__ import annotations
 import contextlib
 import contextvars
 import functools
+import os
 import subprocess
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from time import monotonic, sleep
 from typing import Any, Generic, NamedTuple, TypeVar
 
 import psutil
 
-from envpool_svc.process.launch import STILL_SECONDS, CloseLimits
+from envpool_svc.process.launch import CLOCK, STILL_SECONDS, CloseLimits
+from envpool_svc.process.system import families
 from envpool_svc.protocol.segment import CLOSE, ENV, EXIT, FACTORY, IMPORT, PHASE, SINCE
 
 _Key = TypeVar("_Key")
@@ -24,7 +26,6 @@ _LONGEST_GAP_SECONDS = 0.1  # A longer gap between two checks means that the che
 _GRACE_SECONDS = 0.5
 _LEAST_REPEAT_SECONDS = 1.0
 
-CLOSING_PHASES = (CLOSE, EXIT)
 _CLOSE_BUSY_SECONDS = 2.0
 _EXIT_EXTRA_SECONDS = 1.0  # A worker that exits first needs the time to give up on its own children.
 _SAMPLE_SECONDS = 0.25
@@ -38,19 +39,15 @@ class JobClock:
     """A clock for timeouts, which stands still while the whole job is stopped.
 
     A long gap between two readings means that the reader was either busy elsewhere or stopped. The
-    keeper's own count of seconds tells which. Without a keeper, a long gap does not count.
-
-    Attributes:
-        keeper_seconds: returns that count.
+    keeper's own count of seconds, in the file `keeper_clock`, tells which. Without it, no long gap counts.
     """
 
-    def __init__(self) -> None:
-        self.keeper_seconds: Callable[[], float] = float
-        self._seconds = 0.0
-        self._last = (monotonic(), 0.0)
+    def __init__(self, keeper_clock: int | None = None) -> None:
+        self._fd, self._seconds, self._last = keeper_clock, 0.0, (monotonic(), 0.0)
 
     def now(self) -> float:
-        (then, counted), self._last = self._last, (monotonic(), self.keeper_seconds())
+        data = os.pread(self._fd, CLOCK.size, 0) if self._fd else b""
+        (then, counted), self._last = self._last, (monotonic(), CLOCK.unpack(data)[0] if data else 0.0)
         self._seconds += min(self._last[0] - then, max(self._last[1] - counted, _LONGEST_GAP_SECONDS))
         return self._seconds
 
@@ -128,25 +125,25 @@ class Watchdog(Generic[_Key]):
 class CloseWatch:
     """Limits the wait for processes that are closing. Those that compute or write get longer."""
 
-    def __init__(self, limits: CloseLimits) -> None:
-        self._limits = limits
+    def __init__(self, limits: CloseLimits, clock: JobClock | None = None) -> None:
+        self._limits, self._clock = limits, clock or JobClock()
         self._stage: object = None
         self._began = self._active = self._sampled = 0.0
         self._usage: tuple[float, int] | None = None
 
-    def check_workers(self, now: float, statuses: Mapping[int, memoryview[float]]) -> float | None:
+    def check_workers(self, statuses: Mapping[int, memoryview[float]]) -> float | None:
         """Return the limit that has run out for the workers with these pids and statuses, if one has."""
-        closing = {pid: (s[PHASE], s[SINCE]) for pid, s in statuses.items() if s[PHASE] in CLOSING_PHASES}
+        closing = {pid: (s[PHASE], s[SINCE]) for pid, s in statuses.items() if s[PHASE] in (CLOSE, EXIT)}
         still, total = self._limits if closing else (_CLOSE_BUSY_SECONDS, _CLOSE_BUSY_SECONDS)
         if any(phase == EXIT for phase, _ in closing.values()):
             still += _EXIT_EXTRA_SECONDS
-        return self._check(now, (len(statuses), closing), closing, CloseLimits(still, total))
+        return self.check(closing, (len(statuses), closing), CloseLimits(still, total))
 
-    def check_processes(self, now: float, pids: list[int]) -> float | None:
-        """Return the limit that has run out for these processes, if one has."""
-        return self._check(now, "processes", pids, self._limits)
-
-    def _check(self, now: float, stage: object, pids: Iterable[int], limits: CloseLimits) -> float | None:
+    def check(
+        self, pids: Iterable[int], stage: object = "", limits: CloseLimits | None = None
+    ) -> float | None:
+        """Return the limit that has run out for these processes, if one has. Each `stage` starts afresh."""
+        now, limits = self._clock.now(), limits or self._limits
         if stage != self._stage:
             self._stage, self._usage = stage, None
             self._began = self._active = self._sampled = now
@@ -169,17 +166,13 @@ def await_leftovers(keeper: int, server: int | None, closed_at: float, limits: C
     Args:
         closed_at: how old the keeper was, in seconds, when the closing began.
     """
-    left, clock = [], JobClock()
+    left = []
     with contextlib.suppress(psutil.Error):
         root = psutil.Process(keeper)
-        since = root.create_time() + closed_at - _CLOCK_TICK_SECONDS
-        left = [
-            process.pid
-            for process in root.children(recursive=True)
-            if process.pid != server and _may_be_writing(process, since, root)
-        ]
+        since, others = root.create_time() + closed_at - _CLOCK_TICK_SECONDS, root.children(recursive=True)
+        left = [each.pid for each in others if each.pid != server and _may_be_writing(each, since, root)]
     watch = CloseWatch(CloseLimits(STILL_SECONDS, limits.total))
-    while (left := list(filter(is_running, left))) and not watch.check_processes(clock.now(), left):
+    while (left := list(filter(is_running, left))) and not watch.check(left):
         sleep(0.02)
 
 
@@ -197,7 +190,7 @@ def record_programs() -> list[subprocess.Popen[Any]]:
 
 def kill_families(pids: Iterable[int]) -> None:
     """Kill processes and all their descendants, whatever groups or sessions those have joined."""
-    for process in _families(pids):
+    for process in families(pids):
         with contextlib.suppress(psutil.Error):
             process.kill()
 
@@ -222,18 +215,10 @@ def _wrap_popen() -> None:
     subprocess.Popen.__init__ = start_and_record  # type: ignore[assignment,method-assign]
 
 
-def _families(pids: Iterable[int]) -> list[psutil.Process]:
-    found = []
-    for pid in pids:
-        with contextlib.suppress(psutil.Error):
-            found += [process := psutil.Process(pid), *process.children(recursive=True)]
-    return found
-
-
 def _usage(pids: Iterable[int]) -> tuple[float, int]:
     """Return the CPU seconds of processes and their descendants, and the bytes that they have written."""
     cpu, written = 0.0, 0
-    for process in _families(pids):
+    for process in families(pids):
         # Only Linux counts what is written.
         with contextlib.suppress(psutil.Error, AttributeError):
             cpu += sum(process.cpu_times()[:4])

@@ -8,7 +8,6 @@ import fcntl
 import gc
 import math
 import os
-import select
 import signal
 import stat
 import sys
@@ -28,29 +27,6 @@ def prepare() -> None:
     atexit.register(_finish)
 
 
-def listen_then_close(
-    listen: Callable[[], object], close: Callable[[], object], commands: int, replies: int
-) -> None:
-    """Run a worker's main loop. If the loop ends because the caller has died, `close` the envs."""
-    with contextlib.suppress(BrokenPipeError):
-        listen()
-        poller = select.poll()
-        poller.register(commands, 0)  # The end of a pipe is reported whichever events are asked for.
-        if not poller.poll(0):
-            return
-    detach_from_caller(replies)
-    close()
-
-
-def detach_from_caller(replies: int) -> None:
-    """Point the pipes to a caller that has died at /dev/null, so that envs can print while they close."""
-    null = os.open(os.devnull, os.O_WRONLY)
-    for fd in (replies, 1, 2):
-        if not stat.S_ISREG(os.fstat(fd).st_mode):
-            os.dup2(null, fd, inheritable=fd != replies)
-    os.close(null)
-
-
 def end(last_act: Callable[[], object]) -> NoReturn:
     """Unwind to the interpreter's own exit. `last_act` runs after all threads and exit handlers."""
     pid = os.getpid()
@@ -67,11 +43,11 @@ def _limit_wait_for_children() -> None:
 
     from envpool_svc.process import watchdog
 
-    clock, watch = watchdog.JobClock(), watchdog.CloseWatch(CloseLimits(STILL_SECONDS, math.inf))
+    watch = watchdog.CloseWatch(CloseLimits(STILL_SECONDS, math.inf))
 
     def end_idle_children(*_: object) -> None:
         children = multiprocessing.active_children()
-        if children and not watch.check_processes(clock.now(), [child.pid for child in children]):
+        if children and not watch.check([child.pid for child in children]):
             signal.setitimer(signal.ITIMER_REAL, _CHECK_SECONDS)
             return
         for child in children:
@@ -94,10 +70,7 @@ def _finish() -> None:
         _last_acts.pop()()
     # What remains is to destroy every module, which is slow, and matters only to a file with a buffer.
     if not any(map(_is_output_file, system.open_descriptors() - {1, 2})):
-        for stream in (sys.stdout, sys.stderr):
-            with contextlib.suppress(Exception):
-                stream.flush()
-        os._exit(0)
+        system.exit_now(0)
 
 
 def _is_output_file(fd: int) -> bool:

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import gc
+import json
 import sys
 
 from envpool_svc.process import signals
-from envpool_svc.process.launch import Inherited, Ledger
+from envpool_svc.process.launch import CloseLimits, Inherited
 from envpool_workers import _ending, _keeper
 
 
@@ -14,26 +15,13 @@ def main() -> None:
     # Our own imports leave next to no garbage, and looking for it would slow them down.
     gc.disable()
     _ending.prepare()
-    role, *words = sys.argv[1].split()
+    role, inherited, sender, *own = json.loads(sys.argv[1])
     del sys.argv[1:]
-    numbers = [int(word) for word in words]
-    inherited = Inherited(*numbers[: len(Inherited._fields)])
-    own = numbers[len(inherited) :]
-    if role == "worker":
-        signals.outlive_job_signals()
-        from envpool_workers import _process, _worker
+    if role != "worker":
+        control, limits = own
+        _keeper.keep(Inherited(*inherited), sender, control, CloseLimits(*limits), forks=role == "forkserver")
+    signals.outlive_job_signals()
+    from envpool_workers import _process, _worker
 
-        slot, sender, commands = own
-        gc.enable()
-        process = _process.Process(inherited, sender)
-        process.live(lambda: _worker.work(process, slot, commands))
-
-    sender, control, ledger = own
-
-    def serve() -> None:
-        signals.outlive_job_signals()
-        from envpool_workers import _server
-
-        _server.Server(inherited, sender, control, Ledger(ledger), forks=role == "forkserver").serve()
-
-    _keeper.keep(inherited, serve, control, Ledger(ledger))
+    gc.enable()
+    _worker.live(_process.Process(Inherited(*inherited), sender), *own)

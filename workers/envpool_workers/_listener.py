@@ -5,30 +5,33 @@ from __future__ import annotations
 import contextlib
 import math
 import os
-import pickle
 import select
 import sys
 import threading
 from collections import deque
 from collections.abc import Callable
 from time import perf_counter
+from typing import Any
 
+from envpool_svc.process import system
 from envpool_svc.process.launch import Inherited
 from envpool_svc.protocol import Tickets, segment, wire
-from envpool_svc.protocol.messages import Build, Close
+from envpool_svc.protocol.messages import Build, Close, Stepped
 from envpool_svc.protocol.signals import Order, Signals, fence
+from envpool_svc.protocol.wire import StepCommand
 from envpool_svc.runner.stepping import Runner
 from envpool_workers._process import Process
 
 Events = list[tuple[int, int]]
 Poll = Callable[[int, int], Events]
 
+_CALLER_HAS_DIED = [Close()]
 _LOOKS_PER_POLL = 8
 # A worker moves only after both have passed, because the first steps after a pause are unusually slow.
 _SECONDS_BETWEEN_MOVES, _STEPS_BETWEEN_MOVES = 0.01, 4
 # A step this short runs best on a CPU that it shares with another worker, and not with the parent.
 _BRIEF_SECONDS = 40e-6
-_MANY_PER_CPU = 8
+_MANY_PER_CPU, _MANY_THREADS = 8, 64
 
 
 def listen(process: Process, slot: int, commands: int, runner: Runner) -> None:
@@ -41,13 +44,13 @@ def listen(process: Process, slot: int, commands: int, runner: Runner) -> None:
     # A worker that never polls counts as asleep throughout, and epoll keeps each wake-up for it.
     memory = signals.memory
     memory[signals.sleepers.start + slot] = not seconds
-    yield_on_waking(inherited.slots)
+    _yield_on_waking(inherited.slots)
     wake_below, lock, reader = signals.wake_below, threading.Lock(), wire.Reader()
     # These are made again once the worker knows its envs.
     (has_order, take_order), finish_all = signals.order_reader(range(0), False), None
     mark = signals.marks
     order: Order | None = None
-    unread: deque[tuple[int, int, bytes]] = deque()
+    unread: deque[Any] = deque()
     runner.has_request = lambda: bool(unread) or commands in dict(poll(0, 2))
 
     while True:
@@ -59,17 +62,15 @@ def listen(process: Process, slot: int, commands: int, runner: Runner) -> None:
                 events = wait(has_order, order is not None) if wait else poll(-1, 2)
             for fd, _ in events:
                 if fd == commands:
-                    if not (data := os.read(commands, wire.READ_SIZE)):
-                        return
-                    unread += reader.feed(data)
+                    unread += _read(process, commands, reader)
         # The parent gives no order while a request is pending, so any order came before that request.
-        if (not unread or unread[0][1] == wire.MESSAGE) and (order := take_order()):
+        if (not unread or type(unread[0]) is not StepCommand) and (order := take_order()):
             process.has_spoken = False
-            stepped = runner.step(*order)
+            stepped = runner.step(order[0], order[1])
             if warnings.pending:
                 warnings.flush()
             if process.has_spoken or memory[mark]:
-                process.report_stepped(stepped, perf_counter())
+                process.send(Stepped(stepped, perf_counter()))
                 continue
             if stepped is None and finish_all:
                 finish_all(perf_counter())
@@ -80,16 +81,15 @@ def listen(process: Process, slot: int, commands: int, runner: Runner) -> None:
             if (limit := wake_below[0]) and (
                 tickets.all_done() if limit == 1 else tickets.count_in_flight() < limit
             ):
-                os.write(inherited.replies, wire.signal(0, wire.WAKE))
+                process.send(None, sender=0)
         elif unread:
-            _, kind, payload = unread.popleft()
-            order = None
-            if kind != wire.MESSAGE:
-                stepped = runner.step(kind, wire.envs_to_step(payload))
+            request, order = unread.popleft(), None
+            if type(request) is StepCommand:
+                stepped = runner.step(request.mode, request.envs)
                 warnings.flush()
-                process.report_stepped(stepped, perf_counter())
+                process.send(Stepped(stepped, perf_counter()))
                 continue
-            runner.handle(request := pickle.loads(payload))
+            runner.handle(request)
             warnings.flush()
             if isinstance(request, Close):
                 return
@@ -98,7 +98,35 @@ def listen(process: Process, slot: int, commands: int, runner: Runner) -> None:
                 finish_all = tickets.finisher(runner.envs)
                 mark = signals.marks + runner.envs.start
             memory[mark] = 0
-            process.report_done()
+            process.send(None)
+
+
+async def listen_concurrently(process: Process, commands: int, runner: Any) -> None:
+    """Serve the descriptor `commands` with a ConcurrentRunner, which takes all of its steps by pipe."""
+    import asyncio  # Only here, since no other worker needs it.
+
+    envs = len(process.recipe.envs)
+    _yield_on_waking(envs)
+    if envs // process.inherited.slots >= _MANY_THREADS:
+        system.expect_threads(envs // process.inherited.slots)
+
+    def read() -> None:
+        if (arrived := _read(process, commands, reader)) is _CALLER_HAS_DIED:
+            loop.remove_reader(commands)
+        runner.submit(arrived)
+
+    loop, reader = asyncio.get_running_loop(), wire.Reader()
+    loop.add_reader(commands, read)
+    await runner.run()
+    loop.remove_reader(commands)
+
+
+def _read(process: Process, commands: int, reader: wire.Reader) -> list[Any]:
+    """Return the commands that have arrived. The pipe ends if the caller dies, which counts as a Close."""
+    if data := os.read(commands, wire.READ_SIZE):
+        return [command for _, command in reader.feed(data)]
+    process.detach()
+    return _CALLER_HAS_DIED
 
 
 def _patient_wait(
@@ -152,7 +180,7 @@ def _poller(commands: int, wake_fd: int) -> Poll:
 # Hints to Linux's scheduler, for pools that leave no CPU to spare. A sandbox may refuse them.
 
 
-def yield_on_waking(workers: int) -> None:
+def _yield_on_waking(workers: int) -> None:
     """With many workers per CPU, keep a worker that wakes from pre-empting another one, or the parent."""
     if sys.platform == "linux" and workers >= _MANY_PER_CPU * len(os.sched_getaffinity(0)):
         with contextlib.suppress(OSError):

@@ -5,9 +5,8 @@ from __future__ import annotations
 import faulthandler
 import io
 import os
+import stat
 import sys
-from collections.abc import Callable, Sequence
-from typing import NoReturn
 
 from envpool_svc.process import signals
 from envpool_svc.process.captures import read_recipe
@@ -16,7 +15,6 @@ from envpool_svc.process.script import World
 from envpool_svc.protocol import patience, wire
 from envpool_svc.protocol.messages import Recipe
 from envpool_svc.runner import generators
-from envpool_workers import _ending
 from envpool_workers._warnings import WarningRelay
 
 
@@ -41,28 +39,18 @@ class Process:
         self.world = World(self.recipe.script, self.warnings.warn, self.warnings.post)
         generators.install(self.world.seeds, bool(self.recipe.concurrent))
 
-    def become(self, sender: int) -> None:
-        """Take a worker's identity, after a fork."""
-        self.sender = sender
-        self.warnings.restart()
-
-    def live(self, work: Callable[[], object]) -> NoReturn:
-        """Do a worker's work, and then end as a program does."""
-        signals.restore_in_forks()
-        work()
-        _ending.end(self.warnings.flush)
-
     def send(self, message: object, sender: int | None = None) -> None:
-        """Send one of `messages`. Only the main thread may: packets of two threads would mix."""
+        """Send what `wire.packets` takes. Only the main thread may: packets of two threads would mix."""
         self.has_spoken = True
-        for packet in wire.message_packets(self.sender if sender is None else sender, message):
-            os.write(self.inherited.replies, packet)
+        try:
+            for packet in wire.packets(self.sender if sender is None else sender, message):
+                os.write(self.inherited.replies, packet)
+        except BrokenPipeError:  # The main loop goes on until it finds the end of its command pipe.
+            self.detach()
 
-    def report_stepped(self, envs: Sequence[int] | None, when: float) -> None:
-        """Have the parent finish the tickets of a step, after it has read all that was sent during it."""
-        for packet in wire.stepped_packets(self.sender, envs, when):
-            os.write(self.inherited.replies, packet)
-
-    def report_done(self) -> None:
-        """Tell the parent that its oldest request has been carried out."""
-        os.write(self.inherited.replies, wire.signal(self.sender, wire.DONE))
+    def detach(self) -> None:
+        """Point the pipes to a caller that has died at /dev/null, so that envs can print while they close."""
+        with open(os.devnull, "wb") as null:
+            for fd in (self.inherited.replies, 1, 2):
+                if not stat.S_ISREG(os.fstat(fd).st_mode):
+                    os.dup2(null.fileno(), fd, inheritable=fd <= 2)

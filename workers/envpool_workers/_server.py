@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import gc
 import os
 import select
@@ -10,34 +9,30 @@ import signal
 import socket
 
 from envpool_svc.process import signals, system
-from envpool_svc.process.launch import LAUNCH, Inherited, Ledger
+from envpool_svc.process.launch import LAUNCH, Inherited
 from envpool_svc.protocol.messages import Exited, Started
 from envpool_workers._process import Process
 
 
 class Server:
-    """With `forks`, workers are copies of this process. Otherwise each is a fresh interpreter."""
+    """Starts workers as the socket `control` asks, and keeps each slot's pid in `pids` for the keeper."""
 
-    def __init__(
-        self, inherited: Inherited, sender: int, control: int, ledger: Ledger, *, forks: bool
-    ) -> None:
-        self._process = Process(inherited, sender)
+    def __init__(self, inherited: Inherited, sender: int, control: int, pids: memoryview) -> None:
+        self._process, self._pids = Process(inherited, sender), pids
         self._control = socket.socket(fileno=control)
         self._control.set_inheritable(False)
-        self._ledger = ledger
-        os.set_inheritable(ledger.fd, False)
-        self._forks = forks
+        self._forks = False
         self._workers: dict[int, tuple[int, int]] = {}  # pid: slot, sender
 
-    def serve(self) -> None:
-        """Serve until the keeper ends this process."""
+    def serve(self, may_fork: bool) -> None:
+        """Serve until the keeper ends this process. Unless it `may_fork`, workers are fresh interpreters."""
         # The first `Started` gives the pid to ask for a stack. The second says that imports are over.
         self._process.send(Started(os.getpid()))
-        if self._forks:
+        if may_fork:
             self._preload()
         gc.enable()
         self._on_child = signal.getsignal(signal.SIGCHLD)
-        self._signals, self._wakeup = signals.pipe(signal.SIGCHLD)
+        self._signals, self._wakeup = signals.wakeup_pipe(signal.SIGCHLD)
         self._process.send(Started(os.getpid()))
 
         poller = select.poll()
@@ -62,7 +57,7 @@ class Server:
         gc.freeze()
         gc.enable()
         self._check = _preload.ForkCheck()
-        self._work = _worker.work
+        self._live = _worker.live
         self._factories = _preload.preload(self._process.recipe, self._process.world)
         self._process.warnings.flush()
         self._forks = self._check.allows_forks()
@@ -72,12 +67,10 @@ class Server:
         gc.freeze()
 
     def _launch(self, slot: int, sender: int, *, fds: list[int]) -> None:
-        for pid, (other, _) in self._workers.items():
-            if other == slot:
-                os.kill(pid, signal.SIGKILL)
-        pid = system.fork(lambda: self._become_worker(slot, sender, *fds))
+        if self._pids[slot]:
+            os.kill(self._pids[slot], signal.SIGKILL)
+        self._pids[slot] = pid = system.fork(lambda: self._become_worker(slot, sender, *fds))
         self._workers[pid] = (slot, sender)
-        self._ledger.set_pid(slot, pid)
         for fd in fds:
             os.close(fd)
 
@@ -90,21 +83,21 @@ class Server:
         signal.signal(signal.SIGCHLD, self._on_child or signal.SIG_DFL)
         os.close(self._signals)
         self._control.close()
-        os.close(self._ledger.fd)
         for target, fd in enumerate(output, 1):
             os.dup2(fd, target)
             os.close(fd)
-        self._process.become(sender)
-        self._process.send(Started(os.getpid()))
+        process, inherited = self._process, self._process.inherited
+        process.sender = sender
+        process.warnings.restart()
+        process.send(Started(os.getpid()))
         if self._forks:
             self._check.separate()
-            self._process.live(lambda: self._work(self._process, slot, commands, self._factories))
-        inherited = self._process.inherited
+            self._live(process, slot, commands, self._factories)
         for fd in (commands, *inherited.descriptors):
             os.set_inheritable(fd, True)
         # A handler does not survive exec, and the signal's default is to kill.
         signal.signal(signals.DUMP_SIGNAL, signal.SIG_IGN)
-        line = system.command("worker", *inherited, slot, sender, commands)
+        line = system.command("worker", inherited, sender, slot, commands)
         with signals.held():
             os.execv(line[0], line)
 
@@ -113,11 +106,9 @@ class Server:
             if pid in self._workers:
                 # After a clean exit, what the envs have started may still be finishing its files.
                 if status:
-                    with contextlib.suppress(ProcessLookupError, PermissionError):
-                        os.killpg(pid, signal.SIGKILL)
+                    system.kill_group(pid)
                 slot, sender = self._workers.pop(pid)
-                if all(other != slot for other, _ in self._workers.values()):
-                    self._ledger.set_pid(slot, 0)
+                if self._pids[slot] == pid:
+                    self._pids[slot] = 0
                 # This follows all that the worker itself wrote to the same pipe.
-                with contextlib.suppress(BrokenPipeError):
-                    self._process.send(Exited(status), sender=sender)
+                self._process.send(Exited(status), sender)

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import inspect
 import os
 import re
-import sys
 import threading
+import traceback
 import warnings
-from collections.abc import Callable
-from typing import TextIO
+from collections import Counter
+from collections.abc import Callable, Hashable
+from typing import TextIO, cast
 
 from envpool_svc.common import NOTICE_MARK
 from envpool_svc.protocol.messages import Logged, Warned
@@ -27,7 +29,7 @@ class WarningRelay:
     def __init__(self, send: Callable[[Warned | Logged], None]) -> None:
         self._send = send
         self._display = warnings.showwarning
-        self.pending: list[Warned | Logged] = []
+        self.pending: dict[Hashable, Warned | Logged] = {}  # A warning's key is its group.
         self.restart()
         # The parent's filters decide what is shown. Filters that env code adds here still come first.
         warnings.filters[:] = [entry for entry in warnings.filters if _is_from_library(entry)]  # type: ignore[index]
@@ -38,32 +40,26 @@ class WarningRelay:
         """Start afresh in a forked worker."""
         self._pid = os.getpid()
         self._groups: dict[tuple[str, ...], Warned] = {}
-        self._texts: dict[tuple[str, ...], int] = {}
-        self._repeats: dict[tuple[str, ...], int] = {}
+        self._texts: Counter[tuple[str, ...]] = Counter()  # How many distinct ones each line has issued.
         self.pending.clear()
 
     def flush(self) -> None:
-        """Send what has been collected."""
-        while self.pending:
-            message = self.pending.pop(0)
-            if isinstance(message, Warned):
-                message = message._replace(times=self._repeats.pop(message.group, 1))
-            self._send(message)
+        """Send what has been collected. In any thread but the main one, this does nothing."""
+        if self.pending and threading.current_thread() is threading.main_thread():
+            for key in list(self.pending):
+                if message := self.pending.pop(key, None):
+                    self._send(message)
 
     def warn(self, text: str) -> None:
-        """Send a warning of the pool's own, which no filter in this process can drop."""
-        if (text,) not in self._groups:
-            warned = Warned((("builtins", "UserWarning"),), text, "envpool_svc", 0, "envpool_svc", (text,), 1)
-            self._groups[warned.group] = warned
-            self.post(warned)
+        """Send a notice of the pool's own, which no filter in this process can drop."""
+        self._count((text,), text, UserWarning, "envpool_svc", 0)
 
-    def post(self, message: Warned | Logged) -> bool:
-        """Send `message` now or, from another thread, at the next `flush`. Say whether it will be sent."""
+    def post(self, record: Logged) -> bool:
+        """Send `record` now or, from another thread, at the next `flush`. Say whether it will be sent."""
         if os.getpid() != self._pid or len(self.pending) >= _MAX_PENDING:
             return False
-        self.pending.append(message)
-        if threading.current_thread() is threading.main_thread():
-            self.flush()
+        self.pending[id(record)] = record
+        self.flush()
         return True
 
     def _collect(
@@ -82,16 +78,16 @@ class WarningRelay:
         text = str(message)[:_MAX_CHARACTERS]
         is_notice = hasattr(message, NOTICE_MARK)
         group = (text,) if is_notice else self._group((category.__qualname__, filename, str(lineno)), text)
-        is_new = group not in self._groups
-        if is_new:
+        self._count(group, text, category, filename, lineno)
+
+    def _count(self, group: tuple[str, ...], text: str, category: type, filename: str, lineno: int) -> None:
+        if is_new := group not in self._groups:
             bases = tuple((base.__module__, base.__qualname__) for base in category.__mro__)
-            module = _module_of(filename)
-            self._groups[group] = Warned(bases, text, filename, lineno, module, group, 1)
-        self._repeats[group] = self._repeats.get(group, 0) + 1
-        if self._repeats[group] == 1:
-            self.pending.append(self._groups[group])
+            self._groups[group] = Warned(bases, text, filename, lineno, _module_of(filename), group, 0)
+        unsent = cast(Warned, self.pending.pop(group, self._groups[group]))
+        self.pending[group] = unsent._replace(times=unsent.times + 1)
         # A new warning is sent now, in case the process dies before the call ends.
-        if is_new and threading.current_thread() is threading.main_thread():
+        if is_new and os.getpid() == self._pid:
             self.flush()
 
     def _group(self, site: tuple[str, ...], text: str) -> tuple[str, ...]:
@@ -100,7 +96,7 @@ class WarningRelay:
             return group
         if len(self._groups) >= _MAX_GROUPS:
             return (site[0], "", "", "")
-        self._texts[site] = self._texts.get(site, 0) + 1
+        self._texts[site] += 1
         return group if self._texts[site] <= _MAX_TEXTS_A_LINE else (*site, "")
 
 
@@ -112,9 +108,7 @@ def _is_from_library(entry: tuple[object, ...]) -> bool:
 
 
 def _module_of(filename: str) -> str:
-    frame = sys._getframe()
-    while frame.f_code.co_filename != filename and frame.f_back:
-        frame = frame.f_back
-    if frame.f_code.co_filename == filename:
-        return str(frame.f_globals.get("__name__", filename))
+    for frame, _ in traceback.walk_stack(inspect.currentframe()):
+        if frame.f_code.co_filename == filename:
+            return str(frame.f_globals.get("__name__", filename))
     return filename.removesuffix(".py")

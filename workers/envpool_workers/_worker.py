@@ -1,24 +1,28 @@
-"""The life of a worker process: wait for a command, carry it out, answer."""
+"""The life of a worker process, from its set-up to its exit."""
 
 from __future__ import annotations
 
 import importlib
 import os
-from collections.abc import Callable
-from typing import Any
+from typing import Any, NoReturn
 
+from envpool_svc.process import signals
 from envpool_svc.protocol import Layout, Table, blocks, segment
-from envpool_svc.protocol.messages import Close
 from envpool_svc.runner import generators
 from envpool_svc.runner.factories import Factories
 from envpool_svc.runner.stepping import Runner
-from envpool_workers._ending import listen_then_close
-from envpool_workers._listener import listen
+from envpool_workers import _ending, _listener
 from envpool_workers._process import Process
 
 
-def work(process: Process, slot: int, commands: int, factories: Factories | None = None) -> None:
-    """Serve the commands on the descriptor `commands`, until told to close or until it ends."""
+def live(process: Process, slot: int, commands: int, factories: Factories | None = None) -> NoReturn:
+    """Do a worker's work, and then end as a program does."""
+    signals.restore_in_forks()
+    _work(process, slot, commands, factories)
+    _ending.end(process.warnings.flush)
+
+
+def _work(process: Process, slot: int, commands: int, factories: Factories | None) -> None:
     inherited, recipe = process.inherited, process.recipe
     os.set_inheritable(commands, False)
     blocks.use_mailbox(inherited.mailbox)
@@ -44,18 +48,18 @@ def work(process: Process, slot: int, commands: int, factories: Factories | None
         import asyncio
 
         from envpool_svc.runner.concurrent import ConcurrentRunner
-        from envpool_workers import _concurrent_listener
 
-        def make_runner(emit: Callable[[list[Any]], None]) -> ConcurrentRunner:
-            return ConcurrentRunner(factories, status, emit, map_table, timeouts, prepare, own.seed)
+        def emit(messages: list[Any]) -> None:
+            process.warnings.flush()
+            for message in messages:
+                process.send(message)
 
-        asyncio.run(_concurrent_listener.listen(process, commands, make_runner))
+        async def listen() -> None:
+            runner = ConcurrentRunner(factories, status, emit, map_table, timeouts, prepare, own.seed)
+            await _listener.listen_concurrently(process, commands, runner)
+
+        asyncio.run(listen())
     else:
         runner = Runner(factories, status, process.send, map_table, prepare, own.seed)
-        listen_then_close(
-            lambda: listen(process, slot, commands, runner),
-            lambda: runner.handle(Close()),
-            commands,
-            inherited.replies,
-        )
+        _listener.listen(process, slot, commands, runner)
     status[segment.PHASE] = segment.EXIT

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import abc
+import math
 import mmap
 import os
 import select
@@ -77,7 +78,7 @@ class Transport(abc.ABC):
 
     def __init__(self, shares: Sequence[range], tickets: Tickets) -> None:
         self.shares, self.tickets = shares, tickets
-        self.close_deadline: float | None = None
+        self.close_deadline = math.inf
         self.pending: list[deque[Any]] = [deque() for _ in shares]
         self.worker_of: list[int] = np.arange(len(shares)).repeat(list(map(len, shares))).tolist()
         self.processes: Sequence[WorkerProcess] = [WorkerProcess() for _ in shares]

@@ -17,7 +17,8 @@ from envpool_svc.engine.config import Options
 from envpool_svc.engine.transports._base import Event, Transport, Usage, usage_of
 from envpool_svc.protocol import Layout, Rows, Table, Tickets, segment
 from envpool_svc.protocol.messages import Close, Stepped, Timeouts
-from envpool_svc.runner.concurrent import ConcurrentRunner, StepCommand
+from envpool_svc.protocol.wire import StepCommand
+from envpool_svc.runner.concurrent import ConcurrentRunner
 from envpool_svc.runner.factories import Factories
 from envpool_svc.runner.stepping import Runner
 

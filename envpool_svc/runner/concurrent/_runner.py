@@ -10,25 +10,14 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from time import perf_counter
-from typing import Any, NamedTuple
+from typing import Any
 
 from envpool_svc.process.watchdog import JobClock, Watchdog
-from envpool_svc.protocol import Layout, Table, messages
-from envpool_svc.protocol.segment import (
-    CALL,
-    CLOSE,
-    ENV,
-    FACTORY,
-    IDLE,
-    IMPORT,
-    PHASE,
-    PHASE_NAMES,
-    RESET,
-    SINCE,
-    STEP,
-)
+from envpool_svc.protocol import Layout, Table, messages, segment
+from envpool_svc.protocol.segment import CALL, CLOSE, ENV, FACTORY, IDLE, IMPORT, PHASE, RESET, SINCE, STEP
+from envpool_svc.protocol.wire import StepCommand
 from envpool_svc.runner.concurrent._async_envs import adapt_async
-from envpool_svc.runner.concurrent._thread import EnvResult, EnvThread
+from envpool_svc.runner.concurrent._thread import EnvJob, EnvThread
 from envpool_svc.runner.factories import Factories
 from envpool_svc.runner.stepping import Neighbours, Runner
 
@@ -40,13 +29,6 @@ _PHASES: dict[type, int] = {
 }
 _SPARE_THREADS = 32
 _CHECK_SECONDS = 0.05
-
-
-class StepCommand(NamedTuple):
-    """The command to step some envs or, with None, all."""
-
-    mode: int
-    envs: Sequence[int] | None
 
 
 @dataclass
@@ -97,7 +79,7 @@ class ConcurrentRunner:
         self._init_error: BaseException | None = None
         self._commands: deque[Any] = deque()
         self._open: deque[_OpenRequest] = deque()
-        self._results: deque[EnvResult] = deque()
+        self._finished: deque[EnvJob] = deque()
         self._serial = 0
         self._layout: tuple[bytes | None, Any] = None, None
         self._is_woken = self._is_watching = self._is_closing = False
@@ -124,16 +106,16 @@ class ConcurrentRunner:
         """Take in the results so far, start the commands that can start, and tell the parent."""
         news: list[Any] = []
         stepped: list[int] = []
-        for _ in range(len(self._results)):
-            thread, opened, said, has_stepped = self._results.popleft()
-            self._busy[thread] -= 1
-            if not self._busy[thread]:
-                del self._busy[thread]
-            if opened:
+        for _ in range(len(self._finished)):
+            job = self._finished.popleft()
+            self._busy[job.thread] -= 1
+            if not self._busy[job.thread]:
+                del self._busy[job.thread]
+            if opened := job.request:
                 opened.unfinished -= 1
-            for message in said:
+            for message in job.messages:
                 _add(opened.messages if opened and not self._is_closing else news, message)
-            stepped += [thread.env] * has_stepped
+            stepped += [job.thread.env] * job.has_stepped
         if stepped:
             news.append(messages.Stepped(stepped, perf_counter()))
         if self._unbuilt and not self._busy:
@@ -225,7 +207,7 @@ class ConcurrentRunner:
         self._unbuilt, opened, jobs = (), self._open[0], {}
         for env in envs:
             try:
-                self._threads[env] = EnvThread(env, self._make_runner, self._on_result, any(self._timeouts))
+                self._threads[env] = EnvThread(env, self._make_runner, self._on_finish, any(self._timeouts))
             except RuntimeError as error:
                 hint = "Each env needs a thread. Raise `ulimit -u`, or use fewer envs."
                 opened.messages.append(messages.Raised(env, "factory", repr(error), "", b"", hint))
@@ -257,27 +239,28 @@ class ConcurrentRunner:
             thread.cancel(RuntimeError("the pool was closed"))
         self._put(dict.fromkeys(self._threads.values(), close), _OpenRequest(close))
 
-    def _put(self, jobs: dict[EnvThread, Any], opened: _OpenRequest | None) -> None:
-        phases = {}
-        for thread, command in jobs.items():
+    def _put(self, commands: dict[EnvThread, Any], opened: _OpenRequest | None) -> None:
+        jobs = []
+        for thread, command in commands.items():
             instead = [each.requests[0] for each in thread.before if type(each) is messages.Instead]
-            phases[thread] = _PHASES.get(type(instead[-1] if instead and not opened else command), FACTORY)
+            phase = _PHASES.get(type(instead[-1] if instead and not opened else command), FACTORY)
+            jobs.append(EnvJob(thread, command, thread.before, opened, phase))
             if thread not in self._busy:
-                thread.status[PHASE], thread.status[SINCE] = phases[thread], perf_counter()
-            self._busy[thread] = self._busy.get(thread, 0) + 1
+                thread.status[PHASE], thread.status[SINCE] = phase, perf_counter()
+            thread.before, self._busy[thread] = [], self._busy.get(thread, 0) + 1
         if opened:
             opened.unfinished += len(jobs)
         # This comes first, since a job may end the process at once.
         self._show()
-        for thread, command in jobs.items():
-            thread.put(command, opened, phases[thread])
+        for job in jobs:
+            job.thread.put(job)
         if not self._is_watching:
             self._is_watching = True
             self._loop.call_soon(self._watch)
 
-    def _on_result(self, result: EnvResult) -> None:
+    def _on_finish(self, job: EnvJob) -> None:
         # This runs on an env's thread. One wake-up serves all results until the loop gets to them.
-        self._results.append(result)
+        self._finished.append(job)
         if not self._is_woken:
             self._is_woken = True
             self._loop.call_soon_threadsafe(self._on_wake)
@@ -302,7 +285,7 @@ class ConcurrentRunner:
         for thread, setting, _, is_repeat in self._watchdog.check(self._clock.now(), busy):
             error = TimeoutError(f"timed out after {setting} and was cancelled")
             if setting and (is_repeat or not thread.cancel(error)):
-                phase = PHASE_NAMES[int(thread.status[PHASE])]
+                phase = segment.PHASE_NAMES[int(thread.status[PHASE])]
                 return messages.Stuck(thread.env, phase, setting, thread.stack())
         return None
 

@@ -8,9 +8,9 @@ import queue
 import sys
 import threading
 import traceback
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 from envpool_svc.process.watchdog import kill_families, record_programs
 from envpool_svc.protocol.messages import Answer, Close, Raised, Refused
@@ -32,20 +32,14 @@ class _AbandonedError(Exception):
 class EnvJob:
     """A step or a request for one env."""
 
+    thread: EnvThread
     command: Any  # A mode to step in, or a request.
     before: list[Any]  # Requests that only prepare it, such as the one with its action.
     request: Any  # The worker's open request, of which this job is a part. A step has none.
     phase: int
     is_abandoned: bool = False
-
-
-class EnvResult(NamedTuple):
-    """What a job has to tell the parent."""
-
-    thread: EnvThread
-    request: Any
-    messages: list[Any]
-    has_stepped: bool
+    messages: Sequence[Any] = ()  # What it has to tell the parent, once it is over.
+    has_stepped: bool = False
 
 
 class EnvThread:
@@ -55,7 +49,7 @@ class EnvThread:
 
     Args:
         make_runner: takes the Runner's `status` and `emit`.
-        finish: called on the thread with the result of each job.
+        finish: called on the thread with each job that is over.
         ends_programs: whether a cancelled call's programs are killed. That is only for worker processes.
 
     Attributes:
@@ -66,8 +60,8 @@ class EnvThread:
     def __init__(
         self,
         env: int,
-        make_runner: Callable[[Any, Any], Runner],
-        finish: Callable[[EnvResult], None],
+        make_runner: Callable[..., Runner],
+        finish: Callable[[EnvJob], None],
         ends_programs: bool,
     ) -> None:
         self.env, self._finish, self._ends_programs = env, finish, ends_programs
@@ -87,10 +81,9 @@ class EnvThread:
         self._thread = threading.Thread(target=self._work, name=f"env-{env}")
         self._thread.start()
 
-    def put(self, command: Any, request: Any, phase: int) -> None:
+    def put(self, job: EnvJob) -> None:
         """Queue a job."""
-        job, self.before = EnvJob(command, self.before, request, phase), []
-        if request is None:
+        if job.request is None:
             self._last_step = job
         self._jobs.put(job)
 
@@ -133,9 +126,9 @@ class EnvThread:
         with refused_alarms() as refusals:
             while job := self._jobs.get():
                 self._job = job
-                has_stepped = self._run(job, refusals)
-                self._finish(EnvResult(self, job.request, self._messages.copy(), has_stepped))
+                job.has_stepped, job.messages = self._run(job, refusals), self._messages.copy()
                 self._messages.clear()
+                self._finish(job)
                 if type(job.command) is Close:
                     return
 

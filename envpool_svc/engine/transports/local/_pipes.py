@@ -9,8 +9,9 @@ import weakref
 from collections import deque
 from collections.abc import Iterable, Sequence
 from time import perf_counter
+from typing import Any
 
-from envpool_svc.engine.relays import pipe
+from envpool_svc.process.system import pipe
 from envpool_svc.protocol import Tickets, patience, wire
 from envpool_svc.protocol.signals import Signals, fence
 
@@ -43,8 +44,8 @@ class Inbox:
         self._reader = wire.Reader()
         self.backlogged: dict[CommandPipe, int] = {}
 
-    def wait(self, timeout: float, max_in_flight: int = -1) -> Sequence[tuple[int, int, bytes]]:
-        """Return packets once there are any, at most `max_in_flight` steps are in flight, or time is up."""
+    def wait(self, timeout: float, max_in_flight: int = -1) -> Sequence[tuple[int, Any]]:
+        """Return messages once there are any, at most `max_in_flight` steps are in flight, or time is up."""
         if not timeout:
             return self._read(self.poller.poll(0))
         tickets, poll, began = self._tickets, self.poller.poll, perf_counter()
@@ -79,7 +80,7 @@ class Inbox:
             poller.register(fd, select.POLLOUT if fd in full_pipes else select.POLLIN)
         poller.poll(timeout * 1000)
 
-    def _read(self, events: list[tuple[int, int]]) -> Sequence[tuple[int, int, bytes]]:
+    def _read(self, events: list[tuple[int, int]]) -> Sequence[tuple[int, Any]]:
         if (self._replies, select.POLLIN) in events:
             return self._reader.feed(os.read(self._replies, wire.READ_SIZE))
         return ()

@@ -3,10 +3,8 @@
 from __future__ import annotations
 
 import itertools
-import logging
 import math
 import os
-import pickle
 import signal
 from collections.abc import Callable, Sequence
 from time import monotonic
@@ -16,19 +14,17 @@ import numpy as np
 
 from envpool_svc.common import numbered, size
 from envpool_svc.engine.config import Options
-from envpool_svc.engine.relays import OutputRelay, Printer, pipe
 from envpool_svc.engine.transports._base import Death, Event, Transport, Usage, WorkerProcess, usage_of
-from envpool_svc.engine.transports.local import _deaths
+from envpool_svc.engine.transports._output import LOG, Console, OutputRelay, Printed, ProcessOutput
 from envpool_svc.engine.transports.local._pipes import CommandPipe, Inbox
-from envpool_svc.engine.transports.local._tree import Tree, environment, kill_group, python_stack
+from envpool_svc.engine.transports.local._tree import Tree, environment, exited, python_stack
 from envpool_svc.errors import LimitError
 from envpool_svc.process.captures import write_recipe
 from envpool_svc.process.launch import Inherited
+from envpool_svc.process.system import kill_group, pipe
 from envpool_svc.process.watchdog import CloseWatch, JobClock, Watchdog, is_running, kill_families
 from envpool_svc.protocol import Layout, Rows, Table, Tickets, machine, messages, segment, signals, wire
 from envpool_svc.protocol.blocks import Address, Mailbox
-
-_log = logging.getLogger("envpool_svc")
 
 CHECK_SECONDS = 0.05  # This is the longest sleep, after which the workers are checked for timeouts.
 _SPARE_DESCRIPTORS = 24
@@ -38,7 +34,8 @@ _MAX_UNANSWERED_LAUNCHES = 16  # Few enough that the control socket never fills.
 _MAX_STACKS = 3
 _EXIT_REPORT_SECONDS = 0.5
 _KILL_REPORT_SECONDS = 5.0
-_STEP_WHOLE = {mode: [wire.signal(0, mode)] for mode in wire.MODES}
+_IF_SLOW = "If it is slow and not stuck, raise that timeout."
+_STEP_WHOLE = {mode: list(wire.packets(0, wire.StepCommand(mode, None))) for mode in wire.MODES}
 
 
 class _Child(WorkerProcess):
@@ -46,8 +43,9 @@ class _Child(WorkerProcess):
 
     def __init__(self, worker: int, serial: int, inbox: Inbox, launched: float) -> None:
         super().__init__(serial)
-        self.worker, self.launched = worker, launched
-        self.commands, self.printer = CommandPipe(inbox), Printer()
+        self.worker = worker
+        self.launched = launched  # By the job's clock. The fork server is asked for it no earlier.
+        self.commands, self.output = CommandPipe(inbox), ProcessOutput()
         self.is_built = False
         self.kill_cause: Death | None = None  # Why it was killed, until its exit is reported.
         self.gone_at = math.inf  # When it counts as dead even if nobody has reported its exit.
@@ -58,7 +56,7 @@ class Local(Transport):
 
     Args:
         first_worker: the number in the pool of the first of these workers, which is 0 in every call here.
-        sink: takes what the workers print, in place of this process's streams.
+        sink: takes what the workers print, and what is logged about them, in place of a Console.
         wakers: descriptors that cut `receive` short when they can be read.
     """
 
@@ -68,7 +66,7 @@ class Local(Transport):
         shares: Sequence[range],
         options: Options,
         first_worker: int = 0,
-        sink: Callable[[str, list[str]], None] | None = None,
+        sink: Callable[[Printed], None] | None = None,
         wakers: Sequence[int] = (),
     ) -> None:
         captures = options.worker_output == "once"
@@ -78,7 +76,7 @@ class Local(Transport):
         machine.require_descriptors(len(shares), len(shares) * each + _SPARE_DESCRIPTORS)
         machine.require_memory(f"Starting {len(shares)} workers", len(shares) * _LEAST_WORKER_BYTES)
         self._held, self._options, self._first_worker = recipe.envs, options, first_worker
-        self._variables, self._directory = environment(options.threads_per_worker), os.getcwd()
+        self._surroundings = environment(options.threads_per_worker), os.getcwd()
         self._uses_signals = signals.IS_AVAILABLE and not options.concurrent
         self._has_cpu_each = bool(signals.patience(len(shares)))
         self.can_record = not options.concurrent
@@ -88,11 +86,12 @@ class Local(Transport):
             )
 
         heard, replies = pipe()
-        segment_file, self._stacks, recipe_file = (segment.anonymous_file() for _ in range(3))
+        segment_file, self._stacks, recipe_file, clock_file = (segment.anonymous_file() for _ in range(4))
         wake_file = signals.wake_file()
         self._mailbox, self._lasting_blocks = Mailbox(), list[Address]()
-        given: list[Any] = [replies, segment_file, recipe_file, self._stacks, wake_file, self._mailbox.reader]
-        self._inherited = Inherited(*[*(file.fileno() for file in given), len(shares), os.getpid()])
+        given: list[Any] = [replies, segment_file, recipe_file, self._stacks, wake_file, clock_file]
+        descriptors = [file.fileno() for file in (*given, self._mailbox.reader)]
+        self._inherited = Inherited(*[*descriptors, len(shares), os.getpid()])
         self._files: list[Any] = [heard, self._mailbox, *given]
         with open(recipe_file.fileno(), "wb", closefd=False) as file:
             write_recipe(recipe, file)
@@ -102,14 +101,15 @@ class Local(Transport):
         self._statuses = segment.map_statuses(fd, len(shares))
         self._signals = signals.Signals(fd, wake_file.fileno(), len(shares), recipe.envs)
         self._inbox = Inbox(heard.fileno(), self._signals, self.tickets, len(shares), wakers)
-        self._relay = OutputRelay(sink) if captures else None
+        self._sink = sink or Console().show
+        self._relay = OutputRelay(self._sink) if captures else None
 
         self.processes: list[_Child] = [_Child(worker, 0, self._inbox, 0.0) for worker in range(len(shares))]
         self._alive: dict[int, _Child] = {}  # By serial.
-        self._unlaunched: dict[int, float] = {}  # By serial, the `monotonic` time of each launch to come.
         self._serials = itertools.count(1)
         self._tree: Tree | None = None
-        self._watchdog, self._clock = Watchdog[int](options.start_timeout, options.step_timeout), JobClock()
+        self._watchdog = Watchdog[int](options.start_timeout, options.step_timeout)
+        self._clock = JobClock(clock_file.fileno())
         self._next_check, self._is_closing = 0.0, False
 
     def launch(self, worker: int, pause: float) -> None:
@@ -117,18 +117,10 @@ class Local(Transport):
         self._release(self.processes[worker])
         process = _Child(worker, next(self._serials), self._inbox, self._clock.now() + pause)
         self.processes[worker] = self._alive[process.serial] = process
-        self._unlaunched[process.serial] = monotonic() + pause
         self._statuses[worker][segment.PHASE] = segment.IDLE
         if self._tree is None:
-            self._tree = Tree(
-                self._options,
-                self._inherited,
-                next(self._serials),
-                self._variables,
-                self._directory,
-                self._relay,
-            )
-            self._clock.keeper_seconds = self._tree.seconds
+            sender = next(self._serials)
+            self._tree = Tree(self._options, self._inherited, sender, *self._surroundings, self._relay)
         self._ask_for_launches()
 
     def allocate(self, layout: Layout) -> Table:
@@ -146,7 +138,8 @@ class Local(Transport):
             self._signals.start_step(rows, mode)
             return
         for worker, envs in self.by_worker(rows).items():
-            packets = _STEP_WHOLE[mode] if envs is self.shares[worker] else wire.step_packets(mode, envs)
+            is_whole = envs is self.shares[worker]
+            packets = _STEP_WHOLE[mode] if is_whole else wire.packets(0, wire.StepCommand(mode, envs))
             self.processes[worker].commands.send(packets)
 
     def _send(self, worker: int, request: Any) -> None:
@@ -156,12 +149,12 @@ class Local(Transport):
         elif type(request) is messages.Settings and (collect := request.collect):
             blocks = [each for each in (collect.block, collect.job) if isinstance(each, Address)]
             self._mailbox.offer(self._lasting_blocks + blocks)
-        self.processes[worker].commands.send(wire.message_packets(0, request))
+        self.processes[worker].commands.send(wire.packets(0, request))
 
     def receive(self, timeout: float, max_in_flight: int = -1) -> Sequence[Event]:
         inbox = self._inbox
-        for packet in inbox.wait(0 if self._events else min(timeout, CHECK_SECONDS), max_in_flight):
-            self._on_packet(*packet)
+        for sender, message in inbox.wait(0 if self._events else min(timeout, CHECK_SECONDS), max_in_flight):
+            self._on_message(sender, message)
         if inbox.backlogged:
             for commands in list(inbox.backlogged):
                 commands.send()
@@ -180,7 +173,7 @@ class Local(Transport):
         self._drop_messages()
 
     def last_output(self, worker: int) -> str:
-        return self._relay.tail(self.processes[worker].printer) if self._relay else ""
+        return self._relay.drain(self.processes[worker].output) if self._relay else ""
 
     def usage(self) -> list[Usage | None]:
         return [usage_of(p.pid) if p.pid and p.serial in self._alive else None for p in self.processes]
@@ -211,63 +204,54 @@ class Local(Transport):
         return len(rows) * _MAX_WOKEN_PER_STEP >= len(self._held) and len(rows) >= idle
 
     def _ask_for_launches(self) -> None:
-        if not (self._unlaunched and self._tree and self._tree.is_up):
+        if self._is_closing or not (self._tree and self._tree.is_up):
             return
-        unanswered = sum(bool(process.commands.file and not process.pid) for process in self._alive.values())
-        now = monotonic()
-        due = [serial for serial, when in self._unlaunched.items() if when <= now]
-        for serial in due[: max(_MAX_UNANSWERED_LAUNCHES - unanswered, 0)]:
-            del self._unlaunched[serial]
-            process = self._alive[serial]
+        now, starting = self._clock.now(), [process for process in self._alive.values() if not process.pid]
+        due = [process for process in starting if not process.commands.file and process.launched <= now]
+        unanswered = sum(bool(process.commands.file) for process in starting)
+        for process in due[: max(_MAX_UNANSWERED_LAUNCHES - unanswered, 0)]:
             files = [process.commands.open(self._keeps_readers)]
-            files += self._relay.open(process.printer) if self._relay else ()
+            files += self._relay.open(process.output) if self._relay else ()
             self._tree.launch(process.worker, process.serial, files)
             for file in files:
                 file.close()
             process.commands.send()
 
-    def _on_packet(self, sender: int, kind: int, payload: bytes) -> None:
-        """Act on a packet from a worker or the fork server, or pass it on as an event."""
-        if process := self._alive.get(sender):
-            if kind == wire.MESSAGE:
-                self._on_message(process, pickle.loads(payload))
-            elif kind == wire.STEPPED:
-                self._events.append((process.worker, wire.read_stepped(payload)))
-            else:
-                if self._relay and not process.is_built:
-                    self._relay.stop_merging(process.printer)
-                process.is_built = True
-                self._events.append((process.worker, None))
-        elif (tree := self._tree) and sender == tree.sender:
-            if isinstance(message := pickle.loads(payload), messages.Started):
-                tree.is_up, tree.server_pid = tree.server_pid is not None, message.pid
-                self._ask_for_launches()
-            else:
-                # A warning at import counts for every worker, but a log record is shown only once.
-                events = [(process.worker, message) for process in self._alive.values()]
-                self._events += events[:1] if isinstance(message, messages.Logged) else events
-
-    def _on_message(self, process: _Child, message: Any) -> None:
-        if isinstance(message, messages.Started):
+    def _on_message(self, sender: int, message: Any) -> None:
+        """Act on a message from a worker or the fork server, or pass it on as an event."""
+        process, kind = self._alive.get(sender), type(message)
+        if process is None:
+            if self._tree and sender == self._tree.sender:
+                self._on_server_message(self._tree, message)
+        elif kind is messages.Started:
             process.pid = message.pid
             self._ask_for_launches()
-        elif isinstance(message, messages.Stuck):
-            death = _deaths.timed_out(message.setting, message.stack)
+        elif kind is messages.Stuck:
+            death = _timed_out(message.setting, message.stack)
             self._kill(process, death._replace(phase=message.phase, env=message.env))
-        elif isinstance(message, messages.Exited):
-            if process.pid and not self._is_closing:
-                kill_group(process.pid)  # The fork server does this only after an exit that failed.
-            self._report_death(process, process.kill_cause or _deaths.exited(message.status))
+        elif kind is messages.Exited:
+            self._report_death(process, process.kill_cause or exited(message.status))
         else:
+            if message is None and not process.is_built:
+                self.last_output(process.worker)  # Only what it has printed so far is merged.
+                process.is_built, process.output.builder = True, None
             self._events.append((process.worker, message))
+
+    def _on_server_message(self, tree: Tree, message: Any) -> None:
+        if isinstance(message, messages.Started):
+            tree.is_up, tree.server_pid = tree.server_pid is not None, message.pid
+            self._ask_for_launches()
+        else:
+            # A warning at import counts for every worker, but a log record is shown only once.
+            events = [(process.worker, message) for process in self._alive.values()]
+            self._events += events[:1] if isinstance(message, messages.Logged) else events
 
     def _supervise(self) -> None:
         """Find timeouts among the busy workers, and deaths that nobody has reported."""
         self._ask_for_launches()
         now = self._clock.now()
-        if self._tree and (status := self._tree.status()) is not None:
-            death = _deaths.exited(status)
-            self._lose_tree(self._tree, death._replace(cause=f"was lost when the fork server {death.cause}"))
+        if self._tree and (death := self._tree.death()):
+            self._lose_tree(self._tree, death)
         watched = [
             p
             for p in self._alive.values()
@@ -297,16 +281,17 @@ class Local(Transport):
             phases.add(phase)
             envs += self.shares[worker] if env is None else [env]
         late = numbered("worker", [self._first_worker + worker for worker in workers])
-        _log.warning(
+        text = (
             f"Still waiting for {numbered('env', envs)} ({late}, in {', '.join(sorted(phases))}) after "
             f"{seconds:.0f} s. Set step_timeout to make this an error that shows where it is stuck."
         )
+        self._sink(Printed(LOG, [text]))
 
     def _time_out(self, process: _Child, setting: str, with_stack: bool) -> None:
         if process.death or self._tree is None:
             return
         pid = process.pid or self._tree.server_pid
-        death = _deaths.timed_out(setting, python_stack(pid, self._stacks) if pid and with_stack else "")
+        death = _timed_out(setting, python_stack(pid, self._stacks) if pid and with_stack else "")
         if process.pid is None:
             self._lose_tree(self._tree, death)
         else:
@@ -323,16 +308,13 @@ class Local(Transport):
         """Report the death of every worker, after reading all that the tree wrote."""
         deaths = [(process, self._with_phase(process, cause)) for process in self._alive.values()]
         tree.end()
-        for sender, kind, payload in self._inbox.wait(0):
-            message = pickle.loads(payload) if kind == wire.MESSAGE else None
+        for sender, message in self._inbox.wait(0):
             if sender in self._alive and not isinstance(message, messages.Started | messages.Exited):
-                self._on_packet(sender, kind, payload)
+                self._on_message(sender, message)
         self._tree = None
         for process, death in deaths:
             if process.pid is None:
-                process.printer = tree.printer
-            elif not is_running(process.pid):
-                kill_group(process.pid)  # The keeper may have been killed too, and left this group.
+                process.output = tree.output
             self._report_death(process, death)
 
     def _doing(self, process: _Child) -> tuple[str, int | None]:
@@ -354,12 +336,14 @@ class Local(Transport):
 
     def _report_death(self, process: _Child, death: Death) -> None:
         process.death = self._with_phase(process, death)
+        # The fork server kills the group only after an exit that failed, and may itself have been killed.
+        if process.pid and not (self._is_closing or is_running(process.pid)):
+            kill_group(process.pid)
         self._release(process)
         self._events.append((process.worker, process.death))
         self._ask_for_launches()
 
     def _release(self, process: _Child) -> None:
-        self._unlaunched.pop(process.serial, None)
         self._alive.pop(process.serial, None)
         process.commands.close()
 
@@ -387,28 +371,37 @@ class Local(Transport):
         began, deadline, limits = monotonic(), self.close_deadline, self._options.close_limits
         events: list[Event] = []
         self._drop_messages()
-        self._unlaunched.clear()
-        if deadline is not None and began >= deadline:
+        if began >= deadline:
             return events
         for process in list(self._alive.values()):
             if process.is_built or self._statuses[process.worker][segment.PHASE] == segment.FACTORY:
-                process.commands.send(wire.message_packets(0, messages.Close()))
+                process.commands.send(wire.packets(0, messages.Close()))
             else:
                 self._release(process)
-        if deadline is not None:
-            while self._alive and monotonic() < deadline:
-                events += self.receive(CHECK_SECONDS)
-            return events
-        watch = CloseWatch(limits)
-        while self._alive:
+        watch = CloseWatch(limits, self._clock)
+        while self._alive and monotonic() < deadline:
             events += self.receive(CHECK_SECONDS)
             statuses = {p.pid: self._statuses[p.worker] for p in self._alive.values() if p.pid}
-            if limit := watch.check_workers(self._clock.now(), statuses):
+            if deadline == math.inf and (limit := watch.check_workers(statuses)):
                 for count, process in enumerate(list(self._alive.values())):
                     stack = python_stack(process.pid, self._stacks) if process.pid and not count else ""
                     phase, _ = self._doing(process)
-                    self._report_death(process, _deaths.not_closed(limit, limit < limits.total, stack, phase))
+                    self._report_death(process, _not_closed(limit, limit < limits.total, stack, phase))
                 return events + self._events
-        if self._tree:
+        if self._tree and deadline == math.inf:
             self._tree.await_leftovers(began)
         return events
+
+
+def _timed_out(setting: str, stack: str, advice: str = _IF_SLOW) -> Death:
+    """Describe a worker that was killed for outlasting `setting`."""
+    return Death(f"timed out after {setting} and was killed", advice, stack=stack, timed_out=True)
+
+
+def _not_closed(seconds: float, is_still: bool, stack: str, phase: str) -> Death:
+    """Describe a worker that `close` gave up on, while it was closing or still busy with other work."""
+    if phase not in ("close", "exit"):
+        return _timed_out(f"the {seconds:g} s that close() waits", stack, advice="")
+    setting = f"{seconds:g} s of neither computing nor writing" if is_still else f"close_timeout={seconds:g}"
+    waits = "A worker waits for its non-daemon threads and exit handlers. " * (phase == "exit")
+    return _timed_out(setting, stack, f"{waits}If it is slow and not stuck, raise close_timeout.")

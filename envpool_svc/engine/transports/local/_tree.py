@@ -15,11 +15,11 @@ from collections.abc import Mapping, Sequence
 import psutil
 
 from envpool_svc.engine.config import Options
-from envpool_svc.engine.relays import OutputRelay, Printer, is_own_frame
+from envpool_svc.engine.transports._base import Death
+from envpool_svc.engine.transports._output import OWN_FRAME, OutputRelay, ProcessOutput
 from envpool_svc.process import signals, system, watchdog
-from envpool_svc.process.launch import LAUNCH, Inherited, Ledger
+from envpool_svc.process.launch import LAUNCH, Inherited
 from envpool_svc.process.variables import without_mpi
-from envpool_svc.protocol.segment import anonymous_file
 
 _THREAD_VARIABLES = (
     "OMP_NUM_THREADS",
@@ -31,6 +31,10 @@ _THREAD_VARIABLES = (
 _END_SECONDS = 4.0
 _STACK_SECONDS = 0.5
 _STACK_BYTES = 8192
+_OUT_OF_MEMORY = "The kernel's out-of-memory killer is a likely cause: look in `dmesg`, and at memory limits."
+_CRASH = "Native code crashed. To debug it in this process, pass num_workers=0."
+_CRASH_SIGNALS = ("SIGSEGV", "SIGABRT", "SIGBUS", "SIGFPE", "SIGILL")
+_ADVICE = {"SIGKILL": _OUT_OF_MEMORY} | dict.fromkeys(_CRASH_SIGNALS, _CRASH)
 
 
 def environment(threads: int | None) -> dict[str, str]:
@@ -56,21 +60,18 @@ class Tree:
         self.sender = sender
         self.server_pid: int | None = None
         self.is_up = False
-        self.printer = Printer()
+        self.output = ProcessOutput()
         self._control, theirs = socket.socketpair()
-        self._ledger = anonymous_file()
         self._limits, self._started = options.close_limits, time.monotonic()
-        Ledger(self._ledger.fileno()).set_close_limits(self._limits)
-        own = (theirs.fileno(), self._ledger.fileno())
         with theirs, contextlib.ExitStack() as stack:
-            output = [stack.enter_context(end) for end in relay.open(self.printer)] if relay else [None, None]
+            stdout, stderr = map(stack.enter_context, relay.open(self.output)) if relay else (None, None)
             stack.enter_context(signals.held())
             self._keeper = subprocess.Popen(
-                system.command(options.start_method, *inherited, sender, *own),
+                system.command(options.start_method, inherited, sender, theirs.fileno(), self._limits),
                 stdin=subprocess.DEVNULL,
-                stdout=output[0],
-                stderr=output[1],
-                pass_fds=(*inherited.descriptors, *own),
+                stdout=stdout,
+                stderr=stderr,
+                pass_fds=(*inherited.descriptors, theirs.fileno()),
                 cwd=directory,
                 env=variables,
             )
@@ -79,18 +80,16 @@ class Tree:
         """Ask for a worker that reads commands from the first file and prints to any others."""
         descriptors = array.array("i", [file.fileno() for file in files])
         rights = socket.SOL_SOCKET, socket.SCM_RIGHTS, descriptors
-        # If the server has died, `status` says so at the next check.
+        # If the server has died, `death` says so at the next check.
         with contextlib.suppress(ConnectionError):
             self._control.sendmsg([LAUNCH.pack(slot, sender)], [rights], getattr(socket, "MSG_NOSIGNAL", 0))
 
-    def status(self) -> int | None:
-        """Return how the tree ended, as an exit code or negated signal, or None while it lives."""
-        code = self._keeper.poll()
-        return 128 - code if code is not None and code > 128 else code
-
-    def seconds(self) -> float:
-        """Return for how long the tree has run, less the times when it was stopped."""
-        return 0.0 if self._ledger.closed else Ledger(self._ledger.fileno()).seconds()
+    def death(self) -> Death | None:
+        """Return how the workers were lost if the tree has ended, or None while it lives."""
+        if (code := self._keeper.poll()) is None:
+            return None
+        death = exited(128 - code if code > 128 else code)
+        return death._replace(cause=f"was lost when the fork server {death.cause}")
 
     def await_leftovers(self, closed_at: float) -> None:
         """Let what the envs have left running finish. `closed_at` is when closing began, by `monotonic`."""
@@ -108,13 +107,15 @@ class Tree:
             self._keeper.wait(_END_SECONDS)
         finally:
             self._control.close()
-            self._ledger.close()
 
 
-def kill_group(pid: int) -> None:
-    """Kill a worker and whatever it started in its process group."""
-    with contextlib.suppress(ProcessLookupError, PermissionError):
-        os.killpg(pid, signal.SIGKILL)
+def exited(status: int) -> Death:
+    """Describe an exit code, or a negated signal number."""
+    if status >= 0:
+        advice = "Look for a call of os._exit, or of C's exit."
+        return Death(f"exited with code {status}", advice, status=status)
+    name = {number.value: number.name for number in signal.Signals}.get(-status, f"signal {-status}")
+    return Death(f"was killed by {name}", _ADVICE.get(name, ""), status=status)
 
 
 def python_stack(pid: int, file: io.FileIO) -> str:
@@ -135,4 +136,4 @@ def python_stack(pid: int, file: io.FileIO) -> str:
         if text and text == before:
             break
     lines = text.decode(errors="replace").splitlines()
-    return "\n".join(line for line in lines if not is_own_frame(line))
+    return "\n".join(line for line in lines if not OWN_FRAME.match(line))

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import logging
 import math
 import os
 import pickle
@@ -15,50 +14,45 @@ from typing import Any
 
 import numpy as np
 
-from envpool_svc.engine.relays import pipe
 from envpool_svc.engine.transports._base import Death, Event, Usage
+from envpool_svc.engine.transports._output import LOG, Printed
 from envpool_svc.engine.transports.local import Local
-from envpool_svc.engine.transports.ray._wire import LOG, Launch, Reply, Request, RowCopier, Setup, Step
+from envpool_svc.engine.transports.ray._wire import Launch, Reply, Request, RowCopier, Setup, Step
+from envpool_svc.process.system import pipe
 from envpool_svc.protocol import messages
 from envpool_svc.protocol.blocks import Block
 from envpool_svc.protocol.messages import Attach, Described, Raised, Refused, Reset, Settings, Stepped
-
-_log = logging.getLogger("envpool_svc")
 
 _HEARTBEAT_SECONDS = 1.0
 _LOCKSTEP_SECONDS = 0.05  # How long results wait for the slowest worker, to share its message.
 _MAX_PRINTED = 4 << 20
 
 
-class _Printed(logging.Handler):
+class _Backlog:
     """What was printed or logged since the last reply. The oldest gives way, so no worker ever blocks."""
 
     def __init__(self) -> None:
-        super().__init__()
-        self.parts: deque[tuple[str, list[str]]] = deque()
+        self.parts: deque[Printed] = deque()
         self._guard = threading.Lock()
         self._size = self._dropped = 0
 
-    def emit(self, record: logging.LogRecord) -> None:
-        self.add(LOG, [record.getMessage()])
-
-    def add(self, stream: str, lines: list[str]) -> None:
+    def add(self, printed: Printed) -> None:
         with self._guard:
-            self.parts.append((stream, lines))
-            self._size += sum(map(len, lines))
+            self.parts.append(printed)
+            self._size += sum(map(len, printed.lines))
             while self._size > _MAX_PRINTED:
-                _, oldest = self.parts.popleft()
+                oldest = self.parts.popleft().lines
                 self._size -= sum(map(len, oldest))
                 self._dropped += len(oldest)
 
-    def take(self) -> list[tuple[str, list[str]]]:
+    def take(self) -> list[Printed]:
         with self._guard:
-            parts = list(self.parts)
-            if self._dropped:
-                parts.insert(0, (LOG, [f"{self._dropped} printed lines came too fast, and were dropped."]))
-            self.parts.clear()
-            self._size = self._dropped = 0
-        return parts
+            parts, dropped = list(self.parts), self._dropped
+            self.parts, self._size, self._dropped = deque(), 0, 0
+        notes = (
+            [Printed(LOG, [f"{dropped} printed lines came too fast, and were dropped."])] if dropped else []
+        )
+        return notes + parts
 
 
 class Host:
@@ -75,9 +69,7 @@ class Host:
         if not has_working_dir and os.access(setup.directory, os.X_OK):
             os.chdir(setup.directory)
         os.environ.update(setup.variables)
-        self._printed = _Printed()
-        _log.addHandler(self._printed)
-        _log.propagate = False
+        self._printed = _Backlog()
 
         self._first, self._held = setup.workers.start, setup.recipe.envs
         self._is_batched = setup.recipe.batched

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from envpool_svc.engine.config import Options
+from envpool_svc.engine.transports._output import Printed
 from envpool_svc.protocol import DONE, Field, Layout, Table
 from envpool_svc.protocol.messages import Recipe
 
@@ -57,12 +58,9 @@ class Reply(NamedTuple):
     events: list[tuple[int, int, Any]]  # A worker, its generation, and the event.
     results: RowBytes | None
     workers: dict[int, tuple[int, int | None, str]]  # Generation, pid and last output, where there is news.
-    printed: list[tuple[str, list[str]]]  # A stream, or LOG, and lines.
+    printed: list[Printed]
     received: float  # By the host's `perf_counter`.
     replied: float
-
-
-LOG = "log"
 
 
 class RowCopier:

@@ -18,13 +18,13 @@ from ray.exceptions import RayError, RayTaskError
 
 from envpool_svc.common import numbered, plain
 from envpool_svc.engine.config import Options
-from envpool_svc.engine.relays import Repeats, show
 from envpool_svc.engine.transports._base import Death, Event, Transport, Usage, WorkerProcess
+from envpool_svc.engine.transports._output import LOG, Console
 from envpool_svc.engine.transports.local import environment
 from envpool_svc.engine.transports.ray import _link
 from envpool_svc.engine.transports.ray._link import HostLink
 from envpool_svc.engine.transports.ray._placement import Needs
-from envpool_svc.engine.transports.ray._wire import LOG, Launch, Reply, RowBytes, RowCopier, Setup, Step
+from envpool_svc.engine.transports.ray._wire import Launch, Reply, RowBytes, RowCopier, Setup, Step
 from envpool_svc.errors import LimitError
 from envpool_svc.protocol import Layout, Rows, Table, Tickets
 from envpool_svc.protocol.messages import Call, Infos, Recipe, Reset, Settings, Span, Stepped
@@ -63,7 +63,7 @@ class Cluster(Transport):
         self._links: list[HostLink] = []
         self._outbox: dict[int, list[Any]] = {}
         self._allocated: tuple[Layout, Table] | None = None
-        self._repeats = Repeats()
+        self._console = Console()
         self._checked = 0.0
         self._refused_since = math.inf
         self._has_restarted = False
@@ -150,7 +150,7 @@ class Cluster(Transport):
         links, self._links, self._events = self._links, [], []
         try:
             closing = [link for link in links if link.is_up] if ray.is_initialized() else []
-            end = math.inf if self.close_deadline is None else self.close_deadline
+            end = self.close_deadline
             closing = closing if monotonic() < end else []
             for link in closing:
                 with contextlib.suppress(Exception):
@@ -232,12 +232,10 @@ class Cluster(Transport):
             elif type(event) is Stepped:
                 event = event._replace(when=event.when + link.offset)
             self._events.append((number, event))
-        for stream, lines in reply.printed:
-            if stream == LOG:
-                _log.warning("From node %s: %s", link.node, *lines)
-            else:
-                # Each host has dropped its own workers' repeats, so the same rule does for the hosts.
-                show(stream, "".join(self._repeats.drop(link.workers, stream, lines)))
+        for printed in reply.printed:
+            if printed.stream == LOG:
+                printed.lines.insert(0, f"From node {link.node}: ")
+            self._console.show(printed)
 
     def _supervise(self, now: float) -> None:
         # Time in which this process was suspended, or busy elsewhere, is no fault of a host.
