@@ -161,9 +161,9 @@ def test_a_rollout_in_the_workers_is_one_round_trip_to_each_host(ray, monkeypatc
     def policy(td):
         return torch.full((len(td),), int(weight))
 
-    def record(link, lockstep, step_all, commands, actions):
+    def record(link, lockstep, commands, actions):
         requests.append((link, actions is not None, any(type(each) is Reset for _, each in commands)))
-        request(link, lockstep, step_all, commands, actions)
+        request(link, lockstep, commands, actions)
 
     def count(call, *args):
         requests.clear()

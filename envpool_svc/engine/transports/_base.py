@@ -50,7 +50,8 @@ class WorkerProcess:
 
     serial: int = 0  # Tells this process's events from those of the worker's earlier processes.
     pid: int | None = None
-    node: str = ""  # This is known only on a cluster.
+    node: str = ""  # These two are known only on a cluster.
+    last_output: str = ""
     death: Death | None = None
 
     @property
@@ -130,7 +131,7 @@ class Transport(abc.ABC):
 
     def last_output(self, worker: int) -> str:
         """Return the last lines that a worker printed, if they are captured."""
-        return ""
+        return self.processes[worker].last_output
 
     @abc.abstractmethod
     def _send(self, worker: int, request: Any) -> None: ...

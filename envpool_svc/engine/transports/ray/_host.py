@@ -17,11 +17,12 @@ import numpy as np
 from envpool_svc.engine.transports._base import Death, Event, Usage
 from envpool_svc.engine.transports._output import LOG, Printed
 from envpool_svc.engine.transports.local import Local
-from envpool_svc.engine.transports.ray._wire import Launch, Reply, Request, RowCopier, Setup, Step
+from envpool_svc.engine.transports.ray._wire import Launch, Reply, Request, RowCopier, Setup, Whereabouts
 from envpool_svc.process.system import pipe
 from envpool_svc.protocol import messages
 from envpool_svc.protocol.blocks import Block
 from envpool_svc.protocol.messages import Attach, Described, Raised, Refused, Reset, Settings, Stepped
+from envpool_svc.protocol.wire import StepCommand
 
 _HEARTBEAT_SECONDS = 1.0
 _LOCKSTEP_SECONDS = 0.05  # How long results wait for the slowest worker, to share its message.
@@ -85,15 +86,13 @@ class Host:
         # The driver bears a silence of more than step_timeout, so most rollouts need no reply but the last.
         self._rollout_heartbeat = max((setup.options.step_timeout or math.inf) / 2, _HEARTBEAT_SECONDS)
         self._events: list[tuple[int, int, Any]] = []
-        self._news: dict[int, tuple[int, int | None, str]] = {}
-        self._written: set[int] = set()
-        self._due = math.inf
-        self._early: dict[tuple[int, int], Request] = {}
-        self._next = (0, 0)
+        self._written: set[int] = set()  # The envs whose rows go with the next reply.
+        self._due = math.inf  # Since when there has been news for the driver.
+        self._next = (0, 0)  # The epoch and serial of the next request to carry out.
 
         # This guards the three attributes below. All else belongs to the one call that is serving.
         self._turn_lock = threading.Condition()
-        self._inbox: list[Request] = []
+        self._inbox: dict[tuple[int, int], Request] = {}
         self._newest: tuple[float, int] = (0, -1)
         self._is_serving = False
 
@@ -102,7 +101,7 @@ class Host:
         received = perf_counter()
         request: Request = pickle.loads(data)
         place = request[:2]
-        if not self._enter(place, [request]):
+        if not self._enter(place, {place: request}):
             return b""
         try:
             patience = _LOCKSTEP_SECONDS if request.lockstep else 0
@@ -133,15 +132,15 @@ class Host:
     def close(self) -> bytes:
         """End the workers, and return the last Reply."""
         received = perf_counter()
-        self._enter((math.inf, 0), [])
+        self._enter((math.inf, 0), {})
         self._note([event for event in self._local.close() if event[1] is not None])
         self._written.clear()
         return self._reply(received)
 
-    def _enter(self, place: tuple[float, int], requests: list[Request]) -> bool:
+    def _enter(self, place: tuple[float, int], requests: dict[tuple[int, int], Request]) -> bool:
         """Hand in `requests`, and wait to be the serving call. Give up as soon as there is a later one."""
         with self._turn_lock:
-            self._inbox += requests
+            self._inbox |= requests
             self._newest = max(self._newest, place)
             if self._is_serving:
                 self._wake.write(b"x")
@@ -154,37 +153,31 @@ class Host:
 
     def _carry_out_inbox(self) -> None:
         with self._turn_lock:
-            inbox, self._inbox = self._inbox, []
             self._woken.read(4096)
-        self._early.update(((request.epoch, request.serial), request) for request in inbox)
-        if (epoch := max(self._early)[0]) > self._next[0]:
-            self._next = (epoch, 0)
-            self._note(self._local.deaths())
-        while request := self._early.pop(self._next, None):
-            self._next = (request.epoch, request.serial + 1)
-            self._carry_out(request)
-        self._early = {place: request for place, request in self._early.items() if place > self._next}
+            if (epoch := max(self._inbox)[0]) > self._next[0]:
+                self._next = (epoch, 0)
+                self._note(self._local.deaths())
+            while request := self._inbox.pop(self._next, None):
+                self._next = (request.epoch, request.serial + 1)
+                self._carry_out(request)
+            self._inbox = {place: request for place, request in self._inbox.items() if place > self._next}
 
     def _carry_out(self, request: Request) -> None:
         local = self._local
-        if self._copier is None:
-            attach = next((command for _, command in request.commands if type(command) is Attach), None)
-            if attach:
-                layout = pickle.loads(attach.layout)
-                self._copier = RowCopier(layout, local.allocate(layout), self._held, self._held.start)
+        for _, command in request.commands:
+            if type(command) is Attach and self._copier is None:
+                layout = pickle.loads(command.layout)
+                self._copier = RowCopier(layout, local.allocate(layout), self._held.start)
         if self._copier and request.actions:
-            self._copier.put_actions(request.actions)
-        if request.step_all is not None:
-            local.tickets.issue(None)
-            local.step(None, request.step_all)
+            self._copier.write(request.actions, actions=True)
         for number, command in request.commands:
             worker = number - self._first
             if type(command) is Launch:
                 self._generations[worker] = command.generation
                 self._abandon(worker)
                 local.launch(worker, command.pause)
-            elif type(command) is Step:
-                local.tickets.issue(rows := np.asarray(command.envs))
+            elif type(command) is StepCommand:
+                local.tickets.issue(rows := None if command.envs is None else np.asarray(command.envs))
                 local.step(rows, command.mode)
             elif type(command) is Settings and (collect := command.collect):
                 # The rollout's rows lie here, and not in a worker, so that they outlast its death.
@@ -218,26 +211,27 @@ class Host:
             (worker, Stepped(envs, float(tickets.finished_at[envs[0]]))) for worker, envs in quiet.items()
         ]
         for worker, event in [*stepped, *events]:
-            generation = self._generations[worker]
-            self._events.append((self._first + worker, generation, event))
+            origin, share = (self._first + worker, self._generations[worker]), local.shares[worker]
             if event is None:
                 # A Revive's rows came from the driver, which alone has their rewards and finals.
                 if type(request := local.pending[worker].popleft()) is Reset:
                     self._written.update(request.envs)
             elif type(event) is Stepped:
-                self._written.update(envs := event.envs or local.shares[worker])
-                tickets.cancel(envs)
+                self._end_steps(event.envs or share)
             elif isinstance(event, Described | Raised | Refused | Death):
                 output = "" if type(event) is Described else local.last_output(worker)
-                self._news[self._first + worker] = (generation, local.processes[worker].pid, output)
+                self._events.append((*origin, Whereabouts(local.processes[worker].pid, output)))
                 if type(event) is Death:
                     self._abandon(worker)
                 elif isinstance(event, Raised | Refused) and event.in_step:
-                    self._written.update(envs := local.shares[worker] if self._is_batched else [event.env])
-                    tickets.cancel(envs)
-        has_news = any(_is_urgent(event) for _, event in events) if self._rollout else stepped or events
-        if has_news:
+                    self._end_steps(share if self._is_batched else [event.env])
+            self._events.append((*origin, event))
+        if any(_is_urgent(event) for _, event in events) if self._rollout else stepped or events:
             self._due = min(self._due, perf_counter())
+
+    def _end_steps(self, envs: Sequence[int]) -> None:
+        self._written.update(envs)
+        self._local.tickets.cancel(envs)
 
     def _reply(self, received: float) -> bytes:
         results, written = None, self._written
@@ -246,9 +240,10 @@ class Host:
             resets = [each.envs for pending in self._local.pending for each in pending if type(each) is Reset]
             written.difference_update(self._local.tickets.in_flight().tolist(), *resets)
         if self._copier and written:
-            results = self._copier.results(None if len(written) == len(self._held) else list(written))
-        reply = Reply(self._events, results, self._news, self._printed.take(), received, perf_counter())
-        self._events, self._news, self._written, self._due = [], {}, set(), math.inf
+            envs = self._held if len(written) == len(self._held) else list(written)
+            results = self._copier.read(envs, actions=False)
+        reply = Reply(self._events, results, self._printed.take(), received, perf_counter())
+        self._events, self._written, self._due = [], set(), math.inf
         return pickle.dumps(reply, pickle.HIGHEST_PROTOCOL)
 
 

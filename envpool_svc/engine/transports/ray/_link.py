@@ -15,7 +15,7 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from envpool_svc.engine.transports.ray._host import Host
 from envpool_svc.engine.transports.ray._placement import Node
-from envpool_svc.engine.transports.ray._wire import Reply, Request, RowBytes, RowCopier, Setup
+from envpool_svc.engine.transports.ray._wire import Reply, Request, RowBytes, Setup
 from envpool_svc.errors import EnvPoolError
 
 _THREADS = 4  # For a waiting call, the one that takes over from it, and `usage` or `close`.
@@ -76,7 +76,6 @@ class HostLink:
 
     def __init__(self, node: Node, resources: dict[str, float], setup: Setup) -> None:
         self.node, self.workers, self.envs = node.name, setup.workers, setup.recipe.envs
-        self.copier: RowCopier
         self.is_up = False
         self.heard = perf_counter()
         self.silence = self.offset = 0.0
@@ -98,12 +97,10 @@ class HostLink:
         has_working_dir = "working_dir" in ray.get_runtime_context().runtime_env
         self.calls = deque([(self.actor.open.remote(setup, has_working_dir), perf_counter())])
 
-    def request(
-        self, lockstep: bool, step_all: int | None, commands: list[tuple[int, Any]], actions: RowBytes | None
-    ) -> None:
+    def request(self, lockstep: bool, commands: list[tuple[int, Any]], actions: RowBytes | None) -> None:
         """Send commands, if there are any, and ask for events."""
         require_connection()
-        request = Request(self._epoch, self._serial, lockstep, step_all, commands, actions)
+        request = Request(self._epoch, self._serial, lockstep, commands, actions)
         self._serial += 1
         self.is_lockstep = lockstep
         self.has_stepped |= actions is not None
@@ -112,14 +109,20 @@ class HostLink:
         self.calls.append((self.actor.exchange.remote(data), sent))
 
     def take(self) -> Reply | None:
-        """Return the answer to the oldest call, which has arrived, or raise Ray's error for it."""
-        call, sent = self.calls[0]
-        data: Any = ray.get(call)
-        self.is_up = True
-        self.calls.popleft()
-        self.heard, self.silence = perf_counter(), 0.0
-        if not data:
-            return None
+        """Return the first answer among the calls that are over, of which the oldest is one.
+
+        This raises Ray's error for a call that has failed.
+        """
+        while True:
+            call, sent = self.calls[0]
+            data: Any = ray.get(call)
+            self.is_up, self.heard, self.silence = True, perf_counter(), 0.0
+            self.calls.popleft()
+            if data:
+                break
+            # A call that a later one took over from has nothing to say.
+            if not (self.calls and ray.wait([self.calls[0][0]], timeout=0)[0]):
+                return None
         reply: Reply = pickle.loads(data)
         # The least correction by which no message arrives before it was sent. It follows a drift too.
         self.offset = min(max(self.offset, sent - reply.received), self.heard - reply.replied)

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import heapq
-import itertools
 import math
 import numbers
 from collections.abc import Mapping, Sequence
@@ -37,9 +35,7 @@ class Needs:
             if name == "GPU" and float(amount) > 1 and amount % 1:
                 raise ValueError(f"cluster_resources['GPU'] must be a whole number above 1, not {amount!r}")
             if name == "object_store_memory":
-                raise ValueError(
-                    "Ray cannot reserve 'object_store_memory'. Use 'memory' in cluster_resources."
-                )
+                raise ValueError(f"Ray cannot reserve {name!r}. Use 'memory' in cluster_resources.")
         self._units = {name: _units(amount) for name, amount in resources.items() if amount}
 
     def of(self, workers: int) -> dict[str, float]:
@@ -59,35 +55,32 @@ class Needs:
         rooms = [self._room(node.free, len(workers)) for node in nodes]
         if sum(rooms) < len(workers):
             raise LimitError(self._shortage(workers, nodes, sum(rooms)))
-        counts = [0] * len(nodes)
-        queue = sorted((0.0, -room, at) for at, room in enumerate(rooms) if room)
-        for _ in workers:
-            _, order, at = queue[0]
-            counts[at] += 1
-            heapq.heapreplace(queue, (counts[at] / rooms[at], order, at))
+        # Each place on a node is ranked by how full the node is before it is taken.
+        places = sorted(
+            (taken / room, -room, at)
+            for at, room in enumerate(rooms)
+            for taken in range(min(room, len(workers)))
+        )
+        chosen = sorted(at for *_, at in places[: len(workers)])
 
         # A host's workers share its CUDA_VISIBLE_DEVICES, so it has those of one GPU, or a single worker.
         most = max(_UNITS // self._units["GPU"], 1) if "GPU" in self._units else len(workers)
         hosts: list[tuple[Node, range]] = []
-        waiting = iter(sorted(workers))
-        for node, count in zip(nodes, counts, strict=True):
-            for worker in itertools.islice(waiting, count):
-                last, held = hosts[-1] if hosts else (None, range(0))
-                if last is node and held.stop == worker and len(held) < most:
-                    hosts[-1] = (node, range(held.start, worker + 1))
-                else:
-                    hosts.append((node, range(worker, worker + 1)))
+        for worker, at in zip(sorted(workers), chosen, strict=True):
+            last, held = hosts[-1] if hosts else (None, range(0))
+            if last is nodes[at] and held.stop == worker and len(held) < most:
+                hosts[-1] = (nodes[at], range(held.start, worker + 1))
+            else:
+                hosts.append((nodes[at], range(worker, worker + 1)))
         return hosts
 
     def _room(self, free: Mapping[str, float], unlimited: int) -> int:
         rooms = []
         for name, units in self._units.items():
-            available = _units(free.get(name, 0))
-            if name == "GPU" and units < _UNITS:
-                # A share cannot span two devices.
-                rooms.append(available // _UNITS * (_UNITS // units) + available % _UNITS // units)
-            else:
-                rooms.append(available // units)
+            # A share of a GPU cannot span two devices.
+            device = _UNITS if name == "GPU" and units < _UNITS else units
+            whole, rest = divmod(_units(free.get(name, 0)), device)
+            rooms.append(whole * (device // units) + rest // units)
         return min(rooms, default=unlimited)
 
     def _shortage(self, workers: Sequence[int], nodes: Sequence[Node], room: int) -> str:

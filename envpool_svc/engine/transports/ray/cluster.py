@@ -9,7 +9,6 @@ import os
 import sys
 import time
 from collections.abc import Sequence
-from itertools import chain
 from time import monotonic, perf_counter
 from typing import Any
 
@@ -24,10 +23,11 @@ from envpool_svc.engine.transports.local import environment
 from envpool_svc.engine.transports.ray import _link
 from envpool_svc.engine.transports.ray._link import HostLink
 from envpool_svc.engine.transports.ray._placement import Needs
-from envpool_svc.engine.transports.ray._wire import Launch, Reply, RowBytes, RowCopier, Setup, Step
+from envpool_svc.engine.transports.ray._wire import Launch, Reply, RowCopier, Setup, Whereabouts
 from envpool_svc.errors import LimitError
 from envpool_svc.protocol import Layout, Rows, Table, Tickets
 from envpool_svc.protocol.messages import Call, Infos, Recipe, Reset, Settings, Span, Stepped
+from envpool_svc.protocol.wire import StepCommand
 
 _log = logging.getLogger("envpool_svc")
 
@@ -59,10 +59,9 @@ class Cluster(Transport):
         self._surroundings = ([os.path.abspath(entry) for entry in sys.path], os.getcwd(), threads)
 
         self.processes: list[WorkerProcess]
-        self._outputs: dict[int, str] = {}
         self._links: list[HostLink] = []
         self._outbox: dict[int, list[Any]] = {}
-        self._allocated: tuple[Layout, Table] | None = None
+        self._copier: RowCopier | None = None
         self._console = Console()
         self._checked = 0.0
         self._refused_since = math.inf
@@ -71,7 +70,7 @@ class Cluster(Transport):
     def launch(self, worker: int, pause: float) -> None:
         generation = self.processes[worker].serial + 1
         self._has_restarted |= generation > 1
-        self.processes[worker], self._outputs[worker] = WorkerProcess(generation), ""
+        self.processes[worker] = WorkerProcess(generation)
         self._outbox[worker] = [Launch(generation, pause)]
 
     def is_busy(self, worker: int) -> bool:
@@ -80,19 +79,17 @@ class Cluster(Transport):
         return len(self.pending[worker]) > unsent or self.tickets.is_busy(self.shares[worker])
 
     def allocate(self, layout: Layout) -> Table:
-        columns = super().allocate(layout)
-        self._allocated = layout, Table(columns)
-        for link in self._links:
-            link.copier = RowCopier(layout, columns, link.envs, 0)
-        return columns
+        table = super().allocate(layout)
+        self._copier = RowCopier(layout, table, 0)
+        return table
 
     def step(self, rows: Rows, mode: int) -> None:
         if rows is None and not (self._outbox or self._events):
             for link in list(self._links):
-                self._request(link, mode, [], link.copier.actions(None))
+                self._request(link, [(link.workers.start, StepCommand(mode, None))], link.envs)
             return
         for worker, envs in self.by_worker(rows).items():
-            self._send(worker, Step(mode, envs))
+            self._send(worker, StepCommand(mode, envs))
         self._flush()
 
     def _send(self, worker: int, request: Any) -> None:
@@ -102,11 +99,10 @@ class Cluster(Transport):
 
     def _flush(self) -> None:
         """Send the commands that have gathered, but for those whose host is not up yet."""
-        for link in [link for link in self._links if link.is_up] if self._outbox else ():
-            commands = [(w, command) for w in link.workers for command in self._outbox.pop(w, ())]
-            if commands:
-                envs = list(chain.from_iterable(each.envs for _, each in commands if type(each) is Step))
-                self._request(link, None, commands, link.copier.actions(envs) if envs else None)
+        for link in [link for link in self._links if link.is_up and self._outbox]:
+            if commands := [(w, command) for w in link.workers for command in self._outbox.pop(w, ())]:
+                steps = [command.envs or () for _, command in commands if type(command) is StepCommand]
+                self._request(link, commands, [env for envs in steps for env in envs])
 
     def receive(self, timeout: float, max_in_flight: int = -1) -> list[Event]:
         self._lockstep = timeout > 0 and max_in_flight <= 0
@@ -128,18 +124,10 @@ class Cluster(Transport):
         for link in self._links:
             link.start_epoch()
 
-    def last_output(self, worker: int) -> str:
-        return self._outputs[worker]
-
     def usage(self) -> list[Usage | None]:
         found: list[Usage | None] = [None] * len(self.shares)
-        links = [link for link in self._links if link.is_up] if ray.is_initialized() else []
         deadline = perf_counter() + _USAGE_SECONDS
-        calls = []
-        for link in links:
-            with contextlib.suppress(Exception):
-                calls.append((link, link.actor.usage.remote()))
-        for link, call in calls:
+        for link, call in self._call_hosts("usage").items():
             with contextlib.suppress(RayError):
                 used = ray.get(call, timeout=max(deadline - perf_counter(), 0))
                 for worker, own in zip(link.workers, used, strict=True):
@@ -147,38 +135,40 @@ class Cluster(Transport):
         return found
 
     def close(self) -> list[Event]:
-        links, self._links, self._events = self._links, [], []
+        links, self._events = list(self._links), []
         try:
-            closing = [link for link in links if link.is_up] if ray.is_initialized() else []
-            end = self.close_deadline
-            closing = closing if monotonic() < end else []
-            for link in closing:
-                with contextlib.suppress(Exception):
-                    link.calls.append((link.actor.close.remote(), perf_counter()))
-            deadline = perf_counter() + _CLOSE_SECONDS
-            for link in closing:
-                with contextlib.suppress(RayError, ValueError):
-                    while link.calls and (left := end - monotonic()) > 0:
-                        if ray.wait([link.calls[0][0]], timeout=min(left, _PING_SECONDS))[0]:
-                            self._on_reply(link, link.take())
-                            continue
-                        # A host enforces close_timeout itself, so it has time for as long as it answers.
-                        patience = max(deadline - perf_counter(), _PING_SECONDS)
-                        if not ray.wait([link.actor.__ray_ready__.remote()], timeout=patience)[0]:
-                            _log.warning("Node %s stopped answering before it closed its envs.", link.node)
-                            break
-                        deadline = perf_counter() + _CLOSE_SECONDS
+            closing = self._call_hosts("close") if monotonic() < self.close_deadline else {}
+            self._links = list(closing)
+            for link, call in closing.items():
+                link.calls.append((call, perf_counter()))
+            while any(link.calls for link in self._links) and (left := self.close_deadline - monotonic()) > 0:
+                if self._take_replies(1, min(left, _PING_SECONDS)):
+                    continue
+                # A host enforces close_timeout itself, so it has time for as long as it answers.
+                pings = self._call_hosts("__ray_ready__")
+                answers, _ = ray.wait(list(pings.values()), num_returns=len(pings), timeout=_CLOSE_SECONDS)
+                for link in [link for link in self._links if pings.get(link) not in answers]:
+                    _log.warning("Node %s stopped answering before it closed its envs.", link.node)
+                    self._links.remove(link)
         finally:
+            self._links, self._copier = [], None
             for link in links:
                 link.kill()
-            self._allocated = None
         return self._events
 
-    def _request(
-        self, link: HostLink, mode: int | None, commands: list[Any], actions: RowBytes | None
-    ) -> None:
+    def _call_hosts(self, method: str) -> dict[HostLink, Any]:
+        """Call a method of each host that can be reached, and return the calls."""
+        calls = {}
+        for link in list(self._links):
+            with contextlib.suppress(Exception):
+                if link.is_up and ray.is_initialized():
+                    calls[link] = getattr(link.actor, method).remote()
+        return calls
+
+    def _request(self, link: HostLink, commands: list[Any], stepping: Sequence[int] = ()) -> None:
+        actions = self._copier.read(stepping, actions=True) if stepping and self._copier else None
         try:
-            link.request(self._lockstep, mode, commands, actions)
+            link.request(self._lockstep, commands, actions)
         except Exception as error:  # Ray has no one class for a handle whose connection is gone.
             self._lose(link, error)
 
@@ -193,37 +183,35 @@ class Cluster(Transport):
             # An idle host is asked so that deaths are noticed. In a rollout that can wait for the next call.
             is_overdue = now > link.heard + _CHECK_SECONDS and not self._is_rolling
             if link.is_up and not is_asked and (is_busy or is_overdue):
-                self._request(link, None, [], None)
+                self._request(link, [])
+        self._take_replies(busy_hosts if self._lockstep else 1, timeout)
+
+    def _take_replies(self, least: int, timeout: float) -> bool:
+        """Wait for `least` hosts to answer their oldest calls, and take all answers. Say if any came."""
         oldest = {link.calls[0][0]: link for link in self._links if link.calls}
         if not oldest:
             time.sleep(0 if self._events else timeout)
-            return
-        least = max(min(busy_hosts, len(oldest)), 1) if self._lockstep else 1
-        arrived, others = ray.wait(list(oldest), num_returns=least, timeout=timeout)
+            return False
+        arrived, others = ray.wait(list(oldest), num_returns=max(min(least, len(oldest)), 1), timeout=timeout)
         if arrived and others:
             arrived += ray.wait(others, num_returns=len(others), timeout=0)[0]
         for link in map(oldest.__getitem__, arrived):
             try:
-                reply = link.take()
-                # Calls that a later one took over from have nothing to say.
-                while not reply and link.calls and ray.wait([link.calls[0][0]], timeout=0)[0]:
-                    reply = link.take()
+                if reply := link.take():
+                    self._on_reply(link, reply)
             except RayError as error:
                 self._lose(link, error)
-            else:
-                self._on_reply(link, reply)
+        return bool(arrived)
 
-    def _on_reply(self, link: HostLink, reply: Reply | None) -> None:
-        if reply is None:
-            return
-        if reply.results:
-            link.copier.put_results(reply.results)
-        for number, (generation, pid, output) in reply.workers.items():
-            if (worker := self.processes[number]).serial == generation:
-                worker.node, worker.pid, self._outputs[number] = link.node, pid, output
+    def _on_reply(self, link: HostLink, reply: Reply) -> None:
+        if reply.results and self._copier:
+            self._copier.write(reply.results, actions=False)
         for number, generation, event in reply.events:
             worker = self.processes[number]
             if worker.serial != generation or worker.death:
+                continue
+            if type(event) is Whereabouts:
+                worker.node, worker.pid, worker.last_output = link.node, *event
                 continue
             if type(event) is Death:
                 worker.death = event
@@ -245,10 +233,9 @@ class Cluster(Transport):
             link.silence += min(waited, now - link.calls[0][1])
             if link.silence > (step + _SILENT_SECONDS if link.has_stepped else start):
                 setting = f"step_timeout={step:g}" if link.has_stepped else f"start_timeout={start:g}"
+                cause = f"timed out after {setting} with no word from its Ray actor"
                 advice = "The node may be frozen, overloaded or cut off. Look at `ray status`."
-                self._report_lost(
-                    link, f"timed out after {setting} with no word from its Ray actor", advice, True
-                )
+                self._report_lost(link, Death(cause, advice, timed_out=True))
         if self._outbox:
             self._place()
         else:
@@ -269,10 +256,7 @@ class Cluster(Transport):
             shares = self.shares[workers.start : workers.stop]
             recipe = self._recipe._replace(envs=range(shares[0].start, shares[-1].stop))
             setup = Setup(recipe, workers, shares, self._options, *self._surroundings)
-            link = HostLink(node, self._needs.of(len(workers)), setup)
-            if self._allocated:
-                link.copier = RowCopier(*self._allocated, link.envs, 0)
-            self._links.append(link)
+            self._links.append(HostLink(node, self._needs.of(len(workers)), setup))
             for worker in workers:
                 self.processes[worker].node = node.name
 
@@ -292,10 +276,10 @@ class Cluster(Transport):
             raise LimitError(f"On node {link.node}: {cause}") from None
         reason = plain(f"Ray reports: {str(error).strip()[-_REASON_CHARACTERS:]}")
         if link.is_up:
-            self._report_lost(link, "was lost with its Ray actor", reason)
+            self._report_lost(link, Death("was lost with its Ray actor", reason))
         elif isinstance(error, RayTaskError) or getattr(error, "actor_init_failed", False):
             advice = f"{reason}\nEvery node needs the same version of envpool-svc."
-            self._report_lost(link, "had a Ray actor that failed to start", advice)
+            self._report_lost(link, Death("had a Ray actor that failed to start", advice))
         else:
             # The node has gone, or filled up, since it was chosen. The commands still wait for another.
             link.kill()
@@ -303,14 +287,14 @@ class Cluster(Transport):
             text = f"{self._needs.text(len(link.workers))} for {numbered('worker', link.workers)}"
             self._refuse(link.workers, LimitError(f"Node {link.node} did not grant {text}. {reason}"))
 
-    def _report_lost(self, link: HostLink, cause: str, advice: str, timed_out: bool = False) -> None:
+    def _report_lost(self, link: HostLink, death: Death) -> None:
         link.kill()
         for worker in link.workers:
             phase = "step" if self.is_busy(worker) else "idle"
             if self.pending[worker]:
                 phase = _PHASES.get(type(self.pending[worker][-1]), "set-up")
             self.processes[worker].node = link.node
-            self._on_death(worker, Death(cause, advice, phase, timed_out=timed_out))
+            self._on_death(worker, death._replace(phase=phase))
         self._links.remove(link)
 
     def _on_death(self, worker: int, death: Death) -> None:
