@@ -26,14 +26,12 @@ class Server:
 
     def serve(self, may_fork: bool) -> None:
         """Serve until the keeper ends this process. Unless it `may_fork`, workers are fresh interpreters."""
-        # The first `Started` gives the pid to ask for a stack. The second says that imports are over.
-        self._process.send(Started(os.getpid()))
+        self._process.send(Started(os.getpid()))  # The parent asks this pid for a stack if an import hangs.
         if may_fork:
             self._preload()
         gc.enable()
         self._on_child = signal.getsignal(signal.SIGCHLD)
         self._signals, self._wakeup = signals.wakeup_pipe(signal.SIGCHLD)
-        self._process.send(Started(os.getpid()))
 
         poller = select.poll()
         poller.register(self._control, select.POLLIN)

@@ -7,7 +7,7 @@ import os
 import select
 import weakref
 from collections import deque
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from time import perf_counter
 from typing import Any
 
@@ -24,7 +24,6 @@ class Inbox:
     """Waits for answers, or until one of `others` can be read.
 
     Attributes:
-        poller: ends a wait early for any descriptor that is registered with it.
         backlogged: the command pipes that are full, with their descriptors. Room in one ends a wait too.
     """
 
@@ -34,21 +33,29 @@ class Inbox:
         self._replies, self._signals, self._tickets, self._others = replies, signals, tickets, others
         self._patience, self._has_own_cpu = patience(workers), bool(patience(workers + 1))
         self._waited, self._was_pipe = 0.0, True
+        self.backlogged: dict[CommandPipe, int] = {}
+        self._poll = self.poller(*others)
         self.forget()
 
     def forget(self) -> None:
         """Drop half-read messages."""
-        self.poller = select.poll()
-        for fd in (self._replies, *self._others):
-            self.poller.register(fd, select.POLLIN)
         self._reader = wire.Reader()
-        self.backlogged: dict[CommandPipe, int] = {}
+
+    def poller(self, *others: int) -> Callable[[float], list[tuple[int, int]]]:
+        """Return a `poll` for answers, for `others`, and for room in the pipes that are full now."""
+        poller = select.poll()
+        for fd in (self._replies, *others):
+            poller.register(fd, select.POLLIN)
+        for fd in list(self.backlogged.values()):
+            poller.register(fd, select.POLLOUT)
+        return poller.poll
 
     def wait(self, timeout: float, max_in_flight: int = -1) -> Sequence[tuple[int, Any]]:
         """Return messages once there are any, at most `max_in_flight` steps are in flight, or time is up."""
+        poll = self.poller(*self._others) if self.backlogged else self._poll
         if not timeout:
-            return self._read(self.poller.poll(0))
-        tickets, poll, began = self._tickets, self.poller.poll, perf_counter()
+            return self._read(poll(0))
+        tickets, began = self._tickets, perf_counter()
         is_enough = (
             (lambda: tickets.count_in_flight() <= max_in_flight) if max_in_flight else tickets.all_done
         )
@@ -73,13 +80,6 @@ class Inbox:
         self._waited, self._was_pipe = perf_counter() - began, bool(events)
         return self._read(events) if events else ()
 
-    def idle(self, timeout: float, waker: int) -> None:
-        """Sleep until there are packets, `waker` can be read or a pipe has room. Any thread may call this."""
-        poller, full_pipes = select.poll(), list(self.backlogged.values())
-        for fd in (self._replies, waker, *full_pipes):
-            poller.register(fd, select.POLLOUT if fd in full_pipes else select.POLLIN)
-        poller.poll(timeout * 1000)
-
     def _read(self, events: list[tuple[int, int]]) -> Sequence[tuple[int, Any]]:
         if (self._replies, select.POLLIN) in events:
             return self._reader.feed(os.read(self._replies, wire.READ_SIZE))
@@ -92,9 +92,9 @@ class CommandPipe:
     Packets that are sent before `open` wait for it.
     """
 
-    def __init__(self, inbox: Inbox) -> None:
+    def __init__(self, backlogged: dict[CommandPipe, int]) -> None:
         self.file: io.FileIO | None = None
-        self._inbox = inbox
+        self._backlogged = backlogged
         self._reader: io.FileIO | None = None
         self._backlog: deque[bytes] = deque()
 
@@ -119,26 +119,20 @@ class CommandPipe:
                 os.write(fd, backlog[0])
                 backlog.popleft()
         except BlockingIOError:
-            self._inbox.poller.register(fd, select.POLLOUT)
-            self._inbox.backlogged[self] = fd
+            self._backlogged[self] = fd
             return
         except BrokenPipeError:
             backlog.clear()  # The report of the worker's exit is on its way.
-        if self._inbox.backlogged:
-            self._stop_waiting()
+        self._backlogged.pop(self, None)
 
     def forget(self) -> None:
         """Drop what has not been written."""
         self._backlog.clear()
 
     def close(self) -> None:
-        self._stop_waiting()
+        self._backlogged.pop(self, None)
         for file in filter(None, (self.file, self._reader)):
             file.close()
-
-    def _stop_waiting(self) -> None:
-        if fd := self._inbox.backlogged.pop(self, None):
-            self._inbox.poller.unregister(fd)
 
 
 def _close_command_files() -> None:

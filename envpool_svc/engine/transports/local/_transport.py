@@ -45,7 +45,7 @@ class _Child(WorkerProcess):
         super().__init__(serial)
         self.worker = worker
         self.launched = launched  # By the job's clock. The fork server is asked for it no earlier.
-        self.commands, self.output = CommandPipe(inbox), ProcessOutput()
+        self.commands, self.output = CommandPipe(inbox.backlogged), ProcessOutput()
         self.is_built = False
         self.kill_cause: Death | None = None  # Why it was killed, until its exit is reported.
         self.gone_at = math.inf  # When it counts as dead even if nobody has reported its exit.
@@ -166,7 +166,7 @@ class Local(Transport):
 
     def idle(self, timeout: float, waker: int) -> None:
         if not self._events:
-            self._inbox.idle(timeout, waker)
+            self._inbox.poller(waker)(timeout * 1000)
 
     def forget(self) -> None:
         self._signals.cancel(self._held)
@@ -184,7 +184,8 @@ class Local(Transport):
             try:
                 return self._close_workers()
             finally:
-                self._end_tree()
+                if self._tree:
+                    self._tree.end()
         finally:
             for process in self.processes:
                 self._release(process)
@@ -204,7 +205,7 @@ class Local(Transport):
         return len(rows) * _MAX_WOKEN_PER_STEP >= len(self._held) and len(rows) >= idle
 
     def _ask_for_launches(self) -> None:
-        if self._is_closing or not (self._tree and self._tree.is_up):
+        if self._is_closing or not self._tree:
             return
         now, starting = self._clock.now(), [process for process in self._alive.values() if not process.pid]
         due = [process for process in starting if not process.commands.file and process.launched <= now]
@@ -220,9 +221,15 @@ class Local(Transport):
     def _on_message(self, sender: int, message: Any) -> None:
         """Act on a message from a worker or the fork server, or pass it on as an event."""
         process, kind = self._alive.get(sender), type(message)
-        if process is None:
-            if self._tree and sender == self._tree.sender:
-                self._on_server_message(self._tree, message)
+        if self._tree and sender == self._tree.sender:
+            if kind is messages.Started:
+                self._tree.server_pid = message.pid
+            else:
+                # A warning at import counts for every worker, but a log record is shown only once.
+                events = [(process.worker, message) for process in self._alive.values()]
+                self._events += events[:1] if kind is messages.Logged else events
+        elif process is None:
+            pass  # The worker has been replaced.
         elif kind is messages.Started:
             process.pid = message.pid
             self._ask_for_launches()
@@ -236,15 +243,6 @@ class Local(Transport):
                 self.last_output(process.worker)  # Only what it has printed so far is merged.
                 process.is_built, process.output.builder = True, None
             self._events.append((process.worker, message))
-
-    def _on_server_message(self, tree: Tree, message: Any) -> None:
-        if isinstance(message, messages.Started):
-            tree.is_up, tree.server_pid = tree.server_pid is not None, message.pid
-            self._ask_for_launches()
-        else:
-            # A warning at import counts for every worker, but a log record is shown only once.
-            events = [(process.worker, message) for process in self._alive.values()]
-            self._events += events[:1] if isinstance(message, messages.Logged) else events
 
     def _supervise(self) -> None:
         """Find timeouts among the busy workers, and deaths that nobody has reported."""
@@ -347,11 +345,6 @@ class Local(Transport):
         self._alive.pop(process.serial, None)
         process.commands.close()
 
-    def _end_tree(self) -> None:
-        if self._tree:
-            self._tree.end()
-            self._tree = None
-
     def _drop_messages(self) -> None:
         super().forget()
         self._inbox.forget()
@@ -359,9 +352,6 @@ class Local(Transport):
             process.commands.forget()
             if process.death:
                 self._release(process)
-        if self._tree and not self._tree.is_up:
-            # The server's message that it is up may be lost. No worker has started yet, so end the tree.
-            self._end_tree()
 
     def _close_workers(self) -> list[Event]:
         """Ask the workers to close, wait while they make progress, and return their last events.

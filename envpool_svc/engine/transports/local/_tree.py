@@ -46,7 +46,7 @@ def environment(threads: int | None) -> dict[str, str]:
 
 
 class Tree:
-    """Starts the tree. `server_pid` and `is_up` are set by whoever reads the server's messages."""
+    """Starts the tree. `server_pid` is set by whoever reads the server's messages."""
 
     def __init__(
         self,
@@ -59,7 +59,6 @@ class Tree:
     ) -> None:
         self.sender = sender
         self.server_pid: int | None = None
-        self.is_up = False
         self.output = ProcessOutput()
         self._control, theirs = socket.socketpair()
         self._limits, self._started = options.close_limits, time.monotonic()
