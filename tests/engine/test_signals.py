@@ -8,7 +8,7 @@ import time
 import pytest
 import torch
 
-from envpool_svc import AsyncEnvPool
+from envpool_svc import AsyncEnvPool, EnvError
 from envpool_svc.engine.transports.local import _transport as _local
 from tests.toy_envs import CountingEnv, Hooked
 
@@ -61,6 +61,22 @@ def test_no_wake_up_is_lost_in_lockstep(monkeypatch, num_envs, num_workers):
             time.sleep(0.003 * (chance.random() < 0.1))
             _, td = pool.step_and_maybe_reset(pool.rand_action(td))
             assert td["observation"][:, 0].tolist() == [count] * num_envs
+
+
+def test_a_step_in_which_every_env_fails_finishes_no_other_step():
+    def on_step(env, result):
+        if env.index == 0:
+            raise ValueError("no such joint")
+        time.sleep(0.2)
+        return result[0], 7.0, *result[2:]
+
+    with AsyncEnvPool(lambda env_index: Hooked(on_step, env_index=env_index), 1, num_envs=2) as pool:
+        pool.reset()
+        for env in (0, 1):
+            pool.send(pool.rand_action(pool.observe([env])))
+        with pytest.raises(EnvError, match="no such joint"):
+            pool.recv()
+        assert pool.recv()[0]["next", "reward"].tolist() == [[7]]
 
 
 def test_a_step_from_before_ctrl_c_does_not_answer_for_a_lease():

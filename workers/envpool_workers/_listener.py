@@ -9,7 +9,7 @@ import select
 import sys
 import threading
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from time import perf_counter
 from typing import Any
 
@@ -53,6 +53,11 @@ def listen(process: Process, slot: int, commands: int, runner: Runner) -> None:
     unread: deque[Any] = deque()
     runner.has_request = lambda: bool(unread) or commands in dict(poll(0, 2))
 
+    def answer(stepped: Sequence[int] | None) -> None:
+        """Have the parent finish the tickets of a step, after it has read all that was sent during it."""
+        if stepped is None or stepped:  # There are none to finish if every env has failed.
+            process.send(Stepped(stepped, perf_counter()))
+
     while True:
         if not unread:
             # One wake-up may stand for several orders, unless the last step was of all of the worker's envs.
@@ -70,7 +75,7 @@ def listen(process: Process, slot: int, commands: int, runner: Runner) -> None:
             if warnings.pending:
                 warnings.flush()
             if process.has_spoken or memory[mark]:
-                process.send(Stepped(stepped, perf_counter()))
+                answer(stepped)
                 continue
             if stepped is None and finish_all:
                 finish_all(perf_counter())
@@ -87,7 +92,7 @@ def listen(process: Process, slot: int, commands: int, runner: Runner) -> None:
             if type(request) is StepCommand:
                 stepped = runner.step(request.mode, request.envs)
                 warnings.flush()
-                process.send(Stepped(stepped, perf_counter()))
+                answer(stepped)
                 continue
             runner.handle(request)
             warnings.flush()
