@@ -26,6 +26,9 @@ _HEADER = struct.Struct("<IBBH")  # sender, the message's class, flags, payload 
 _CONTINUES, _UNFINISHED = 1, 2
 _MAX_PAYLOAD = select.PIPE_BUF - _HEADER.size
 
+WAKE = _HEADER.pack(0, 0, 0, 0)
+"""A packet that carries no message, and only ends the parent's sleep."""
+
 
 class StepCommand(NamedTuple):
     """The command to step some envs or, with None, all of a worker's. The worker answers with `Stepped`."""
@@ -35,7 +38,7 @@ class StepCommand(NamedTuple):
 
 
 # A class travels as its place in this list, since pickle takes longer to name it than to pack its fields.
-# The message None answers a request. From sender 0, it only wakes the parent.
+# The message None says that the worker's oldest request has been carried out.
 _CLASSES = [type(None), StepCommand, *(each for each in vars(messages).values() if hasattr(each, "_fields"))]
 _PLACES = {kind: place for place, kind in enumerate(_CLASSES)}
 
@@ -63,8 +66,8 @@ class Reader:
             sender, kind, flags, size = _HEADER.unpack_from(data, at)
             if (end := at + _HEADER.size + size) > len(data):
                 break
-            payload, at = data[end - size : end], end
-            if not flags or (payload := self._join(sender, flags, payload)):
+            part, at = data[end - size : end], end
+            if payload := self._join(sender, flags, part) if flags else part:
                 complete.append((sender, _CLASSES[kind](*pickle.loads(payload))))
         self._rest = data[at:]
         return complete

@@ -86,7 +86,7 @@ def listen(process: Process, slot: int, commands: int, runner: Runner) -> None:
             if (limit := wake_below[0]) and (
                 tickets.all_done() if limit == 1 else tickets.count_in_flight() < limit
             ):
-                process.send(None, sender=0)
+                process.write(wire.WAKE)
         elif unread:
             request, order = unread.popleft(), None
             if type(request) is StepCommand:

@@ -39,12 +39,15 @@ class Process:
         self.world = World(self.recipe.script, self.warnings.warn, self.warnings.post)
         generators.install(self.world.seeds, bool(self.recipe.concurrent))
 
-    def send(self, message: object, sender: int | None = None) -> None:
+    def send(self, message: object, sender: int = 0) -> None:
         """Send what `wire.packets` takes. Only the main thread may: packets of two threads would mix."""
         self.has_spoken = True
+        for packet in wire.packets(sender or self.sender, message):
+            self.write(packet)
+
+    def write(self, packet: bytes) -> None:
         try:
-            for packet in wire.packets(self.sender if sender is None else sender, message):
-                os.write(self.inherited.replies, packet)
+            os.write(self.inherited.replies, packet)
         except BrokenPipeError:  # The main loop goes on until it finds the end of its command pipe.
             self.detach()
 
