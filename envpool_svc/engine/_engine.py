@@ -3,14 +3,12 @@
 from __future__ import annotations
 
 import contextlib
-import inspect
 import logging
 import math
 import os
-import traceback
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from time import monotonic
-from typing import TYPE_CHECKING, Any, Protocol, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import numpy as np
 
@@ -26,7 +24,6 @@ from envpool_svc.engine._states import (
     LEASED,
     READY,
     UNSET,
-    EnvStates,
     Loan,
 )
 from envpool_svc.engine._supervisor import Supervisor
@@ -62,15 +59,6 @@ _STEPS_FINISHED_ENVS = (DEFERRED_AUTORESET, STEP_PAST_END)
 _LEAVES_ENVS_FINISHED = (NO_AUTORESET, *_STEPS_FINISHED_ENVS)
 
 
-class Background(Protocol):
-    """A rollout that the workers run between the caller's calls. `is_open` says that a stream wants it."""
-
-    is_open: bool
-
-    def wait(self) -> None:
-        """Wait until it is over, inside a call that has begun."""
-
-
 class Engine(Lifecycle):
     """Steps envs through a transport. All work reaches the workers through `submit`.
 
@@ -98,15 +86,12 @@ class Engine(Lifecycle):
         self.is_concurrent, self.is_remote = options.concurrent, transport.is_remote
         self.can_record = transport.can_record
         self.seeds, self.attributes = supervisor.seeds, supervisor.restarts.attributes
-        self.warnings, self.loans = supervisor.warnings, supervisor.loans
+        self.table, self.warnings, self.loans = supervisor.table, supervisor.warnings, supervisor.loans
         self.marks = StepMarks(self.num_envs)
         self.on_reset: list[Callable[[Rows], None]] = [self.marks.advance]
         self.device, self._has_device = device, str(device) != "cpu"
         self.sends = 0
-        self.background: Background | None = None
-        self._states = EnvStates(self.num_envs, self._tickets, supervisor.loans)
         self._parts: dict[Any, Any] = {}
-        self._holder = ""
         try:
             self._start(options)
             self.timeline = Timeline(
@@ -125,8 +110,6 @@ class Engine(Lifecycle):
         self._report(None)
         described = supervisor.descriptions
         self.units = units = BatchUnits(shares, described) if options.batched else Units(shares)
-        states = self._states
-        supervisor.on_move = lambda owner: states.outdate(units.envs_of(owner))
         self.descriptions: list[Description] = []
         for owner in units.owners(None):
             self.descriptions += [described[owner]] * len(units.envs_of(owner))
@@ -135,7 +118,7 @@ class Engine(Lifecycle):
         self.schema = Schema(layout, supervisor.info_keys)
         full = options.validate == "full"
         self.checks = [ActionCheck(field, layout, self.descriptions, full) for field in layout.actions]
-        self.table = self._states.table = supervisor.attach(layout, full)
+        supervisor.attach(layout, full)
         self.random = random_actions(layout, self.table, self.descriptions, shares)
         self._action_keys = list(enumerate(field.key for field in layout.actions))
         self._has_object_actions = not all(field.shared for field in layout.actions)
@@ -151,9 +134,8 @@ class Engine(Lifecycle):
     @property
     def object_keys(self) -> list[Key]:
         """The columns of objects that the workers keep up to date here."""
-        return (
-            self.layout.object_keys if self._supervisor.settings.whole_infos else self.layout.object_keys[:-1]
-        )
+        keys = self.layout.object_keys
+        return keys if self._supervisor.settings.whole_infos else keys[:-1]
 
     def pid(self, worker: int) -> int | None:
         """Return a worker's process id. One that is just being restarted has none."""
@@ -338,45 +320,6 @@ class Engine(Lifecycle):
 
     # The parts of a call.
 
-    def hold(self, call: str, function: Callable[..., _Result], *arguments: Any) -> _Result:
-        """Return `function(*arguments)`. Meanwhile no policy or signal handler may step or reset an env."""
-        with self.lock:
-            self.require_usable()
-            outer, self._holder = self._holder, call
-            try:
-                return function(*arguments)
-            finally:
-                self._holder = outer
-                self._close_if_asked()
-
-    def require_free(self) -> None:
-        """Raise if this call comes from inside one that holds the envs."""
-        if not self._holder:
-            return
-        # Ctrl-C may have kept `hold` from clearing its mark, so only the stack is believed.
-        for frame, _ in traceback.walk_stack(inspect.currentframe()):
-            if frame.f_code is Engine.hold.__code__ and frame.f_locals["self"] is self:
-                raise PoolStateError(
-                    f"A policy or a signal handler cannot step, reset or load the envs during "
-                    f"{self._holder}. Set a flag there, and make the call afterwards."
-                )
-        self._holder = ""
-
-    def require_usable(self) -> None:
-        """Raise if the pool is closed or broken. If the last call never reached `end`, all must be reset."""
-        if not (self.unusable or self._busy):
-            return
-        self._close_if_asked()
-        if self.unusable:
-            raise again(self.unusable)
-        if self._is_reentered():
-            raise PoolStateError(
-                "A signal handler cannot use the pool during another call. Set a flag there."
-            )
-        self._states.stored[:], self.background = INTERRUPTED, None
-        self._supervisor.start_over()
-        self.end()
-
     def require(self, rows: Rows, *also: int, beside_stream: bool = False) -> None:
         """Raise unless the pool is usable, and `rows` are ready or in one of the states `also`."""
         self.begin(beside_stream)
@@ -390,18 +333,6 @@ class Engine(Lifecycle):
                 f"{call} works on envs one by one, which batched envs cannot do. Use rollout() or "
                 "evaluate(), or make the pool from single envs, without batched=True."
             )
-
-    def begin(self, beside_stream: bool = False) -> None:
-        """Begin a call, after any rollout that the workers are running. An open stream refuses most calls."""
-        if self.unusable or self._busy or self.background:
-            self.require_usable()
-            if background := self.background:
-                if background.is_open and not beside_stream:
-                    raise PoolStateError("A stream is open, and it has the envs. Close the stream first.")
-                self._busy, self.background = True, None
-                background.wait()
-                self._busy, self.background = True, background if background.is_open else None
-        self._busy = True
 
     def admit(self, work: Work, mode: int) -> None:
         """Raise unless the envs of `work` can take a step in `mode`, and make `work` that step."""

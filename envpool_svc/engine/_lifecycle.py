@@ -11,10 +11,11 @@ import traceback
 import weakref
 from collections.abc import Callable
 from time import monotonic
-from typing import Any
+from typing import Any, Protocol, TypeVar
 
 from envpool_svc.common import remedies
 from envpool_svc.engine._reports import again
+from envpool_svc.engine._states import INTERRUPTED
 from envpool_svc.engine._supervisor import Supervisor
 from envpool_svc.errors import EnvPoolError, PoolStateError
 
@@ -22,7 +23,17 @@ from envpool_svc.errors import EnvPoolError, PoolStateError
 _FAULT_GRACE_SECONDS = 0.5
 _DEATH_GRACE_SECONDS = 0.1
 
+_Result = TypeVar("_Result")
 _lifecycles: weakref.WeakSet[Lifecycle] = weakref.WeakSet()
+
+
+class Background(Protocol):
+    """A rollout that the workers run between the caller's calls. `is_open` says that a stream wants it."""
+
+    is_open: bool
+
+    def wait(self) -> None:
+        """Wait until it is over, inside a call that has begun."""
 
 
 class Lifecycle:
@@ -40,16 +51,66 @@ class Lifecycle:
         self._busy = False
         self.unusable: EnvPoolError | None = None
         self.on_close: list[Callable[[], None]] = []
-        self._supervisor = supervisor
+        self.background: Background | None = None
+        self._supervisor, self._states = supervisor, supervisor.states
+        self._holder = ""  # The call that is inside `hold`.
         self._must_close = False
         self._is_closed = False
         _lifecycles.add(self)
+
+    def begin(self, beside_stream: bool = False) -> None:
+        """Begin a call, after any rollout that the workers are running. An open stream refuses most calls."""
+        if self.unusable or self._busy or self.background:
+            self.require_usable()
+            if background := self.background:
+                if background.is_open and not beside_stream:
+                    raise PoolStateError("A stream is open, and it has the envs. Close the stream first.")
+                self._busy, self.background = True, None
+                background.wait()
+                self._busy, self.background = True, background if background.is_open else None
+        self._busy = True
 
     def end(self) -> None:
         """End a call, with the bookkeeping in order, and close if a signal handler has asked for that."""
         self._busy = False
         if self._must_close:
             self._close_if_asked()
+
+    def hold(self, call: str, function: Callable[..., _Result], *arguments: Any) -> _Result:
+        """Return `function(*arguments)`. Meanwhile no policy or signal handler may step or reset an env."""
+        with self.lock:
+            self.require_usable()
+            outer, self._holder = self._holder, call
+            try:
+                return function(*arguments)
+            finally:
+                self._holder = outer
+                self._close_if_asked()
+
+    def require_free(self) -> None:
+        """Raise if this call comes from inside one that holds the envs."""
+        # Ctrl-C may have kept `hold` from clearing its mark, so only the stack is believed.
+        if self._holder and self._is_reentered():
+            raise PoolStateError(
+                f"A policy or a signal handler cannot step, reset or load the envs during {self._holder}. "
+                "Set a flag there, and make the call afterwards."
+            )
+        self._holder = ""
+
+    def require_usable(self) -> None:
+        """Raise if the pool is closed or broken. If the last call never reached `end`, all must be reset."""
+        if not (self.unusable or self._busy):
+            return
+        self._close_if_asked()
+        if self.unusable:
+            raise again(self.unusable)
+        if self._is_reentered():
+            raise PoolStateError(
+                "A signal handler cannot use the pool during another call. Set a flag there."
+            )
+        self._states.stored[:], self.background = INTERRUPTED, None
+        self._supervisor.start_over()
+        self.end()
 
     def _close_if_asked(self) -> None:
         """End the workers if a signal handler has asked for that, and its call is no longer under way."""

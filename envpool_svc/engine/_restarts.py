@@ -8,10 +8,10 @@ from collections.abc import Collection, Sequence
 import numpy as np
 
 from envpool_svc.engine._seeds import Seeds
-from envpool_svc.protocol import METERS, RESETS, STEPS, WHOLE_INFO, Layout, Rows, Table
+from envpool_svc.protocol import METERS, WHOLE_INFO, Layout, Meter, Rows, Table
 from envpool_svc.protocol.messages import Call, Revive
 
-_COUNTERS = {"step": STEPS, "reset": RESETS}
+_COUNTERS = {"step": Meter.STEPS, "reset": Meter.RESETS}
 # The seconds before each attempt in a row to start a worker's replacement. The last is repeated.
 _PAUSES = (0.0, 0.0, 0.1, 0.2, 0.5, 1.0, 2.0, 5.0)
 
@@ -26,28 +26,25 @@ class Restarts:
         origins: for each env, where the fault arose that it was last rebuilt for.
     """
 
-    def __init__(self, limit: int, shares: Sequence[range], seeds: Seeds) -> None:
+    def __init__(self, limit: int, shares: Sequence[range], table: Table, seeds: Seeds) -> None:
         self.limit = limit
         self.counts = [0] * len(shares)
         self.attempts = [0] * len(shares)
         self.origins: dict[int, str] = {}
-        self._shares = shares
+        self._shares, self._table, self._seeds = shares, table, seeds
         # For each worker, the envs that its process has rebuilt, the latest last, with its meters afterwards.
         self._rebuilt: list[dict[int, np.ndarray]] = [{} for _ in shares]
-        self._table = Table()
         self._last_good = Table()
-        self._seeds = seeds
         self.attributes: dict[int, dict[str, bytes]] = {}
         self._called: dict[str, set[int]] = {}  # The envs that each `call` and `map` has reached.
         self.learned: dict[int, dict[int, bytes]] = {}
 
-    def attach(self, layout: Layout, table: Table) -> None:
+    def attach(self, layout: Layout) -> None:
         """Make room for the last good rows."""
-        self._table = table
         self.modes = np.zeros(layout.num_envs, np.uint8)
         if self.limit:
             keys = [field.key for field in layout.current]
-            self._last_good = Table({key: table[key].copy() for key in (*keys, WHOLE_INFO)})
+            self._last_good = Table({key: self._table[key].copy() for key in (*keys, WHOLE_INFO)})
 
     def spend(self, worker: int) -> bool:
         """Count one restart of `worker`, if it has one left."""

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from envpool_svc.protocol import METERS, RESETS, Table
+from envpool_svc.protocol import METERS, Meter, Table
 
 # Keeps the seeds that follow an evaluation apart from those that follow a restart.
 _AFTER_EVALUATION = 0xE7A1
@@ -26,8 +26,8 @@ class Seeds:
         entropy: by worker, what the global generators of its replacement are seeded from.
     """
 
-    def __init__(self) -> None:
-        self.table = Table()
+    def __init__(self, table: Table) -> None:
+        self.table = table
         self.lasting: dict[int, int] = {}
         self.temporary: set[int] = set()
         self.resets_need_options = False
@@ -82,7 +82,7 @@ class Seeds:
 
     def resets(self, env: int) -> int:
         """Return how often the env has been reset."""
-        return int(self.table[METERS][env, RESETS])
+        return int(self.table[METERS][env, Meter.RESETS])
 
 
 def _derived(sequence: np.random.SeedSequence) -> int:

@@ -66,15 +66,13 @@ class EnvStates:
 
     Attributes:
         stored: the stored state of each env.
-        table: the pool's, once it has one.
         may_be_finished: whether an episode may have ended without a reset. Until then nobody need look.
     """
 
-    def __init__(self, num_envs: int, tickets: Tickets, loans: Loans) -> None:
-        self._tickets, self._loans = tickets, loans
+    def __init__(self, num_envs: int, tickets: Tickets, table: Table, loans: Loans) -> None:
+        self._tickets, self._table, self._loans = tickets, table, loans
         self._bytes, self._all_ready = bytearray([UNSET]) * num_envs, bytes(num_envs)
         self.stored = np.frombuffer(self._bytes, np.uint8)
-        self.table = Table()
         self.may_be_finished = False
 
     def envs_in(self, *states: int) -> np.ndarray:
@@ -88,7 +86,7 @@ class EnvStates:
         if (
             self._bytes == self._all_ready
             and (tickets.all_taken() or (rows is not None and not tickets.count_due(rows)))
-            and not (self.may_be_finished and FINISHED not in also and 1 in self.table[DONE].tobytes())
+            and not (self.may_be_finished and FINISHED not in also and 1 in self._table[DONE].tobytes())
         ):
             return
         envs = np.arange(len(self.stored)) if rows is None else rows
@@ -107,7 +105,7 @@ class EnvStates:
     def _current(self) -> np.ndarray:
         states = self.stored.copy()
         if self.may_be_finished:
-            states[(self.table[DONE] & ~self.table[IS_INIT])[:, 0] & (states == READY)] = FINISHED
+            states[(self._table[DONE] & ~self._table[IS_INIT])[:, 0] & (states == READY)] = FINISHED
         states[self._tickets.due()] = DUE
         if loans := self._loans:
             states[list(loans)] = [LEASED if loan.is_exclusive else UNSET for loan in loans.values()]

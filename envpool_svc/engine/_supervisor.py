@@ -15,7 +15,7 @@ from envpool_svc.common.remedies import NEW_POOL, RESTARTED, WAS_INTERRUPTED, ad
 from envpool_svc.engine._reports import Fault, Reports, again, require_agreement
 from envpool_svc.engine._restarts import Restarts
 from envpool_svc.engine._seeds import Seeds
-from envpool_svc.engine._states import Loans
+from envpool_svc.engine._states import EnvStates, Loans
 from envpool_svc.engine.config import Options
 from envpool_svc.engine.relays import WarningLog, deliver_record
 from envpool_svc.engine.transports import Death, Transport
@@ -51,8 +51,7 @@ class Supervisor:
         deaths: the workers that ended and were not restarted.
         lost_call: the error for a call that ended its worker, which was then restarted.
         on_span: called with each Span, while the workers' settings ask for them.
-        on_move: called with each env, or the first of each batch, that a remote call has moved.
-        layout: set once the first start has got as far as the table.
+        layout: set, and `table` filled, once the first start has got that far.
         fatal: a fault other than a death, which the pool cannot get past.
     """
 
@@ -63,7 +62,8 @@ class Supervisor:
         self.faults: dict[int, Fault] = {}
         self.answers: dict[int, bytes] = {}
         self.collected: dict[int, messages.Collected] = {}
-        self.loans = Loans()
+        self.table, self.loans = Table(), Loans()
+        self.states = EnvStates(self.shares[-1].stop, self.tickets, self.table, self.loans)
         self.deaths: dict[int, Death] = {}
         self.fatal: EnvPoolError | None = None
         self.lost_call: EnvPoolError | None = None
@@ -71,37 +71,17 @@ class Supervisor:
         self.descriptions: dict[int, Description] = {}
         self.info_keys: set[str] = set()
         self.on_span: Callable[[int, messages.Span], None] = lambda worker, span: None
-        self.on_move: Callable[[int], None] = lambda env: None
         self.warnings = WarningLog()
-        self.seeds = Seeds()
-        self.restarts = Restarts(options.max_restarts, self.shares, self.seeds)
+        self.seeds = Seeds(self.table)
+        self.restarts = Restarts(options.max_restarts, self.shares, self.table, self.seeds)
         self.reports = Reports(transport, self.seeds)
         self.layout: Layout | None = None
 
         self._info, self._crashes = options.info, crashes
-        self._table = Table()
         self._unpickled: dict[bytes, Description] = {}
         self._reviving: set[int] = set()
         self._unsettled: set[int] = set()  # Workers whose answers are to commands from before an interrupt.
         self._replaced: set[int] = set()  # Workers whose remaining events are from their predecessor.
-        self._handlers: dict[type, Callable[[int, Any], None]] = {
-            type(None): self._on_request_done,
-            Death: self._on_death,
-            Raised: self._on_fault,
-            Refused: self._on_fault,
-            messages.Answer: self._on_answer,
-            messages.Collected: self._on_collected,
-            messages.Described: self._on_description,
-            messages.InfoKeys: self._on_info_keys,
-            messages.Moved: lambda worker, moved: self.on_move(moved.env),
-            messages.Objects: self._on_objects,
-            messages.Settled: self._on_settled,
-            messages.Learned: lambda worker, told: self.restarts.learned.update({told.env: told.wrappers}),
-            messages.Span: lambda worker, span: self.on_span(worker, span),
-            messages.Stepped: self._on_stepped,
-            messages.Logged: deliver_record,
-            messages.Warned: self.warnings.add,
-        }
 
     def launch(self, worker: int, entropy: tuple[int, ...] | None = None, pause: float = 0.0) -> None:
         """Start a worker after `pause` seconds, and have it build its envs."""
@@ -114,16 +94,15 @@ class Supervisor:
         info = Composite({**description.info, **self._info})
         return Layout(description, info, self.shares[-1].stop, restarts=self.restarts.limit > 0)
 
-    def attach(self, layout: Layout, check_bounds: bool) -> Table:
+    def attach(self, layout: Layout, check_bounds: bool) -> None:
         """Allocate the table, and have every worker map it."""
-        self._table = self.seeds.table = self.transport.allocate(layout)
+        self.table.update(self.transport.allocate(layout))
         self.layout = layout
         self._attach = Attach(messages.pack(layout), check_bounds)
         self._object_keys = layout.object_keys
-        self.restarts.attach(layout, self._table)
+        self.restarts.attach(layout)
         for worker in range(len(self.shares)):
             self.transport.request(worker, self._attach)
-        return self._table
 
     def configure(self, **changes: Any) -> None:
         """Change the settings of every worker, present and future."""
@@ -136,7 +115,7 @@ class Supervisor:
         replaced = self._replaced
         for worker, event in self.transport.receive(timeout, max_in_flight):
             if worker not in replaced and not (worker in self._unsettled and type(event) in _ANSWERS):
-                self._handlers[type(event)](worker, event)
+                self._on_event(worker, event)
         replaced.clear()
 
     def pop_faults(self, rows: Rows) -> dict[int, Fault]:
@@ -182,38 +161,64 @@ class Supervisor:
                 if event.timed_out or (event.phase == "close" and event.status != 0):
                     deaths[worker] = self.reports.death_in_context(event)
             elif isinstance(event, messages.Warned | messages.Logged):
-                self._handlers[type(event)](worker, event)
+                self._on_event(worker, event)
         if faults:
             _log.warning(self.reports.env_error(faults))
         if deaths:
             _log.warning(self.reports.death_error(deaths))
         # The segment is unmapped with its last view. Stats still need the meters.
-        meters = {key: column.copy() for key, column in self._table.items() if key == METERS}
-        self._table.clear()
-        self._table.update(meters)
+        meters = {key: column.copy() for key, column in self.table.items() if key == METERS}
+        self.table.clear()
+        self.table.update(meters)
 
-    def _on_request_done(self, worker: int, _: None) -> None:
-        if type(request := self.transport.pending[worker].popleft()) is Revive:
-            self._reviving.discard(worker)
-            self.restarts.attempts[worker] = 0
-            # A concurrent or lent env can fail at any time, so a failure soon after a rebuild does not show
-            # that the rebuild caused it. A batch has no neighbours.
-            if request.rebuild and not (self._is_concurrent or self.loans or self._is_batched):
-                self.restarts.note_rebuild(worker, request.envs[0])
+    def _on_event(self, worker: int, event: Any) -> None:
+        match event:
+            case messages.Stepped():
+                self.tickets.finish(event.envs or self.shares[worker], event.when)
+            case messages.Objects():
+                self._on_objects(worker, event)
+            case None:
+                if type(request := self.transport.pending[worker].popleft()) is Revive:
+                    self._on_revived(worker, request)
+            case messages.Answer(in_step=True):
+                self.loans[event.env].answer = event.value
+            case messages.Answer():
+                self.answers[event.env] = event.value
+                # At once, since the worker may die while others are still busy with the call.
+                self.restarts.keep_call(self.transport.pending[worker][0], [event.env])
+            case messages.Collected():
+                self.collected[worker] = event
+            case messages.Settled() if event.serial == self.settings.serial:
+                self._unsettled.discard(worker)
+            case messages.Span():
+                self.on_span(worker, event)
+            case messages.Warned():
+                self.warnings.add(worker, event)
+            case messages.Logged():
+                deliver_record(worker, event)
+            case messages.Described():
+                self._on_description(worker, *event)
+            case messages.InfoKeys() if len(self.info_keys) < _MAX_INFO_KEYS:
+                self.info_keys.update(event.names)
+            case messages.Moved():
+                self.states.outdate(self._unit(worker, event.env))
+            case messages.Learned():
+                self.restarts.learned[event.env] = event.wrappers
+            case Raised() | Refused():
+                self._on_fault(worker, event)
+            case Death():
+                self._on_death(worker, event)
 
-    def _on_answer(self, worker: int, answer: messages.Answer) -> None:
-        if answer.in_step:
-            self.loans[answer.env].answer = answer.value
-        else:
-            self.answers[answer.env] = answer.value
-            # At once, since the worker may die while others are still busy with the call.
-            self.restarts.keep_call(self.transport.pending[worker][0], [answer.env])
+    def _unit(self, worker: int, env: int) -> range:
+        return self.shares[worker] if self._is_batched else range(env, env + 1)
 
-    def _on_collected(self, worker: int, part: messages.Collected) -> None:
-        self.collected[worker] = part
-
-    def _on_stepped(self, worker: int, stepped: messages.Stepped) -> None:
-        self.tickets.finish(stepped.envs or self.shares[worker], stepped.when)
+    def _on_revived(self, worker: int, revive: Revive) -> None:
+        self._reviving.discard(worker)
+        self.restarts.attempts[worker] = 0
+        # A concurrent or lent env can fail at any time, so a failure soon after a rebuild does not show
+        # that the rebuild caused it. A batch has no neighbours.
+        if revive.rebuild and not (self._is_concurrent or self.loans or self._is_batched):
+            self.restarts.note_rebuild(worker, revive.envs[0])
 
     def _on_death(self, worker: int, death: Death) -> None:
         if self._is_batched:
@@ -248,7 +253,7 @@ class Supervisor:
         if self._crashes:
             fault = self._crashes.of_fault(fault, self.layout)
         env, request = fault.env, None if fault.in_step else self.transport.pending[worker][0]
-        envs = self.shares[worker] if self._is_batched and not _is_call(request) else [env]
+        envs = [env] if _is_call(request) else list(self._unit(worker, env))
         faults = dict.fromkeys(envs, fault)
         if isinstance(fault, Raised) and (
             _is_rebuild(request) or self.restarts.is_harmed_by_rebuild(worker, env, fault.doing, fault.origin)
@@ -282,7 +287,7 @@ class Supervisor:
                 self.seeds.set_origin(env, request.seeds[at], 0)
             self.transport.request(worker, Reset(repeated, [request.seeds[at]], [request.options[at]], None))
         else:
-            self._revive(worker, envs, list(envs), rebuild=True, is_torn=not fault.after_step)
+            self._revive(worker, envs, envs, rebuild=True, is_torn=not fault.after_step)
 
     def _replace_after_rebuild(self, worker: int, cause: EnvPoolError) -> None:
         """Finish a restart with a new process, since rebuilding an env in the old one did not do."""
@@ -343,8 +348,7 @@ class Supervisor:
             text += f" These calls were not repeated for the new envs: {plain(', '.join(calls))}."
         _log.warning("%s", text)
 
-    def _on_description(self, worker: int, described: messages.Described) -> None:
-        env, data = described
+    def _on_description(self, worker: int, env: int, data: bytes) -> None:
         try:
             if data not in self._unpickled:
                 self._unpickled[data] = unpickle(data)
@@ -360,12 +364,8 @@ class Supervisor:
             text = f"The spaces of {numbered('env', [env])} cannot be unpickled in the parent: {error!r}"
             self.fatal = self.fatal or SpecError(plain(text), env_indices=[env])
 
-    def _on_info_keys(self, worker: int, seen: messages.InfoKeys) -> None:
-        if len(self.info_keys) < _MAX_INFO_KEYS:
-            self.info_keys.update(seen.names)
-
     def _on_objects(self, worker: int, objects: messages.Objects) -> None:
-        table = self._table
+        table = self.table
         for key, env, data in objects.writes:
             if key is None:
                 for key in self._object_keys:
@@ -378,10 +378,6 @@ class Supervisor:
                 is_stepping = self.tickets.is_busy(range(env, env + 1))
                 if env not in self.faults and worker not in self._unsettled:
                     self._on_fault(worker, Refused(env, [problem], "", is_stepping))
-
-    def _on_settled(self, worker: int, settled: messages.Settled) -> None:
-        if settled.serial == self.settings.serial:
-            self._unsettled.discard(worker)
 
 
 def _is_call(request: object) -> bool:
