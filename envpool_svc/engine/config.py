@@ -189,7 +189,8 @@ class Plan:
         """Return the factories for `num_workers=0`. This raises TypeError if the envs would be alike."""
         first_kwargs = len(self.factories)
         places = {env: (factory, first_kwargs + kwargs) for env, (factory, kwargs) in self.choices.items()}
-        return Factories.from_copies(Copies(*self._captures(), places), self.batched)
+        copies = Copies(*self._captures(), places)
+        return Factories(copies.by_env.__getitem__, self.batched, unpickle_for=copies.unpickle_for)
 
     def _captures(self) -> tuple[list[Capture], bool]:
         """Return the factories followed by the arguments, and whether the envs can be told apart."""

@@ -3,98 +3,70 @@
 from __future__ import annotations
 
 import contextlib
-import copy
+import dataclasses
 import inspect
 import threading
-from collections.abc import Callable, Mapping
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Sequence
+from typing import Any
 
 from envpool_svc.process import registry
 from envpool_svc.process.captures import NO_ENV
 from envpool_svc.process.script import World
 from envpool_svc.protocol.messages import Recipe
 
-if TYPE_CHECKING:
-    from envpool_svc.process.copies import Copies
 
-_building = threading.local()  # `env` is the env that this thread has last begun to build.
-
-
+@dataclasses.dataclass(frozen=True)
 class Factories:
-    """Makes env `i` from its factory and keyword arguments.
-
-    Args:
-        load, kwargs: return the factory and the arguments that have a number, anew for each env.
-        choices: those two numbers for each env.
+    """Makes each env from its factory and keyword arguments.
 
     Attributes:
-        unpickle_for: takes an env, a function that unpickles, and what the script has sent to that env.
+        load: returns an env's own copies of those two.
+        check: is called after each factory, and raises if the env lacks something of the script's.
+        unpickle_for: is given if what the script sends to an env must be unpickled through it.
     """
 
-    def __init__(
-        self,
-        load: Callable[[int], Callable[..., object]],
-        kwargs: Callable[[int], dict[str, Any]],
-        choices: Mapping[int, tuple[int, int]],
-        batched: bool = False,
-        world: World | None = None,
-    ) -> None:
-        self.load, self.batched = load, batched
-        self.unpickle_for: Callable[[int, Callable[[bytes], Any], bytes], Any] | None = None
-        self._kwargs, self._choices, self._world = kwargs, choices, world
-        self._finish: Callable[[int, object], object] = lambda env, made: made
+    load: Callable[[int], Sequence[Any]]
+    batched: bool = False
+    check: Callable[[], None] = lambda: None
+    unpickle_for: Callable[[int, Callable[[bytes], Any], bytes], Any] | None = None
+    finish: Callable[[int, object], object] = lambda env, made: made
 
     @classmethod
     def from_recipe(cls, recipe: Recipe, world: World) -> Factories:
         """Return factories of which each env unpickles its own copy, with all that it captures."""
+        building = threading.local()  # It has the env that this thread has last begun to build.
 
-        def load(sealed: Any) -> Any:
-            return world.unpacker.load(sealed, getattr(_building, "env", NO_ENV))
+        def load(env: int) -> list[Any]:
+            building.env, building.registrations = env, {}
+            factory, kwargs = recipe.choices[env]
+            return [
+                world.unpacker.load(each, env) for each in (recipe.factories[factory], recipe.kwargs[kwargs])
+            ]
 
         def load_registration(sealed: Any) -> Any:
-            loaded = vars(_building).setdefault("registrations", {})
-            return loaded.get(id(sealed)) or loaded.setdefault(id(sealed), load(sealed))
+            if id(sealed) not in (loaded := vars(building).setdefault("registrations", {})):
+                loaded[id(sealed)] = world.unpacker.load(sealed, getattr(building, "env", NO_ENV))
+            return loaded[id(sealed)]
 
         registry.install(recipe.registrations, load_registration)
-        factory, kwargs = lambda at: load(recipe.factories[at]), lambda at: load(recipe.kwargs[at])
-        return cls(factory, kwargs, recipe.choices, recipe.batched, world)
-
-    @classmethod
-    def from_copies(cls, copies: Copies, batched: bool) -> Factories:
-        """Return the factories of a pool without workers."""
-        by_env = copies.by_env
-        made = cls(
-            lambda env: by_env[env][0],
-            lambda env: by_env[env][1],
-            {env: (env, env) for env in by_env},
-            batched,
-        )
-        made.unpickle_for = copies.unpickle_for
-        return made
+        return cls(load, recipe.batched, world.carrier.check)
 
     def finished_by(self, finish: Callable[[int, object], object]) -> Factories:
         """Return factories that give `finish(env_index, made)` in the place of what these make."""
-        finished = copy.copy(self)
-        finished._finish = lambda env, made: finish(env, self._finish(env, made))
-        return finished
+        return dataclasses.replace(self, finish=lambda env, made: finish(env, self.finish(env, made)))
 
     def bind(self, env: int) -> Callable[[], object]:
         """Return the call that makes this env. Its `arguments` are the factory and its keyword arguments."""
-        if self._world:
-            _building.env, _building.registrations = env, {}
-        factory_index, kwargs_index = self._choices[env]
-        kwargs, factory = self._kwargs(kwargs_index), self.load(factory_index)
+        factory, kwargs = self.load(env)
         if wants_index(factory):
             kwargs = {"env_index": env, **kwargs}
-
         require_fit(factory, kwargs, self.batched)
 
         def make() -> object:
             try:
-                return self._finish(env, factory(**kwargs))
+                return self.finish(env, factory(**kwargs))
             finally:
-                if self._world:
-                    self._world.carrier.check()
+                self.check()
 
         vars(make)["arguments"] = factory, kwargs
         return make

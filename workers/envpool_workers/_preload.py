@@ -19,6 +19,7 @@ import gymnasium
 from envpool_svc.objects.code import captured_by, is_users, names_in
 from envpool_svc.objects.parts import walk
 from envpool_svc.process import system
+from envpool_svc.process.captures import NO_ENV
 from envpool_svc.process.script import World
 from envpool_svc.protocol.messages import Recipe
 from envpool_svc.runner.factories import Factories
@@ -40,9 +41,9 @@ def preload(recipe: Recipe, world: World) -> Factories:
     if recipe.worker_init:
         return factories
     names: set[str] = set()
-    for index in range(len(recipe.factories)):
+    for sealed in recipe.factories:
         with contextlib.suppress(Exception, SystemExit):
-            names.update(_strings_in(factories.load(index)))
+            names.update(_strings_in(world.unpacker.load(sealed, NO_ENV)))
     if "environ" in names:  # So may the factory, before it makes the env of an id.
         return factories
     for match in filter(None, map(_GYMNASIUM_ID.fullmatch, sorted(names))):

@@ -26,8 +26,7 @@ def replay(crash: Any, alone: bool) -> NoReturn:
     with borrowed_generators():
         if worker_init := unpickle(crash.worker_init):
             worker_init()
-        choices = {crash.env: (0, 0)}
-        factories = Factories(lambda _: unpickle(crash.factory), lambda _: unpickle(crash.kwargs), choices)
+        factories = Factories(lambda env: (unpickle(crash.factory), unpickle(crash.kwargs)))
         if alone and settings:
             apply_settings(*settings)
         builder = Builder()
