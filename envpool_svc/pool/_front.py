@@ -72,7 +72,7 @@ class Front:
             raise TypeError(
                 f"rand_action takes an input batch, such as reset() returns, not {type(batch).__name__}"
             )
-        rows = self._inputs.rows_of(batch.get("env_index", None))
+        rows = self._inputs.rows_of(batch["env_index"]) if "env_index" in batch.keys() else None  # noqa: SIM118
         rows = np.arange(self._engine.num_envs) if rows is None else rows
         if tuple(batch.batch_size) not in ((len(rows),), ()):
             raise bad_input("batch_size", f"[{len(rows)}], one row per env", str(list(batch.batch_size)))

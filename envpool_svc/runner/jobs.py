@@ -5,17 +5,17 @@ from __future__ import annotations
 import copy
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from envpool_svc.common import unpickle
 from envpool_svc.protocol import Key, Layout, Rows, Table, aligned
-from envpool_svc.runner.random_actions import ActionStreams, random_actions
+from envpool_svc.runner.random_actions import ActionStreams, RandomActions
 from envpool_svc.runner.records import Scores, Starts
 
 
-class Agent(Protocol):
+class Agent:
     """Chooses the actions of a worker's envs, and stores each input as the root of its transition."""
 
     def start(self, layout: Layout, table: Table, rollout: Table, envs: range, steps: int) -> None:
@@ -67,7 +67,7 @@ class Result(NamedTuple):
     policy_seconds: float
 
 
-class RandomAgent:
+class RandomAgent(Agent):
     """Draws random actions as the parent would, from the envs' own streams. It needs no torch.
 
     Args:
@@ -80,8 +80,8 @@ class RandomAgent:
 
     def start(self, layout: Layout, table: Table, rollout: Table, envs: range, steps: int) -> None:
         own = _load_descriptions(self._descriptions[envs.start])
-        self._rows, self._all_rows = range(len(envs)), np.arange(len(envs))
-        self._random = random_actions(layout, table, own * (len(envs) // len(own)), [self._rows])
+        self._rows = range(len(envs))
+        self._random = RandomActions(layout, table, own * (len(envs) // len(own)), [self._rows])
         self._random.adopt(self._rows, self._streams[envs.start])
         self._actions = [table[field.key] for field in layout.actions]
         self._copies = [(rollout[f.key], table[f.key]) for f in layout.roots if f.key in rollout]
@@ -91,16 +91,12 @@ class RandomAgent:
         self._random.seed(starts.rows.tolist(), starts.seeds)
 
     def act(self, step: int, rows: Rows) -> None:
-        drawn = self._random.draw(self._all_rows if rows is None else rows)
-        for column, actions in zip(self._actions, drawn):  # noqa: B905
+        for column, actions in zip(self._actions, self._random.draw(rows)):  # noqa: B905
             is_objects = column.dtype.hasobject
             column[... if rows is None else rows] = np.fromiter(actions, object) if is_objects else actions
         for target, source in self._copies:
             # An env may change an action that is an object.
             target[:, step] = copy.deepcopy(source) if source.dtype.hasobject else source
-
-    def check(self, before_call: Callable[[], object]) -> None:
-        pass
 
     def save(self, step: int | None) -> ActionStreams | None:
         return self._random.export(self._rows) if step is None else None
@@ -108,7 +104,7 @@ class RandomAgent:
     def restore(self, step: int, saved: None) -> None:
         # Drawing the lost worker's actions again costs less than saving the streams at every step would.
         for _ in range(self._replayed, step + 1):
-            self._random.draw(self._all_rows)
+            self._random.draw(None)
         self._replayed = step + 1
 
 

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from envpool_svc.envs.masks import action_masks
-from envpool_svc.protocol import Layout, Table
+from envpool_svc.protocol import Layout, Rows, Table
 from envpool_svc.specs.internal import Description, leaves
 
 _BLOCK_BYTES = 4096
@@ -19,10 +19,9 @@ _STREAM = (0xAC7,)
 
 
 class ActionStreams(NamedTuple):
-    """The random actions of some envs: each generator's seed or state, and what has been drawn ahead."""
+    """The random actions of consecutive envs: their generators' seeds or states, and what was drawn ahead."""
 
-    seeds: list[int | None]
-    states: list[Any]
+    sources: list[Any]
     cursors: np.ndarray
     blocks: list[np.ndarray]
 
@@ -30,49 +29,75 @@ class ActionStreams(NamedTuple):
 class RandomActions:
     """Draws each env's actions a block ahead, within its own bounds, so that a batch is one look-up.
 
-    If the envs have action masks, `draw` reads them from the table, whose rows must then be current.
+    A native batch draws all its actions at once from the stream of its first env, and nothing ahead. If the
+    envs have action masks, `draw` reads them from the table, whose rows must then be current.
+
+    Args:
+        descriptions: one for each row of `table`.
+        shares: the rows of each worker.
     """
 
-    def __init__(self, layout: Layout, table: Table, descriptions: Sequence[Description]) -> None:
-        self._descriptions = descriptions
-        self._fields = fields = layout.actions
+    def __init__(
+        self, layout: Layout, table: Table, descriptions: Sequence[Description], shares: Sequence[range]
+    ) -> None:
+        self._descriptions, count = descriptions, len(descriptions)
         self._paths = [path for path, _ in leaves(layout.description.action)]
         self._table, self._roots = table, {"observation": layout.observation_root, "info": ("info",)}
         self._masks = action_masks(layout.description, layout.info_spec)
-        self._owners = np.arange(len(descriptions))  # The env whose generator each env draws from.
-        size = sum(field.row_bytes if field.shared else _BLOCK_BYTES for field in fields)
+        size = sum(field.row_bytes if field.shared else _BLOCK_BYTES for field in layout.actions)
         self._ahead = min(max(_BLOCK_BYTES // max(size, 1), 1), _MAX_AHEAD)
-        self._blocks: list[np.ndarray] = []
-        self._cursors = np.full(len(descriptions), self._ahead)
-        # An env's generator is made when it is first needed, from its state or else from its seed.
-        self._seeds: dict[int, int] = {}
-        self._states: dict[int, Any] = {}
-        self._generators: dict[int, np.random.Generator] = {}
+        self._all_rows = np.arange(count)
+        self._owners = self._all_rows  # The env whose generator each env draws from.
+        self._batches, self._starts = shares if layout.is_batched else (), [share.start for share in shares]
+        if self._batches:
+            self._owners, self._ahead = np.repeat(self._starts, list(map(len, shares))), 0
+        self._blocks = [np.zeros((count, self._ahead, *f.spec.shape), f.spec.dtype) for f in layout.actions]
+        self._cursors = np.full(count, self._ahead)
+        # Making a generator is slow, so until an env draws, it has only a seed, a saved state or None.
+        self._sources: list[Any] = [None] * count
 
     def seed(self, envs: Sequence[int], seeds: Sequence[int | None]) -> None:
         """Restart the streams of those envs that have a seed."""
         for env, seed in zip(envs, seeds, strict=True):
             if seed is not None:
-                self._seeds[env] = seed
-                self._generators.pop(env, None)
-                self._states.pop(env, None)
-                self._cursors[env] = self._ahead
+                self._sources[env], self._cursors[env] = seed, self._ahead
 
-    def draw(self, rows: np.ndarray) -> list[np.ndarray]:
+    def draw(self, rows: Rows) -> list[np.ndarray]:
         """Return the next action of each of `rows`, as one array for each action key."""
-        actions = self._draw_freely(rows)
+        envs = self._all_rows if rows is None else rows
+        actions = self._draw_batches(envs) if self._batches else self._draw_singly(envs)
         for mask in self._masks:
             column = self._table[(*self._roots[mask.role], *mask.path)]
             own = actions[self._paths.index(mask.action_path)]
-            mask.apply(own, column[rows], lambda some: self._uniform(rows[some]))
+            mask.apply(own, column[envs], lambda some: self._uniform(envs[some]))
         return actions
 
-    def _uniform(self, rows: np.ndarray) -> np.ndarray:
-        return np.array([self._generator(env).random() for env in self._owners[rows].tolist()])
+    def save(self, env: int) -> dict[str, Any]:
+        """Return an env's stream as a pool's state holds it: its generator, and the actions drawn ahead."""
+        ahead = [block[env, self._cursors[env] :] for block in self._blocks]
+        return {"generator": self._generator(env).bit_generator.state, "ahead": ahead}
 
-    def _draw_freely(self, rows: np.ndarray) -> list[np.ndarray]:
-        if not self._blocks:
-            self._allocate()
+    def load(self, env: int, saved: dict[str, Any]) -> None:
+        """Go on with a stream that `save` returned."""
+        self._generator(env).bit_generator.state = saved["generator"]
+        self._cursors[env] = cursor = self._ahead - max(map(len, saved["ahead"]), default=0)
+        for block, ahead in zip(self._blocks, saved["ahead"], strict=False):
+            block[env, cursor:] = ahead
+
+    def export(self, envs: range) -> ActionStreams:
+        """Return the streams of a worker's envs, which pickle far faster than those from `save` do."""
+        own = slice(envs.start, envs.start + 1 if self._batches else envs.stop)
+        sources = [s.bit_generator.state if type(s) is np.random.Generator else s for s in self._sources[own]]
+        return ActionStreams(sources, self._cursors[own], [block[own] for block in self._blocks])
+
+    def adopt(self, envs: range, streams: ActionStreams) -> None:
+        """Have `envs` go on with the streams that `export` has returned."""
+        own = slice(envs.start, envs.start + len(streams.sources))
+        self._sources[own], self._cursors[own] = streams.sources, streams.cursors
+        for block, drawn in zip(self._blocks, streams.blocks, strict=True):
+            block[own] = drawn
+
+    def _draw_singly(self, rows: np.ndarray) -> list[np.ndarray]:
         cursors = self._cursors.take(rows)
         if len(spent := (cursors == self._ahead).nonzero()[0]):
             for env in rows[spent].tolist():
@@ -82,58 +107,28 @@ class RandomActions:
         self._cursors[rows] = cursors + 1
         return [block[rows, cursors] for block in self._blocks]
 
-    def save(self, env: int) -> dict[str, Any]:
-        """Return an env's stream: its generator, and the actions that have been drawn ahead."""
-        ahead = [block[env, self._cursors[env] :] for block in self._blocks]
-        return {"generator": self._generator(env).bit_generator.state, "ahead": ahead}
+    def _draw_batches(self, rows: np.ndarray) -> list[np.ndarray]:
+        count = len(self._descriptions)
+        if len(self._batches) == 1 and rows is self._all_rows:
+            return self._sample(0, count)  # This is how a worker draws, at every step.
+        is_asked = np.zeros(count, np.bool_)
+        is_asked[rows] = True
+        columns = [np.empty((count, *block.shape[2:]), block.dtype) for block in self._blocks]
+        for batch in itertools.compress(self._batches, np.logical_or.reduceat(is_asked, self._starts)):
+            for column, actions in zip(columns, self._sample(batch.start, len(batch)), strict=True):
+                column[batch.start : batch.stop] = actions
+        return [column.take(rows, 0) for column in columns]
 
-    def load(self, env: int, saved: dict[str, Any]) -> None:
-        """Go on with a stream that `save` returned."""
-        if not self._blocks:
-            self._allocate()
-        self._generator(env).bit_generator.state = saved["generator"]
-        self._cursors[env] = cursor = self._ahead - max(map(len, saved["ahead"]), default=0)
-        for block, ahead in zip(self._blocks, saved["ahead"], strict=False):
-            block[env, cursor:] = ahead
-
-    def export(self, envs: range) -> ActionStreams:
-        """Return the streams of a worker's envs, for another process to go on with."""
-        own, owners = slice(envs.start, envs.stop), self._owners_among(envs)
-        states = [
-            self._generators[env].bit_generator.state if env in self._generators else self._states.get(env)
-            for env in owners
-        ]
-        seeds = list(map(self._seeds.get, owners))
-        return ActionStreams(seeds, states, self._cursors[own], [block[own] for block in self._blocks])
-
-    def adopt(self, envs: range, streams: ActionStreams) -> None:
-        """Have `envs` go on with the streams that `export` has returned."""
-        if not self._blocks:
-            self._allocate()
-        for env, seed, state in zip(self._owners_among(envs), streams.seeds, streams.states, strict=True):
-            self._generators.pop(env, None)
-            if seed is not None:
-                self._seeds[env] = seed
-            if state is not None:
-                self._states[env] = state
-        self._cursors[envs.start : envs.stop] = streams.cursors
-        for block, drawn in zip(self._blocks, streams.blocks, strict=False):
-            block[envs.start : envs.stop] = drawn
-
-    def _owners_among(self, envs: range) -> range:
-        return envs
-
-    def _allocate(self) -> None:
-        lead = (len(self._cursors), self._ahead)
-        self._blocks = [np.empty((*lead, *field.spec.shape), field.spec.dtype) for field in self._fields]
+    def _uniform(self, rows: np.ndarray) -> np.ndarray:
+        return np.array([self._generator(env).random() for env in self._owners[rows].tolist()])
 
     def _generator(self, env: int) -> np.random.Generator:
-        if env not in self._generators:
-            sequence = np.random.SeedSequence(self._seeds.get(env), spawn_key=_STREAM)
-            self._generators[env] = np.random.default_rng(sequence)
-            if env in self._states:
-                self._generators[env].bit_generator.state = self._states.pop(env)
-        return self._generators[env]
+        if type(source := self._sources[env]) is not np.random.Generator:
+            seed = None if type(source) is dict else source
+            self._sources[env] = np.random.default_rng(np.random.SeedSequence(seed, spawn_key=_STREAM))
+            if type(source) is dict:
+                self._sources[env].bit_generator.state = source
+        return self._sources[env]
 
     def _sample(self, env: int, count: int) -> list[np.ndarray]:
         """Return `count` new actions from an env's stream, as one array for each action key."""
@@ -141,36 +136,4 @@ class RandomActions:
         return [(own[path] if path else own).rand((count,), rng=self._generator(env)) for path in self._paths]
 
 
-class BatchActions(RandomActions):
-    """Draws the actions of a whole batch at once, from the stream of its first env."""
-
-    def __init__(
-        self, layout: Layout, table: Table, descriptions: Sequence[Description], shares: Sequence[range]
-    ) -> None:
-        super().__init__(layout, table, descriptions)
-        self._owners = np.repeat([share.start for share in shares], list(map(len, shares)))
-        self._shares, self._starts = shares, [share.start for share in shares]
-        self._ahead = 0  # A batch draws nothing ahead, so its saved stream is only its generator.
-        self._latest = [np.empty((len(descriptions), *f.spec.shape), f.spec.dtype) for f in self._fields]
-
-    def _draw_freely(self, rows: np.ndarray) -> list[np.ndarray]:
-        if len(self._shares) == 1 and len(rows) == len(self._descriptions) and (rows[1:] > rows[:-1]).all():
-            return self._sample(0, len(rows))  # This is how a worker draws, at every step.
-        is_asked = np.zeros(len(self._descriptions), np.bool_)
-        is_asked[rows] = True
-        for share in itertools.compress(self._shares, np.logical_or.reduceat(is_asked, self._starts)):
-            for column, actions in zip(self._latest, self._sample(share.start, len(share)), strict=True):
-                column[share.start : share.stop] = actions
-        return [column.take(rows, 0) for column in self._latest]
-
-    def _owners_among(self, envs: range) -> range:
-        return envs[:1]
-
-
-def random_actions(
-    layout: Layout, table: Table, descriptions: Sequence[Description], shares: Sequence[range]
-) -> RandomActions:
-    """Return the random actions for the envs of `table`, which has one description for each row."""
-    if layout.is_batched:
-        return BatchActions(layout, table, descriptions, shares)
-    return RandomActions(layout, table, descriptions)
+random_actions = RandomActions

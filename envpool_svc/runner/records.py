@@ -18,6 +18,7 @@ from envpool_svc.protocol import (
     DONE,
     NO_AUTORESET,
     RECORD,
+    RECORD_LENGTH,
     RESTARTED,
     SKIPPED,
     TRUNCATED,
@@ -179,15 +180,15 @@ def store(table: Table, row: int, info: dict[str, Any]) -> None:
 
 def store_batch(table: Table, rows: Any, infos: list[Any]) -> None:
     """Do `store` for the `rows` of a batch. A record in a later one of `infos` replaces an earlier one's."""
-    rows = np.arange(len(table[RECORD]))[rows]
-    table[RECORD][rows, :2] = 0
+    table[RECORD][rows, RECORD_LENGTH] = 0
     for info in infos:
         if isinstance(info, list):
-            for row in rows.tolist():
+            for row in np.arange(len(table[RECORD]))[rows].tolist():
                 store(table, row, info[row])
         elif info and isinstance(info.get("episode"), dict):
             with contextlib.suppress(LookupError, TypeError, ValueError):
-                own = rows[info["_episode"][rows]] if "_episode" in info else rows
+                own = np.arange(len(table[RECORD]))[rows]
+                own = own[info["_episode"][own]] if "_episode" in info else own
                 values = [np.asarray(info["episode"][key])[own].reshape(len(own)) for key in "rl"]
                 table[RECORD][own] = np.stack([*values, np.ones(len(own))], 1)
 

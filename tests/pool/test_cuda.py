@@ -19,7 +19,7 @@ import torch
 from gymnasium import spaces
 
 from envpool_svc import AsyncEnvPool, ReplayBuffer
-from envpool_svc.pool.tensors._device import DeviceLink, resolve_device
+from envpool_svc.pool.tensors._device import DeviceLink, Selection, resolve_device
 from tests.pool.device_envs import (
     Frames,
     Scenes,
@@ -89,7 +89,7 @@ def test_no_buffer_is_overwritten_in_flight(in_place):
         keep_busy()
         with torch.cuda.stream(link._side):
             keep_busy(5_000_000)
-        results += link.upload([column])
+        results += link.upload([Selection(column)])
     assert [result.unique().tolist() for result in results] == [[value] for value in range(20)]
 
 

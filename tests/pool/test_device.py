@@ -10,7 +10,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from envpool_svc import AsyncEnvPool
 from envpool_svc.engine.inputs import as_numpy
 from envpool_svc.pool.tensors import _device
-from envpool_svc.pool.tensors._device import DeviceLink, resolve_device
+from envpool_svc.pool.tensors._device import DeviceLink, Selection, resolve_device
 from envpool_svc.pool.tensors._store import RowStore
 from tests.pool.device_envs import Frames, Scenes, assert_same, collect, send_in_and_out_of_inference_mode
 from tests.processes import pool_processes
@@ -84,9 +84,9 @@ def test_object_arrays_stay_as_they_are():
 def test_each_result_has_its_own_storage(length):
     column = np.ones(length, np.uint8)
     link = DeviceLink(CPU, [column])
-    first, second, other = link.upload([column, column, np.arange(3)])
+    first, second, other = link.upload([Selection(column), Selection(column), np.arange(3)])
     column[:] = 2
-    (later,) = link.upload([column])
+    (later,) = link.upload([Selection(column)])
     first.zero_()
     assert (int(second.sum()), int(later.sum()), other.tolist()) == (length, 2 * length, [0, 1, 2])
     assert [tensor.untyped_storage().nbytes() for tensor in (first, second, other)] == [length, length, 24]
@@ -168,29 +168,22 @@ def test_rows_are_stored_on_a_device_with_one_index_that_is_already_there():
         held.drop(rows)
 
 
-def test_memory_is_pinned_one_buffer_at_a_time():
-    segment = bytearray(3 << 20)
+def test_large_columns_are_pinned_as_one_span():
+    segment = bytearray(4 << 20)
     first, last = (np.ndarray(1 << 20, np.uint8, segment, offset) for offset in (0, 2 << 20))
-    index = np.arange(32_768)
-    spans = DeviceLink(CPU, [first, index, last]).spans
-    assert spans == [(first.ctypes.data, len(segment)), (index.ctypes.data, index.nbytes)]
+    small = np.ndarray(8, np.uint8, segment, 3 << 20)
+    assert DeviceLink(CPU, [first, small, last]).pinned == range(first.ctypes.data, small.ctypes.data)
 
 
 @pytest.mark.parametrize("num_workers", [0, 1])
-def test_a_pool_pins_no_more_than_its_segment(num_workers, monkeypatch):
-    def watched(*arguments):
-        spans.extend((link := DeviceLink(*arguments)).spans)
-        return link
-
+def test_a_pool_pins_no_more_than_its_segment_and_nothing_that_a_fork_would_copy(num_workers, monkeypatch):
     # Every column counts as large, as the indices and counters do in a pool of 32,768 envs.
-    monkeypatch.setattr("envpool_svc.pool.tensors._device._PINNED_COLUMN_BYTES", 1)
-    monkeypatch.setattr("envpool_svc.pool.tensors._device.is_accelerator", lambda device: True)
-    monkeypatch.setattr("envpool_svc.pool.tensors._outputs.DeviceLink", watched)
-    spans = []
+    monkeypatch.setattr(_device, "_LARGE_COLUMN_BYTES", 1)
+    monkeypatch.setattr(_device, "is_accelerator", lambda device: True)
     with AsyncEnvPool(CountingEnv, num_workers, num_envs=4) as pool:
         pool.reset()
-        ((_, length),) = spans
-        assert length <= pool.schema.to_dict()["segment_bytes"]
+        length = len(pool._engine.part(_device.pool_link).pinned)
+        assert length <= pool.schema.to_dict()["segment_bytes"] and bool(length) == bool(num_workers)
 
 
 class Traffic:
@@ -250,6 +243,24 @@ def test_a_rollout_sends_each_observation_once_and_waits_only_for_actions(groups
     assert len(traffic.up) == turns * (1 + groups) + 2
     assert len(traffic.down) == turns and sum(traffic.down) <= 12 * envs * steps
     assert len(traffic.waits) == turns + 1
+
+
+@pytest.mark.parametrize("policy", [None, whole_policy])
+def test_a_rollout_in_the_workers_sends_only_the_observations_that_differ(policy, monkeypatch):
+    def play():
+        with AsyncEnvPool(Frames, 0, num_envs=envs) as pool:
+            pool.reset(seed=0)
+            traffic.clear()
+            return pool.rollout(steps, policy, in_workers=True)
+
+    envs, steps = 4, 6
+    with monkeypatch.context() as patch:
+        traffic = Traffic(patch)
+        found, sent = play(), sum(traffic.up) // FRAME
+    assert_same([found], [play()])
+    # The second policy halves its input, which then is no longer the last step's next observation.
+    ends = int(found["next", "done"][:, :-1].sum())
+    assert sent == envs * (steps + 1) + ends if policy is None else sent > envs * (steps + 1) + ends
 
 
 def test_a_step_sends_each_observation_once_and_no_action(monkeypatch):

@@ -11,7 +11,6 @@ from typing import Any
 import numpy as np
 import torch
 from tensordict import TensorDict
-from torch import from_numpy
 
 from envpool_svc.common import unpickle
 from envpool_svc.engine.inputs import bad_input
@@ -24,22 +23,22 @@ from envpool_svc.pool.tensors import (
     Leaves,
     Outputs,
     RowStore,
-    arrays_behind,
-    backings,
     builder,
     flat_key,
 )
 from envpool_svc.protocol import Layout, Rows, Table
+from envpool_svc.runner.jobs import Agent
 from envpool_svc.runner.random_actions import RandomActions
 from envpool_svc.runner.records import Starts
 
 Policy = Callable[[TensorDict], Any]
 """Takes an input batch. Returns it with `action` set, or bare actions, or None after setting it in place."""
 
-_Blank = tuple[list[np.ndarray], list[Any], list[Backing]]
-"""The arrays of an input batch that has yet to be filled, their tensors, and the two together."""
+_Tensors = tuple[list[np.ndarray], list[Any], list[Backing]]
+"""The arrays of an input batch on the CPU, their tensors, and the two together."""
 
 _MAX_INPUTS_AHEAD = 32
+_ABOUT_SHAPES = re.compile(r"shape|size|dimension|found +\w+ \[")
 _IS_ASYNC = (
     "The policy is async, but the pool calls a policy and does not await it. Give each coroutine an env of "
     "its own with `async with pool.lease() as env`."
@@ -55,11 +54,9 @@ class Actor:
 
     Args:
         carried: holds those values, and may come from an earlier Actor.
-        ahead: how many small input batches get their tensors at once. Envs' steps drive torch's code out of
-            the CPU's caches, so making tensors in bulk costs a fraction.
 
     Attributes:
-        uploaded: on a device, the latest input as it arrived there, whatever the policy has done to it.
+        uploaded: on a device, the values of the latest input, whatever the policy has done to its own.
     """
 
     def __init__(
@@ -69,18 +66,18 @@ class Actor:
         random: RandomActions | None,
         policy: Policy | None,
         carried: RowStore,
-        ahead: int = 1,
     ) -> None:
         self._inputs, self._outputs, self._random = inputs, outputs, random
         self._policy, self._carried = policy, carried
-        self._columns, self._keys = list(outputs.columns.values()), outputs.input_keys
-        self._build = None if outputs.groups else builder(tuple(self._keys))
-        self._all_rows = np.arange(len(outputs.columns["env_index"]))
-        self._ahead = ahead if outputs.is_small else 1
-        self._stocks: dict[int, list[_Blank]] = {}  # By their number of rows.
+        self._is_plain = outputs.is_plain and policy is not None
+        self._build = builder(tuple(outputs.input_keys)) if outputs.is_plain and not outputs.groups else None
+        self._all_rows = np.arange(outputs.size(None)[0])
+        # By their number of rows: the inputs that have been made ahead, and what makes their arrays.
+        self._stocks: dict[int, list[_Tensors]] = {}
+        self._makers: dict[int, list[Callable[[], np.ndarray]]] = {}
         self._handed_out: list[Backing] = []
         self._labels: dict[str, np.ndarray] = {}
-        self.uploaded: Leaves = {}
+        self.uploaded: list[Any] = []
 
     def begin(self, rows: np.ndarray, labels: dict[str, np.ndarray]) -> None:
         """Start episodes on `rows`: drop their carried values, and add `labels` to their inputs from now."""
@@ -89,40 +86,43 @@ class Actor:
         for key, values in labels.items():
             self._labels.setdefault(key, np.zeros_like(self._all_rows))[rows] = values
 
+    def prepare(self, count: int, batches: int = 1) -> None:
+        """Make the tensors of the next inputs of `count` rows now, unless some are left.
+
+        The parent does that while the envs step. A worker makes many at once, which costs a fraction,
+        because each step of its envs drives torch's code out of the CPU's caches.
+        """
+        if self._is_plain and not self._stocks.get(count):
+            if count not in self._makers:
+                self._makers[count] = [self._outputs.maker(column, count) for column in self._outputs.columns]
+            stock = self._stocks[count] = []
+            for _ in range(batches):
+                stock.append(self._with_tensors([make() for make in self._makers[count]]))
+
     def ask(self, rows: Rows) -> Input:
         """Return the checked input for `rows`. Its rows may be in another order."""
-        index, carried, outputs = self._all_rows if rows is None else rows, self._carried, self._outputs
-        if outputs.link:
-            self.uploaded = dict(
-                zip(self._keys, outputs.link.upload_input(outputs.inputs(rows)), strict=True)
-            )
+        if not (link := self._outputs.link):
+            return self._ask(rows)
+        try:
+            self.uploaded = link.upload_input(self._outputs.inputs(rows))
+            if (work := self._ask(rows)).rows is not rows:
+                self.uploaded = link.upload_input(self._outputs.inputs(work.rows))
+            return work
+        finally:
+            link.settle()
+
+    def root(self, work: Input) -> tuple[list[Any], Leaves]:
+        """Return `Outputs.root` for what `ask` has just returned."""
+        return self._outputs.root(work, self._handed_out, self.uploaded)
+
+    def _ask(self, rows: Rows) -> Input:
+        index, carried = self._all_rows if rows is None else rows, self._carried
         if self._policy is None:
             assert self._random is not None
             if carried.keys:
                 carried.forget()
-            return self._inputs.of_actions(rows, self._random.draw(index))
-        if outputs.is_plain:
-            arrays, values, self._handed_out = (
-                self._stocks.get(len(index)) or self._restock(len(index), 1)
-            ).pop()
-            for array, column in zip(arrays, self._columns):  # noqa: B905
-                if rows is None:
-                    array[...] = column
-                else:
-                    column.take(rows, 0, array, "clip")
-        elif outputs.link:
-            values = list(map(outputs.copier.own, self.uploaded.values()))
-        else:
-            values = list(outputs.tensors(outputs.inputs(rows)))
-        if self._build and outputs.is_plain and not carried.keys:
-            batch = self._build(values, outputs.size(rows), outputs.device)
-        else:
-            batch = outputs.batch(
-                dict(zip(self._keys, values, strict=True)) | carried.get(index), outputs.size(rows)
-            )
-        for key, column in self._labels.items():
-            batch.set(key, *outputs.tensors([column[index]]))
-        answer = None
+            return self._inputs.of_actions(rows, self._random.draw(rows))
+        batch, answer = self._input_batch(rows, index), None
         try:
             answer = self._policy(batch)
             work = self._inputs.read(batch if answer is None else answer, True, rows)
@@ -130,64 +130,47 @@ class Actor:
             if inspect.iscoroutine(answer):
                 answer.close()
                 raise TypeError(_IS_ASYNC) from None
-            if len(index) < len(self._all_rows) and re.search(
-                r"shape|size|dimension|found +\w+ \[", str(error)
-            ):
+            if len(index) < len(self._all_rows) and _ABOUT_SHAPES.search(str(error)):
                 note = _PARTIAL_BATCH.format(len(index), len(self._all_rows))
                 vars(error).setdefault("__notes__", []).append(note)  # Python 3.10 has no `add_note`.
             raise
         if work.rows is not rows:
-            index = self._follow_order(index, self._all_rows if work.rows is None else work.rows)
+            asked, index = index, self._all_rows if work.rows is None else work.rows
+            if not np.array_equal(np.sort(index), np.sort(asked)):
+                raise bad_input("env_index", "the envs that the policy was given", "other envs")
         if work.keys.carried or carried.keys:
             carried.put(index, {flat_key(key[1:]): work.leaves[key] for key in work.keys.carried})
         return work
 
-    def prepare(self, count: int) -> None:
-        """Make the tensors of the next input batch of `count` rows now, which is best while envs step."""
-        if self._policy and self._outputs.is_plain and not self._stocks.get(count):
-            self._restock(count, self._ahead)
+    def _input_batch(self, rows: Rows, index: np.ndarray) -> TensorDict:
+        outputs = self._outputs
+        if stock := self._stocks.get(len(index)):
+            arrays, values, self._handed_out = stock.pop()
+            for array, column in zip(arrays, outputs.columns):  # noqa: B905
+                if rows is None:
+                    array[...] = column
+                else:
+                    column.take(rows, 0, array, "clip")
+        elif outputs.is_plain:
+            _, values, self._handed_out = self._with_tensors(outputs.inputs(rows))
+        elif outputs.link:
+            values = list(map(outputs.copier.own, self.uploaded))
+        else:
+            values = outputs.tensors(outputs.inputs(rows))
+        if self._build and not (self._carried.keys or self._labels):
+            return self._build(values, outputs.size(rows), outputs.device)
+        leaves = dict(zip(outputs.input_keys, values, strict=True)) | self._carried.get(index)
+        if labels := self._labels:
+            leaves.update(zip(labels, outputs.tensors([own[index] for own in labels.values()]), strict=True))
+        return outputs.batch(leaves, outputs.size(rows))
 
-    def root(self, work: Input) -> tuple[Leaves, Leaves]:
-        """Return the root of an input's transition, but for `env_index`, for a LeafStore to copy.
-
-        The first part may be refused, or is about to change, so it must be copied before the envs step. The
-        second part can wait until they do.
-        """
-        outputs, rows, leaves, keys = self._outputs, work.rows, work.leaves, work.keys
-        later: Leaves = arrays_behind(leaves, self._handed_out)
-        now = {} if len(later) == len(keys.given) else {k: leaves[k] for k in keys.given if k not in later}
-        if outputs.link:
-            later.update((key, self.uploaded[key]) for key in keys.missing)
-            later.update(zip(outputs.action_keys, outputs.device_actions(leaves, work.actions), strict=True))
-            return now, later
-        for key in keys.missing:
-            now[key] = (
-                outputs.columns[key] if rows is None else outputs.copier.copy(outputs.columns[key], rows)
-            )
-        later.update(zip(outputs.action_keys, work.actions))  # noqa: B905
-        return now, later
-
-    def _restock(self, count: int, batches: int) -> list[_Blank]:
-        stock = self._stocks[count] = []
-        for _ in range(batches):
-            arrays = self._outputs.empty_inputs(count)
-            tensors = list(map(from_numpy, arrays))
-            # The last key is `env_index`, which is not the policy's to change.
-            stock.append((arrays, tensors, backings(self._keys[:-1], tensors, arrays)))
-        return stock
-
-    def _follow_order(self, asked: np.ndarray, answered: np.ndarray) -> np.ndarray:
-        """Return `answered`, if those are the rows that were asked for."""
-        if not np.array_equal(np.sort(answered), np.sort(asked)):
-            raise bad_input("env_index", "the envs that the policy was given", "other envs")
-        if self.uploaded:
-            moved = LeafStore((len(self._all_rows),))
-            moved.write((asked,), self.uploaded)
-            self.uploaded = moved.read((answered,), self.uploaded)
-        return answered
+    def _with_tensors(self, arrays: list[np.ndarray]) -> _Tensors:
+        tensors = list(map(torch.from_numpy, arrays))
+        addresses = map(torch.Tensor.data_ptr, tensors)
+        return arrays, tensors, list(zip(self._outputs.passed_back, tensors, addresses, arrays))  # noqa: B905
 
 
-class PolicyAgent:
+class PolicyAgent(Agent):
     """The Agent of a policy. It runs the same Actor as the parent would, on one worker's rows.
 
     A worker imports this module, and so torch, only when it unpickles such an agent.
@@ -211,7 +194,8 @@ class PolicyAgent:
             )
         schema, checks = _load_checks(self._checks)
         inputs = Inputs(layout, schema, checks, envs, None)
-        self._actor = Actor(inputs, outputs, None, self._policy, self._carried, min(steps, _MAX_INPUTS_AHEAD))
+        self._actor = Actor(inputs, outputs, None, self._policy, self._carried)
+        self._ahead = min(steps, _MAX_INPUTS_AHEAD) if outputs.is_small else 1
         self._actions = [table[field.key] for field in layout.actions]
         # A root that fits its column of the rollout goes straight there. Any other is sent at the end.
         self._homes = {
@@ -224,14 +208,17 @@ class PolicyAgent:
 
     def act(self, step: int, rows: Rows) -> None:
         if rows is None:
-            self._actor.prepare(len(self._all_rows))
-        request = self._actor.ask(rows)
-        index = slice(None) if request.rows is None else request.rows
-        for column, actions in zip(self._actions, request.actions, strict=True):
+            self._actor.prepare(len(self._all_rows), self._ahead)
+        work = self._actor.ask(rows)
+        index = slice(None) if work.rows is None else work.rows
+        for column, actions in zip(self._actions, work.actions):  # noqa: B905
             column[index] = actions
         if self._homes:
-            now, later = self._actor.root(request)
-            self._roots.write((index, step), now | later if now else later)
+            usual, others = self._actor.root(work)
+            if usual:
+                self._roots.write_usual((index, step), self._outputs.root_keys, usual)
+            if others:
+                self._roots.write((index, step), others)
 
     def check(self, before_call: Callable[[], object]) -> None:
         self._policy.check_state(before_call)

@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import logging
+import math
 from collections.abc import Callable, Generator
 
 import numpy as np
-import torch
 from tensordict import TensorDict
 
 from envpool_svc.common import remedies, unpickle
@@ -15,7 +15,18 @@ from envpool_svc.errors import EnvPoolError, PoolStateError
 from envpool_svc.pool.rollouts._actor import PolicyAgent
 from envpool_svc.pool.rollouts._rollout import RolloutMemory, own_leaves
 from envpool_svc.pool.rollouts._shipping import ShippedPolicy
-from envpool_svc.pool.tensors import LeafStore, Leaves, RowStore, flat_key, placed, pool_outputs
+from envpool_svc.pool.tensors import (
+    LeafStore,
+    Leaves,
+    Outputs,
+    RowStore,
+    Selection,
+    flat_key,
+    indexable,
+    path,
+    placed,
+    pool_outputs,
+)
 from envpool_svc.protocol import ROLLOUT, Table, blocks
 from envpool_svc.protocol.marks import mark_sequences
 from envpool_svc.protocol.messages import Caught, Collected, pack
@@ -113,12 +124,13 @@ class Collection:
 
     def batch(self) -> TensorDict:
         """Return the transitions of a finished rollout. Call it once."""
-        leaves, self._table = self.leaves(), Table()
+        outputs, leaves, self._table = self._engine.part(pool_outputs), self.leaves(), Table()
+        leaves = _uploaded(outputs, leaves) if outputs.link else placed(leaves, "cpu")
         mark_sequences(leaves["env_index"], *self._marks.T)
-        return self._engine.part(pool_outputs).batch(leaves, torch.Size((self._engine.num_envs, self._steps)))
+        return outputs.batch(leaves, leaves["env_index"].shape)
 
     def leaves(self) -> Leaves:
-        """Return what `batch` will hold, with no copy. A rollout that has failed has nothing."""
+        """Return what `batch` will hold, on the CPU and with no copy. A failed rollout has nothing."""
         if not self._results:
             return {}
         table, others = self._table, LeafStore((self._engine.num_envs,))
@@ -129,8 +141,7 @@ class Collection:
             rows = slice(share.start, share.stop)
             if self._has_policy:
                 others.write((rows,), {key: own[rows] for key, own in changed.items()} | result.saved[0])
-        leaves = own_leaves(table, (self._engine.num_envs, self._steps))
-        return placed(leaves | others.columns, self._engine.device)
+        return own_leaves(table, (self._engine.num_envs, self._steps)) | others.columns
 
     def _agent(self, policy: ShippedPolicy | None) -> Agent:
         engine = self._engine
@@ -201,6 +212,35 @@ def stream(
         refusal = None
         if running:
             running.is_open = False
+
+
+def _uploaded(outputs: Outputs, leaves: Leaves) -> Leaves:
+    """Return a rollout's leaves on the pool's device, to which each observation crosses once.
+
+    A state under "next" is copied there from the following step's root. Only the rows that differ from that
+    are sent too: those at the ends of episodes and of the rollout, and those that the policy has changed.
+    """
+    arrays = {key: leaf for key, leaf in leaves.items() if type(leaf) is np.ndarray}
+    corrections = {}
+    for key in outputs.next_keys[: len(outputs.states)]:
+        root, after = leaves[key], leaves[("next", *path(key))]
+        is_alike = (root.dtype, root.shape) == (after.dtype, after.shape)
+        if is_alike and after.size and not after.dtype.hasobject:
+            differs = np.ones(after.shape[:2], np.bool_)
+            differs[:, :-1] = (_words(after)[:, :-1] != _words(root)[:, 1:]).any(-1)
+            corrections[key] = [*differs.nonzero(), Selection(arrays.pop(("next", *path(key)))[differs])]
+    found = dict(zip(arrays, outputs.tensors(list(map(Selection, arrays.values()))), strict=True))
+    for key, correction in corrections.items():
+        envs, steps, values = outputs.tensors(correction)
+        after = indexable(found[key]).roll(-1, 1)
+        after[envs, steps] = indexable(values)
+        found[("next", *path(key))] = after.view(found[key].dtype)
+    return placed(leaves | found, outputs.device)
+
+
+def _words(column: np.ndarray) -> np.ndarray:
+    """Return the bytes of each row of a column `[N, T]` as the widest integers, which compare fastest."""
+    return column.reshape(*column.shape[:2], -1).view(f"u{math.gcd(column[:1, :1].nbytes, 8)}")
 
 
 def _caught(error: Caught | bytes) -> BaseException | None:

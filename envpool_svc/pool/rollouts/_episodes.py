@@ -183,15 +183,13 @@ class EpisodeLoop:
         more_can_come = len(self._playing) > len(self._ready) or (self._has_tasks and self._in_flight)
         if not self._ready or (len(self._ready) < self._min_get and more_can_come):
             return
-        request = self._actor.ask(np.array(self._ready, np.intp))
-        envs = self._engine.listed(request.rows)
+        work = self._actor.ask(np.array(self._ready, np.intp))
+        envs = self._engine.listed(work.rows)
         rows = np.array(envs, np.intp)
-        objects = self._engine.pack_objects(rows, request.actions)
-        now, later = self._actor.root(request)
-        self._keep_roots(envs, now | later)
-        if self._outputs.link:
-            self._outputs.link.settle()
-        self._engine.step_lent(rows, request.actions, objects)
+        objects = self._engine.pack_objects(rows, work.actions)
+        usual, others = self._actor.root(work)
+        self._keep_roots(envs, dict(zip(self._outputs.root_keys, usual, strict=False)) | others)
+        self._engine.step_lent(rows, work.actions, objects)
         self._in_flight.update(envs)
         self._ready = []
 

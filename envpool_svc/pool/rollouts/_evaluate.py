@@ -9,13 +9,13 @@ import torch
 from tensordict import TensorDict
 
 from envpool_svc.common import numbered, remedies
-from envpool_svc.engine import DUE, NEED_RESET, Engine, calls
+from envpool_svc.engine import DUE, NEED_RESET, Codec, Engine, calls
 from envpool_svc.engine.inputs import packed_options, require_evaluation_fits, seed_list
 from envpool_svc.errors import EnvPoolError
 from envpool_svc.pool.rollouts._actor import Actor
 from envpool_svc.pool.rollouts._collection import Collection
 from envpool_svc.pool.rollouts._episodes import name_tasks
-from envpool_svc.pool.rollouts._rollout import PolicyLoop
+from envpool_svc.pool.rollouts._rollout import HeldEngine
 from envpool_svc.pool.rollouts._shipping import ShippedPolicy
 from envpool_svc.pool.tensors import RowStore, flat_key, pool_outputs
 from envpool_svc.protocol import METERS, RECORD, RECORD_SEEN, REWARD, STEPS
@@ -133,14 +133,14 @@ class Evaluation:
             Collection(engine, policy, _ENDLESS, RowStore(engine.num_envs, sparse=True), scores).finish()
             return
         policy.begin(first.rows, first.labels)
-        loop = PolicyLoop(engine, policy)
-        loop.mode = scores.mode
+        codec, held = Codec(), HeldEngine(engine)
+        codec.mode = scores.mode
         while len(rows := scores.stepping(engine.all_envs)):
             if starts := scores.starts(engine.all_envs):
                 self._reset(starts)
                 policy.begin(starts.rows, starts.labels)
                 scores.mark_started()
-            loop.step(engine.select(rows))
+            held.step(codec, policy.ask(engine.select(rows)))
             scores.add(engine.table, engine.all_envs)
 
     def _reset(self, starts: Starts) -> None:

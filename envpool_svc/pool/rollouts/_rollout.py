@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from tensordict import TensorDict
 
-from envpool_svc.engine import Engine
+from envpool_svc.engine import Codec, Engine
 from envpool_svc.errors import LimitError
 from envpool_svc.pool.rollouts._actor import Actor
 from envpool_svc.pool.tensors import (
@@ -23,9 +23,10 @@ from envpool_svc.pool.tensors import (
     SharedBuffer,
     flat_key,
     own_objects,
+    placed,
     pool_outputs,
 )
-from envpool_svc.protocol import AUTORESET, DONE, ROLLOUT, Address, Field, Key, Recorder, Rows, Table, final
+from envpool_svc.protocol import DONE, ROLLOUT, Address, Field, Key, Recorder, Rows, Table, final
 from envpool_svc.protocol.marks import mark_sequences
 from envpool_svc.protocol.messages import Collect
 from envpool_svc.runner.jobs import map_rollout, rollout_size
@@ -68,87 +69,61 @@ class RolloutMemory:
         return table
 
 
-class PolicyLoop:
-    """Gives envs their steps with an Actor's actions. A subclass keeps what it wants of each.
+class HeldEngine:
+    """The engine's stepping calls, for the loop inside `Engine.hold`, which the engine's own would refuse."""
 
-    Its methods run inside `Engine.hold`.
-    """
+    def __init__(self, engine: Engine) -> None:
+        self._engine, self._timeline, self._now = engine, engine.timeline, engine.timeline.now
 
-    mode = AUTORESET
-
-    def __init__(self, engine: Engine, actor: Actor) -> None:
-        self._engine, self._actor, self._outputs = engine, actor, engine.part(pool_outputs)
-        self._now, self._all_rows = engine.timeline.now, np.arange(engine.num_envs)
-        self._roots = engine.part(Roots)
-        self._roots.store()
-
-    def step(self, rows: Rows) -> None:
-        """Have the policy act for `rows`, and wait for their step."""
+    def step(self, codec: Codec, work: Input) -> None:
+        """Send a step, and wait for it."""
         engine, now = self._engine, self._now
-        began = self._start(rows)
+        began = self._start(codec, work)
         sent = now()
-        engine.wait(rows)
+        engine.wait(work.rows)
         arrived = now()
-        self._keep_outcome(rows)
-        engine.timeline.record(began, sent, arrived, now())
-        engine.release(rows)
+        codec.decode(work.rows)
+        self._timeline.record(began, sent, arrived, now())
+        engine.release(work.rows)
 
-    def send(self, rows: Rows) -> None:
-        """Have the policy act for `rows`, and start their step."""
-        began = self._start(rows)
-        self._engine.timeline.record_send(began, self._now())
+    def send(self, codec: Codec, work: Input) -> None:
+        """Start a step."""
+        self._timeline.record_send(self._start(codec, work), self._now())
         self._engine.end()
 
-    def wait(self, rows: Rows) -> None:
-        """Wait for the step that `send` has started."""
+    def finish(self, codec: Codec, rows: Rows) -> None:
+        """Wait for the steps of just `rows`."""
         began = self._now()
         self._engine.begin()
         self._engine.wait(rows)
-        self._finish(rows, began)
+        self._decode(codec, rows, began)
 
-    def take(self, least: int, most: int) -> np.ndarray:
-        """Wait for the first `least` steps to finish, and return the envs of up to `most`."""
+    def recv(self, codec: Codec, least: int, most: int) -> Any:
+        """Wait for the first `least` steps to finish, and return the codec's result for up to `most`."""
         began = self._now()
-        rows = self._engine.take(least, most, None)
-        self._finish(rows, began)
-        return self._all_rows if rows is None else rows
+        return self._decode(codec, self._engine.take(least, most, None), began)
 
-    def _start(self, rows: Rows) -> float:
-        """Begin a call that sends a step, and return the time at which the policy had answered."""
-        engine, work = self._engine, self._actor.ask(rows)
-        began = self._now()
+    def _start(self, codec: Codec, work: Input) -> float:
+        engine, began = self._engine, self._now()
         engine.begin()
         try:
-            engine.admit(work, self.mode)
-            later = self._keep_input(work)
-            if self._outputs.link:
-                self._outputs.link.settle()
+            engine.admit(work, codec.mode)
+            codec.hold(work, True)
         except BaseException:
             engine.end()  # Nothing was sent, so no reset is needed even after Ctrl-C.
             raise
         engine.submit(work)
-        self._keep_rest(work, later)
+        codec.prepare(work)
         return began
 
-    def _finish(self, rows: Rows, began: float) -> None:
-        arrived = self._now()
-        self._keep_outcome(rows)
-        count = len(self._all_rows if rows is None else rows)
-        self._engine.timeline.record_recv(began, arrived, self._now(), count)
+    def _decode(self, codec: Codec, rows: Rows, began: float) -> Any:
+        arrived, result = self._now(), codec.decode(rows)
+        self._timeline.record_recv(began, arrived, self._now(), len(self._engine.listed(rows)))
         self._engine.release(rows)
-
-    def _keep_input(self, work: Input) -> Leaves:
-        """Keep what must be kept of an input before its step is sent, and return what can wait."""
-        return {}
-
-    def _keep_rest(self, work: Input, later: Leaves) -> None:
-        """Keep the rest of an input, while the envs step."""
-
-    def _keep_outcome(self, rows: Rows) -> None:
-        """Keep what the table holds for a step that has finished."""
+        return result
 
 
-class Rollout(PolicyLoop):
+class Rollout(Codec):
     """Collects transitions `[N, T]`, each written straight to its place. Every env must be ready to step.
 
     The parent stores the roots, since those are whatever the policy has made of its inputs. The workers
@@ -156,10 +131,12 @@ class Rollout(PolicyLoop):
     """
 
     def __init__(self, engine: Engine, actor: Actor, steps: int) -> None:
-        super().__init__(engine, actor)
-        self._steps, self._shape = steps, (engine.num_envs, steps)
+        self._engine, self._actor, self._outputs = engine, actor, engine.part(pool_outputs)
+        self._held = HeldEngine(engine)
+        self._steps, self._shape, self._all_rows = steps, (engine.num_envs, steps), np.arange(engine.num_envs)
         self._step: int | None = 0  # The place of the step at hand, or None if each env has its own.
-        self._index: tuple[Any, Any] = (), ()
+        self._index: tuple[Any, Any] = (), ()  # The rows and the places of the step that was sent last.
+        self._unwritten: list[Any] = []  # The part of its root that is written while the envs step.
         self._memory = memory = self._shared_memory()
         self._table = memory.table if memory else Table.allocate(self._kept_here(), self._shape)
         self._places = memory.places if memory else np.empty(engine.num_envs, np.int64)
@@ -171,11 +148,11 @@ class Rollout(PolicyLoop):
             self.mode = ROLLOUT
             recorded = Table({f.key: recorded[f.key] for f in engine.layout.outcomes if not f.shared})
         self._recorder = Recorder(engine.layout, engine.table, recorded) if recorded else None
-        self._roots.unstored = self._roots_in_flight
 
     def run(self, groups: Sequence[Rows], min_get: int | None) -> TensorDict:
         """Return the rollout. With `min_get`, envs take their turns as they finish, and not in `groups`."""
-        first = self._engine.marks.latest[:, 1].copy()
+        engine, ask, roots = self._engine, self._actor.ask, self._engine.part(Roots)
+        roots.latest, first = self._roots_in_flight, engine.marks.latest[:, 1].copy()
         if min_get is not None:
             self._run_first_ready(min_get)
         elif len(groups) > 1:
@@ -183,21 +160,49 @@ class Rollout(PolicyLoop):
         else:
             for step in range(self._steps):
                 self._step = step
-                self.step(None)
-        self._roots.unstored = None
-        leaves = self._leaves()
-        mark_sequences(leaves["env_index"], first, self._engine.marks.latest[:, 1])
+                self._held.step(self, ask(None))
+        roots.latest, leaves = None, self._leaves()
+        mark_sequences(leaves["env_index"], first, engine.marks.latest[:, 1])
         return self._outputs.batch(leaves, torch.Size(self._shape))
+
+    def hold(self, work: Input, waits: bool) -> None:
+        rows = slice(None) if work.rows is None else work.rows
+        step: Any = self._step
+        if step is None:
+            rows = self._all_rows[rows]
+            step = self._places.take(rows) + 1
+        self._index = index = rows, step
+        usual, others = self._actor.root(work)
+        if others:  # These may be refused, so they cannot wait until the step has been sent.
+            self._inputs.write(index, others)
+        if usual and work.keys.missing and not self._outputs.link:  # The step will overwrite these.
+            self._inputs.write_usual(index, self._outputs.root_keys, usual)
+            usual = []
+        self._unwritten, self._places[rows] = usual, step
+
+    def prepare(self, work: Input) -> None:
+        if self._unwritten:
+            self._inputs.write_usual(self._index, self._outputs.root_keys, self._unwritten)
+        if self._step is not None:
+            self._actor.prepare(len(work.actions[0]))
+
+    def decode(self, rows: Rows) -> np.ndarray:
+        envs = self._all_rows if rows is None else rows
+        if self._recorder and self._step is None:
+            self._recorder.record(envs, self._places.take(envs))
+        elif self._recorder:
+            self._recorder.record(slice(None) if rows is None else rows, self._step)
+        return envs
 
     def _run_groups(self, groups: Sequence[Rows]) -> None:
         for step in range(self._steps + 1):
             for rows in groups:
                 if step:
                     self._step = step - 1
-                    self.wait(rows)
+                    self._held.finish(self, rows)
                 if step < self._steps:
                     self._step = step
-                    self.send(rows)
+                    self._held.send(self, self._actor.ask(rows))
 
     def _run_first_ready(self, min_get: int) -> None:
         engine, in_flight = self._engine, self._engine.num_envs
@@ -206,14 +211,14 @@ class Rollout(PolicyLoop):
         if engine.layout.is_batched:
             firsts, most = engine.shares, max(most, min_get + len(engine.shares[0]) - 1)
         for envs in firsts:
-            self.send(self._all_rows[envs.start : envs.stop])
+            self._held.send(self, self._actor.ask(self._all_rows[envs.start : envs.stop]))
         self._step = None
         while in_flight:
-            rows = self.take(min(min_get, in_flight), most)
+            rows = self._held.recv(self, min(min_get, in_flight), most)
             going_on = rows[self._places.take(rows) < self._steps - 1]
             in_flight -= len(rows) - len(going_on)
             if len(going_on):
-                self.send(going_on)
+                self._held.send(self, self._actor.ask(going_on))
 
     def _shared_memory(self) -> RolloutMemory | None:
         """Return shared memory if the rollout is worth setting that up, and it can be had."""
@@ -228,44 +233,12 @@ class Rollout(PolicyLoop):
         """Return the outcomes that the parent records where there is no shared memory."""
         return self._engine.layout.outcomes
 
-    def _keep_input(self, work: Input) -> Leaves:
-        rows = slice(None) if work.rows is None else work.rows
-        step: Any = self._step
-        if step is None:
-            rows = self._all_rows[rows]
-            step = self._places.take(rows) + 1
-        now, later = self._actor.root(work)
-        self._index = rows, step
-        if now:
-            self._inputs.write(self._index, now)
-        self._places[rows] = step
-        return later
-
-    def _keep_rest(self, work: Input, later: Leaves) -> None:
-        self._inputs.write(self._index, later)
-        if self._step is not None:
-            self._actor.prepare(len(work.actions[0]))
-
-    def _keep_outcome(self, rows: Rows) -> None:
-        if self._recorder:
-            self._recorder.record(*self._place_of(rows))
-
-    def _place_of(self, rows: Rows) -> tuple[Any, Any]:
-        """Return the index in the rollout of the latest step of `rows`."""
-        if self._step is not None:
-            return slice(None) if rows is None else rows, self._step
-        rows = self._all_rows if rows is None else rows
-        return rows, self._places.take(rows)
-
     def _leaves(self) -> Leaves:
         layout, stored, table = self._engine.layout, self._inputs.columns, self._table
         if self._memory:
             at_home = [f.key for f in layout.roots if stored[flat_key(f.key)] is self._homes[flat_key(f.key)]]
             table = self._memory.hand_over(at_home + [field.key for field in layout.outcomes])
-        return {
-            key: torch.from_numpy(leaf) if type(leaf) is np.ndarray and leaf.dtype != object else leaf
-            for key, leaf in (stored | own_leaves(table, self._shape)).items()
-        }
+        return placed(stored | own_leaves(table, self._shape), "cpu")
 
     def _roots_in_flight(self) -> tuple[Rows, Leaves]:
         """Return the latest input of each env, so that `recv` can go on after the rollout has failed."""
@@ -294,20 +267,21 @@ class DeviceRollout(Rollout):
         uploaded = set(map(final, self._states))
         return [field for field in self._engine.layout.outcomes if field.key not in uploaded]
 
-    def _keep_rest(self, work: Input, later: Leaves) -> None:
-        super()._keep_rest(work, later)
+    def prepare(self, work: Input) -> None:
+        super().prepare(work)
         rows, step = self._index
         if type(step) is not int or step:
-            self._keep_following((rows, step - 1), [self._actor.uploaded[flat_key(k)] for k in self._states])
+            states = [value for value in self._actor.uploaded if torch.is_tensor(value)]
+            self._keep_following((rows, step - 1), states[: len(self._states)])
 
     def _keep_following(self, index: tuple[Any, Any], states: Sequence[Any]) -> None:
         self._following.write(index, dict(zip(map(final, self._states), states, strict=True)))
 
-    def _keep_outcome(self, rows: Rows) -> None:
-        super()._keep_outcome(rows)
-        table, envs = self._engine.table, self._all_rows if rows is None else rows
+    def decode(self, rows: Rows) -> np.ndarray:
+        table, envs = self._engine.table, super().decode(rows)
         if len(ended := envs[table[DONE][envs, 0]]):
             self._ends.append([ended, self._places[ended], *(table[final(k)][ended] for k in self._states)])
+        return envs
 
     def _leaves(self) -> Leaves:
         outputs, table, count = self._outputs, self._engine.table, len(self._states)

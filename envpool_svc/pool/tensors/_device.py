@@ -6,14 +6,17 @@ import contextlib
 import functools
 import itertools
 import logging
+import os
 import weakref
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import torch
 
 from envpool_svc.common import size
+from envpool_svc.engine import Engine
 from envpool_svc.protocol import Rows, aligned
 
 _log = logging.getLogger("envpool_svc")
@@ -21,7 +24,7 @@ _log = logging.getLogger("envpool_svc")
 _ALIGNMENT = 16
 # Fewer bytes are copied into the packed transfer in about the time that their own would take to start.
 _OWN_TRANSFER_BYTES = 1 << 16
-_PINNED_COLUMN_BYTES = 1 << 18
+_LARGE_COLUMN_BYTES = 1 << 18
 _PINNED_FOR_ALL_DEVICES = 1  # cudaHostRegisterPortable
 _INDEXED_AS = {torch.uint16: torch.int16, torch.uint32: torch.int32, torch.uint64: torch.int64}
 _INDEXED_AS |= dict.fromkeys(
@@ -63,24 +66,32 @@ def is_accelerator(device: torch.device) -> bool:
     return device.type != "cpu"
 
 
-class Selection(NamedTuple):
-    """Some rows of a column, where those at the positions `ended` have the values `last` instead."""
+@dataclass(slots=True)
+class Selection:
+    """Some rows of a column, which have yet to be read. Those at the positions `ended` are `last` instead."""
 
     column: np.ndarray
-    rows: Rows
+    rows: Rows = None
     ended: np.ndarray | None = None
     last: np.ndarray | None = None
+
+    def __setitem__(self, ended: np.ndarray, last: np.ndarray) -> None:
+        self.ended, self.last = ended, last
 
 
 class DeviceLink:
     """Moves arrays to a device and actions back, in few transfers and with few waits.
 
-    Small arrays are packed into one pinned buffer, and cross in one transfer. torch's host allocator hands
-    that buffer out again only after the copy from it has finished. Packing a large array would cost more
-    than sending it, so the large ones among `columns` are pinned where they are, and cross from there.
+    Arrays are packed into one pinned buffer, and cross in one transfer. torch's host allocator hands that
+    buffer out again only after the copy from it has finished. Packing a Selection of a large column would
+    cost more than sending it, so that crosses from where it lies.
 
     Args:
+        columns: arrays in one shared mapping. The large ones are pinned, which makes their transfers faster.
         timed: wraps the function that starts the transfers to the device, to time it.
+
+    Attributes:
+        pinned: the addresses that are pinned.
     """
 
     def __init__(
@@ -92,12 +103,12 @@ class DeviceLink:
         self.device = device
         self._send = timed(self._send_all) if timed else self._send_all
         self._side = torch.cuda.Stream(device) if device.type == "cuda" else None
-        large = [c for c in columns if c.nbytes >= _PINNED_COLUMN_BYTES and not c.dtype.hasobject]
-        self._pinned = {id(column): torch.from_numpy(column) for column in large}
-        self._reading: list[Any] = []  # The streams that may still be reading pinned columns.
-        self.spans = _spans(large)
-        for start, length in self.spans if self._side is not None else ():
-            self._pin(start, length, large)
+        self._reading: set[Any] = set()  # The streams that may still be reading large columns.
+        large = [c for c in columns if c.nbytes >= _LARGE_COLUMN_BYTES and not c.dtype.hasobject]
+        ends = [column.ctypes.data + offset for column in large for offset in (0, column.nbytes)]
+        self.pinned = range(min(ends, default=0), max(ends, default=0))
+        if self.pinned and self._side is not None:
+            self._pin(large)
 
     def upload(self, items: Sequence[np.ndarray | Selection]) -> list[Any]:
         """Return `items` as tensors that each have their own storage. Object arrays stay as they are.
@@ -118,7 +129,7 @@ class DeviceLink:
         return tensors
 
     def upload_input(self, items: Sequence[np.ndarray | Selection]) -> list[Any]:
-        """The same for a policy's input, whose small tensors share a storage. Call `settle` before a step."""
+        """The same on the caller's stream. Small tensors share a storage. Call `settle` before a step."""
         with _selected(self.device):
             return self._send(items, False)
 
@@ -138,7 +149,7 @@ class DeviceLink:
             host = _host_buffer(len(packed), self.device)
             _transfer(host, packed)
             _wait(stream := _current_stream(self.device))
-        self._reading = [other for other in self._reading if other != stream]
+        self._reading.discard(stream)
         for key, part in zip(there, host.split(list(map(len, parts))), strict=True):
             found[key] = part.view(found[key].dtype).view(found[key].shape)
         return found
@@ -149,48 +160,37 @@ class DeviceLink:
             _wait(self._reading.pop())
 
     def _send_all(self, items: Sequence[np.ndarray | Selection], own: bool) -> list[Any]:
-        selections = [item if isinstance(item, Selection) else Selection(item, None) for item in items]
+        selections = [item if isinstance(item, Selection) else Selection(item) for item in items]
         # A column that is listed twice, as the observation is in a step's result, crosses once.
         arrived: dict[int, Any] = {}
         small: dict[int, np.ndarray] = {}
-        for column, rows, ended, last in selections:
+        for item, selection in zip(items, selections, strict=True):
+            column, rows = selection.column, selection.rows
             if id(column) not in arrived and id(column) not in small and not column.dtype.hasobject:
-                if runs := self._runs(column, rows):
-                    arrived[id(column)] = self._send_runs(self._pinned[id(column)], runs)
+                if item is selection and (runs := _runs(column, rows)):
+                    arrived[id(column)] = self._send_runs(torch.from_numpy(column), runs)
                 else:
                     small[id(column)] = column if rows is None else column.take(rows, 0)
-            if ended is not None and last is not None:
-                small[id(ended)], small[id(last)] = ended, last
+            if selection.ended is not None and selection.last is not None:
+                small[id(selection.ended)], small[id(selection.last)] = selection.ended, selection.last
         arrived.update(zip(small, self._send_packed(list(small.values())), strict=True))
-        final_use = {id(selection.column): at for at, selection in enumerate(selections)}
+        final_use = {id(selection.column): selection for selection in selections}
         tensors = []
-        for at, (column, _, ended, last) in enumerate(selections):
-            tensor = arrived.get(id(column), column)
-            if tensor is not column and (final_use[id(column)] != at or (own and id(column) in small)):
+        for selection in selections:
+            tensor = arrived.get(key := id(selection.column), selection.column)
+            if key in arrived and (final_use[key] is not selection or (own and key in small)):
                 tensor = tensor.clone()
-            if ended is not None:
-                indexable(tensor)[arrived[id(ended)]] = indexable(arrived[id(last)])
+            if selection.ended is not None:
+                indexable(tensor)[arrived[id(selection.ended)]] = indexable(arrived[id(selection.last)])
             tensors.append(tensor)
         return tensors
-
-    def _runs(self, column: np.ndarray, rows: Rows) -> list[tuple[int, int]]:
-        """Return the runs of consecutive rows, if each is worth a transfer of its own."""
-        if id(column) not in self._pinned or (rows is not None and not len(rows)):
-            return []
-        if rows is None:
-            return [(0, len(column))]
-        cuts = [0, *((np.diff(rows) != 1).nonzero()[0] + 1).tolist(), len(rows)]
-        if len(rows) * column[:1].nbytes < (len(cuts) - 1) * _OWN_TRANSFER_BYTES:
-            return []
-        return [(int(rows[first]), end - first) for first, end in itertools.pairwise(cuts)]
 
     def _send_runs(self, column: torch.Tensor, runs: list[tuple[int, int]]) -> torch.Tensor:
         lengths = [length for _, length in runs]
         tensor = torch.empty((sum(lengths), *column.shape[1:]), dtype=column.dtype, device=self.device)
+        self._reading.add(_current_stream(self.device))
         for part, (start, length) in zip(tensor.split(lengths), runs, strict=True):
             _transfer(part, column[start : start + length])
-        if (stream := _current_stream(self.device)) not in self._reading:
-            self._reading.append(stream)
         return tensor
 
     def _send_packed(self, arrays: list[np.ndarray]) -> list[torch.Tensor]:
@@ -203,18 +203,17 @@ class DeviceLink:
             np.ndarray(array.shape, array.dtype, memory, start)[...] = array
         packed = torch.empty(len(host), dtype=torch.uint8, device=self.device)
         _transfer(packed, host)
-        tensors, storage = [], packed.untyped_storage()
-        for array, start in zip(arrays, starts, strict=True):
-            # Views would share a version counter, so a change to one would break another's backward pass.
-            tensor: Any = packed.new_empty(0, dtype=getattr(torch, array.dtype.name))
-            tensors.append(tensor.set_(storage, start // array.itemsize, array.shape))
-        return tensors
+        return [
+            packed[start : start + array.nbytes].view(getattr(torch, array.dtype.name)).view(array.shape)
+            for array, start in zip(arrays, starts, strict=True)
+        ]
 
-    def _pin(self, start: int, length: int, columns: list[np.ndarray]) -> None:
+    def _pin(self, columns: list[np.ndarray]) -> None:
+        start, length = self.pinned.start, len(self.pinned)
         with _selected(self.device):
             status = int(torch.cuda.cudart().cudaHostRegister(start, length, _PINNED_FOR_ALL_DEVICES))
         if not status:
-            weakref.finalize(self, _unpin, self.device, start, columns).atexit = False
+            weakref.finalize(self, _unpin, os.getpid(), self.device, start, columns).atexit = False
             return
         _log.warning(
             "CUDA error %d on pinning %s of observations: transfers are slower.", status, size(length)
@@ -222,6 +221,17 @@ class DeviceLink:
         # CUDA keeps that error for the next kernel launch, which must not be one of the caller's.
         with contextlib.suppress(RuntimeError):
             torch.ones(1, device=self.device)
+
+
+def pool_link(engine: Engine) -> DeviceLink | None:
+    """Return the link to a pool's device. Get it through `engine.part`, so that memory is pinned once."""
+    if not is_accelerator(device := torch.device(engine.device)):
+        return None
+    # Without local workers the table is private memory, which a fork makes copy-on-write. Before Linux 5.9,
+    # a device would then go on reading the pages that were pinned, and miss every later observation.
+    is_shared = not engine.is_remote and engine.pid(0) != os.getpid()
+    fields = engine.layout.states + engine.layout.counters if is_shared else []
+    return DeviceLink(device, [engine.table[field.key] for field in fields], engine.timeline.timed_transfer)
 
 
 def upload(host: torch.Tensor, device: torch.device) -> torch.Tensor:
@@ -253,6 +263,18 @@ def indexable(value: Any) -> Any:
     if type(value) is np.ndarray or value.dtype not in _INDEXED_AS:
         return value
     return value.view(_INDEXED_AS[value.dtype])
+
+
+def _runs(column: np.ndarray, rows: Rows) -> list[tuple[int, int]]:
+    """Return the start and length of each run of consecutive rows, if each is worth a transfer of its own."""
+    if column.nbytes < _LARGE_COLUMN_BYTES or (rows is not None and not len(rows)):
+        return []
+    if rows is None:
+        return [(0, len(column))]
+    cuts = [0, *((np.diff(rows) != 1).nonzero()[0] + 1).tolist(), len(rows)]
+    if len(rows) * column[:1].nbytes < (len(cuts) - 1) * _OWN_TRANSFER_BYTES:
+        return []
+    return [(int(rows[first]), end - first) for first, end in itertools.pairwise(cuts)]
 
 
 def _transfer(target: torch.Tensor, source: torch.Tensor) -> None:
@@ -288,19 +310,8 @@ def _selected(device: torch.device) -> contextlib.AbstractContextManager[Any]:
     return torch.cuda.device(device) if device.type == "cuda" else contextlib.nullcontext()
 
 
-def _spans(columns: Sequence[np.ndarray]) -> list[tuple[int, int]]:
-    """Return the start and length of the memory to pin: one span for the columns of each buffer."""
-    by_buffer: dict[int, list[np.ndarray]] = {}
-    for column in columns:
-        by_buffer.setdefault(id(column if column.base is None else column.base), []).append(column)
-    spans = []
-    for together in by_buffer.values():
-        start = min(column.ctypes.data for column in together)
-        spans.append((start, max(column.ctypes.data + column.nbytes for column in together) - start))
-    return spans
-
-
-def _unpin(device: torch.device, start: int, columns: list[np.ndarray]) -> None:
-    # Holding `columns` keeps the memory mapped until now.
-    with _selected(device):
-        torch.cuda.cudart().cudaHostUnregister(start)
+def _unpin(pid: int, device: torch.device, start: int, columns: list[np.ndarray]) -> None:
+    # Holding `columns` keeps the memory mapped until now. A fork of the process `pid` cannot call CUDA.
+    if os.getpid() == pid:
+        with _selected(device):
+            torch.cuda.cudart().cudaHostUnregister(start)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import difflib
+import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -14,10 +15,9 @@ from envpool_svc.common import plain, suggestion
 from envpool_svc.engine import Engine, Work
 from envpool_svc.engine.inputs import FEW, ActionCheck, as_numpy, bad_input, select, split_actions
 from envpool_svc.errors import SchemaKeyError
-from envpool_svc.pool.tensors._device import DeviceLink, upload
-from envpool_svc.pool.tensors._outputs import pool_link
+from envpool_svc.pool.tensors._device import DeviceLink, pool_link, upload
 from envpool_svc.pool.tensors._tensordicts import FlatKey, Leaves, flat_key, flatten, non_tensor, path, reader
-from envpool_svc.protocol import DONE, ENV_INDEX, REWARD, Key, Layout, Rows, Schema, name
+from envpool_svc.protocol import DONE, ENV_INDEX, REWARD, Layout, Rows, Schema, name
 from envpool_svc.specs import Composite
 from envpool_svc.specs.internal import Undeclared, value_text
 
@@ -27,11 +27,12 @@ _MAX_KNOWN_KEYS = 64  # Sets of keys that are remembered.
 class InputKeys(NamedTuple):
     """The keys of an input, by what is done with each."""
 
+    root: tuple[FlatKey, ...]  # The transition's root: `env_index`, `Outputs.root_keys` and `extra`.
     given: list[FlatKey]  # The caller's values, which the transition keeps.
-    missing: list[FlatKey]  # Keys of an input batch that the pool has to supply.
-    carried: list[Key]  # Those of `given` that lie under "next".
-    has_extras: bool  # Whether any lies outside the schema.
-    read: Callable[[TensorDict], Leaves | None]  # Gives the leaves of another input with just these keys.
+    extra: list[FlatKey]  # Those of `given` that lie outside the schema.
+    carried: list[tuple[str, ...]]  # Those of `extra` that lie under "next".
+    missing: list[int]  # The places in an input batch of the keys that the pool has to supply.
+    read: Callable[[Any], Any]  # Gives the leaves and the length of another input with just these keys.
 
 
 class Input(Work):
@@ -58,15 +59,9 @@ class Inputs:
         self._layout, self._schema, self._envs, self._link = layout, schema, envs, link
         self._device = link.device if link else torch.device("cpu")
         self._all_envs = np.arange(envs.start, envs.stop)
-        self._checks = [(flat_key(check.field.key), check) for check in checks]
-        self._choice_keys = {
-            key
-            for key, check in self._checks
-            if check.choices
-            and len(envs) <= FEW
-            and (check.field.spec.shape, check.field.spec.dtype) == ((), np.int64)
-        }
-        self._needed_here = ["env_index", *dict(self._checks)]
+        self._few_envs = list(envs) if len(envs) <= FEW else None
+        self._checks = [(flat_key(check.field.key), check, _plain_choices(check)) for check in checks]
+        self._action_keys = [key for key, _, _ in self._checks]
         self._actions = [field.key for field in layout.actions]
         self._passed_back = [field.key for field in layout.states + layout.counters]
         self._outputs = [field.key for field in layout.finals + layout.rewards + layout.flags]
@@ -75,17 +70,15 @@ class Inputs:
         self._own_names = set(spec) if isinstance(spec, Composite) and layout.action_root else set()
         self._is_undeclared = isinstance(spec, Undeclared)
         self._known_keys: dict[tuple[Any, ...], InputKeys] = {}
-        self._bare = self._sort(dict(self._checks), carry=False)
+        self._bare = self._sort(dict.fromkeys(self._action_keys), carry=False)
+        if not isinstance(spec, Composite):
+            self._bare = self._bare._replace(read=functools.partial(_read_array, self._action_keys[0]))
         # The next input most likely has the keys of the latest, and is then read without a look at them.
-        self._latest = self._bare._replace(read=lambda batch: None)
+        self._latest = [self._bare] * 2  # Without `carry`, and with it.
 
     def rows_of(self, index: Any, default: Rows = None) -> Rows:
         """Return the rows that an input's `env_index` names. If they are `default`, return that object."""
-        if index is None:
-            return default
-        usual = (
-            self._all_envs if default is None else default + self._envs.start if self._envs.start else default
-        )
+        usual = self._all_envs if default is None else self._all_envs.take(default)
         if len(usual) <= FEW:
             if index.tolist() == usual.tolist():
                 return default
@@ -97,48 +90,41 @@ class Inputs:
         # In a worker, rows count from its first env.
         return (np.arange(self._envs.stop) if rows is None else rows) - first if first else rows
 
-    def read(self, batch: Any, carry: bool, default: Rows = None) -> Input:
-        """Check an input. Without an `env_index`, its rows are for the envs `default`.
+    def read(self, batch: Any, carry: bool, rows: Rows = None) -> Input:
+        """Check an input. Without an `env_index`, it is for `rows`.
 
         Raises:
             SchemaKeyError: a key is missing or unknown.
             SpecError: a value is wrong.
         """
-        keys = self._latest
-        try:
-            leaves: Any = keys.read(batch) if carry or not keys.has_extras else None
-        except KeyError:
-            leaves = None
-        if is_new := leaves is None:
-            batch = self._as_batch(batch)
-            leaves = batch if type(batch) is dict else flatten(batch)
-        size = None if type(batch) is dict else batch.batch_size
-        if size is not None and len(size) > 1:
-            raise bad_input("batch_size", "one dimension, with one row an env", str(list(size)))
-        if is_new:
-            keys = self._known_keys.get((carry, *leaves)) or self._sort(leaves, carry)
-            if type(batch) is TensorDict and not self._is_undeclared:
-                self._latest = keys
-        here = self._link.download(leaves, self._needed_here) if self._link else leaves
-        rows = self.rows_of(here.get("env_index"), default)
+        keys = self._latest[carry]
+        if found := keys.read(batch):
+            leaves, length = found
+        else:
+            leaves, length, keys = self._read_other_keys(batch, carry)
+        here = self._link.download(leaves, ["env_index", *self._action_keys]) if self._link else leaves
+        if "env_index" in here and not (
+            rows is None and self._few_envs and here["env_index"].tolist() == self._few_envs
+        ):
+            rows = self.rows_of(here["env_index"], rows)
         envs = self._envs if rows is None else rows + self._envs.start if self._envs.start else rows
-        actions = []
-        for key, check in self._checks:
+        count, actions = len(envs), []
+        for key, check, choices in self._checks:
             value = here[key]
             # A few choices are cheaper to get from torch as a list than as an array, and to check.
-            is_listed = (
-                key in self._choice_keys and type(value) is torch.Tensor and value.dtype is torch.int64
-            )
             if (
-                is_listed
-                and value.shape == (len(envs),)
-                and check.choices.issuperset(listed := value.tolist())
+                choices
+                and count <= FEW
+                and type(value) is torch.Tensor
+                and value.dtype is torch.int64
+                and value.shape == (count,)
+                and choices.issuperset(listed := value.tolist())
             ):
                 actions.append(np.array(listed, np.int64))
             else:
                 actions.append(check(as_numpy(value), envs))
-        if size is not None and (not size or size[0] != len(envs) or batch.device != self._device):
-            leaves = self._conformed(leaves, keys, len(envs))
+        if length is not None and length != count:
+            leaves = self._conformed(leaves, keys, count)
         return Input(rows, actions, leaves, keys)
 
     def of_actions(self, rows: Rows, actions: list[np.ndarray]) -> Input:
@@ -146,6 +132,23 @@ class Inputs:
         # A column holds one object per env, even where that is an array of objects.
         actions = [np.fromiter(each, object, len(each)) if each.dtype.hasobject else each for each in actions]
         return Input(rows, actions, {}, self._bare)
+
+    def _read_other_keys(self, given: Any, carry: bool) -> tuple[Leaves, int | None, InputKeys]:
+        """Return the leaves, the length and the keys of any input.
+
+        Bare actions have no length. It is -1 where the batch does not vouch for its leaves' rows and device.
+        """
+        batch = self._as_batch(given)
+        if isinstance(batch, dict):
+            leaves, length = batch, None
+        elif batch.ndim > 1:
+            raise bad_input("batch_size", "one dimension, with one row an env", str(list(batch.batch_size)))
+        else:
+            leaves, length = flatten(batch), len(batch) if batch.ndim and batch.device == self._device else -1
+        keys = self._known_keys.get((carry, *leaves)) or self._sort(leaves, carry)
+        if length is None or not self._is_undeclared:
+            self._latest[carry] = self._bare if length is None else keys
+        return leaves, length, keys
 
     def _as_batch(self, given: Any) -> TensorDictBase | Leaves:
         layout = self._layout
@@ -205,11 +208,12 @@ class Inputs:
                     "Remove it, or pass extra_keys='carry' to have such keys come back in the transition.",
                 )
         found_keys = InputKeys(
+            tuple(map(flat_key, (ENV_INDEX, *self._passed_back, *self._actions, *extra))),
             [flat_key(key) for key in keys if key not in (*self._actions, ENV_INDEX)],
-            [flat_key(key) for key in self._passed_back if key not in keys],
+            list(map(flat_key, extra)),
             [key for key in extra if key[0] == "next"],
-            bool(extra),
-            reader(list(leaves)),
+            [at for at, key in enumerate(self._passed_back) if key not in keys],
+            reader(list(leaves), self._device),
         )
         if len(self._known_keys) < _MAX_KNOWN_KEYS:
             self._known_keys[(carry, *leaves)] = found_keys
@@ -223,6 +227,15 @@ class Inputs:
 def pool_inputs(engine: Engine) -> Inputs:
     """Return the Inputs of a whole pool."""
     return Inputs(engine.layout, engine.schema, engine.checks, engine.all_envs, engine.part(pool_link))
+
+
+def _read_array(key: FlatKey, given: Any) -> tuple[Leaves, None] | None:
+    return ({key: given}, None) if type(given) in (torch.Tensor, np.ndarray) else None
+
+
+def _plain_choices(check: ActionCheck) -> frozenset[int] | None:
+    """Return the values that every env accepts, if the action is one int64."""
+    return check.choices if (check.field.spec.shape, check.field.spec.dtype) == ((), np.int64) else None
 
 
 def _with_plain_actions(given: Any, device: torch.device) -> Any:

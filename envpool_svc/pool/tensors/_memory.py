@@ -135,13 +135,12 @@ class Copier:
         if rows is not None:
             # In its default mode, `take` would copy through a buffer of its own.
             return source.take(rows, 0, self.empty(source, len(rows)), "clip")
-        result = self.empty(source)
+        result = self.empty(source, len(source))
         result[...] = source
         return result
 
-    def empty(self, like: np.ndarray, rows: int | None = None) -> np.ndarray:
-        """Return an array to be filled with the large array `like`, or with some of its rows."""
-        rows = len(like) if rows is None else rows
+    def empty(self, like: np.ndarray, rows: int) -> np.ndarray:
+        """Return an array to be filled with that many rows of the large array `like`."""
         # Sizes go up by factors of two, so that batches of any number of rows share a few of them.
         size = like.nbytes >> (len(like) // max(rows, 1)).bit_length() - 1
         if (recycler := self._recyclers.get(size)) is None:
@@ -149,9 +148,9 @@ class Copier:
         return np.ndarray((rows, *like.shape[1:]), like.dtype, recycler.lend(recycler.take(size)))
 
     def own(self, value: Any) -> Any:
-        """Return a detached copy of a caller's tensor or object array."""
+        """Return a detached copy of a tensor or an array, as a tensor unless it holds objects."""
         if type(value) is np.ndarray:
-            return own_objects(value)
+            return own_objects(value) if value.dtype.hasobject else torch.from_numpy(self.copy(value))
         if value.requires_grad:
             value = value.detach()
         if value.numel() < _SERIAL_NUMBERS or not value.is_cpu or value.dtype not in NUMPY_DTYPES:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
@@ -11,16 +12,17 @@ from tensordict import TensorDict
 from torch import from_numpy
 
 from envpool_svc.engine import Engine
-from envpool_svc.pool.tensors import _device
-from envpool_svc.pool.tensors._device import DeviceLink, Selection
+from envpool_svc.pool.tensors._device import DeviceLink, Selection, pool_link
+from envpool_svc.pool.tensors._inputs import Input
 from envpool_svc.pool.tensors._memory import LARGE_BYTES, Copier
 from envpool_svc.pool.tensors._tensordicts import FlatKey, Leaves, flat_key, grouped, nest
-from envpool_svc.protocol import DONE, ENV_INDEX, REWARD, Layout, Rows, Table
+from envpool_svc.protocol import DONE, REWARD, Layout, Rows, Table
 
 Backing = tuple[FlatKey, torch.Tensor, int, np.ndarray]
-"""A key of an input batch that was handed out, its tensor, that tensor's address, and the array behind it."""
+"""A key of an input batch that was handed out, its tensor, that tensor's address, and the array behind it.
 
-_address, _is_contiguous = torch.Tensor.data_ptr, torch.Tensor.is_contiguous
+The array shows whatever the caller writes to the tensor, and is far cheaper to copy.
+"""
 
 
 class Outputs:
@@ -33,41 +35,37 @@ class Outputs:
         link: reaches the pool's device, where that is not the CPU.
 
     Attributes:
-        columns: those of an input batch, by key.
-        input_keys: the keys of an input batch.
+        input_keys, columns: the keys of an input batch, of which `env_index` is the last, and their columns.
+        passed_back: those keys without `env_index`.
+        root_keys: `passed_back`, and then the keys of the actions.
         next_keys: the keys under "next", without that prefix.
+        states, flags, rewards: the columns of `next_keys`. Each reward has the dtype that batches give it.
         is_plain: whether every leaf is a tensor on the CPU, which can be made ahead of its values.
     """
 
     def __init__(self, layout: Layout, table: Table, envs: range, link: DeviceLink | None = None) -> None:
-        columns = {**table, ENV_INDEX: np.arange(envs.start, envs.stop)}
-        inputs = [*(f.key for f in layout.states), *(f.key for f in layout.counters), ENV_INDEX]
-        outcomes = [field.key for field in layout.flags + layout.rewards]
         self.link, self.device = link, link.device if link else torch.device("cpu")
         self.groups, self.copier = layout.groups, Copier()
-        self.columns = {flat_key(key): columns[key] for key in inputs}
-        self.input_keys = list(self.columns)
-        self.next_keys = [flat_key(f.key) for f in layout.states] + [flat_key(key[1:]) for key in outcomes]
-        self.action_keys = [flat_key(field.key) for field in layout.actions]
-        self.is_plain = not link and all(field.shared for field in layout.states + layout.actions)
-        self.is_small = all(column.nbytes < LARGE_BYTES for column in self.columns.values())
+        self.tensors: Callable[[Sequence[Any]], list[Any]] = link.upload if link else as_tensors
 
+        self.passed_back = [flat_key(field.key) for field in layout.states + layout.counters]
+        self.input_keys = [*self.passed_back, "env_index"]
+        self.action_keys = [flat_key(field.key) for field in layout.actions]
+        self.root_keys = self.passed_back + self.action_keys
+        self.next_keys = [flat_key(field.key) for field in layout.states]
+        self.next_keys += [flat_key(field.key[1:]) for field in layout.flags + layout.rewards]
+
+        self.states = [table[field.key] for field in layout.states]
+        self.columns = self.states + [table[field.key] for field in layout.counters]
+        self.columns.append(np.arange(envs.start, envs.stop))
+        self.flags = [table[field.key] for field in layout.flags]
+        self.rewards = [
+            (table[f.key], np.dtype(np.float32 if f.key == REWARD else f.spec.dtype)) for f in layout.rewards
+        ]
+        self._finals, self._done = [table[field.key] for field in layout.finals], table[DONE]
         self._all_size = torch.Size([len(envs)])
-        self._inputs = list(self.columns.values())
-        self._states = [
-            (columns[f.key], columns[final.key])
-            for f, final in zip(layout.states, layout.finals, strict=True)
-        ]
-        self._input_forms = [
-            (c.shape[1:], c.dtype, c if c.nbytes >= LARGE_BYTES else None) for c in self._inputs
-        ]
-        self._flags = [columns[field.key] for field in layout.flags]
-        self._done = columns[DONE]
-        self._rewards = [
-            (columns[f.key], np.dtype(np.float32 if f.key == REWARD else f.spec.dtype))
-            for f in layout.rewards
-        ]
-        self.tensors: Callable[[Sequence[Any]], Iterable[Any]] = link.upload if link else as_tensors
+        self.is_plain = not link and all(field.shared for field in layout.states + layout.actions)
+        self.is_small = all(column.nbytes < LARGE_BYTES for column in self.columns)
 
     def size(self, rows: Rows) -> torch.Size:
         """Return the batch size for `rows`."""
@@ -82,32 +80,30 @@ class Outputs:
     def inputs(self, rows: Rows) -> list[Any]:
         """Return the current values of `input_keys`."""
         if self.is_plain and self.is_small:
-            return [column.copy() if rows is None else column.take(rows, 0) for column in self._inputs]
-        return [self.select(column, rows) for column in self._inputs]
+            return [column.copy() if rows is None else column.take(rows, 0) for column in self.columns]
+        return [self.select(column, rows) for column in self.columns]
 
     def next(self, rows: Rows) -> list[Any]:
         """Return the values of `next_keys` for the step that has just finished."""
-        values = [self.select(column, rows) for column, _ in self._states]
+        values = [self.select(column, rows) for column in self.states]
         if 1 in (done := self._done if rows is None else self._done.take(rows, 0)).tobytes():
-            # After an automatic reset the current columns hold the next episode's first values.
-            ended = done.nonzero()[0]
-            for at, (_, final) in enumerate(self._states):
-                last = self.copier.copy(final, ended if rows is None else rows[ended])
-                if type(values[at]) is Selection:
-                    values[at] = values[at]._replace(ended=ended, last=last)
-                else:
-                    values[at][ended] = last
-        values += [column.copy() if rows is None else column.take(rows, 0) for column in self._flags]
-        for column, dtype in self._rewards:
+            self.put_last_values(values, done, rows)
+        values += [column.copy() if rows is None else column.take(rows, 0) for column in self.flags]
+        for column, dtype in self.rewards:
             values.append((column if rows is None else column.take(rows, 0)).astype(dtype))
         return values
 
-    def empty_inputs(self, rows: int) -> list[np.ndarray]:
-        """Return arrays to be filled with that many rows of the columns of an input batch."""
-        return [
-            np.empty((rows, *shape), dtype) if large is None else self.copier.empty(large, rows)
-            for shape, dtype, large in self._input_forms
-        ]
+    def put_last_values(self, states: Sequence[Any], done: np.ndarray, rows: Rows) -> None:
+        """Correct copies of `rows` of the states, which after an automatic reset show the next episode."""
+        ended = done.nonzero()[0]
+        for state, final in zip(states, self._finals):  # noqa: B905
+            state[ended] = self.copier.copy(final, ended if rows is None else rows[ended])
+
+    def maker(self, like: np.ndarray, count: int) -> Callable[[], np.ndarray]:
+        """Return a function that makes arrays for `count` rows of a column. Flags start as zeros."""
+        if like.nbytes >= LARGE_BYTES and like.nbytes > len(like):
+            return functools.partial(self.copier.empty, like, count)
+        return np.zeros_like(like[:count]).copy
 
     def batch(self, leaves: Leaves, size: torch.Size) -> TensorDict:
         """Return `leaves` as a TensorDict."""
@@ -119,18 +115,60 @@ class Outputs:
         leaves = dict(zip(self.input_keys, self.tensors(self.inputs(rows)), strict=True))
         return self.batch(leaves, self.size(rows))
 
-    def device_actions(self, leaves: Leaves, actions: Sequence[np.ndarray]) -> list[Any]:
-        """Return checked actions for the root of a transition, as copies on the pool's device.
+    def root(
+        self, work: Input, handed_out: Sequence[Backing], uploaded: Sequence[Any] = ()
+    ) -> tuple[list[Any], Leaves]:
+        """Return the root of an input's transition, without `env_index` and without a copy.
 
-        `leaves` are the input that they were read from. An action that is on the device is not sent again.
+        The list has the values of `root_keys`, if the caller has replaced none. They then have the schema's
+        dtypes and shapes. Otherwise it is empty, and the dict has those keys ahead of the caller's own.
+        Keys that the input lacks may be the table's columns, which the step will overwrite.
+
+        Args:
+            handed_out: the latest input batch that the caller was given.
+            uploaded: the values of `input_keys` for the same rows, if they are on the device already.
         """
-        given: list[Any] = [leaves.get(key) for key in self.action_keys]
+        leaves, keys, rows = work.leaves, work.keys, work.rows
+        extra = {key: leaves[key] for key in keys.extra} if keys.extra else {}
+        if handed_out and not keys.missing:
+            usual = []
+            for key, tensor, address, array in handed_out:
+                # A call such as `unsqueeze_` or `share_memory_` parts a tensor from its array.
+                if not (
+                    leaves[key] is tensor
+                    and tensor.data_ptr() == address
+                    and tensor.shape == array.shape
+                    and tensor.is_contiguous()
+                ):
+                    break
+                usual.append(array)
+            else:
+                usual += work.actions
+                return usual, extra
+        supplied: Sequence[Any] = ()
+        if uploaded:
+            supplied = [uploaded[at] for at in keys.missing]
+        elif keys.missing and self.link:
+            supplied = self.tensors([self.select(self.columns[at], rows) for at in keys.missing])
+        elif keys.missing:
+            supplied = [self.columns[at] for at in keys.missing]
+            supplied = supplied if rows is None else [self.copier.copy(column, rows) for column in supplied]
+        actions = self._device_actions(work) if self.link else work.actions
+        if len(supplied) == len(self.passed_back):
+            return [*supplied, *actions], extra
+        others = iter(supplied)
+        values = [leaves[key] if key in leaves else next(others) for key in self.passed_back]
+        return [], dict(zip(self.root_keys, (*values, *actions), strict=True)) | extra
+
+    def _device_actions(self, work: Input) -> list[Any]:
+        """Return checked actions on the pool's device. Actions that came from there are not sent again."""
+        given: list[Any] = [work.leaves.get(key) for key in self.action_keys]
         if all(torch.is_tensor(each) and each.device == self.device for each in given):
             return [
-                each.detach().to(getattr(torch, array.dtype.name), copy=True).reshape(array.shape)
-                for each, array in zip(given, actions, strict=True)
+                each.detach().to(getattr(torch, array.dtype.name)).reshape(array.shape)
+                for each, array in zip(given, work.actions, strict=True)
             ]
-        return list(self.tensors([self.select(array, None) for array in actions]))
+        return self.tensors(work.actions)
 
 
 def as_tensors(arrays: Iterable[np.ndarray]) -> list[Any]:
@@ -144,37 +182,6 @@ def placed(leaves: Leaves, device: torch.device | str) -> Leaves:
         key: leaf if leaf.dtype == object else torch.as_tensor(leaf, device=device)
         for key, leaf in leaves.items()
     }
-
-
-def backings(keys: Iterable[FlatKey], tensors: list[torch.Tensor], arrays: list[np.ndarray]) -> list[Backing]:
-    """Return what `arrays_behind` needs to know of tensors that are about to be handed out."""
-    return list(zip(keys, tensors, map(_address, tensors), arrays))  # noqa: B905
-
-
-def arrays_behind(leaves: Leaves, handed_out: Iterable[Backing]) -> dict[FlatKey, np.ndarray]:
-    """Return, by key, the array behind each tensor that was handed out, and has come back in `leaves`.
-
-    Such an array shows whatever the caller has written, and is far cheaper to copy than a tensor.
-    """
-    found = {}
-    for key, tensor, address, array in handed_out:
-        # A call such as `unsqueeze_` or `share_memory_` parts a tensor from its array.
-        if (
-            leaves.get(key) is tensor
-            and _address(tensor) == address
-            and tensor.shape == array.shape
-            and _is_contiguous(tensor)
-        ):
-            found[key] = array
-    return found
-
-
-def pool_link(engine: Engine) -> DeviceLink | None:
-    """Return the link to a pool's device. Get it through `engine.part`, so that memory is pinned once."""
-    if not _device.is_accelerator(device := torch.device(engine.device)):
-        return None
-    columns = [engine.table[field.key] for field in engine.layout.states + engine.layout.counters]
-    return DeviceLink(device, columns, engine.timeline.timed_transfer)
 
 
 def pool_outputs(engine: Engine) -> Outputs:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -28,7 +28,7 @@ class LeafStore:
     def __init__(self, shape: tuple[int, ...], homes: Mapping[FlatKey, np.ndarray] = {}) -> None:
         self.columns: dict[FlatKey, Any] = {}
         self._shape, self._homes = shape, homes
-        self._checked: dict[FlatKey, object] = {}  # The dtype and shape of each key's last plain array.
+        self._usual: list[np.ndarray] = []  # The columns of `write_usual`, if they are plain arrays.
 
     def write(self, index: Index, leaves: Leaves) -> None:
         """Store copies of arrays or tensors, whose first dimension is the rows of `index`.
@@ -37,9 +37,6 @@ class LeafStore:
             SpecError: a value's shape or dtype differs from what its key had before.
         """
         for key, value in leaves.items():
-            if type(value) is np.ndarray and self._checked.get(key) == (value.dtype, value.shape):
-                self.columns[key][index] = value
-                continue
             if type(value) is not np.ndarray:
                 is_native = value.dtype in NUMPY_DTYPES and not _device.is_accelerator(value.device)
                 value = value.numpy(force=True) if is_native else value.detach()
@@ -57,9 +54,18 @@ class LeafStore:
                 raise bad_input(name(path(key)), expected, value_text(value))
             if type(column) is np.ndarray:
                 column[index] = value
-                self._checked[key] = None if value.dtype.hasobject else (value.dtype, value.shape)
             else:
                 _device.indexable(column)[_beside(column, index)] = _device.indexable(value)
+
+    def write_usual(self, index: Index, keys: Sequence[FlatKey], values: Sequence[Any]) -> None:
+        """Do `write` faster, for keys and values that have the same dtypes and row shapes at every call."""
+        if self._usual:
+            for column, value in zip(self._usual, values):  # noqa: B905
+                column[index] = value
+            return
+        self.write(index, dict(zip(keys, values, strict=True)))
+        if all(type(value) is np.ndarray and not value.dtype.hasobject for value in values):
+            self._usual = [self.columns[key] for key in keys]
 
     def grow(self, rows: int) -> None:
         """Extend the first dimension to `rows`."""

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 import functools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -59,13 +59,19 @@ _STACKS_LISTS = minor_version(tensordict.__version__ or "") >= (0, 10)
 @functools.lru_cache(256)
 def builder(keys: tuple[FlatKey, ...]) -> Callable[[Sequence[Any], torch.Size, torch.device], TensorDict]:
     """Return a function that makes a TensorDict from one value for each key, with no checks and no copies."""
-    lines = [f"{''.join(f'leaf{at}, ' for at in range(len(keys)))} = values"] if keys else []
+    lines: list[str] = []
+    batch = add_tensordict(lines, {key: f"values[{at}]" for at, key in enumerate(keys)})
+    return compiled("values, size, device", [*lines, f"return {batch}"])
+
+
+def add_tensordict(lines: list[str], leaves: Mapping[FlatKey, str]) -> str:
+    """Add the lines of code that make a TensorDict, and return the name of its variable.
+
+    `leaves` has an expression for each key. The code also reads the variables `size` and `device`.
+    """
 
     def add_branch(tree: dict[str, Any]) -> str:
-        parts = [
-            f"{name!r}: {add_branch(part) if type(part) is dict else f'leaf{part}'}"
-            for name, part in tree.items()
-        ]
+        parts = [f"{name!r}: {add_branch(p) if type(p) is dict else leaves[p]}" for name, p in tree.items()]
         branch, entries = f"branch{len(lines)}", f"{{{', '.join(parts)}}}"
         if IS_DIRECT:
             lines.append(f"{branch} = new(TensorDict)")
@@ -76,14 +82,14 @@ def builder(keys: tuple[FlatKey, ...]) -> Callable[[Sequence[Any], torch.Size, t
             lines.append(f"{branch} = TensorDict({entries}, size, device=device)")
         return branch
 
-    lines.append(f"return {add_branch(_tree(keys))}")
-    return _compiled("values, size, device", lines)
+    return add_branch(_tree(leaves))
 
 
-def reader(keys: Sequence[FlatKey]) -> Callable[[TensorDict], Leaves | None]:
-    """Return a function that gives the leaves of a TensorDict if they are tensors with just these keys.
+def reader(keys: Sequence[FlatKey], device: torch.device) -> Callable[[Any], tuple[Leaves, int] | None]:
+    """Return a function that gives the leaves and the length of a TensorDict, or None for any other value.
 
-    Otherwise it gives None, or raises KeyError. Do not change the dict: it may be the TensorDict's own.
+    The TensorDict must be on `device`, and have one dimension and tensors with just these keys. Do not change
+    the dict: it may be the TensorDict's own.
     """
     lines: list[str] = []
     leaves: list[str] = []
@@ -95,31 +101,38 @@ def reader(keys: Sequence[FlatKey]) -> Callable[[TensorDict], Leaves | None]:
         lines.append(f"if len({entries}) != {len(tree)}: return None")
         for name, part in tree.items():
             if type(part) is dict:
-                read_branch(f"{entries}[{name!r}]", part)
+                read_branch(f"{entries}.get({name!r})", part)
             else:
-                lines.append(f"if type(leaf{part} := {entries}[{name!r}]) is not Tensor: return None")
-                leaves.append(f"{keys[part]!r}: leaf{part}")
+                leaf = f"leaf{len(leaves)}"
+                lines.append(f"if type({leaf} := {entries}.get({name!r})) is not Tensor: return None")
+                leaves.append(f"keys[{keys.index(part)}]: {leaf}")
 
     read_branch("batch", tree := _tree(keys))
+    owner = "batch._" if IS_DIRECT else "batch."
+    lines.append(f"if len(size := {owner}batch_size) != 1 or {owner}device != device: return None")
     is_flat = dict not in map(type, tree.values())
-    lines.append("return entries0" if is_flat else f"return {{{', '.join(leaves)}}}")
-    return _compiled("batch", lines)
+    lines.append("return entries0, size[0]" if is_flat else f"return {{{', '.join(leaves)}}}, size[0]")
+    return compiled("batch", lines, keys=keys, device=device)
 
 
-def _tree(keys: Sequence[FlatKey]) -> dict[str, Any]:
-    """Return nested dicts that hold the position of each key."""
+def _tree(keys: Iterable[FlatKey]) -> dict[str, Any]:
+    """Return nested dicts that hold each key at the end of its path."""
     tree: dict[str, Any] = {}
-    for at, key in enumerate(keys):
+    for key in keys:
         *branches, name = map(str, path(key))
-        functools.reduce(lambda branch, part: branch.setdefault(part, {}), branches, tree)[name] = at
+        functools.reduce(lambda branch, part: branch.setdefault(part, {}), branches, tree)[name] = key
     return tree
 
 
-def _compiled(parameters: str, lines: list[str]) -> Any:
-    # Straight-line code, made as `dataclasses` makes it. Keys enter it only as the `repr` of a string.
-    names = {"__name__": __name__, "TensorDict": TensorDict, "Tensor": torch.Tensor, "new": object.__new__}
-    exec(f"def compiled({parameters}):\n    " + "\n    ".join(lines), names)
-    return names["compiled"]
+def compiled(parameters: str, lines: list[str], **names: Any) -> Any:
+    """Return a function made from straight-line code, as `dataclasses` does it. `names` are its globals.
+
+    Keys must enter the code only as the `repr` of a string.
+    """
+    names |= {"__name__": __name__, "TensorDict": TensorDict, "Tensor": torch.Tensor, "new": object.__new__}
+    exec(f"def function({parameters}):\n    " + "\n    ".join(lines), names)
+    # Taking it out of its own globals leaves no reference cycle, which would keep a table mapped.
+    return names.pop("function")
 
 
 def nest(leaves: Leaves, size: torch.Size, device: torch.device) -> TensorDict:
