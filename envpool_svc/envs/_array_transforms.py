@@ -6,12 +6,12 @@
 from __future__ import annotations
 
 import collections
-import operator
 from typing import Any, Literal
 
 import numpy as np
 from numpy.typing import ArrayLike
 
+from envpool_svc.common import require_choice, require_count
 from envpool_svc.envs._convention import warn_if_rounded
 from envpool_svc.envs._transform import Info, Keys, Leaves, Transform, as_path, bounds, ranged
 from envpool_svc.specs import Bounded, Composite, Spec, Unbounded
@@ -100,11 +100,8 @@ class CatFrames(Transform):
     def __init__(
         self, n: int, dim: int = -1, *, padding: Literal["same", "zeros"] = "same", in_keys: Keys = None
     ) -> None:
-        if operator.index(n) < 1:
-            raise ValueError(f"`n` must be 1 or more, not {n}.")
-        if padding not in ("same", "zeros"):
-            raise ValueError(f"`padding` must be 'same' or 'zeros', not {padding!r}.")
-        self._n, self._dim, self._padding, self._in_keys = n, dim, padding, in_keys
+        require_choice("padding", padding, ("same", "zeros"))
+        self._n, self._dim, self._padding, self._in_keys = require_count("n", n), dim, padding, in_keys
         self._frames: dict[Path, collections.deque[np.ndarray]] = {}
 
     def transform_observation_spec(self, spec: Any) -> Spec:

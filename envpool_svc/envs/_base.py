@@ -16,7 +16,7 @@ from envpool_svc.specs import Composite, NonTensor, Spec, Unbounded
 from envpool_svc.specs.internal import as_numbers, is_tuple, spec_text
 
 if TYPE_CHECKING:
-    from envpool_svc.envs._report import Report
+    from envpool_svc.envs.checking import Report
 
 _Self = TypeVar("_Self", bound="EnvBase")
 

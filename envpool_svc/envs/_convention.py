@@ -27,6 +27,7 @@ from envpool_svc.specs.internal import (
 
 _RESULTS = (tuple, list)
 _INFOS = {False: (dict,), True: (dict, list)}
+_CALLERS = ("envpool_svc.", "gymnasium.logger", "gymnasium.utils", "gymnasium.vector")  # They call envs.
 _SHIM = "or wrap the env in Shimmy's GymV21CompatibilityV0."
 _OLD_RESET = (
     "This looks like the old Gym API. Define `reset(self, *, seed=None, options=None)` and return "
@@ -49,7 +50,7 @@ _SYMPTOMS = {
     r"reset\(\) got an unexpected keyword argument 'seed'": _OLD_RESET,
     r"reset\(\) got an unexpected keyword argument 'options'": _NO_OPTIONS,
     "^(reset|step): .*(non-iterable coroutine|class 'coroutine')": _ASYNC,
-    r"^reset: .*(unpack \(expected 2|non-iterable (numpy\.)?int|not a tuple|not a dictionary)": _OLD_RESET,
+    r"^reset: (?!.*NoneType).*(\(expected 2|non-iterable (numpy\.)?int|not a tuple|not a dict)": _OLD_RESET,
     r"^step: .*(unpack \(expected 5, got 4|old step API)": _OLD_STEP,
     r"^step: too many values to unpack \(expected 4": _OLD_WRAPPER,
 }
@@ -104,7 +105,7 @@ def old_api_hint(error: BaseException) -> str:
     for frame, _ in traceback.walk_tb(error.__traceback__):
         module, raiser = frame.f_globals.get("__name__", ""), frame.f_locals.get("self")
         method = frame.f_code.co_name if frame.f_code.co_name in ("reset", "step") else method
-    if not (module.startswith(("envpool_svc.", "gymnasium.")) or len(layers(raiser)) > 1):
+    if not (module.startswith(_CALLERS) or len(layers(raiser)) > 1):
         return ""
     hints = (hint for symptom, hint in _SYMPTOMS.items() if re.search(symptom, f"{method}: {error}"))
     return next(hints, "").format(method=method, wrapper=type(raiser).__name__)

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import operator
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
 
+from envpool_svc.common import require_count
 from envpool_svc.envs._convention import spec_error
 from envpool_svc.envs._describe import Total
 from envpool_svc.envs._transform import Info, Leaves, Step, Transform, bounds, ranged
@@ -48,9 +48,8 @@ class StepCounter(Transform):
     """Counts an episode's steps in `info[info_key]`, and truncates it on step `max_steps`."""
 
     def __init__(self, max_steps: int | None = None, *, info_key: str = "step_count") -> None:
-        if max_steps is not None and operator.index(max_steps) < 1:
-            raise ValueError(f"`max_steps` must be 1 or more, or None, not {max_steps}.")
-        self._max_steps, self._info_key = max_steps, info_key
+        self._max_steps = None if max_steps is None else require_count("max_steps", max_steps)
+        self._info_key = info_key
         self._count = 0
 
     def transform_info_spec(self, spec: Composite) -> Composite:
@@ -79,9 +78,7 @@ class ActionChunks(Transform):
     _repeats_steps = True
 
     def __init__(self, k: int) -> None:
-        if operator.index(k) < 1:
-            raise ValueError(f"`k` must be 1 or more, not {k}.")
-        self._k = k
+        self._k = require_count("k", k)
 
     def transform_action_spec(self, spec: Any) -> Spec:
         chunked = spec if isinstance(spec, Undeclared) else spec.expand(self._k)

@@ -20,6 +20,7 @@ from typing import IO, Any
 
 from envpool_svc.common import plain
 from envpool_svc.envs import _external_child as child
+from envpool_svc.envs import moves
 from envpool_svc.envs._base import EnvBase
 from envpool_svc.errors import EnvError, EnvPoolError, LimitError
 
@@ -100,13 +101,13 @@ class ExternalEnv(EnvBase):
         if self._is_own(name):
             return getattr(self, name)
         is_method, value = self._process.ask("get_attr", name)
-        return (lambda *args, **kwargs: self._process.ask("call", name, args, kwargs)) if is_method else value
+        return (lambda *args, **kwargs: self._ask_watched("call", name, args, kwargs)) if is_method else value
 
     def set_wrapper_attr(self, name: str, value: Any, *, force: bool = True) -> bool:
         """Set an attribute of the real env. Without `force`, do so only if it has one of that name."""
         if not (force or self.has_wrapper_attr(name)):
             return False
-        self._process.ask("set_attr", name, value)
+        self._ask_watched("set_attr", name, value)
         if self._is_own(name):
             setattr(self, name, value)
         return True
@@ -123,6 +124,14 @@ class ExternalEnv(EnvBase):
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Restore a `state` that `state_dict` returned."""
         self._process.ask("load_state_dict", state)
+
+    def _ask_watched(self, *request: Any) -> Any:
+        """Make a request that runs the user's code, and pass it on if that code has moved the real env."""
+        try:
+            return self._process.ask("watched", *request)
+        finally:
+            if self._process.is_idle() and self._process.ask("has_moved"):
+                moves.note_move(self)
 
     def _is_own(self, name: str) -> bool:
         return name in ("metadata", "render_mode") or (hasattr(ExternalEnv, name) and "np_random" not in name)
@@ -191,9 +200,13 @@ class _ChildProcess:
             raise self._exception(method, *value)
         return value
 
+    def is_idle(self) -> bool:
+        """Say whether the child is alive, and has answered every request."""
+        return self.end.alive and not self._is_waiting and self._popen.poll() is None
+
     def close(self) -> None:
         try:
-            if self.end.alive and not self._is_waiting and self._popen.poll() is None:
+            if self.is_idle():
                 self.ask("close")
         finally:
             self.end()
@@ -272,7 +285,8 @@ def _marker() -> bytes:
 def _program(marker: bytes) -> bytes:
     """Return the child's program as one line. It is an expression, since Python 2's `input` evaluates it."""
     refuse = f"__import__('sys').exit({_OLD_PYTHON!r} + __import__('sys').version)"
-    source = f"{inspect.getsource(child)}\nserve({marker!r})"
+    added = inspect.getsource(moves).replace("from __future__ import annotations", "")
+    source = f"{inspect.getsource(child)}\n{added}\nserve({marker!r}, watching)"
     run = f"eval(compile({source!a}, '<ExternalEnv>', 'exec'), {{'__name__': 'external_env'}})"
     return f"{refuse} if __import__('sys').version_info < (3, 7) else {run}\n".encode()
 

@@ -78,6 +78,10 @@ def _to_builtins(value: Any, path: tuple[Any, ...]) -> Any:
     kind = type(value)
     if kind in _PLAIN:
         return value
+    if kind is tuple or kind is list or kind is set:
+        # Most items are plain, and a call for each would take most of the time.
+        items = [v if type(v) in _PLAIN else _to_builtins(v, (*path, at)) for at, v in enumerate(value)]
+        return kind.__name__, items
     if isinstance(value, (np.ndarray, np.generic)):
         if isinstance(value, str):
             return str(value)
@@ -91,7 +95,7 @@ def _to_builtins(value: Any, path: tuple[Any, ...]) -> Any:
     for base in kind.__mro__:
         name = base.__name__
         if base is _CONTAINERS.get(name):
-            return name, [_to_builtins(item, (*path, index)) for index, item in enumerate(value)]
+            return _to_builtins(base(value), path)
         if base in _PLAIN:
             return str.__str__(value) if base is str else base(value)  # `str` gives an enum member's name.
         if name in _SPACES and base.__module__.startswith(("gym.", "gymnasium.")):
@@ -114,9 +118,9 @@ def _from_builtins(value: Any) -> Any:
         return value
     kind, content = value[0], value[-1]
     if kind in _CONTAINERS:
-        return _CONTAINERS[kind]([_from_builtins(item) for item in content])
+        return _CONTAINERS[kind]([_from_builtins(item) if type(item) is tuple else item for item in content])
     if kind in ("array", "scalar"):
-        array = np.frombuffer(bytearray(content), value[2]).reshape(value[1])
+        array: Any = np.ndarray(value[1], value[2], bytearray(content))
         return array if kind == "array" else array[()]
     if kind == "dict":
         return {_from_builtins(key): _from_builtins(item) for key, item in content}
@@ -209,6 +213,9 @@ def takes_keyword(functions: list[Any], name: str) -> bool | None:
 class _RealEnv:
     """Gives an env of any Gym API, or of none, Gymnasium's. Each public method answers one request."""
 
+    def __init__(self, watching: Any) -> None:
+        self._watching, self._has_moved = watching, False
+
     def build(self, name: str, kwargs: dict[str, Any], optional: dict[str, Any]) -> dict[str, Any]:
         self._env = env = _make_env(name, kwargs, optional)
         self._layers = layers = [env]
@@ -282,6 +289,15 @@ class _RealEnv:
 
     def set_attr(self, name: str, value: Any) -> None:
         setattr(self._owner(name), name, value)
+
+    def watched(self, method: str, *arguments: Any) -> Any:
+        """Answer another request, and find out whether it resets, steps or closes the env."""
+        self._has_moved = False
+        with self._watching(self._layers, lambda: setattr(self, "_has_moved", True)):
+            return getattr(self, method)(*arguments)
+
+    def has_moved(self) -> bool:
+        return self._has_moved
 
     def state_dict(self) -> dict[str, Any] | None:
         """Return the env's own state, its generators and its wrappers' attributes, or None if it has none."""
@@ -362,8 +378,8 @@ def _end_guard(env_process: int, guard: int) -> None:
         os.waitpid(guard, 0)
 
 
-def serve(marker: bytes) -> None:
-    """Answer the requests on standard input until `close`. The replies begin with `marker`."""
+def serve(marker: bytes, watching: Any) -> None:
+    """Answer the requests on standard input until `close`, after `marker`. `watching` is from moves.py."""
     sys.stdout.flush()
     # The env gets an empty standard input, and whatever it prints goes to standard error.
     requests, replies = open(os.dup(0), "rb"), open(os.dup(1), "wb")  # noqa: SIM115
@@ -376,7 +392,7 @@ def serve(marker: bytes) -> None:
     # If the env's own forks kept the pipe of the replies open, its death would go unseen.
     os.register_at_fork(after_in_child=functools.partial(os.dup2, nothing, replies.fileno()))
     faulthandler.enable()
-    env, method, reply = _RealEnv(), "", marker
+    env, method, reply = _RealEnv(watching), "", marker
     try:
         while True:
             replies.write(reply)

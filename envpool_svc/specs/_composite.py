@@ -189,12 +189,12 @@ class Composite(Spec, MutableMapping[Any, Any]):
         """Return a new Composite of only these keys. A missing key raises KeyError."""
         for key in keys:
             self._holder(key)
-        wanted = [tuple(map(str, _path(key))) for key in keys]
-        # A path stays if it leads to a wanted key, or lies below one.
-        paths = map(_path, self.keys(include_nested=True))
-        return self.exclude(
-            *(path for path in paths if all(path[: len(w)] != w[: len(path)] for w in wanted))
-        )
+        selected, wanted = self.copy(), [tuple(map(str, _path(key))) for key in keys]
+        for path in map(_path, reversed(self.keys(include_nested=True))):
+            # A path stays if it leads to a wanted key, or lies below one.
+            if not any(path[: len(other)] == other[: len(path)] for other in wanted):
+                del selected[path]
+        return selected
 
     def exclude(self, *keys: Hashable) -> Composite:
         """Return a new Composite without these keys. A missing key is passed over."""

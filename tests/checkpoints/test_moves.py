@@ -3,11 +3,12 @@
 import asyncio
 import concurrent.futures
 import copy
+import sys
 import threading
 
 import pytest
 
-from envpool_svc import AsyncEnvPool, PoolStateError
+from envpool_svc import AsyncEnvPool, ExternalEnv, PoolStateError
 from tests.checkpoints.envs import Walk
 
 
@@ -78,3 +79,19 @@ def test_a_move_on_another_thread(workers):
 def test_a_move_in_an_async_body():
     with AsyncEnvPool(Restless, 1, num_envs=2, concurrent=True) as pool:
         assert_only_moves_are_seen(pool, "in_async_body")
+
+
+def test_a_move_inside_an_external_env(tmp_path):
+    (tmp_path / "restless.py").write_text(
+        "import copy, threading, gymnasium\n"
+        "class Env(gymnasium.Wrapper):\n"
+        "    def __init__(self): super().__init__(gymnasium.make('CartPole-v1'))\n"
+        "    def directly(self, method): getattr(self, method)()\n"
+        "    def stand_still(self): pass\n"
+        "    def move_a_copy(self): copy.deepcopy(self).reset()\n"
+        "    def on_thread(self): t = threading.Thread(target=self.reset); t.start(); t.join()\n"
+        "    def reset_and_fail(self): self.unwrapped.reset(); raise LookupError('too late')\n"
+    )
+    name = f"{tmp_path}/restless.py:Env"
+    with AsyncEnvPool(lambda: ExternalEnv(sys.executable, name), 0, num_envs=2) as pool:
+        assert_only_moves_are_seen(pool, "directly", ["reset", "on_thread", "reset_and_fail"])

@@ -147,6 +147,16 @@ class Bare:
         return {"said": action}, 1, True, {}
 
 
+class Parrot:
+    observation_space = action_space = Words()
+
+    def reset(self):
+        return ""
+
+    def step(self, action):
+        return action, 0.0, False, {}
+
+
 def broken():
     print("loading the scene", file=sys.stderr)
     import missing_simulator  # noqa: F401

@@ -87,6 +87,14 @@ def test_an_instance_overrides_its_class_in_the_other_form():
     assert Sized().observation_spec == Sized().action_spec == Categorical(2)
 
 
+def test_a_declaration_that_is_no_spec_is_refused_on_the_class_too():
+    class Named(EnvBase):
+        info_spec = ["lives"]
+
+    with pytest.raises(SpecError, match="'info' cannot be used.*'lives'"):
+        Named().check_env_specs()
+
+
 def test_public_classes_keep_the_modules_that_pickles_name():
     homes = {
         "specs._arrays": "Binary Bounded Categorical MultiCategorical Unbounded",
@@ -98,7 +106,6 @@ def test_public_classes_keep_the_modules_that_pickles_name():
         "envs._transform": "Compose Transform",
         "envs._array_transforms": "CatFrames CatTensors DoubleToFloat ObservationNorm RescaleAction",
         "envs._episode_transforms": "RewardClipping RewardScaling RewardSum StepCounter",
-        "envs._report": "Report",
     }
     for home, names in homes.items():
         for name in names.split():

@@ -132,6 +132,14 @@ def test_a_warning_that_is_an_error_is_judged_by_the_result():
     assert "old Gym API" in old_api_hint(caught.value)
 
 
+def test_an_info_of_none_is_not_called_old():
+    class NoneInfo(Counter):
+        def reset(self, *, seed=None, options=None):
+            return self.observe(), None
+
+    assert "old Gym" not in str(inspect_env(wrappers.PassiveEnvChecker(NoneInfo()), steps=3))
+
+
 def test_an_error_that_was_never_raised_has_no_hint():
     assert old_api_hint(TypeError("reset() got an unexpected keyword argument 'seed'")) == ""
 

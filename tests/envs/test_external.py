@@ -145,6 +145,12 @@ def test_after_ctrl_c_the_next_call_gets_its_own_answer(arm):
     assert call(arm, "echo", 7) == 7
 
 
+def test_a_space_of_the_other_sides_own_class_holds_objects(old):
+    with AsyncEnvPool(lambda: ExternalEnv(old, f"{TASKS}:Parrot"), 0, num_envs=2, validate="full") as pool:
+        pool.reset()
+        assert pool.step(["hi", "ho"])["next", "observation"] == ["hi", "ho"]
+
+
 def test_an_env_without_any_gym(old):
     with ExternalEnv(old, f"{TASKS}:Bare") as env:
         assert env.observation_space is env.action_space is None

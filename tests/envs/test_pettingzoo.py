@@ -252,6 +252,12 @@ def test_the_example_learns_to_beat_a_random_player(request, monkeypatch, capsys
     assert int(re.search(r"first.*?(\d+)% won", capsys.readouterr().out)[1]) > 70
 
 
+def test_set_attr_reaches_the_env_inside_pettingzoos_wrappers():
+    with AsyncEnvPool(lambda: simple_spread_v4.parallel_env(max_cycles=9), 0) as pool:
+        pool.set_attr("max_cycles", 2)
+        assert pool.rollout(4)["next", "truncated"].flatten().tolist() == [False, True] * 2
+
+
 def test_possible_agents_are_required():
     with pytest.raises(SpecError, match="possible_agents"):
         adapt(type("Open", (Talkers,), {"possible_agents": []})())

@@ -149,6 +149,16 @@ def test_a_declared_key_that_is_missing_is_named():
         check_env_specs(env, steps=3)
 
 
+def test_a_new_pool_loads_the_state_of_a_serial_env_before_any_reset():
+    def make():
+        return AsyncEnvPool(lambda num_envs: SerialEnv(num_envs, PendulumEnv), 0, num_envs=2, batched=True)
+
+    with make() as saved, make() as loaded:
+        saved.rollout(2)
+        loaded.load_state_dict(saved.state_dict())
+        assert (loaded.rollout(3) == saved.rollout(3)).all()
+
+
 def test_a_batched_env_is_refused():
     with pytest.raises(EnvError, match="already vectorised"):
         AsyncEnvPool(lambda: SerialEnv(2, Team), 0)

@@ -120,11 +120,6 @@ class _Replay:
         """Whether the checker finds fault with the last result."""
         if not (is_reset(result) if entry.kind == RESET else is_step(result)):
             return True
-        described, findings = unpickle(self._crash.specs), Findings()
-        findings.value("observation", described.observation, result[0])
-        findings.info(described, result[-1])
-        if entry.kind != RESET:
-            findings.reward(described, result[1])
-            for name, flag in zip(("terminated", "truncated"), result[2:4], strict=True):
-                findings.flag(name, flag)
+        findings = Findings()
+        findings.result(unpickle(self._crash.specs), result)
         return bool(findings.report.problems)
