@@ -13,8 +13,8 @@ from envpool_svc.engine import DUE, FINISHED, NEED_RESET, READY, Engine, calls
 from envpool_svc.envs.snapshots import Trust
 from envpool_svc.errors import EnvPoolError
 from envpool_svc.pool.checkpoints import _format
-from envpool_svc.protocol import METERS, RETURN, Rows
-from envpool_svc.protocol.messages import LoadRows, SaveRows, pack
+from envpool_svc.protocol import METERS, Meter, Rows
+from envpool_svc.protocol.messages import pack
 from envpool_svc.runner import generators, saving
 
 _Result = TypeVar("_Result")
@@ -124,7 +124,7 @@ def _save_envs(engine: Engine, rows: Rows, label: str) -> tuple[list[bytes], lis
     answers = calls.apply_each(engine, rows, saving.save_env, arguments, label)
     if refused := _refused(engine, rows, answers):
         raise EnvPoolError(f"{label} cannot save {refused[0]}", refused[1])
-    in_workers = engine.request(label, rows, SaveRows)
+    in_workers = calls.apply(engine, rows, "save", label=label)
     is_ready = np.zeros(engine.num_envs, np.bool_)
     is_ready[engine.envs_in(READY, FINISHED)] = True
     envs = []
@@ -133,7 +133,10 @@ def _save_envs(engine: Engine, rows: Rows, label: str) -> tuple[list[bytes], lis
         saved["columns"] = {
             field.key: copy.deepcopy(table[field.key][own]) for field in engine.layout.current
         }
-        saved["return"], saved["is_ready"] = table[METERS][own, RETURN].tolist(), bool(is_ready[own].all())
+        saved["return"], saved["is_ready"] = (
+            table[METERS][own, Meter.RETURN].tolist(),
+            bool(is_ready[own].all()),
+        )
         envs.append(saved | {"origin": engine.seeds.origin(env), "infos": kept.pop("infos"), "kept": kept})
     return [snapshot for snapshot, _ in answers], envs
 
@@ -164,7 +167,7 @@ def _prepare_load(
 
     def load_envs() -> None:
         engine.abandon(rows)
-        table, given = engine.table, {}
+        table, given = engine.table, []
         for env, saved, part in zip(engine.units.owners(rows), envs, checked, strict=True):
             own, shared = _rows_of(engine, env), {}
             for field in engine.layout.current:
@@ -172,13 +175,13 @@ def _prepare_load(
                 table[field.key][own] = value = copy.deepcopy(saved["columns"].get(field.key, False))
                 if field.shared:
                     shared[field.key] = value
-            table[METERS][own, RETURN] = saved["return"]
+            table[METERS][own, Meter.RETURN] = saved["return"]
             engine.attributes[env] = dict(part["attributes"])
             engine.seeds.set_origin(env, *saved["origin"])
             # A worker on another machine has a table of its own.
             row = {"columns": shared, "return": saved["return"], "infos": part["infos"], **saved["kept"]}
-            given[env] = pack(row)
-        engine.request(label, rows, lambda own: LoadRows(own, [given[env] for env in own]))
+            given.append(pack((row,)))
+        calls.apply_each(engine, rows, "load", given, label)
         call(saving.load_env, checked)
 
     return load_envs
