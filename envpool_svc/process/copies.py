@@ -78,6 +78,8 @@ class Copies(Unpacker):
 
     def unpickle_for(self, env: int, unpickle: Callable[[bytes], Any], data: bytes) -> Any:
         """Return `unpickle(data)`, in which the script's classes have become this env's copies of them."""
+        if not self._store.own_classes:
+            return unpickle(data)
         with self._lock:
             try:
                 self.use_classes_of(env)

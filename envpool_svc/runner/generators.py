@@ -1,13 +1,15 @@
 """Gives each env in a worker its own state of the global generators of `random`, NumPy and torch.
 
 In a worker, the functions of `random` and `numpy.random` are replaced by ones that pass each call on to the
-generator of the env that is running. An env that never calls them pays nothing. Torch's generator is native
-and cannot be replaced, so `Turns` swaps its state between envs.
+generator of the env that is running. An env that never calls them pays nothing. Torch's generator is native,
+so once torch is loaded, `Turns` has it stand for each env's own before that env runs.
 """
 
 from __future__ import annotations
 
+import contextlib
 import contextvars
+import ctypes
 import functools
 import os
 import random
@@ -18,6 +20,7 @@ from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 
+from envpool_svc.objects.parts import never_freed
 from envpool_svc.process.imports import after_import
 from envpool_svc.protocol.segment import CALL, CLOSE, ENV, FACTORY, PHASE, RESET, STEP
 
@@ -33,19 +36,19 @@ class Generators:
 
     Attributes:
         of_worker: the generators of imports, `worker_init` and policies. It is None in the caller's process.
-        in_torch: the generators whose state torch holds at present.
+        of_torch: torch's global generator, once torch has been imported.
         script_seeds: one number for each library, which follows from the state of the script's generator.
         is_concurrent: whether this worker's envs run at the same time.
     """
 
     of_worker: ClassVar[Generators | None] = None
-    in_torch: ClassVar[Generators]
+    of_torch: ClassVar[TorchDefault | None] = None
     script_seeds: ClassVar[list[int]] = []
     is_concurrent: ClassVar[bool] = False
 
     def __init__(self, *name: int) -> None:
         self.name = name
-        self._torch: bytes | None = None
+        self._unused_torch: bytes | None = None  # The state that the seed gives torch's generator.
         self.seed(None)
 
     def seed(self, entropy: Sequence[int] | None) -> None:
@@ -63,31 +66,23 @@ class Generators:
         """The generator behind the functions of `numpy.random`."""
         return np.random.RandomState(np.random.MT19937(self._seed_of(_NUMPY)))
 
-    def take_torch(self) -> bool:
-        """Put this state in torch's generator. Say whether the previous holder had seeded or drawn."""
-        previous, Generators.in_torch = Generators.in_torch, self
-        was_used = previous._read_torch()
-        self.write_torch()
-        return was_used
-
-    def write_torch(self) -> None:
-        """Set torch's generator to this state, if torch has been imported."""
-        if generator := _torch_generator():
-            if self._torch is None:
-                self._torch = generator.manual_seed(self._seed_of(_TORCH)).get_state().numpy().tobytes()
-            else:
-                torch = sys.modules["torch"]
-                generator.set_state(torch.frombuffer(bytearray(self._torch), dtype=torch.uint8))
+    @functools.cached_property
+    def torch(self) -> Any:
+        """The generator behind the functions of torch, which must have been imported."""
+        return self._start_torch(never_freed(sys.modules["torch"].Generator()))
 
     def save(self) -> dict[str, Any]:
         """Return the state, as plain data. It is small unless a generator has been used."""
-        if self is Generators.in_torch:
-            self._read_torch()
-        states: dict[str, Any] = {"torch": self._torch} if self.has_used_torch else {}
+        states: dict[str, Any] = {}
         if "python" in vars(self):
             states["random"] = self.python.getstate()
         if "numpy" in vars(self):
             states["numpy"] = _plain(self.numpy.get_state(legacy=False))
+        torch_state = self._loaded_torch
+        if self.of_torch and "torch" in vars(self):
+            torch_state = self.of_torch.holder_of(self.torch).get_state().numpy().tobytes()
+        if torch_state != self._unused_torch:
+            states["torch"] = torch_state
         return {"entropy": self._entropy, "states": states}
 
     def load(self, saved: dict[str, Any]) -> None:
@@ -103,19 +98,64 @@ class Generators:
         if "numpy" in states:
             self.numpy = np.random.RandomState(getattr(np.random, states["numpy"]["bit_generator"])())
             self.numpy.set_state(states["numpy"])
-        self._torch = states.get("torch")
-        self.has_used_torch = "torch" in states
-        if self is getattr(Generators, "in_torch", None):
-            self.write_torch()
+        self._loaded_torch: bytes | None = states.get("torch")
+        if self.of_torch and "torch" in vars(self):
+            self._start_torch(self.of_torch.holder_of(self.torch))
 
-    def _read_torch(self) -> bool:
-        if generator := _torch_generator():
-            before, self._torch = self._torch, generator.get_state().numpy().tobytes()
-            self.has_used_torch |= before != self._torch
-        return self.has_used_torch
+    def _start_torch(self, generator: Any) -> Any:
+        self._unused_torch = generator.manual_seed(self._seed_of(_TORCH)).get_state().numpy().tobytes()
+        if self._loaded_torch:
+            generator.set_state(sys.modules["torch"].from_numpy(np.array(bytearray(self._loaded_torch))))
+        return generator
 
     def _seed_of(self, library: int) -> int:
         return int(np.random.SeedSequence(self._entropy[library]).generate_state(3, np.uint64)[library])
+
+
+class TorchDefault:
+    """Makes torch's global generator stand for one `torch.Generator` after another.
+
+    Nothing announces a draw, so this is done before each step of each env. To copy the states in and out
+    would slow a cheap env by a fifth. So the two pointers by which torch finds its generator are changed
+    instead, unless this release of torch keeps them elsewhere. The pointers hold no reference, so each
+    generator that is used must be `never_freed`.
+    """
+
+    def __init__(self, torch: Any) -> None:
+        self._default = never_freed(torch.default_generator)
+        self._copied = torch.Generator()  # Without the pointers, the global generator has this one's state.
+        self._pointers: list[ctypes.c_void_p] = []
+        with contextlib.suppress(AttributeError, OSError):
+            find_native = ctypes.CDLL(torch._C.__file__)._ZN2at6detail22getDefaultCPUGeneratorEv
+            find_native.restype = ctypes.c_void_p
+            places = find_native(), id(self._default) + object.__basicsize__
+            pointers = list(map(ctypes.c_void_p.from_address, places))
+            if all(pointer.value == self._default._cdata for pointer in pointers):
+                self._pointers = pointers
+
+    def use(self, generator: Any) -> None:
+        """Have torch's functions seed and draw from `generator`."""
+        for pointer in self._pointers:
+            pointer.value = generator._cdata
+        if not self._pointers:
+            self._copied.set_state(self._default.get_state())
+            self._default.set_state(generator.get_state())
+            self._copied = generator
+
+    def user(self, generators: list[Any]) -> Callable[[int], None]:
+        """Return a quick function that does `use(generators[row])`."""
+        if not self._pointers:
+            return lambda row: self.use(generators[row])
+        (native, python), addresses = self._pointers, [generator._cdata for generator in generators]
+
+        def use_row(row: int) -> None:
+            native.value = python.value = addresses[row]
+
+        return use_row
+
+    def holder_of(self, generator: Any) -> Any:
+        """Return the generator in which the state of `generator` is at present."""
+        return self._default if generator is self._copied else generator
 
 
 class Running(NamedTuple):
@@ -166,7 +206,7 @@ def load_generators(env: Any, saved: dict[str, Any] | None, of_worker: bool = Fa
 def install(script_seeds: Sequence[int], is_concurrent: bool) -> None:
     """Replace this process's global generators. Call it before any of the user's code is imported."""
     Generators.script_seeds, Generators.is_concurrent = list(script_seeds), is_concurrent
-    Generators.of_worker = Generators.in_torch = Generators()
+    Generators.of_worker = Generators()
     # SciPy, scikit-learn and others reach the generator objects by these two names.
     random._inst = _replace(_PYTHON, _PythonStandIn(), random)  # type: ignore[attr-defined]
     np.random.mtrand._rand = _replace(_NUMPY, _NumpyStandIn(0), np.random, np.random.mtrand)
@@ -243,13 +283,9 @@ def _set_up_torch(torch: Any) -> None:
         return manual_seed(seed)
 
     torch.manual_seed = torch.random.manual_seed = checked
-    if not Generators.is_concurrent:
-        Generators.in_torch = current()
-    Generators.in_torch.write_torch()
-
-
-def _torch_generator() -> Any:
-    return getattr(sys.modules.get("torch"), "default_generator", None)
+    Generators.of_torch = TorchDefault(torch)
+    own: Any = Generators.of_worker if Generators.is_concurrent else current()
+    Generators.of_torch.use(own.torch)
 
 
 def _plain(state: Any) -> Any:

@@ -6,7 +6,7 @@ import importlib
 import os
 import random
 import sys
-import weakref
+import textwrap
 from functools import partial
 
 import gymnasium
@@ -14,10 +14,8 @@ import numpy as np
 import pytest
 
 from envpool_svc import AsyncEnvPool, EnvError, WorkerDiedError
-from envpool_svc.envs.layers import layers
 from envpool_svc.process import script
 from envpool_svc.runner import generators
-from envpool_svc.runner.stepping import _neighbours
 from tests.engine.faulty import Exclusive, Faulty, SharesEngine
 from tests.toy_envs import CountingEnv
 
@@ -138,47 +136,49 @@ def test_every_number_of_workers_gives_the_data_of_one_process_per_env(
         assert run(num_workers) == alone
 
 
-def test_an_env_whose_first_draw_from_torch_comes_late_has_its_own_generator():
-    import torch as th
-
-    def noise():
-        return th.rand(1).double().numpy()
-
-    class Late(CountingEnv):
-        observation_space = gymnasium.spaces.Box(0, 1, (1,), np.float64)
-        steps = 0
-
+LATE_DRAWS = """
+    import importlib, numpy as np, gymnasium
+    class Late(gymnasium.Env):
+        observation_space, action_space = gymnasium.spaces.Box(0, 1, (1,)), gymnasium.spaces.Discrete(2)
         def reset(self, *, seed=None, options=None):
-            return np.zeros(1), {}
-
+            self.steps = 0
+            return np.zeros(1, np.float32), {}
         def step(self, action):
             self.steps += 1
-            return noise() if self.steps > 110 else np.zeros(1), 0.0, False, False, {}
-
-    with AsyncEnvPool(Late, 1, num_envs=2) as pool:
-        runs = []
-        for seeds in ([1, 2], [2, 1]):
-            pool.set_attr("steps", 0)
-            pool.reset(seeds)
-            runs.append(pool.rollout(115)["next", "observation"][:, 110:])
-    assert runs[0].all() and th.equal(runs[0], runs[1].flip(0))
+            draw = importlib.import_module("torch").rand if self.steps > 110 else np.zeros
+            return np.array(np.asarray(draw(1)), np.float32), 0.0, False, False, {}
+"""
 
 
-def test_torch_is_found_however_an_env_reaches_it_and_not_in_other_envs():
-    import torch as th
-    from torch import randn
+def test_an_env_whose_first_draw_from_torch_comes_late_has_its_own_generator(tmp_path, monkeypatch, capfd):
+    (tmp_path / "site-packages").mkdir()
+    (tmp_path / "site-packages" / "late_draws.py").write_text(textwrap.dedent(LATE_DRAWS))
+    monkeypatch.syspath_prepend(tmp_path / "site-packages")
 
-    class Opponent:
-        def act(self):
-            return randn(1)
+    def run(seeds):
+        pool.reset(seeds)
+        return pool.rollout(115)["next", "observation"][:, 110:].tolist()
 
-    def reaches(*values):
-        return _neighbours._reaches_torch(list(values), weakref.WeakSet())
+    def copy_states(env):
+        default = generators.Generators.of_torch
+        # This needs the two pointers by which torch finds its global generator.
+        assert default._pointers
+        default.use(generators.Generators().torch)
+        default._pointers = []
+        os.environ["SIM_MODE"] = "copying"
 
-    for value in (Opponent(), Opponent().act, partial(th.rand, 1), th.nn.Dropout(), lambda: Opponent()):
-        assert reaches(value), value
-    for layer in layers(gymnasium.make("CartPole-v1")):
-        assert not reaches(layer, *vars(layer).values())
+    with AsyncEnvPool(lambda: __import__("late_draws").Late(), 1, num_envs=2) as pool:
+        first = run([1, 2])  # Torch is imported in the middle of a step.
+        assert first[0] != first[1] and run([2, 1]) == first[::-1]
+        saved = pool.state_dict()
+        expected = pool.rollout(2)["next", "observation"].tolist()
+        pool.map(copy_states, env_indices=[0])
+        assert run([1, 2]) == first
+        pool.load_state_dict(saved)
+        assert pool.rollout(2)["next", "observation"].tolist() == expected
+        # A file that is left open makes the worker go through all of the interpreter's exit.
+        pool.map(lambda env: vars(sys).update(log=open(tmp_path / "log", "w")))  # noqa: SIM115
+    assert capfd.readouterr().err == ""
 
 
 @pytest.mark.parametrize("concurrent", [False, True])
@@ -254,7 +254,8 @@ def test_concurrent_envs_cannot_each_have_their_own_variable():
         AsyncEnvPool(make, 1, num_envs=2, concurrent=True)
 
 
-def test_a_remote_call_knows_an_env_whose_class_captures_something():
+@pytest.mark.parametrize("num_workers", [0, 1])
+def test_a_remote_call_knows_an_env_whose_class_captures_something(num_workers):
     # This needs cloudpickle's record of the classes that it has loaded.
     levels = [1, 2]
 
@@ -262,7 +263,7 @@ def test_a_remote_call_knows_an_env_whose_class_captures_something():
         def __init__(self):
             super().__init__(levels.pop())
 
-    with AsyncEnvPool(Env, 1, num_envs=2) as pool:
+    with AsyncEnvPool(Env, num_workers, num_envs=2) as pool:
         assert pool.get_attr("episode_length") == [2, 2]
         assert pool.map(lambda env: (isinstance(env, Env), type(env))) == [(True, Env)] * 2
 

@@ -113,7 +113,6 @@ class Envs:
             return self.objects[unit].description
         finish = functools.partial(self._neighbours.build, index)
         self.objects[unit] = env = self._builder.build(index, make, finish)
-        self._faults.turns.note_env(env)
         return describe(env)
 
     def _learned(self, unit: int) -> dict[int, bytes]:

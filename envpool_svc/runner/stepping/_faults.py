@@ -54,7 +54,7 @@ class Faults:
         self.status[SINCE] = now = perf_counter()
         self.status[ENV] = row
         self.status[PHASE] = phase
-        if self.turns.in_steps or not (self.in_step and phase in _STEP_PHASES):
+        if self.turns.before_step or not (self.in_step and phase in _STEP_PHASES):
             self.turns.enter()
         return now
 

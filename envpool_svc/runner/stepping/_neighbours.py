@@ -1,32 +1,24 @@
 """Keeps the envs of one worker apart, so that an env's data does not depend on its neighbours.
 
 Whenever the worker turns to an env, it first puts in place the process-wide state that is that env's own.
-While no env has any such state, the step loop skips this.
+While torch is not loaded and all envs have the same variables, the step loop has nothing to put in place.
 """
 
 from __future__ import annotations
 
 import contextlib
-import gc
-import sys
 import weakref
-from collections.abc import Callable, Iterable, Iterator
-from types import BuiltinFunctionType, FunctionType, ModuleType
+from collections.abc import Callable
 from typing import Any, ClassVar
 
 from envpool_svc.envs.internal import adapt
 from envpool_svc.envs.layers import layers
-from envpool_svc.objects.code import OUR_PACKAGES, codes_in, is_users, package
-from envpool_svc.objects.parts import LINKS, parts_of
 from envpool_svc.process.captures import Unpacker
+from envpool_svc.process.imports import after_import
 from envpool_svc.process.variables import Variables
-from envpool_svc.protocol.segment import CALL, ENV, FACTORY, PHASE, RESET, STEP
+from envpool_svc.protocol.segment import CALL, ENV, FACTORY, PHASE, RESET
 from envpool_svc.runner import generators
 from envpool_svc.runner.generators import Generators
-
-# Nothing tells of a draw from torch's generator, and a swap costs microseconds. So once torch is loaded,
-# this many steps are swapped to find out whether an env draws from it.
-_TRIAL_STEPS = 100
 
 
 class SameObjectError(ValueError):
@@ -68,7 +60,7 @@ class Turns:
     Without workers all of these are the caller's, and this class does nothing.
 
     Attributes:
-        in_steps: whether the step loop must go through `each`.
+        before_step: what the step loop must call with each env's row before it steps that env, if anything.
     """
 
     _shared_variables: ClassVar[Variables | None] = None  # With `concurrent=True`, every Runner has these.
@@ -80,14 +72,13 @@ class Turns:
         is_in_worker = Generators.of_worker is not None and Generators.of_worker is generators.current()
         self._is_on = bool(envs) and is_in_worker
         self._swaps = self._is_on and not Generators.is_concurrent
-        self._uses_torch, self._trial_steps = False, _TRIAL_STEPS * len(envs)
-        self._seen_code: weakref.WeakSet[Any] = weakref.WeakSet()
-        self.in_steps = False
+        self.before_step: Callable[[int], None] | None = None
         if self._is_on:
             generators.follow(generators.Running(status, self._own), envs)
             self._variables = Turns._shared_variables = Turns._shared_variables or Variables(
-                _running_env, Generators.is_concurrent, lambda: setattr(self, "in_steps", self._swaps)
+                _running_env, Generators.is_concurrent, self._look_again
             )
+            after_import("torch", lambda torch: self._look_again())
 
     def enter(self) -> None:
         """Put in place the state of the env or the policy that the status shows."""
@@ -97,75 +88,30 @@ class Turns:
             self._own.update((row, Generators(env)) for row, env in enumerate(self._envs))
         if self._is_on and phase in (CALL, RESET):
             Unpacker.of_process.use_classes_of(self._envs[int(self._status[ENV])])
-        if not self._swaps:
-            return
-        own, previous, has_torch = generators.current(), Generators.in_torch, "torch" in sys.modules
-        if own is not previous and own.take_torch() and previous is not Generators.of_worker:
-            self._uses_torch = True
-        if own is not Generators.of_worker:
-            self._variables.enter(own)
-            self._uses_torch |= own.has_used_torch
-        self.in_steps |= self._uses_torch or (has_torch and self._trial_steps > 0)
-        if phase == STEP:
-            self._trial_steps -= has_torch
-            is_on_trial = has_torch and self._trial_steps > 0
-            self.in_steps = self._uses_torch or is_on_trial or self._variables.differ(self._own.values())
-
-    def each(self, rows: Iterable[int]) -> Iterator[int]:
-        """Yield the rows of a step, each with its state in place."""
-        for row in rows:
-            self._status[ENV], self._status[PHASE] = row, STEP
-            self.enter()
-            yield row
-
-    def note_env(self, env: Any) -> None:
-        """Swap torch's generator in every step if a layer, or something that it holds, may use torch."""
-        if self._swaps and not self._uses_torch:
-            # Reading `__dict__` would slow the env's steps for good. The collector needs no such read.
-            held = [part for layer in layers(env) for part in (layer, *gc.get_referents(layer))]
-            held += [value for part in held if type(part) is dict for value in part.values()]
-            if _reaches_torch(held, self._seen_code):
-                self._uses_torch = self.in_steps = True
+        if self._swaps:
+            own = generators.current()
+            if Generators.of_torch:
+                Generators.of_torch.use(own.torch)
+            if own is not Generators.of_worker:
+                self._variables.enter(own)
 
     def seed(self, row: int, seed: int | None) -> None:
         """Seed an env's global generators from the seed of its reset, if it has one."""
         if seed is not None and self._own:
             self._own[row].seed([seed])
 
+    def _look_again(self) -> None:
+        """Have the next step find out anew what must be put in place for each env."""
+        if self._swaps:
+            self.before_step = self._enter_step
+
+    def _enter_step(self, row: int) -> None:
+        self.enter()
+        if not self._variables.differ(self._own.values()):
+            torch = Generators.of_torch
+            self.before_step = torch.user([own.torch for own in self._own.values()]) if torch else None
+
 
 def _running_env() -> object:
     own = generators.current()
     return None if own is Generators.of_worker else own
-
-
-def _reaches_torch(values: list[Any], seen: weakref.WeakSet[Any]) -> bool:
-    """Whether one of `values` is torch's, or has code that names torch, itself or through the user's code.
-
-    Args:
-        seen: the classes and functions that have been read already.
-    """
-    for value in values:
-        code = value if issubclass(type(value), FunctionType | type) else type(value)
-        if _is_torchs(value):
-            return True
-        if code in LINKS:
-            values += parts_of(value).values() if code is not value else ()
-        elif code not in seen and package(code) not in OUR_PACKAGES:
-            seen.add(code)
-            if isinstance(code, type):
-                values += [*code.__bases__, *vars(code).values()]
-                continue
-            # `names_in` would be exact, but it disassembles, which would slow every worker's start.
-            names = {name for each in codes_in(code.__code__) for name in each.co_names}
-            if "torch" in names:
-                return True
-            used = [*map(code.__globals__.get, names), *parts_of(code).values()]
-            used += [vars(each).get(name) for each in used if type(each) is ModuleType for name in names]
-            values += used if is_users(code.__module__) else filter(_is_torchs, used)
-    return False
-
-
-def _is_torchs(value: Any) -> bool:
-    if type(value) is ModuleType:
-        return value.__name__.partition(".")[0] == "torch"
-    return package(value if type(value) in (FunctionType, BuiltinFunctionType) else type(value)) == "torch"

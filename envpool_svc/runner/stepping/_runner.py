@@ -11,7 +11,7 @@ from typing import Any
 
 from envpool_svc.protocol import ROLLOUT, Layout, Table, messages
 from envpool_svc.protocol.messages import pack
-from envpool_svc.protocol.segment import CALL, IDLE, IMPORT, PHASE, RESET
+from envpool_svc.protocol.segment import CALL, ENV, IDLE, IMPORT, PHASE, RESET
 from envpool_svc.runner import remote
 from envpool_svc.runner.awaiting import awaited
 from envpool_svc.runner.crashes.recorder import record, remote_call
@@ -57,6 +57,8 @@ class Runner:
         self._neighbours = neighbours or Neighbours()
         self._factories, self._status, self._emit, self._map_table = factories, status, emit, map_table
         self._prepare, self._seed_globals, self._load = prepare, seed_globals, load
+        if unpickle_for := factories.unpickle_for:
+            self._load = lambda data: unpickle_for(self.envs[int(status[ENV])], load, data)
         self._sends_spans = False
         self._rollouts: Any = None
         self.has_request: Callable[[], bool] = lambda: False

@@ -106,8 +106,10 @@ class SingleEnvs(Episodes):
                 actions = read_action(whole) if is_one_copy else {row: read_action(row) for row in rows}
             status[SINCE] = start = perf_counter()
             status[PHASE] = STEP
-            for row in turns.each(rows) if turns.in_steps else rows:
+            for row in rows:
                 status[ENV] = row
+                if turns.before_step:
+                    turns.before_step(row)
                 has_ended = False
                 try:
                     result = envs[row].step(actions[row])
