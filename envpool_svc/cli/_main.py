@@ -56,6 +56,8 @@ def _run_and_report(options: argparse.Namespace, streams: Streams) -> int:
         except KeyboardInterrupt as stop:
             number = signal.SIGTERM if stop.args == (signal.SIGTERM,) else signal.SIGINT
             outcome.status, error = 128 + number, f"stopped by {signal.Signals(number).name}"
+        except ModuleNotFoundError as missing:
+            outcome.status, error = WRONG_CALL, install_advice(missing) or str(missing)
         except (WrongCall, Failure, EnvPoolError, OSError, Warning) as failure:
             outcome.status, error = _explain(failure)
 
@@ -73,13 +75,13 @@ def _run_and_report(options: argparse.Namespace, streams: Streams) -> int:
 
 def _explain(failure: Exception) -> tuple[int, str]:
     # A wrong ENV, or a failed policy in `check`, is found in a worker, and arrives as an EnvError's cause.
-    for error in (failure, failure.__cause__):
-        if isinstance(error, WrongCall | LimitError):
-            return WRONG_CALL, str(error)
-    own = next((error for error in (failure, failure.__cause__) if isinstance(error, Failure)), None)
+    if isinstance(failure.__cause__, WrongCall | LimitError | Failure):
+        failure = failure.__cause__
+    if isinstance(failure, WrongCall | LimitError):
+        return WRONG_CALL, str(failure)
+    kind = "" if isinstance(failure, Failure) else f"{type(failure).__name__}: "
     # A remedy tells a program how to carry on, which a command's user cannot do.
-    text = str(own) if own else f"{type(failure).__name__}: {without_remedy(failure)}"
-    return FAILED, "\n".join(filter(None, [text, install_advice(failure)]))
+    return FAILED, f"{kind}{without_remedy(failure)}\n{install_advice(failure)}".rstrip()
 
 
 class Streams(contextlib.ExitStack):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import contextlib
+import importlib
 import os
 import shutil
 import tempfile
@@ -20,7 +21,6 @@ from envpool_svc.cli._outcome import (
     WrongCall,
     counted,
     refusing,
-    require_packages,
     signals_deferred,
 )
 from envpool_svc.cli.recovery import env_spec_json
@@ -63,13 +63,14 @@ class _RecordedEpisode(NamedTuple):
 
     env_index: int
     seed: int
-    states: list[tuple[Any, ...]]
-    steps: list[tuple[Any, ...]]
+    states: list[list[np.ndarray]]
+    steps: list[list[np.ndarray]]
 
 
 def require_new(dataset_id: str) -> None:
-    """Raise WrongCall unless Minari is installed, and `dataset_id` is well formed and free."""
-    require_packages("--minari", "minari", ["minari", "h5py", "PIL"])
+    """Raise unless Minari is installed, and `dataset_id` is well formed and free."""
+    for package in ("h5py", "PIL"):
+        importlib.import_module(package)
     from minari.dataset.minari_dataset import parse_dataset_id
     from minari.storage import get_dataset_path
 
@@ -77,9 +78,7 @@ def require_new(dataset_id: str) -> None:
         parse_dataset_id(dataset_id)
     except (ValueError, TypeError):
         # Minari's parser raises TypeError for an id with no version.
-        raise WrongCall(
-            f"--minari takes an id with a version, such as maze/random-v0, not {dataset_id!r}."
-        ) from None
+        raise WrongCall(f"--minari takes an id with a version, as in maze-v0, not {dataset_id!r}.") from None
     with refusing("--minari"):
         if (path := get_dataset_path(dataset_id)).exists():
             raise WrongCall(
@@ -102,7 +101,7 @@ class Dataset:
         self._info_keys = [key for key in keys if key[0] == "info" and key[1].lstrip("_") != SEED_KEY]
         self._state_keys, self._step_keys = [*observations, *self._info_keys], [*actions, *_OUTCOMES]
         self._env_spec = pool.map(_registered_spec, env_indices=0)[0]
-        self._first_states: dict[tuple[int, int], tuple[Any, ...]] = {}  # By env and seed.
+        self._first_states: dict[tuple[int, int], list[np.ndarray]] = {}  # By env and seed.
         self._playing: dict[int, _RecordedEpisode] = {}
         self._unwritten: list[tuple[dict[str, int], dict[Key, np.ndarray]]] = []  # Attributes and columns.
         self._episodes = self._steps = self._lost = self._unwritten_bytes = 0
@@ -186,7 +185,7 @@ class Dataset:
 
     def _finish(self, episode: _RecordedEpisode) -> None:
         values = [*zip(*episode.states, strict=True), *zip(*episode.steps, strict=True)]
-        columns = dict(zip([*self._state_keys, *self._step_keys], map(_stacked, values), strict=True))
+        columns = dict(zip([*self._state_keys, *self._step_keys], map(np.concatenate, values), strict=True))
         about = {"seed": episode.seed, "env_index": episode.env_index, "total_steps": len(episode.steps)}
         self._unwritten.append((about, columns))
         self._unwritten_bytes += sum(map(_room_for, columns.values()))
@@ -260,25 +259,19 @@ def _registered_spec(env: Any) -> Any:
         return env.env.spec.to_json()
 
 
-def _columns(batch: TensorDict, keys: list[Key]) -> list[Any]:
-    """Return an array for each key, or a list where its values are not tensors."""
+def _columns(batch: TensorDict, keys: list[Key]) -> list[np.ndarray]:
+    """Return an array for each key. The values that are not tensors are text, which h5py takes as `str`."""
     from tensordict import is_non_tensor
 
-    values = [batch.get(key) for key in keys]
-    return [value.tolist() if is_non_tensor(value) else value.numpy(force=True) for value in values]
+    return [
+        np.array(list(map(str, value.tolist())), object) if is_non_tensor(value) else value.numpy(force=True)
+        for value in map(batch.get, keys)
+    ]
 
 
-def _row(columns: list[Any], row: int) -> tuple[Any, ...]:
+def _row(columns: list[np.ndarray], row: int) -> list[np.ndarray]:
     # These are copies, since a view would keep the rows of all envs in memory while this episode lasts.
-    return tuple(column[row] if isinstance(column, list) else column[row].copy() for column in columns)
-
-
-def _stacked(values: tuple[Any, ...]) -> np.ndarray:
-    from h5py import string_dtype
-
-    return (
-        np.array(list(map(str, values)), string_dtype()) if isinstance(values[0], str) else np.array(values)
-    )
+    return [column[row : row + 1].copy() for column in columns]
 
 
 def _room_for(column: np.ndarray) -> int:
@@ -296,9 +289,7 @@ def _storable_keys(role: str, spec: Spec) -> list[Key]:
     try:
         serialize_space(to_gymnasium(spec))
     except (NotImplementedError, TypeError) as error:
-        raise WrongCall(
-            f"--minari: Minari cannot store this env's {role} space. {error}. Use --out."
-        ) from None
+        raise WrongCall(f"Minari cannot store this env's {role} space. {error}. Use --out.") from None
     keys = [(role, *path) for path, _ in leaves(spec)]
     if odd := [name for key in keys for name in key if "/" in name or name in ("", ".")]:
         raise WrongCall(f"--minari: HDF5 cannot store the {role} key {odd[0]!r}. Rename it, or use --out.")

@@ -4,20 +4,15 @@ from __future__ import annotations
 
 import argparse
 import contextlib
+import inspect
 from collections.abc import Iterator
 from typing import Any
 
-from envpool_svc.cli._outcome import Outcome, WrongCall, install_advice, with_flags
+from envpool_svc.cli._outcome import Outcome, WrongCall, with_flags
 from envpool_svc.cli._sources import Factory, Source, Wrapper
 from envpool_svc.errors import EnvPoolError
 from envpool_svc.pool import AsyncEnvPool
 from envpool_svc.protocol import limits
-
-_SETTINGS = (
-    *("num_workers", "num_envs", "batched", "env_kwargs", "info_keys", "device", "sync_timing"),
-    *("start_timeout", "step_timeout", "max_restarts", "record_crashes", "cluster", "cluster_resources"),
-    "concurrent",
-)
 
 
 @contextlib.contextmanager
@@ -32,7 +27,8 @@ def open_pool(
 
     The first `rendering` envs can render. `wrapper` is applied to each single env, in its worker.
     """
-    settings = {name: getattr(options, name) for name in _SETTINGS if name in options} | overrides
+    names = inspect.signature(AsyncEnvPool).parameters
+    settings = {name: value for name, value in vars(options).items() if name in names} | overrides
     if settings["num_workers"] == 0 and options.command != "run":
         settings["step_timeout"] = None  # These commands have one by default, and it needs workers.
     source = Source.of_env(options.env, settings["batched"], options.python)
@@ -40,13 +36,9 @@ def open_pool(
     limits.require("envs", num_envs, limits.ENVS)
     factories = [Factory(source, renders=True, wrapper=wrapper)] * min(rendering, num_envs)
     factories += [Factory(source, wrapper=wrapper)] * (num_envs - len(factories))
-    if settings["batched"]:
-        settings["num_envs"] = num_envs
-    try:
-        with refusing_arguments():
-            pool = AsyncEnvPool(Factory(source) if settings["batched"] else factories, **settings)
-    except ModuleNotFoundError as error:
-        raise WrongCall(install_advice(error) or str(error)) from None
+    settings["num_envs"] = num_envs
+    with refusing_arguments():
+        pool = AsyncEnvPool(Factory(source) if settings["batched"] else factories, **settings)
     with pool:
         try:
             yield pool

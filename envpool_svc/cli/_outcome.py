@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import importlib.util
 import math
 import re
 import signal
@@ -26,17 +25,15 @@ _ECHO_SECONDS = 1.0
 _MAX_KEPT = 2048
 _MAX_SHOWN = 20
 _KEYWORD = re.compile(r"\b(num_workers|num_envs|min_get|max_restarts|step_timeout|start_timeout)\b(=?)")
-_PROVIDED_BY = {
-    "ale_py": "envpool-svc[atari]",
-    "mujoco": "envpool-svc[mujoco]",
-    "pettingzoo": "envpool-svc[pettingzoo]",
-    "torchrl": "envpool-svc[torchrl]",
-    "pygame": "envpool-svc[video]",
-    "imageio": "envpool-svc[video]",
-    "imageio_ffmpeg": "envpool-svc[video]",
-    "ray": "envpool-svc[ray]",
-    "Box2D": "gymnasium[box2d]",
-    "minigrid": "minigrid",
+# What to install, and the modules that it provides.
+_PACKAGES = {
+    "envpool-svc[atari]": ("ale_py",),
+    "envpool-svc[video]": ("pygame", "imageio", "imageio_ffmpeg"),
+    "envpool-svc[minari]": ("minari", "h5py", "PIL"),
+    "envpool-svc[serve]": ("websockets",),
+    **{f"envpool-svc[{name}]": (name,) for name in ("mujoco", "pettingzoo", "torchrl", "ray")},
+    "gymnasium[box2d]": ("Box2D",),
+    "minigrid": ("minigrid",),
 }
 
 
@@ -106,13 +103,6 @@ class Outcome:
         if len(lines) > _MAX_SHOWN:
             lines[_MAX_SHOWN:] = [f"{len(lines) - _MAX_SHOWN} more warnings are listed with --json."]
         return "\n".join(lines)
-
-
-def require_packages(flag: str, extra: str, packages: Iterable[str]) -> None:
-    """Raise WrongCall unless the packages that `flag` needs are installed."""
-    for package in packages:
-        if importlib.util.find_spec(package) is None:
-            raise WrongCall(f"{flag} needs {package}. Run: pip install 'envpool-svc[{extra}]'")
 
 
 @contextlib.contextmanager
@@ -200,8 +190,9 @@ def with_flags(text: str) -> str:
 def install_advice(error: BaseException | None) -> str:
     """Return the install command for the missing package behind `error`, or nothing."""
     while error is not None:
-        if isinstance(error, ModuleNotFoundError) and error.name in _PROVIDED_BY:
-            return f"{error.name} is not installed. Run: pip install '{_PROVIDED_BY[error.name]}'"
+        for package, modules in _PACKAGES.items():
+            if isinstance(error, ModuleNotFoundError) and error.name in modules:
+                return f"{error.name} is not installed. Run: pip install '{package}'"
         error = error.__cause__ or error.__context__
     return ""
 

@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from envpool_svc.cli._outcome import Failure, WrongCall, counted, refusing, require_packages
+from envpool_svc.cli._outcome import Failure, WrongCall, counted, refusing
 from envpool_svc.cli.recovery import split_kwargs, without_folder
 from envpool_svc.pool import AsyncEnvPool
 from envpool_svc.specs.internal import value_text
@@ -95,10 +95,11 @@ def tracing(pool: AsyncEnvPool, path: Path, kept: list[str]) -> Iterator[None]:
 
 
 def require_writable(path: Path) -> None:
-    """Raise WrongCall unless the format is known, and its packages are installed."""
+    """Raise unless the format is known, and its packages are installed."""
     if path.suffix.lower() not in _NEEDS:
         raise WrongCall(f"--video takes a name that ends in .mp4 or .gif, not {path.name!r}.")
-    require_packages("--video", "video", _NEEDS[path.suffix.lower()])
+    for package in _NEEDS[path.suffix.lower()]:
+        importlib.import_module(package)
 
 
 @contextlib.contextmanager

@@ -18,8 +18,13 @@ import sys
 import uuid
 from http import HTTPStatus
 from time import monotonic
-from typing import TYPE_CHECKING, Any
+from typing import Any
 from urllib.parse import unquote_to_bytes
+
+from websockets.asyncio.server import ServerConnection
+from websockets.asyncio.server import serve as serve_websockets
+from websockets.exceptions import ConnectionClosed
+from websockets.http11 import Request, Response
 
 from envpool_svc.cli import _openenv
 from envpool_svc.cli._openenv import ProtocolError
@@ -28,18 +33,7 @@ from envpool_svc.cli._outcome import Outcome, WrongCall, refusing
 from envpool_svc.common import plain
 from envpool_svc.common.remedies import without_remedy
 from envpool_svc.errors import EnvPoolError, PoolStateError, SpecError
-
-try:
-    from websockets.asyncio.server import ServerConnection
-    from websockets.asyncio.server import serve as serve_websockets
-    from websockets.exceptions import ConnectionClosed
-except ModuleNotFoundError:
-    raise WrongCall("websockets is not installed. Run: pip install 'envpool-svc[serve]'") from None
-
-if TYPE_CHECKING:
-    from websockets.http11 import Request, Response
-
-    from envpool_svc.pool import AsyncEnvPool
+from envpool_svc.pool import AsyncEnvPool
 
 _log = logging.getLogger("envpool_svc")
 

@@ -23,6 +23,7 @@ from envpool_svc.cli._arguments import expand_home
 from envpool_svc.cli._outcome import WrongCall, install_advice, user_code
 from envpool_svc.common import suggestion
 from envpool_svc.process.registry import make_batch
+from envpool_svc.runner.factories import wants_index
 
 _ATTRIBUTE = re.compile(r"[^\W\d]\w*(\.[^\W\d]\w*)*")
 # Ids that exist only once their package has been imported.
@@ -59,12 +60,8 @@ class Source:
         if batched:
             return replace(cls.of_env(text), batched=True)
         module, _, name = text.rpartition(":")
-        if (
-            text.startswith("~")
-            or _is_file(text)
-            or _is_file(module)
-            or (module and _ATTRIBUTE.fullmatch(name))
-        ):
+        is_path = text.startswith("~") or _is_file(text) or _is_file(module)
+        if is_path or (module and _ATTRIBUTE.fullmatch(name)):
             return cls.of_callable(text)
         if module:
             _look_in(os.getcwd())
@@ -141,28 +138,24 @@ class Factory:
 
 def build(factory: Callable[..., Any], env_index: int, kwargs: dict[str, Any]) -> Any:
     """Call a factory as a worker does."""
-    if "env_index" in _parameters(factory).keys() - getattr(factory, "keywords", ()):
-        kwargs = {"env_index": env_index, **kwargs}
-    return factory(**kwargs)
+    return factory(**({"env_index": env_index} | kwargs if wants_index(factory) else kwargs))
 
 
 def _load_factory(source: Source, renders: bool, wrapper: Wrapper | None = None) -> Callable[..., Any]:
     # The programs that `--record-crashes` has written name this function and Source.
     factory = source.load()
-    parameters = _parameters(factory)
-    open_ended = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
-    if renders and (open_ended or "render_mode" in parameters):
+    if renders and _takes_render_mode(factory):
         factory = functools.partial(factory, render_mode="rgb_array")
     if wrapper:
         return lambda env_index, **kwargs: wrapper(build(factory, env_index, kwargs))
     return factory
 
 
-def _parameters(function: Callable[..., Any]) -> dict[str, inspect.Parameter]:
+def _takes_render_mode(factory: Callable[..., Any]) -> bool:
     # Classes written in C may have no signature.
-    with contextlib.suppress(ValueError):
-        return dict(inspect.signature(function).parameters)
-    return {}
+    with contextlib.suppress(TypeError, ValueError):
+        return bool(inspect.signature(factory).bind_partial(render_mode=None))
+    return False
 
 
 def _is_file(text: str) -> bool:
@@ -183,9 +176,8 @@ def _import(module: str) -> ModuleType:
     except ModuleNotFoundError as error:
         if not f"{module}.".startswith(f"{error.name}."):
             raise
-        raise WrongCall(
-            install_advice(error) or f"There is no module {error.name!r}, installed or in this directory."
-        ) from None
+        missing = f"There is no module {error.name!r}, installed or in this directory."
+        raise WrongCall(install_advice(error) or missing) from None
 
 
 def _import_file(path: str) -> ModuleType:
@@ -196,7 +188,7 @@ def _import_file(path: str) -> ModuleType:
             return sys.modules[name]
         name += "_"
     loader = importlib.machinery.SourceFileLoader(name, path)
-    spec = importlib.util.spec_from_file_location(name, path, loader=loader)
+    spec = importlib.util.spec_from_loader(name, loader)
     assert spec is not None
     sys.modules[name] = module = importlib.util.module_from_spec(spec)
     try:

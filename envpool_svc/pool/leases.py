@@ -9,8 +9,7 @@ import math
 import os
 import select
 import threading
-from collections import Counter
-from collections.abc import Callable, Coroutine, Iterator, Mapping
+from collections.abc import Callable, Coroutine, Generator, Iterator, Mapping
 from dataclasses import dataclass
 from time import monotonic
 from typing import Any, Generic, NamedTuple, TypeVar
@@ -22,12 +21,12 @@ from envpool_svc.engine import UNSET, Engine, Loan, again
 from envpool_svc.engine.inputs import as_numpy, bad_input, packed, packed_options, split_actions
 from envpool_svc.engine.relays import pipe
 from envpool_svc.errors import EnvError, EnvPoolError, PoolStateError, PoolTimeoutError
-from envpool_svc.protocol import RESTARTED, REWARD, TERMINATED, TRUNCATED, WHOLE_INFO, Key, Table, infos
+from envpool_svc.protocol import RESTARTED, REWARD, TERMINATED, TRUNCATED, WHOLE_INFO, infos
 from envpool_svc.protocol import name as key_name
 from envpool_svc.protocol.messages import Call, Objects, Reset, pack
 from envpool_svc.runner import remote
 from envpool_svc.runner.awaiting import ALARM_REFUSED, refused_alarms
-from envpool_svc.specs import Composite, NonTensor, Spec
+from envpool_svc.specs import Composite, NonTensor
 from envpool_svc.specs.internal import assemble, leaves
 
 _CHECK_SECONDS = 0.05  # The longest sleep while anything can time out.
@@ -58,7 +57,7 @@ class Lease:
 
     async def __aenter__(self) -> AsyncLeasedEnv:
         with self._waiting() as holder:
-            await holder.ask(lambda: None)
+            await holder.ask(None)
         return LeasedEnv(holder, holder.ask)
 
     async def __aexit__(self, *exception: object) -> None:
@@ -67,7 +66,7 @@ class Lease:
 
     def __enter__(self) -> LeasedEnv[ResetResult, StepResult]:
         with self._waiting() as holder:
-            holder.ask_and_wait(lambda: None)
+            holder.ask_and_wait(None)
         return LeasedEnv(holder, holder.ask_and_wait)
 
     def __exit__(self, *exception: object) -> None:
@@ -97,12 +96,12 @@ class LeasedEnv(Generic[_ResetReturn, _StepReturn]):
         env_index: the env's index in the pool.
     """
 
-    def __init__(self, holder: _Holder, ask: Callable[[Callable[[], _Request]], Any]) -> None:
-        self.env_index, self._engine, self._ask = holder.env, holder.lender.engine, ask
+    def __init__(self, holder: _Holder, ask: Callable[[_Work], Any]) -> None:
+        self.env_index, self._holder, self._ask = holder.env, holder, ask
 
     def reset(self, *, seed: int | None = None, options: Mapping[str, Any] | None = None) -> _ResetReturn:
         """Begin an episode, with Gymnasium's `seed` and `options`, and return `observation, info`."""
-        return self._ask(lambda: self._reset_request(seed, options))
+        return self._ask(self._holder.reset(seed, options))
 
     def step(self, action: Any) -> _StepReturn:
         """Take one `action`, and return `observation, reward, terminated, truncated, info`.
@@ -111,30 +110,11 @@ class LeasedEnv(Generic[_ResetReturn, _StepReturn]):
             PoolStateError: no episode is under way.
             SpecError: the action does not fit the env's space. Nothing was sent.
         """
-        return self._ask(lambda: self._step_request(action))
+        return self._ask(self._holder.step(action))
 
     def call(self, name: str, /, *args: Any, **kwargs: Any) -> Any:
         """Call the env's method `name`, through any wrappers. An attribute that is no method is returned."""
-        return self._ask(lambda: self._call_request(name, args, kwargs))
-
-    def _reset_request(self, seed: int | None, options: Any) -> Reset:
-        seed = None if seed is None else require_count("seed", seed, least=0)
-        return Reset([self.env_index], [seed], [packed_options("options", options, whole_infos=True)], None)
-
-    def _step_request(self, action: Any) -> _StepRequest:
-        engine, envs, actions = self._engine, [self.env_index], []
-        root, spec = engine.layout.action_root, engine.layout.description.action
-        parts = split_actions(root, spec, [action]) if isinstance(spec, Composite) else {root: [action]}
-        for check in engine.checks:
-            if (batch := parts.get(check.field.key)) is None:
-                raise bad_input(key_name(check.field.key), "a value", "no such key")
-            actions.append(check(as_numpy(batch) if check.field.shared else batch, envs))
-        return _StepRequest(actions, engine.pack_objects(np.array(envs, np.intp), actions))
-
-    def _call_request(self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call:
-        label = f"call({name!r})"
-        arguments = packed(f"An argument of {label}", (name, args, kwargs))
-        return Call([self.env_index], pack(remote.call), [arguments], label)
+        return self._ask(self._holder.call(name, args, kwargs))
 
     def __repr__(self) -> str:
         return f"LeasedEnv(env_index={self.env_index})"
@@ -148,58 +128,141 @@ class _StepRequest(NamedTuple):
     objects: dict[int, Objects]
 
 
-_Request = _StepRequest | Reset | Call | None  # None asks for a free env.
+_Work = Generator[_StepRequest | Reset | Call | None, None, Any]
+"""A reset, step or call. It checks its arguments in the caller, and does the rest on the lender's thread.
+
+It yields None to wait until the env is idle, and then a request, after which it goes on once that is over.
+"""
 
 
 @dataclass(slots=True)
 class _Command:
+    """Some work and how it has ended. The wait for a free env has no work, nor has an abandoned command."""
+
     holder: _Holder
-    request: _Request
+    work: _Work | None
     future: _Future
-    is_abandoned: bool = False
-    is_retry: bool = False
+    result: Any = None
+    error: BaseException | None = None
 
 
-@dataclass(slots=True, eq=False)
 class _Holder:
-    """One lease, from its wait for an env until it has given that back. The methods run in the caller.
+    """One lease, from its wait for an env until it has given that back."""
 
-    Attributes:
-        future: that of the latest command.
-        lost: why the env that the holder has used is gone. It stays set until the next reset.
-        has_called: whether calls may have set the env up, so that even a reset must report its loss.
-    """
+    def __init__(self, lender: Lender, timeout: float | None) -> None:
+        self._lender, self._engine, self.timeout = lender, lender.engine, timeout
+        self.env = -1
+        self.loan: Loan | None = None
+        self.future: _Future | None = None  # That of the latest command.
+        self.why_no_step = _UNSET
+        self.is_over = self._has_reset = False
+        self._has_called = False  # Calls may set an env up, and then even a reset must report its loss.
+        self._lost: EnvPoolError | None = None  # Why the env that was used is gone, until the next reset.
 
-    lender: Lender
-    timeout: float | None
-    env: int = -1
-    loan: Loan | None = None
-    future: _Future | None = None
-    why_no_step: str = _UNSET
-    lost: EnvPoolError | None = None
-    has_reset: bool = False
-    has_called: bool = False
-    is_over: bool = False
-
-    async def ask(self, make_request: Callable[[], _Request]) -> Any:
-        # The request is made only here, so that a bad argument raises where the call is awaited.
+    async def ask(self, work: _Work | None) -> Any:
         future = asyncio.get_running_loop().create_future()
-        self.lender.post(_Command(self, make_request(), future))
+        self._lender.post(_Command(self, work, future))
         return await future
 
-    def ask_and_wait(self, make_request: Callable[[], _Request]) -> Any:
+    def ask_and_wait(self, work: _Work | None) -> Any:
         try:
-            threading.Condition(self.lender.engine.lock).notify()
+            threading.Condition(self._engine.lock).notify()
         except RuntimeError:
             pass  # This thread does not hold the lock, which the lender needs.
         else:
             raise PoolStateError("A lease would wait for ever inside another call of its pool.")
-        request, future = make_request(), concurrent.futures.Future[Any]()
+        future = concurrent.futures.Future[Any]()
         try:
-            self.lender.post(_Command(self, request, future))
+            self._lender.post(_Command(self, work, future))
             return future.result()
         finally:
             future.cancel()  # After Ctrl-C, nobody waits for it any more.
+
+    def reset(self, seed: int | None, options: Any) -> _Work:
+        engine, envs = self._engine, [self.env]
+        seeds = [None if seed is None else require_count("seed", seed, least=0)]
+        options = packed_options("options", options, whole_infos=True)
+        # A reset that another env's fault cuts short has lost nothing yet, so it gets a second try.
+        for _ in range(2):
+            yield None
+            self._note_loss(raises=self._has_called)
+            # Otherwise an unseeded episode would follow from the seed of an earlier holder.
+            if not self._has_reset and (filled := engine.seeds.fill(envs, seeds)) != seeds:
+                engine.seeds.keep(envs, seeds := filled, temporary=False)
+            self.why_no_step = _FAILED
+            yield Reset(envs, seeds, [options], None)
+            loan = engine.loans[self.env]
+            if not (self._was_cut_short(loan) and loan.holder) or loan.is_to_blame or self._has_called:
+                break
+        observation, info = self._observe()
+        self.why_no_step, self._lost, self._has_reset = "", None, True
+        self._lender.failures[self.env] = 0
+        return observation, info
+
+    def step(self, action: Any) -> _Work:
+        engine, env, table, actions = self._engine, self.env, self._engine.table, []
+        root, spec = engine.layout.action_root, engine.layout.description.action
+        parts = split_actions(root, spec, [action]) if isinstance(spec, Composite) else {root: [action]}
+        for check in engine.checks:
+            if (batch := parts.get(check.field.key)) is None:
+                raise bad_input(key_name(check.field.key), "a value", "no such key")
+            actions.append(check(as_numpy(batch) if check.field.shared else batch, [env]))
+        objects = engine.pack_objects(np.array([env], np.intp), actions)
+        yield None
+        self._note_loss(raises=self.why_no_step != _FAILED)
+        if self.why_no_step:
+            raise PoolStateError(f"env {env}: {self.why_no_step}. Reset the env first.", [env])
+        self.why_no_step = _FAILED
+        yield _StepRequest(actions, objects)
+        observation, info = self._observe()
+        reward = table[REWARD].item(env) if table[REWARD].shape[1] == 1 else table[REWARD][env].copy()
+        terminated, truncated = table[TERMINATED].item(env), table[TRUNCATED].item(env)
+        self.why_no_step = _FINISHED if terminated or truncated else ""
+        return observation, reward, terminated, truncated, info
+
+    def call(self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> _Work:
+        label = f"call({name!r})"
+        arguments = packed(f"An argument of {label}", (name, args, kwargs))
+        yield None
+        self._note_loss(raises=True)
+        self._has_called = True
+        yield Call([self.env], pack(remote.call), [arguments], label)
+        if (loan := self._engine.loans[self.env]).error:
+            raise remedies.advised(loan.error, remedies.STILL_USABLE)
+        self._note_loss(raises=loan.answer is None)
+        try:
+            return unpickle(loan.answer or b"")
+        except Exception as error:
+            raise EnvError(f"The result of {label} cannot be unpickled: {error!r}", [self.env]) from error
+
+    def _observe(self) -> ResetResult:
+        """Return the observation and the info after a reset or a step, or raise its error."""
+        env, table, layout = self.env, self._engine.table, self._engine.layout
+        if (loan := self._engine.loans[env]).error:
+            raise remedies.advised(loan.error, _RESET_AGAIN)
+        if self._was_cut_short(loan):
+            self._lost = loan.lost
+            self._note_loss(raises=True)
+        spec, found = layout.description.observation, {}
+        for path, leaf in leaves(spec):
+            value = table[(*layout.observation_root, *path)][env]
+            # An object needs no copy, since the pool hands out nothing of a lent env before it has reset it.
+            found[path] = value if isinstance(leaf, NonTensor) else value.copy()
+        return assemble(spec, found), infos.unpack(table[WHOLE_INFO][env])
+
+    def _was_cut_short(self, loan: Loan) -> bool:
+        # A restart may also have come just after the result, which then still holds.
+        return bool(loan.lost and (loan.holder is not self or self._engine.table[RESTARTED][self.env, 0]))
+
+    def _note_loss(self, raises: bool) -> None:
+        """Find out whether the env that this holder has used is gone. With `raises`, that is an error."""
+        loan = self._engine.loans[self.env]
+        if loan.lost and (self._has_reset or self._has_called):
+            self._lost = loan.lost
+        loan.lost = None
+        if self._lost and raises:
+            error, self._has_called, self.why_no_step = again(self._lost), False, _FAILED
+            raise error if isinstance(error, PoolStateError) else remedies.advised(error, _REBUILT)
 
 
 class Lender:
@@ -219,9 +282,9 @@ class Lender:
         self._is_woken = False
         self._thread: threading.Thread | None = None
         self._free = dict.fromkeys(engine.all_envs, 0.0)  # Each env, with the time at which its pause ends.
-        self._failures = Counter[int]()  # For each env, the holders that it has failed since a good reset.
+        self.failures = [0] * engine.num_envs  # The holders that each env has failed since a good reset.
         self._in_flight: dict[int, _Command] = {}
-        self._outcomes: list[tuple[_Command, Any]] = []
+        self._ended: list[_Command] = []
         self._has_begun = False
 
     def post(self, command: _Command) -> None:
@@ -229,6 +292,8 @@ class Lender:
         holder = command.holder
         if holder.is_over:
             raise PoolStateError(_ENDED, [holder.env])
+        if command.work:
+            next(command.work)
         # In a forked child the mutex may be held for ever.
         with contextlib.nullcontext() if self.engine.unusable else self._mutex:
             if error := self.engine.unusable:
@@ -237,7 +302,7 @@ class Lender:
                 text = f"env {holder.env}: a leased env does one thing at a time. Wait for its last call."
                 raise PoolStateError(text, [holder.env])
             holder.future = command.future
-            if command.request is not None:
+            if command.work:
                 self._unsent.append(command)
             else:
                 self._waiters[holder] = command
@@ -279,10 +344,9 @@ class Lender:
         engine, woken = self.engine, self._woken.fileno()
         sleep = select.poll()
         sleep.register(woken, select.POLLIN)
-        with contextlib.ExitStack() as stack:
-            # With num_workers=0, the envs step on this thread.
-            runs_envs = engine.pid(0) == os.getpid()
-            self._refused_alarms = stack.enter_context(refused_alarms()) if runs_envs else []
+        # With num_workers=0, the envs step on this thread.
+        watching: Any = refused_alarms() if engine.pid(0) == os.getpid() else contextlib.nullcontext([])
+        with watching as self._refused_alarms:
             while not engine.unusable:
                 try:
                     if self._in_flight or (self._waiters and self._free):
@@ -321,19 +385,17 @@ class Lender:
             for holder, deadline in list(self._deadlines.items()):
                 if deadline <= now and (command := self._stop_waiting(holder)):
                     text = f"None of the {self.engine.num_envs} envs became free in {holder.timeout:g} s."
-                    self._outcomes.append((command, PoolTimeoutError(text)))
+                    self._end(command, PoolTimeoutError(text))
 
     def _take_back(self) -> None:
         """Free the envs of the leases that have ended. Whoever gets an env next discards its last result."""
         while self._returned:
             holder = self._returned.pop(0)
-            env, pause = holder.env, 0.0
-            if holder.why_no_step == _FAILED:
-                self._failures[env] += 1
-                pause = _PAUSES[min(self._failures[env], len(_PAUSES) - 1)]
-            self._free[env] = monotonic() + pause
+            env, failures = holder.env, self.failures
+            failures[env] += holder.why_no_step == _FAILED
+            self._free[env] = monotonic() + _PAUSES[min(failures[env], len(_PAUSES) - 1)]
             if command := self._in_flight.pop(env, None):
-                self._outcomes.append((command, PoolStateError(_ENDED, [env])))
+                self._end(command, PoolStateError(_ENDED, [env]))
                 # The pool may have taken the env back meanwhile.
                 if (loan := self.engine.loans.get(env)) and loan.holder is holder:
                     self.engine.cancel_lent([env])
@@ -346,49 +408,28 @@ class Lender:
         # The pool may already have sent work of its own to an env that has just been given back.
         held = [env for env, command in self._in_flight.items() if command.holder.loan]
         for env in self.engine.collect_lent(held, wait=False).tolist():
-            command, loan = self._in_flight.pop(env), self.engine.loans[env]
-            holder, is_first_try = command.holder, type(command.request) is Reset and not command.is_retry
-            # A restart may also have come just after the result, which then still holds.
-            is_lost = bool(loan.lost and (loan.holder is not holder or self.engine.table[RESTARTED][env, 0]))
-            if command.is_abandoned:
-                holder.why_no_step = _FAILED
-            elif is_lost and is_first_try and loan.holder and not (loan.is_to_blame or holder.has_called):
-                # Another env's fault has cut this reset short, so nothing is lost yet.
-                command.is_retry = True
-                self._unsent.append(command)
-            else:
-                self._outcomes.append((command, self._outcome(command, loan, is_lost)))
-        if self._outcomes:
+            self._resume(self._in_flight.pop(env))
+        if self._ended:
             try:
                 self.engine.warnings.deliver()
             except Warning as warning:
-                self._outcomes[0] = self._outcomes[0][0], warning
+                self._ended[0].error = warning
 
-    def _outcome(self, command: _Command, loan: Loan, is_lost: bool) -> Any:
-        """Return the result of a command that is over, or its error."""
-        holder, env, table, layout = command.holder, command.holder.env, self.engine.table, self.engine.layout
-        is_call = type(command.request) is Call
-        if loan.error:
-            holder.why_no_step = holder.why_no_step if is_call else _FAILED
-            return remedies.advised(loan.error, remedies.STILL_USABLE if is_call else _RESET_AGAIN)
-        if is_call and loan.answer is not None:
-            try:
-                return unpickle(loan.answer)
-            except Exception as error:
-                return EnvError(f"The result of the call cannot be unpickled here: {error!r}", [env])
-        if is_call or is_lost:
-            holder.lost, loan.lost = loan.lost, None
-            return _loss_error(holder)
-        observation = _read(table, layout.observation_root, layout.description.observation, env)
-        info = infos.unpack(table[WHOLE_INFO][env])
-        if type(command.request) is Reset:
-            holder.why_no_step, holder.lost, holder.has_reset = "", None, True
-            self._failures.pop(env, None)
-            return observation, info
-        reward = table[REWARD].item(env) if table[REWARD].shape[1] == 1 else table[REWARD][env].copy()
-        terminated, truncated = table[TERMINATED].item(env), table[TRUNCATED].item(env)
-        holder.why_no_step = _FINISHED if terminated or truncated else ""
-        return observation, reward, terminated, truncated, info
+    def _resume(self, command: _Command) -> _StepRequest | Reset | Call | None:
+        """Have some work go on, and return the request that it wants sent, if there is one."""
+        try:
+            if request := next(command.work or iter(())):
+                return request
+            self._unsent.append(command)
+        except StopIteration as end:
+            self._end(command, result=end.value)
+        except Exception as error:
+            self._end(command, error)
+        return None
+
+    def _end(self, command: _Command, error: BaseException | None = None, result: Any = None) -> None:
+        command.error, command.result = error, result
+        self._ended.append(command)
 
     def _lend(self) -> None:
         """Give free envs to the waiters, in order. Envs that have failed or been restarted go last."""
@@ -398,17 +439,17 @@ class Lender:
         if len(kept) == engine.num_envs:
             raise PoolStateError(f"lease() would wait for ever. For every env, {remedies.IS_IN_FLIGHT}", kept)
         # If all envs are failing, the waiters are better off with an error than with a pause.
-        now, busy = math.inf if len(self._failures) == engine.num_envs else monotonic(), kept | stepping
+        now, busy = math.inf if all(self.failures) else monotonic(), kept | stepping
         envs = [env for env, end in self._free.items() if end <= now and env not in busy]
         restarted = {env for env, loan in engine.loans.items() if loan.lost}
-        envs.sort(key=lambda env: (self._failures[env], env in restarted))
+        envs.sort(key=lambda env: (self.failures[env], env in restarted))
         with self._mutex:
             for holder, env in zip(list(self._waiters), envs, strict=False):
                 holder.env, holder.loan = env, engine.lend([env], holder, exclusive=True)[0]
                 del self._free[env]
                 engine.drop_result(env)
                 if command := self._stop_waiting(holder):
-                    self._outcomes.append((command, None))
+                    self._end(command)
                 else:
                     self.give_back(holder)  # Garbage collection has ended the lease just now.
 
@@ -417,33 +458,23 @@ class Lender:
         with self._mutex:
             unsent, self._unsent = self._unsent, []
         for command in unsent:
-            holder, request, env = command.holder, command.request, command.holder.env
+            holder, env = command.holder, command.holder.env
             if command.future.cancelled():
                 continue
             if (loan := holder.loan) is None:
-                self._outcomes.append((command, PoolStateError(_ENDED, [env])))
-            elif env in self._in_flight:
+                self._end(command, PoolStateError(_ENDED, [env]))
+            elif earlier := self._in_flight.get(env):
                 # The holder has cancelled its wait for that work. A step needs it done, and a reset does not.
-                if type(request) is Reset and not self._in_flight[env].is_abandoned:
-                    self._in_flight[env].is_abandoned = True
+                if earlier.work and getattr(command.work, "__name__", "") == "reset":
+                    earlier.work, holder.why_no_step = None, _FAILED
                     engine.cancel_lent([env])
                 self._unsent.append(command)
-            elif error := _refusal(holder, loan, request):
-                self._outcomes.append((command, error))
-            else:
+            elif request := self._resume(command):
                 self._in_flight[env], loan.holder = command, holder
                 if isinstance(request, _StepRequest):
                     steps[env] = request
-                elif isinstance(request, Call):
-                    holder.has_called = True
+                else:
                     others.append(request)
-                elif isinstance(request, Reset):
-                    holder.why_no_step = _FAILED  # Until the reset has succeeded.
-                    # Otherwise an unseeded episode would follow from the seed of an earlier holder.
-                    seeds = request.seeds if holder.has_reset else engine.seeds.fill([env], request.seeds)
-                    if seeds != request.seeds:
-                        engine.seeds.keep([env], seeds, temporary=False)
-                    others.append(request._replace(seeds=seeds))
         if others:
             engine.request_lent(others)
         if steps:
@@ -467,61 +498,30 @@ class Lender:
                 self._unsent, self._in_flight = [], {}
         for command in failed:
             command.holder.why_no_step = _FAILED
-            self._outcomes.append((command, again(error) if isinstance(error, EnvPoolError) else error))
+            self._end(command, again(error) if isinstance(error, EnvPoolError) else error)
 
     def _deliver(self) -> None:
-        by_loop: dict[asyncio.AbstractEventLoop, list[tuple[_Command, Any]]] = {}
-        for outcome in self._outcomes:
-            if isinstance(future := outcome[0].future, asyncio.Future):
-                by_loop.setdefault(future.get_loop(), []).append(outcome)
+        by_loop: dict[asyncio.AbstractEventLoop, list[_Command]] = {}
+        for command in self._ended:
+            if isinstance(command.future, asyncio.Future):
+                by_loop.setdefault(command.future.get_loop(), []).append(command)
             else:
-                _resolve([outcome])
-        self._outcomes = []
-        for loop, outcomes in by_loop.items():
+                _resolve([command])
+        self._ended = []
+        for loop, commands in by_loop.items():
             with contextlib.suppress(RuntimeError):
-                loop.call_soon_threadsafe(_resolve, outcomes)
+                loop.call_soon_threadsafe(_resolve, commands)
             if loop.is_closed():
                 # Its coroutines will never run again.
-                for command, _ in outcomes:
+                for command in commands:
                     self.give_back(command.holder)
 
 
-def _refusal(holder: _Holder, loan: Loan, request: object) -> EnvPoolError | None:
-    """Return the error for a request that must not be sent, because no answer to it could be right."""
-    if loan.lost and (holder.has_reset or holder.has_called):
-        holder.lost = loan.lost
-    loan.lost = None
-    # A step that is refused below needs no second error, and a reset loses only what calls have set up.
-    is_affected = {Call: True, Reset: holder.has_called, _StepRequest: holder.why_no_step != _FAILED}
-    if holder.lost and is_affected[type(request)]:
-        return _loss_error(holder)
-    if type(request) is _StepRequest and holder.why_no_step:
-        return PoolStateError(f"env {holder.env}: {holder.why_no_step}. Reset the env first.", [holder.env])
-    return None
-
-
-def _loss_error(holder: _Holder) -> EnvPoolError:
-    """Return the error that tells a holder that its episode is gone."""
-    assert holder.lost
-    error, holder.has_called, holder.why_no_step = again(holder.lost), False, _FAILED
-    return error if isinstance(error, PoolStateError) else remedies.advised(error, _REBUILT)
-
-
-def _resolve(outcomes: list[tuple[_Command, Any]]) -> None:
-    for command, outcome in outcomes:
+def _resolve(commands: list[_Command]) -> None:
+    for command in commands:
         # The caller may have cancelled its wait.
         with contextlib.suppress(asyncio.InvalidStateError, concurrent.futures.InvalidStateError):
-            if isinstance(outcome, BaseException):
-                command.future.set_exception(outcome)
+            if command.error is None:
+                command.future.set_result(command.result)
             else:
-                command.future.set_result(outcome)
-
-
-def _read(table: Table, root: Key, spec: Spec, env: int) -> Any:
-    """Return one env's value under `root`, in the env's own containers."""
-    found = {}
-    for path, leaf in leaves(spec):
-        value = table[(*root, *path)][env]
-        # An object needs no copy, since the pool hands out nothing of a lent env before it has reset it.
-        found[path] = value if isinstance(leaf, NonTensor) else value.copy()
-    return assemble(spec, found)
+                command.future.set_exception(command.error)

@@ -165,6 +165,7 @@ def test_an_error_is_raised_only_in_its_holder(max_restarts):
         async with pool.lease() as bystander, pool.lease() as env:
             await bystander.reset(options={})
             await env.reset(options={})
+            assert type(await env.call("obey", KeyError())) is KeyError  # It is returned, and not raised.
             with pytest.raises(EnvError, match="the tool broke"):
                 await env.call("obey", "raise")
             with pytest.raises(EnvError, match="the tool broke") as caught:

@@ -109,6 +109,17 @@ def test_a_missing_extra_names_its_install_command(command, tmp_path, monkeypatc
     assert f"pip install 'envpool-svc[{extra}]'" in err and "Traceback" not in err
 
 
+@pytest.mark.parametrize(
+    ("package", "extra", "words"),
+    [("h5py", "minari", ["--minari", "a-v0"]), ("imageio_ffmpeg", "video", ["--video", "a.mp4"])],
+)
+def test_an_option_names_its_missing_extra(command, tmp_path, monkeypatch, package, extra, words):
+    monkeypatch.setitem(sys.modules, package, None)
+    assert f"pip install 'envpool-svc[{extra}]'" in command(":Counting", *words, status=2).err
+    assert not list(tmp_path.iterdir())
+    monkeypatch.undo()
+
+
 @pytest.mark.parametrize("name", ["my maze-v1.2.py", "random.py"])
 def test_a_file_imports_its_siblings_once_and_not_in_the_parent(command, tmp_path, name):
     folder = tmp_path / "my envs"
