@@ -19,6 +19,7 @@ from envpool_svc.specs.internal import (
     Mismatch,
     Path,
     as_numbers,
+    conform,
     flatten,
     has_length,
     rounds_integers,
@@ -130,7 +131,7 @@ def read_leaves(
     try:
         found = flatten(spec, value)
         for path, leaf in arrays.items():
-            array, is_narrowed = leaf._conform(found[path])
+            array, is_narrowed = conform(leaf, found[path])
             if is_narrowed:
                 warn_if_rounded("/".join((key, *path)), found[path], array)
             found[path] = array

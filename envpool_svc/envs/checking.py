@@ -46,6 +46,7 @@ from envpool_svc.specs.internal import (
     as_numbers,
     assemble,
     children,
+    conform,
     conform_flag,
     conform_reward,
     key_mismatches,
@@ -275,7 +276,7 @@ class Findings:
 
     def _leaf(self, key: str, spec: Spec, value: Any) -> None:
         try:
-            array, narrowed = spec._conform(value)
+            array, narrowed = conform(spec, value)
         except Mismatch as mismatch:
             # Shapes that are wrong in different ways are one mistake; a wrong dtype is another.
             kind = (getattr(value, "dtype", type(value)), getattr(value, "shape", None) == spec.shape)

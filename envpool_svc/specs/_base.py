@@ -58,7 +58,7 @@ class Spec(abc.ABC):
     def is_in(self, value: Any) -> bool:
         """Say whether `value` has this spec's keys, shape and kind of dtype, is finite and is in bounds."""
         try:
-            self._check_values(self._conform(value)[0])
+            self._check_values(conform(self, value)[0])
         except Mismatch:
             return False
         return True
@@ -75,10 +75,6 @@ class Spec(abc.ABC):
 
     @abc.abstractmethod
     def _expand(self: _Self, lead: Shape) -> _Self: ...
-
-    def _conform(self, value: Any) -> tuple[np.ndarray, bool]:
-        """Do `conform` for a leaf."""
-        return convert(value, self._shape, self._dtype)
 
     def _check_values(self, array: np.ndarray) -> None:
         """Do `check_values` for a leaf."""
@@ -181,6 +177,21 @@ def limits(dtype: np.dtype[Any]) -> tuple[Any, Any]:
 def array_text(shape: tuple[int, ...], dtype: np.dtype[Any]) -> str:
     """Return a shape and dtype in the words of `value_text`, such as `uint8 [84, 84, 3]`."""
     return f"{dtype} {list(shape)}"
+
+
+def conform(spec: Spec, value: Any) -> tuple[np.ndarray, bool]:
+    """Do `convert` for a leaf. The array may share memory with `value`, and a NonTensor's holds objects."""
+    if not spec._dtype.hasobject:
+        return convert(value, spec._shape, spec._dtype)
+    objects = np.empty(spec._shape, object)
+    for index in np.ndindex(spec._shape):
+        item = value
+        for position, length in zip(index, spec._shape, strict=True):
+            if not has_length(item, length):
+                raise Mismatch(spec._text(), value_text(value))
+            item = item[position]
+        objects[index] = item
+    return objects, False
 
 
 def convert(value: Any, shape: tuple[int, ...], dtype: np.dtype[Any]) -> tuple[np.ndarray, bool]:

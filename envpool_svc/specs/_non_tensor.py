@@ -10,7 +10,7 @@ import numpy as np
 
 from envpool_svc.common import plain, unpickle
 from envpool_svc.errors import Problem, SpecError
-from envpool_svc.specs._base import Mismatch, Shape, ShapeLike, Spec, as_shape, has_length, value_text
+from envpool_svc.specs._base import Mismatch, Shape, ShapeLike, Spec, as_shape, value_text
 
 if TYPE_CHECKING:
     import gymnasium
@@ -65,20 +65,8 @@ class NonTensor(Spec):
         kept = {name: value for name, value in vars(self).items() if name not in ("_content", "_sampler")}
         return kept | {"_pickled": self._pickled}
 
-    def _conform(self, value: Any) -> tuple[np.ndarray, bool]:
-        objects = np.empty(self._shape, object)
-        for index in np.ndindex(self._shape):
-            item = value
-            for position, length in zip(index, self._shape, strict=True):
-                if not has_length(item, length):
-                    raise Mismatch(self._text(), value_text(value))
-                item = item[position]
-            objects[index] = item
-        return objects, False
-
     def _check_values(self, array: np.ndarray) -> None:
-        boxed = isinstance(array, np.ndarray) and array.dtype == object
-        for item in array.flat if boxed else [array]:
+        for item in array.flat:
             if not self._holds(item):
                 raise Mismatch(NonTensor(self.space)._text(), value_text(item))
 

@@ -11,13 +11,13 @@ from typing import Any
 
 import numpy as np
 
-from envpool_svc.common import notice
 from envpool_svc.specs._arrays import Array, Choices, Ranged, Unbounded
 from envpool_svc.specs._base import (
     Mismatch,
     Shape,
     Spec,
     as_numbers,
+    conform,
     convert,
     has_length,
     limits,
@@ -71,42 +71,16 @@ def flatten(spec: Spec, value: Any, path: Path = ()) -> dict[Path, Any]:
     """Return the leaves of an env's value by path. Raise Mismatch if its containers are not the spec's."""
     if not isinstance(spec, Composite):
         return {path: value}
+    require_keys(spec, value, path)
     found: dict[Path, Any] = {}
-    for (name, child), part in zip(spec._specs.items(), split(spec, value, path), strict=True):
-        found |= flatten(child, part, (*path, name))
+    for name, key, child in children(spec):
+        found |= flatten(child, value[key], (*path, name))
     return found
 
 
 def spec_text(spec: Spec) -> str:
     """Return what a spec expects, such as `uint8 [84, 84, 3]`."""
     return spec._text()
-
-
-def conform(spec: Spec, value: Any) -> tuple[np.ndarray, bool]:
-    """Return `value` as an array of the leaf's shape and dtype, and whether precision was lost.
-
-    The array may share memory with `value`. A NonTensor's is an object array that holds the value.
-    The caller warns of a loss, by the value's `dtype`. For a Python integer or list, which has none, the
-    warning is issued here instead.
-
-    Raises:
-        Mismatch: another shape, another kind of value, or a number that the dtype cannot hold.
-    """
-    array, narrowed = spec._conform(value)
-    if narrowed and not hasattr(value, "dtype"):
-        notice(
-            f"An env returned a Python integer that the dtype {spec.dtype} cannot hold exactly, so it is "
-            f"rounded. {rounding_remedy(spec)}"
-        )
-        return array, False
-    return array, narrowed
-
-
-def rounding_remedy(spec: Spec) -> str:
-    """Say how to keep an integer that the float leaf `spec` rounds."""
-    if spec.dtype != np.float64:
-        return "Declare an integer dtype or float64, or scale it down."
-    return 'Declare an integer dtype. For an info key, pass info_keys={NAME: Unbounded((), "int64")}.'
 
 
 def check_values(spec: Spec, array: np.ndarray) -> None:
@@ -127,19 +101,14 @@ def finite_bounds(spec: Spec) -> tuple[np.ndarray, np.ndarray]:
     return np.asarray(np.maximum(spec._low, -most)), np.asarray(np.minimum(spec._high, most))
 
 
-def split(composite: Composite, value: Any, path: Path = ()) -> Sequence[Any]:
-    """Return the children's values, in the order of `children`.
-
-    Raises:
-        Mismatch: the wrong container, or a missing or extra key, whose path begins with `path`.
-    """
+def require_keys(composite: Composite, value: Any, path: Path = ()) -> None:
+    """Raise Mismatch for the wrong container, or a missing or extra key. Its path begins with `path`."""
     if mismatches := key_mismatches(composite, value):
         first = mismatches[0]
         first.path = (*path, *first.path)
         if len(mismatches) > 1:
             first.hint = f"The env gave {value_text(value)}."
         raise first
-    return [value[key] for _, key, _ in children(composite)]
 
 
 def conform_reward(spec: Spec, value: Any) -> np.ndarray:

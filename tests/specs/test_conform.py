@@ -3,7 +3,7 @@ import pytest
 from gymnasium import spaces
 
 from envpool_svc.specs import Binary, Bounded, Categorical, Composite, NonTensor, Unbounded
-from envpool_svc.specs.internal import Mismatch, check_values, conform, conform_flag, conform_reward, split
+from envpool_svc.specs.internal import Mismatch, check_values, conform, conform_flag, conform_reward, flatten
 
 FLOATS, BYTES = Unbounded(2), Unbounded(2, "uint8")
 
@@ -66,15 +66,15 @@ def test_bad_values_are_named(spec, value, text):
     assert str(caught.value).endswith(text)
 
 
-def test_split_orders_values_and_names_odd_keys():
+def test_flatten_orders_values_and_names_odd_keys():
     spec = Composite({"b": FLOATS, 1: FLOATS})
-    assert split(spec, {1: "one", "b": "bee"}) == ["bee", "one"]
+    assert list(flatten(spec, {1: "one", "b": "bee"}).values()) == ["bee", "one"]
     for value, path in [({"b": 0}, ("1",)), ({"b": 0, 1: 0, "c": 0}, ("c",)), ((0, 0), ())]:
         with pytest.raises(Mismatch) as caught:
-            split(spec, value)
+            flatten(spec, value)
         assert caught.value.path == path
     with pytest.raises(Mismatch, match="expected a tuple of 2, found a tuple of 1"):
-        split(Composite((FLOATS, FLOATS)), (0,))
+        flatten(Composite((FLOATS, FLOATS)), (0,))
 
 
 def test_rewards():

@@ -22,10 +22,8 @@ from envpool_svc.specs.internal import (
     conform_reward,
     is_tuple,
     leaves,
+    require_keys,
     require_reward_fits,
-    rounding_remedy,
-    rounds_integers,
-    split,
 )
 
 Index = Any
@@ -118,10 +116,7 @@ class Writers:
             else:
                 regular = type(value) is dict and value.keys() == natives
             if not regular:
-                try:
-                    split(spec, value)
-                except Mismatch as mismatch:
-                    raise located(key, mismatch) from None
+                require_keys(spec, value, key)
             for native, write_part in parts:
                 write_part(row, value[native])
 
@@ -140,7 +135,7 @@ class Writers:
             except Mismatch as mismatch:
                 raise located(key, mismatch) from None
             if narrowed and key not in self._narrowed:
-                self._report_narrowing(key, value.dtype, spec)
+                self._report_narrowing(key, value, spec)
             column[row] = array
 
         def write(row: int, value: Any) -> None:
@@ -162,13 +157,13 @@ class Writers:
 
         return write
 
-    def _report_narrowing(self, key: Key, found: object, spec: Spec) -> None:
+    def _report_narrowing(self, key: Key, value: Any, spec: Spec) -> None:
         self._narrowed.add(key)
-        remedy = "Return the declared dtype, or change the space."
-        text = (
-            f"An env returned {found} for {name(key)!r}, which is declared {spec.dtype}, so it is rounded. "
-            f"{rounding_remedy(spec) if key[0] == 'info' and spec.dtype == np.float64 else remedy}"
-        )
+        found, remedy = np.asarray(value).dtype, "Return the declared dtype, or change the space."
+        if key[0] == "info" and spec.dtype == np.float64:
+            remedy = 'Declare an integer dtype. To do so, pass info_keys={NAME: Unbounded((), "int64")}.'
+        cause = f"An env returned {found} for {name(key)!r}, which is declared {spec.dtype}"
+        text = f"{cause}, so it is rounded. {remedy}"
         self._outbox.emit(Warned((("builtins", "UserWarning"),), text, __file__, 1, __name__, (text,), 1))
 
 
@@ -203,8 +198,8 @@ class BatchWriters(Writers):
             if as_reward:
                 return batch_rewards(spec, value, count)
             array, narrowed = conform(spec.expand(count), value)
-            if key not in self._narrowed and (narrowed or rounds_integers(value, array)):
-                self._report_narrowing(key, np.asarray(value).dtype, spec)
+            if narrowed and key not in self._narrowed:
+                self._report_narrowing(key, value, spec)
             return array
 
         def write(rows: Any, value: Any) -> None:
