@@ -3,105 +3,92 @@
 A new row *fits* an unfinished row of its source and env if it has the next `step_count`, and their marks
 agree (see protocol/marks.py). Copies of a pool's batches have no marks, so such a row must begin with the
 other's next observation instead. Two rows are linked if they fit, and neither of them fits any other row.
+
+The beginnings and the ends of rows are arrays `[3, n]`: the places, which are
+`env_index * PLACES_PER_ENV + step_count`, the rows' indices, and the marks. The *tails* of a source are the
+ends of its unfinished rows, the oldest first.
 """
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+from typing import Any
+
 import numpy as np
 
-from envpool_svc.replay._rows import (
-    ENDINGS,
-    ENV_INDEX,
-    IN_SEQUENCE,
-    IS_INIT,
-    MARKS,
-    STEP_COUNT,
-    NewRows,
-    RowFormat,
-)
+from envpool_svc.replay._rows import ENDINGS, ENV_INDEX, IN_SEQUENCE, IS_INIT, MARKS, STEP_COUNT, NewRows
 
 PLACES_PER_ENV = 2**40
-NO_TAILS = np.empty((0, 3), np.int64)
-"""Tails are the ends of one source's unfinished rows, the oldest first. An end, like a beginning, has three
-numbers: its place, which is `env_index * PLACES_PER_ENV + step_count`, its row's index, and its mark."""
-
+NO_TAILS = np.empty((3, 0), np.int64)
 # Resets and gaps leave unfinished rows without end, so a source keeps only this many for each env.
 _MAX_TAILS = 32
 
 
-def link(new: NewRows, row_format: RowFormat, tails: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+def link(new: NewRows, tails: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Return the index of the row that each new row follows, or -1, and the tails after the write."""
-    rows, count = new.rows, len(new.rows[ENV_INDEX])
-    envs, steps = (rows[key].ravel().astype(np.int64) for key in (ENV_INDEX, STEP_COUNT))
-    places = envs * PLACES_PER_ENV + steps
-    # Each row has two sides: its beginning and its end. A side is open if another row may join it.
-    sides, is_open = np.empty((count, 2, 3), np.int64), np.ones((count, 2), bool)
-    sides[:, 0, 0], sides[:, 1, 0] = places, places + 1
-    sides[:, 0, 1] = sides[:, 1, 1] = np.arange(new.start, new.start + count)
-    sides[..., 2] = rows[MARKS]
-    for key in rows.keys() & {IS_INIT, *ENDINGS}:
-        is_open[rows[key].ravel().nonzero()[0], int(key != IS_INIT)] = False
-    previous = np.full(count, -1)
+    rows, known = new.rows, tails.shape[1]
+    envs, steps = (rows[key].ravel().astype(np.int64, copy=False) for key in (ENV_INDEX, STEP_COUNT))
+    places, indices = envs * PLACES_PER_ENV + steps, np.arange(new.start, new.start + len(envs))
+    beginnings = np.array((places, indices, rows[MARKS][:, 0]))
+    ends = np.concatenate((tails, (places + 1, indices, rows[MARKS][:, 1])), axis=1)
+    if IS_INIT in rows:
+        beginnings[0][rows[IS_INIT].ravel().nonzero()] = -1
+    is_open = np.ones(ends.shape[1], bool)
+    for key in rows.keys() & ENDINGS:
+        is_open[known:][rows[key].ravel().nonzero()] = False
 
+    # Nearly every row fits the last row of its env. NumPy radix-sorts 16-bit keys.
+    owners = ends[0] // PLACES_PER_ENV
+    order, before = owners.astype(np.uint16).argsort(kind="stable"), np.arange(len(owners))
+    before[order[1:]] = order[:-1]
+    (later,) = (is_open[before[known:]] & (ends[0][before[known:]] == beginnings[0])).nonzero()
+    earlier = before[known:][later]
+    in_sequence = rows[IN_SEQUENCE][later] & (earlier - later == known - 1)
+    fits = _fit(new, ends.take(earlier, 1), beginnings.take(later, 1), in_sequence)
     # A row that fits its neighbour in one line of a rollout cannot belong to another sequence.
-    (later,) = rows[IN_SEQUENCE].nonzero()
-    if len(later):
-        later = later[is_open[later - 1, 1] & is_open[later, 0] & (places[later - 1] + 1 == places[later])]
-        later = later[_fit(new, row_format, sides[later - 1, 1], sides[later, 0], in_sequence=True)]
-        previous[later] = new.start + later - 1
-        is_open[later - 1, 1] = is_open[later, 0] = False
+    beginnings[0][later[fits & in_sequence]] = -1
+    earlier, later = earlier[fits], later[fits]
+    is_open[earlier] = False
 
-    (others,) = is_open.ravel().nonzero()
-    sides = np.concatenate((tails, sides.reshape(-1, 3).take(others, 0)))
-    is_end = np.concatenate((np.ones(len(tails), bool), others % 2 == 1))
-    ends, beginnings = _fitting_pairs(new, row_format, sides, is_end)
-    is_certain = (np.bincount(ends)[ends] == 1) & (np.bincount(beginnings)[beginnings] == 1)
-    previous[sides[beginnings[is_certain], 1] - new.start] = sides[ends[is_certain], 1]
-    is_end[ends] = False
-    tails = sides.compress(is_end, 0)
-    return previous, tails[-_MAX_TAILS * (tails[:, 0].max(initial=0) // PLACES_PER_ENV + 1) :]
+    if others := list(_other_pairs(new, ends, is_open.nonzero()[0], beginnings)):
+        earlier, later = np.concatenate([(earlier, later), *others], axis=1)
+        is_open[earlier] = False
+        is_certain = (np.bincount(earlier)[earlier] == 1) & (np.bincount(later)[later] == 1)
+        earlier, later = earlier[is_certain], later[is_certain]
+    previous = np.full(len(envs), -1)
+    previous[later] = ends[1][earlier]
+    return previous, ends.compress(is_open, 1)[:, -_MAX_TAILS * (owners.max(initial=0) + 1) :]
 
 
-def _fitting_pairs(
-    new: NewRows, row_format: RowFormat, sides: np.ndarray, is_end: np.ndarray
-) -> tuple[np.ndarray, np.ndarray]:
-    """Return the positions in `sides` of ends, and of later beginnings that fit them."""
-    # Sorted by place and then by time, a beginning most often comes straight after the end that it fits.
-    order = sides[:, 0].argsort(kind="stable")
-    sides, is_end = sides.take(order, 0), is_end[order]
-    places = sides[:, 0]
-    (ends,) = (is_end[:-1] & ~is_end[1:] & (places[:-1] == places[1:])).nonzero()
-    ends = ends[_fit(new, row_format, sides.take(ends, 0), sides.take(ends + 1, 0))]
-    pairs = [(ends, ends + 1)]
-
-    # Another pool or an abandoned episode may have left more ends at a place. Each round tries an older one.
-    (beginnings,) = (~is_end).nonzero()
-    is_end[ends] = False
-    (unmatched,) = is_end.nonzero()
-    at = unmatched.searchsorted(beginnings)
+def _other_pairs(
+    new: NewRows, ends: np.ndarray, unmatched: np.ndarray, beginnings: np.ndarray
+) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+    """Yield the positions of `unmatched` ends, as another pool leaves, and of beginnings that fit them."""
+    unmatched = unmatched[ends[0][unmatched].argsort(kind="stable")]
+    places = ends[0][unmatched]
+    later, at = np.arange(beginnings.shape[1]), places.searchsorted(beginnings[0], "right")
+    # Each round tries an older end at the place of each beginning.
     for _ in range(min(_MAX_TAILS, len(unmatched))):
-        (going_on,) = ((at > 0) & (places[unmatched[at - 1]] == places[beginnings])).nonzero()
+        (going_on,) = ((at > 0) & (places[at - 1] == beginnings[0][later])).nonzero()
         if not len(going_on):
-            break
-        beginnings, at = beginnings[going_on], at[going_on] - 1
-        fits = _fit(new, row_format, sides[unmatched[at]], sides[beginnings])
-        pairs.append((unmatched[at[fits]], beginnings[fits]))
-    ends, beginnings = order[np.concatenate(pairs, axis=1)]
-    return ends, beginnings
+            return
+        later, at = later[going_on], at[going_on] - 1
+        (pairs,) = (ends[1][unmatched[at]] < beginnings[1][later]).nonzero()
+        if len(pairs):
+            pairs = pairs[_fit(new, ends[:, unmatched[at[pairs]]], beginnings[:, later[pairs]])]
+            yield unmatched[at[pairs]], later[pairs]
 
 
-def _fit(
-    new: NewRows, row_format: RowFormat, ends: np.ndarray, beginnings: np.ndarray, in_sequence: bool = False
-) -> np.ndarray:
-    """Return where a beginning fits the end at its place. `in_sequence` says that they are neighbours."""
-    fits = ends[:, 2] == beginnings[:, 2]
-    (unmarked,) = ((ends[:, 2] == 0) | (beginnings[:, 2] == 0)).nonzero()
-    if len(unmarked):
-        equal = np.ones(len(unmarked), bool)
-        for key in row_format.observations:
-            repeats = new.repeats(key, beginnings[unmarked, 1] - new.start, ends[unmarked, 1])
-            # A key that differs between most steps of a rollout has been rewritten, and shows no gap.
-            if not in_sequence or np.count_nonzero(~repeats) <= max(len(repeats) / 2, 1):
-                equal &= repeats
-        fits[unmarked] = equal
-    return fits
+def _fit(new: NewRows, ends: np.ndarray, beginnings: np.ndarray, in_sequence: Any = False) -> np.ndarray:
+    """Return where a beginning fits the end at its place. `in_sequence` says where they are neighbours."""
+    is_marked = np.logical_and(ends[2], beginnings[2])
+    fits = ends[2] == beginnings[2]
+    if is_marked.all():
+        return fits
+    is_equal = ~is_marked
+    for key in new.row_format.observations:
+        repeats = new.repeats(key, beginnings[1] - new.start, ends[1])
+        # A key that differs between most steps of a rollout has been rewritten, and shows no gap.
+        is_rewritten = np.count_nonzero(in_sequence & ~repeats) > max(np.count_nonzero(in_sequence) / 2, 1)
+        is_equal &= repeats | in_sequence if is_rewritten else repeats
+    return is_equal | (fits & is_marked)

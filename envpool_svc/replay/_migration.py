@@ -39,7 +39,7 @@ def upgrade_saved(state: dict[str, Any]) -> dict[str, Any]:
             for step, group in by_step:
                 found |= {index: (env, step) for index, _, is_unfinished, _ in group if is_unfinished}
         tails = [[env * PLACES_PER_ENV + step, index, 0] for index, (env, step) in sorted(found.items())]
-        unfinished.append([source, tails])
+        unfinished.append([source, list(zip(*tails, strict=True))])
     return {"unfinished": unfinished, **state}
 
 

@@ -56,28 +56,29 @@ class Ring:
         arrays = [self.following, *self.values.values(), *self.where.values(), *self.spares.values()]
         return sum(array.nbytes for array in arrays)
 
-    def plan(
-        self, rows: Rows, start: int, previous: np.ndarray, allocator: Allocator
-    ) -> tuple[np.ndarray, list[Edit]]:
-        """Return the slots of `rows`, whose indices run from `start`, and the edits that store them.
+    def new_rows(self, rows: Rows, start: int) -> NewRows:
+        """Return `rows` as those that come after the stored ones, with the indices from `start` on."""
+        return NewRows(self.row_format, rows, start, self._stored_nexts)
 
-        `previous` is the index of the row that each follows, or -1.
-        """
-        capacity = self.capacity
-        if (excess := len(previous) - capacity) > 0:
-            rows = {key: array[excess:] for key, array in rows.items()}
-            start, previous = start + excess, previous[excess:]
+    def plan(self, new: NewRows, previous: np.ndarray, allocator: Allocator) -> tuple[np.ndarray, list[Edit]]:
+        """Return the slots of new rows, and the edits that store them. Each follows the index `previous`."""
+        if (excess := len(previous) - self.capacity) > 0:
+            new = self.new_rows({key: array[excess:] for key, array in new.rows.items()}, new.start + excess)
+            previous = previous[excess:]
+        rows, start, capacity = new.rows, new.start, self.capacity
         count, first = len(previous), start % capacity
-        slots = np.arange(first, first + count) % capacity
+        slots = np.arange(first, first + count)
+        slots[capacity - first :] -= capacity
         span = slice(first, first + count) if first + count <= capacity else slots
         (later,) = (previous >= max(start + count - capacity, 0)).nonzero()
-        earlier, new = previous[later], NewRows(rows, start, self.stored_nexts)
+        earlier = previous[later]
+        earlier_slots, later_slots = earlier % capacity, slots[later]
         edits: list[Edit] = [(column, span, rows[key]) for key, column in self.values.items()]
         for key, where in self.where.items():
             equal = new.repeats(key, later, earlier)
             edits += self._plan_spares(key, new, slots, earlier[equal], allocator)
-            edits.append((where, earlier[equal] % capacity, slots[later[equal]]))
-        return slots, [*edits, (self.following, span, -1), (self.following, earlier % capacity, slots[later])]
+            edits.append((where, earlier_slots[equal], later_slots[equal]))
+        return slots, [*edits, (self.following, span, -1), (self.following, earlier_slots, later_slots)]
 
     def _plan_spares(
         self, key: Key, new: NewRows, slots: np.ndarray, repeated: np.ndarray, allocator: Allocator
@@ -117,8 +118,7 @@ class Ring:
             values[alone] = self.spares[key[1:]].take(~where[alone], axis=0)
         return values
 
-    def stored_nexts(self, key: Key, indices: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """See `NewRows.stored_nexts`."""
+    def _stored_nexts(self, key: Key, indices: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         if key in self.where:
             return self.spares[key], ~self.where[key].take(indices % self.capacity)
         return self.values[("next", *key)], indices % self.capacity

@@ -7,6 +7,7 @@ import functools
 import json
 import math
 from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -305,7 +306,8 @@ def _converted(key: Key, value: Any, leaf: Leaf, rank: int) -> np.ndarray:
     raise _disagreement(key, leaf, _describe(value, rank))
 
 
-class NewRows(NamedTuple):
+@dataclass
+class NewRows:
     """The rows of one write, whose indices run from `start`.
 
     Attributes:
@@ -313,18 +315,24 @@ class NewRows(NamedTuple):
             array, and where in it their values under `next` are.
     """
 
+    row_format: RowFormat
     rows: Rows
     start: int
     stored_nexts: Callable[[Key, np.ndarray], tuple[np.ndarray, np.ndarray]]
+    _answers: dict[tuple[Key, bytes, bytes], np.ndarray] = field(default_factory=dict, init=False)
 
     def repeats(self, key: Key, positions: np.ndarray, earlier: np.ndarray) -> np.ndarray:
         """Return where the new rows at `positions` begin with the next values of the indices `earlier`."""
+        # Linking and storing most often ask the same question.
+        if (question := (key, positions.tobytes(), earlier.tobytes())) in self._answers:
+            return self._answers[question]
         roots, equal, is_new = self.rows[key], np.empty(len(positions), bool), earlier >= self.start
         (new,), (old,) = is_new.nonzero(), (~is_new).nonzero()
         if len(new):
             equal[new] = _same(self.rows[("next", *key)], earlier[new] - self.start, roots, positions[new])
         if len(old):
             equal[old] = _same(*self.stored_nexts(key, earlier[old]), roots, positions[old])
+        self._answers[question] = equal
         return equal
 
 

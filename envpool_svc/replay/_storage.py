@@ -17,7 +17,7 @@ from envpool_svc.replay import _migration, saved
 from envpool_svc.replay._files import LIVE_FOLDERS, Allocator, require_disk, require_memory
 from envpool_svc.replay._links import NO_TAILS, link
 from envpool_svc.replay._ring_buffer import Edit, Ring
-from envpool_svc.replay._rows import NewRows, RowFormat, Rows, encode
+from envpool_svc.replay._rows import NewRows, RowFormat, encode
 from envpool_svc.replay._sampling import Priorities
 from envpool_svc.replay.saved import Tables
 
@@ -73,9 +73,9 @@ class Storage:
 
     def _take_tails(self, state: dict[str, Any]) -> None:
         self.tails = {
-            source: np.array(tails, np.int64).reshape(-1, 3) for source, tails in state["unfinished"]
+            source: np.array(tails, np.int64).reshape(3, -1) for source, tails in state["unfinished"]
         }
-        if any(tails[:, 1].max(initial=-1) >= self.stored.stop for tails in self.tails.values()):
+        if any(tails[1].max(initial=-1) >= self.stored.stop for tails in self.tails.values()):
             raise ValueError("the last rows of some envs are missing")
 
     @contextlib.contextmanager
@@ -103,10 +103,9 @@ class Storage:
         if self._allocator.is_inherited:
             self._leave_inherited_files()
         ring = self.ring or Ring.empty(row_format, self.capacity, self._allocator)
-        tails = self.tails.get(source, NO_TAILS)
-        tails = tails.compress(tails[:, 1] >= self.stored.start, 0)
-        previous, tails = link(NewRows(rows, self.stored.stop, ring.stored_nexts), row_format, tails)
-        self._apply([*self._plan(ring, rows, previous), (self.tails, source, tails)])
+        new, tails = ring.new_rows(rows, self.stored.stop), self.tails.get(source, NO_TAILS)
+        previous, tails = link(new, tails.compress(tails[1] >= self.stored.start, 1))
+        self._apply([*self._plan(ring, new, previous), (self.tails, source, tails)])
 
     def _leave_inherited_files(self) -> None:
         allocator = Allocator(self._allocator.path)
@@ -140,8 +139,8 @@ class Storage:
         masses = self.priorities.mass(priorities)
         self._apply([(self.priorities, slots, masses), (vars(self.priorities), "highest", highest)])
 
-    def _plan(self, ring: Ring, rows: Rows, previous: np.ndarray) -> list[Edit]:
-        slots, edits = ring.plan(rows, self.stored.stop, previous, self._allocator)
+    def _plan(self, ring: Ring, new: NewRows, previous: np.ndarray) -> list[Edit]:
+        slots, edits = ring.plan(new, previous, self._allocator)
         if self.priorities is not None:
             edits.append((self.priorities, slots, self.priorities.mass(self.priorities.highest)))
         stop = self.stored.stop + len(previous)
@@ -210,7 +209,8 @@ class Storage:
         self.ring = Ring.empty(tables.row_format, self.capacity, self._allocator)
         self._allocator.stop[0] = first
         for chunk in saved.chunks(len(previous), tables.row_format):
-            self._apply(self._plan(self.ring, tables.read(chunk), previous[chunk]))
+            new = self.ring.new_rows(tables.read(chunk), self.stored.stop)
+            self._apply(self._plan(self.ring, new, previous[chunk]))
         if state:
             self._take_tails(_migration.upgrade_saved(state))
         if self.priorities is not None and tables.prioritized:

@@ -107,21 +107,21 @@ class Tables:
         for key in self.row_format.singles:
             longer._put(self._names[key], rows[key])
         for key in self.row_format.pairs:
-            longer._put_pair(key, rows, previous)
+            longer._put_pair(key, self.new_rows(rows), previous)
         longer._put("previous", previous)
         if masses is not None:
             longer._put("mass", masses)
         return longer
 
-    def _put_pair(self, key: Key, rows: Rows, previous: np.ndarray) -> None:
-        table, start = self._names[key], self.lengths["previous"]
+    def _put_pair(self, key: Key, new: NewRows, previous: np.ndarray) -> None:
+        table, start, rows = self._names[key], new.start, new.rows
         roots, nexts = rows[key], rows[("next", *key)]
         at = np.full((len(roots), 2), -1)
         at[:, 1] = self.lengths[table] + np.arange(len(roots))
         (later,) = (previous >= 0).nonzero()
-        later = later[NewRows(rows, start, self.stored_nexts).repeats(key, later, previous[later])]
-        new, old = later[previous[later] >= start], later[previous[later] < start]
-        at[new, 0] = at[previous[new] - start, 1]
+        later = later[new.repeats(key, later, previous[later])]
+        fresh, old = later[previous[later] >= start], later[previous[later] < start]
+        at[fresh, 0] = at[previous[fresh] - start, 1]
         at[old, 0] = self._get(f"{table}.at", previous[old])[:, 1]
         self._put(table, nexts)
         (alone,) = (at[:, 0] < 0).nonzero()
@@ -157,8 +157,12 @@ class Tables:
         texts = [text[begin:end].tobytes() for begin, end in array.reshape(-1, 2).tolist()]
         return np.fromiter(texts, object, len(texts)).reshape(array.shape[:-1])
 
-    def stored_nexts(self, key: Key, indices: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """See `NewRows.stored_nexts`. Non-tensor values are encoded."""
+    def new_rows(self, rows: Rows) -> NewRows:
+        """Return encoded rows as those that come after the rows of these tables."""
+        assert self.row_format is not None
+        return NewRows(self.row_format, rows, self.lengths["previous"], self._stored_nexts)
+
+    def _stored_nexts(self, key: Key, indices: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         return self._column(("next", *key), indices), np.arange(len(indices))
 
     def _column(self, key: Key, numbers: np.ndarray) -> np.ndarray:
@@ -424,10 +428,9 @@ class RunWriter:
 
     def _flush(self) -> None:
         tables, tails, pending = self._progress
-        if pending and tables.row_format:
+        if pending:
             rows = {key: np.concatenate([batch[key] for batch in pending]) for key in pending[0]}
-            new = NewRows(rows, tables.lengths["previous"], tables.stored_nexts)
-            previous, tails = link(new, tables.row_format, tails)
+            previous, tails = link(tables.new_rows(rows), tails)
             tables = tables.appended(rows, previous)
             self._progress = _Progress(tables, tails, [])
         # Tables with no format never change, and an interrupted first append may have replaced them.

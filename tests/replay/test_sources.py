@@ -280,7 +280,7 @@ def test_copies_with_rewritten_roots_are_joined_only_inside_a_rollout():
 def test_unfinished_rows_are_not_remembered_without_end():
     buffer = ReplayBuffer(5)
     buffer.extend(numbers(400)[::2])
-    assert len(buffer._storage.tails[0]) == 32
+    assert buffer._storage.tails[0].shape[1] == 32
 
 
 @pytest.mark.parametrize("capacity", [5, 6, 7, 8])
