@@ -54,13 +54,14 @@ class Lock:
     def __init__(self, file: Path, *, exclusive: bool = False, create: bool = False) -> None:
         # NFS gives an exclusive lock only on a file that is open for writing.
         flags = (os.O_RDWR if exclusive else os.O_RDONLY) | (os.O_CREAT if create else 0)
-        # A file object is closed when it is collected, even if Ctrl-C has cut `close` short.
-        self._file = os.fdopen(os.open(file, flags, 0o666), "rb", buffering=0)
+        self._descriptor = os.open(file, flags, 0o666)
+        # This also runs on garbage collection, if Ctrl-C has cut `close` short.
+        self._close = weakref.finalize(self, os.close, self._descriptor)
         self._owner = os.getpid()
         self.is_real = True
         try:
-            fcntl.flock(self._file, fcntl.LOCK_EX | fcntl.LOCK_NB if exclusive else fcntl.LOCK_SH)
-            if not os.path.samestat(os.fstat(self._file.fileno()), file.stat()):
+            fcntl.flock(self._descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB if exclusive else fcntl.LOCK_SH)
+            if not os.path.samestat(os.fstat(self._descriptor), file.stat()):
                 raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), str(file))
         except OSError as error:
             self.is_real = False
@@ -70,9 +71,9 @@ class Lock:
 
     def close(self) -> None:
         # A fork shares the lock: closing alone would leave it held, and the fork must not undo it.
-        if self.is_real and os.getpid() == self._owner and not self._file.closed:
-            fcntl.flock(self._file, fcntl.LOCK_UN)
-        self._file.close()
+        if self.is_real and os.getpid() == self._owner and self._close.alive:
+            fcntl.flock(self._descriptor, fcntl.LOCK_UN)
+        self._close()
 
 
 class Folders(NamedTuple):

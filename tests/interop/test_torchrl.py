@@ -240,6 +240,17 @@ def test_an_async_error_keeps_the_other_results():
         assert env.async_reset_recv()["env_index"] == [1]
 
 
+def test_a_refused_async_reset_leaves_no_result_to_receive():
+    with face(CountingEnv) as env:
+        env.reset()
+        with closing(env.pool.stream(1)) as stream:
+            next(stream)
+            with pytest.raises(PoolStateError, match="stream is open"):
+                env.async_reset_send()
+        with pytest.raises(PoolStateError, match="for ever"):
+            env.async_reset_recv()
+
+
 def test_results_dropped_by_a_failed_step_do_not_answer_a_later_send():
     with face(Fragile, 2) as env:
         td = env.reset()
