@@ -49,7 +49,7 @@ class Recipe(NamedTuple):
     batched: bool = False
 
 
-# Requests from the parent. A worker answers each of these with DONE.
+# Requests from the parent. A worker answers each of these with None.
 
 
 class Build(NamedTuple):
@@ -122,10 +122,6 @@ class Call(NamedTuple):
     label: str
     attribute: str = ""  # What a `set_attr` sets. An env that has answered gets it again after a restart.
     watch: bool = False  # Whether this is the user's code, which may reset, step or close the env.
-
-
-class Infos(NamedTuple):
-    envs: Sequence[int]
 
 
 class SaveRows(NamedTuple):

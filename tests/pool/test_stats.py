@@ -183,7 +183,7 @@ def test_the_sentence_follows_the_largest_share(sample, phase, busy, seconds, wo
         phases={
             name: replace(own, share=0.8 if name == phase else 0.05) for name, own in sample.phases.items()
         },
-        envs=[replace(env, step_seconds=seconds) for env in sample.envs],
+        step_seconds=seconds,
         workers=[replace(worker, busy=busy, resetting=0, waiting_for_cpu=0) for worker in sample.workers],
     )
     assert words in stats.bottleneck

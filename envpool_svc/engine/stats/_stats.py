@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
-import heapq
 import math
-import statistics
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
 
 from envpool_svc.common import size, table
+from envpool_svc.protocol import Meter
 
 # Each phase of the parent's time, with what the table calls it.
 PHASES = {
@@ -70,6 +72,42 @@ class EnvStats:
     mean_length: float | None
 
 
+class EnvTable(Sequence[EnvStats]):
+    """Makes an env's stats from its meters when they are asked for, since a batched pool has very many."""
+
+    def __init__(self, meters: np.ndarray, worker_of: Sequence[int]) -> None:
+        self._meters, self._worker_of = meters, worker_of
+
+    def __len__(self) -> int:
+        return len(self._meters)
+
+    def __getitem__(self, at: Any) -> Any:
+        if isinstance(index := range(len(self))[at], range):
+            return tuple(self[each] for each in index)
+        return EnvStats(index, self._worker_of[index], **averages(self._meters[index]))
+
+    def _by_step_time(self) -> np.ndarray:
+        """Return the envs that have stepped, the slowest first."""
+        (stepped,) = self._meters[:, Meter.STEPS].nonzero()
+        seconds = self._meters[stepped, Meter.STEP_SECONDS] / self._meters[stepped, Meter.STEPS]
+        return stepped[(-seconds).argsort(kind="stable")]
+
+
+def averages(meters: np.ndarray) -> dict[str, Any]:
+    """Return the counts and means of EnvStats, from the meters of one env or from their sum."""
+    totals = meters.tolist()
+    steps, resets, episodes = (int(totals[at]) for at in (Meter.STEPS, Meter.RESETS, Meter.EPISODES))
+    return {
+        "steps": steps,
+        "step_seconds": totals[Meter.STEP_SECONDS] / max(steps, 1),
+        "resets": resets,
+        "reset_seconds": totals[Meter.RESET_SECONDS] / max(resets, 1),
+        "episodes": episodes,
+        "mean_return": totals[Meter.RETURN_SUM] / episodes if episodes else None,
+        "mean_length": totals[Meter.LENGTH_SUM] / episodes if episodes else None,
+    }
+
+
 @dataclass(frozen=True)
 class WorkerStats:
     """One worker, or with `num_workers=0` the caller's process.
@@ -115,7 +153,8 @@ class Stats:
     """A snapshot of a pool's counts and times. `str()` is a table that ends with the bottleneck.
 
     Attributes:
-        steps, steps_per_second, episodes, restarts: over the whole pool.
+        steps, steps_per_second, resets, episodes, restarts: over the whole pool.
+        step_seconds, reset_seconds: the mean time of one env's step, and of its reset.
         seconds: from the start of the first step to the end of the last.
         mean_return, mean_length: of the episodes that ended, or None if none did.
         memory_bytes: the sum over the workers.
@@ -129,6 +168,9 @@ class Stats:
     steps: int
     seconds: float
     steps_per_second: float
+    step_seconds: float
+    resets: int
+    reset_seconds: float
     episodes: int
     mean_return: float | None
     mean_length: float | None
@@ -137,7 +179,7 @@ class Stats:
     parent_cpu_seconds: float
     phases: dict[str, Phase]
     batch_sizes: Spread
-    envs: Sequence[EnvStats]
+    envs: EnvTable
     workers: tuple[WorkerStats, ...]
     nodes: dict[str, NodeStats]
     in_process: bool
@@ -151,7 +193,7 @@ class Stats:
 
     def slowest_envs(self, count: int = 3) -> list[EnvStats]:
         """Return the `count` envs with the longest mean step, slowest first."""
-        return heapq.nlargest(count, (env for env in self.envs if env.steps), lambda env: env.step_seconds)
+        return [self.envs[index] for index in self.envs._by_step_time()[:count].tolist()]
 
     def to_dict(self, *, per_env: bool = False) -> dict[str, float]:
         """Return a flat dict of finite numbers, with keys such as `steps` and `time/waiting/p95`.
@@ -169,7 +211,7 @@ class Stats:
             groups |= {f"env/{env.index}": env for env in self.envs}
         for prefix, group in groups.items():
             flat |= {f"{prefix}/{name}": value for name, value in vars(group).items() if name != "index"}
-        flat |= {"env/step_seconds": _mean_step(self), "env/reset_seconds": _mean_reset(self)}
+        flat |= {"env/step_seconds": self.step_seconds, "env/reset_seconds": self.reset_seconds}
         for slowest in self.slowest_envs(1):
             flat |= {"env/slowest/index": slowest.index, "env/slowest/step_seconds": slowest.step_seconds}
         numbers = {key: value for key, value in flat.items() if isinstance(value, int | float)}
@@ -178,15 +220,6 @@ class Stats:
     def __repr__(self) -> str:
         sections = [_totals(self), _phases(self), _workers(self), _nodes(self), self.bottleneck]
         return "\n\n".join(filter(None, sections))
-
-
-def _mean_step(stats: Stats) -> float:
-    return sum(env.step_seconds * env.steps for env in stats.envs) / max(stats.steps, 1)
-
-
-def _mean_reset(stats: Stats) -> float:
-    resets = sum(env.resets for env in stats.envs)
-    return sum(env.reset_seconds * env.resets for env in stats.envs) / max(resets, 1)
 
 
 def _largest_share(stats: Stats) -> str:
@@ -208,7 +241,7 @@ def _largest_share(stats: Stats) -> str:
         )
     # Explicit resets fall between steps and autoresets inside them, so no one phase shows resets.
     if busiest.resetting > max(largest, busiest.busy) / 2:
-        return f"env resets ({busiest.resetting:.0%} of the time), at {_duration(_mean_reset(stats))} each"
+        return f"env resets ({busiest.resetting:.0%} of the time), at {_duration(stats.reset_seconds)} each"
     if largest == envs and (policy := max(worker.policy for worker in stats.workers)) > busiest.busy:
         return f"the policy in the workers ({policy:.0%} of the time)"
     if largest == caller:
@@ -221,15 +254,14 @@ def _largest_share(stats: Stats) -> str:
 
 
 def _cause_of_waiting(stats: Stats, part: str, are_workers_busy: bool) -> str:
-    step = _mean_step(stats)
     if are_workers_busy and (slow := _slow_envs(stats)):
         return (
             f"waiting for envs {part}, above all env {slow[0].index}, whose step takes "
             f"{_duration(slow[0].step_seconds)} against a median of {_duration(_median_step(stats))}"
         )
     if are_workers_busy:
-        return f"the envs' steps {part}, at {_duration(step)} each"
-    if step * len(stats.envs) / len(stats.workers) < _QUICK_SECONDS:
+        return f"the envs' steps {part}, at {_duration(stats.step_seconds)} each"
+    if stats.step_seconds * len(stats.envs) / len(stats.workers) < _QUICK_SECONDS:
         return (
             f"the round trip to the workers {part}: give each worker more such quick envs, or num_workers=0"
         )
@@ -250,7 +282,8 @@ def _advice_on_groups(stats: Stats) -> str:
 
 
 def _median_step(stats: Stats) -> float:
-    return statistics.median_low(env.step_seconds for env in stats.envs if env.steps)
+    slowest_first = stats.envs._by_step_time()
+    return stats.envs[slowest_first[len(slowest_first) // 2]].step_seconds
 
 
 def _slow_envs(stats: Stats) -> list[EnvStats]:
@@ -274,11 +307,14 @@ def _totals(stats: Stats) -> str:
         ["episodes", episodes],
     ]
     if stats.steps:
-        times = [("an env takes", _mean_step(stats), _mean_reset(stats))]
-        times += [(f"slow env {e.index}", e.step_seconds, e.reset_seconds) for e in _slow_envs(stats)]
-        rows += [
-            [name, f"{_duration(step)} a step, {_duration(reset)} a reset"] for name, step, reset in times
-        ]
+        timed: dict[str, Any] = {
+            "an env takes": stats,
+            **{f"slow env {e.index}": e for e in _slow_envs(stats)},
+        }
+        for name, own in timed.items():
+            rows.append(
+                [name, f"{_duration(own.step_seconds)} a step, {_duration(own.reset_seconds)} a reset"]
+            )
     if stats.restarts:
         rows.append(["restarts", f"{stats.restarts:,}"])
     if stats.memory_bytes:

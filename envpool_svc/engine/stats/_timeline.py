@@ -14,12 +14,20 @@ from typing import Any, TypeVar, cast
 
 import numpy as np
 
-from envpool_svc import protocol
 from envpool_svc.common import Histogram, wait_for_device
-from envpool_svc.engine.stats._stats import PHASES, EnvStats, NodeStats, Phase, Spread, Stats, WorkerStats
+from envpool_svc.engine.stats._stats import (
+    PHASES,
+    EnvTable,
+    NodeStats,
+    Phase,
+    Spread,
+    Stats,
+    WorkerStats,
+    averages,
+)
 from envpool_svc.engine.stats._trace import Trace
 from envpool_svc.engine.transports import Transport, Usage
-from envpool_svc.protocol import EPISODES, METERS, RESET_SECONDS, RESETS, STEP_SECONDS, STEPS, Layout, Table
+from envpool_svc.protocol import METERS, Layout, Meter, Table
 from envpool_svc.protocol.messages import Span
 
 _Transfer = TypeVar("_Transfer", bound=Callable[..., object])
@@ -188,7 +196,9 @@ class Meters:
 
     def start_clock(self) -> None:
         """Leave out of the shares of time what came before the first step, such as the first reset."""
-        self._early_resets = self._table[METERS][:, RESET_SECONDS] - self._before[:, RESET_SECONDS]
+        self._early_resets = (
+            self._table[METERS][:, Meter.RESET_SECONDS] - self._before[:, Meter.RESET_SECONDS]
+        )
         self._parent_cpu_before = process_time()
 
     def stats(self, phases: Phases, reset: bool) -> Stats:
@@ -199,36 +209,29 @@ class Meters:
         # Rewards may be infinite, and the caller may have made NumPy raise on that.
         with np.errstate(all="ignore"):
             totals = reading - self._before
-            whole = totals.sum(0).tolist()
+            envs, whole = EnvTable(totals, self._transport.worker_of), averages(totals.sum(0))
         workers = tuple(self._worker(index, totals, seconds, waits) for index in range(len(self._usage)))
         if reset:
             self._count_from(reading)
         return Stats(
-            steps=int(whole[STEPS]),
+            **whole,
             seconds=seconds,
-            steps_per_second=whole[STEPS] / seconds if seconds and summary["waiting"].count else 0.0,
-            **_episodes(whole),
+            steps_per_second=whole["steps"] / seconds if seconds and summary["waiting"].count else 0.0,
             restarts=sum(worker.restarts for worker in workers),
             memory_bytes=sum(worker.memory_bytes or 0 for worker in workers),
             parent_cpu_seconds=parent_cpu_seconds,
             phases=summary,
             batch_sizes=Spread(**phases.batch_sizes.to_dict()),
-            envs=tuple(self._env(index, row) for index, row in enumerate(totals.tolist())),
+            envs=envs,
             workers=workers,
             nodes=_by_node(workers),
             in_process=self._in_process,
         )
 
-    def _env(self, index: int, row: list[float]) -> EnvStats:
-        steps, resets = int(row[STEPS]), int(row[RESETS])
-        step_seconds, reset_seconds = row[STEP_SECONDS] / max(steps, 1), row[RESET_SECONDS] / max(resets, 1)
-        worker = self._transport.worker_of[index]
-        return EnvStats(index, worker, steps, step_seconds, resets, reset_seconds, **_episodes(row))
-
     def _worker(self, index: int, totals: np.ndarray, seconds: float, waits: dict[Any, float]) -> WorkerStats:
         rows, pid = self._transport.shares[index], self._transport.processes[index].pid
-        stepping, policy = float(totals[rows, STEP_SECONDS].sum()), self.policy_seconds[index]
-        resetting = float((totals[rows, RESET_SECONDS] - self._early_resets[rows]).sum())
+        stepping, policy = float(totals[rows, Meter.STEP_SECONDS].sum()), self.policy_seconds[index]
+        resetting = float((totals[rows, Meter.RESET_SECONDS] - self._early_resets[rows]).sum())
         # Work may go on past the last stepping call, and a share is never more than the whole.
         span = max(seconds, stepping + resetting + policy) if seconds else math.inf
         restarts = self._restarts[index] - self._restarts_before[index]
@@ -237,7 +240,7 @@ class Meters:
         if cpu is not None and cpu >= self._cpu_before[index]:
             cpu -= self._cpu_before[index]
         starved = min((waits[pid] - self._cpu_waits_before.get(pid, 0)) / span, 1.0) if pid in waits else None
-        steps, busy = int(totals[rows, STEPS].sum()), (stepping + resetting) / span
+        steps, busy = int(totals[rows, Meter.STEPS].sum()), (stepping + resetting) / span
         return WorkerStats(
             index, node, steps, busy, resetting / span, cpu, memory, restarts, policy / span, starved
         )
@@ -250,16 +253,6 @@ class Meters:
                 with contextlib.suppress(OSError):
                     waits[pid] = int(Path(f"/proc/{pid}/schedstat").read_text().split()[1]) / 1e9
         return waits
-
-
-def _episodes(meters: list[float]) -> dict[str, Any]:
-    """Return the figures of the episodes that have ended, from the meters of an env or of the pool."""
-    count = int(meters[EPISODES])
-    return {
-        "episodes": count,
-        "mean_return": meters[protocol.RETURN_SUM] / count if count else None,
-        "mean_length": meters[protocol.LENGTH_SUM] / count if count else None,
-    }
 
 
 def _by_node(workers: tuple[WorkerStats, ...]) -> dict[str, NodeStats]:

@@ -26,7 +26,7 @@ from envpool_svc.engine.transports.ray._placement import Needs
 from envpool_svc.engine.transports.ray._wire import Launch, Reply, RowCopier, Setup, Whereabouts
 from envpool_svc.errors import LimitError
 from envpool_svc.protocol import Layout, Rows, Table, Tickets
-from envpool_svc.protocol.messages import Call, Infos, Recipe, Reset, Settings, Span, Stepped
+from envpool_svc.protocol.messages import Call, Recipe, Reset, Settings, Span, Stepped
 from envpool_svc.protocol.wire import StepCommand
 
 _log = logging.getLogger("envpool_svc")
@@ -38,7 +38,7 @@ _USAGE_SECONDS = 3.0
 _CLOSE_SECONDS = 15.0  # With no word from a host.
 _PING_SECONDS = 1.0
 _REASON_CHARACTERS = 2000
-_PHASES: dict[type, str] = {Reset: "reset", Call: "call", Infos: "call"}
+_PHASES: dict[type, str] = {Reset: "reset", Call: "call"}
 
 
 class Cluster(Transport):
