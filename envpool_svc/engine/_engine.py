@@ -94,9 +94,7 @@ class Engine(Lifecycle):
         self._parts: dict[Any, Any] = {}
         try:
             self._start(options)
-            self.timeline = Timeline(
-                transport, self.layout, self.table, supervisor.restarts.counts, device, sync_timing
-            )
+            self.timeline = Timeline(transport, self.table, supervisor.restarts.counts, device, sync_timing)
             supervisor.on_span = self.timeline.add_span
         except BaseException:
             self.close(deliver_warnings=False)

@@ -27,7 +27,7 @@ from envpool_svc.engine.stats._stats import (
 )
 from envpool_svc.engine.stats._trace import Trace
 from envpool_svc.engine.transports import Transport, Usage
-from envpool_svc.protocol import METERS, Layout, Meter, Table
+from envpool_svc.protocol import METERS, Meter, Table
 from envpool_svc.protocol.messages import Span
 
 _Transfer = TypeVar("_Transfer", bound=Callable[..., object])
@@ -52,7 +52,7 @@ class Timeline:
     """
 
     def __init__(
-        self, transport: Transport, layout: Layout, table: Table, restarts: list[int], device: Any, sync: bool
+        self, transport: Transport, table: Table, restarts: list[int], device: Any, sync: bool
     ) -> None:
         self.now: Callable[[], float] = _synchronised_clock(device) if sync else perf_counter
         self._meters = Meters(transport, table, restarts)
