@@ -32,7 +32,6 @@ _log = logging.getLogger("envpool_svc")
 
 _MAX_INFO_KEYS = 1024
 _SET_UP = (Build, Attach, Settings, Revive)
-_CALLS = (messages.Call, messages.SaveRows, messages.LoadRows)
 _ANSWERS = (type(None), Raised, Refused, messages.Answer, messages.Collected, messages.Stepped)
 _FACTORY_RUNS_AGAIN = (
     "The factory runs again for each lost env, so a file that it opens for writing, as SB3's Monitor does, "
@@ -381,7 +380,7 @@ class Supervisor:
 
 
 def _is_call(request: object) -> bool:
-    return isinstance(request, _CALLS)
+    return isinstance(request, messages.Call)
 
 
 def _is_rebuild(request: object) -> bool:

@@ -124,19 +124,6 @@ class Call(NamedTuple):
     watch: bool = False  # Whether this is the user's code, which may reset, step or close the env.
 
 
-class SaveRows(NamedTuple):
-    """Answers with what the worker keeps about each env, beside the env and its row."""
-
-    envs: Sequence[int]
-
-
-class LoadRows(NamedTuple):
-    """Takes that back for each env, together with its row."""
-
-    envs: Sequence[int]
-    saved: list[bytes]
-
-
 class Instead(NamedTuple):
     """Requests, each for one env, that are carried out in the place of that env's next step."""
 

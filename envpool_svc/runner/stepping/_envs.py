@@ -12,7 +12,7 @@ from typing import Any
 from envpool_svc.envs.internal import build_batch, describe
 from envpool_svc.envs.snapshots import capture_learned, may_learn, restore_learned
 from envpool_svc.errors import LimitError, SpecError
-from envpool_svc.protocol import METERS, RESTARTED, STEPS, Layout, Table
+from envpool_svc.protocol import METERS, RESTARTED, Layout, Meter, Table
 from envpool_svc.protocol.messages import Described, Learned, pack
 from envpool_svc.protocol.segment import CLOSE, FACTORY, IMPORT
 from envpool_svc.runner.awaiting import awaited
@@ -74,7 +74,7 @@ class Envs:
 
     def find_learners(self, table: Table) -> None:
         """Set `learners`, if `table` is that of a pool with restarts."""
-        self._steps = table[METERS][:, STEPS]
+        self._steps = table[METERS][:, Meter.STEPS]
         if RESTARTED in table:
             self.learners = {unit for unit, env in enumerate(self.objects) if env is None or may_learn(env)}
 

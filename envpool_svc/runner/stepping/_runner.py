@@ -188,15 +188,6 @@ class Runner:
                 function = functools.partial(remote.watched, function, on_move)
             return awaited(function(env, *self._load(arguments)))
 
-    def _on_saverows(self, save: messages.SaveRows) -> None:
-        for row in self._rows(save.envs):
-            self._emit(messages.Answer(self.envs[row], pack(self._episodes.save(row))))
-
-    def _on_loadrows(self, load: messages.LoadRows) -> None:
-        for row, saved in zip(self._rows(load.envs), load.saved, strict=True):
-            self._episodes.load(row, self._load(saved))
-            self._emit(messages.Answer(self.envs[row], pack(None)))
-
     def _on_revive(self, revive: messages.Revive) -> None:
         envs, rows = self._envs, self._rows(revive.envs)
         for key, values in revive.rows.items():
