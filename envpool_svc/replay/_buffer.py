@@ -21,6 +21,7 @@ from tensordict import TensorDict, TensorDictBase
 
 from envpool_svc.common import suggestion
 from envpool_svc.errors import PoolStateError
+from envpool_svc.pool.tensors import parse_device
 from envpool_svc.replay import _migration, _sampling, saved
 from envpool_svc.replay._files import Allocator
 from envpool_svc.replay._ring_buffer import Ring
@@ -217,12 +218,10 @@ class ReplayBuffer:
             if ring is None:
                 return
             starts = _sampling.episode_starts(ring, storage.stored)
-            storage.require_current()
         for start in starts:
             with storage.locked():
                 is_stored = start in storage.stored
                 rows = _sampling.read_episode(ring, start % self.capacity) if is_stored else None
-                storage.require_current()
             if rows is not None:
                 yield ring.row_format.build(rows, (len(rows[ENV_INDEX]),), self.device)
 
@@ -338,7 +337,6 @@ class ReplayBuffer:
             if self._generator_pid != os.getpid():
                 self._generator, self._generator_pid = self._generator_for_copy(), os.getpid()
             yield self._storage.ring
-            self._storage.require_current()
 
     def _generator_for_copy(self) -> np.random.Generator:
         """Return the generator for a buffer that has been forked or sent to this process."""
@@ -371,10 +369,7 @@ def _number(name: str, value: Any, most: float = math.inf) -> float:
 
 
 def _usable(device: torch.device | str | int) -> torch.device:
-    try:
-        device = torch.device("cuda", device) if isinstance(device, int) else torch.device(device)
-    except (RuntimeError, TypeError):
-        raise ValueError(f"device={device!r} is not a device. Pass 'cpu', 'cuda' or 'cuda:N'.") from None
+    device = parse_device(device)
     if device.type not in ("cpu", "meta"):
         present = torch.get_device_module(device).device_count()
         if (device.index or 0) >= present:

@@ -80,15 +80,16 @@ class Storage:
 
     @contextlib.contextmanager
     def locked(self) -> Iterator[None]:
-        """Keep other threads out, and finish a write that a signal handler or a fork has cut into."""
+        """Keep other threads out, finish any write that was cut into, and at the end check what was read."""
         # A fork inherits a lock as it was, but not the thread that would release it.
         pid = os.getpid()
         with self._locks.get(pid) or self._locks.setdefault(pid, threading.RLock()):
             if self._pending and not self._allocator.is_inherited:
                 self._finish()
             yield
+            self._require_current()
 
-    def require_current(self) -> None:
+    def _require_current(self) -> None:
         """Raise if what has just been read may be a mixture of rows. Call it after the reading."""
         if self.ring and self._allocator.is_inherited and self._allocator.stop[0] != self.stored.stop:
             raise PoolStateError(
@@ -115,7 +116,7 @@ class Storage:
             allocator.require("A forked process's own copy of this buffer", self.ring.nbytes)
             for arrays in (self.ring.values, self.ring.spares):
                 edits += [(arrays, key, allocator.copy(array, len(array))) for key, array in arrays.items()]
-        self.require_current()
+        self._require_current()
         self._apply([*edits, (vars(self), "_allocator", allocator)])
 
     def _apply(self, edits: list[Edit]) -> None:
@@ -175,7 +176,7 @@ class Storage:
                 require_disk("Saving this buffer", needed, path)
                 tables = self._with_rows(tables, self.ring)
             tables.commit(durable=True)
-            self.require_current()
+            self._require_current()
             saved.require_no_run(path)
             saved.publish(tables, state | self._state())
 
@@ -232,7 +233,6 @@ class _Unchanged:
 
     def __reduce__(self) -> tuple[Any, ...]:
         with self._storage.locked():
-            self._storage.require_current()
             if self._storage.stored != self._stored:
                 raise PoolStateError(
                     "The buffer was extended while it was being pickled or copied, so the copy would mix "

@@ -214,9 +214,13 @@ def blank_pool(first_episode=0):
     return pool
 
 
-@pytest.mark.parametrize("way", WAYS)
-def test_a_pools_batches_are_joined_exactly_whatever_their_observations(way):
+@pytest.mark.parametrize(
+    ("way", "as_on_a_gpu"),
+    [*((way, False) for way in WAYS), *((way, True) for way in ("steps", "recv", "groups"))],
+)
+def test_a_pools_batches_are_joined_exactly_whatever_their_observations(way, as_on_a_gpu, monkeypatch):
     """Two equally seeded pools share a source, and each resumes at the next step of another episode."""
+    monkeypatch.setattr("envpool_svc.pool.tensors._device.is_accelerator", lambda device: as_on_a_gpu)
     buffer = ReplayBuffer(200)
     with blank_pool() as one, blank_pool(100) as two:
         for pool, skipped in ((one, 0), (two, 0), (one, 0), (two, 7), (one, 7), (two, 0), (two, 0), (one, 0)):
