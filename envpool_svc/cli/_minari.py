@@ -125,9 +125,10 @@ class Dataset:
             counts = {"episodes": self._episodes, "steps": self._steps, "unfinished_episodes": left_out}
             outcome.data["minari"] = {"id": name, **counts}
             if self._episodes:
+                held = f"{counted(self._episodes, 'episode')} of {counted(self._steps, 'step')}"
                 outcome.kept.append(
-                    f"{counted(self._episodes, 'episode')} of {counted(self._steps, 'step')} in the Minari "
-                    f"dataset {name}, at {self._path}. Left out: {counted(left_out, 'unfinished episode')}"
+                    f"{held.replace(',', '')} in the Minari dataset {name}, at {self._path}. "
+                    f"Left out: {counted(left_out, 'unfinished episode')}"
                 )
             else:
                 # An empty dataset would refuse the next attempt.

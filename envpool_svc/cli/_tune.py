@@ -133,8 +133,9 @@ class Search:
             yield self._nearest(mode, min(workers * _GROWTH, self.cpus), each, ready)
         elif workers and trial.busy * workers < self.cpus / 2:
             yield self._nearest(mode, workers * _GROWTH, 1, ready)
-        yield self._nearest(mode, workers, each * _GROWTH, ready)
+        # Whether processes pay at all is the next question, and the quickest to answer.
         yield self._nearest(mode, 0 if workers else few, envs if workers else max(envs // few, 1))
+        yield self._nearest(mode, workers, each * _GROWTH, ready)
         yield self._nearest(mode, workers, each, not ready)
         yield self._nearest(mode, workers * 2, max(each // 2, 1), ready)
         yield self._nearest(mode, workers // 2, each * 2, ready)

@@ -19,8 +19,8 @@ import numpy as np
 from envpool_svc.common import remedies, require_count, unpickle
 from envpool_svc.engine import UNSET, Engine, Loan, again
 from envpool_svc.engine.inputs import as_numpy, bad_input, packed, packed_options, split_actions
-from envpool_svc.engine.relays import pipe
 from envpool_svc.errors import EnvError, EnvPoolError, PoolStateError, PoolTimeoutError
+from envpool_svc.process.system import pipe
 from envpool_svc.protocol import RESTARTED, REWARD, TERMINATED, TRUNCATED, WHOLE_INFO, infos
 from envpool_svc.protocol import name as key_name
 from envpool_svc.protocol.messages import Call, Objects, Reset, pack
