@@ -124,19 +124,20 @@ class TorchDefault:
     def __init__(self, torch: Any) -> None:
         self._default = never_freed(torch.default_generator)
         self._copied = torch.Generator()  # Without the pointers, the global generator has this one's state.
-        self._pointers: list[ctypes.c_void_p] = []
+        self._pointers: list[memoryview] = []
         with contextlib.suppress(AttributeError, OSError):
             find_native = ctypes.CDLL(torch._C.__file__)._ZN2at6detail22getDefaultCPUGeneratorEv
             find_native.restype = ctypes.c_void_p
             places = find_native(), id(self._default) + object.__basicsize__
-            pointers = list(map(ctypes.c_void_p.from_address, places))
-            if all(pointer.value == self._default._cdata for pointer in pointers):
+            # A memoryview stores a value several times as fast as ctypes does.
+            pointers = [memoryview(ctypes.c_void_p.from_address(each)).cast("B").cast("P") for each in places]
+            if all(pointer[0] == self._default._cdata for pointer in pointers):
                 self._pointers = pointers
 
     def use(self, generator: Any) -> None:
         """Have torch's functions seed and draw from `generator`."""
         for pointer in self._pointers:
-            pointer.value = generator._cdata
+            pointer[0] = generator._cdata
         if not self._pointers:
             self._copied.set_state(self._default.get_state())
             self._default.set_state(generator.get_state())
@@ -149,7 +150,7 @@ class TorchDefault:
         (native, python), addresses = self._pointers, [generator._cdata for generator in generators]
 
         def use_row(row: int) -> None:
-            native.value = python.value = addresses[row]
+            native[0] = python[0] = addresses[row]
 
         return use_row
 

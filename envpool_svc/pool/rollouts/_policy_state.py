@@ -32,6 +32,7 @@ _NOT_ENTERED = (
     *(torch.dtype, torch.device, torch.optim.Optimizer, torch.distributions.Distribution),
 )
 _GENERATORS = (random.Random, np.random.Generator, np.random.RandomState, torch.Generator, Iterator)
+_OFTEN_EMPTY = frozenset({dict, OrderedDict, set})
 _WEIGHTS = ("_parameters", "_buffers")
 _MAX_COPIED_BYTES = 64 << 20  # A larger array gets only a checksum, so any change in it counts as state.
 _MAX_UNSUMMED_BYTES = 64 << 10
@@ -56,8 +57,9 @@ class PolicyState:
 
     def __init__(self, roots: dict[Any, Any], shared: Iterable[int]) -> None:
         self._known = {id(vars(builtins)), *shared}
-        self._parts = _read_all([("", roots)], self._known)
-        self._known.update(id(part.reached.value) for part in self._parts)
+        # Every torch module has a dozen empty containers. They are set aside, which is twice as quick.
+        self._empty: list[tuple[Any, Any, Reached]] = []
+        self._parts = _read_all([("", roots)], self._known, self._empty)
 
     def changed_names(self, trials: list[Callable[[], Any]]) -> list[str]:
         """Return the names of the state that has changed. This may leave the policy in any earlier state.
@@ -66,7 +68,8 @@ class PolicyState:
             trials: each calls the policy with the same input and global generators, and returns its output.
         """
         changed, certain = [], []
-        for part in self._parts:
+        filled = {id(each[0]): _Part(Reached(*each), {}) for each in self._empty[::-1] if each[0]}
+        for part in [*self._parts, *filled.values()]:
             if not _is_same(part.contents, now := _read(part.reached.value)) and (
                 keys := _changes(part, now)
             ):
@@ -74,6 +77,7 @@ class PolicyState:
                 certain += [part.name(key) for key in keys if _is_state(part, now, key)]
         if certain or not changed:
             return list(dict.fromkeys(certain))
+        self._known.update(id(part.reached.value) for part in self._parts)
         return self._altering_output(changed, trials) or self._accumulating(changed, trials[-1])
 
     def _current(self, changed: list[_Part]) -> list[_Part]:
@@ -122,25 +126,32 @@ class PolicyState:
         return sorted(names)
 
 
-def _read_all(roots: list[tuple[str, Any]], skipped: Container[int] = ()) -> list[_Part]:
-    """Return the roots and all that can be reached from them, except through the ids `skipped`."""
-    contents = []
+def _read_all(
+    roots: list[tuple[str, Any]], skipped: Container[int] = (), empty: list[Any] | None = None
+) -> list[_Part]:
+    """Return the roots and all that can be reached from them, except through the ids `skipped`.
 
-    def held_by(value: Any) -> list[tuple[Any, Any]]:
-        contents.append(found := _read(value))
-        held = list(found.items()) if type(found) is dict else []
+    If `empty` is given, it gets each empty container with its key and holder, and the result does not.
+    """
+    parts: list[_Part] = []
+
+    def held_by(value: Any) -> Iterator[tuple[Any, Any]]:
+        reached, contents = parts[-1]
+        for key, held in contents.items() if type(contents) is dict else ():
+            if type(held) in _OFTEN_EMPTY and not held and empty is not None:
+                empty.append((held, key, reached))
+            elif type(held) not in SCALARS and id(held) not in skipped:
+                yield key, held
         if type(value) is types.FunctionType and not is_module_namespace(value.__globals__):
-            held.append(("__globals__", value.__globals__))
-        return held and [pair for pair in held if type(pair[1]) not in SCALARS and id(pair[1]) not in skipped]
+            yield "__globals__", value.__globals__
 
-    return list(map(_Part, list(walk(roots, held_by)), contents))
+    for reached in walk(roots, held_by):
+        parts.append(_Part(reached, _read(reached.value)))
+    return parts
 
 
 def _read(value: Any) -> Any:
-    # Every torch module has a dozen empty containers, so these take a short cut.
-    if (kind := type(value)) in (OrderedDict, dict, set) and not value:
-        return {}
-    return _reader(kind)(value)  # type: ignore[arg-type]
+    return _reader(type(value))(value)  # type: ignore[arg-type]
 
 
 @functools.lru_cache(1024)
