@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import inspect
 import re
 import traceback
@@ -82,10 +81,6 @@ def bad_result(method: str, result: Any) -> Mismatch:
         # Unless its info is None, a pair from `reset` may be an old env's tuple observation.
         hint = _NO_INFO if result[-1] is None or method == "step" else hint
     return Mismatch(f"({', '.join(values)}, info dict)", found, hint=hint)
-
-
-bad_reset = functools.partial(bad_result, "reset")
-bad_step = functools.partial(bad_result, "step")
 
 
 def require_result(subject: str, method: str, result: Any) -> Any:

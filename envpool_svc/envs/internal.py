@@ -14,8 +14,7 @@ from envpool_svc.envs._array_transforms import (
 )
 from envpool_svc.envs._batches import Batch, stack, take_rows
 from envpool_svc.envs._convention import (
-    bad_reset,
-    bad_step,
+    bad_result,
     batch_flags,
     batch_rewards,
     ended_twice,

@@ -8,15 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from envpool_svc.envs.internal import (
-    bad_reset,
-    bad_step,
-    batch_flags,
-    ended_twice,
-    ignored_mask,
-    is_reset,
-    is_step,
-)
+from envpool_svc.envs.internal import bad_result, batch_flags, ended_twice, ignored_mask, is_reset, is_step
 from envpool_svc.protocol import (
     NO_AUTORESET,
     REWARD,
@@ -175,7 +167,7 @@ class BatchedEnv(Episodes):
         start, batch, every = self._faults.show(0, STEP), self._envs[0], self._every
         result = batch.step(self._read_actions(ALL))
         if not is_step(result, batched=True):
-            raise bad_step(result)
+            raise bad_result("step", result)
         observations, rewards, terminated, truncated, info = result
         self._is_new, self._firsts = False, None
         self._writers.observation(ALL, observations)
@@ -200,7 +192,7 @@ class BatchedEnv(Episodes):
         others = (~mask).nonzero()[0]
         result = self._envs[0].reset(seed, options, mask if len(others) else None)
         if not is_reset(result, batched=True):
-            raise bad_reset(result)
+            raise bad_result("reset", result)
         kept = [column[others] for column in self._observations]
         try:
             self._writers.observation(ALL, result[0])

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from envpool_svc.envs.internal import bad_reset, bad_step, is_reset
+from envpool_svc.envs.internal import bad_result, is_reset
 from envpool_svc.protocol import (
     DEFERRED_AUTORESET,
     RECORD,
@@ -116,7 +116,7 @@ class SingleEnvs(Episodes):
                     try:
                         observation, reward, terminated, truncated, info = result
                     except (TypeError, ValueError):
-                        raise bad_step(result) from None
+                        raise bad_result("step", result) from None
                     if type(observation) is vector:
                         try:
                             vectors[row][whole] = observation
@@ -136,7 +136,7 @@ class SingleEnvs(Episodes):
                         or (info and (outbox.sends_whole_infos or not has_known_keys(info)))
                     ):
                         if not isinstance(info, dict):
-                            raise bad_step(result)
+                            raise bad_result("step", result)
                         self._store_info(row, info)
                     infos[row] = info
                     if terminated is not False or truncated is not False:
@@ -236,7 +236,7 @@ class SingleEnvs(Episodes):
     def _reset_ended(self, row: int, arguments: dict[str, Any] | None = None) -> None:
         env, start = self._envs[row], self._faults.show(row, RESET)
         if not is_reset(result := env.reset(**arguments) if arguments else env.reset()):
-            raise bad_reset(result)
+            raise bad_result("reset", result)
         observation, info = result
         self._write_observation(row, observation)
         if self._bounds:
