@@ -72,7 +72,7 @@ class Pickler(cloudpickle.Pickler):
         return reduced
 
 
-class Call:
+class ResultOf:
     """Is unpickled as the result of `function(*arguments)`."""
 
     def __init__(self, function: Callable[..., Any], *arguments: Any) -> None:

@@ -31,7 +31,7 @@ import numpy as np
 from envpool_svc.objects import arrays
 from envpool_svc.objects.code import captured_by, codes_in, is_a, names_in, travels_by_value
 from envpool_svc.objects.parts import SCALARS, never_freed, walk
-from envpool_svc.objects.pickler import Call, Pickler, can_pickle, global_generators
+from envpool_svc.objects.pickler import Pickler, ResultOf, can_pickle, global_generators
 from envpool_svc.process import guards
 from envpool_svc.protocol.segment import map_over
 
@@ -370,7 +370,7 @@ def _link_to(span: np.ndarray) -> Any:
         with contextlib.suppress(OSError):
             if os.stat(path).st_ino == file.inode and os.path.realpath(path) == file.path:
                 start = span.ctypes.data - file.address
-                return Call(_map_shared, file._replace(path=path), slice(start, start + len(span)))
+                return ResultOf(_map_shared, file._replace(path=path), slice(start, start + len(span)))
     raise TypeError("its shared memory has no file by which a worker could open it")
 
 

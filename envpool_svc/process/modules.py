@@ -132,7 +132,8 @@ class _Reader:
             # It is where its `def` put it, but a default may come from a setting of another module.
             if self.is_own and value is function and defaults and SCALARS.issuperset(map(type, defaults)):
                 self._pickle((*path, "__defaults__"), defaults)
-        elif self.is_own or is_users_file(code.co_filename):
+        # A function that a package has made with `exec` has neither a file nor a module.
+        elif self.is_own or (function.__module__ and is_users_file(code.co_filename)):
             self._pickle(path, value, _mark(function), has_users_code=True)
         elif code.co_filename == self._file and function.__globals__.get(code.co_name) is function:
             self._pickle(path, value, code.co_name)  # Another function of this module has taken its place.

@@ -1,4 +1,4 @@
-"""A seeded generator anywhere in one of the user's modules cannot make envs alike."""
+"""Modules: a seeded generator in the user's is guarded, and a package's own code is not sent."""
 
 import importlib
 import sys
@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 from envpool_svc import AsyncEnvPool, EnvError
+from envpool_svc.process import modules
 from tests.toy_envs import CountingEnv
 
 SOURCE = """
@@ -62,3 +63,14 @@ def test_a_draw_is_refused_wherever_the_generator_lies(tmp_path, monkeypatch):
             assert len(first | second) == 4
     finally:
         del sys.modules["nested_generators"]
+
+
+def test_a_function_that_a_package_has_generated_is_not_taken_for_a_patch(tmp_path, monkeypatch):
+    # To pickle one searches all modules, and a dependency of pydantic has thirty.
+    (folder := tmp_path / "site-packages").mkdir()
+    (folder / "generating.py").write_text("exec('def made(): pass', names := {}); made = names.pop('made')")
+    monkeypatch.syspath_prepend(folder)
+    module = importlib.import_module("generating")
+    del sys.modules["generating"]
+    module.patch = lambda: None
+    assert modules._Reader(module).values.keys() & {("made",), ("patch",)} == {("patch",)}

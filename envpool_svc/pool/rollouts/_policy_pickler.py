@@ -34,7 +34,7 @@ from envpool_svc.objects.code import (
     names_in,
 )
 from envpool_svc.objects.parts import MISSING, SCALARS
-from envpool_svc.objects.pickler import Call, Pickler, can_pickle
+from envpool_svc.objects.pickler import Pickler, ResultOf, can_pickle
 
 # The code of these packages is not searched for the values that it reads.
 _FRAMEWORKS = {*OUR_PACKAGES, "numpy", "scipy", "torch", "tensordict", "torchrl", "jax"}
@@ -112,7 +112,7 @@ class PolicyPickler(Pickler):
         if is_named and is_wrapper and not self._can_pickle(function.__closure__):
             path = f"{function.__module__}:{function.__qualname__}"
             # The worker's own wrapper runs instead. The function inside is sent for its globals.
-            return _first, (Call(pkgutil.resolve_name, path), function.__wrapped__)
+            return _first, (ResultOf(pkgutil.resolve_name, path), function.__wrapped__)
 
         used = names_in(function.__code__)
         is_own = is_users(home)
@@ -131,7 +131,7 @@ class PolicyPickler(Pickler):
         if (key := (id(names), is_decorator)) not in self._namespaces:
             basics = {name: names[name] for name in ("__name__", "__package__", "__file__") if name in names}
             is_shared = is_decorator or _is_users_module(home)
-            self._namespaces[key] = Call(_namespace, basics) if is_shared else basics
+            self._namespaces[key] = ResultOf(_namespace, basics) if is_shared else basics
         fields = {name: getattr(function, name) for name in _FUNCTION_FIELDS}
         if is_own and (is_wrapper or not is_named):
             fields["__annotations__"] = function.__annotations__
@@ -168,7 +168,7 @@ class PolicyPickler(Pickler):
         needed = {key: each for key, each in values.items() if self._is_needed(*each[:2])}
         self._sent.update(needed or values)
         found = [
-            (owner if isinstance(owner, type) else Call(vars, owner), name, value)
+            (owner if isinstance(owner, type) else ResultOf(vars, owner), name, value)
             for owner, name, value in (needed or values).values()
             if needed or self._can_pickle(value)
         ]
