@@ -46,7 +46,7 @@ from envpool_svc.protocol import (
 )
 from envpool_svc.protocol.marks import StepMarks
 from envpool_svc.protocol.messages import Abandon, Call, Collected, Instead, Objects, Reset
-from envpool_svc.runner.random_actions import random_actions
+from envpool_svc.runner.random_actions import RandomActions
 from envpool_svc.specs.internal import NEXT_STEP, Description
 
 if TYPE_CHECKING:
@@ -117,7 +117,7 @@ class Engine(Lifecycle):
         full = options.validate == "full"
         self.checks = [ActionCheck(field, layout, self.descriptions, full) for field in layout.actions]
         supervisor.attach(layout, full)
-        self.random = random_actions(layout, self.table, self.descriptions, shares)
+        self.random = RandomActions(layout, self.table, self.descriptions, shares)
         self._action_keys = list(enumerate(field.key for field in layout.actions))
         self._has_object_actions = not all(field.shared for field in layout.actions)
         self._settle(None)
@@ -209,7 +209,8 @@ class Engine(Lifecycle):
         with self.lock:
             try:
                 began = now()
-                self.require_free()
+                if not codec.holds_envs:
+                    self.require_free()
                 rows = self.take(least, most, timeout, among)
                 arrived = now()
                 result = codec.decode(rows)
@@ -219,6 +220,18 @@ class Engine(Lifecycle):
             except EnvPoolError as error:
                 remedies.reword(error, codec.remedies)
                 raise
+
+    def finish(self, codec: Codec, rows: Rows) -> Any:
+        """Wait for the steps of just `rows`, and return the codec's result. The caller holds the lock."""
+        now = self.timeline.now
+        began = now()
+        self.begin()
+        self.wait(rows)
+        arrived = now()
+        result = codec.decode(rows)
+        self.timeline.record_recv(began, arrived, now(), self.num_envs if rows is None else len(rows))
+        self.release(rows)
+        return result
 
     def reset(
         self,
@@ -556,7 +569,7 @@ class Engine(Lifecycle):
     def _send(self, codec: Codec, given: Any, waits: bool) -> tuple[float, Rows]:
         """Start a step. Return when its dispatch began, and its envs."""
         began = self.timeline.now()
-        if self._holder:
+        if self._holder and not codec.holds_envs:
             self.require_free()
         self.begin()
         try:

@@ -35,10 +35,12 @@ class Codec:
 
     Attributes:
         mode: what a worker does at the end of an episode.
+        holds_envs: whether it belongs to the loop that runs inside `Engine.hold`, which alone may step then.
         remedies: the interface's own wording for the remedies that name the pool's calls.
     """
 
     mode = AUTORESET
+    holds_envs = False
     remedies: Mapping[str, str] = {}
 
     def encode(self, given: Any) -> Any:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from typing import Any
 
 import numpy as np
@@ -34,7 +33,7 @@ from envpool_svc.protocol.marks import mark_sequences
 
 
 class Front:
-    """See the methods of the same names on AsyncEnvPool, which holds the lock around them."""
+    """The part of AsyncEnvPool that needs torch. The pool describes the calls, and holds the lock."""
 
     def __init__(self, engine: Engine, carry: bool) -> None:
         self.autoreset = TensorDictCodec(engine, AUTORESET, carry)
@@ -45,8 +44,9 @@ class Front:
         self._carried = RowStore(engine.num_envs, sparse=True)
         self._rolled_to = -1
         engine.on_reset.append(self._carried.drop)
-        self._loaded: Leaves = {}  # The batch of a stream, from a state that has just been loaded.
-        engine.on_reset.append(functools.partial(_drop_all, self._loaded))
+        loaded: Leaves = {}  # The batch of a stream, from a state that has just been loaded.
+        self._loaded = loaded
+        engine.on_reset.append(lambda rows: loaded.clear())
 
     def reset(self, rows: Rows, seed: Any, options: Any) -> TensorDict:
         self._engine.reset(rows, seed, options)
@@ -160,7 +160,3 @@ class Front:
         """Return an Actor for `policy`, which by default starts with no carried keys."""
         carried = carried or RowStore(self._engine.num_envs, sparse=True)
         return Actor(self._inputs, self._outputs, self._engine.random, policy, carried)
-
-
-def _drop_all(leaves: Leaves, rows: Rows) -> None:
-    leaves.clear()

@@ -134,6 +134,3 @@ class RandomActions:
         """Return `count` new actions from an env's stream, as one array for each action key."""
         own: Any = self._descriptions[env].action
         return [(own[path] if path else own).rand((count,), rng=self._generator(env)) for path in self._paths]
-
-
-random_actions = RandomActions

@@ -317,8 +317,9 @@ def test_a_compiled_tensordict_is_the_public_one(is_direct, monkeypatch):
     made = _tensordicts.builder.__wrapped__(keys)([leaf, leaf], size, device)
     public = TensorDict({"a": leaf, "b": {"c": leaf}}, size, device=device)
     assert repr(made) == repr(public) and same(made, public) and made.names == public.names
-    assert _tensordicts.reader(keys, device)(public) == (dict.fromkeys(keys, leaf), 2)
-    assert _tensordicts.reader(keys[:1], device)(public) is None
+    for wanted, expected in (keys, (dict.fromkeys(keys, leaf), size, device)), (keys[:1], None):
+        _tensordicts.add_reader(lines := [], wanted)
+        assert _tensordicts.compiled("batch", [*lines, "return leaves, size, device"])(public) == expected
 
 
 @settings(max_examples=25)

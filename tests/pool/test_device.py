@@ -290,6 +290,25 @@ def test_a_device_rollout_follows_a_policy_that_reorders_its_rows_or_acts_at_ran
     assert_same(play(**options), expected)
 
 
+def test_no_transfer_still_reads_the_table_after_a_policy_has_raised(monkeypatch):
+    traffic = Traffic(monkeypatch)
+    with AsyncEnvPool(Frames, 0, num_envs=4) as pool:
+        pool.reset()
+        traffic.clear()
+        with pytest.raises(ZeroDivisionError):
+            pool.rollout(2, lambda td: 1 / 0)
+        assert sum(traffic.up) > 4 * FRAME and len(traffic.waits) == 1
+
+
+def test_a_policy_in_the_workers_may_set_a_dtype_that_numpy_lacks():
+    def policy(td):
+        return td.update({"action": td["env_index"], "value": td["step_count"][:, 0].bfloat16()})
+
+    with AsyncEnvPool(CountingEnv, 0, num_envs=2) as pool:
+        values = pool.rollout(3, policy, in_workers=True)["value"]
+    assert values.dtype == torch.bfloat16 and values.float().tolist() == [[0, 1, 2]] * 2
+
+
 def test_actions_of_any_dtypes_and_strides_come_back_together():
     values = {
         "a": torch.arange(3).bool(),

@@ -25,6 +25,7 @@ from envpool_svc.pool.tensors import (
     RowStore,
     builder,
     flat_key,
+    to_arrays,
 )
 from envpool_svc.protocol import Layout, Rows, Table
 from envpool_svc.runner.jobs import Agent
@@ -237,15 +238,3 @@ class PolicyAgent(Agent):
 
 
 _load_checks = functools.lru_cache(1)(unpickle)
-
-
-def to_arrays(leaves: Leaves) -> Leaves:
-    """Return leaves on the CPU, and as arrays where NumPy has their dtype, since those pickle far faster."""
-    return {
-        key: leaf
-        if type(leaf) is np.ndarray
-        else leaf.cpu()
-        if leaf.dtype is torch.bfloat16
-        else leaf.numpy(force=True)
-        for key, leaf in leaves.items()
-    }

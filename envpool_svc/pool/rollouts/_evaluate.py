@@ -5,7 +5,6 @@ from __future__ import annotations
 from typing import Any
 
 import numpy as np
-import torch
 from tensordict import TensorDict
 
 from envpool_svc.common import numbered, remedies
@@ -15,9 +14,8 @@ from envpool_svc.errors import EnvPoolError
 from envpool_svc.pool.rollouts._actor import Actor
 from envpool_svc.pool.rollouts._collection import Collection
 from envpool_svc.pool.rollouts._episodes import name_tasks
-from envpool_svc.pool.rollouts._rollout import HeldEngine
 from envpool_svc.pool.rollouts._shipping import ShippedPolicy
-from envpool_svc.pool.tensors import RowStore, flat_key, pool_outputs
+from envpool_svc.pool.tensors import RowStore, flat_key, placed, pool_outputs
 from envpool_svc.protocol import METERS, RECORD, RECORD_SEEN, REWARD, STEPS
 from envpool_svc.runner.records import Scores, Starts, recorder_clocks
 
@@ -47,13 +45,10 @@ class Evaluation:
         self._engine, self._policy, self._episodes, self._tasks = engine, policy, episodes, tasks
         self._options = [packed_options(f"Task {index}", task) for index, task in enumerate(tasks)]
         require_evaluation_fits(engine.layout, episodes * max(len(tasks), 1))
-        seeds = seed_list(seed, engine.all_envs)
+        self._seeds = seed_list(seed, engine.all_envs)
         # A batch resets its envs itself, and a list has a seed only for each env's first episode.
         is_number = isinstance(seed.tolist() if hasattr(seed, "tolist") else seed, int)
-        self._seeds, self._first_seed = (
-            seeds,
-            seeds[0] if is_number and not engine.layout.is_batched else None,
-        )
+        self._first_seed = self._seeds[0] if is_number and not engine.layout.is_batched else None
 
     def run(self, recorded: bool | None) -> TensorDict:
         """Play the episodes, and return their scores."""
@@ -89,24 +84,19 @@ class Evaluation:
                 engine.lend(engine.all_envs, None, exclusive=False)
         if not self._tasks:
             engine.reset(None)
-        failed, differs = (
-            scores.envs["has_given_up"].nonzero()[0].tolist(),
-            scores.envs["record_differs"].any(),
-        )
+        failed = scores.envs["has_given_up"].nonzero()[0].tolist()
+        differs = scores.envs["record_differs"].any()
         if failed and (recorded or differs):
             module = f"SB3's VecMonitor or {_WRAPPERS}.vector" if engine.layout.is_batched else _WRAPPERS
             raise EnvPoolError(_NO_RECORD.format(numbered("env", failed), module), failed)
         if failed or (differs and scores.envs["lacks_record"].any()):
             # Records have stayed away, or have come only after several lives. No result mixes the two kinds.
             return self.run(not failed)
-        leaves = {}
-        for key, column in scores.columns.items():
-            if key in scores.returns:
-                column = (column[..., 0] if column.shape[-1] == 1 else column).astype(np.float32)
-            leaves[flat_key(key)] = (
-                column if column.dtype.hasobject else torch.as_tensor(column, device=engine.device)
-            )
-        return engine.part(pool_outputs).batch(leaves, torch.Size(leaves["env_index"].shape))
+        for key in scores.returns:
+            column = scores.columns[key]
+            scores.columns[key] = (column[..., 0] if column.shape[-1] == 1 else column).astype(np.float32)
+        leaves = placed({flat_key(key): column for key, column in scores.columns.items()}, engine.device)
+        return engine.part(pool_outputs).batch(leaves, leaves["env_index"].shape)
 
     def _clocks(self, recorded: bool | None) -> np.ndarray:
         if recorded is False:
@@ -133,14 +123,14 @@ class Evaluation:
             Collection(engine, policy, _ENDLESS, RowStore(engine.num_envs, sparse=True), scores).finish()
             return
         policy.begin(first.rows, first.labels)
-        codec, held = Codec(), HeldEngine(engine)
-        codec.mode = scores.mode
+        codec = Codec()
+        codec.mode, codec.holds_envs = scores.mode, True
         while len(rows := scores.stepping(engine.all_envs)):
             if starts := scores.starts(engine.all_envs):
                 self._reset(starts)
                 policy.begin(starts.rows, starts.labels)
                 scores.mark_started()
-            held.step(codec, policy.ask(engine.select(rows)))
+            engine.step(codec, policy.ask(engine.select(rows)))
             scores.add(engine.table, engine.all_envs)
 
     def _reset(self, starts: Starts) -> None:

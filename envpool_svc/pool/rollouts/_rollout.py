@@ -69,60 +69,6 @@ class RolloutMemory:
         return table
 
 
-class HeldEngine:
-    """The engine's stepping calls, for the loop inside `Engine.hold`, which the engine's own would refuse."""
-
-    def __init__(self, engine: Engine) -> None:
-        self._engine, self._timeline, self._now = engine, engine.timeline, engine.timeline.now
-
-    def step(self, codec: Codec, work: Input) -> None:
-        """Send a step, and wait for it."""
-        engine, now = self._engine, self._now
-        began = self._start(codec, work)
-        sent = now()
-        engine.wait(work.rows)
-        arrived = now()
-        codec.decode(work.rows)
-        self._timeline.record(began, sent, arrived, now())
-        engine.release(work.rows)
-
-    def send(self, codec: Codec, work: Input) -> None:
-        """Start a step."""
-        self._timeline.record_send(self._start(codec, work), self._now())
-        self._engine.end()
-
-    def finish(self, codec: Codec, rows: Rows) -> None:
-        """Wait for the steps of just `rows`."""
-        began = self._now()
-        self._engine.begin()
-        self._engine.wait(rows)
-        self._decode(codec, rows, began)
-
-    def recv(self, codec: Codec, least: int, most: int) -> Any:
-        """Wait for the first `least` steps to finish, and return the codec's result for up to `most`."""
-        began = self._now()
-        return self._decode(codec, self._engine.take(least, most, None), began)
-
-    def _start(self, codec: Codec, work: Input) -> float:
-        engine, began = self._engine, self._now()
-        engine.begin()
-        try:
-            engine.admit(work, codec.mode)
-            codec.hold(work, True)
-        except BaseException:
-            engine.end()  # Nothing was sent, so no reset is needed even after Ctrl-C.
-            raise
-        engine.submit(work)
-        codec.prepare(work)
-        return began
-
-    def _decode(self, codec: Codec, rows: Rows, began: float) -> Any:
-        arrived, result = self._now(), codec.decode(rows)
-        self._timeline.record_recv(began, arrived, self._now(), len(self._engine.listed(rows)))
-        self._engine.release(rows)
-        return result
-
-
 class Rollout(Codec):
     """Collects transitions `[N, T]`, each written straight to its place. Every env must be ready to step.
 
@@ -130,9 +76,10 @@ class Rollout(Codec):
     record the outcomes where they can reach this process's memory, and the parent records what is left.
     """
 
+    holds_envs = True
+
     def __init__(self, engine: Engine, actor: Actor, steps: int) -> None:
         self._engine, self._actor, self._outputs = engine, actor, engine.part(pool_outputs)
-        self._held = HeldEngine(engine)
         self._steps, self._shape, self._all_rows = steps, (engine.num_envs, steps), np.arange(engine.num_envs)
         self._step: int | None = 0  # The place of the step at hand, or None if each env has its own.
         self._index: tuple[Any, Any] = (), ()  # The rows and the places of the step that was sent last.
@@ -160,7 +107,7 @@ class Rollout(Codec):
         else:
             for step in range(self._steps):
                 self._step = step
-                self._held.step(self, ask(None))
+                engine.step(self, ask(None))
         roots.latest, leaves = None, self._leaves()
         mark_sequences(leaves["env_index"], first, engine.marks.latest[:, 1])
         return self._outputs.batch(leaves, torch.Size(self._shape))
@@ -199,10 +146,10 @@ class Rollout(Codec):
             for rows in groups:
                 if step:
                     self._step = step - 1
-                    self._held.finish(self, rows)
+                    self._engine.finish(self, rows)
                 if step < self._steps:
                     self._step = step
-                    self._held.send(self, self._actor.ask(rows))
+                    self._engine.send(self, self._actor.ask(rows))
 
     def _run_first_ready(self, min_get: int) -> None:
         engine, in_flight = self._engine, self._engine.num_envs
@@ -211,14 +158,14 @@ class Rollout(Codec):
         if engine.layout.is_batched:
             firsts, most = engine.shares, max(most, min_get + len(engine.shares[0]) - 1)
         for envs in firsts:
-            self._held.send(self, self._actor.ask(self._all_rows[envs.start : envs.stop]))
+            engine.send(self, self._actor.ask(self._all_rows[envs.start : envs.stop]))
         self._step = None
         while in_flight:
-            rows = self._held.recv(self, min(min_get, in_flight), most)
+            rows = engine.recv(self, min(min_get, in_flight), most)
             going_on = rows[self._places.take(rows) < self._steps - 1]
             in_flight -= len(rows) - len(going_on)
             if len(going_on):
-                self._held.send(self, self._actor.ask(going_on))
+                engine.send(self, self._actor.ask(going_on))
 
     def _shared_memory(self) -> RolloutMemory | None:
         """Return shared memory if the rollout is worth setting that up, and it can be had."""

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import difflib
-import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -16,7 +15,16 @@ from envpool_svc.engine import Engine, Work
 from envpool_svc.engine.inputs import FEW, ActionCheck, as_numpy, bad_input, select, split_actions
 from envpool_svc.errors import SchemaKeyError
 from envpool_svc.pool.tensors._device import DeviceLink, pool_link, upload
-from envpool_svc.pool.tensors._tensordicts import FlatKey, Leaves, flat_key, flatten, non_tensor, path, reader
+from envpool_svc.pool.tensors._tensordicts import (
+    FlatKey,
+    Leaves,
+    add_reader,
+    compiled,
+    flat_key,
+    flatten,
+    non_tensor,
+    path,
+)
 from envpool_svc.protocol import DONE, ENV_INDEX, REWARD, Layout, Rows, Schema, name
 from envpool_svc.specs import Composite
 from envpool_svc.specs.internal import Undeclared, value_text
@@ -32,7 +40,7 @@ class InputKeys(NamedTuple):
     extra: list[FlatKey]  # Those of `given` that lie outside the schema.
     carried: list[tuple[str, ...]]  # Those of `extra` that lie under "next".
     missing: list[int]  # The places in an input batch of the keys that the pool has to supply.
-    read: Callable[[Any], Any]  # Gives the leaves and the length of another input with just these keys.
+    read: Callable[..., Input | None]  # Reads another input of CPU tensors with just these keys, faster.
 
 
 class Input(Work):
@@ -59,9 +67,7 @@ class Inputs:
         self._layout, self._schema, self._envs, self._link = layout, schema, envs, link
         self._device = link.device if link else torch.device("cpu")
         self._all_envs = np.arange(envs.start, envs.stop)
-        self._few_envs = list(envs) if len(envs) <= FEW else None
-        self._checks = [(flat_key(check.field.key), check, _plain_choices(check)) for check in checks]
-        self._action_keys = [key for key, _, _ in self._checks]
+        self._checks = {flat_key(check.field.key): check for check in checks}
         self._actions = [field.key for field in layout.actions]
         self._passed_back = [field.key for field in layout.states + layout.counters]
         self._outputs = [field.key for field in layout.finals + layout.rewards + layout.flags]
@@ -70,9 +76,9 @@ class Inputs:
         self._own_names = set(spec) if isinstance(spec, Composite) and layout.action_root else set()
         self._is_undeclared = isinstance(spec, Undeclared)
         self._known_keys: dict[tuple[Any, ...], InputKeys] = {}
-        self._bare = self._sort(dict.fromkeys(self._action_keys), carry=False)
+        self._bare = self._sort(dict(self._checks), carry=False)
         if not isinstance(spec, Composite):
-            self._bare = self._bare._replace(read=functools.partial(_read_array, self._action_keys[0]))
+            self._bare = self._bare._replace(read=self._compile_read(list(self._checks), is_batch=False))
         # The next input most likely has the keys of the latest, and is then read without a look at them.
         self._latest = [self._bare] * 2  # Without `carry`, and with it.
 
@@ -98,33 +104,23 @@ class Inputs:
             SpecError: a value is wrong.
         """
         keys = self._latest[carry]
-        if found := keys.read(batch):
-            leaves, length = found
-        else:
-            leaves, length, keys = self._read_other_keys(batch, carry)
-        here = self._link.download(leaves, ["env_index", *self._action_keys]) if self._link else leaves
-        if "env_index" in here and not (
-            rows is None and self._few_envs and here["env_index"].tolist() == self._few_envs
-        ):
+        if work := keys.read(self, keys, batch, rows):
+            return work
+        batch = self._as_batch(batch)
+        size = None if type(batch) is dict else batch.batch_size
+        if size is not None and len(size) > 1:
+            raise bad_input("batch_size", "one dimension, with one row an env", str(list(size)))
+        leaves = batch if size is None else flatten(batch)
+        keys = self._known_keys.get((carry, *leaves)) or self._sort(leaves, carry)
+        if not self._is_undeclared:
+            self._latest[carry] = self._bare if size is None else keys
+        here = self._link.download(leaves, ["env_index", *self._checks]) if self._link else leaves
+        if "env_index" in here:
             rows = self.rows_of(here["env_index"], rows)
-        envs = self._envs if rows is None else rows + self._envs.start if self._envs.start else rows
-        count, actions = len(envs), []
-        for key, check, choices in self._checks:
-            value = here[key]
-            # A few choices are cheaper to get from torch as a list than as an array, and to check.
-            if (
-                choices
-                and count <= FEW
-                and type(value) is torch.Tensor
-                and value.dtype is torch.int64
-                and value.shape == (count,)
-                and choices.issuperset(listed := value.tolist())
-            ):
-                actions.append(np.array(listed, np.int64))
-            else:
-                actions.append(check(as_numpy(value), envs))
-        if length is not None and length != count:
-            leaves = self._conformed(leaves, keys, count)
+        envs = self._envs if rows is None else rows + self._envs.start
+        actions = [check(as_numpy(here[key]), envs) for key, check in self._checks.items()]
+        if size is not None and (size != (len(envs),) or batch.device != self._device):
+            leaves = self._conformed(leaves, keys, len(envs))
         return Input(rows, actions, leaves, keys)
 
     def of_actions(self, rows: Rows, actions: list[np.ndarray]) -> Input:
@@ -133,22 +129,41 @@ class Inputs:
         actions = [np.fromiter(each, object, len(each)) if each.dtype.hasobject else each for each in actions]
         return Input(rows, actions, {}, self._bare)
 
-    def _read_other_keys(self, given: Any, carry: bool) -> tuple[Leaves, int | None, InputKeys]:
-        """Return the leaves, the length and the keys of any input.
+    def _compile_read(self, keys: list[FlatKey], is_batch: bool) -> Callable[..., Input | None]:
+        """Return `read` as straight-line code for one kind of input. It gives None for any other.
 
-        Bare actions have no length. It is -1 where the batch does not vouch for its leaves' rows and device.
+        The kind is a TensorDict with `keys` if `is_batch`, and otherwise one bare tensor of actions.
         """
-        batch = self._as_batch(given)
-        if isinstance(batch, dict):
-            leaves, length = batch, None
-        elif batch.ndim > 1:
-            raise bad_input("batch_size", "one dimension, with one row an env", str(list(batch.batch_size)))
+        if self._link:
+            return lambda *_: None
+        names: dict[str, Any] = {"envs": self._envs, "all_size": (len(self._envs),), "key0": keys[0]}
+        lines: list[str] = []
+        if is_batch:
+            add_reader(lines, keys)
+            lines.append("if len(size) != 1 or device != cpu: return None")
         else:
-            leaves, length = flatten(batch), len(batch) if batch.ndim and batch.device == self._device else -1
-        keys = self._known_keys.get((carry, *leaves)) or self._sort(leaves, carry)
-        if length is None or not self._is_undeclared:
-            self._latest[carry] = self._bare if length is None else keys
-        return leaves, length, keys
+            lines += ["if type(leaf0 := batch) is not Tensor: return None", "leaves = {key0: leaf0}"]
+        if "env_index" in keys:
+            index, names["listed"] = f"leaf{keys.index('env_index')}", list(self._envs[: FEW + 1])
+            is_all = f"rows is None and {index}.tolist() == listed" if len(self._envs) <= FEW else "False"
+            lines.append(f"if not ({is_all}): rows = inputs.rows_of({index}, rows)")
+        own = f"rows + {self._envs.start}" if self._envs.start else "rows"
+        lines.append(f"own, expected = (envs, all_size) if rows is None else ({own}, rows.shape)")
+        lines += ["if size != expected: return None"] * is_batch
+        actions = []
+        for key, check in self._checks.items():
+            at, spec = keys.index(key), check.field.spec
+            names[f"check{at}"], names[f"are_choices{at}"] = check, check.choices.issuperset
+            actions.append(f"check{at}(as_numpy(leaf{at}), own)")
+            if check.choices and (spec.shape, spec.dtype) == ((), np.int64):
+                # A few choices are cheaper to get from torch as a list than as an array, and to check.
+                fits = f"expected[0] <= {FEW} and leaf{at}.dtype is int64 and leaf{at}.shape == expected"
+                are_choices = f"are_choices{at}(chosen := leaf{at}.tolist())"
+                listed = "fromiter(chosen, choice, len(chosen))"
+                actions[-1] = f"{listed} if {fits} and {are_choices} else {actions[-1]}"
+        lines.append(f"return Input(rows, [{', '.join(actions)}], leaves, keys)")
+        names |= {"cpu": self._device, "int64": torch.int64, "choice": np.dtype(np.int64), "Input": Input}
+        return compiled("inputs, keys, batch, rows", lines, fromiter=np.fromiter, as_numpy=as_numpy, **names)
 
     def _as_batch(self, given: Any) -> TensorDictBase | Leaves:
         layout = self._layout
@@ -213,7 +228,7 @@ class Inputs:
             list(map(flat_key, extra)),
             [key for key in extra if key[0] == "next"],
             [at for at, key in enumerate(self._passed_back) if key not in keys],
-            reader(list(leaves), self._device),
+            self._compile_read(list(leaves), is_batch=True),
         )
         if len(self._known_keys) < _MAX_KNOWN_KEYS:
             self._known_keys[(carry, *leaves)] = found_keys
@@ -227,15 +242,6 @@ class Inputs:
 def pool_inputs(engine: Engine) -> Inputs:
     """Return the Inputs of a whole pool."""
     return Inputs(engine.layout, engine.schema, engine.checks, engine.all_envs, engine.part(pool_link))
-
-
-def _read_array(key: FlatKey, given: Any) -> tuple[Leaves, None] | None:
-    return ({key: given}, None) if type(given) in (torch.Tensor, np.ndarray) else None
-
-
-def _plain_choices(check: ActionCheck) -> frozenset[int] | None:
-    """Return the values that every env accepts, if the action is one int64."""
-    return check.choices if (check.field.spec.shape, check.field.spec.dtype) == ((), np.int64) else None
 
 
 def _with_plain_actions(given: Any, device: torch.device) -> Any:

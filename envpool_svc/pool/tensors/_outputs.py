@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import functools
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
@@ -14,9 +15,9 @@ from torch import from_numpy
 from envpool_svc.engine import Engine
 from envpool_svc.pool.tensors._device import DeviceLink, Selection, pool_link
 from envpool_svc.pool.tensors._inputs import Input
-from envpool_svc.pool.tensors._memory import LARGE_BYTES, Copier
+from envpool_svc.pool.tensors._memory import LARGE_BYTES, NUMPY_DTYPES, Copier
 from envpool_svc.pool.tensors._tensordicts import FlatKey, Leaves, flat_key, grouped, nest
-from envpool_svc.protocol import DONE, REWARD, Layout, Rows, Table
+from envpool_svc.protocol import DONE, REWARD, Layout, Rows, Table, where_set
 
 Backing = tuple[FlatKey, torch.Tensor, int, np.ndarray]
 """A key of an input batch that was handed out, its tensor, that tensor's address, and the array behind it.
@@ -95,9 +96,11 @@ class Outputs:
 
     def put_last_values(self, states: Sequence[Any], done: np.ndarray, rows: Rows) -> None:
         """Correct copies of `rows` of the states, which after an automatic reset show the next episode."""
-        ended = done.nonzero()[0]
-        for state, final in zip(states, self._finals):  # noqa: B905
-            state[ended] = self.copier.copy(final, ended if rows is None else rows[ended])
+        # On the way to a device, all rows of a state are corrected at once.
+        for ended in [done.nonzero()[0]] if self.link else where_set(done):
+            envs = ended if rows is None else rows[ended]
+            for state, final in zip(states, self._finals):  # noqa: B905
+                state[ended] = copy.deepcopy(final[envs]) if final.dtype.hasobject else final[envs]
 
     def maker(self, like: np.ndarray, count: int) -> Callable[[], np.ndarray]:
         """Return a function that makes arrays for `count` rows of a column. Flags start as zeros."""
@@ -182,6 +185,12 @@ def placed(leaves: Leaves, device: torch.device | str) -> Leaves:
         key: leaf if leaf.dtype == object else torch.as_tensor(leaf, device=device)
         for key, leaf in leaves.items()
     }
+
+
+def to_arrays(leaves: Leaves) -> Leaves:
+    """Return leaves on the CPU, and as arrays where NumPy has their dtype, since those pickle far faster."""
+    on_cpu = placed(leaves, "cpu").items()
+    return {key: leaf.numpy() if leaf.dtype in NUMPY_DTYPES else leaf for key, leaf in on_cpu}
 
 
 def pool_outputs(engine: Engine) -> Outputs:

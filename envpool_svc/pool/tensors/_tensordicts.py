@@ -53,6 +53,7 @@ IS_DIRECT = _has_known_attributes()
 """Whether TensorDicts are made without their constructor, which costs twenty times as much."""
 
 _ONLY_TENSORS = frozenset({torch.Tensor})
+_code = functools.lru_cache(256)(compile)  # A worker needs the same functions anew for each rollout.
 _STACKS_LISTS = minor_version(tensordict.__version__ or "") >= (0, 10)
 
 
@@ -85,34 +86,31 @@ def add_tensordict(lines: list[str], leaves: Mapping[FlatKey, str]) -> str:
     return add_branch(_tree(leaves))
 
 
-def reader(keys: Sequence[FlatKey], device: torch.device) -> Callable[[Any], tuple[Leaves, int] | None]:
-    """Return a function that gives the leaves and the length of a TensorDict, or None for any other value.
+def add_reader(lines: list[str], keys: Sequence[FlatKey]) -> None:
+    """Add lines of code that return None unless `batch` is a TensorDict of tensors with just these keys.
 
-    The TensorDict must be on `device`, and have one dimension and tensors with just these keys. Do not change
-    the dict: it may be the TensorDict's own.
+    They set `leaf0`, `leaf1` and so on, `size`, `device`, and `leaves`, which may be the batch's own dict.
     """
-    lines: list[str] = []
-    leaves: list[str] = []
 
-    def read_branch(branch: str, tree: dict[str, Any]) -> None:
+    def read_branch(branch: str, tree: dict[str, Any]) -> str:
         entries = f"entries{len(lines)}"
         lines.append(f"if type({branch}) is not TensorDict: return None")
         lines.append(f"{entries} = " + (f"{branch}._tensordict" if IS_DIRECT else f"dict({branch}.items())"))
         lines.append(f"if len({entries}) != {len(tree)}: return None")
         for name, part in tree.items():
+            entry = f"{entries}.get({name!r})"
             if type(part) is dict:
-                read_branch(f"{entries}.get({name!r})", part)
+                read_branch(entry, part)
             else:
-                leaf = f"leaf{len(leaves)}"
-                lines.append(f"if type({leaf} := {entries}.get({name!r})) is not Tensor: return None")
-                leaves.append(f"keys[{keys.index(part)}]: {leaf}")
+                lines.append(f"if type(leaf{keys.index(part)} := {entry}) is not Tensor: return None")
+        return entries
 
-    read_branch("batch", tree := _tree(keys))
+    leaves = read_branch("batch", _tree(keys))
+    if tuple in map(type, keys):
+        pairs = (f"{flat_key(tuple(map(str, path(key))))!r}: leaf{at}" for at, key in enumerate(keys))
+        leaves = f"{{{', '.join(pairs)}}}"
     owner = "batch._" if IS_DIRECT else "batch."
-    lines.append(f"if len(size := {owner}batch_size) != 1 or {owner}device != device: return None")
-    is_flat = dict not in map(type, tree.values())
-    lines.append("return entries0, size[0]" if is_flat else f"return {{{', '.join(leaves)}}}, size[0]")
-    return compiled("batch", lines, keys=keys, device=device)
+    lines.append(f"leaves, size, device = {leaves}, {owner}batch_size, {owner}device")
 
 
 def _tree(keys: Iterable[FlatKey]) -> dict[str, Any]:
@@ -130,7 +128,7 @@ def compiled(parameters: str, lines: list[str], **names: Any) -> Any:
     Keys must enter the code only as the `repr` of a string.
     """
     names |= {"__name__": __name__, "TensorDict": TensorDict, "Tensor": torch.Tensor, "new": object.__new__}
-    exec(f"def function({parameters}):\n    " + "\n    ".join(lines), names)
+    exec(_code(f"def function({parameters}):\n    " + "\n    ".join(lines), "<string>", "exec"), names)
     # Taking it out of its own globals leaves no reference cycle, which would keep a table mapped.
     return names.pop("function")
 

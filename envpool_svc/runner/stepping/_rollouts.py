@@ -5,6 +5,7 @@ from __future__ import annotations
 import mmap
 import traceback
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
 from time import perf_counter
 from typing import Any
 
@@ -66,7 +67,7 @@ class Rollouts:
         self._has_request, self._load = has_request, load
         self._emit = faults.outbox.emit
         self._objects = layout.object_keys
-        self._state_keys = [field.key for field in layout.current] + [WHOLE_INFO]
+        self._state_keys = [each.key for each in layout.current] + [WHOLE_INFO]
         self._mappings: dict[int, mmap.mmap] = {}  # Blocks are used again, and mapping their pages is slow.
         self._staging = Staging()
         self._collect: Collect | None = None
@@ -293,6 +294,7 @@ class Rollouts:
                 self._table[final(each)][row] = self._table[each][row]
 
 
+@dataclass
 class _JobProgress:
     """One rollout under way.
 
@@ -303,15 +305,16 @@ class _JobProgress:
         before: with `max_restarts`, the rows as they were before that step.
     """
 
-    def __init__(
-        self, job: Job, steps: int, recorder: Recorder | None, private: dict[Any, np.ndarray]
-    ) -> None:
-        self.job, self.steps, self.recorder, self.private = job, steps, recorder, private
-        self.step, self.policy_seconds = 0, 0.0
-        self.starts: Starts | None = None
-        self.failed: set[int] = set()
-        self.journal: Journal | None = None
-        self.before: dict[Any, np.ndarray] = {}
+    job: Job
+    steps: int
+    recorder: Recorder | None
+    private: dict[Key, np.ndarray]
+    step: int = 0
+    policy_seconds: float = 0.0
+    starts: Starts | None = None
+    failed: set[int] = field(default_factory=set)
+    journal: Journal | None = None
+    before: dict[Key, np.ndarray] = field(default_factory=dict)
 
 
 class Staging:
