@@ -6,7 +6,6 @@ It runs no user code, so no import or env can keep it from its job.
 from __future__ import annotations
 
 import contextlib
-import mmap
 import os
 import select
 import signal
@@ -26,8 +25,11 @@ def keep(inherited: Inherited, sender: int, control: int, limits: CloseLimits, *
 
     The exit code is the server's, or 128 plus the signal that ended it.
     """
+    from envpool_svc.protocol import segment  # Only now, since imports must follow `_ending.prepare`.
+
     # The server keeps the pid of each slot's worker here, or 0 while there is none.
-    pids = memoryview(mmap.mmap(-1, 4 * inherited.slots)).cast("i")
+    with segment.anonymous_file() as file:
+        pids = segment.map_range(file.fileno(), 0, file.truncate(4 * inherited.slots)).cast("i")
 
     def serve() -> None:
         signals.outlive_job_signals()
@@ -68,7 +70,7 @@ def _await_closing(
     inherited: Inherited, server: int, pids: memoryview, limits: CloseLimits, closed_at: float
 ) -> None:
     """Wait while the workers of a caller that has died close their envs, as they do when their pipes end."""
-    # These imports are slow, and a pool that is closed by its caller never needs them here.
+    # The watchdog is slow to import, and a pool that is closed by its caller never needs it here.
     from envpool_svc.process import watchdog
     from envpool_svc.protocol.segment import map_statuses
 
