@@ -10,7 +10,6 @@ from typing import Any
 
 from envpool_svc.common import NOTICE_MARK, issue, plain
 from envpool_svc.process.logs import handler_signature
-from envpool_svc.process.system import pipe as pipe
 from envpool_svc.protocol.messages import Logged, Warned
 
 
