@@ -20,7 +20,7 @@ from envpool_svc.process import registry
 from envpool_svc.protocol import Layout
 from envpool_svc.protocol.blocks import Block
 from envpool_svc.protocol.messages import Raised, pack
-from envpool_svc.runner.crashes import RECORD_BYTES, CrashRecord, read_record
+from envpool_svc.runner.crashes import CrashRecord, index_size, read_record
 
 _log = logging.getLogger("envpool_svc")
 _serials = itertools.count(1)
@@ -48,7 +48,7 @@ class Crashes:
         self._directory = None if where is True else Path(where).expanduser().absolute()
         if self._directory:
             self._directory.mkdir(parents=True, exist_ok=True)
-        self.records = Block(plan.num_envs * RECORD_BYTES)
+        self.records = Block(index_size(plan.num_envs))
 
     def of_fault(self, fault: Fault, layout: Layout | None) -> Fault:
         """Return `fault` with its crash, if it is from a step or reset."""

@@ -16,6 +16,7 @@ from envpool_svc.common import numbered, remedies, require_timeout, unpickle
 from envpool_svc.engine._lifecycle import Lifecycle
 from envpool_svc.engine._reports import again, require_agreement
 from envpool_svc.engine._states import (
+    ANY_BUT_LEASED,
     CALLED,
     DUE,
     FAILED,
@@ -24,7 +25,6 @@ from envpool_svc.engine._states import (
     LEASED,
     READY,
     UNSET,
-    Loan,
 )
 from envpool_svc.engine._supervisor import Supervisor
 from envpool_svc.engine._units import BatchUnits, Units
@@ -45,7 +45,7 @@ from envpool_svc.protocol import (
     Schema,
 )
 from envpool_svc.protocol.marks import StepMarks
-from envpool_svc.protocol.messages import Abandon, Call, Collected, Instead, Objects, Reset
+from envpool_svc.protocol.messages import Abandon, Collected, Objects, Reset
 from envpool_svc.runner.random_actions import RandomActions
 from envpool_svc.specs.internal import NEXT_STEP, Description
 
@@ -54,7 +54,6 @@ if TYPE_CHECKING:
 
 _log = logging.getLogger("envpool_svc")
 _Result = TypeVar("_Result")
-_ANY_BUT_LEASED = range(LEASED)
 _STEPS_FINISHED_ENVS = (DEFERRED_AUTORESET, STEP_PAST_END)
 _LEAVES_ENVS_FINISHED = (NO_AUTORESET, *_STEPS_FINISHED_ENVS)
 
@@ -62,8 +61,8 @@ _LEAVES_ENVS_FINISHED = (NO_AUTORESET, *_STEPS_FINISHED_ENVS)
 class Engine(Lifecycle):
     """Steps envs through a transport. All work reaches the workers through `submit`.
 
-    `step`, `send`, `recv`, `reset` and `request` are whole calls. A loop of its own, such as a rollout,
-    holds `lock`, and makes each step from `begin`, `admit`, `submit`, `wait` or `take`, and `release`.
+    `step`, `send`, `recv`, `reset` and `request` are whole calls. A loop of its own, such as a rollout, makes
+    them inside `hold`, with a Codec that has `holds_envs`.
 
     Attributes:
         table: the current row of every env, out of which callers copy what they want.
@@ -180,7 +179,7 @@ class Engine(Lifecycle):
             try:
                 began, rows = self._send(codec, given, True)
                 sent = now()
-                self.wait(rows)
+                self._wait(rows)
                 arrived = now()
                 result = codec.decode(rows)
                 self.timeline.record(began, sent, arrived, now())
@@ -205,33 +204,22 @@ class Engine(Lifecycle):
         self, codec: Codec, least: int, most: int | None, timeout: float | None = None, among: Rows = None
     ) -> Any:
         """Wait for `least` steps `among` some envs, and return the result for the earliest `most`."""
-        now = self.timeline.now
         with self.lock:
             try:
-                began = now()
+                began = self.timeline.now()
                 if not codec.holds_envs:
                     self.require_free()
-                rows = self.take(least, most, timeout, among)
-                arrived = now()
-                result = codec.decode(rows)
-                self.timeline.record_recv(began, arrived, now(), self.num_envs if rows is None else len(rows))
-                self.release(rows)
-                return result
+                return self._receive(codec, self._take(least, most, timeout, among), began)
             except EnvPoolError as error:
                 remedies.reword(error, codec.remedies)
                 raise
 
     def finish(self, codec: Codec, rows: Rows) -> Any:
         """Wait for the steps of just `rows`, and return the codec's result. The caller holds the lock."""
-        now = self.timeline.now
-        began = now()
+        began = self.timeline.now()
         self.begin()
-        self.wait(rows)
-        arrived = now()
-        result = codec.decode(rows)
-        self.timeline.record_recv(began, arrived, now(), self.num_envs if rows is None else len(rows))
-        self.release(rows)
-        return result
+        self._wait(rows)
+        return self._receive(codec, rows, began)
 
     def reset(
         self,
@@ -345,14 +333,6 @@ class Engine(Lifecycle):
                 "evaluate(), or make the pool from single envs, without batched=True."
             )
 
-    def admit(self, work: Work, mode: int) -> None:
-        """Raise unless the envs of `work` can take a step in `mode`, and make `work` that step."""
-        self.units.admit(work.rows, mode)
-        self._states.require(work.rows, (FINISHED,) if mode in _STEPS_FINISHED_ENVS else ())
-        work.mode = mode
-        if self._has_object_actions and work.requests is None:
-            work.requests = self.pack_objects(work.rows, work.actions)
-
     def submit(self, work: Work) -> None:
         """Send work to the workers, inside a call that has begun. This never blocks, and checks nothing."""
         rows, mode, actions = work.rows, work.mode, work.actions
@@ -372,7 +352,7 @@ class Engine(Lifecycle):
             if mode in _LEAVES_ENVS_FINISHED:
                 self._states.may_be_finished = True
 
-    def wait(self, rows: Rows) -> None:
+    def _wait(self, rows: Rows) -> None:
         """Wait for the steps of `rows`, and raise their faults."""
         supervisor, tickets = self._supervisor, self._tickets
         if rows is not None:
@@ -383,7 +363,7 @@ class Engine(Lifecycle):
             self._report(rows, remedies.RESUME)
             self.begin()
 
-    def take(self, least: int, most: int | None, timeout: float | None, among: Rows = None) -> Rows:
+    def _take(self, least: int, most: int | None, timeout: float | None, among: Rows = None) -> Rows:
         """Begin a call, wait for `least` steps, and return up to `most` envs, the earliest first."""
         require_timeout(timeout)
         supervisor, tickets = self._supervisor, self._tickets
@@ -433,7 +413,7 @@ class Engine(Lifecycle):
         supervisor.configure(collect=None)  # Any request stops a job.
         self._wait_until(None)
         try:
-            self.wait(None)
+            self._wait(None)
         except (EnvPoolError, Warning) as error:
             self._busy = True
             errors.insert(0, error)
@@ -476,72 +456,6 @@ class Engine(Lifecycle):
         if self.units.autoreset != NEXT_STEP:
             self._states.may_be_finished |= bool((self.table[DONE] & ~self.table[IS_INIT]).any())
 
-    # Lent envs, which step and fail one by one. Callers hold the lock, and faults go to each env's Loan.
-
-    def lend(self, envs: Sequence[int], holder: object, *, exclusive: bool) -> list[Loan]:
-        """Lend envs to `holder`, with any work in flight. The pool must reset them afterwards."""
-        rows, loans = np.array(envs, np.intp), self.loans
-        self.require_free()
-        if self.background or any(loans[env].is_exclusive for env in envs if env in loans):
-            self.require(rows, *_ANY_BUT_LEASED)
-        self.require_usable()
-        self._states.stored[rows] = UNSET
-        self._supervisor.pop_faults(rows)
-        for env in envs:
-            loan = loans.setdefault(env, Loan())
-            loan.holder, loan.is_exclusive = holder, exclusive
-        for forget in self.on_reset:
-            forget(rows)
-        return [loans[env] for env in envs]
-
-    def kept_from_loans(self) -> tuple[set[int], set[int]]:
-        """Return the envs whose results belong to `recv`, and the envs that have any work in flight."""
-        return set(self.due().tolist()) - self.loans.keys(), set(self._tickets.in_flight().tolist())
-
-    def step_lent(self, rows: np.ndarray, actions: Sequence[np.ndarray], objects: dict[int, Objects]) -> None:
-        """Start steps of lent envs, with no autoreset. `objects` are from `pack_objects`."""
-        requests = {}
-        for env in rows.tolist():
-            loan = self.loans[env]
-            loan.error, loan.is_calling = None, False
-            # A step that follows a request is answered on the pipe, and only that ends `idle`.
-            requests[self._transport.worker_of[env]] = Objects([])
-        self._send_lent(Work(rows, actions, NO_AUTORESET, requests | objects))
-
-    def request_lent(self, requests: Sequence[Reset | Call]) -> None:
-        """Start resets and calls, each for one lent env.
-
-        Each takes the place of a step, with a ticket like any other. So it blocks nobody, and is timed
-        out and lost to a restart as a step is.
-        """
-        by_worker: dict[int, Instead] = {}
-        for request in requests:
-            loan = self.loans[env := request.envs[0]]
-            loan.error, loan.answer, loan.lost, loan.is_calling = None, None, None, type(request) is Call
-            loan.is_to_blame = False
-            by_worker.setdefault(self._transport.worker_of[env], Instead([])).requests.append(request)
-            if type(request) is Reset:
-                self.seeds.keep([env], request.seeds, temporary=True)
-        rows = np.array([request.envs[0] for request in requests], np.intp)
-        self._send_lent(Work(rows, (), NO_AUTORESET, by_worker))
-
-    def collect_lent(self, envs: Sequence[int], *, wait: bool) -> np.ndarray:
-        """Return those of `envs` whose work is over, the earliest first. With `wait`, there is one at least.
-
-        Their rows of the table stay as they are until they are sent more work.
-        """
-        timeline, tickets = self.timeline, self._tickets
-        began, among = timeline.now(), np.array(envs, np.intp)
-        self.begin()
-        self._supervisor.pump(0)
-        self._wait_until(lambda: wait and tickets.count_in_flight(among) - len(among) + 1)
-        rows = tickets.not_in_flight(among)
-        if len(rows):
-            arrived = timeline.now()
-            timeline.record_recv(began, arrived, arrived, len(rows))
-        self.release(rows)
-        return rows
-
     def cancel_lent(self, envs: Sequence[int]) -> None:
         """Cancel the `async` calls of lent envs whose results nobody wants. The envs then need a reset."""
         if self.is_concurrent and envs:
@@ -550,21 +464,6 @@ class Engine(Lifecycle):
             self.begin()
             self.submit(Work(rows, mode=None, requests=requests))
             self.end()
-
-    def drop_result(self, env: int) -> None:
-        """Forget the result that the last holder of a lent env has left behind."""
-        self._tickets.cancel([env])
-
-    def idle(self, timeout: float, waker: int) -> None:
-        """Sleep until lent envs may have news, or the descriptor `waker` can be read. This needs no lock."""
-        self._transport.idle(timeout, waker)
-
-    def _send_lent(self, work: Work) -> None:
-        began = self.timeline.now()
-        self.begin()
-        self.submit(work)
-        self.timeline.record_send(began, self.timeline.now())
-        self.end()
 
     def _send(self, codec: Codec, given: Any, waits: bool) -> tuple[float, Rows]:
         """Start a step. Return when its dispatch began, and its envs."""
@@ -576,7 +475,11 @@ class Engine(Lifecycle):
             work = codec.encode(given)
             if self._has_device:
                 began = self.timeline.now()  # Encoding has waited for the kernels of the caller's policy.
-            self.admit(work, codec.mode)
+            work.mode = mode = codec.mode
+            self.units.admit(work.rows, mode)
+            self._states.require(work.rows, (FINISHED,) if mode in _STEPS_FINISHED_ENVS else ())
+            if self._has_object_actions and work.requests is None:
+                work.requests = self.pack_objects(work.rows, work.actions)
             codec.hold(work, waits)
         except BaseException:
             self.end()  # Nothing was sent, so no reset is needed even after Ctrl-C.
@@ -584,6 +487,14 @@ class Engine(Lifecycle):
         self.submit(work)
         codec.prepare(work)
         return began, work.rows
+
+    def _receive(self, codec: Codec, rows: Rows, began: float) -> Any:
+        """End a call that has waited for the steps of `rows`, and return the codec's result."""
+        now = self.timeline.now
+        arrived, result = now(), codec.decode(rows)
+        self.timeline.record_recv(began, arrived, now(), self.num_envs if rows is None else len(rows))
+        self.release(rows)
+        return result
 
     def _reset(self, rows: Rows, seed: Any, options: Any, temporary: bool) -> None:
         owners, whole = self.units.owners(rows), self.units.whole(rows)
@@ -628,7 +539,7 @@ class Engine(Lifecycle):
         """Begin a call that replaces the episodes of `rows`."""
         lent = [env for env in self.listed(rows) if env in self.loans] if self.loans else []
         if lent:
-            self.require(rows, *_ANY_BUT_LEASED)
+            self.require(rows, *ANY_BUT_LEASED)
             self.cancel_lent(lent)
         self.begin()
         self._settle(rows)

@@ -12,6 +12,7 @@ from envpool_svc.errors import EnvPoolError, PoolStateError
 from envpool_svc.protocol import DONE, IS_INIT, Rows, Table, Tickets
 
 READY, DUE, FINISHED, UNSET, FAILED, INTERRUPTED, CALLED, LEASED = range(8)
+ANY_BUT_LEASED = range(LEASED)
 NEED_RESET = (FINISHED, UNSET, FAILED, INTERRUPTED, CALLED)
 _WHY_NOT = {
     DUE: remedies.IS_IN_FLIGHT,

@@ -77,7 +77,7 @@ def bad_result(method: str, result: Any) -> Mismatch:
         result.close()  # This keeps Python from adding a warning that it was never awaited.
         found, hint = "a coroutine", _ASYNC.format(method=method)
     elif count == len(values) + 1:
-        found += f" whose info is {value_text(result[-1])}"
+        found = f"{'a pair' if method == 'reset' else 'five values'} whose info is {value_text(result[-1])}"
         # Unless its info is None, a pair from `reset` may be an old env's tuple observation.
         hint = _NO_INFO if result[-1] is None or method == "step" else hint
     return Mismatch(f"({', '.join(values)}, info dict)", found, hint=hint)

@@ -17,7 +17,7 @@ from typing import Any, Generic, NamedTuple, TypeVar
 import numpy as np
 
 from envpool_svc.common import remedies, require_count, unpickle
-from envpool_svc.engine import UNSET, Engine, Loan, again
+from envpool_svc.engine import UNSET, Engine, Lending, Loan, again
 from envpool_svc.engine.inputs import as_numpy, bad_input, packed, packed_options, split_actions
 from envpool_svc.errors import EnvError, EnvPoolError, PoolStateError, PoolTimeoutError
 from envpool_svc.process.system import pipe
@@ -272,7 +272,7 @@ class Lender:
     """
 
     def __init__(self, engine: Engine) -> None:
-        self.engine = engine
+        self.engine, self._lending = engine, Lending(engine)
         # This guards the six below. Garbage collection can end a lease on any thread, so it is re-entrant.
         self._mutex = threading.RLock()
         self._unsent: list[_Command] = []
@@ -350,7 +350,7 @@ class Lender:
             while not engine.unusable:
                 try:
                     if self._in_flight or (self._waiters and self._free):
-                        engine.idle(_CHECK_SECONDS, woken)
+                        self._lending.idle(_CHECK_SECONDS, woken)
                     else:
                         sleep.poll(_CHECK_SECONDS * 1000 if self._deadlines else None)
                     self._advance()
@@ -403,11 +403,11 @@ class Lender:
     def _collect(self) -> None:
         if not self._has_begun:
             # The restart of a worker must not reset the envs that only leases will ever use.
-            self.engine.lend(self.engine.envs_in(UNSET).tolist(), None, exclusive=False)
+            self._lending.lend(self.engine.envs_in(UNSET).tolist(), None, exclusive=False)
             self._has_begun = True
         # The pool may already have sent work of its own to an env that has just been given back.
         held = [env for env, command in self._in_flight.items() if command.holder.loan]
-        for env in self.engine.collect_lent(held, wait=False).tolist():
+        for env in self._lending.collect(held, wait=False).tolist():
             self._resume(self._in_flight.pop(env))
         if self._ended:
             try:
@@ -435,7 +435,7 @@ class Lender:
         """Give free envs to the waiters, in order. Envs that have failed or been restarted go last."""
         if not (self._waiters and self._free):
             return
-        engine, (kept, stepping) = self.engine, self.engine.kept_from_loans()
+        engine, (kept, stepping) = self.engine, self._lending.unavailable()
         if len(kept) == engine.num_envs:
             raise PoolStateError(f"lease() would wait for ever. For every env, {remedies.IS_IN_FLIGHT}", kept)
         # If all envs are failing, the waiters are better off with an error than with a pause.
@@ -445,9 +445,9 @@ class Lender:
         envs.sort(key=lambda env: (self.failures[env], env in restarted))
         with self._mutex:
             for holder, env in zip(list(self._waiters), envs, strict=False):
-                holder.env, holder.loan = env, engine.lend([env], holder, exclusive=True)[0]
+                holder.env, holder.loan = env, self._lending.lend([env], holder, exclusive=True)[0]
                 del self._free[env]
-                engine.drop_result(env)
+                self._lending.drop_result(env)
                 if command := self._stop_waiting(holder):
                     self._end(command)
                 else:
@@ -476,14 +476,14 @@ class Lender:
                 else:
                     others.append(request)
         if others:
-            engine.request_lent(others)
+            self._lending.request(others)
         if steps:
             objects: dict[int, Objects] = {}
             for step in steps.values():
                 for worker, own in step.objects.items():
                     objects.setdefault(worker, Objects([])).writes.extend(own.writes)
             columns = zip(*(step.actions for step in steps.values()), strict=True)
-            engine.step_lent(np.array(list(steps), np.intp), list(map(np.concatenate, columns)), objects)
+            self._lending.step(np.array(list(steps), np.intp), list(map(np.concatenate, columns)), objects)
         if self._refused_alarms:
             self._refused_alarms.clear()
             for env in (*steps, *(request.envs[0] for request in others)):

@@ -13,7 +13,6 @@ from envpool_svc.protocol._layout import (
     REWARD,
     SKIPPED,
     STEP_COUNT,
-    STEPS,
     TERMINATED,
     TRUNCATED,
     WHOLE_INFO,

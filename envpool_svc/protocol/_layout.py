@@ -36,7 +36,6 @@ WHOLE_INFO: Key = ("", "info")
 # An episode's last observation as the env gave it, where it has scalars: a column forgets their types.
 LAST_OBSERVATION: Key = ("", "last_observation")
 
-STEPS = 0
 # The env's own record of its last episode, whose length is 0 if it left none, and whether the env has
 # ever left one.
 RECORD_RETURN, RECORD_LENGTH, RECORD_SEEN = range(3)

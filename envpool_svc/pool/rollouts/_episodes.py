@@ -12,7 +12,7 @@ import torch
 from tensordict import TensorDict
 
 from envpool_svc.common import plain, remedies
-from envpool_svc.engine import DUE, NEED_RESET, Engine, again
+from envpool_svc.engine import DUE, NEED_RESET, Engine, Lending, again
 from envpool_svc.engine.inputs import packed_options
 from envpool_svc.errors import EnvPoolError, PoolStateError
 from envpool_svc.pool.rollouts._actor import Actor
@@ -70,6 +70,7 @@ class EpisodeLoop:
     ) -> None:
         engine.require(None, DUE, *NEED_RESET)
         self._engine, self._actor, self._outputs = engine, actor, engine.part(pool_outputs)
+        self._lending = Lending(engine)
         self._waiting = _episodes(iter(tasks), repeats, seed, max_steps)
         self._min_get, self._max_steps, self._marks_errors = min_get, max_steps, marks_errors
         # Each transition takes any free place, so memory follows the steps kept and not the longest episode.
@@ -88,7 +89,7 @@ class EpisodeLoop:
         """Yield the episodes as they end. `pool` is kept alive meanwhile."""
         try:
             with self._engine.lock:
-                self._loans = self._engine.lend(self._engine.all_envs, token := object(), exclusive=False)
+                self._loans = self._lending.lend(self._engine.all_envs, token := object(), exclusive=False)
             while self._has_tasks or self._playing:
                 failure = None
                 try:
@@ -121,7 +122,7 @@ class EpisodeLoop:
     def _collect(self) -> None:
         """Wait for a step or a reset, and sort all that have ended."""
         table = self._engine.table
-        over = self._engine.collect_lent(list(self._in_flight), wait=True).tolist()
+        over = self._lending.collect(list(self._in_flight), wait=True).tolist()
         self._in_flight.difference_update(over)
         stepped, lost_resets, errors = [], [], {}
         for env in over:
@@ -174,9 +175,7 @@ class EpisodeLoop:
 
     def _reset(self, envs: list[int]) -> None:
         if episodes := {env: self._playing[env] for env in envs}:
-            self._engine.request_lent(
-                [Reset([env], [e.seed], [e.options], None) for env, e in episodes.items()]
-            )
+            self._lending.request([Reset([env], [e.seed], [e.options], None) for env, e in episodes.items()])
             self._in_flight.update(envs)
 
     def _act(self) -> None:
@@ -189,7 +188,7 @@ class EpisodeLoop:
         objects = self._engine.pack_objects(rows, work.actions)
         usual, others = self._actor.root(work)
         self._keep_roots(envs, dict(zip(self._outputs.root_keys, usual, strict=False)) | others)
-        self._engine.step_lent(rows, work.actions, objects)
+        self._lending.step(rows, work.actions, objects)
         self._in_flight.update(envs)
         self._ready = []
 

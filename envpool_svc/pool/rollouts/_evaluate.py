@@ -8,7 +8,7 @@ import numpy as np
 from tensordict import TensorDict
 
 from envpool_svc.common import numbered, remedies
-from envpool_svc.engine import DUE, NEED_RESET, Codec, Engine, calls
+from envpool_svc.engine import DUE, NEED_RESET, Codec, Engine, Lending, calls
 from envpool_svc.engine.inputs import packed_options, require_evaluation_fits, seed_list
 from envpool_svc.errors import EnvPoolError
 from envpool_svc.pool.rollouts._actor import Actor
@@ -16,7 +16,7 @@ from envpool_svc.pool.rollouts._collection import Collection
 from envpool_svc.pool.rollouts._episodes import name_tasks
 from envpool_svc.pool.rollouts._shipping import ShippedPolicy
 from envpool_svc.pool.tensors import RowStore, flat_key, placed, pool_outputs
-from envpool_svc.protocol import METERS, RECORD, RECORD_SEEN, REWARD, STEPS
+from envpool_svc.protocol import METERS, RECORD, RECORD_SEEN, REWARD, Meter
 from envpool_svc.runner.records import Scores, Starts, recorder_clocks
 
 _ENDLESS = 1 << 40
@@ -81,7 +81,7 @@ class Evaluation:
             engine.seeds.resets_need_options = False
             if not engine.unusable:
                 # As after `episodes`, the envs now need a reset, which discards any steps that are left.
-                engine.lend(engine.all_envs, None, exclusive=False)
+                Lending(engine).lend(engine.all_envs, None, exclusive=False)
         if not self._tasks:
             engine.reset(None)
         failed = scores.envs["has_given_up"].nonzero()[0].tolist()
@@ -112,7 +112,7 @@ class Evaluation:
         else:
             engine.reset(None, self._seeds, temporary=True)
         if not np.isinf(began := self._clocks(recorded)[1]).any():
-            is_unknown, has_stepped = np.isnan(began), engine.table[METERS][:, STEPS] > 0
+            is_unknown, has_stepped = np.isnan(began), engine.table[METERS][:, Meter.STEPS] > 0
             is_expected = bool(recorded) | (engine.table[RECORD][:, RECORD_SEEN] > 0)
             scores.envs["max_lives"] = np.where(
                 is_unknown, is_expected * _MAX_LIVES, _MAX_LIVES_WITH_RECORDER

@@ -18,7 +18,7 @@ from envpool_svc.envs.snapshots import load_stored, without_private_names
 from envpool_svc.errors import EnvPoolError, PoolStateError, Problem
 from envpool_svc.process import registry
 from envpool_svc.protocol.messages import pack
-from envpool_svc.runner.crashes._log import CALL, RAW_STEP, RECORD_BYTES, Entry, read_record
+from envpool_svc.runner.crashes._log import CALL, RAW_STEP, Entry, index_size, read_record
 
 _FORMAT = 2
 _PROGRAM = '''\
