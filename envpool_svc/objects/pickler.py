@@ -18,6 +18,7 @@ GLOBAL_GENERATORS = ("random:random.__self__", "numpy.random:random.__self__", "
 """Where each process finds its own global random generators."""
 
 _REDUCERS = cloudpickle.Pickler.dispatch_table
+_NUMPY_GENERATORS = ("Generator", "RandomState", "MT19937", "PCG64", "PCG64DXSM", "Philox", "SFC64")
 _FILENAME = 10  # This is its place among the arguments of CodeType.
 _make_cell = _REDUCERS[types.CellType](types.CellType())[0]
 
@@ -43,6 +44,12 @@ def _reduce_cell(cell: types.CellType) -> tuple[Any, ...]:
     return _make_cell, ()
 
 
+def _reduce_generator(generator: Any) -> tuple[Any, ...]:
+    # NumPy 1 drops the seed sequence, from which `spawn` derives, and which shows that there was a seed.
+    source = getattr(generator, "_bit_generator", None) or generator.seed_seq or 0
+    return type(generator), (source,), generator.__getstate__()
+
+
 class Pickler(cloudpickle.Pickler):
     """cloudpickle's, with three changes that make code act in another process as it does in this one.
 
@@ -51,6 +58,8 @@ class Pickler(cloudpickle.Pickler):
     """
 
     dispatch_table = _REDUCERS.new_child({types.CodeType: _reduce_code, types.CellType: _reduce_cell})
+    if np.__version__.startswith("1."):
+        dispatch_table |= {getattr(np.random, name): _reduce_generator for name in _NUMPY_GENERATORS}
 
     def __init__(self, file: io.BytesIO | None = None, **options: Any) -> None:
         self.file, self.generators = file or io.BytesIO(), global_generators()

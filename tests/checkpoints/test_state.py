@@ -148,6 +148,17 @@ def test_each_envs_global_generators_go_on_with_any_number_of_workers():
         )
 
 
+def test_a_loaded_generator_spawns_the_same_children():
+    def spawned(env):
+        return env.np_random.spawn(1)[0].random()
+
+    with AsyncEnvPool("CartPole-v1", 0, num_envs=2) as pool:
+        pool.reset(seed=0)
+        first, state, second = pool.map(spawned), pool.state_dict(), pool.map(spawned)
+        pool.load_state_dict(state)
+        assert pool.map(spawned) == second != first
+
+
 def test_module_and_class_variables_are_saved_and_stay_shared():
     with AsyncEnvPool(Sampling, 1, num_envs=3) as pool, AsyncEnvPool(Sampling, 1, num_envs=3) as other:
         pool.reset(seed=0)

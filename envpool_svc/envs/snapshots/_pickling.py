@@ -56,7 +56,8 @@ _DATA = {
     "logging": "getLogger",
     "numpy": "_frombuffer _reconstruct _mareconstruct scalar dtype ndarray matrix recarray MaskedArray "
     "__bit_generator_ctor __generator_ctor __randomstate_ctor __pyx_unpickle_SeedSequence SeedSequence "
-    "SeedlessSeedSequence __pyx_unpickle_SeedlessSeedSequence MT19937 PCG64 PCG64DXSM Philox SFC64",
+    "SeedlessSeedSequence __pyx_unpickle_SeedlessSeedSequence MT19937 PCG64 PCG64DXSM Philox SFC64 "
+    "Generator RandomState",
     "pathlib": "Path PosixPath PurePosixPath",
     "random": "Random",
     "re": "_compile",
