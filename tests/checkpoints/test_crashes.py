@@ -206,6 +206,7 @@ def without_our_modules(path):
 
 SETTINGS = """
 import gymnasium
+from random import random
 LIMIT, WRAPS, TABLE, _started = 1000, False, {"bonus": 0}, None
 
 def score(steps):
@@ -221,7 +222,7 @@ class Env(gymnasium.Wrapper):
         super().__init__(gymnasium.make("Blackjack-v1"))
 
     def step(self, action):
-        self.steps += 1
+        self.steps, self.luck = self.steps + 1, random()
         if self.steps > LIMIT:
             raise OverflowError(f"at {score(self.steps) * self.scale + TABLE['bonus']}")
         return self.env.step(action)

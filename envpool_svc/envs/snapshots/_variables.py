@@ -193,7 +193,7 @@ def capture_settings(roots: Iterable[Any]) -> dict[Name, bytes]:
     assigned = {name for code in codes for name in names_in(code).stored}
     for (label, name), value in namespaces.members().items():
         is_definition = _is_code(value) and getattr(getattr(value, "fget", value), "__name__", "") == name
-        is_at_home = is_definition and label.startswith(getattr(value, "__module__", label))
+        is_at_home = is_definition and label.startswith(getattr(value, "__module__", None) or label)
         if not (
             is_at_home or label.startswith("__main__") or name in assigned or _is_bookkeeping(name, value)
         ):
