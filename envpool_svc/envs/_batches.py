@@ -140,6 +140,8 @@ class VectorBatch(Batch):
         # The attribute comes first, because ALE's instances all write to one `metadata`.
         declared = [getattr(layer, "autoreset_mode", None) for layer in self.layers()]
         declared.append(self.inner.metadata.get("autoreset_mode"))
+        if type(self.unwrapped).__module__ == "ale_py.vector_env":
+            declared.append(NEXT_STEP)  # ale-py 0.11.0 has only this mode, and does not declare it.
         mode = next((getattr(each, "value", each) for each in declared if each is not None), None)
         if mode not in (NEXT_STEP, SAME_STEP, DISABLED):
             raise TypeError(

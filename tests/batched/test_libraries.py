@@ -1,6 +1,7 @@
 """Each kind of batch, and each face, against the library itself."""
 
 import functools
+import inspect
 
 import gymnasium
 import numpy as np
@@ -36,8 +37,24 @@ def test_an_id_is_its_vector_entry_point_and_each_batch_has_the_seed_of_its_firs
         assert_rows_are_those_of(rows, env, env.reset(seed=seed)[0])
 
 
-def test_atari_keeps_the_last_observation_in_both_its_modes():
+def test_an_atari_id_has_next_step_autoreset():
+    options = {"max_num_frames_per_episode": 40, "noop_max": 1, "num_threads": 2}
+    with AsyncEnvPool("ale_py:ALE/Pong-v5", 0, num_envs=2, batched=True, env_kwargs=options) as pool:
+        pool.reset(seed=1)
+        batch = pool.rollout(60)
+    env = gymnasium.make_vec("ale_py:ALE/Pong-v5", 2, **options)
+    assert_rows_are_those_of(batch, env, env.reset(seed=1)[0])
+
+
+def atari_with_modes():
     vector_env = pytest.importorskip("ale_py.vector_env")
+    if "autoreset_mode" not in inspect.signature(vector_env.AtariVectorEnv).parameters:
+        pytest.skip("this ale-py has no same-step autoreset")
+    return vector_env
+
+
+def test_atari_keeps_the_last_observation_in_both_its_modes():
+    vector_env = atari_with_modes()
     make = functools.partial(vector_env.AtariVectorEnv, "pong", max_num_frames_per_episode=100, num_threads=2)
     batches = {}
     for mode in ("NextStep", "SameStep"):
@@ -60,6 +77,8 @@ def test_atari_keeps_the_last_observation_in_both_its_modes():
 
 
 def test_atari_that_signals_lost_lives_goes_on_from_the_same_frame():
+    atari_with_modes()
+
     def make(num_envs, mode="SameStep"):
         from ale_py.vector_env import AtariVectorEnv
 

@@ -323,6 +323,7 @@ def test_a_scripts_functions_share_their_globals_within_each_env(tmp_path):
 
 
 def test_an_env_creator_works_unless_it_shares_statistics(run_forked, tmp_path):
+    pytest.importorskip("torchrl")
     out, _ = run_forked(
         tmp_path,
         """
