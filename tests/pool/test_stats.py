@@ -52,6 +52,7 @@ def test_counts_are_exact_and_start_afresh_after_a_reset(num_workers):
             (6, 3, 3),
             (6, 2, 4),
         ]
+        assert stats.envs == tuple(stats.envs) != stats.envs[::-1]
         assert [phase.count for phase in stats.phases.values()] == [5, 6, 6, 6, 0]
         assert sum(phase.total for phase in stats.phases.values()) == pytest.approx(stats.seconds)
         assert sum(worker.steps for worker in stats.workers) == 18

@@ -86,6 +86,9 @@ class EnvTable(Sequence[EnvStats]):
             return tuple(self[each] for each in index)
         return EnvStats(index, self._worker_of[index], **averages(self._meters[index]))
 
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Sequence) and list(self) == list(other)
+
     def _by_step_time(self) -> np.ndarray:
         """Return the envs that have stepped, the slowest first."""
         (stepped,) = self._meters[:, Meter.STEPS].nonzero()
