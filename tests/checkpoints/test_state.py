@@ -17,7 +17,7 @@ from gymnasium import wrappers
 
 from envpool_svc import AsyncEnvPool, EnvPoolError, PoolStateError, SpecError, TransformedEnv, transforms
 from tests.checkpoints.envs import DiesAfterwards, ListedWords, Locked, Sampling, SavesItself, Walk, Words
-from tests.checkpoints.test_snapshots import Calls
+from tests.checkpoints.test_snapshots import Calls, assert_exact
 from tests.pool.device_envs import as_arrays
 from tests.processes import eventually, is_gone, start_script
 
@@ -146,6 +146,13 @@ def test_each_envs_global_generators_go_on_with_any_number_of_workers():
         np.testing.assert_equal(
             (torch.get_rng_state().numpy(), np.random.get_state()), (before[0].numpy(), before[1])
         )
+
+
+def test_mujoco_without_constraints():
+    def disable_constraints(env):
+        env.unwrapped.model.opt.disableflags |= 1
+
+    assert_exact(lambda: gym.make("Hopper-v5"), prepare=disable_constraints)
 
 
 def test_a_loaded_generator_spawns_the_same_children():

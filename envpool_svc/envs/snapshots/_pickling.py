@@ -25,7 +25,7 @@ import numpy as np
 
 from envpool_svc.envs.snapshots._format_1 import REBUILD
 from envpool_svc.envs.snapshots._names import find_ours, load_stored, without_private_names
-from envpool_svc.envs.snapshots._simulators import is_mujoco, mujoco_arrays
+from envpool_svc.envs.snapshots._simulators import is_mujoco, mujoco_arrays, reduce_mujoco
 from envpool_svc.objects.code import codes_in, is_users, package
 from envpool_svc.objects.parts import walk
 from envpool_svc.objects.pickler import GLOBAL_GENERATORS, Pickler
@@ -141,7 +141,9 @@ class Saver(Pickler):
             return _Builder("surface"), (pixels, value.get_size(), value.get_flags(), value.get_bitsize())
         if getattr(getattr(kind, "__setstate__", None), "__qualname__", "") == "EzPickle.__setstate__":
             return _Builder("blank"), (kind,), vars(value), None, None, _Builder("attributes")
-        self._copied_struct |= is_mujoco(value)
+        if is_mujoco(value):
+            self._copied_struct = True
+            return reduce_mujoco(value)
         return super().reducer_override(value)
 
     def _reduce_definition(self, defined: Any) -> Any:

@@ -17,6 +17,7 @@ so that happens in a forked process.
 from __future__ import annotations
 
 import contextlib
+import copy
 import functools
 import os
 import pickle
@@ -57,6 +58,16 @@ def mujoco_arrays(struct: Any) -> Iterator[tuple[str, np.ndarray]]:
     for name in _fields(struct.__class__):
         if isinstance(value := getattr(struct, name), np.ndarray):
             yield name, value
+
+
+def reduce_mujoco(struct: Any) -> Any:
+    """Return the pickle reduction of a model or of data."""
+    # MuJoCo 3.2 has a segmentation fault if it pickles data whose constraint arrays are not yet allocated.
+    if hasattr(struct, "efc_JT_rownnz") and struct.efc_JT_rownnz.base is None:
+        struct, model = copy.copy(struct), copy.copy(struct.model)
+        model.opt.disableflags = 0
+        sys.modules["mujoco"].mj_makeConstraint(model, struct)
+    return struct.__reduce_ex__(4)
 
 
 def mujoco_fits(own: Any, saved: Any) -> bool:
