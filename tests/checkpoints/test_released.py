@@ -3,6 +3,7 @@
 import contextlib
 import faulthandler
 import runpy
+import sys
 from pathlib import Path
 
 import gymnasium as gym
@@ -95,6 +96,8 @@ def test_the_sb3_face_has_the_seeds_of_its_next_reset(states):
 )
 def test_crash_programs(name, kind, text, monkeypatch):
     """The first has transforms, remote calls and a loaded state in its record."""
+    if name == "raised.txt" and sys.version_info[:2] != (3, 11):
+        pytest.skip("its factory is stored as the bytecode of Python 3.11")
     # A program has its process to itself, and here it must leave pytest's as it is.
     monkeypatch.setattr(faulthandler, "enable", lambda: None)
     monkeypatch.setattr("envpool_svc.process.registry.install", lambda registrations: None)
