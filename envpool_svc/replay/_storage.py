@@ -15,7 +15,7 @@ from tensordict import TensorDictBase
 from envpool_svc.errors import PoolStateError
 from envpool_svc.replay import _migration, saved
 from envpool_svc.replay._files import LIVE_FOLDERS, Allocator, require_disk, require_memory
-from envpool_svc.replay._links import NO_TAILS, link
+from envpool_svc.replay._links import NO_TAILS, Rewrites, link
 from envpool_svc.replay._ring_buffer import Edit, Ring
 from envpool_svc.replay._rows import NewRows, RowFormat, encode
 from envpool_svc.replay._sampling import Priorities
@@ -35,6 +35,7 @@ class Storage:
         self.ring: Ring | None = None
         self.priorities = None if alpha is None else Priorities(capacity, alpha)
         self.tails: dict[int | str, np.ndarray] = {}
+        self.rewrites: dict[int | str, Rewrites] = {}
         self._allocator = allocator
         self._locks: dict[int, threading.RLock] = {}
         self._pending: Sequence[Edit] = ()
@@ -69,12 +70,15 @@ class Storage:
             "highest_priority": self.priorities.highest if self.priorities else 1.0,
             "tails": [],  # Version 1 of the format requires this field, which `unfinished` replaces.
             "unfinished": [[source, tails.tolist()] for source, tails in self.tails.items()],
+            "rewrites": [[source, keys, pairs.tolist()] for source, (keys, pairs) in self.rewrites.items()],
         }
 
     def _take_tails(self, state: dict[str, Any]) -> None:
         self.tails = {
             source: np.array(tails, np.int64).reshape(3, -1) for source, tails in state["unfinished"]
         }
+        for source, keys, pairs in state.get("rewrites", ()):
+            self.rewrites[source] = Rewrites(int(keys), np.array(pairs, np.int64).reshape(4, -1))
         if any(tails[1].max(initial=-1) >= self.stored.stop for tails in self.tails.values()):
             raise ValueError("the last rows of some envs are missing")
 
@@ -105,8 +109,11 @@ class Storage:
             self._leave_inherited_files()
         ring = self.ring or Ring.empty(row_format, self.capacity, self._allocator)
         new, tails = ring.new_rows(rows, self.stored.stop), self.tails.get(source, NO_TAILS)
-        previous, tails = link(new, tails.compress(tails[1] >= self.stored.start, 1))
-        self._apply([*self._plan(ring, new, previous), (self.tails, source, tails)])
+        tails = tails.compress(tails[1] >= self.stored.start, 1)
+        previous, tails, rewrites, late = link(new, tails, self.rewrites.get(source) or Rewrites())
+        edits = [(self.tails, source, tails), (self.rewrites, source, rewrites)]
+        # The late links come first, since the write may overwrite their rows.
+        self._apply([(ring.following, *late % self.capacity), *self._plan(ring, new, previous), *edits])
 
     def _leave_inherited_files(self) -> None:
         allocator = Allocator(self._allocator.path)

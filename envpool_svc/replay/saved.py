@@ -29,7 +29,7 @@ from tensordict import TensorDictBase
 from envpool_svc.common import plain
 from envpool_svc.errors import LimitError, PoolStateError
 from envpool_svc.replay._files import Folders, Lock, naming
-from envpool_svc.replay._links import NO_TAILS, link
+from envpool_svc.replay._links import NO_TAILS, Rewrites, link
 from envpool_svc.replay._rows import Key, NewRows, RowFormat, Rows, check_batch, decode, encode
 
 VERSION = 1
@@ -430,7 +430,7 @@ class RunWriter:
         tables, tails, pending = self._progress
         if pending:
             rows = {key: np.concatenate([batch[key] for batch in pending]) for key in pending[0]}
-            previous, tails = link(tables.new_rows(rows), tails)
+            previous, tails, *_ = link(tables.new_rows(rows), tails, Rewrites())
             tables = tables.appended(rows, previous)
             self._progress = _Progress(tables, tails, [])
         # Tables with no format never change, and an interrupted first append may have replaced them.

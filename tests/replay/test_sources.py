@@ -272,13 +272,43 @@ def test_a_loaded_pool_continues_the_saved_rows_but_not_those_of_its_twin(stream
     assert links(buffer) == {(0, 1), (1, 2)}
 
 
-def test_copies_with_rewritten_roots_are_joined_only_inside_a_rollout():
+COPIES = {
+    "steps": lambda rollout: [step.clone() for step in rollout.unbind(1)],
+    "rows": lambda rollout: rollout.transpose(0, 1).reshape(-1).clone().split(1),
+    "pickled rollout": lambda rollout: [pickle.loads(pickle.dumps(rollout))],
+    "flat rollout": lambda rollout: [rollout.clone().reshape(-1)],
+    "concatenated steps": lambda rollout: [torch.cat(rollout.unbind(1))],
+    "time first": lambda rollout: [torch.stack(rollout.unbind(1))],
+}
+
+
+@pytest.mark.parametrize("capacity", [5, 500])
+@pytest.mark.parametrize("form", COPIES)
+def test_copies_with_rewritten_roots_are_joined_as_plain_ones_are(form, capacity, tmp_path):
+    buffers = [ReplayBuffer(capacity), ReplayBuffer(capacity)]
+    with AsyncEnvPool("CartPole-v1", 0, num_envs=3) as pool:
+        pool.reset(seed=0)
+        pool.rollout(3)
+        for write, steps in enumerate((1, 1, 1, 2, 30, 2, 7)):
+            for each in COPIES[form](pool.rollout(steps)):
+                buffers[0].extend(each)
+                buffers[1].extend(each.set("observation", each["observation"] - 7))
+            if write == 1:
+                buffers[1].save(tmp_path)
+                buffers[1] = ReplayBuffer.load(tmp_path)
+    assert links(buffers[1]) == links(buffers[0]) != set()
+
+
+def test_a_gap_in_one_env_keeps_rewritten_copies_of_the_others_apart_too():
     buffer = ReplayBuffer(20)
     with blank_pool() as pool:
-        for duplicate in (torch.clone, lambda rollout: pickle.loads(pickle.dumps(rollout))):
-            buffer.extend(duplicate(pool.rollout(3, rewriting)[:1]))
-            pool.rollout(7)
-    assert links(buffer) == {(0, 1), (1, 2), (3, 4), (4, 5)}
+        buffer.extend(pool.rollout(4, rewriting).clone())
+        pool.rollout(2)
+        pool.reset(env_indices=[1])
+        pool.rollout(5)
+        buffer.extend(pool.rollout(1, rewriting).clone())
+    assert buffer._storage.ring.values["step_count",][8] == 4
+    assert_exact(buffer)
 
 
 def test_unfinished_rows_are_not_remembered_without_end():
