@@ -11,41 +11,13 @@ import contextlib
 import dataclasses
 import json
 import os
-import re
 import sys
 import uuid
 from pathlib import Path
 from typing import Any
 
 from envpool_svc.cli._sources import Source, build
-
-# Any text may be a secret, so text is stored only as a short word, for a setting that names a choice.
-_CHOICE = re.compile(
-    r"(.*_)?(mode|type|map|level|task|game|scenario|layout|difficulty|variant)s?(_names?|_ids?)?"
-)
-_SHORT_WORD = re.compile(r"(?!.*[^\W_]{20})[\w.+-]{0,40}")  # A generated key has a longer run of characters.
-_LAKE_ROW = re.compile(r"[SFHG]+")  # Gymnasium's FrozenLake takes its map as such rows.
-# Under one of these names, even a number is withheld.
-_SECRET_NAME = re.compile(
-    r"secret|passw|passcode|passphrase|credential|authoriz|cookie|apikey"
-    r"|(^|_)(pass|pwd|pin|otp|auth|bearer|dsn|jwt|token|key)(_|$)"
-)
-
-
-def is_public(value: Any, name: str = "") -> bool:
-    """Return whether a JSON value that has this name is safe to publish, at any depth."""
-    if isinstance(value, dict):
-        return all(_SHORT_WORD.fullmatch(key) and is_public(value[key], f"{name}_{key}") for key in value)
-    if isinstance(value, list):
-        return all(is_public(item, name) for item in value)
-    if value is None or isinstance(value, bool) or value == "":
-        return True
-    words = re.sub(r"(?<=[a-z])(?=[A-Z])|\W", "_", name).lower()
-    if _SECRET_NAME.search(words):
-        return False
-    if not isinstance(value, str):
-        return True
-    return bool(_LAKE_ROW.fullmatch(value) or (_CHOICE.fullmatch(words) and _SHORT_WORD.fullmatch(value)))
+from envpool_svc.objects.summaries import is_public
 
 
 def split_kwargs(env_kwargs: dict[str, Any]) -> tuple[dict[str, Any], list[str]]:

@@ -1,4 +1,4 @@
-"""Short texts and checksums that show whether two values differ."""
+"""Short texts and checksums that show whether two values differ, and a test of whether one may be secret."""
 
 from __future__ import annotations
 
@@ -9,6 +9,7 @@ import io
 import itertools
 import os
 import pickle
+import re
 import sys
 import types
 import zlib
@@ -17,16 +18,27 @@ from typing import Any
 import numpy as np
 
 from envpool_svc.objects.arrays import is_shared, is_tensor
-from envpool_svc.objects.code import package
-from envpool_svc.objects.parts import SCALARS
+from envpool_svc.objects.code import codes_in, package
+from envpool_svc.objects.parts import CONTAINERS, SCALARS, parts_of
 
 SHARED = "shared"
 FLAT = SCALARS | {list, tuple}
 _NAMED = (np.generic, np.dtype, np.ufunc, enum.Enum, os.PathLike)
 _CONTAINERS = (dict, list, tuple, set, frozenset)
-_SHARING = {"BaseProxy", "ShareableList", "SharedMemory", "SynchronizedBase"}
+_SHARING = {"BaseProxy", "ShareableList", "SharedMemory", "SynchronizedBase", "TemporaryDirectory"}
 # Every env is summarized when it is built, so a summary has a bounded cost.
 _MAX_BYTES, _MAX_SORTED, _MAX_SEARCHED = 64 << 10, 4096, 32
+# Any text may be a secret, so text is stored only as a short word, for a setting that names a choice.
+_CHOICE = re.compile(
+    r"(.*_)?(mode|type|map|level|task|game|scenario|layout|difficulty|variant)s?(_names?|_ids?)?"
+)
+_SHORT_WORD = re.compile(r"(?!.*[^\W_]{20})[\w.+-]{0,40}")  # A generated key has a longer run of characters.
+_LAKE_ROW = re.compile(r"[SFHG]*")  # Gymnasium's FrozenLake takes its map as such rows.
+# Under one of these names, even a number is withheld.
+_SECRET_NAME = re.compile(
+    r"secret|passw|passcode|passphrase|credential|authoriz|cookie|apikey"
+    r"|(^|_)(pass|pwd|pin|otp|auth|bearer|dsn|jwt|token|key)(_|$)"
+)
 
 
 def is_link(value: Any) -> bool:
@@ -35,9 +47,34 @@ def is_link(value: Any) -> bool:
     if issubclass(kind, (io.TextIOWrapper, io.BufferedWriter)):
         return value.closed or not value.readable()  # It is a log.
     # A pipe or a process is left out, since it may lead to a simulator whose state is the env's own.
-    if package(kind) == "multiprocessing":
+    if package(kind) in ("multiprocessing", "tempfile"):
         return any(each.__name__ in _SHARING for each in kind.__mro__)
     return is_shared(value, private_modes=("c",))
+
+
+def is_public(value: Any, name: str = "") -> bool:
+    """Return whether a value that has this name is safe to publish. A cycle raises RecursionError."""
+    if isinstance(value, dict):
+        has_plain_keys = all(_SHORT_WORD.fullmatch(k) if type(k) is str else is_public(k) for k in value)
+        return has_plain_keys and all(is_public(part, f"{name}_{key}") for key, part in value.items())
+    if isinstance(value, CONTAINERS) or (isinstance(value, np.ndarray) and value.dtype.kind in "OSU"):
+        # One number stands for all, since a list may hold millions.
+        items = {-1 if type(item) in (int, float) else at: item for at, item in enumerate(value)}
+        return all(is_public(item, name) for item in items.values())
+    if value is None or isinstance(value, bool | enum.Enum | types.ModuleType):
+        return True
+    words = re.sub(r"(?<=[a-z])(?=[A-Z])|\W", "_", name).lower()
+    if _SECRET_NAME.search(words) or isinstance(value, bytes | bytearray):
+        return isinstance(value, str) and not value
+    if isinstance(value, str):
+        return bool(_LAKE_ROW.fullmatch(value) or (_CHOICE.fullmatch(words) and _SHORT_WORD.fullmatch(value)))
+    is_function = isinstance(value, types.FunctionType)
+    is_in_module = (is_function or isinstance(value, type)) and value.__module__ != "__main__"
+    if is_in_module and "<" not in value.__qualname__:
+        return True  # It is pickled by its name.
+    names = [each for code in codes_in(value.__code__) for each in code.co_names] if is_function else []
+    parts = parts_of(value) | {each: value.__globals__.get(each) for each in names} | {"class": type(value)}
+    return all(is_public(part, f"{name}_{key}") for key, part in parts.items() if str(key)[:2] != "__")
 
 
 def summary(value: Any) -> str:

@@ -254,6 +254,57 @@ def test_a_program_has_the_values_that_the_script_had_set_in_modules(tmp_path, w
     assert "another course" not in said and said.endswith("OverflowError: at 425\n")
 
 
+SECRETS = """
+import os, types
+from os import environ
+import gymnasium
+API_KEY, LOGIN, SIGNATURE, fetched, sign = os.environ["SERVICE"], None, None, None, None
+CONFIG = {"url": "", "inner": types.SimpleNamespace(headers=[]), "limit": 1000}
+
+class Env(gymnasium.Wrapper):
+    client = None
+
+    def __init__(self):
+        super().__init__(gymnasium.make("Pendulum-v1"))
+        self.steps = 0
+
+    def reset(self, **arguments):
+        global fetched
+        fetched = environ["SERVICE"]
+        return self.env.reset(**arguments)
+
+    def step(self, action):
+        self.steps += bool([API_KEY, LOGIN, SIGNATURE, sign, self.client])
+        if self.steps > CONFIG["limit"]:
+            raise OverflowError(f"at {self.steps}")
+        return self.env.step(action)
+"""
+
+
+def test_a_program_has_no_secret_from_a_module_and_still_has_the_numbers_beside_it(tmp_path, monkeypatch):
+    monkeypatch.setenv("SERVICE", "hunter2")
+    (tmp_path / "service.py").write_text(SECRETS)
+    source = """
+        import os, service
+        from envpool_svc import AsyncEnvPool, EnvError
+
+        secret = os.environ["SERVICE"]
+        class Client:
+            who = secret
+        service.LOGIN, service.SIGNATURE, service.sign = secret, secret.encode(), lambda: secret
+        service.CONFIG["url"], service.Env.client = f"https://me:{secret}@host", Client()
+        service.CONFIG["inner"].headers, service.CONFIG["limit"] = [secret], 5
+        try:
+            with AsyncEnvPool(service.Env, 1, num_envs=1, record_crashes=True) as pool:
+                pool.reset(seed=0), pool.reset(seed=1), pool.rollout(30)
+        except EnvError as error:
+            error.save("crash.py")
+    """
+    run_script(tmp_path, source)
+    assert b"hunter2" not in without_our_modules(tmp_path / "crash.py")
+    assert run(tmp_path / "crash.py").stderr.endswith("OverflowError: at 6\n")
+
+
 def test_a_program_of_the_command_names_none_of_our_modules(tmp_path):
     (tmp_path / "settings.py").write_text(SETTINGS.replace("1000", "20"))
     arguments = ["settings.py:make", "--record-crashes", ".", "--num-workers", "1", "--num-envs", "1"]

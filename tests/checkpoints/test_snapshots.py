@@ -14,6 +14,7 @@ import random
 import re
 import runpy
 import sys
+import tempfile
 import threading
 import time
 import types
@@ -440,6 +441,30 @@ def test_what_a_factory_took_from_the_clock_or_its_pid_is_state(make, monkeypatc
     assert (new.goal, new.file, new.pid, new.started) == (saved.goal, "logs/b/log.txt", 7, started)
     with pytest.raises(EnvPoolError, match="differs by chance or by design"):
         restore(other, capture(saved))
+
+
+IMPORTED = time.perf_counter()
+
+
+class Named(Timed):
+    def __init__(self, run):
+        super().__init__()
+        self.names = {"pid": f"run_{os.getpid()}", "date": f"{datetime.datetime.now():%Y%m%d-%H%M%S-%f}"}
+        self.scratch, self.run = tempfile.TemporaryDirectory(), run
+
+    def advance(self, action):
+        return super().advance(action) + 0 * (time.perf_counter() - IMPORTED)
+
+
+def test_what_is_named_after_the_pid_or_the_date_stays_the_new_envs_own(monkeypatch):
+    snapshot = capture(built(Named, run="first"))
+    monkeypatch.setattr(os, "getpid", lambda: 7)
+    monkeypatch.setattr(time, "monotonic", lambda: 9001.0)
+    monkeypatch.setitem(globals(), "IMPORTED", 9000.0)
+    new = built(Named, run="second")
+    names, scratch = dict(new.names), new.scratch
+    restore(new, snapshot)
+    assert (new.names, new.run) == (names, "second") and new.scratch is scratch
 
 
 def test_an_env_that_only_notes_the_time_keeps_its_arguments():

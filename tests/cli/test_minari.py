@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 from envpool_svc import ReplayBuffer
-from envpool_svc.cli.recovery import is_public
+from envpool_svc.objects.summaries import is_public
 from tests.cli.conftest import HERE, SAMPLES
 
 # Minari needs Python 3.11.

@@ -31,7 +31,7 @@ from envpool_svc.objects.summaries import crc, is_reordered
 
 _PORTS = range(1024, 65536)
 _RENDER_MODES = ("human", "rgb_array", "ansi")
-_SECONDS_IN_A_YEAR = 365 * 86_400
+_SECONDS_IN_AN_HOUR, _SECONDS_IN_A_YEAR = 3600, 365 * 86_400
 # Called with no arguments, each of these gives another value in another run.
 _CLOCKS = {"time", "time_ns", "perf_counter", "perf_counter_ns", "monotonic", "monotonic_ns", "now", "utcnow"}
 _CLOCKS |= {"getpid", "getppid", "Random", "seed"}
@@ -98,13 +98,15 @@ class Origin:
         """Return the summaries of what a random factory may have put in variables that have not `changed`."""
         variables = self.namespaces.variables() if self.is_random else {}
         roots = {".".join(name): variables[name] for name in variables.keys() - changed}
-        # Text and large numbers, such as the name or the seed of a run, come from the script.
+        # Text and large numbers, such as the name or the seed of a run, come from the script. A module may
+        # also have noted the monotonic clock when it was imported.
         return {
             path: summary
             for path, value, summary in outline([], roots)
             if not (
                 _is_of_this_run(path, value)
-                or type(value) is str
+                or type(value) in (str, bytes)
+                or (type(value) is float and 0 <= time.monotonic() - value < _SECONDS_IN_AN_HOUR < value)
                 or (type(value) is int and value >= _PORTS.start)
             )
         }
@@ -235,7 +237,10 @@ def _is_of_this_run(path: Path, value: object) -> bool:
     """Whether a value tells where or when its env runs. Not even a random factory's state replaces it."""
     is_timestamp = isinstance(value, float) and abs(value - time.time()) < _SECONDS_IN_A_YEAR
     is_named_so = re.search(r"(^|_)(port|pid)$", str(path[-1])) or path[1:] == ("render_mode",)
-    return _is_place(value) or is_timestamp or bool(is_named_so)
+    # A name such as "run_1234" or "20250131-0900" may hold the pid, the date or the seconds since 1970.
+    stamps = rf"[_-]{os.getpid()}(?![^\W_])|{time.strftime('%Y.?%m.?%d')}|{int(time.time()) // 10**4}\d{{4}}"
+    is_stamped = isinstance(value, str) and re.fullmatch(rf"\S*({stamps})\S*", value[:200])
+    return _is_place(value) or is_timestamp or bool(is_named_so or is_stamped)
 
 
 def _is_place(value: object) -> bool:

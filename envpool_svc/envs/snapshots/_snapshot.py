@@ -23,7 +23,7 @@ from envpool_svc.envs.snapshots._variables import Name, capture_settings, is_mut
 from envpool_svc.errors import EnvPoolError
 from envpool_svc.objects.code import package
 from envpool_svc.objects.parts import MISSING, get_part, set_part
-from envpool_svc.objects.summaries import SHARED, as_array
+from envpool_svc.objects.summaries import SHARED, as_array, is_public
 
 Snapshot = dict[str, Any]
 """Builtin values only, since it is part of a stored format."""
@@ -180,7 +180,7 @@ def trust_for(env: Any, is_total: bool) -> Trust:
     return Trust(is_total, {package(kind) for kind in kinds} - sys.stdlib_module_names, definitions)
 
 
-def settings_of(env: Any) -> dict[Name, bytes]:
+def settings_of(env: Any) -> dict[Any, bytes]:
     """Return the values in modules that the env and its factory read, for `apply_settings`."""
     origin = origin_of(env)
     return capture_settings([*map(type, layers_with_state(env)), *origin.definitions])
@@ -323,7 +323,9 @@ def _capture_variables(parts: _Parts, partial: bool) -> dict[Name, tuple[bytes, 
     for name in parts.origin.namespaces.changed():
         links = {key: link for key, link in parts.links.items() if link is not parts.variables[name]}
         try:
-            saved[name] = Saver(links).dumps(parts.variables[name]), parts.origin.sharers(name)
+            # A crash program is passed on, and the variable may hold a token that the env has fetched.
+            if not partial or is_public(parts.variables[name], name[1]):
+                saved[name] = Saver(links).dumps(parts.variables[name]), parts.origin.sharers(name)
         except Exception as error:
             if not partial:
                 raise EnvPoolError(

@@ -19,7 +19,7 @@ from envpool_svc.envs.snapshots._pickling import Saver, Trust, dumps, loads
 from envpool_svc.objects.code import OUR_PACKAGES, codes_in, is_users, names_in, package
 from envpool_svc.objects.parts import MISSING, SCALARS, closure_of, get_part, overwriter, set_part
 from envpool_svc.objects.pickler import can_pickle, global_generators
-from envpool_svc.objects.summaries import deep_checksum
+from envpool_svc.objects.summaries import deep_checksum, is_public
 
 Name = tuple[str, str]
 """The label of a module, class or closure, and the name of a variable in it."""
@@ -186,9 +186,9 @@ def setter(holder: Any, name: str, saved: Any) -> tuple[Callable[[], object], An
     return functools.partial(set_part, holder, name, saved), saved
 
 
-def capture_settings(roots: Iterable[Any]) -> dict[Name, bytes]:
-    """Return a pickle of each variable that `roots` can reach, and that the script may have set."""
-    namespaces, settings = Namespaces(roots, _LIBRARIES), {}
+def capture_settings(roots: Iterable[Any]) -> dict[Any, bytes]:
+    """Return a pickle of each variable that `roots` can reach and the script may have set, less secrets."""
+    namespaces, settings = Namespaces(roots, _LIBRARIES), dict[Any, bytes]()
     codes = [each.code for each in namespaces.definitions if isinstance(each, Code)]
     assigned = {name for code in codes for name in names_in(code).stored}
     for (label, name), value in namespaces.members().items():
@@ -199,16 +199,21 @@ def capture_settings(roots: Iterable[Any]) -> dict[Name, bytes]:
         ):
             with contextlib.suppress(Exception):
                 if deep_checksum(value, _MAX_SETTING_BYTES)[1] <= _MAX_SETTING_BYTES:
-                    settings[label, name] = dumps(value)
+                    if is_public(value, name):
+                        settings[label, name] = dumps(value)
+                    else:  # The other entries of a configuration are settings of their own.
+                        for key, part in (value if isinstance(value, dict) else vars(value)).items():
+                            if is_public({key: part}, name):
+                                settings[label, name, key] = dumps(part)
     return settings
 
 
-def apply_settings(settings: dict[Name, bytes]) -> None:
+def apply_settings(settings: dict[Any, bytes]) -> None:
     """Give this process's modules the values that `capture_settings` returned. This runs pickled code."""
-    for (label, name), data in settings.items():
+    for (label, *path, name), data in settings.items():
         # A local class has no name to be found by. If a value is missed, the replay says that it differs.
         with contextlib.suppress(Exception):
-            holder = pkgutil.resolve_name(label)
+            holder = functools.reduce(get_part, path, pkgutil.resolve_name(label))
             if dumps(get_part(holder, name)) != data:
                 setter(holder, name, loads(data, Trust(True)))[0]()
 

@@ -109,6 +109,7 @@ class _Replay:
 
     def _another_course(self) -> str:
         cause = "The env may depend on the clock, a file, or a global that other envs or processes change."
+        cause += " A record also lacks text that was set in a module, since that may be a secret."
         if self._left_out:
             cause = f"The record lacks {', '.join(self._left_out)}, which could not be captured."
         return (
