@@ -78,7 +78,10 @@ def require_new(dataset_id: str) -> None:
         parse_dataset_id(dataset_id)
     except (ValueError, TypeError):
         # Minari's parser raises TypeError for an id with no version.
-        raise WrongCall(f"--minari takes an id with a version, as in maze-v0, not {dataset_id!r}.") from None
+        raise WrongCall(
+            f"--minari takes an id with a version, as in maze-v0 or games/maze-v0, not {dataset_id!r}. "
+            "Its parts hold letters, digits, - and _, and a namespace has two or more characters."
+        ) from None
     with refusing("--minari"):
         if (path := get_dataset_path(dataset_id)).exists():
             raise WrongCall(

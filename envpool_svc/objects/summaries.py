@@ -30,7 +30,8 @@ _SHARING = {"BaseProxy", "ShareableList", "SharedMemory", "SynchronizedBase", "T
 _MAX_BYTES, _MAX_SORTED, _MAX_SEARCHED = 64 << 10, 4096, 32
 # Any text may be a secret, so text is stored only as a short word, for a setting that names a choice.
 _CHOICE = re.compile(
-    r"(.*_)?(mode|type|map|level|task|game|scenario|layout|difficulty|variant)s?(_names?|_ids?)?"
+    r"(.*_)?(mode|type|map|level|task|game|scenario|layout|difficulty|variant|env|domain|robot|split|file)"
+    r"s?(_names?|_ids?)?"
 )
 _SHORT_WORD = re.compile(r"(?!.*[^\W_]{20})[\w.+-]{0,40}")  # A generated key has a longer run of characters.
 _LAKE_ROW = re.compile(r"[SFHG]*")  # Gymnasium's FrozenLake takes its map as such rows.

@@ -99,6 +99,7 @@ def test_an_existing_id_is_refused_before_the_env_is_built(command):
     [
         ([":Counting", "--minari", "unversioned"], "an id with a version"),
         ([":Counting", "--minari", "../up-v0"], "an id with a version"),
+        ([":Counting", "--minari", "d/maze-v0"], "two or more characters"),
         ([":Counting", "--minari", ""], "an id with a version"),
         ([":Exotic", *RECORD], "cannot store this env's observation space"),
         ([f"{SAMPLES.parents[1]}/envs/foreign.py:Shifts", *RECORD], "multi-agent"),
@@ -251,5 +252,6 @@ def test_what_counts_as_public():
     assert [value for value in values if is_public(value, "map_name")] == []
     ordinary = {"max_tokens": 9, "has_key": True, "api_key": None, "map_name": "8x8", "desc": ["SFFG"]}
     ordinary |= {"renderMode": "rgb_array", "obs_type": "ram", "tasks": ["reach-v3"], "says": ""}
+    ordinary |= {"xml_file": "hopper.xml", "domain_name": "walker", "robots": ["Panda"], "split": "train"}
     ordinary |= {"config": {"size": [3, 4.5], "layout_name": "cramped_room"}}
     assert [name for name, value in ordinary.items() if not is_public(value, name)] == []
