@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import atexit
+import contextlib
 import dataclasses
 import importlib.util
 import weakref
@@ -29,7 +30,8 @@ def start(plan: Plan, options: Options, device: Any, sync_timing: bool) -> Engin
 
         crashes = Crashes(plan, options.record_crashes)
     try:
-        engine = Engine(_transport(plan, options), options, crashes, device, sync_timing)
+        with contextlib.ExitStack() as building:
+            engine = Engine(_transport(plan, options, building), options, crashes, device, sync_timing)
     except BaseException:
         if crashes:
             crashes.close()
@@ -59,7 +61,7 @@ def _close_on_ray() -> None:
         engine.close(deliver_warnings=False)
 
 
-def _transport(plan: Plan, options: Options) -> Transport:
+def _transport(plan: Plan, options: Options, building: contextlib.ExitStack) -> Transport:
     if options.cluster:
         return _cluster(plan, options)
     if options.cluster_resources is not None:
@@ -74,4 +76,4 @@ def _transport(plan: Plan, options: Options) -> Transport:
     from envpool_svc.engine.transports.inprocess import ConcurrentInProcess, InProcess
 
     kind = ConcurrentInProcess if options.concurrent else InProcess
-    return kind(plan.factories_in_process(), plan.num_envs, plan.worker_init, options)
+    return kind(*plan.in_process(building), plan.num_envs, options)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import math
 import numbers
@@ -169,10 +170,7 @@ class Plan:
         if init := self.worker_init:
             captures.append(Capture(f"worker_init {name_of(init)}", init, self.num_workers))
         packer, pickles = Packer.of(captures, can_choose)
-        registrations = registry.export(
-            lambda what, spec: (packer.add(Capture(what, spec, self.num_envs)), [])
-        )
-        packer.modules |= registry.entry_modules()
+        registrations = packer.add_registrations(self.num_envs)
         return Recipe(
             range(self.num_envs),
             pickles[: len(self.factories)],
@@ -185,12 +183,16 @@ class Plan:
             batched=self.batched,
         )
 
-    def factories_in_process(self) -> Factories:
-        """Return the factories for `num_workers=0`. This raises TypeError if the envs would be alike."""
+    def in_process(self, building: contextlib.ExitStack) -> tuple[Factories, Callable[[], object]]:
+        """Return the factories for `num_workers=0`, and the function to call before them. See `Copies`."""
         first_kwargs = len(self.factories)
-        places = {env: (factory, first_kwargs + kwargs) for env, (factory, kwargs) in self.choices.items()}
-        copies = Copies(*self._captures(), places)
-        return Factories(copies.by_env.__getitem__, self.batched, unpickle_for=copies.unpickle_for)
+        places = {env: [factory, first_kwargs + kwargs] for env, (factory, kwargs) in self.choices.items()}
+        copies = functools.cache(lambda: Copies(*self._captures(), places, building))
+        load, unpickle_for = lambda env: copies().begin(env), lambda *call: copies().unpickle_for(*call)
+        # The copies are made after `worker_init`, which may set what the factories capture.
+        if not (init := self.worker_init):
+            copies()
+        return Factories(load, self.batched, unpickle_for=unpickle_for), lambda: init and (init(), copies())
 
     def _captures(self) -> tuple[list[Capture], bool]:
         """Return the factories followed by the arguments, and whether the envs can be told apart."""

@@ -32,7 +32,7 @@ from envpool_svc.objects import arrays
 from envpool_svc.objects.code import captured_by, codes_in, is_a, names_in, travels_by_value
 from envpool_svc.objects.parts import SCALARS, never_freed, walk
 from envpool_svc.objects.pickler import Pickler, ResultOf, can_pickle, global_generators
-from envpool_svc.process import guards
+from envpool_svc.process import guards, registry
 from envpool_svc.protocol.segment import map_over
 
 NO_ENV = -1
@@ -135,6 +135,9 @@ class CapturePickler(Pickler):
                 return np.asarray, (np.ascontiguousarray(value),)
             if type(value) in (np.ndarray, np.memmap) or arrays.is_tensor(value):
                 return arrays.reduce_view(value)
+        is_file = isinstance(value, io.TextIOWrapper) and value not in (sys.stdout, sys.stderr)
+        if is_file and "+" in getattr(value, "mode", ""):
+            raise TypeError("what envs write to a copy of an open file would be lost")
         if is_a(value, "multiprocessing.connection", "Connection"):
             raise TypeError("one end of a Pipe cannot be used by several envs and their replacements")
         if isinstance(value, ctypes.Array | ctypes.Structure) and arrays.is_shared(value):
@@ -179,11 +182,16 @@ class Packer:
             packed = list(map(packer._pack, captures))
         return packer, [sealed for sealed, _ in packed]
 
-    def add(self, capture: Capture) -> Sealed:
-        """Return the pickle of a value that envs may never load, so that only a draw from it is an error."""
-        _, generators = Packer()._pack(capture)
-        self.guarded |= guards.shared_generators([(capture.uses, generators)], can_choose=False)
-        return self._pack(capture)[0]
+    def add_registrations(self, num_envs: int) -> registry.Registrations:
+        """Pickle Gymnasium's registrations. Envs may never use one, so only a draw from it is an error."""
+
+        def dump(what: str, spec: object) -> tuple[Sealed, list[str]]:
+            _, generators = type(self)()._pack(capture := Capture(what, spec, num_envs))
+            self.guarded |= guards.shared_generators([(num_envs, generators)], can_choose=False)
+            return self._pack(capture)[0], []
+
+        self.modules |= registry.entry_modules()
+        return registry.export(dump)
 
     def store(self) -> Store:
         """Return the Store, with a copy of the arrays as they are now."""
@@ -330,11 +338,12 @@ class Unpacker:
         buffers = arrays.split(region_at, [store.places[span] for span in sealed.spans])
         unpickler = _Unpickler(io.BytesIO(sealed.data), buffers=buffers)
         unpickler.constant = constant
-        value = unpickler.load()
-        for part in unpickler.memo.copy().values():
-            if hasattr(type(part), "__del__"):
-                never_freed(part)  # The `__del__` of a copy could remove what the script still uses.
-        return value
+        try:
+            return unpickler.load()
+        finally:
+            for part in unpickler.memo.copy().values():
+                if hasattr(type(part), "__del__"):
+                    never_freed(part)  # The `__del__` of a copy could remove what the script still uses.
 
     def _constants_of_one_copy(self) -> Callable[[int], Any]:
         return self._constant

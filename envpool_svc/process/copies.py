@@ -12,69 +12,67 @@ from __future__ import annotations
 
 import copy
 import functools
+import threading
 import types
 from collections import Counter
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable
+from contextlib import ExitStack, suppress
 from typing import Any
 
 from envpool_svc.objects.arrays import is_shared
 from envpool_svc.objects.code import is_a, package, variables_in
-from envpool_svc.objects.parts import LINKS, SCALARS
+from envpool_svc.objects.parts import CONTAINERS, LINKS, SCALARS
 from envpool_svc.objects.pickler import can_pickle
+from envpool_svc.process import registry
 from envpool_svc.process.captures import NO_ENV, Capture, CapturePickler, Packer, Sealed, Unpacker
 from envpool_svc.protocol.segment import anonymous_file
 
 # What holds one of these is copied even if that cannot be pickled as a whole.
-_OPENED = (
-    dict,
-    list,
-    tuple,
-    set,
-    frozenset,
-    type,
-    types.FunctionType,
-    types.CellType,
-    types.GeneratorType,
-    *LINKS,
-)
+_OPENED = (*CONTAINERS, *LINKS, type, types.FunctionType, types.CellType, types.GeneratorType)
 
 
 class Copies(Unpacker):
-    """Each env's factory and keyword arguments.
+    """Each env's factory and keyword arguments, and the Gymnasium registrations that it uses.
 
     Args:
         captures: the factories, and then the dicts of arguments.
         can_choose: whether the envs can be told apart.
         choices: for each env, the places of its two among `captures`.
+        building: stays open until the envs have been built.
 
     Raises:
         TypeError: the copies of a generator would make envs alike.
     """
 
     def __init__(
-        self, captures: Sequence[Capture], can_choose: bool, choices: dict[int, tuple[int, int]]
+        self, captures: list[Capture], can_choose: bool, choices: dict[int, list[int]], building: ExitStack
     ) -> None:
         packer, pickles = _Keeper.of(captures, can_choose)
         uses: Counter[int] = Counter()
         for capture, parts in zip(captures, packer.mutable_parts, strict=True):
             uses.update(dict.fromkeys(parts, capture.uses))
-        is_copied = [
-            not callable(capture.value) or any(uses[part] > 1 for part in parts)
-            for capture, parts in zip(captures, packer.mutable_parts, strict=True)
+        self._pickles = [
+            sealed if not callable(capture.value) or any(uses[part] > 1 for part in parts) else None
+            for capture, sealed, parts in zip(captures, pickles, packer.mutable_parts, strict=True)
         ]
-
-        def own(at: int, env: int) -> Any:
-            try:
-                return self.load(pickles[at], env) if is_copied[at] else captures[at].value
-            except Exception:
-                return captures[at].value
-
-        with anonymous_file() as file, open(file.fileno(), "wb", closefd=False) as writer:
+        self._specs = packer.add_registrations(len(choices)).specs if len(choices) > 1 else {}
+        self._thread = threading.local()  # It has the env that this thread has last begun to build.
+        self._choices, self._values = choices, [capture.value for capture in captures]
+        with open(building.enter_context(anonymous_file()).fileno(), "wb", closefd=False) as writer:
             super().__init__(packer.store().written_to(writer))
-            try:
-                self.by_env = {env: [own(at, env) for at in places] for env, places in choices.items()}
-            finally:
-                self.use_classes_of(NO_ENV)
+        if Sealed in map(type, self._specs.values()):
+            building.enter_context(registry.replaced_by(lambda env_id: self._copy(self._specs.get(env_id))))
+
+    def begin(self, env: int) -> list[Any]:
+        """Return the factory and keyword arguments of the env that this thread is about to build."""
+        self._thread.env = env
+        return [self._copy(self._pickles[at], self._values[at]) for at in self._choices[env]]
+
+    def _copy(self, sealed: Any, default: Any = None) -> Any:
+        if type(sealed) is Sealed and hasattr(self._thread, "env"):
+            with suppress(Exception):
+                return self.unpickle_for(env := self._thread.env, lambda _: self.load(sealed, env), b"")
+        return default
 
     def unpickle_for(self, env: int, unpickle: Callable[[bytes], Any], data: bytes) -> Any:
         """Return `unpickle(data)`, in which the script's classes have become this env's copies of them."""
@@ -103,8 +101,9 @@ class _Keeper(Packer):
         self.mutable_parts: list[dict[int, Any]] = []
 
     def _pack(self, capture: Capture) -> tuple[Sealed, list[Any]]:
-        self._is_factory = callable(capture.value)
-        held = [part for _, _, part in variables_in(capture.value)] if self._is_factory else []
+        is_spec = is_a(capture.value, "gymnasium.envs.registration", "EnvSpec")
+        self._is_factory = callable(code := capture.value.entry_point if is_spec else capture.value)
+        held = [part for _, _, part in variables_in(code)] if self._is_factory else []
         # A method such as `seen.append` stands for its list.
         held += [part.__self__ for part in held if type(part) is types.BuiltinMethodType]
         self._collectors = {id(part) for part in held if type(part) is list and not part}

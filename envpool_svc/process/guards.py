@@ -12,7 +12,7 @@ import random
 import re
 import weakref
 from collections import Counter, defaultdict
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable
 from types import FunctionType, ModuleType
 from typing import Any, NoReturn
 
@@ -20,6 +20,7 @@ import numpy as np
 
 from envpool_svc.objects.code import is_a, is_users, names_in, variables_in
 from envpool_svc.objects.parts import CONTAINERS, SCALARS, Reached, parts_of, walk, with_parts
+from envpool_svc.objects.pickler import global_generators
 
 GENERATORS = (np.random.Generator, np.random.RandomState, random.Random)
 _RESEEDING = {"seed", "manual_seed", "spawn", "bit_generator"}
@@ -36,7 +37,11 @@ def is_generator(value: object) -> bool:
     kind = type(value)
     if issubclass(kind, (random.SystemRandom, io.IOBase, itertools.repeat)):
         return False
-    return issubclass(kind, GENERATORS) or hasattr(kind, "__next__") or is_a(value, "torch", "Generator")
+    return issubclass(kind, GENERATORS) or hasattr(kind, "__next__") or _is_torchs(value)
+
+
+def _is_torchs(value: object) -> bool:
+    return is_a(value, "torch", "Generator") and id(value) not in global_generators()
 
 
 def shared_generators(holders: Iterable[tuple[int, Collection[Any]]], can_choose: bool) -> set[int]:
@@ -80,7 +85,7 @@ def guard_modules(modules: list[ModuleType], num_envs: int, can_choose: bool) ->
     roots = [(module.__name__, module) for module in modules]
     data_in = functools.partial(_data_in, modules)
     found = list(itertools.islice(walk(roots, data_in), _MAX_SEARCHED))
-    generators = [each for each in found if type(each.value) in GENERATORS]
+    generators = [each for each in found if type(each.value) in GENERATORS or _is_torchs(each.value)]
     by_variable: dict[int, list[Any]] = defaultdict(list)
     for each in generators:
         if is_seeded(each.value):
@@ -118,7 +123,9 @@ def _data_in(modules: list[ModuleType], value: Any) -> list[tuple[Any, Any]]:
 
 
 def is_seeded(generator: Any) -> bool:
-    """Whether one of GENERATORS is known to have been given a seed."""
+    """Whether a generator is known to have been given a seed. Torch gives each new one the same seed."""
+    if _is_torchs(generator):
+        return True
     if isinstance(generator, random.Random):
         return id(generator) in _seeded
     entropy = getattr(generator._bit_generator.seed_seq, "entropy", None)
@@ -148,25 +155,23 @@ def reseed(generator: Any) -> Any:
 
 def can_guard(generator: Any) -> bool:
     """Whether `guard` takes this generator or iterator."""
-    return type(generator) in GENERATORS or type(generator).__module__ in ("builtins", "itertools")
+    kind = type(generator)
+    return kind in GENERATORS or kind.__module__ in ("builtins", "itertools") or _is_torchs(generator)
 
 
 def reduce_guarded(generator: Any) -> tuple[Any, ...]:
     """Return the reduction of a captured generator whose copies must not make envs alike."""
     if type(generator) in GENERATORS[:2] and not is_seeded(generator):
-        return reseed, (
-            copy.copy(generator),
-        )  # Nobody chose its values, so each env may as well have others.
-    return guard, (
-        copy.copy(generator),
-        f"a {type(generator).__name__} that the factory or its arguments hold",
-    )
+        # Nobody chose its values, so each env may as well have others.
+        return reseed, (copy.copy(generator),)
+    name = f"a {type(generator).__name__} that the factory or its arguments hold"
+    return guard, (copy.copy(generator), name)
 
 
 def guard(generator: Any, name: str) -> Any:
     """Return a copy of a generator or iterator whose draws raise TypeError, until it is seeded."""
     if type(generator) not in GENERATORS:
-        return _GuardedIterator(generator, name)
+        return _SameForEveryEnv(generator, name)
     kind: Any = type(generator)
     guarded = _guarded_class(kind)(getattr(generator, "_bit_generator", 0))
     if isinstance(generator, random.Random):
@@ -204,15 +209,34 @@ def _guarded_class(kind: Any) -> Any:
     return Guarded
 
 
-class _GuardedIterator:
-    def __init__(self, iterator: Iterator[Any], name: str) -> None:
-        self._iterator, self._name = iterator, name
+class _SameForEveryEnv:
+    """Stands in for an iterator, or for a `torch.Generator`, whose subclass would not notice a draw.
 
-    def __iter__(self) -> _GuardedIterator:
+    An older torch does not call `__torch_function__` for a generator, and its own TypeError names this class.
+    """
+
+    def __init__(self, source: Any, name: str) -> None:
+        self._source, self._name = source, name
+
+    def __getattr__(self, name: str) -> Any:
+        if name in ("manual_seed", "seed", "set_state"):
+            self._name = ""
+        return getattr(self._source, name)
+
+    def __iter__(self) -> _SameForEveryEnv:
         return self
 
     def __next__(self) -> NoReturn:
         raise TypeError(_ALIKE.format(self._name))
 
+    @classmethod
+    def __torch_function__(cls, function: Any, types: Any, args: Any, kwargs: Any) -> Any:
+        if (guarded := kwargs["generator"])._name:
+            raise TypeError(_ALIKE.format(guarded._name))
+        return function(*args, **kwargs | {"generator": guarded._source})
+
+    def __deepcopy__(self, memo: object) -> _SameForEveryEnv:
+        return _SameForEveryEnv(copy.deepcopy(self._source), self._name)
+
     def __reduce__(self) -> Any:
-        return iter, (self._iterator,)
+        return self._source.__reduce__()

@@ -28,7 +28,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from envpool_svc.objects.arrays import is_shared
+from envpool_svc.objects.arrays import is_shared, merge, split
 from envpool_svc.objects.code import OUR_PACKAGES, codes_in, function_in, is_users, is_users_file, package
 from envpool_svc.objects.parts import (
     MISSING,
@@ -41,6 +41,7 @@ from envpool_svc.objects.parts import (
     set_part,
     with_parts,
 )
+from envpool_svc.objects.pickler import ResultOf
 from envpool_svc.process import guards
 from envpool_svc.process.captures import CapturePickler
 from envpool_svc.process.imports import around_imports
@@ -68,6 +69,7 @@ class _Value(NamedTuple):
     data: bytes | None  # Its pickle, if it can be pickled.
     identity: int
     has_users_code: bool = False
+    has_views: bool = False  # Some of its arrays or tensors share memory.
 
 
 def capture(named: Collection[str]) -> dict[str, bytes]:
@@ -167,7 +169,9 @@ class _Reader:
             self._read_members(path, value if isinstance(value, dict) else getattr(value, "__dict__", {}))
 
     def _pickle(self, path: Path, value: Any, mark: bytes | str = "", has_users_code: bool = False) -> bool:
-        pickler = _ValuePickler(_Bounded(_MAX_BYTES[self.is_own]))
+        spans: list[pickle.PickleBuffer] = []
+        file = _Bounded(_MAX_BYTES[self.is_own])
+        pickler = _ValuePickler(file, buffer_callback=lambda span: spans.append(span) is None)
         pickler.is_plain_only = not (self.is_own or mark)
         try:
             data = pickler.dumps(value)
@@ -177,7 +181,14 @@ class _Reader:
             return False
         if type(value) in (set, frozenset) and {str}.issuperset(map(type, value)):
             mark = pickle.dumps(sorted(value))  # Each process orders a set of strings in its own way.
-        self.values[path] = _Value(mark or data, data, id(value), has_users_code or pickler.has_users_code)
+        mark = mark or data
+        if has_views := len(spans) > 1 and len(merge(spans)[0]) < len(spans):
+            spans.clear()
+            data = _ValuePickler(buffer_callback=spans.append).dumps(value)
+            regions, places = merge(spans)
+            load = functools.partial(pickle.loads, buffers=ResultOf(split, regions.__getitem__, places))
+            data = pickle.dumps(ResultOf(load, data), 5)
+        self.values[path] = _Value(mark, data, id(value), has_users_code or pickler.has_users_code, has_views)
         self.picklers[path] = pickler
         return True
 
@@ -304,14 +315,15 @@ class Carrier:
         try:
             if type(value) is _Value:
                 if value.identity not in self._carried:
-                    self._carried[value.identity] = self._merge(old, pickle.loads(value.data))  # type: ignore[arg-type]
+                    new = pickle.loads(value.data)  # type: ignore[arg-type]
+                    self._carried[value.identity] = self._merge(old, new, value.has_views)
                 value = self._carried[value.identity]
             set_part(holder, path[-1], value)
         except Exception:
             if source.is_own:
                 self._lacking.append((source.module, path, old))
 
-    def _merge(self, old: Any, new: Any) -> Any:
+    def _merge(self, old: Any, new: Any, has_views: bool) -> Any:
         """Return `new`, or else `old` changed to equal it, since a default argument may hold `old` too."""
         if type(old) is not type(new) or id(old) in self._unchanged:
             return new
@@ -323,7 +335,8 @@ class Carrier:
             before = parts_of(old)
             # An attribute that the pickle lacks, such as a lock, stays.
             parts = {name: part for name, part in before.items() if type(name) is str}
-            parts |= {key: _older(before.get(key), part) for key, part in parts_of(new).items()}
+            for key, part in parts_of(new).items():
+                parts[key] = part if has_views else _older(before.get(key), part)
             return with_parts(old, parts)
         if isinstance(old, np.ndarray) and (overwrite := overwriter(old, new)):
             overwrite()

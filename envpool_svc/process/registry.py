@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import contextlib
 import copy
 import importlib
 import pickle
 import sys
 import warnings
-from collections.abc import Callable
+from collections import UserDict
+from collections.abc import Callable, Iterator
 from types import FunctionType
 from typing import Any, NamedTuple
 
@@ -15,6 +17,7 @@ from envpool_svc.objects.code import travels_by_value
 from envpool_svc.objects.parts import SCALARS
 
 _MAX_PLAIN_PARTS = 100
+_replacers: list[Callable[[str], Any]] = []  # One for each pool that is building envs in this process.
 
 
 class Registrations(NamedTuple):
@@ -95,6 +98,28 @@ def install(registrations: Registrations, load: Callable[[Any], Any] = pickle.lo
             vars(sys.modules[module])["registry"] = kept
         # Gymnasium warns of each registration that an import repeats.
         warnings.filterwarnings("ignore", r".*Overriding environment \S+ already in registry")
+
+
+@contextlib.contextmanager
+def replaced_by(replacer: Callable[[str], Any]) -> Iterator[None]:
+    """Have `gymnasium.make(env_id)` use the registration `replacer(env_id)`, unless that is None."""
+    from gymnasium.envs import registration, registry
+
+    class Lookups(UserDict[str, Any]):
+        def get(self, env_id: str, default: Any = None) -> Any:
+            # A factory may have registered the id anew.
+            copies = (each(env_id) for each in _replacers[::-1] if registry.get(env_id) is before.get(env_id))
+            return next(filter(None, copies), None) or registry.get(env_id, default)
+
+    before, lookups = dict(registry), Lookups()
+    lookups.data, vars(registration)["registry"] = registry, lookups
+    _replacers.append(replacer)
+    try:
+        yield
+    finally:
+        _replacers.remove(replacer)
+        if not _replacers:
+            registration.registry = registry
 
 
 def make(env_id: str, /, **kwargs: Any) -> Any:

@@ -103,7 +103,9 @@ class Generators:
             self._start_torch(self.of_torch.holder_of(self.torch))
 
     def _start_torch(self, generator: Any) -> Any:
-        self._unused_torch = generator.manual_seed(self._seed_of(_TORCH)).get_state().numpy().tobytes()
+        # Torch uses only 32 bits of a seed, and `np.random.seed(torch.initial_seed())` refuses more.
+        generator.manual_seed(self._seed_of(_TORCH) % 2**32)
+        self._unused_torch = generator.get_state().numpy().tobytes()
         if self._loaded_torch:
             generator.set_state(sys.modules["torch"].from_numpy(np.array(bytearray(self._loaded_torch))))
         return generator

@@ -3,6 +3,7 @@
 import dataclasses
 import itertools
 import random
+import tempfile
 import threading
 import types
 import weakref
@@ -12,6 +13,7 @@ from unittest import mock
 import gymnasium
 import numpy as np
 import pytest
+from gymnasium.envs.registration import EnvSpec
 
 from envpool_svc import AsyncEnvPool, EnvError
 from tests.toy_envs import CountingEnv
@@ -129,3 +131,54 @@ def test_a_draw_from_a_generator_inside_a_captured_object_is_refused():
     held = {"rng": np.random.default_rng(0)}
     with pytest.raises(EnvError, match="TypeError: Every env gets a copy.*env_index"):
         lengths(lambda: CountingEnv(held["rng"].random()))
+
+
+@pytest.mark.parametrize("concurrent", [False, True])
+def test_each_env_has_its_own_copy_of_what_a_registration_captures(concurrent, monkeypatch):
+    levels, table, made = [1, 2, 3], np.zeros(20_000), []
+
+    def make(rng=None):
+        made.append(1)
+        table[0] += 10
+        return CountingEnv(rng.random() if rng else levels.pop() + table.sum())
+
+    for name, kwargs in {"Own-v0": {}, "Alike-v0": {"rng": np.random.default_rng(0)}}.items():
+        monkeypatch.setitem(gymnasium.registry, name, EnvSpec(name, make, kwargs=kwargs))
+    assert lengths("Own-v0", concurrent=concurrent) == [13] * 3
+    assert lengths(lambda: gymnasium.make("Own-v0"), concurrent=concurrent) == [13] * 3
+    assert levels == [1, 2, 3] and len(made) == 3  # Only an empty list collects.
+    with pytest.raises(EnvError, match="Every env gets a copy"):
+        lengths("Alike-v0", concurrent=concurrent)
+    assert gymnasium.envs.registration.registry is gymnasium.registry
+
+    def register_anew():
+        gymnasium.envs.registration.registry["Own-v0"] = EnvSpec("Own-v0", lambda: CountingEnv(7))
+        return gymnasium.make("Own-v0")
+
+    assert lengths(register_anew, concurrent=concurrent) == [7] * 3
+
+
+def test_envs_see_what_worker_init_has_set():
+    config = {}
+    assert lengths(lambda: CountingEnv(config["n"]), worker_init=lambda: config.update(n=5)) == [5] * 3
+
+
+def test_a_file_that_is_open_for_update_is_neither_copied_nor_removed(tmp_path):
+    with tempfile.NamedTemporaryFile("w+", dir=tmp_path) as log:
+        for file in (log, log.file):
+            lengths(lambda file=file: CountingEnv(file.write("x")))
+            with pytest.raises(TypeError, match="open file would be lost"):
+                lengths(lambda file=file: CountingEnv(file.write("x")), num_workers=1)
+        log.flush()
+        assert [path.read_text() for path in tmp_path.iterdir()] == ["x" * 6]
+
+
+def test_a_generator_of_torch_inside_a_captured_object_must_be_seeded_by_each_env():
+    import torch
+
+    held = {"rng": torch.Generator().manual_seed(0)}
+    draw = lambda rng: CountingEnv(torch.rand(1, generator=rng).item())  # noqa: E731
+    with pytest.raises(EnvError, match="Every env gets a copy|_SameForEveryEnv"):
+        lengths(lambda: draw(held["rng"]))
+    expected = [draw(torch.Generator().manual_seed(seed)).episode_length for seed in range(3)]
+    assert lengths(lambda env_index: draw(held["rng"].manual_seed(env_index))) == expected

@@ -74,3 +74,31 @@ def test_a_function_that_a_package_has_generated_is_not_taken_for_a_patch(tmp_pa
     del sys.modules["generating"]
     module.patch = lambda: None
     assert modules._Reader(module).values.keys() & {("made",), ("patch",)} == {("patch",)}
+
+
+def test_a_module_keeps_its_views_and_has_its_generators_of_torch_guarded(tmp_path, monkeypatch):
+    (tmp_path / "with_tensors.py").write_text(
+        "import numpy as np, torch\n"
+        "held, default = {'rng': torch.Generator()}, torch.default_generator\n"
+        "tied = [dict(whole=whole, part=whole[:2]) for whole in (torch.zeros(4), np.zeros(4))]\n"
+        "tensors, arrays = tied\n"
+        "del tied\n"
+    )
+    monkeypatch.syspath_prepend(tmp_path)
+    module = importlib.import_module("with_tensors")
+    module.tensors["whole"][3] = module.arrays["whole"][3] = 5
+
+    def add(env):
+        module.tensors["whole"] += 1
+        module.arrays["whole"] += 1
+        np.random.seed(module.torch.initial_seed())
+        module.torch.rand(1, generator=module.default)
+        return [[value.tolist() for value in each.values()] for each in (module.tensors, module.arrays)]
+
+    try:
+        with AsyncEnvPool(lambda: module and CountingEnv(), 1, num_envs=2) as pool:
+            assert pool.map(add)[0] == [[[1, 1, 1, 6], [1, 1]]] * 2
+            with pytest.raises(EnvError, match=r"copy of with_tensors.held\['rng'\]|_SameForEveryEnv"):
+                pool.map(lambda env: module.torch.rand(1, generator=module.held["rng"]))
+    finally:
+        del sys.modules["with_tensors"]

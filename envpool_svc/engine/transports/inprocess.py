@@ -31,13 +31,13 @@ class InProcess(Transport):
     """One share with every env. A step or request is carried out as it is sent."""
 
     def __init__(
-        self, factories: Factories, num_envs: int, worker_init: Callable[[], object] | None, options: Options
+        self, factories: Factories, prepare: Callable[[], object], num_envs: int, options: Options
     ) -> None:
         super().__init__([range(num_envs)], Tickets(range(num_envs)))
         self._options = options
         self._finish_all = self.tickets.finisher(self.shares[0])
         status = memoryview(bytearray(segment.STATUS_BYTES)).cast("d")
-        self._start(factories, status, worker_init or (lambda: None))
+        self._start(factories, status, prepare)
 
     def _start(self, factories: Factories, status: memoryview[float], prepare: Callable[[], object]) -> None:
         self._runner = Runner(factories, status, self._emit, self._map_table, prepare, load=unpickle)
