@@ -171,7 +171,7 @@ class _Reader:
     def _pickle(self, path: Path, value: Any, mark: bytes | str = "", has_users_code: bool = False) -> bool:
         spans: list[pickle.PickleBuffer] = []
         file = _Bounded(_MAX_BYTES[self.is_own])
-        pickler = _ValuePickler(file, buffer_callback=lambda span: spans.append(span) is None)
+        pickler = _ValuePickler(file, buffer_callback=lambda span: spans.append(span) or True)  # type: ignore[func-returns-value]
         pickler.is_plain_only = not (self.is_own or mark)
         try:
             data = pickler.dumps(value)
@@ -186,8 +186,8 @@ class _Reader:
             spans.clear()
             data = _ValuePickler(buffer_callback=spans.append).dumps(value)
             regions, places = merge(spans)
-            load = functools.partial(pickle.loads, buffers=ResultOf(split, regions.__getitem__, places))
-            data = pickle.dumps(ResultOf(load, data), 5)
+            buffers: Any = ResultOf(split, regions.__getitem__, places)
+            data = pickle.dumps(ResultOf(functools.partial(pickle.loads, buffers=buffers), data), 5)
         self.values[path] = _Value(mark, data, id(value), has_users_code or pickler.has_users_code, has_views)
         self.picklers[path] = pickler
         return True
