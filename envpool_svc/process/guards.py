@@ -165,6 +165,9 @@ def reduce_guarded(generator: Any) -> tuple[Any, ...]:
         # Nobody chose its values, so each env may as well have others.
         return reseed, (copy.copy(generator),)
     name = f"a {type(generator).__name__} that the factory or its arguments hold"
+    if type(generator) is np.random.Generator:
+        # NumPy 1 would leave the seed sequence, which `spawn` needs, out of a copy.
+        return guard, (np.random.Generator(generator.bit_generator), name)
     return guard, (copy.copy(generator), name)
 
 

@@ -3,6 +3,7 @@
 import importlib
 import sys
 
+import gymnasium
 import numpy as np
 import pytest
 
@@ -102,3 +103,15 @@ def test_a_module_keeps_its_views_and_has_its_generators_of_torch_guarded(tmp_pa
                 pool.map(lambda env: module.torch.rand(1, generator=module.held["rng"]))
     finally:
         del sys.modules["with_tensors"]
+
+
+def test_a_captured_generator_spawns_what_it_does_in_the_script():
+    rng = np.random.default_rng(5)
+
+    def make(env_index):
+        env = gymnasium.make("CartPole-v1")
+        env.unwrapped.drawn = rng.spawn(2)[env_index].random()
+        return env
+
+    with AsyncEnvPool(make, 1, num_envs=2) as pool:
+        assert pool.get_attr("drawn") == [child.random() for child in rng.spawn(2)]

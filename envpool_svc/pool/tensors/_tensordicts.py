@@ -43,7 +43,7 @@ def _has_known_attributes() -> bool:
     """Whether the constructor sets just the attributes that the compiled functions below set and read."""
     leaf, size, device = torch.zeros(1), torch.Size([1]), torch.device("cpu")
     known = {"_tensordict": {"a": leaf}, "_batch_size": size, "_device": device}
-    state = vars(TensorDict({"a": leaf}, size, device=device))
+    state = dict(vars(TensorDict({"a": leaf}, size, device=device)))
     state.pop("_validate_value_cached", None)  # In tensordict 0.8.0, `set` makes this when it is missing.
     # Some releases set the names of the dimensions on each instance. All have None for them on the class.
     is_same = {"_td_dim_names": None} | state == known | {"_td_dim_names": None}
