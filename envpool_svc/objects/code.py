@@ -20,6 +20,7 @@ import cloudpickle
 from envpool_svc.objects.parts import closure_of, defaults_of, walk
 
 OUR_PACKAGES = ("envpool_svc", "envpool_workers")
+CACHE_WRAPPER = type(functools.cache(len))
 _STANDARD_LIBRARY = (os.path.dirname(os.__file__) + os.sep, "<frozen ")
 _GENERATED = {"__init__", "__new__", "__repr__", "__eq__", "__setattr__", "__delattr__", "_make", "_replace"}
 

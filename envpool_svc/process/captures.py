@@ -29,7 +29,15 @@ import cloudpickle
 import numpy as np
 
 from envpool_svc.objects import arrays
-from envpool_svc.objects.code import captured_by, codes_in, is_a, names_in, travels_by_value
+from envpool_svc.objects.code import (
+    CACHE_WRAPPER,
+    captured_by,
+    codes_in,
+    is_a,
+    is_importable,
+    names_in,
+    travels_by_value,
+)
 from envpool_svc.objects.parts import SCALARS, never_freed, walk
 from envpool_svc.objects.pickler import Pickler, ResultOf, can_pickle, global_generators
 from envpool_svc.process import guards, registry
@@ -135,6 +143,9 @@ class CapturePickler(Pickler):
                 return np.asarray, (np.ascontiguousarray(value),)
             if type(value) in (np.ndarray, np.memmap) or arrays.is_tensor(value):
                 return arrays.reduce_view(value)
+        if type(value) is CACHE_WRAPPER and not is_importable(value):
+            # It would be pickled by a name that workers lack. Each copy starts with an empty cache.
+            return _with_cache, (value.__wrapped__, value.cache_parameters())
         is_file = isinstance(value, io.TextIOWrapper) and value not in (sys.stdout, sys.stderr)
         if is_file and "+" in getattr(value, "mode", ""):
             raise TypeError("what envs write to a copy of an open file would be lost")
@@ -143,6 +154,10 @@ class CapturePickler(Pickler):
         if isinstance(value, ctypes.Array | ctypes.Structure) and arrays.is_shared(value):
             raise TypeError("a multiprocessing array can be shared only as np.frombuffer(array)")
         return super().reducer_override(value)
+
+
+def _with_cache(function: Any, parameters: dict[str, Any]) -> Any:
+    return functools.lru_cache(**parameters)(function)
 
 
 class Packer:

@@ -1,6 +1,7 @@
 """Without workers, each env has its own copy of what its factory captured, as it has in a worker."""
 
 import dataclasses
+import functools
 import itertools
 import random
 import tempfile
@@ -182,3 +183,18 @@ def test_a_generator_of_torch_inside_a_captured_object_must_be_seeded_by_each_en
         lengths(lambda: draw(held["rng"]))
     expected = [draw(torch.Generator().manual_seed(seed)).episode_length for seed in range(3)]
     assert lengths(lambda env_index: draw(held["rng"].manual_seed(env_index))) == expected
+
+
+@pytest.mark.parametrize("num_workers", [0, 1])
+def test_each_env_has_its_own_cache_of_a_function_that_it_captured(num_workers):
+    @functools.lru_cache(8)
+    def levels(count):
+        return [*levels(count - 1), count] if count else []
+
+    def make():
+        env = CountingEnv(3)
+        env.level = levels(3).pop()
+        return env
+
+    with AsyncEnvPool(make, num_workers, num_envs=2) as pool:
+        assert pool.get_attr("level") == [3, 3]

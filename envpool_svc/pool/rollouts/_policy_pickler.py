@@ -26,6 +26,7 @@ from torch.nn.utils.parametrize import is_parametrized
 
 from envpool_svc.objects.arrays import reduce_view
 from envpool_svc.objects.code import (
+    CACHE_WRAPPER,
     OUR_PACKAGES,
     function_in,
     is_importable,
@@ -41,7 +42,6 @@ _FRAMEWORKS = {*OUR_PACKAGES, "numpy", "scipy", "torch", "tensordict", "torchrl"
 _FRAMEWORKS |= {"jaxlib", "flax", "gymnasium", "stable_baselines3", *sys.stdlib_module_names}
 _LOOK_UPS_BY_NAME = {"getattr", "vars", "__dict__", "attrgetter", "globals", "eval"}
 _FUNCTION_FIELDS = ("__name__", "__qualname__", "__module__", "__doc__", "__defaults__", "__kwdefaults__")
-_CACHE_WRAPPER = type(functools.cache(len))
 _LOCKS = (type(threading.Lock()), type(threading.RLock()))
 
 
@@ -94,7 +94,7 @@ class PolicyPickler(Pickler):
             return kind, (value.func,), {"attrname": value.attrname}  # Before Python 3.12 it holds a lock.
         elif kind is torch.device:
             return torch.device, ("cpu",)
-        elif kind is _CACHE_WRAPPER and is_users(value.__module__):
+        elif kind is CACHE_WRAPPER and is_users(value.__module__):
             # A cached result may be a network that the script has trained since.
             results = dict(filter(self._can_pickle, _cached_results(value)))
             return _cached, (value.__wrapped__, value.cache_parameters()["maxsize"], results)
