@@ -6,7 +6,7 @@ Gymnasium is imported only when a space is converted.
 from __future__ import annotations
 
 import inspect
-from collections.abc import Hashable, Iterator, Mapping, MutableMapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, MutableMapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -276,6 +276,19 @@ def assemble(spec: Spec, found: dict[Path, Any], path: Path = ()) -> Any:
         return found[path]
     items = {key: assemble(child, found, (*path, name)) for name, key, child in children(spec)}
     return tuple(items.values()) if is_tuple(spec) else items
+
+
+def reader(spec: Spec, path: Path, of_leaf: Callable[[Path, Any], Any]) -> Callable[..., Any]:
+    """Return a function that reads a value into the env's own dicts and tuples, faster than `assemble` does.
+
+    It passes an index, by default `...`, to the function that `of_leaf` gives for each leaf's path and spec.
+    """
+    if not isinstance(spec, Composite):
+        return of_leaf(path, spec)
+    parts = {key: reader(child, (*path, name), of_leaf) for name, key, child in children(spec)}
+    if is_tuple(spec):
+        return lambda index=...: tuple([read(index) for read in parts.values()])
+    return lambda index=...: {key: read(index) for key, read in parts.items()}
 
 
 def key_mismatches(composite: Composite, value: Any) -> list[Mismatch]:

@@ -34,6 +34,7 @@ from envpool_svc.specs._composite import (
     is_tuple,
     key_mismatches,
     leaves,
+    reader,
 )
 from envpool_svc.specs._non_tensor import Undeclared
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -19,7 +20,7 @@ from envpool_svc.protocol import DONE, LAST_OBSERVATION, Key, Rows, Table, final
 from envpool_svc.protocol.infos import Columns, place
 from envpool_svc.runner import remote
 from envpool_svc.specs import Composite, NonTensor, Spec, from_gymnasium, to_gymnasium
-from envpool_svc.specs.internal import children, is_tuple, leaves
+from envpool_svc.specs.internal import leaves, reader
 
 
 class VectorCodec(Codec):
@@ -37,8 +38,9 @@ class VectorCodec(Codec):
     def __init__(self, engine: Engine, mode: int) -> None:
         self.mode, self._engine, self._table = mode, engine, engine.table
         root, description = engine.layout.observation_root, engine.layout.description
-        self.observe = _reader(engine.table, root, description.observation)
-        self._observe_final = _reader(engine.table, final(root), description.observation)
+        of_leaf = functools.partial(_leaf_reader, engine.table)
+        self.observe = reader(description.observation, root, of_leaf)
+        self._observe_final = reader(description.observation, final(root), of_leaf)
         self._is_nested = isinstance(description.action, Composite)
         engine.configure(whole_infos=True)
 
@@ -108,13 +110,8 @@ def overrides(face: object, base: type, call: str) -> bool:
     return any(getattr(type(face), half) is not getattr(base, half) for half in halves)
 
 
-def _reader(table: Table, key: Key, spec: Spec) -> Callable[..., Any]:
-    """Return a function that copies one env's value, or by default a batch, into the env's own containers."""
-    if isinstance(spec, Composite):
-        parts = {native: _reader(table, (*key, name), child) for name, native, child in children(spec)}
-        if is_tuple(spec):
-            return lambda env=...: tuple(read(env) for read in parts.values())
-        return lambda env=...: {native: read(env) for native, read in parts.items()}
+def _leaf_reader(table: Table, key: Key, spec: Spec) -> Callable[..., Any]:
+    """Return a function that copies one env's value of a leaf, or by default the batch."""
     if not isinstance(spec, NonTensor):
         return lambda env=...: table[key][env].copy()
     space = to_gymnasium(NonTensor(spec.space))

@@ -22,6 +22,7 @@ from envpool_svc.specs.internal import (
     conform_reward,
     is_tuple,
     leaves,
+    reader,
     require_keys,
     require_reward_fits,
 )
@@ -344,12 +345,10 @@ def action_reader(key: Key, spec: Spec, table: Table) -> Callable[[Index], Any]:
 
     The actions have the types that Gymnasium's vector envs pass, and an env may keep or change them.
     """
-    if isinstance(spec, Composite):
-        parts = {native: action_reader((*key, name), part, table) for name, native, part in children(spec)}
-        if is_tuple(spec):
-            return lambda rows: tuple([read(rows) for read in parts.values()])
-        return lambda rows: {native: read(rows) for native, read in parts.items()}
-    column = table[key]
+    return reader(spec, key, lambda path, leaf: _leaf_reader(table[path], leaf))
+
+
+def _leaf_reader(column: np.ndarray, spec: Spec) -> Callable[[Index], Any]:
     if is_read_in_place(spec):
         copy_all = tuple if column.dtype.hasobject else np.copy
         return lambda rows: copy_all(column) if rows is ALL else column[rows]
