@@ -140,7 +140,10 @@ class SingleEnvs(Episodes):
                         self._store_info(row, info)
                     infos[row] = info
                     if terminated is not False or truncated is not False:
-                        terminated, truncated = _flag("terminated", terminated), _flag("truncated", truncated)
+                        if type(terminated) is not bool:
+                            terminated = _flag("terminated", terminated)
+                        if type(truncated) is not bool:
+                            truncated = _flag("truncated", truncated)
                         # A last step's bounds are checked now, since its reset overwrites the row.
                         if (has_ended := terminated or truncated) and bounds:
                             bounds.check(row)
@@ -276,7 +279,7 @@ class SingleEnvs(Episodes):
 
 
 def _flag(name: str, value: object) -> bool:
-    if type(value) is bool or type(value) is np.bool_:
+    if type(value) is np.bool_:
         return bool(value)
     try:
         return conform_flag(value)
