@@ -19,11 +19,11 @@ from envpool_svc.cli._outcome import (
     Failure,
     Outcome,
     WrongCall,
-    counted,
     refusing,
     signals_deferred,
 )
 from envpool_svc.cli.recovery import env_spec_json
+from envpool_svc.common import counted
 from envpool_svc.envs.internal import adapt
 from envpool_svc.protocol import DONE, ENV_INDEX, RESTARTED, REWARD, TERMINATED, TRUNCATED, Key
 from envpool_svc.specs import Composite, Spec, to_gymnasium
@@ -128,9 +128,9 @@ class Dataset:
             counts = {"episodes": self._episodes, "steps": self._steps, "unfinished_episodes": left_out}
             outcome.data["minari"] = {"id": name, **counts}
             if self._episodes:
-                held = f"{counted(self._episodes, 'episode')} of {counted(self._steps, 'step')}"
+                held = f"{counted(self._episodes, 'episode', '')} of {counted(self._steps, 'step', '')}"
                 outcome.kept.append(
-                    f"{held.replace(',', '')} in the Minari dataset {name}, at {self._path}. "
+                    f"{held} in the Minari dataset {name}, at {self._path}. "
                     f"Left out: {counted(left_out, 'unfinished episode')}"
                 )
             else:

@@ -175,11 +175,6 @@ def progress(doing: str) -> Iterator[Callable[[str, float], None]]:
         yield lambda text, fraction: bar.update(task, description=text, total=1, completed=fraction)
 
 
-def counted(number: int, noun: str) -> str:
-    """Return `1 env` or `1,000 envs`."""
-    return f"{number:,} {noun}{'' if number == 1 else 's'}"
-
-
 def with_flags(text: str) -> str:
     """Return one of the pool's messages with the command's flags in the place of the pool's keywords."""
     text = text.replace("rollout(..., groups=2)", "--groups 2")

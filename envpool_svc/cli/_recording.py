@@ -15,8 +15,9 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from envpool_svc.cli._outcome import Failure, WrongCall, counted, refusing
+from envpool_svc.cli._outcome import Failure, WrongCall, refusing
 from envpool_svc.cli.recovery import split_kwargs, without_folder
+from envpool_svc.common import counted
 from envpool_svc.pool import AsyncEnvPool
 from envpool_svc.specs.internal import value_text
 

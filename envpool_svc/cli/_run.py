@@ -15,8 +15,9 @@ import numpy as np
 
 from envpool_svc.cli import _minari, _recording
 from envpool_svc.cli._opening import open_pool, refusing_arguments
-from envpool_svc.cli._outcome import Outcome, WrongCall, counted, progress, refusing, user_code, with_flags
+from envpool_svc.cli._outcome import Outcome, WrongCall, progress, refusing, user_code, with_flags
 from envpool_svc.cli._sources import Source
+from envpool_svc.common import counted
 from envpool_svc.pool import AsyncEnvPool
 
 if TYPE_CHECKING:

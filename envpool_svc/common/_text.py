@@ -29,6 +29,11 @@ def numbered(noun: str, indices: Iterable[int]) -> str:
     return f"{noun}{'' if len(ordered) == 1 else 's'} {', '.join(runs)}"
 
 
+def counted(number: int, noun: str, separator: str = ",") -> str:
+    """Return `1 env` or `1,000 envs`. `separator` stands between the thousands, and may be empty."""
+    return f"{number:{separator}} {noun}{'' if number == 1 else 's'}"
+
+
 def size(count: float) -> str:
     """Return a number of bytes as `512 B` or `1.5 MiB`."""
     units = ("B", "KiB", "MiB", "GiB", "TiB")

@@ -16,7 +16,7 @@ from typing import Any
 
 import numpy as np
 
-from envpool_svc.common import plain, table
+from envpool_svc.common import counted, plain, table
 from envpool_svc.envs._adapt import adapt
 from envpool_svc.envs._adapters import Adapter
 from envpool_svc.envs._batches import Batch, take_rows
@@ -88,9 +88,9 @@ class Report:
         return asdict(self)
 
     def __str__(self) -> str:
-        problems = _count(len(self.problems), "problem") if self.problems else "No problems"
-        episodes = _count(self.episodes, "finished episode")
-        lines = [f"{problems} in {_count(self.steps, 'step')} and {episodes}."]
+        problems = counted(len(self.problems), "problem") if self.problems else "No problems"
+        episodes = counted(self.episodes, "finished episode", "")
+        lines = [f"{problems} in {counted(self.steps, 'step', '')} and {episodes}."]
         if self.problems:
             rows = [(p.key, p.phase, str(p.step or "-"), p.expected, p.found) for p in self.problems]
             cells = [[" ".join(cell.split()) for cell in row] for row in rows]
@@ -98,10 +98,6 @@ class Report:
         lines += [f"Checkpoints: {self.checkpoints}"] if self.checkpoints else []
         lines += [*self.hints, *(f"Note: {note}" for note in self.notes)]
         return plain("\n".join(lines).rstrip())
-
-
-def _count(number: int, noun: str) -> str:
-    return f"{number} {noun}{'' if number == 1 else 's'}"
 
 
 def check_env_specs(env: Any, *, steps: int = 1000, seed: int = 0, policy: Policy | None = None) -> Report:
