@@ -10,4 +10,4 @@ from envpool_svc.common._checks import (
 from envpool_svc.common._measuring import Histogram, started_backend, wait_for_device
 from envpool_svc.common._once import NOTICE_MARK, issue, notice
 from envpool_svc.common._text import counted, numbered, plain, size, suggestion, table
-from envpool_svc.common._unpickling import unpickle
+from envpool_svc.common._unpickling import ClassKeepingUnpickler, holds_classes, unpickle

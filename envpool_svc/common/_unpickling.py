@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import io
 import pickle
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 _MAKERS = ("_make_skeleton_class", "_make_skeleton_enum")
@@ -17,15 +17,31 @@ _FILLER = "_class_setstate"
 
 def unpickle(data: bytes, buffers: Iterable[Any] | None = None) -> Any:
     """Return the value in `data`. A class that this process already has stays as it is."""
-    if _FILLER.encode() in data:
-        return _ClassKeepingUnpickler(io.BytesIO(data), buffers).load()
+    if holds_classes(data):
+        return ClassKeepingUnpickler(data, buffers).load()
     return pickle.loads(data, buffers=buffers)
 
 
-class _ClassKeepingUnpickler(pickle.Unpickler):
-    def __init__(self, file: io.BytesIO, buffers: Iterable[Any] | None) -> None:
-        super().__init__(file, buffers=buffers)
-        self._existing: list[type] = []
+def holds_classes(data: bytes) -> bool:
+    """Whether a pickle may have a class in it that travels by value."""
+    return _FILLER.encode() in data
+
+
+class ClassKeepingUnpickler(pickle.Unpickler):
+    """Leaves a class that this process already has as it is.
+
+    Args:
+        kept_for: returns the class to use in the place of such a class, or None to have it overwritten.
+    """
+
+    def __init__(
+        self,
+        data: bytes,
+        buffers: Iterable[Any] | None = None,
+        kept_for: Callable[[type], type | None] = lambda existing: existing,
+    ) -> None:
+        super().__init__(io.BytesIO(data), buffers=buffers)
+        self._kept_for, self._kept = kept_for, list[type]()
 
     def find_class(self, module: str, name: str) -> Any:
         found = super().find_class(module, name)
@@ -34,12 +50,13 @@ class _ClassKeepingUnpickler(pickle.Unpickler):
 
         def make(*arguments: Any) -> type:
             *_, identity, _ = arguments
-            if (existing := found.__globals__["_DYNAMIC_CLASS_TRACKER_BY_ID"].get(identity)) is None:
+            existing = found.__globals__["_DYNAMIC_CLASS_TRACKER_BY_ID"].get(identity)
+            if existing is None or (kept := self._kept_for(existing)) is None:
                 return found(*arguments)
-            self._existing.append(existing)
-            return existing
+            self._kept.append(kept)
+            return kept
 
         def fill(made: type, state: Any) -> type:
-            return made if made in self._existing else found(made, state)
+            return made if made in self._kept else found(made, state)
 
         return fill if name == _FILLER else make

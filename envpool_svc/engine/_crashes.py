@@ -43,7 +43,7 @@ class Crashes:
         self._factories = [packed("With record_crashes, the factory", each) for each in plan.factories]
         self._kwargs = [packed("With record_crashes, env_kwargs", dict(each)) for each in plan.kwargs]
         self._worker_init = packed("With record_crashes, worker_init", plan.worker_init)
-        self._registrations = registry.export(lambda what, spec: (packed(what, spec), []))
+        self._registrations = registry.export(registry.own(), packed)
         self._choices, self._path = plan.choices, [os.path.abspath(entry) for entry in sys.path]
         self._directory = None if where is True else Path(where).expanduser().absolute()
         if self._directory:

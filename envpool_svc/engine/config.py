@@ -17,7 +17,7 @@ import numpy as np
 from envpool_svc.common import require_choice, require_count
 from envpool_svc.objects.code import name_of
 from envpool_svc.process import registry, script
-from envpool_svc.process.captures import Capture, Packer
+from envpool_svc.process.captures import Capture, Captures, Packer
 from envpool_svc.process.copies import Copies
 from envpool_svc.process.launch import STILL_SECONDS, CloseLimits
 from envpool_svc.protocol import limits
@@ -166,19 +166,18 @@ class Plan:
         Raises:
             TypeError: something cannot be pickled, or its copies would make envs alike. The message names it.
         """
-        captures, can_choose = self._captures()
-        if init := self.worker_init:
-            captures.append(Capture(f"worker_init {name_of(init)}", init, self.num_workers))
-        packer, pickles = Packer.of(captures, can_choose)
-        registrations = packer.add_registrations(self.num_envs)
+        init = self.worker_init and Capture(
+            f"worker_init {name_of(self.worker_init)}", self.worker_init, self.num_workers
+        )
+        packer = Packer.of(self._captures(registry.own())._replace(worker_init=init))
         return Recipe(
             range(self.num_envs),
-            pickles[: len(self.factories)],
-            pickles[len(self.factories) :][: len(self.kwargs)],
+            packer.pickles[: len(self.factories)],
+            packer.pickles[len(self.factories) :],
             self.choices,
-            pickles[-1] if init else None,
-            registrations,
-            script.capture(packer, self.num_envs, can_choose),
+            packer.worker_init,
+            packer.registrations,
+            script.capture(packer),
             self.worker_imports,
             batched=self.batched,
         )
@@ -187,25 +186,22 @@ class Plan:
         """Return the factories for `num_workers=0`, and the function to call before them. See `Copies`."""
         first_kwargs = len(self.factories)
         places = {env: [factory, first_kwargs + kwargs] for env, (factory, kwargs) in self.choices.items()}
-        copies = functools.cache(lambda: Copies(*self._captures(), places, building))
-        load, unpickle_for = lambda env: copies().begin(env), lambda *call: copies().unpickle_for(*call)
+        specs = registry.own if len(places) > 1 else dict
+        copy = functools.cache(lambda: Copies(self._captures(specs()), building))
         # The copies are made after `worker_init`, which may set what the factories capture.
         if not (init := self.worker_init):
-            copies()
-        return Factories(load, self.batched, unpickle_for=unpickle_for), lambda: init and (init(), copies())
+            copy()
+        return Factories.in_process(copy, places, self.batched, building), lambda: init and (init(), copy())
 
-    def _captures(self) -> tuple[list[Capture], bool]:
-        """Return the factories followed by the arguments, and whether the envs can be told apart."""
+    def _captures(self, specs: dict[str, Any]) -> Captures:
         factory_uses, kwargs_uses = map(Counter, zip(*self.choices.values(), strict=True))
         takes_index = list(map(wants_index, self.factories))
-        captures = [
+        values = [
             Capture(f"The factory {name_of(each)}", each, uses, uses > 1 and not has_index)
             for each, uses, has_index in zip(self.factories, factory_uses.values(), takes_index, strict=True)
         ]
-        captures += [
-            Capture("env_kwargs", dict(each), kwargs_uses[at]) for at, each in enumerate(self.kwargs)
-        ]
-        return captures, any(takes_index) or len(captures) > 2
+        values += [Capture("env_kwargs", dict(each), kwargs_uses[at]) for at, each in enumerate(self.kwargs)]
+        return Captures(values, specs, self.num_envs, can_choose=any(takes_index) or len(values) > 2)
 
 
 def _require_batchable(make_env: object, num_envs: int | None, env_kwargs: object) -> None:

@@ -100,7 +100,15 @@ def function_in(member: Any) -> Any:
     """Return the function in a static method, class method or property, and any other value as it is."""
     if isinstance(member, staticmethod | classmethod):
         return member.__func__
+    if isinstance(member, functools.cached_property):
+        return member.func
     return member.fget if isinstance(member, property) else member
+
+
+def methods_of(cls: type) -> dict[str, Any]:
+    """Return the members of a class that are code. All its other members are class variables."""
+    kinds = FunctionType, CACHE_WRAPPER, type
+    return {name: member for name, member in vars(cls).items() if isinstance(function_in(member), kinds)}
 
 
 def codes_in(code: CodeType) -> Iterator[CodeType]:
@@ -152,8 +160,8 @@ def captured_by(value: Any) -> list[tuple[str, Any]]:
     if isinstance(value, functools.partial):
         return [*captured_by(value.func), *(("", part) for part in value.args), *value.keywords.items()]
     if isinstance(value, type):
-        members = map(function_in, vars(value).values())
-        own = [each for each in members if isinstance(each, FunctionType | type)]
+        methods = methods_of(value).values()
+        own = [*map(function_in, methods), *filter(None, (getattr(each, "fset", None) for each in methods))]
         # The methods that `dataclass` and `namedtuple` write hold only their own bookkeeping.
         if dataclasses.is_dataclass(value) or issubclass(value, tuple | enum.Enum):
             own = [each for each in own if each.__name__ not in _GENERATED]
@@ -175,3 +183,15 @@ def variables_in(root: Any) -> Iterator[tuple[Any, str, Any]]:
     for holder, _, _ in walk([("", root)], code_in):
         for name, value in captured_by(holder):
             yield holder, name, value
+
+
+def strings_in(factory: object) -> set[str]:
+    """Return the strings and names in a factory, and in the user's functions that it captures."""
+    called = getattr(factory, "func", factory)
+
+    def parts(value: object) -> list[tuple[str, object]]:
+        if isinstance(value, FunctionType) and (value is called or is_users(value.__module__)):
+            return [*captured_by(value), *(("", name) for name in names_in(value.__code__).mentioned)]
+        return [("", value.func), *captured_by(value)] if isinstance(value, functools.partial) else []
+
+    return {value for value, _, _ in walk([("", factory)], parts) if isinstance(value, str)}

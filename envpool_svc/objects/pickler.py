@@ -3,16 +3,20 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import io
+import operator
 import pkgutil
 import random
 import sys
 import types
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import cloudpickle
 import numpy as np
+
+from envpool_svc.objects.classes import original_of, slots_in
 
 GLOBAL_GENERATORS = ("random:random.__self__", "numpy.random:random.__self__", "torch:default_generator")
 """Where each process finds its own global random generators."""
@@ -51,10 +55,11 @@ def _reduce_generator(generator: Any) -> tuple[Any, ...]:
 
 
 class Pickler(cloudpickle.Pickler):
-    """cloudpickle's, with three changes that make code act in another process as it does in this one.
+    """cloudpickle's, with changes that make code act in another process as it does in this one.
 
-    Code keeps its file name, for tracebacks and warnings. Functions that share a variable still share it. And
-    a global generator, as `from random import random` holds one, becomes the other process's.
+    Code keeps its file name, for tracebacks and warnings. Functions that share a variable still share it. A
+    global generator, as `from random import random` holds one, becomes the other process's. And an env's copy
+    of a class becomes the script's class again.
     """
 
     dispatch_table = _REDUCERS.new_child({types.CodeType: _reduce_code, types.CellType: _reduce_cell})
@@ -73,7 +78,13 @@ class Pickler(cloudpickle.Pickler):
     def reducer_override(self, value: Any) -> Any:
         if id(value) in self.generators:
             return pkgutil.resolve_name, (self.generators[id(value)],)
+        if issubclass(type(value), type) and original_of(value) is not value:
+            return operator.getitem, ([original_of(value)], 0)
+        if type(value) is functools.cached_property:  # Before Python 3.12 it holds a lock.
+            return type(value), (value.func,), {"attrname": value.attrname}
         reduced = super().reducer_override(value)
+        if type(reduced) is tuple and reduced[0].__name__ == "_make_skeleton_class":
+            reduced[1][3].update(slots_in(value))  # Without its slots, an instance could not come back.
         if type(value) is types.FunctionType and reduced is not NotImplemented:
             # cloudpickle gives each function its own cells, so one would not see what another assigns.
             make, (*arguments, _), *rest = reduced
@@ -82,13 +93,20 @@ class Pickler(cloudpickle.Pickler):
 
 
 class ResultOf:
-    """Is unpickled as the result of `function(*arguments)`."""
+    """Is unpickled as the result of `function(*arguments)`. `rest` has the other items of a reduction."""
 
-    def __init__(self, function: Callable[..., Any], *arguments: Any) -> None:
-        self._reduced = function, arguments
+    def __init__(self, function: Callable[..., Any], *arguments: Any, rest: Iterable[Any] = ()) -> None:
+        self._reduced = function, arguments, *rest
 
     def __reduce__(self) -> tuple[Any, ...]:
         return self._reduced
+
+
+def stand_in_for(value: Any) -> ResultOf:
+    """Return what pickles as `value` does, for use inside another reduction of `value`."""
+    reduce = Pickler.dispatch_table.get(type(value), operator.methodcaller("__reduce_ex__", 5))
+    function, arguments, *rest = reduce(value)
+    return ResultOf(function, *arguments, rest=rest)
 
 
 def can_pickle(value: object, pickler: Pickler) -> bool:

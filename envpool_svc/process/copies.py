@@ -1,9 +1,11 @@
-"""Gives each env a copy of what its factory captured, with `num_workers=0`, as a worker would.
+"""Gives each env a copy of objects that this process holds, as a worker gives it a copy of the script's.
 
-The copies are made as a worker's are, with four differences, which keep the envs within the script's reach:
+With `num_workers=0` these objects are all that the factories captured. In a worker they are those that
+`worker_init` may have changed. The copies differ from a worker's in four ways, which keep the envs within the
+script's reach:
 
 - A factory that has nothing mutable in common with another env's is not copied.
-- What cannot change, is shared by nature or cannot be pickled stays the script's own object.
+- What cannot change, is shared by nature or cannot be pickled stays the one object that it is.
 - So does a value whose pickle cannot be loaded.
 - An empty list in a variable may be there to collect values, so the script's list gets what envs append.
 """
@@ -12,19 +14,17 @@ from __future__ import annotations
 
 import copy
 import functools
-import threading
 import types
 from collections import Counter
-from collections.abc import Callable, Iterable
-from contextlib import ExitStack, suppress
+from collections.abc import Iterable
+from contextlib import ExitStack
 from typing import Any
 
 from envpool_svc.objects.arrays import is_shared
 from envpool_svc.objects.code import is_a, package, variables_in
 from envpool_svc.objects.parts import CONTAINERS, LINKS, SCALARS
 from envpool_svc.objects.pickler import can_pickle
-from envpool_svc.process import registry
-from envpool_svc.process.captures import NO_ENV, Capture, CapturePickler, Packer, Sealed, Unpacker
+from envpool_svc.process.captures import CapturePickler, Captures, Packer, Scope, Sealed, Unpacker
 from envpool_svc.protocol.segment import anonymous_file
 
 # What holds one of these is copied even if that cannot be pickled as a whole.
@@ -32,61 +32,39 @@ _OPENED = (*CONTAINERS, *LINKS, type, types.FunctionType, types.CellType, types.
 
 
 class Copies(Unpacker):
-    """Each env's factory and keyword arguments, and the Gymnasium registrations that it uses.
+    """Loads copies of `captures` as they are now. `building` stays open for as long as envs are built.
 
-    Args:
-        captures: the factories, and then the dicts of arguments.
-        can_choose: whether the envs can be told apart.
-        choices: for each env, the places of its two among `captures`.
-        building: stays open until the envs have been built.
+    Attributes:
+        pickles: what `load` takes for each of `captures.values`.
+        specs: the same for each registration that captures something, by id.
 
     Raises:
         TypeError: the copies of a generator would make envs alike.
     """
 
-    def __init__(
-        self, captures: list[Capture], can_choose: bool, choices: dict[int, list[int]], building: ExitStack
-    ) -> None:
-        packer, pickles = _Keeper.of(captures, can_choose)
+    def __init__(self, captures: Captures, building: ExitStack) -> None:
+        packer = _Keeper.of(captures)
         uses: Counter[int] = Counter()
-        for capture, parts in zip(captures, packer.mutable_parts, strict=True):
+        for capture, parts in zip(captures.values, packer.mutable_parts, strict=False):
             uses.update(dict.fromkeys(parts, capture.uses))
-        self._pickles = [
-            sealed if not callable(capture.value) or any(uses[part] > 1 for part in parts) else None
-            for capture, sealed, parts in zip(captures, pickles, packer.mutable_parts, strict=True)
-        ]
-        self._specs = packer.add_registrations(len(choices)).specs if len(choices) > 1 else {}
-        self._thread = threading.local()  # It has the env that this thread has last begun to build.
-        self._choices, self._values = choices, [capture.value for capture in captures]
+        self.pickles, self._originals = [], packer.originals
+        for capture, sealed, parts in zip(
+            captures.values, packer.pickles, packer.mutable_parts, strict=False
+        ):
+            is_copied = not callable(capture.value) or any(uses[part] > 1 for part in parts)
+            self.pickles.append(sealed if is_copied else functools.partial(_itself, capture.value))
+        self.specs = {key: each for key, each in packer.registrations.specs.items() if type(each) is Sealed}
         with open(building.enter_context(anonymous_file()).fileno(), "wb", closefd=False) as writer:
             super().__init__(packer.store().written_to(writer))
-        if Sealed in map(type, self._specs.values()):
-            building.enter_context(registry.replaced_by(lambda env_id: self._copy(self._specs.get(env_id))))
 
-    def begin(self, env: int) -> list[Any]:
-        """Return the factory and keyword arguments of the env that this thread is about to build."""
-        self._thread.env = env
-        return [self._copy(self._pickles[at], self._values[at]) for at in self._choices[env]]
+    def load(self, stored: Any, scope: Scope) -> Any:
+        try:
+            return super().load(stored, scope)
+        except Exception:
+            return self._originals[id(stored)]
 
-    def _copy(self, sealed: Any, default: Any = None) -> Any:
-        if type(sealed) is Sealed and hasattr(self._thread, "env"):
-            with suppress(Exception):
-                return self.unpickle_for(env := self._thread.env, lambda _: self.load(sealed, env), b"")
-        return default
-
-    def unpickle_for(self, env: int, unpickle: Callable[[bytes], Any], data: bytes) -> Any:
-        """Return `unpickle(data)`, in which the script's classes have become this env's copies of them."""
-        if not self._store.own_classes:
-            return unpickle(data)
-        with self._lock:
-            try:
-                self.use_classes_of(env)
-                return unpickle(data)
-            finally:
-                self.use_classes_of(NO_ENV)
-
-    def _constants_of_one_copy(self) -> Callable[[int], Any]:
-        return functools.cache(lambda place: self._store.constants[place]())
+    def _class_for(self, env: int, existing: type) -> type:
+        return super()._class_for(env, existing) or existing
 
 
 class _Keeper(Packer):
@@ -94,46 +72,45 @@ class _Keeper(Packer):
 
     Attributes:
         mutable_parts: for each value that has been packed, the objects that its copies do not share, by id.
+        originals: each such value, by the id of its pickle.
     """
 
-    def __init__(self, *earlier: Any) -> None:
-        super().__init__(*earlier)
+    def __init__(self, *arguments: Any) -> None:
         self.mutable_parts: list[dict[int, Any]] = []
+        self.originals: dict[int, Any] = {}
+        super().__init__(*arguments)
 
-    def _pack(self, capture: Capture) -> tuple[Sealed, list[Any]]:
-        is_spec = is_a(capture.value, "gymnasium.envs.registration", "EnvSpec")
-        self._is_factory = callable(code := capture.value.entry_point if is_spec else capture.value)
+    def is_loaded_once(self, part: Any) -> bool:
+        if type(part) in SCALARS or type(part) is tuple:
+            return False
+        if not (is_constant := type(part) not in (list, dict) and self.is_constant(part)):
+            self.mutable_parts[-1][id(part)] = part
+        return is_constant or id(part) in self._collectors or type(part) is types.GeneratorType
+
+    def _dump(self, value: Any) -> Sealed:
+        self._is_factory = callable(code := value.entry_point if _is_spec(value) else value)
         held = [part for _, _, part in variables_in(code)] if self._is_factory else []
         # A method such as `seen.append` stands for its list.
         held += [part.__self__ for part in held if type(part) is types.BuiltinMethodType]
         self._collectors = {id(part) for part in held if type(part) is list and not part}
-        self._is_picklable = _can_pickle(capture.value)
+        self._is_picklable = _can_pickle(value)
         self.mutable_parts.append({})
-        return super()._pack(capture)
-
-    def _is_loaded_once(self, part: Any) -> bool:
-        if type(part) in SCALARS or type(part) is tuple:
-            return False
-        if id(part) in self._constants and type(part) is not list:
-            return True
-        if not (is_constant := type(part) not in (list, dict) and self._is_constant(part)):
-            self.mutable_parts[-1][id(part)] = part
-        return is_constant or id(part) in self._collectors or type(part) is types.GeneratorType
+        self.originals[id(sealed := super()._dump(value))] = value
+        return sealed
 
     def _is_handle(self, value: Any) -> bool:
         is_marker = type(value) is object or is_a(value, "unittest.mock", "NonCallableMock")
         if is_marker or is_shared(value) or super()._is_handle(value):
             return True
-        return not (self._is_picklable or isinstance(value, _OPENED) or _can_pickle(value))
+        return not (self._is_picklable or isinstance(value, _OPENED) or _is_spec(value) or _can_pickle(value))
 
-    def _stored_constant(self, value: Any) -> tuple[Any, list[Any]]:
-        if type(value) is list:
-            return functools.partial(_Collector, value), []
-        if type(value) is types.GeneratorType:
-            return lambda: value, [value]
-        if not (self._is_factory or self._is_picklable or is_shared(value) or _can_pickle(value)):
-            return functools.partial(_deep_copy_if_possible, value), []
-        return lambda: value, []
+    def _stored(self, constant: Any) -> Any:
+        if type(constant) is list:
+            return functools.partial(_Collector, constant)
+        is_kept = self._is_factory or self._is_picklable or is_shared(constant) or _can_pickle(constant)
+        stored = functools.partial(_itself if is_kept else _deep_copy_if_possible, constant)
+        self.generators[id(stored)] = [constant] if type(constant) is types.GeneratorType else []
+        return stored
 
 
 class _Collector(list[Any]):
@@ -154,6 +131,14 @@ class _Collector(list[Any]):
 
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
         return list, (), None, iter(self)
+
+
+def _is_spec(value: object) -> bool:
+    return is_a(value, "gymnasium.envs.registration", "EnvSpec")
+
+
+def _itself(value: object) -> object:
+    return value
 
 
 def _deep_copy_if_possible(argument: object) -> object:

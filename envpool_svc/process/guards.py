@@ -20,7 +20,7 @@ import numpy as np
 
 from envpool_svc.objects.code import is_a, is_users, names_in, variables_in
 from envpool_svc.objects.parts import CONTAINERS, SCALARS, Reached, parts_of, walk, with_parts
-from envpool_svc.objects.pickler import global_generators
+from envpool_svc.objects.pickler import global_generators, stand_in_for
 
 GENERATORS = (np.random.Generator, np.random.RandomState, random.Random)
 _RESEEDING = {"seed", "manual_seed", "spawn", "bit_generator"}
@@ -154,21 +154,20 @@ def reseed(generator: Any) -> Any:
 
 
 def can_guard(generator: Any) -> bool:
-    """Whether `guard` takes this generator or iterator."""
+    """Whether `reduce_guarded` takes this generator or iterator. It takes one that is guarded already."""
     kind = type(generator)
-    return kind in GENERATORS or kind.__module__ in ("builtins", "itertools") or _is_torchs(generator)
+    return (
+        kind in GENERATORS or kind.__module__ in ("builtins", "itertools", __name__) or _is_torchs(generator)
+    )
 
 
 def reduce_guarded(generator: Any) -> tuple[Any, ...]:
     """Return the reduction of a captured generator whose copies must not make envs alike."""
     if type(generator) in GENERATORS[:2] and not is_seeded(generator):
         # Nobody chose its values, so each env may as well have others.
-        return reseed, (copy.copy(generator),)
+        return reseed, (stand_in_for(generator),)
     name = f"a {type(generator).__name__} that the factory or its arguments hold"
-    if type(generator) is np.random.Generator:
-        # NumPy 1 would leave the seed sequence, which `spawn` needs, out of a copy.
-        return guard, (np.random.Generator(generator.bit_generator), name)
-    return guard, (copy.copy(generator), name)
+    return guard, (stand_in_for(generator), name)
 
 
 def guard(generator: Any, name: str) -> Any:

@@ -28,7 +28,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from envpool_svc.objects.arrays import is_shared, merge, split
+from envpool_svc.common import unpickle
+from envpool_svc.objects.arrays import is_shared, is_tensor, merge, split
 from envpool_svc.objects.code import OUR_PACKAGES, codes_in, function_in, is_users, is_users_file, package
 from envpool_svc.objects.parts import (
     MISSING,
@@ -41,7 +42,7 @@ from envpool_svc.objects.parts import (
     set_part,
     with_parts,
 )
-from envpool_svc.objects.pickler import ResultOf
+from envpool_svc.objects.pickler import ResultOf, can_pickle
 from envpool_svc.process import guards
 from envpool_svc.process.captures import CapturePickler
 from envpool_svc.process.imports import around_imports
@@ -60,6 +61,8 @@ _SETTINGS_CLASS = re.compile("config|setting|option|param|namespace", re.IGNOREC
 
 Path = tuple[Any, ...]
 """The attributes and dict keys that lead from a module to a value."""
+Place = tuple[str, Path]
+"""The name of a module, and a path in it."""
 
 
 class _Value(NamedTuple):
@@ -69,10 +72,31 @@ class _Value(NamedTuple):
     data: bytes | None  # Its pickle, if it can be pickled.
     identity: int
     has_users_code: bool = False
-    has_views: bool = False  # Some of its arrays or tensors share memory.
 
 
-def capture(named: Collection[str]) -> dict[str, bytes]:
+class _Module(NamedTuple):
+    """A module as the script has it."""
+
+    file: str
+    values: dict[Path, Any]
+    names: dict[Path, list[str]]  # All the names in the module, and in each class or object that was read.
+
+
+class _Tie(NamedTuple):
+    """Values in the user's modules that share memory or a mutable object, and so are pickled together."""
+
+    data: bytes
+    sharers: list[list[Place]]  # For each such memory or object, the places that have it.
+
+
+class Captured(NamedTuple):
+    """The values in the script's modules."""
+
+    modules: dict[str, bytes]  # By name, the pickle of a _Module.
+    ties: list[_Tie]
+
+
+def capture(named: Collection[str]) -> Captured:
     """Return the values of each of the script's modules. `named` are the modules that the factories name."""
     packages = defaultdict(list)
     for name, module in list(sys.modules.items()):
@@ -80,13 +104,50 @@ def capture(named: Collection[str]) -> dict[str, bytes]:
         is_loaded = type(module).__getattribute__ is ModuleType.__getattribute__
         if is_loaded and (top := name.partition(".")[0]) not in _NEVER_CARRIED:
             packages[top].append((name, module))
-    return {
-        name: pickle.dumps((file, _Reader(module).values))
+    readers = {
+        name: _Reader(module)
         for top, modules in packages.items()
         for name, module in modules
         if name in named or (len(modules) <= _MAX_PACKAGE_MODULES and top not in _TOOLS)
-        if (file := str(vars(module).get("__file__"))).endswith(".py") and module.__name__ == name
+        if str(vars(module).get("__file__")).endswith(".py") and module.__name__ == name
     }
+    pickles = {
+        name: pickle.dumps(_Module(each.file, each.values, each.names)) for name, each in readers.items()
+    }
+    own = {
+        (name, path): value
+        for name, each in readers.items()
+        if each.is_own
+        for path, value in each.picklers.items()
+    }
+    return Captured(pickles, list(_ties(_sharers(own))))
+
+
+def _sharers(picklers: dict[Place, _ValuePickler]) -> list[list[Place]]:
+    """Return, for each region of memory or mutable object that values share, the places of those values."""
+    spans = [(place, span) for place, pickler in picklers.items() for span in pickler.spans]
+    holders: dict[object, list[Place]] = defaultdict(list)
+    for (place, _), (region, _) in zip(spans, merge([span for _, span in spans])[1], strict=True):
+        holders["region", region].append(place)
+    for place, pickler in picklers.items():
+        for identity in pickler.mutable_parts():
+            holders[identity].append(place)
+    return [places for places in holders.values() if len(places) > 1]
+
+
+def _ties(sharers: list[list[Place]]) -> Iterator[_Tie]:
+    """Pickle together the values that share something, directly or through other values."""
+    groups: dict[Place, frozenset[Place]] = {}
+    for places in set(map(frozenset, sharers)):
+        group = places.union(*(groups.get(place, ()) for place in places))
+        groups |= dict.fromkeys(group, group)
+    for group in set(groups.values()):
+        pickler = _ValuePickler(in_band=False)
+        data = pickler.dumps({(name, path): _get(sys.modules[name], path) for name, path in group})
+        regions, spans = merge(pickler.spans)
+        buffers: Any = ResultOf(split, regions.__getitem__, spans)
+        data = pickle.dumps(ResultOf(functools.partial(unpickle, buffers=buffers), data), 5)
+        yield _Tie(data, [places for places in sharers if places[0] in group])
 
 
 class _Reader:
@@ -96,18 +157,27 @@ class _Reader:
 
     Attributes:
         values: a scalar or a _Value for each path.
+        names: for the module and each class or object that it reads, all the names in that.
         picklers: by path, the pickler of the value, whose memo shows the objects that the value is made of.
     """
 
     def __init__(self, module: ModuleType) -> None:
-        self._home, self._file = module.__name__, str(module.__file__)
-        self.is_own = is_users_file(self._file)
+        self._home, self.file = module.__name__, str(module.__file__)
+        self.is_own = is_users_file(self.file)
         self.values: dict[Path, Any] = {}
+        self.names: dict[Path, list[str]] = {}
         self.picklers: dict[Path, _ValuePickler] = {}
         self._read_members((), vars(module))
 
+    def is_deletable(self, path: Path) -> bool:
+        """Whether only the script can have made a name missing. An import adds submodules, for one."""
+        value = _get(sys.modules[self._home], path)
+        is_code = type(function_in(value)) is FunctionType or isinstance(value, type)
+        return not isinstance(value, ModuleType) and (path in self.values or (self.is_own and is_code))
+
     def _read_members(self, path: Path, members: Any) -> None:
         values, is_own = self.values, self.is_own
+        self.names[path] = [name for name in list(members) if type(name) is str]
         for name, value in list(members.items()):
             kind = type(value)
             if kind is FunctionType:
@@ -130,14 +200,14 @@ class _Reader:
         if type(function) is not FunctionType:
             return
         code, defaults = function.__code__, function.__defaults__
-        if code.co_filename == self._file and code.co_name == path[-1]:
+        if code.co_filename == self.file and code.co_name == path[-1]:
             # It is where its `def` put it, but a default may come from a setting of another module.
             if self.is_own and value is function and defaults and SCALARS.issuperset(map(type, defaults)):
                 self._pickle((*path, "__defaults__"), defaults)
         # A function that a package has made with `exec` has neither a file nor a module.
         elif self.is_own or (function.__module__ and is_users_file(code.co_filename)):
             self._pickle(path, value, _mark(function), has_users_code=True)
-        elif code.co_filename == self._file and function.__globals__.get(code.co_name) is function:
+        elif code.co_filename == self.file and function.__globals__.get(code.co_name) is function:
             self._pickle(path, value, code.co_name)  # Another function of this module has taken its place.
 
     def _read(self, path: Path, value: Any) -> None:
@@ -169,9 +239,7 @@ class _Reader:
             self._read_members(path, value if isinstance(value, dict) else getattr(value, "__dict__", {}))
 
     def _pickle(self, path: Path, value: Any, mark: bytes | str = "", has_users_code: bool = False) -> bool:
-        spans: list[pickle.PickleBuffer] = []
-        file = _Bounded(_MAX_BYTES[self.is_own])
-        pickler = _ValuePickler(file, buffer_callback=lambda span: spans.append(span) or True)  # type: ignore[func-returns-value]
+        pickler = _ValuePickler(_Bounded(_MAX_BYTES[self.is_own]))
         pickler.is_plain_only = not (self.is_own or mark)
         try:
             data = pickler.dumps(value)
@@ -181,14 +249,7 @@ class _Reader:
             return False
         if type(value) in (set, frozenset) and {str}.issuperset(map(type, value)):
             mark = pickle.dumps(sorted(value))  # Each process orders a set of strings in its own way.
-        mark = mark or data
-        if has_views := len(spans) > 1 and len(merge(spans)[0]) < len(spans):
-            spans.clear()
-            data = _ValuePickler(buffer_callback=spans.append).dumps(value)
-            regions, places = merge(spans)
-            buffers: Any = ResultOf(split, regions.__getitem__, places)
-            data = pickle.dumps(ResultOf(functools.partial(pickle.loads, buffers=buffers), data), 5)
-        self.values[path] = _Value(mark, data, id(value), has_users_code or pickler.has_users_code, has_views)
+        self.values[path] = _Value(mark or data, data, id(value), has_users_code or pickler.has_users_code)
         self.picklers[path] = pickler
         return True
 
@@ -206,12 +267,25 @@ class _Bounded(io.BytesIO):
 class _ValuePickler(CapturePickler):
     """Leaves out the state of an unseeded generator, since every worker is to draw other values from it.
 
+    Args:
+        in_band: whether the memory of arrays is in the pickle, or only in `spans`.
+
     Attributes:
         is_plain_only: refuses the objects of installed packages, since to unpickle one may import anything.
         has_users_code: whether it has then met a class or function of the user's.
     """
 
     is_plain_only = has_users_code = False
+
+    def __init__(self, file: io.BytesIO | None = None, in_band: bool = True) -> None:
+        self.spans = spans = list[pickle.PickleBuffer]()
+        super().__init__(file, buffer_callback=lambda span: spans.append(span) or in_band)  # type: ignore[func-returns-value]
+
+    def mutable_parts(self) -> list[int]:
+        """Return the ids of the containers, arrays and objects of the user's that have been pickled."""
+        kinds = {identity: type(part) for identity, (_, part) in self.memo.copy().items()}
+        mutable = {kind for kind in set(kinds.values()) if _is_mutable(kind)}
+        return [identity for identity, kind in kinds.items() if kind in mutable]
 
     def reducer_override(self, value: Any) -> Any:
         kind = type(value)
@@ -239,17 +313,20 @@ class Carrier:
             whether a generator in a module could make envs alike.
     """
 
-    def __init__(self, captured: dict[str, bytes], num_envs: int, can_choose: bool) -> None:
-        self._captured, self._envs = captured, (num_envs, can_choose)
+    def __init__(self, captured: Captured, num_envs: int, can_choose: bool) -> None:
+        (self._captured, self._ties), self._envs = captured, (num_envs, can_choose)
         self._variables = dict(os.environ)
         self._imports = threading.local()
         self._unchanged: set[int] = set()  # The ids of the objects in values that the script left alone.
         self._carried: dict[int, Any] = {}  # By its id in the script, each object that has been carried.
+        self._as_in_script: set[Place] = set()  # The places that have the script's value.
         self._lacking: list[tuple[ModuleType, Path, object]] = []
         self._unseeded: list[Any] = []
         guards.note_seeds()
-        around_imports(lambda name, file: name in captured or _is_carried_as_own(name, file), self._importing)
-        self._carry([sys.modules[name] for name in captured if name in sys.modules])
+        around_imports(
+            lambda name, file: name in self._captured or _is_carried_as_own(name, file), self._importing
+        )
+        self._carry([sys.modules[name] for name in self._captured if name in sys.modules])
 
     def check(self) -> None:
         """Raise TypeError if a value could not be carried, and the worker has not set it itself either."""
@@ -292,15 +369,23 @@ class Carrier:
             for path in source.settings(reads_variable):
                 self._set(source, path, source.changed[path])
         if own := [module for module in modules if is_users_file(str(module.__file__))]:
+            imported = {module.__name__ for module in own}
+            for tie in self._ties:
+                if any(name in imported for places in tie.sharers for name, _ in places):
+                    self._restore(tie)
             self._unseeded += guards.guard_modules(own, *self._envs)
 
     def _compare(self, module: ModuleType) -> _Changes | None:
         if module.__name__ not in self._captured:
             return None
-        ours, (file, theirs) = _Reader(module), pickle.loads(self._captured.pop(module.__name__))
+        ours, (file, theirs, names) = _Reader(module), pickle.loads(self._captured.pop(module.__name__))
         changed = {
             path: each for path, each in theirs.items() if not _is_same(each, ours.values.get(path, MISSING))
         }
+        for holder, own_names in ours.names.items():
+            deleted = [(*holder, name) for name in set(own_names).difference(names.get(holder, own_names))]
+            changed |= {path: MISSING for path in deleted if ours.is_deletable(path)}
+        self._as_in_script.update((module.__name__, path) for path in ours.picklers if path not in changed)
         self._unchanged.update(
             *(each.memo.copy() for path, each in ours.picklers.items() if path not in changed)
         )
@@ -315,28 +400,44 @@ class Carrier:
         try:
             if type(value) is _Value:
                 if value.identity not in self._carried:
-                    new = pickle.loads(value.data)  # type: ignore[arg-type]
-                    self._carried[value.identity] = self._merge(old, new, value.has_views)
+                    new = unpickle(value.data)  # type: ignore[arg-type]
+                    self._carried[value.identity] = self._merge(old, new)
                 value = self._carried[value.identity]
             set_part(holder, path[-1], value)
+            self._as_in_script.add((source.module.__name__, path))
         except Exception:
             if source.is_own:
                 self._lacking.append((source.module, path, old))
 
-    def _merge(self, old: Any, new: Any, has_views: bool) -> Any:
+    def _restore(self, tie: _Tie) -> None:
+        """Make values that each equal the script's have in common what they have in common there."""
+        wanted = [[place for place in places if place in self._as_in_script] for places in tie.sharers]
+        picklers = {place: _ValuePickler(in_band=False) for place in set().union(*wanted)}
+        with contextlib.suppress(Exception):  # An env may have put into a value what cannot be pickled.
+            for (name, path), pickler in picklers.items():
+                pickler.dump(_get(sys.modules[name], path))
+            if sum(len(each[1:]) for each in _sharers(picklers)) < sum(len(each[1:]) for each in wanted):
+                values = self._carried[id(tie)] = self._carried.get(id(tie)) or pickle.loads(tie.data)
+                for name, path in picklers:
+                    set_part(_get(sys.modules[name], path[:-1]), path[-1], values[name, path])
+
+    def _merge(self, old: Any, new: Any) -> Any:
         """Return `new`, or else `old` changed to equal it, since a default argument may hold `old` too."""
         if type(old) is not type(new) or id(old) in self._unchanged:
             return new
         self._unchanged.add(id(old))
         if isinstance(old, np.ndarray) and (is_shared(new) or not old.flags.owndata):
             return new
-        has_settings = _holds_settings(type(old), "") and not isinstance(old, enum.Enum | type | tuple)
-        if isinstance(old, dict | list | set | deque) or (has_settings and hasattr(old, "__dict__")):
+        is_plain_object = _is_mutable(type(old)) and hasattr(old, "__dict__") and not is_tensor(old)
+        if isinstance(old, dict | list | set | deque) or is_plain_object:
             before = parts_of(old)
-            # An attribute that the pickle lacks, such as a lock, stays.
-            parts = {name: part for name, part in before.items() if type(name) is str}
-            for key, part in parts_of(new).items():
-                parts[key] = part if has_views else _older(before.get(key), part)
+            # An attribute that the pickle had to leave out, such as a lock, stays.
+            parts = {
+                name: part
+                for name, part in before.items()
+                if type(name) is str and not can_pickle(part, _ValuePickler(in_band=False))
+            }
+            parts |= {key: _older(before.get(key), part) for key, part in parts_of(new).items()}
             return with_parts(old, parts)
         if isinstance(old, np.ndarray) and (overwrite := overwriter(old, new)):
             overwrite()
@@ -493,6 +594,14 @@ def _holds_settings(kind: type, home: str) -> bool:
     if home and package(kind) not in (home.partition(".")[0], "types", "argparse"):
         return _is_users(kind)
     return bool(_SETTINGS_CLASS.search(kind.__name__)) or dataclasses.is_dataclass(kind) or _is_users(kind)
+
+
+def _is_mutable(kind: type) -> bool:
+    is_data = issubclass(kind, dict | list | set | deque | np.ndarray) or kind.__name__ in (
+        "Tensor",
+        "Parameter",
+    )
+    return is_data or (_holds_settings(kind, "") and not issubclass(kind, enum.Enum | type | tuple))
 
 
 def _is_users(code: Any) -> bool:

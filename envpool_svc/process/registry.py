@@ -14,9 +14,10 @@ from types import FunctionType
 from typing import Any, NamedTuple
 
 from envpool_svc.objects.code import travels_by_value
-from envpool_svc.objects.parts import SCALARS
+from envpool_svc.objects.parts import SCALARS, parts_of, walk
 
 _MAX_PLAIN_PARTS = 100
+_PLAIN_CONTAINERS = (tuple, list, dict)
 _replacers: list[Callable[[str], Any]] = []  # One for each pool that is building envs in this process.
 
 
@@ -28,25 +29,26 @@ class Registrations(NamedTuple):
     imported: frozenset[str]  # The modules whose own registrations are among these, as the script left them.
 
 
-def export(dump: Callable[[str, object], tuple[Any, list[str]]]) -> Registrations:
-    """Return this process's registrations. `dump(what, spec)` pickles one, or raises TypeError."""
-    specs: dict[str, Any] = {}
-    notes: dict[str, list[str]] = {}
-    for env_id, spec in _own().items():
-        spec = _without_main(spec)
+def own() -> dict[str, Any]:
+    """Return this process's registrations, by id."""
+    return dict(getattr(sys.modules.get("gymnasium"), "registry", {}))
+
+
+def export(specs: dict[str, Any], dump: Callable[[str, Any], Any]) -> Registrations:
+    """Return registrations for a worker. `dump(what, spec)` pickles one that captures something."""
+    pickles, notes = {}, {}
+    for env_id, spec in specs.items():
+        spec, what = _without_main(spec), f"The registration of {env_id}"
         try:
-            if _is_plain(spec):
-                specs[env_id], notes[env_id] = pickle.dumps(spec), []
-            else:
-                specs[env_id], notes[env_id] = dump(f"The registration of {env_id}", spec)
+            pickles[env_id] = pickle.dumps(spec) if _is_plain(spec) else dump(what, spec)
         except TypeError as error:
             notes[env_id] = [str(error)]
-    return Registrations(specs, notes, frozenset(list(sys.modules)))
+    return Registrations(pickles, notes, frozenset(list(sys.modules)))
 
 
 def entry_modules() -> set[str]:
     """Return the modules behind the registered ids."""
-    entries = [spec.entry_point for spec in _own().values()]
+    entries = [spec.entry_point for spec in own().values()]
     return {
         each.partition(":")[0] if type(each) is str else getattr(each, "__module__", "") for each in entries
     }
@@ -92,7 +94,7 @@ def install(registrations: Registrations, load: Callable[[Any], Any] = pickle.lo
         registry[env_id] = spec = object.__new__(Deferred)
         state = object.__getattribute__(spec, "__dict__")
         state.update(id=env_id, namespace=namespace, name=name, version=version, _pickled=pickled)
-    if registrations.notes:
+    if registrations.specs:
         kept = Registry(registry)
         for module in ("gymnasium", "gymnasium.envs", "gymnasium.envs.registration"):
             vars(sys.modules[module])["registry"] = kept
@@ -144,23 +146,20 @@ def make_batch(env_id: str, /, num_envs: int, **kwargs: Any) -> Any:
     return gymnasium.make_vec(name, num_envs, "vector_entry_point", **kwargs)
 
 
-def _own() -> dict[str, Any]:
-    return dict(getattr(sys.modules.get("gymnasium"), "registry", {}))
-
-
 def _is_plain(spec: Any) -> bool:
     """Whether a registration captures nothing. There may be hundreds, so these are pickled the quick way."""
-    parts = [spec.entry_point, spec.vector_entry_point, *spec.additional_wrappers, *spec.kwargs.values()]
-    for part in parts:
-        if type(part) in (tuple, list, dict):
-            parts += [*part, *part.values()] if type(part) is dict else part
-        elif type(part) not in SCALARS and not (
-            isinstance(part, FunctionType | type) and not travels_by_value(part)
-        ):
-            return False
-        if len(parts) > _MAX_PLAIN_PARTS:
-            return False
-    return type(spec).__module__.startswith("gymnasium.")
+
+    def is_plain(part: Any) -> bool:
+        if isinstance(part, FunctionType | type):
+            return not travels_by_value(part)
+        return type(part) in SCALARS or type(part) in _PLAIN_CONTAINERS
+
+    fields = spec.entry_point, spec.vector_entry_point, spec.additional_wrappers, spec.kwargs
+    found = walk(
+        enumerate(fields), lambda part: parts_of(part).items() if type(part) in _PLAIN_CONTAINERS else ()
+    )
+    is_stock = type(spec).__module__.startswith("gymnasium.")
+    return is_stock and all(at < _MAX_PLAIN_PARTS and is_plain(each.value) for at, each in enumerate(found))
 
 
 def _without_main(spec: Any) -> Any:

@@ -19,6 +19,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from envpool_svc.process import captures, logs, modules, variables
+from envpool_svc.process.copies import Copies
 from envpool_svc.process.imports import after_import
 from envpool_svc.protocol.messages import Logged
 
@@ -31,17 +32,16 @@ class Script(NamedTuple):
     """The state of the caller's process that envs may read."""
 
     store: captures.Store
-    modules: dict[str, bytes]
+    modules: modules.Captured
     settings: dict[str, bytes | None]
     logging: tuple[int, dict[str, logs.LoggerSettings]]
     seeds: list[int]
     mpi_variables: dict[str, str]
     has_own_debugger: bool
-    num_envs: int
-    can_choose: bool  # Whether the envs can be told apart, so that each may pick its own generator.
+    after_init: captures.Captures
 
 
-def capture(packer: captures.Packer, num_envs: int, can_choose: bool) -> Script:
+def capture(packer: captures.Packer) -> Script:
     """Return this process's state. `packer` has pickled the factories."""
     kept = variables.without_mpi(os.environ)
     return Script(
@@ -52,8 +52,7 @@ def capture(packer: captures.Packer, num_envs: int, can_choose: bool) -> Script:
         _derive_seeds(),
         {name: value for name, value in os.environ.items() if name not in kept},
         bool(os.getenv("PYTHONBREAKPOINT")),
-        num_envs,
-        can_choose,
+        packer.after_init,
     )
 
 
@@ -69,10 +68,12 @@ class World:
     """
 
     def __init__(self, script: Script, warn: Callable[[str], None], log: Callable[[Logged], bool]) -> None:
-        self.seeds = script.seeds
-        self.unpacker = captures.Unpacker.of_process = captures.Unpacker(script.store)
+        self.seeds, self._after_init = script.seeds, script.after_init
+        self.unpacker = captures.Unpacker(script.store)
         variables.show_to_python(script.mpi_variables)
-        self.carrier = modules.Carrier(script.modules, script.num_envs, script.can_choose)
+        self.carrier = modules.Carrier(
+            script.modules, script.after_init.num_envs, script.after_init.can_choose
+        )
         for name, data in script.settings.items():
             after_import(_SETTINGS[name].module, functools.partial(_apply_setting, name, data, warn))
         logs.restore(*script.logging, log)
@@ -83,9 +84,22 @@ class World:
         """Finish the set-up in the worker itself, and run `worker_init`. This comes before any factory."""
         self.carrier.reseed()
         if worker_init:
-            self._worker_init = self.unpacker.load(worker_init, captures.NO_ENV)
+            self._worker_init = self.unpacker.load_init(worker_init)
             with logs.unconfigured():
                 self._worker_init()
+        if self._after_init.values or self._after_init.specs:
+            self._copy_what_init_has_left(self._after_init)
+
+    def _copy_what_init_has_left(self, sealed: captures.Captures) -> None:
+        """Have envs get copies of these values as they are now, with what `worker_init` has done to them."""
+        load = functools.partial(self.unpacker.load, scope=self.unpacker.own)
+        values = [each._replace(value=load(each.value)) for each in sealed.values]
+        specs = {env_id: load(each) for env_id, each in sealed.specs.items()}
+        self._files = contextlib.ExitStack()  # An env may be built again at any time.
+        copies = Copies(sealed._replace(values=values, specs=specs), self._files)
+        pairs = [(sealed.specs[env_id], new) for env_id, new in copies.specs.items()]
+        for old, new in [*pairs, *zip((each.value for each in sealed.values), copies.pickles, strict=True)]:
+            self.unpacker.instead[id(old)] = functools.partial(copies.load, new)
 
 
 def _derive_seeds() -> list[int]:

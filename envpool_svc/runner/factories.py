@@ -10,9 +10,10 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from envpool_svc.process import registry
-from envpool_svc.process.captures import NO_ENV
+from envpool_svc.process.copies import Copies
 from envpool_svc.process.script import World
 from envpool_svc.protocol.messages import Recipe
+from envpool_svc.runner import generators
 
 
 @dataclasses.dataclass(frozen=True)
@@ -34,22 +35,41 @@ class Factories:
     @classmethod
     def from_recipe(cls, recipe: Recipe, world: World) -> Factories:
         """Return factories of which each env unpickles its own copy, with all that it captures."""
-        building = threading.local()  # It has the env that this thread has last begun to build.
+        unpacker = world.unpacker
 
         def load(env: int) -> list[Any]:
-            building.env, building.registrations = env, {}
             factory, kwargs = recipe.choices[env]
-            return [
-                world.unpacker.load(each, env) for each in (recipe.factories[factory], recipe.kwargs[kwargs])
-            ]
+            return unpacker.begin(env, [recipe.factories[factory], recipe.kwargs[kwargs]])
 
         def load_registration(sealed: Any) -> Any:
-            if id(sealed) not in (loaded := vars(building).setdefault("registrations", {})):
-                loaded[id(sealed)] = world.unpacker.load(sealed, getattr(building, "env", NO_ENV))
-            return loaded[id(sealed)]
+            return unpacker.load(sealed, unpacker.scopes.get(generators.current().env, {}))
 
         registry.install(recipe.registrations, load_registration)
-        return cls(load, recipe.batched, world.carrier.check)
+        return cls(load, recipe.batched, world.carrier.check, unpacker.unpickle_for)
+
+    @classmethod
+    def in_process(
+        cls,
+        copy: Callable[[], Copies],
+        choices: dict[int, list[int]],
+        batched: bool,
+        building: contextlib.ExitStack,
+    ) -> Factories:
+        """Return factories for `num_workers=0`. `choices` has the places of each env's two Captures."""
+        thread = threading.local()  # It has the Scope of the env that this thread has last begun to build.
+
+        def load(env: int) -> list[Any]:
+            values = copy().begin(env, [copy().pickles[at] for at in choices[env]])
+            thread.scope = copy().scopes[env]
+            return values
+
+        def load_registration(env_id: str) -> Any:
+            if hasattr(thread, "scope") and env_id in copy().specs:
+                return copy().load(copy().specs[env_id], thread.scope)
+
+        if len(choices) > 1 and registry.own():
+            building.enter_context(registry.replaced_by(load_registration))
+        return cls(load, batched, unpickle_for=lambda *call: copy().unpickle_for(*call))
 
     def finished_by(self, finish: Callable[[int, object], object]) -> Factories:
         """Return factories that give `finish(env_index, made)` in the place of what these make."""

@@ -32,9 +32,10 @@ class Generators:
     """The three global generators of one env, or of the worker itself. Each is made when it is first used.
 
     Args:
-        name: numbers that tell these generators from all others that follow from the script's seeds.
+        env: the index of that env.
 
     Attributes:
+        name: numbers that tell these generators from all others that follow from the script's seeds.
         of_worker: the generators of imports, `worker_init` and policies. It is None in the caller's process.
         of_torch: torch's global generator, once torch has been imported.
         script_seeds: one number for each library, which follows from the state of the script's generator.
@@ -46,8 +47,9 @@ class Generators:
     script_seeds: ClassVar[list[int]] = []
     is_concurrent: ClassVar[bool] = False
 
-    def __init__(self, *name: int) -> None:
-        self.name = name
+    def __init__(self, env: int | None = None) -> None:
+        self.env = env
+        self.name: tuple[int, ...] = () if env is None else (env,)
         self._unused_torch: bytes | None = None  # The state that the seed gives torch's generator.
         self.seed(None)
 

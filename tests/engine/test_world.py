@@ -1,5 +1,6 @@
 """An env in a worker meets what it would in the script, or an error says why it cannot."""
 
+import contextlib
 import copy
 import ctypes
 import importlib
@@ -187,6 +188,48 @@ def test_what_the_script_has_changed_in_a_module_reaches_the_envs(folder, start_
     with AsyncEnvPool(module.make, 1, start_method=start_method) as pool:
         assert pool.map(lambda env: eval(read, vars(module))) == [eval(read, vars(module))]
         assert not pool.warnings
+
+
+TIES = """
+    import types, numpy as np
+    A = B = CURRENT = None
+    WHOLE = np.zeros(4)
+    PART, KEPT, MAPS = WHOLE[:2], np.zeros(4), [{"size": 1}, {"size": 2}]
+    INNER = {"size": 1}
+    CONFIG = {"inner": INNER}
+    def size(config=CONFIG): return config["inner"]["size"]
+"""
+
+
+def test_values_in_modules_have_in_common_what_they_have_in_common_in_the_script(sim):
+    module, other = sim(TIES), sim("VIEW = None")
+    exec("A = np.zeros(4); B = A[:2]; WHOLE[3] = 5; CURRENT = MAPS[1]; INNER['size'] = 2", vars(module))
+    other.VIEW = module.KEPT[1:]
+
+    def change(env):
+        exec("A += 1; WHOLE += 1; KEPT += 3; CURRENT['size'] = 7; INNER['size'] += 1", vars(module))
+        return [module.B.tolist(), module.PART.tolist(), other.VIEW.tolist(), module.MAPS, module.size()]
+
+    with AsyncEnvPool(module.make, 1) as pool:
+        assert pool.map(change) == [[[1, 1], [1, 1], [3, 3, 3], [{"size": 1}, {"size": 7}], 3]]
+
+
+@pytest.mark.parametrize("folder", ["own", "site-packages"])
+def test_what_the_script_has_deleted_in_a_module_is_missing_for_the_envs(folder, sim):
+    module = sim(SETTINGS, folder)
+    paths = ["LENGTH", "TABLE", "Env.gravity", "options.hard", "CONFIG['speed']"]
+    paths += ["bonus", "Env.name"] if folder == "own" else []
+    exec(f"del {', '.join(paths)}", vars(module))
+
+    def find(env):
+        found = []
+        for path in [*paths, "LEVELS"]:
+            with contextlib.suppress(NameError, AttributeError, KeyError):
+                found.append(eval(path, vars(module)))
+        return found
+
+    with AsyncEnvPool(module.make, 1) as pool:
+        assert pool.map(find) == [[["a"]]]
 
 
 def test_a_default_that_comes_from_a_setting_is_as_in_the_script(sim):

@@ -4,22 +4,18 @@ from __future__ import annotations
 
 import contextlib
 import fcntl
-import functools
 import importlib
 import os
 import re
 import stat
 import sys
-import types
 import weakref
 from pathlib import Path
 
 import gymnasium
 
-from envpool_svc.objects.code import captured_by, is_users, names_in
-from envpool_svc.objects.parts import walk
+from envpool_svc.objects.code import strings_in
 from envpool_svc.process import system
-from envpool_svc.process.captures import NO_ENV
 from envpool_svc.process.script import World
 from envpool_svc.protocol.messages import Recipe
 from envpool_svc.runner.factories import Factories
@@ -43,7 +39,7 @@ def preload(recipe: Recipe, world: World) -> Factories:
     names: set[str] = set()
     for sealed in recipe.factories:
         with contextlib.suppress(Exception, SystemExit):
-            names.update(_strings_in(world.unpacker.load(sealed, NO_ENV)))
+            names.update(strings_in(world.unpacker.load(sealed, {})))
     if "environ" in names:  # So may the factory, before it makes the env of an id.
         return factories
     for match in filter(None, map(_GYMNASIUM_ID.fullmatch, sorted(names))):
@@ -54,19 +50,6 @@ def preload(recipe: Recipe, world: World) -> Factories:
             if isinstance(entry_point, str):
                 importlib.import_module(entry_point.partition(":")[0])
     return factories
-
-
-def _strings_in(factory: object) -> list[str]:
-    """Return the strings and names in a factory, and in the user's functions that it captures."""
-
-    called = getattr(factory, "func", factory)
-
-    def parts(value: object) -> list[tuple[str, object]]:
-        if isinstance(value, types.FunctionType) and (value is called or is_users(value.__module__)):
-            return [*captured_by(value), *(("", name) for name in names_in(value.__code__).mentioned)]
-        return [("", value.func), *captured_by(value)] if isinstance(value, functools.partial) else []
-
-    return [value for value, _, _ in walk([("", factory)], parts) if isinstance(value, str)]
 
 
 class ForkCheck:

@@ -26,6 +26,7 @@ import numpy as np
 from envpool_svc.envs.snapshots._format_1 import REBUILD
 from envpool_svc.envs.snapshots._names import find_ours, load_stored, without_private_names
 from envpool_svc.envs.snapshots._simulators import is_mujoco, mujoco_arrays, reduce_mujoco
+from envpool_svc.objects.classes import original_of
 from envpool_svc.objects.code import codes_in, is_users, package
 from envpool_svc.objects.parts import walk
 from envpool_svc.objects.pickler import GLOBAL_GENERATORS, Pickler
@@ -158,7 +159,7 @@ class Saver(Pickler):
             return reduced
         definition = None
         with contextlib.suppress(Exception):
-            definition = without_private_names(cloudpickle.dumps(defined))
+            definition = without_private_names(cloudpickle.dumps(original_of(defined)))
         return _Builder("class"), (package(defined), defined.__qualname__, definition)
 
     def _reduce_view(self, view: np.ndarray) -> Any:

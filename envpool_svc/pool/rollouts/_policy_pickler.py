@@ -90,8 +90,6 @@ class PolicyPickler(Pickler):
             if "parametrizations" in vars(value).get("_modules", ()) and is_parametrized(value):
                 # Torch refuses these because `pickle` cannot find their class. Here it travels by value.
                 return object.__new__, (kind,), kind.__base__.__getstate__(value)
-        elif kind is functools.cached_property:
-            return kind, (value.func,), {"attrname": value.attrname}  # Before Python 3.12 it holds a lock.
         elif kind is torch.device:
             return torch.device, ("cpu",)
         elif kind is CACHE_WRAPPER and is_users(value.__module__):

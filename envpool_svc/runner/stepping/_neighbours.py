@@ -13,10 +13,9 @@ from typing import Any, ClassVar
 
 from envpool_svc.envs.internal import adapt
 from envpool_svc.envs.layers import layers
-from envpool_svc.process.captures import Unpacker
 from envpool_svc.process.imports import after_import
 from envpool_svc.process.variables import Variables
-from envpool_svc.protocol.segment import CALL, ENV, FACTORY, PHASE, RESET
+from envpool_svc.protocol.segment import FACTORY, PHASE
 from envpool_svc.runner import generators
 from envpool_svc.runner.generators import Generators
 
@@ -82,12 +81,9 @@ class Turns:
 
     def enter(self) -> None:
         """Put in place the state of the env or the policy that the status shows."""
-        phase = self._status[PHASE]
-        if phase == FACTORY and self._is_on and not self._own:
+        if self._status[PHASE] == FACTORY and self._is_on and not self._own:
             # They are made only now, since `worker_init` may have set the seeds that they follow from.
             self._own.update((row, Generators(env)) for row, env in enumerate(self._envs))
-        if self._is_on and phase in (CALL, RESET):
-            Unpacker.of_process.use_classes_of(self._envs[int(self._status[ENV])])
         if self._swaps:
             own = generators.current()
             if Generators.of_torch:
