@@ -140,6 +140,28 @@ def test_an_env_that_has_rendered():
     assert_exact(lambda: gym.make("FrozenLake-v1", render_mode="rgb_array"), prepare=lambda env: env.render())
 
 
+@pytest.mark.parametrize("name", ["CartPole-v1", "Pendulum-v1", "FrozenLake-v1", "Taxi", "Blackjack-v1"])
+def test_a_new_env_draws_the_frame_of_one_that_has_rendered(name):
+    saved, restored = (built(gym.make, id=name, render_mode="rgb_array") for _ in range(2))
+    saved.reset(seed=0)
+    frame = saved.render()
+    restore(restored, capture(saved))
+    assert np.array_equal(restored.render(), frame)
+    restored.close()
+
+
+def test_an_attribute_that_was_deleted_stays_deleted():
+    def make():
+        env = gym.make("CartPole-v1").unwrapped
+        env.pending = None
+        return env
+
+    saved, restored = built(make), built(make)
+    del saved.pending
+    restore(restored, capture(saved))
+    assert not hasattr(restored, "pending")
+
+
 class WatchesMujoco(gym.Wrapper):
     def __init__(self):
         super().__init__(gym.make("Hopper-v5"))

@@ -23,12 +23,12 @@ def upgrade_snapshot(old: dict[str, Any]) -> dict[str, Any]:
     """Return a snapshot in the present format. It says nothing of its env's origin, so all of it is state."""
     if "origin" in old:
         return old
-    left_out = [(at, name) for at in range(len(old["layers"])) for name in _LEFT_OUT]
+    never_saved = [(at, name) for at in range(len(old["layers"])) for name in _LEFT_OUT]
     return old | {
         "origin": {"summaries": {}, "arguments": {}, "is_random": False},
         "variables": {},
         "chance_variables": {},
-        "left_out": [*old["left_out"], *left_out],
+        "not_saved": [*old["left_out"], *never_saved],
         "python": old["python"] or "{}.{}".format(*sys.version_info),
     }
 

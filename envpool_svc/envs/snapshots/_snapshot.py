@@ -22,7 +22,7 @@ from envpool_svc.envs.snapshots._pickling import PYTHON, Loader, Saver, Trust, d
 from envpool_svc.envs.snapshots._variables import Name, capture_settings, is_mutable, setter
 from envpool_svc.errors import EnvPoolError
 from envpool_svc.objects.code import package
-from envpool_svc.objects.parts import MISSING, get_part, set_part
+from envpool_svc.objects.parts import MISSING, get_part, set_part, slots_of
 from envpool_svc.objects.summaries import SHARED, as_array, is_public
 
 Snapshot = dict[str, Any]
@@ -107,6 +107,13 @@ def capture(env: Any, *, partial: bool = False) -> Snapshot:
         "simulator_states": _capture_simulators(simulators),
         "attributes": data,
         "left_out": left_out,
+        # Besides those left out, these are windows, pictures and the like. An env that loads keeps its own.
+        "not_saved": [
+            (at, name)
+            for at, layer in enumerate(own)
+            for name in [*getattr(layer, "__dict__", ()), *slots_of(layer)]
+            if name not in states[at]
+        ],
     }
 
 
@@ -154,7 +161,7 @@ def prepare_restore(
         for change in changes:
             change()
         for at in reversed(range(len(own))):
-            _set_layer(own[at], states[at], [name for where, name in snapshot["left_out"] if where == at])
+            _set_layer(own[at], states[at], [name for where, name in snapshot["not_saved"] if where == at])
 
     return restore
 
@@ -279,7 +286,7 @@ def _require_same_attributes(parts: _Parts, snapshot: Snapshot, states: list[dic
         # By now `states` holds the kept values too. In format 1 there are none, and no summaries.
         known = {path[1] for path in snapshot["origin"]["summaries"] if path[0] == at} or states[at].keys()
         built = [name for name in parts.states[at] if (at, name) in parts.origin.summaries]
-        if other and (new := [n for n in built if n not in known and (at, n) not in snapshot["left_out"]]):
+        if other and (new := [n for n in built if n not in known and (at, n) not in snapshot["not_saved"]]):
             raise EnvPoolError(f"{other}, whose {type(layer).__name__} also has {new[0]}. {_SAME_VERSION}")
 
 
