@@ -27,9 +27,7 @@ _OWN_TRANSFER_BYTES = 1 << 16
 _LARGE_COLUMN_BYTES = 1 << 18
 _PINNED_FOR_ALL_DEVICES = 1  # cudaHostRegisterPortable
 _INDEXED_AS = {torch.uint16: torch.int16, torch.uint32: torch.int32, torch.uint64: torch.int64}
-_INDEXED_AS |= dict.fromkeys(
-    (torch.float8_e4m3fn, torch.float8_e4m3fnuz, torch.float8_e5m2, torch.float8_e5m2fnuz), torch.uint8
-)
+_INDEXED_AS |= {dtype: torch.uint8 for name, dtype in vars(torch).items() if name.startswith("float8_")}
 
 
 def parse_device(device: torch.device | str | int) -> torch.device:
