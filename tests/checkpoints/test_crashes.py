@@ -314,6 +314,21 @@ def test_a_program_of_the_command_names_none_of_our_modules(tmp_path):
     assert run(program).stderr.endswith("OverflowError: at 0\n")
 
 
+def test_a_program_with_code_of_another_python_says_so(tmp_path):
+    def program(make):
+        crash(make).save(path := tmp_path / "crash.py")
+        fields = pickle.loads(zlib.decompress(base64.b64decode(path.read_text().split('"""')[3])))
+        assert fields["python"] == "{}.{}".format(*sys.version_info)
+        record = base64.b64encode(zlib.compress(pickle.dumps(fields | {"python": "3.9"}))).decode()
+        path.write_text(path.read_text().replace("replay_crash(RECORD)", f"replay_crash({record!r})"))
+        return run(path).stderr.splitlines()[-1]
+
+    assert "EnvPoolError: This crash holds code that only Python 3.9 can run" in program(
+        lambda: Cliff(failing=0)
+    )
+    assert program(Cliff).startswith("ZeroDivisionError: fell at")
+
+
 def test_a_killed_program_leaves_no_records(tmp_path):
     source = """
         import os, tempfile

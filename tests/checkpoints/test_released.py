@@ -1,9 +1,12 @@
 """States and crash programs that release ea3f080 wrote still open, and go on as they did there."""
 
+import base64
 import contextlib
 import faulthandler
+import pickle
 import runpy
 import sys
+import zlib
 from pathlib import Path
 
 import gymnasium as gym
@@ -11,7 +14,8 @@ import pytest
 import torch
 from gymnasium import wrappers
 
-from envpool_svc import AsyncEnvPool, SpecError, TransformedEnv, transforms
+from envpool_svc import AsyncEnvPool, EnvPoolError, SpecError, TransformedEnv, transforms
+from envpool_workers import crashes
 from tests.checkpoints.envs import Walk
 from tests.checkpoints.test_state import remembering
 
@@ -103,3 +107,11 @@ def test_crash_programs(name, kind, text, monkeypatch):
     monkeypatch.setattr("envpool_svc.process.registry.install", lambda registrations: None)
     with pytest.raises(kind, match=text):
         runpy.run_path(str(KEPT / name))
+
+
+def test_a_crash_program_with_code_of_another_python_says_so():
+    record = (KEPT / "raised.txt").read_text().split('"""')[3]
+    crash = crashes._load(zlib.decompress(base64.b64decode(record)))
+    crash.path = ["/home/me", "/usr/lib/python39.zip", "/usr/lib/python3.9"]
+    with pytest.raises(EnvPoolError, match=r"holds code that only Python 3\.9 can run"):
+        crashes.Crash.decode(base64.b64encode(zlib.compress(pickle.dumps(crash))).decode())

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import base64
 import dataclasses
+import re
 import types
 import zlib
 from typing import Any
@@ -22,7 +23,10 @@ class Crash:
         fields = vars(_load(zlib.decompress(base64.b64decode(text))))
         layout = _load(fields.pop("layout"))
         fields["specs"] = pack(dataclasses.replace(layout.description, info=layout.info_spec))
-        return crashes.CrashRecord(**fields).converted(lambda data: pack(_load(data)))
+        # Only `sys.path` tells the version of Python, by its entry for the standard library.
+        if version := re.search(r"/python(3)(\d+)t?\.zip", " ".join(fields["path"])):
+            fields["python"] = ".".join(version.groups())
+        return crashes.CrashRecord(**fields).reopened(_load)
 
 
 def _load_env(env: Any, snapshot: bytes, attributes: list[bytes]) -> None:

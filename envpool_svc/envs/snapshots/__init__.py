@@ -3,7 +3,7 @@
 from envpool_svc.envs.snapshots._format_1 import upgrade_pool, upgrade_snapshot
 from envpool_svc.envs.snapshots._names import find_ours, load_stored, without_private_names
 from envpool_svc.envs.snapshots._origin import Origins
-from envpool_svc.envs.snapshots._pickling import Trust, dumps, loads
+from envpool_svc.envs.snapshots._pickling import PYTHON, Trust, dumps, loads
 from envpool_svc.envs.snapshots._snapshot import (
     Snapshot,
     capture,

@@ -14,7 +14,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NoReturn
 
-from envpool_svc.envs.snapshots import load_stored, without_private_names
+from envpool_svc.envs.snapshots import PYTHON, load_stored, without_private_names
 from envpool_svc.errors import EnvPoolError, PoolStateError, Problem
 from envpool_svc.process import registry
 from envpool_svc.protocol.messages import pack
@@ -53,6 +53,7 @@ class CrashRecord:
         summary: what happened, such as "raised ValueError: x" or "was killed by SIGSEGV".
         problems: those of a SpecError.
         is_fatal: whether it ended or hung the worker.
+        python: the version of Python that recorded it.
     """
 
     env: int
@@ -67,6 +68,14 @@ class CrashRecord:
     summary: str
     problems: list[Problem]
     is_fatal: bool
+    python: str = PYTHON
+
+    def reopened(self, load: Callable[[bytes], Any]) -> CrashRecord:
+        """Return a stored crash with pickles that name the present modules. `load` reads the stored ones."""
+        # Another Python would run the bytecode of a function that is stored by value, and go wrong or crash.
+        if self.python != PYTHON and b"CodeType" in pickle.dumps(vars(self)):
+            raise EnvPoolError(f"This crash holds code that only Python {self.python} can run, not {PYTHON}.")
+        return self.converted(lambda data: pack(load(data)))
 
     def converted(self, convert: Callable[[bytes], bytes]) -> CrashRecord:
         """Return this crash with each of the pickles that may name our own code passed through `convert`."""
@@ -125,4 +134,4 @@ def replay_crash(record: str) -> NoReturn:
     if fields.pop("format") > _FORMAT:
         raise EnvPoolError("This crash was recorded by a newer release. Upgrade envpool-svc.")
     fields["registrations"] = registry.Registrations(*fields["registrations"])
-    CrashRecord(**fields).converted(lambda data: pack(load_stored(data))).replay(alone=True)
+    CrashRecord(**fields).reopened(load_stored).replay(alone=True)
