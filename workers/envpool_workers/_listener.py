@@ -14,7 +14,6 @@ from time import perf_counter
 from typing import Any
 
 from envpool_svc.process import system
-from envpool_svc.process.launch import Inherited
 from envpool_svc.protocol import Tickets, segment, wire
 from envpool_svc.protocol.messages import Build, Close, Stepped
 from envpool_svc.protocol.signals import Order, Signals, fence
@@ -31,6 +30,7 @@ _LOOKS_PER_POLL = 8
 _SECONDS_BETWEEN_MOVES, _STEPS_BETWEEN_MOVES = 0.01, 4
 # A step this short runs best on a CPU that it shares with another worker, and not with the parent.
 _BRIEF_SECONDS = 40e-6
+_LONG_SECONDS = 700e-6  # Beside a step this long, the time that it takes to wake up is slight.
 _MANY_PER_CPU, _MANY_THREADS = 8, 64
 
 
@@ -39,11 +39,11 @@ def listen(process: Process, slot: int, commands: int, runner: Runner) -> None:
     inherited, warnings, held = process.inherited, process.warnings, process.recipe.envs
     signals = Signals(inherited.segment, inherited.wake_fd, inherited.slots, held)
     tickets = Tickets(held, inherited.segment, segment.tickets_offset(inherited.slots))
-    poll, seconds = _poller(commands, inherited.wake_fd), process.patience
-    wait = _patient_wait(signals, slot, inherited, poll, seconds) if seconds else None
+    poll = _poller(commands, inherited.wake_fd)
+    wait = _patient_wait(signals, slot, process, poll) if process.patience else None
     # A worker that never polls counts as asleep throughout, and epoll keeps each wake-up for it.
     memory = signals.memory
-    memory[signals.sleepers.start + slot] = not seconds
+    memory[signals.sleepers.start + slot] = not process.patience
     _yield_on_waking(inherited.slots)
     wake_below, lock, reader = signals.wake_below, threading.Lock(), wire.Reader()
     # These are made again once the worker knows its envs.
@@ -64,7 +64,7 @@ def listen(process: Process, slot: int, commands: int, runner: Runner) -> None:
             if (order is None or order[1] is not None) and has_order():
                 events = poll(0, 2)
             else:
-                events = wait(has_order, order is not None) if wait else poll(-1, 2)
+                events = wait(has_order, order) if wait else poll(-1, 2)
             for fd, _ in events:
                 if fd == commands:
                     unread += _read(process, commands, reader)
@@ -135,28 +135,32 @@ def _read(process: Process, commands: int, reader: wire.Reader) -> list[Any]:
 
 
 def _patient_wait(
-    signals: Signals, slot: int, inherited: Inherited, poll: Poll, patience: float
-) -> Callable[[Callable[[], bool], bool], Events]:
-    """Return a wait for an order or for the pipe, which polls before it sleeps."""
+    signals: Signals, slot: int, process: Process, poll: Poll
+) -> Callable[[Callable[[], bool], Order | None], Events]:
+    """Return a wait for an order or for the pipe, which polls before it sleeps. It takes the last order."""
     memory, asleep = signals.memory, signals.sleepers.start + slot
+    inherited, patience, has_spare_cpu = process.inherited, process.patience, process.has_spare_cpu
     woke, waited, shortest_step, moved, steps = 0.0, 0.0, math.inf, 0.0, 0
 
-    def wait(has_order: Callable[[], bool], was_signalled: bool) -> Events:
+    def wait(has_order: Callable[[], bool], last: Order | None) -> Events:
         nonlocal woke, waited, shortest_step, moved, steps
         events: Events = []
         began, looks = perf_counter(), 0
-        if was_signalled:
+        if last:
             if began - woke < shortest_step:
                 shortest_step = began - woke
             steps += 1
             if steps >= _STEPS_BETWEEN_MOVES and began - moved > _SECONDS_BETWEEN_MOVES:
                 _choose_cpu(slot, inherited.slots, inherited.caller, shortest_step)
                 shortest_step, moved, steps = math.inf, began, 0
-        if waited < patience:
+        # While a part of the envs steps, the parent works too, and needs a CPU. A worker that is ahead leaves
+        # its own idle, since the scheduler would otherwise take the time from the worker that is behind.
+        makes_room = last and last[1] is not None and not has_spare_cpu and began - woke > _LONG_SECONDS
+        if waited < patience and not makes_room:
             while not has_order() and not events and perf_counter() - began < patience:
                 os.sched_yield()
                 looks += 1
-                if not was_signalled or not looks % _LOOKS_PER_POLL:
+                if not last or not looks % _LOOKS_PER_POLL:
                     events = poll(0, 2)
         if not events and not has_order():
             memory[asleep] = 1

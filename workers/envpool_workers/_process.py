@@ -25,7 +25,8 @@ class Process:
         self.inherited = inherited
         self.sender = sender
         self.has_spoken = False
-        self.patience = patience(inherited.slots)  # Reads files, so forks inherit the answer.
+        # These read files, so forks inherit the answers.
+        self.patience, self.has_spare_cpu = patience(inherited.slots), bool(patience(inherited.slots + 1))
         for fd in inherited.descriptors:
             os.set_inheritable(fd, False)
         for stream in (sys.stdout, sys.stderr):
