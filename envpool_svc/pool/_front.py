@@ -122,7 +122,7 @@ class Front:
 
     def save(self) -> dict[str, Any]:
         """Return what this front adds to a state: the carried keys, and a stream's next batch."""
-        saved: dict[str, Any] = {"marks": self._engine.marks.latest.copy()}
+        saved: dict[str, Any] = {"marks": self._engine.marks.latest().T}
         if self._rolled_to != self._engine.sends:
             return saved
         if self._carried.keys:
@@ -136,7 +136,8 @@ class Front:
         """Take in what `save` returned."""
         for rows, leaves in zip(self._units(), saved.get("carried", ()), strict=False):
             self._carried.put(rows, placed(leaves, self._outputs.device))
-        self._engine.marks.latest[:] = saved.get("marks", self._engine.marks.latest)
+        marks = self._engine.marks
+        marks.before, marks.after = saved["marks"].T.copy() if "marks" in saved else marks.latest()
         self._loaded.update(placed(saved.get("batch", {}), self._outputs.device))
         self._rolled_to = self._engine.sends
 
@@ -144,7 +145,7 @@ class Front:
         """Return the batch of a stream that came with a state, unless the envs have moved on since."""
         if not self._loaded or self._rolled_to != self._engine.sends:
             return None
-        mark_sequences(self._loaded["env_index"], *self._engine.marks.latest.T)
+        mark_sequences(self._loaded["env_index"], *self._engine.marks.latest())
         return self._outputs.batch(dict(self._loaded), self._loaded["env_index"].shape)
 
     def clone(self, source: int, rows: np.ndarray) -> None:

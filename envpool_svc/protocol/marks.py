@@ -16,51 +16,61 @@ import numpy as np
 
 from envpool_svc.protocol._table import Rows
 
+Moments = int | np.ndarray
+"""One moment for each row, or one for all. Such an array is never written to, so batches can share it."""
+
 
 class StepMarks:
     """Numbers the moments of a pool's envs.
 
     Attributes:
-        latest: `[N, 2]`, the mark of each env's latest step or reset. A saved pool keeps it.
+        before, after: the mark of each env's latest step or reset. A saved pool keeps it.
     """
 
     def __init__(self, num_envs: int) -> None:
-        self._numbers = itertools.count(_unique_number())
-        self.latest = np.full((num_envs, 2), next(self._numbers))
-        self._before, self._after = self.latest.T
+        self._numbers, self._num_envs = itertools.count(_unique_number()), num_envs
+        self.before: Moments = next(self._numbers)
+        self.after: Moments = self.before
 
     def advance(self, rows: Rows) -> None:
         """Note that `rows` are about to step, or to be reset or loaded."""
-        index = ... if rows is None else rows
-        self._before[index] = self._after[index]
-        self._after[index] = next(self._numbers)
+        if rows is None:
+            self.before, self.after = self.after, next(self._numbers)
+            return
+        before, after = self.latest()
+        before[rows], after[rows] = after[rows], next(self._numbers)
+        self.before, self.after = before, after
+
+    def latest(self) -> np.ndarray:
+        """Return a copy of `before` and `after`, as one array `[2, N]`."""
+        marks = np.empty((2, self._num_envs), np.int64)
+        marks[0], marks[1] = self.before, self.after
+        return marks
 
     def mark_step(self, env_index: Any, rows: Rows) -> None:
         """Mark a batch `[n]` as the latest step of `rows`."""
-        _attach(env_index, self.latest.copy() if rows is None else self.latest.take(rows, 0))
+        marks = (self.before, self.after) if rows is None else self.latest().take(rows, 1)
+        env_index.untyped_storage()._envpool_marks = env_index.storage_offset(), marks
 
 
-def mark_sequences(env_index: Any, first: np.ndarray | int = 0, last: np.ndarray | int = 0) -> None:
+def mark_sequences(env_index: Any, first: Moments = 0, last: Moments = 0) -> None:
     """Mark a batch `[N, T]` or `[T]`, whose steps lead from each env's moment `first` to `last`."""
-    marks = np.empty((*env_index.shape, 2), np.int64)
-    marks[...] = _unique_number() + np.arange(env_index.shape[-1])[:, None] + (0, 1)
-    marks[..., 0, 0], marks[..., -1, 1] = first, last
-    _attach(env_index, marks)
+    before = np.empty(env_index.shape, np.int64)
+    before[...] = _unique_number() + np.arange(env_index.shape[-1])
+    after = before + 1
+    before[..., 0], after[..., -1] = first, last
+    env_index.untyped_storage()._envpool_marks = env_index.storage_offset(), (before, after)
 
 
 def marks_of(env_index: Any) -> np.ndarray:
     """Return the marks `[n, 2]` of the rows of a batch. They are 0 unless a pool has made `env_index`."""
-    start, marks = getattr(env_index.untyped_storage(), "_envpool_marks", (0, None))
-    if marks is None:
-        return np.zeros((env_index.numel(), 2), np.int64)
-    size = 2 * marks.itemsize
-    strides = (*(size * stride for stride in env_index.stride()), marks.itemsize)
-    offset = size * (env_index.storage_offset() - start)
-    return np.ndarray((*env_index.shape, 2), np.int64, marks, offset, strides).reshape(-1, 2)
-
-
-def _attach(env_index: Any, marks: np.ndarray) -> None:
-    env_index.untyped_storage()._envpool_marks = env_index.storage_offset(), marks
+    start, sides = getattr(env_index.untyped_storage(), "_envpool_marks", (0, (0, 0)))
+    shape, marks = env_index.shape, np.empty((*env_index.shape, 2), np.int64)
+    offset = marks.itemsize * (env_index.storage_offset() - start)
+    strides = [marks.itemsize * stride for stride in env_index.stride()]
+    for at, side in enumerate(sides):
+        marks[..., at] = side if type(side) is int else np.ndarray(shape, np.int64, side, offset, strides)
+    return marks.reshape(-1, 2)
 
 
 def _unique_number() -> int:

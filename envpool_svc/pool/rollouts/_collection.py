@@ -87,7 +87,7 @@ class Collection:
         engine.configure(collect=collect)
         engine.begin()
         engine.submit(Work(None, mode=ROLLOUT))
-        self._marks = engine.marks.latest.copy()
+        self._marks = engine.marks.latest()
         engine.background = self
         engine.end()
         engine.timeline.record_send(began, engine.timeline.now())
@@ -126,7 +126,7 @@ class Collection:
         """Return the transitions of a finished rollout. Call it once."""
         outputs, leaves, self._table = self._engine.part(pool_outputs), self.leaves(), Table()
         leaves = _uploaded(outputs, leaves) if outputs.link else placed(leaves, "cpu")
-        mark_sequences(leaves["env_index"], *self._marks.T)
+        mark_sequences(leaves["env_index"], *self._marks)
         return outputs.batch(leaves, leaves["env_index"].shape)
 
     def leaves(self) -> Leaves:

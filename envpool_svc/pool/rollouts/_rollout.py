@@ -99,7 +99,7 @@ class Rollout(Codec):
     def run(self, groups: Sequence[Rows], min_get: int | None) -> TensorDict:
         """Return the rollout. With `min_get`, envs take their turns as they finish, and not in `groups`."""
         engine, ask, roots = self._engine, self._actor.ask, self._engine.part(Roots)
-        roots.latest, first = self._roots_in_flight, engine.marks.latest[:, 1].copy()
+        roots.latest, first = self._roots_in_flight, engine.marks.after
         if min_get is not None:
             self._run_first_ready(min_get)
         elif len(groups) > 1:
@@ -109,7 +109,7 @@ class Rollout(Codec):
                 self._step = step
                 engine.step(self, ask(None))
         roots.latest, leaves = None, self._leaves()
-        mark_sequences(leaves["env_index"], first, engine.marks.latest[:, 1])
+        mark_sequences(leaves["env_index"], first, engine.marks.after)
         return self._outputs.batch(leaves, torch.Size(self._shape))
 
     def hold(self, work: Input, waits: bool) -> None:
