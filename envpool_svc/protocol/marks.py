@@ -17,7 +17,7 @@ import numpy as np
 from envpool_svc.protocol._table import Rows
 
 Moments = int | np.ndarray
-"""One moment for each row, or one for all. Such an array is never written to, so batches can share it."""
+"""One moment for each row, or one for all, which costs a step of all envs far less."""
 
 
 class StepMarks:
@@ -37,9 +37,10 @@ class StepMarks:
         if rows is None:
             self.before, self.after = self.after, next(self._numbers)
             return
-        before, after = self.latest()
+        before, after = self.before, self.after
+        if isinstance(before, int) or isinstance(after, int):
+            self.before, self.after = before, after = self.latest()
         before[rows], after[rows] = after[rows], next(self._numbers)
-        self.before, self.after = before, after
 
     def latest(self) -> np.ndarray:
         """Return a copy of `before` and `after`, as one array `[2, N]`."""
@@ -49,7 +50,9 @@ class StepMarks:
 
     def mark_step(self, env_index: Any, rows: Rows) -> None:
         """Mark a batch `[n]` as the latest step of `rows`."""
-        marks = (self.before, self.after) if rows is None else self.latest().take(rows, 1)
+        marks: Any = self.before, self.after
+        if type(self.before) is not int:
+            marks = self.latest() if rows is None else self.latest().take(rows, 1)
         env_index.untyped_storage()._envpool_marks = env_index.storage_offset(), marks
 
 

@@ -99,7 +99,7 @@ class Rollout(Codec):
     def run(self, groups: Sequence[Rows], min_get: int | None) -> TensorDict:
         """Return the rollout. With `min_get`, envs take their turns as they finish, and not in `groups`."""
         engine, ask, roots = self._engine, self._actor.ask, self._engine.part(Roots)
-        roots.latest, first = self._roots_in_flight, engine.marks.after
+        roots.latest, first = self._roots_in_flight, engine.marks.latest()[1]
         if min_get is not None:
             self._run_first_ready(min_get)
         elif len(groups) > 1:
