@@ -72,7 +72,7 @@ def marks_of(env_index: Any) -> np.ndarray:
     offset = marks.itemsize * (env_index.storage_offset() - start)
     strides = [marks.itemsize * stride for stride in env_index.stride()]
     for at, side in enumerate(sides):
-        marks[..., at] = side if type(side) is int else np.ndarray(shape, np.int64, side, offset, strides)
+        marks[..., at] = side if isinstance(side, int) else np.ndarray(shape, np.int64, side, offset, strides)
     return marks.reshape(-1, 2)
 
 

@@ -70,11 +70,6 @@ class ReplayBuffer:
     All of these but `path` and `seed` can be read as attributes.
     """
 
-    # Class attributes, so that a buffer pickled without them has them too.
-    _warned_of_batch_size = False
-    _generator_pid = 0
-    _is_seeded = True
-
     def __init__(
         self,
         capacity: int,
@@ -98,6 +93,7 @@ class ReplayBuffer:
         self.beta = beta
         self._generator = np.random.Generator(np.random.PCG64(seed))
         self._generator_pid, self._is_seeded = os.getpid(), seed is not None
+        self._warned_of_batch_size = False
         self._storage = Storage(capacity, Allocator(path), self._alpha if prioritized else None)
 
     @property

@@ -45,6 +45,7 @@ def upgrade_saved(state: dict[str, Any]) -> dict[str, Any]:
 
 def upgrade_pickled(attributes: dict[str, Any]) -> dict[str, Any]:
     """Return the attributes of a pickled buffer as `ReplayBuffer.__getstate__` gives them today."""
+    attributes = {"_warned_of_batch_size": False, "_generator_pid": 0, "_is_seeded": True} | attributes
     if not (old := attributes.pop("_contents", None)):
         return attributes
     for name in ("batch_size", "device", "n_step", "gamma"):

@@ -16,7 +16,7 @@ from tensordict import NonTensorData, NonTensorStack, TensorDict, TensorDictBase
 
 from envpool_svc.common import plain, suggestion, table
 from envpool_svc.errors import LimitError, Problem, SchemaKeyError, SpecError
-from envpool_svc.pool.tensors import non_tensor, own_objects
+from envpool_svc.pool.tensors import NUMPY_DTYPES, non_tensor, own_objects
 from envpool_svc.protocol.marks import marks_of
 
 Key = tuple[str, ...]
@@ -35,10 +35,6 @@ _REQUIRED: tuple[Key, ...] = (ENV_INDEX, STEP_COUNT, REWARD, TERMINATED)
 _ADDED_BY_SAMPLING = ("index", "weight", "discount")
 _LEAF_TYPES = (torch.Tensor, NonTensorData, NonTensorStack)
 _BY_NAME = {str(dtype): dtype for dtype in vars(torch).values() if isinstance(dtype, torch.dtype)}
-_NUMPY_NAMES = (
-    "bool int8 int16 int32 int64 uint8 uint16 uint32 uint64 float16 float32 float64 complex64 complex128"
-)
-_IN_NUMPY = {getattr(torch, name): np.dtype(name) for name in _NUMPY_NAMES.split()}
 # Types that NumPy lacks, such as bfloat16, are held as integers with the same bits.
 _SAME_BITS = {1: torch.int8, 2: torch.int16, 4: torch.int32}
 
@@ -53,7 +49,7 @@ class Leaf(NamedTuple):
     def stored(self) -> np.dtype:
         if self.dtype is None:
             return np.dtype(object)
-        return _IN_NUMPY[self.dtype if self.dtype in _IN_NUMPY else _SAME_BITS[self.dtype.itemsize]]
+        return NUMPY_DTYPES[self.dtype if self.dtype in NUMPY_DTYPES else _SAME_BITS[self.dtype.itemsize]]
 
     @property
     def nbytes(self) -> int:
@@ -61,7 +57,7 @@ class Leaf(NamedTuple):
 
     def as_numbers(self, array: np.ndarray) -> np.ndarray:
         """Return stored values in a dtype that NumPy can compute with."""
-        if self.dtype is None or self.dtype in _IN_NUMPY:
+        if self.dtype is None or self.dtype in NUMPY_DTYPES:
             return array
         return torch.from_numpy(array).view(self.dtype).float().numpy()
 
@@ -178,7 +174,7 @@ class RowFormat:
                 contents[key[:-1]][key[-1]] = non_tensor(own_objects(array), array.ndim, device)
                 continue
             tensor = torch.from_numpy(array)
-            if leaf and leaf.dtype and leaf.dtype not in _IN_NUMPY and not tensor.is_floating_point():
+            if leaf and leaf.dtype and leaf.dtype not in NUMPY_DTYPES and not tensor.is_floating_point():
                 tensor = tensor.view(leaf.dtype)
             contents[key[:-1]][key[-1]] = tensor if is_host else tensor.to(device, non_blocking=is_cuda)
         for key in reversed(self.nodes):
@@ -206,7 +202,7 @@ class RowFormat:
         for key in (ENV_INDEX, STEP_COUNT, IS_INIT, RESTARTED, *ENDINGS):
             if key in self.leaves:
                 _require_flag(key, self.leaves[key])
-        if self.leaves[REWARD].dtype not in _IN_NUMPY:
+        if self.leaves[REWARD].dtype not in NUMPY_DTYPES:
             raise _disagreement(REWARD, "a tensor with a NumPy dtype, such as float32", self.leaves[REWARD])
 
     def _mismatch(self, values: Mapping[Key, Any]) -> SchemaKeyError:
@@ -261,7 +257,7 @@ def _squeezed(shape: tuple[int, ...]) -> list[int]:
 
 
 def _require_flag(key: Key, leaf: Leaf) -> None:
-    if leaf.dtype not in _IN_NUMPY or _squeezed(leaf.shape):
+    if leaf.dtype not in NUMPY_DTYPES or _squeezed(leaf.shape):
         raise _disagreement(key, "one integer or flag a row", leaf)
 
 
@@ -275,7 +271,7 @@ def _disagreement(key: Key, expected: Leaf | str, found: Leaf) -> SpecError:
 
 
 def _to_numpy(tensor: torch.Tensor) -> np.ndarray:
-    if tensor.dtype not in _IN_NUMPY:
+    if tensor.dtype not in NUMPY_DTYPES:
         tensor = tensor.view(_SAME_BITS[tensor.dtype.itemsize])
     return tensor.numpy(force=True)
 

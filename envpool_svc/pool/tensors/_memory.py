@@ -23,7 +23,7 @@ from envpool_svc.protocol.segment import map_over
 
 LARGE_BYTES = 1 << 16
 # Other dtypes, such as bfloat16 and the 8-bit floats, exist only in torch.
-NUMPY_DTYPES = frozenset(torch.from_numpy(np.empty(0, code)).dtype for code in "?bBhHiIlLefdFD")
+NUMPY_DTYPES = {torch.from_numpy(np.empty(0, code)).dtype: np.dtype(code) for code in "?bBhHiIlLefdFD"}
 # torch copies more numbers than this on all its threads, which then spin on the cores that the workers need.
 _SERIAL_NUMBERS = 1 << 15
 # A step has three copies of a column, and the caller holds the last result while the next is made.
