@@ -14,7 +14,7 @@ from tests.processes import ROOT
 
 PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md"))]
 FENCE = re.compile(r"^[ >]*(```+|~~~+)([^\n]*)\n(.*?)^[ >]*\1 *$", re.MULTILINE | re.DOTALL)
-KNOWN_TAGS = ("python", "sh", "text", "{include} ../README.md", "{toctree}")
+KNOWN_TAGS = ("python", "sh", "text", "{include} ../README.md", "{include} ../CHANGELOG.md", "{toctree}")
 CI_LINES = (ROOT / ".ci" / "run").read_text().splitlines()
 # Pages whose every ```text block is printed by their code.
 TRANSCRIPTS = {"errors.md"}
