@@ -66,13 +66,13 @@ class AsyncEnvPool:
             sequence with one of these for each env. A parameter named `env_index` gets the env's index.
         num_workers: the number of processes, each of which steps its envs in turn. By default there is one
             for each usable CPU, and at most one for each env. 0 steps the envs in this process.
-        num_envs: by default the length of `make_env`, or else `num_workers`, or else 1.
+        num_envs: the number of envs. By default it is the length of `make_env`, or `num_workers`, or 1.
         batched: whether `make_env` takes `num_envs=`, and makes one vector env for each worker.
         env_kwargs: arguments for `make_env` or `gymnasium.make`, as a dict, or one dict for each env.
         device: the CPU or CUDA device on which batches arrive. An int is a CUDA index.
         info_keys: the info keys to put in batches: names of numbers, or a dict of names to specs or spaces.
-        extra_keys: "carry" returns an input's unknown keys in the transition, and makes its `next/KEY` the
-            `KEY` of the next input. A rollout always does so.
+        extra_keys: "raise" refuses an input's unknown keys. "carry" returns them in the transition, and makes
+            `next/KEY` the `KEY` of the next input, as a rollout always does.
         validate: "shape" checks the keys, shapes and dtypes of what envs return. "full" also checks bounds,
             NaN and infinity, and actions that are objects.
         start_timeout: the seconds that a worker may take to build its envs, or None for no limit.
@@ -233,7 +233,7 @@ class AsyncEnvPool:
             return self._front.observe(self._engine.select(env_indices))
 
     def send(self, td: Any) -> None:
-        """Start what `step_and_maybe_reset` does, and return at once. `td` may be changed afterwards."""
+        """Start what `step_and_maybe_reset(td)` does, and return at once. `td` may be changed afterwards."""
         (self._made_front or self._front).send(td)
 
     def recv(
@@ -416,7 +416,7 @@ class AsyncEnvPool:
         return Lease(self._lender, self, timeout)
 
     def call(self, name: str, /, *args: Any, env_indices: Indices = None, **kwargs: Any) -> list[Any]:
-        """Call the method `name` of the envs of `env_indices`. An attribute that is no method is returned."""
+        """Return `env.name(*args, **kwargs)` for each env of `env_indices`, or `env.name` if not callable."""
         return calls.call(self._engine, self._engine.select(env_indices), name, args, kwargs)
 
     def map(self, function: Callable[..., Any], /, *args: Any, env_indices: Indices = None) -> list[Any]:
@@ -449,7 +449,7 @@ class AsyncEnvPool:
         return calls.render(self._engine, self._engine.select(env_indices))
 
     def state_dict(self) -> dict[str, Any]:
-        """Return all that decides the next rows, as values that pass through a default `torch.load`.
+        """Return the state of the pool and its envs, as values that a default `torch.load` accepts.
 
         Raises:
             PoolStateError: steps from `send` are in flight.
@@ -466,7 +466,7 @@ class AsyncEnvPool:
         Args:
             state: what `state_dict` returned.
             trusted: lets the state run any pickled code. Otherwise loading builds only data, and classes
-                from the factory or from the packages of the env's layers.
+                from the factory or from the packages of the env and its wrappers.
 
         Raises:
             EnvPoolError: the state is damaged, too new, from other envs, or needs `trusted`. No env has
