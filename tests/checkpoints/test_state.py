@@ -166,6 +166,28 @@ def test_a_loaded_generator_spawns_the_same_children():
         assert pool.map(spawned) == second != first
 
 
+def test_default_arguments_and_attributes_of_functions_are_saved():
+    def count():
+        count.calls = getattr(count, "calls", 0) + 1
+        return count.calls
+
+    class Remembers(Walk):
+        def __init__(self, visits=[]):  # noqa: B006
+            super().__init__()
+            self.visits = visits
+
+        def draw(self, visits=__init__.__defaults__[0], *, total=torch.zeros(1)):  # noqa: B008
+            self.visits.append(count())
+            return len(visits) + visits[-1] + total.add_(1).item()
+
+    with AsyncEnvPool(Remembers, 0, num_envs=2) as saved, AsyncEnvPool(Remembers, 0, num_envs=2) as new:
+        saved.rollout(3)
+        state, expected = saved.state_dict(), saved.rollout(9)
+        for pool in (new, saved):
+            pool.load_state_dict(state)
+            assert (pool.rollout(9) == expected).all()
+
+
 def test_module_and_class_variables_are_saved_and_stay_shared():
     with AsyncEnvPool(Sampling, 1, num_envs=3) as pool, AsyncEnvPool(Sampling, 1, num_envs=3) as other:
         pool.reset(seed=0)

@@ -492,6 +492,5 @@ class Loader(pickle._Unpickler):  # Only this, the Python one, lets a subclass c
 
 def _all_classes() -> list[Any]:
     """Return every class in this process, with the newest subclasses first."""
-    return [each.value for each in walk([(0, object)], lambda kind: enumerate(type.__subclasses__(kind)))][
-        ::-1
-    ]
+    found = walk([(0, object)], lambda kind: enumerate(type.__subclasses__(kind)))
+    return [each.value for each in found][::-1]

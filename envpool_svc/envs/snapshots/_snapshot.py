@@ -326,13 +326,15 @@ def _prepare_simulators(parts: _Parts, snapshot: Snapshot, trust: Trust, kept: l
 
 def _capture_variables(parts: _Parts, partial: bool) -> dict[Name, tuple[bytes, list[int]]]:
     """Return the pickle of each module or class variable that has changed, and the envs that share it."""
-    saved = {}
+    saved: dict[Name, tuple[bytes, list[int]]] = {}
     for name in parts.origin.namespaces.changed():
-        links = {key: link for key, link in parts.links.items() if link is not parts.variables[name]}
+        value = parts.variables[name]
+        # An object with several names is saved under the first, and the others link to that.
+        links = {key: link for key, link in parts.links.items() if link is not value or key[1:] in saved}
         try:
             # A crash program is passed on, and the variable may hold a token that the env has fetched.
-            if not partial or is_public(parts.variables[name], name[1]):
-                saved[name] = Saver(links).dumps(parts.variables[name]), parts.origin.sharers(name)
+            if not partial or is_public(value, name[1]):
+                saved[name] = Saver(links).dumps(value), parts.origin.sharers(name)
         except Exception as error:
             if not partial:
                 raise EnvPoolError(
@@ -345,15 +347,18 @@ def _capture_variables(parts: _Parts, partial: bool) -> dict[Name, tuple[bytes, 
 def _prepare_variables(parts: _Parts, snapshot: Snapshot, trust: Trust, is_clone: bool) -> list[Any]:
     """Return the functions that restore the module and class variables, and make the links lead to those."""
     namespaces, changes = parts.origin.namespaces, []
-    wanted = {name: (namespaces.originals.get(name, [None, None])[1], None) for name in namespaces.changed()}
+    changed = namespaces.changed()
     theirs = {} if is_clone else snapshot["chance_variables"]
-    for path, summary in parts.origin.chance_variables(wanted).items():
+    for path, summary in parts.origin.chance_variables(changed).items():
         if theirs.get(path, summary) != summary:
             raise EnvPoolError(
                 f"its factory draws random numbers or reads the clock, and the variable {path[1]} has "
                 "another value here. Give it the value that it had, or keep it in an attribute of the env"
             )
-    for name, (data, sharers) in (wanted | snapshot["variables"]).items():
+    # A variable that has changed only here gets back its first value, or is deleted if it had none.
+    first = {name: original.data for name, original in namespaces.originals.items()}
+    reverted = {name: (first.get(name), None) for name in changed if name not in snapshot["variables"]}
+    for name, (data, sharers) in (reverted | snapshot["variables"]).items():
         if name[0] not in namespaces.holders:
             raise EnvPoolError(f"it holds the variable {'.'.join(name)}, which this env does not use")
         own_sharers = parts.origin.sharers(name)
@@ -364,7 +369,7 @@ def _prepare_variables(parts: _Parts, snapshot: Snapshot, trust: Trust, is_clone
                 f"the envs {sharers} of one worker shared the variable {'.'.join(name)}, and here the envs "
                 f"{own_sharers} do. Make the pool with as many workers as it had"
             )
-        if data is None and name in namespaces.originals:
+        if data is None and name in first:
             raise EnvPoolError(f"the env has since changed the variable {'.'.join(name)}. Make a new pool")
         value = MISSING if data is None else loads(data, trust, parts.links, snapshot["python"])
         change, parts.links[("variable", *name)] = setter(namespaces.holders[name[0]], name[1], value)

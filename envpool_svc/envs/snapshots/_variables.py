@@ -1,4 +1,4 @@
-"""The variables of modules, classes and closures that an env's code can reach, and may keep state in."""
+"""The variables of modules, classes and functions that an env's code can reach, and may keep state in."""
 
 from __future__ import annotations
 
@@ -16,13 +16,14 @@ import numpy as np
 
 from envpool_svc.envs.snapshots._attributes import is_native
 from envpool_svc.envs.snapshots._pickling import Saver, Trust, dumps, loads
+from envpool_svc.objects import parts
 from envpool_svc.objects.code import OUR_PACKAGES, codes_in, is_users, names_in, package
-from envpool_svc.objects.parts import MISSING, SCALARS, closure_of, get_part, overwriter, set_part
+from envpool_svc.objects.parts import MISSING, SCALARS, get_part, overwriter
 from envpool_svc.objects.pickler import can_pickle, global_generators
 from envpool_svc.objects.summaries import deep_checksum, is_public
 
 Name = tuple[str, str]
-"""The label of a module, class or closure, and the name of a variable in it."""
+"""The label of a module, class or function, and the name of a variable in it."""
 
 _NEVER_WATCHED = sys.stdlib_module_names | set(OUR_PACKAGES)
 # The code of these packages is not followed. It is large, and what it changes in its modules decides no step.
@@ -58,7 +59,7 @@ class Original(NamedTuple):
 
 
 class Namespaces:
-    """The modules, classes and closures whose variables some classes and functions can reach.
+    """The modules, classes and functions whose variables some classes and functions can reach.
 
     Args:
         skipped: the packages whose code is not followed.
@@ -74,21 +75,17 @@ class Namespaces:
         self.definitions: list[Any] = []
         self.originals: dict[Name, Original] = {}
         self._skipped = skipped
-        self._names: dict[str, set[str]] = {}  # By label, those that the code uses. In a class, all count.
+        self._names: dict[str, set[str]] = {}  # By label, those of a module that the code uses.
         self._installed: set[str] = set()  # The labels that are not in the user's own code.
-        seen, queue = set(), list(roots)
-        for value in queue:
-            if id(value) not in seen and type(value) not in SCALARS:
-                seen.add(id(value))
-                queue += self._visit(value)
+        list(parts.walk(enumerate(roots), lambda value: enumerate(self._visit(value))))
 
     def members(self) -> dict[Name, Any]:
         """Return the present value of each variable, also of those that hold code."""
         return {
             (label, name): value
             for label, holder in self.holders.items()
-            for name in sorted(vars(holder) if isinstance(holder, type) else self._names[label])
-            if not name.startswith(("__", "_abc_")) and (value := get_part(holder, name)) is not MISSING
+            for name, value in sorted(_members_of(holder, self._names[label]).items())
+            if not name.startswith(("__", "_abc_"))
         }
 
     def variables(self) -> dict[Name, Any]:
@@ -123,6 +120,8 @@ class Namespaces:
 
     def _visit(self, value: Any) -> list[Any]:
         """Note the namespaces of a class or function, and return what it refers to."""
+        if type(value) in SCALARS:
+            return []
         if isinstance(value, type):
             self.definitions.append(value)
             if not is_followed(module := value.__module__, self._skipped) or issubclass(value, enum.Enum):
@@ -130,10 +129,9 @@ class Namespaces:
             self.watch(f"{module}.{value.__qualname__}", value, (), module)
             return [*value.__bases__, *vars(value).values()]
         if isinstance(value, types.FunctionType):
-            code, enclosed = Code(value.__code__, value.__globals__), closure_of(value)
-            names = set(value.__code__.co_freevars) - {"__class__"}
-            if names and is_followed(module := str(value.__globals__.get("__name__")), self._skipped):
-                self.watch(f"{module}.{value.__qualname__}", value, names, module)
+            code, enclosed = Code(value.__code__, value.__globals__), parts.closure_of(value)
+            if is_followed(module := str(value.__globals__.get("__name__")), self._skipped):
+                self.watch(f"{module}.{value.__qualname__}", value, (), module)
             modules = _namespaces_of(enclosed.values())
             return [code, *enclosed.values(), *(self._visit_modules(code, modules) if modules else ())]
         if isinstance(value, Code):
@@ -178,12 +176,14 @@ def setter(holder: Any, name: str, saved: Any) -> tuple[Callable[[], object], An
 
     Other modules and envs may hold the variable's object too, so that is changed in place where it can be.
     """
-    own = get_part(holder, name)
+    own = _members_of(holder, [name]).get(name, MISSING)
     if type(own) is type(saved) and is_mutable(own):
         is_plain_object = hasattr(own, "__dict__") and not is_native(own)
         if change := overwriter(own, saved) or (is_plain_object and overwriter(vars(own), vars(saved))):
             return change, own
-    return functools.partial(set_part, holder, name, saved), saved
+    if type(holder) is types.FunctionType:
+        return lambda: parts.with_parts(holder, parts.parts_of(holder) | {name: saved}), saved
+    return functools.partial(parts.set_part, holder, name, saved), saved
 
 
 def capture_settings(roots: Iterable[Any]) -> dict[Any, bytes]:
@@ -216,6 +216,16 @@ def apply_settings(settings: dict[Any, bytes]) -> None:
             holder = functools.reduce(get_part, path, pkgutil.resolve_name(label))
             if dumps(get_part(holder, name)) != data:
                 setter(holder, name, loads(data, Trust(True)))[0]()
+
+
+def _members_of(holder: Any, names: Iterable[str]) -> dict[str, Any]:
+    """Return those `names` that a module's globals have, or all members of another holder."""
+    if isinstance(holder, dict):
+        return {name: holder[name] for name in names if name in holder}
+    if type(holder) is not types.FunctionType:
+        return dict(vars(holder))
+    defaults = {name: value for name, value in parts.defaults_of(holder).items() if is_mutable(value)}
+    return vars(holder) | defaults | parts.closure_of(holder)
 
 
 def _namespaces_of(values: Iterable[Any]) -> list[dict[str, Any]]:
