@@ -19,6 +19,8 @@ import gymnasium
 
 from envpool_svc.cli._checkpoint_trial import CheckpointTrial
 from envpool_svc.envs.internal import adapt, borrowed_generators
+from envpool_svc.runner.factories import Factories
+from envpool_svc.runner.saving import Builder
 
 
 def factories():
@@ -43,16 +45,20 @@ def _parallel_env(module):
 
 def verdict(make, steps):
     """Return the trial's verdict on an env, or "unavailable" if it cannot be built and reset here."""
-    trial = CheckpointTrial(lambda: None)
+    trial, builder = CheckpointTrial(lambda: None), Builder()
+
+    def build():
+        return builder.build_alone(0, Factories(lambda env: (make, {})).bind(0), lambda bound: adapt(bound()))
+
     with borrowed_generators(0), warnings.catch_warnings():
         warnings.simplefilter("ignore")
         try:
-            (env := trial.build(lambda: adapt(make()))).reset(seed=0)
+            (env := build()).reset(seed=0)
         except Exception as error:
             return f"unavailable: {type(error).__name__}"
         with contextlib.closing(env):
             trial.run(env, steps, 0, None)
-        return trial.verdict(lambda: adapt(make()))
+        return trial.verdict(build)
 
 
 def main():

@@ -5,7 +5,6 @@ from __future__ import annotations
 import argparse
 import contextlib
 import faulthandler
-import functools
 import math
 import os
 import pickle
@@ -30,14 +29,15 @@ from envpool_svc.cli._outcome import (
     user_code,
     user_traceback,
 )
-from envpool_svc.cli._sources import Source, build
+from envpool_svc.cli._sources import Source
 from envpool_svc.engine import Codec, Engine, Work
 from envpool_svc.envs.checking import Findings, Report, inspect_env
 from envpool_svc.envs.internal import adapt, build_batch
 from envpool_svc.errors import EnvPoolError, Problem, WorkerDiedError
 from envpool_svc.pool import AsyncEnvPool
 from envpool_svc.protocol import DONE
-from envpool_svc.runner.factories import require_fit
+from envpool_svc.runner.factories import Factories
+from envpool_svc.runner.saving import Builder
 
 _MAX_STEPS = 1000
 _MAX_SECONDS = 1.0
@@ -102,7 +102,7 @@ class Inspection:
 
     def run(self, stock_env: object) -> Report:
         """Build, check and close the env. A hang ends this process, with its stack in the folder."""
-        self._findings = Findings()
+        self._findings, self._builder = Findings(), Builder()
         with (
             open(self._folder / "progress", "wb") as self._progress,
             open(self._folder / "stack", "wb") as self._stack,
@@ -140,7 +140,7 @@ class Inspection:
             # Gymnasium's own checker would raise at the first problem, and hide the others.
             factory = self._env.load() if self._env.batched else self._env.load(disable_env_checker=True)
             self._enter(phase := "factory")
-            env = trial.build(lambda: self._make(factory))
+            env = self._build(factory)
         except WrongCall:
             raise
         except (Exception, SystemExit) as error:
@@ -158,19 +158,23 @@ class Inspection:
             _add_exception(report, "close", error)
         if not report.problems:
             self._enter("factory")
-            report.checkpoints = trial.verdict(lambda: self._make(factory))
+            report.checkpoints = trial.verdict(lambda: self._build(factory))
 
-    def _make(self, factory: Callable[..., Any]) -> Any:
-        """Return a new env, adapted if that is possible."""
+    def _build(self, factory: Callable[..., Any]) -> Any:
+        """Return a new env, built as in a pool."""
         batched = self._env.batched
         kwargs = self._options.env_kwargs | ({"num_envs": _BATCH_SIZE} if batched else {})
-        require_fit(factory, kwargs, batched)
-        make = functools.partial(build, factory, 0, kwargs)
-        env, self._is_adapted = build_batch(make, _BATCH_SIZE) if batched else make(), batched
-        if not batched:
-            # `inspect_env` meets the same error, and makes it a finding.
-            with contextlib.suppress(Exception):
-                env, self._is_adapted = adapt(env), True
+        make = Factories(lambda env: (factory, kwargs), batched).bind(0)
+        return self._builder.build_alone(0, make, self._adapted)
+
+    def _adapted(self, make: Callable[[], Any]) -> Any:
+        self._is_adapted = self._env.batched
+        if self._env.batched:
+            return build_batch(make, _BATCH_SIZE)
+        env = make()
+        # `inspect_env` meets the same error, and makes it a finding.
+        with contextlib.suppress(Exception):
+            env, self._is_adapted = adapt(env), True
         return env
 
     def _enter(self, phase: str, step: int | None = None) -> None:

@@ -10,7 +10,7 @@ import numpy as np
 
 from envpool_svc.envs.checking import differ
 from envpool_svc.envs.internal import Batch, batch_flags, describe, global_generators, set_global_generators
-from envpool_svc.envs.snapshots import Origins, Snapshot, capture, prepare_restore, trust_for
+from envpool_svc.envs.snapshots import Snapshot, capture, prepare_restore, trust_for
 from envpool_svc.errors import EnvPoolError
 from envpool_svc.specs.internal import DISABLED
 
@@ -30,20 +30,13 @@ class CheckpointTrial:
     """Saves one env a few times as it runs, and then compares a new env that has loaded those states.
 
     The two halves are apart so that the first env can be closed between them: some simulators allow only one.
-    `on_call` is called before each call into an env.
+    Both envs must come from one Builder. `on_call` is called before each call into an env.
     """
 
     def __init__(self, on_call: Callable[[], None]) -> None:
         self._on_call = on_call
         self._checkpoints: list[_Checkpoint] = []
         self._verdict = ""
-        self._origins = Origins()
-
-    def build(self, make: Callable[[], Any]) -> Any:
-        """Return `make()`, which is an adapted env, and note its origin as a worker does."""
-        env = self._origins.build(0, make, (make, {}), global_generators)
-        self._origins.settle()
-        return env
 
     def run(self, env: Any, steps: int, seed: int, policy: Callable[[Any], Any] | None) -> None:
         """Step and save an env that has passed the checker."""
@@ -69,7 +62,7 @@ class CheckpointTrial:
         if self._verdict:
             return self._verdict
         try:
-            env = self.build(make)
+            env = make()
             try:
                 return self._compare(env)
             finally:

@@ -42,6 +42,12 @@ class Builder:
         read = own.save if (own := generators.current()) else global_generators
         return self._origins.build(index, lambda: finish(make), make.arguments, read)
 
+    def build_alone(self, index: int, make: Any, finish: Callable[[Any], Any]) -> Any:
+        """Return what `build` does, for an env that has no neighbours."""
+        env = self.build(index, make, finish)
+        self.settle()
+        return env
+
 
 class Refusal(NamedTuple):
     """Why an env cannot be saved or loaded. It is an answer, since a traceback would add nothing."""

@@ -88,6 +88,12 @@ class Forgetful(Walk):
         return super().step(action + time.steps_taken)
 
 
+def drifting_by_the_clock():
+    env = Walk()
+    env.drift = time.time_ns() % 1_000_003 / 1e6
+    return env
+
+
 LEVELS = []
 
 

@@ -91,6 +91,7 @@ def test_a_failed_policy_is_not_the_envs_fault(command):
     ("name", "verdict"),
     [
         ("Walk", "exact"),
+        ("drifting_by_the_clock", "exact"),
         ("Locked", "refused: Locked.lock"),
         ("Forgetful", "inexact: a new env differs on step 1"),
     ],

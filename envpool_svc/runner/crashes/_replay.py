@@ -29,9 +29,7 @@ def replay(crash: Any, alone: bool) -> NoReturn:
         factories = Factories(lambda env: (unpickle(crash.factory), unpickle(crash.kwargs)))
         if alone and settings:
             apply_settings(*settings)
-        builder = Builder()
-        env = builder.build(crash.env, factories.bind(crash.env), lambda make: adapt(make()))
-        builder.settle()
+        env = Builder().build_alone(crash.env, factories.bind(crash.env), lambda make: adapt(make()))
         if snapshot:
             prepare_restore(env, upgrade_snapshot(snapshot), trust_for(env, True), is_clone=True)()
         set_global_generators(generators)
