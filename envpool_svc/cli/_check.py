@@ -16,6 +16,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+import gymnasium
 import numpy as np
 
 from envpool_svc.cli._checkpoint_trial import CheckpointTrial
@@ -32,7 +33,7 @@ from envpool_svc.cli._outcome import (
 from envpool_svc.cli._sources import Source
 from envpool_svc.engine import Codec, Engine, Work
 from envpool_svc.envs.checking import Findings, Report, inspect_env
-from envpool_svc.envs.internal import adapt, build_batch
+from envpool_svc.envs.internal import Batch, adapt, build_batch
 from envpool_svc.errors import EnvPoolError, Problem, WorkerDiedError
 from envpool_svc.pool import AsyncEnvPool
 from envpool_svc.protocol import DONE
@@ -135,7 +136,9 @@ class Inspection:
         steps, seed = self._options.steps, self._options.seed
         trial = CheckpointTrial(lambda: self._enter("checkpoint"))
         self._enter(phase := "import")
-        policy = _load_policy(self._policy) if self._policy else None
+        # The policy's errors are not the env's, so they end the command.
+        guard = user_code("The policy failed. For `check` it takes one observation.")
+        policy = guard(self._policy.load_policy()) if self._policy else None
         try:
             # Gymnasium's own checker would raise at the first problem, and hide the others.
             factory = self._env.load() if self._env.batched else self._env.load(disable_env_checker=True)
@@ -147,7 +150,7 @@ class Inspection:
             _add_exception(report, phase, error)
             return
         inspect_env(env, steps=steps, seed=seed, policy=policy, on_phase=self._enter, findings=self._findings)
-        if not self._is_adapted:
+        if not isinstance(env, gymnasium.Env | Batch):
             return
         if not report.problems:
             trial.run(env, steps, seed, policy)
@@ -168,13 +171,12 @@ class Inspection:
         return self._builder.build_alone(0, make, self._adapted)
 
     def _adapted(self, make: Callable[[], Any]) -> Any:
-        self._is_adapted = self._env.batched
         if self._env.batched:
             return build_batch(make, _BATCH_SIZE)
         env = make()
         # `inspect_env` meets the same error, and makes it a finding.
         with contextlib.suppress(Exception):
-            env, self._is_adapted = adapt(env), True
+            env = adapt(env)
         return env
 
     def _enter(self, phase: str, step: int | None = None) -> None:
@@ -185,17 +187,6 @@ class Inspection:
 
     def _seconds_for(self, phase: str) -> float:
         return self._options.start_timeout if phase in _STARTING else self._options.step_timeout
-
-
-def _load_policy(source: Source) -> Callable[[Any], Any]:
-    """Return the policy, whose errors end the command: they are not the env's."""
-    policy = source.load_policy()
-
-    def act(observation: Any) -> Any:
-        with user_code("The policy failed. For `check` it takes one observation."):
-            return policy(observation)
-
-    return act
 
 
 def _add_exception(report: Report, phase: str, error: BaseException) -> None:

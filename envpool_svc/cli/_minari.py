@@ -15,13 +15,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import gymnasium
 import numpy as np
 
-from envpool_svc.cli._outcome import (
-    Failure,
-    Outcome,
-    WrongCall,
-    refusing,
-    signals_deferred,
-)
+from envpool_svc.cli._outcome import Failure, Outcome, WrongCall, refusing, signals_deferred
 from envpool_svc.cli.recovery import env_spec_json
 from envpool_svc.common import counted
 from envpool_svc.envs.internal import adapt

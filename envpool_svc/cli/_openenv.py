@@ -28,7 +28,7 @@ class ProtocolError(Exception):
 
     def answer(self) -> str:
         """Return the message that tells the client."""
-        return json.dumps({"type": "error", "data": {"message": str(self), "code": self.code} | self.details})
+        return write_message("error", {"message": str(self), "code": self.code} | self.details)
 
 
 def invalid(message: str) -> ProtocolError:
@@ -63,6 +63,11 @@ def read_message(raw: bytes) -> tuple[str, dict[str, Any]]:
     if seed is not None and not (type(seed) is int and 0 <= seed <= _MAX_SEED):
         raise invalid(f"The seed must be an integer from 0 to {_MAX_SEED}, not {value_text(seed)}.")
     return kind, data
+
+
+def write_message(kind: str, data: dict[str, Any]) -> str:
+    """Return a message for a client."""
+    return json.dumps({"type": kind, "data": data}, separators=(",", ":"))
 
 
 def _is_too_deep(message: Any) -> bool:
@@ -109,7 +114,7 @@ def observation_answer(observation: Any, reward: Any, done: bool, truncated: boo
         "done": done,
         "metadata": _to_json(info, is_info=True) | {"truncated": truncated},
     }
-    return json.dumps({"type": "observation", "data": data}, separators=(",", ":"))
+    return write_message("observation", data)
 
 
 def _to_json(value: Any, is_info: bool) -> Any:
@@ -135,11 +140,6 @@ def _to_json(value: Any, is_info: bool) -> Any:
         return repr(value)
     text = f"The env's observation holds a {type(value).__name__}, which JSON cannot carry."
     raise ProtocolError("EXECUTION_ERROR", text)
-
-
-def state_answer(episode_id: str | None, step_count: int) -> str:
-    """Return the answer to a request for the state."""
-    return json.dumps({"type": "state", "data": {"episode_id": episode_id, "step_count": step_count}})
 
 
 def schemas(observation_spec: Spec, action_spec: Spec) -> dict[str, Any]:

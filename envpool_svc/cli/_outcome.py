@@ -107,7 +107,7 @@ class Outcome:
 
 @contextlib.contextmanager
 def user_code(headline: str) -> Iterator[None]:
-    """Turn an exception of the user's code into a Failure, with `headline` and the traceback."""
+    """Turn an exception of the user's code into a Failure, with `headline`. It is also a decorator."""
     try:
         yield
     except WrongCall:
@@ -194,7 +194,7 @@ def install_advice(error: BaseException | None) -> str:
 
 def user_traceback(error: BaseException) -> str:
     """Return the traceback of `error`, from the first frame that is not this library's."""
-    frames = error.__traceback__
-    while frames and frames.tb_frame.f_globals.get("__name__", "").startswith(("envpool_svc.", "importlib")):
+    frames, skipped = error.__traceback__, ("envpool_svc.", "importlib", "contextlib")
+    while frames and frames.tb_frame.f_globals.get("__name__", "").startswith(skipped):
         frames = frames.tb_next
     return "".join(traceback.format_exception(type(error), error, frames)).rstrip()

@@ -259,7 +259,8 @@ class Session:
 
     async def _answer(self, kind: str, data: dict[str, Any]) -> str:
         if kind == "state":
-            return _openenv.state_answer(self._episode_id, self._step_count)
+            state = {"episode_id": self._episode_id, "step_count": self._step_count}
+            return _openenv.write_message("state", state)
         try:
             return await (self._reset(data) if kind == "reset" else self._step(data))
         except ProtocolError:

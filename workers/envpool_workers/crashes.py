@@ -34,11 +34,8 @@ def _load_env(env: Any, snapshot: bytes, attributes: list[bytes]) -> None:
     saving.load_env(env, snapshot, saved, trusted=True, is_clone=True)
 
 
-def _do_nothing(*arguments: object) -> None:
-    pass
-
-
 def _load(data: bytes) -> Any:
     records = dict.fromkeys(("Crash", "Layout", "Field"), types.SimpleNamespace)
-    saving_calls = dict.fromkeys(("save_env", "check_env", "save_generators", "load_generators"), _do_nothing)
+    skipped = ("save_env", "check_env", "save_generators", "load_generators")
+    saving_calls = dict.fromkeys(skipped, lambda *arguments: None)
     return load_stored(data, records | saving_calls | {"load_env": _load_env})

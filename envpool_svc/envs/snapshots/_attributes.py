@@ -1,4 +1,4 @@
-"""Which attributes of a layer are its state, and how they are read and set."""
+"""Which attributes of a layer are its state, and how they are read."""
 
 from __future__ import annotations
 
@@ -7,13 +7,13 @@ import gc
 import os
 import types
 import weakref
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 
 from envpool_svc.objects.code import package
-from envpool_svc.objects.parts import MISSING, SCALARS, closure_of, set_attribute, slots_of
+from envpool_svc.objects.parts import MISSING, SCALARS, closure_of, slots_of
 from envpool_svc.objects.summaries import FLAT, is_link, is_text_space, summary
 
 Path = tuple[Any, ...]
@@ -73,14 +73,6 @@ def state_of(layer: Any, attributes: dict[str, Any] | None = None) -> dict[str, 
         for name, value in attributes.items()
         if type(value) in SCALARS or not _is_left_alone(value, redraws)
     }
-
-
-def set_state(layer: Any, state: dict[str, Any], left_out: Iterable[str] = ()) -> None:
-    """Make `state` the state of a layer, without running its properties. Those `left_out` stay."""
-    for name in state_of(layer).keys() - state.keys() - set(left_out):
-        set_attribute(layer, name, MISSING)
-    for name, value in state.items():
-        set_attribute(layer, name, value)
 
 
 def _is_left_alone(value: Any, redraws: bool) -> bool:

@@ -443,7 +443,7 @@ class Loader(pickle._Unpickler):  # Only this, the Python one, lets a subclass c
         return types.CodeType(*arguments)
 
     def _build_anchor(self, position: int) -> Any:
-        return self.persistent_load(("anchor", position))
+        return self.persistent_load(("anchor", position))  # Only format 1 has this builder, and "fill".
 
     def _build_view(self, root: np.ndarray, offset: int, shape: Any, strides: Any, dtype: Any) -> Any:
         if np.dtype(dtype).hasobject:

@@ -16,13 +16,13 @@ import numpy as np
 
 from envpool_svc.envs.layers import layers, layers_with_state, own_attribute
 from envpool_svc.envs.snapshots import _simulators
-from envpool_svc.envs.snapshots._attributes import Path, is_native, outline, saves_itself, set_state, state_of
+from envpool_svc.envs.snapshots._attributes import Path, is_native, outline, saves_itself, state_of
 from envpool_svc.envs.snapshots._origin import origin_of
 from envpool_svc.envs.snapshots._pickling import PYTHON, Loader, Saver, Trust, dumps, loads
 from envpool_svc.envs.snapshots._variables import Name, capture_settings, is_mutable, setter
 from envpool_svc.errors import EnvPoolError
 from envpool_svc.objects.code import package
-from envpool_svc.objects.parts import MISSING, get_part, set_part, slots_of
+from envpool_svc.objects.parts import MISSING, get_part, set_attribute, set_part, slots_of
 from envpool_svc.objects.summaries import SHARED, as_array, is_public
 
 Snapshot = dict[str, Any]
@@ -244,7 +244,11 @@ def _is_wrapper(layer: Any) -> bool:
 
 
 def _set_layer(layer: Any, state: dict[str, Any], left_out: list[str]) -> None:
-    set_state(layer, {name: value for name, value in state.items() if name != _OWN_STATE}, left_out)
+    """Make `state` the state of a layer, without running its properties. Those `left_out` stay."""
+    deleted = dict.fromkeys(state_of(layer).keys() - state.keys() - set(left_out), MISSING)
+    for name, value in (deleted | state).items():
+        if name != _OWN_STATE:
+            set_attribute(layer, name, value)
     if _OWN_STATE in state:
         layer.load_state_dict(state[_OWN_STATE])
 
