@@ -1,4 +1,4 @@
-"""Copies a class of the script for one env. The copy has its own methods, and shares class variables."""
+"""Copies a class of the script for one env. The copy has its own code, and shares class variables."""
 
 from __future__ import annotations
 
@@ -33,10 +33,10 @@ def start_copy(copies: dict[Any, Any], original: type, bases: tuple[type, ...]) 
     return copies[original]
 
 
-def finish_copy(copy: type, methods: dict[str, Any]) -> None:
-    """Give a new copy its methods, and the present values of the class variables."""
+def finish_copy(copy: type, own: dict[str, Any]) -> None:
+    """Give a new copy its `own` members, and the present values of the original's other members."""
     if _UNFINISHED in vars(copy):
-        for name, value in (vars(original := _originals[copy]) | methods).items():
+        for name, value in (vars(original := _originals[copy]) | own).items():
             # These descriptors, such as slots, fit only instances of the original.
             if not isinstance(value, types.MemberDescriptorType | types.GetSetDescriptorType):
                 type.__setattr__(copy, name, value)

@@ -5,22 +5,24 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import dis
-import enum
 import functools
 import operator
 import os
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from itertools import chain, islice
 from pathlib import Path
-from types import CodeType, FunctionType
+from types import CodeType, FunctionType, ModuleType
 from typing import Any, NamedTuple
 
 import cloudpickle
 
-from envpool_svc.objects.parts import closure_of, defaults_of, walk
+from envpool_svc.objects.parts import CONTAINERS, closure_of, defaults_of, parts_of, walk
 
 OUR_PACKAGES = ("envpool_svc", "envpool_workers")
 CACHE_WRAPPER = type(functools.cache(len))
+_CODE = (type, FunctionType, CACHE_WRAPPER)
+_MAX_SEARCHED = 1000  # The objects in one class variable.
 _STANDARD_LIBRARY = (os.path.dirname(os.__file__) + os.sep, "<frozen ")
 _GENERATED = {"__init__", "__new__", "__repr__", "__eq__", "__setattr__", "__delattr__", "_make", "_replace"}
 
@@ -105,10 +107,21 @@ def function_in(member: Any) -> Any:
     return member.fget if isinstance(member, property) else member
 
 
-def methods_of(cls: type) -> dict[str, Any]:
-    """Return the members of a class that are code. All its other members are class variables."""
-    kinds = FunctionType, CACHE_WRAPPER, type
-    return {name: member for name, member in vars(cls).items() if isinstance(function_in(member), kinds)}
+def code_in(member: Any) -> list[Any]:
+    """Return the functions and classes that travel by value, and that a member of a class is or holds.
+
+    That includes the class of an object that has `__eq__`, since it equals only objects of that very class.
+    """
+
+    def parts(value: Any) -> Iterable[tuple[int, Any]]:
+        if issubclass(kind := type(value), (*_CODE, ModuleType)):
+            return ()
+        held = value.items() if issubclass(kind, dict) else value
+        held = islice(held if issubclass(kind, CONTAINERS) else parts_of(value).values(), _MAX_SEARCHED)
+        return enumerate(held if kind.__eq__ is object.__eq__ else [kind, *held])
+
+    found = (each.value for each in islice(walk([("", member)], parts), _MAX_SEARCHED))
+    return [each for each in found if issubclass(type(each), _CODE) and travels_by_value(each)]
 
 
 def codes_in(code: CodeType) -> Iterator[CodeType]:
@@ -160,12 +173,10 @@ def captured_by(value: Any) -> list[tuple[str, Any]]:
     if isinstance(value, functools.partial):
         return [*captured_by(value.func), *(("", part) for part in value.args), *value.keywords.items()]
     if isinstance(value, type):
-        methods = methods_of(value).values()
-        own = [*map(function_in, methods), *filter(None, (getattr(each, "fset", None) for each in methods))]
         # The methods that `dataclass` and `namedtuple` write hold only their own bookkeeping.
-        if dataclasses.is_dataclass(value) or issubclass(value, tuple | enum.Enum):
-            own = [each for each in own if each.__name__ not in _GENERATED]
-        return [("", part) for part in (*value.__bases__, *own)]
+        skipped = _GENERATED if dataclasses.is_dataclass(value) or issubclass(value, tuple) else ()
+        own = [code_in(member) for name, member in vars(value).items() if name not in skipped]
+        return [("", part) for part in chain(value.__bases__, *own)]
     if not isinstance(value, FunctionType):
         return []
     names = sorted(names_in(value.__code__).globals & value.__globals__.keys())
@@ -176,11 +187,11 @@ def captured_by(value: Any) -> list[tuple[str, Any]]:
 def variables_in(root: Any) -> Iterator[tuple[Any, str, Any]]:
     """Yield the holder, name and value of all that `root`, and the code that travels with it, captures."""
 
-    def code_in(holder: Any) -> list[tuple[str, Any]]:
+    def code_of(holder: Any) -> list[tuple[str, Any]]:
         defined = [pair for pair in captured_by(holder) if isinstance(pair[1], FunctionType | type)]
         return [pair for pair in defined if travels_by_value(pair[1])]
 
-    for holder, _, _ in walk([("", root)], code_in):
+    for holder, _, _ in walk([("", root)], code_of):
         for name, value in captured_by(holder):
             yield holder, name, value
 

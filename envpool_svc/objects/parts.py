@@ -28,7 +28,7 @@ LINKS: dict[type, tuple[str, ...]] = {
     types.BuiltinMethodType: ("__self__",),
     types.MethodWrapperType: ("__self__",),
     functools.partial: ("func", "args", "keywords"),
-    property: ("fget",),
+    property: ("fget", "fset"),
     staticmethod: ("__func__",),
     classmethod: ("__func__",),
 }

@@ -83,7 +83,8 @@ class Pickler(cloudpickle.Pickler):
         if type(value) is functools.cached_property:  # Before Python 3.12 it holds a lock.
             return type(value), (value.func,), {"attrname": value.attrname}
         reduced = super().reducer_override(value)
-        if type(reduced) is tuple and reduced[0].__name__ == "_make_skeleton_class":
+        is_class = type(reduced) is tuple and reduced[0].__name__ == "_make_skeleton_class"
+        if is_class and not issubclass(value, tuple):  # NamedTuple refuses to be given slots.
             reduced[1][3].update(slots_in(value))  # Without its slots, an instance could not come back.
         if type(value) is types.FunctionType and reduced is not NotImplemented:
             # cloudpickle gives each function its own cells, so one would not see what another assigns.

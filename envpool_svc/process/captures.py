@@ -99,11 +99,11 @@ class Store:
 
     def written_to(self, file: BinaryIO) -> Store:
         """Write the large regions, which envs will map, and return a Store that refers to them."""
-        regions = list(self.regions)
-        for at, region in enumerate(regions):
-            if len(region) >= _MIN_MAPPED_BYTES:
-                start = file.seek(-file.tell() % _ALIGNMENT, os.SEEK_CUR)
-                regions[at] = slice(start, start + file.write(region))
+        regions: list[Any] = []
+        for region in self.regions:
+            is_small = len(region) < _MIN_MAPPED_BYTES
+            start = 0 if is_small else file.seek(-file.tell() % _ALIGNMENT, os.SEEK_CUR)
+            regions.append(bytes(region) if is_small else slice(start, start + file.write(region)))
         file.flush()
         return replace(self, regions=regions, fd=file.fileno())
 
@@ -209,10 +209,10 @@ class Packer:
             guards.refuse_plain_draws(each.what, each.value, shared, each.is_called_alike)
         return cls(captures, packer.rebound, shared) if shared or packer.rebound else packer
 
-    def store(self) -> Store:
-        """Return the Store, with a copy of the arrays as they are now."""
+    def store(self, hold: Callable[[Any], Any] = bytes) -> Store:
+        """Return the Store. It has `hold(region)` for the arrays, by default a copy as they are now."""
         regions, places = arrays.merge(self.spans)
-        return Store(self._constants, places, list(map(bytes, regions)))
+        return Store(self._constants, places, list(map(hold, regions)))
 
     def place_of(self, constant: Any) -> tuple[int, list[Any]]:
         """Return where the Store has a value that is loaded once, and the generators in that value."""
@@ -239,7 +239,8 @@ class Packer:
             if type(value) is FunctionType and travels_by_value(value):
                 own = value.__code__
                 self.rebound.update(*(names_in(each).assigned for each in code.codes_in(own)))
-                if not self.rebound.isdisjoint([*names_in(own).globals, *own.co_freevars]):
+                has_attributes = not all(name.startswith("__") for name in vars(value))
+                if has_attributes or not self.rebound.isdisjoint([*names_in(own).globals, *own.co_freevars]):
                     return False
             elif not (isinstance(value, (*_DATA, *_CODE, logging.Logger)) or self._is_handle(value)):
                 return False
@@ -349,7 +350,9 @@ class _Packing(CapturePickler):
         self._note_modules(part)
         if issubclass(kind, type) and self._is_for_env and travels_by_value(part):
             arguments = _SCOPE, _Once(classes.original_of(part)), part.__bases__
-            return classes.start_copy, arguments, code.methods_of(part), None, None, classes.finish_copy
+            members, is_constant = vars(part).items(), self._packer.is_constant
+            own = {name: member for name, member in members if not is_constant(tuple(code.code_in(member)))}
+            return classes.start_copy, arguments, own, None, None, classes.finish_copy
         reduced = super().reducer_override(part)
         if kind is not FunctionType or reduced is NotImplemented:
             return reduced

@@ -55,7 +55,7 @@ class Copies(Unpacker):
             self.pickles.append(sealed if is_copied else functools.partial(_itself, capture.value))
         self.specs = {key: each for key, each in packer.registrations.specs.items() if type(each) is Sealed}
         with open(building.enter_context(anonymous_file()).fileno(), "wb", closefd=False) as writer:
-            super().__init__(packer.store().written_to(writer))
+            super().__init__(packer.store(memoryview).written_to(writer))
 
     def load(self, stored: Any, scope: Scope) -> Any:
         try:

@@ -12,6 +12,8 @@ import dataclasses
 import dis
 import enum
 import functools
+import importlib
+import inspect
 import io
 import os
 import pickle
@@ -19,18 +21,25 @@ import random
 import re
 import sys
 import threading
-import zlib
 from collections import defaultdict, deque
 from collections.abc import Collection, Iterator
 from pathlib import PurePath
-from types import CodeType, FunctionType, ModuleType
+from types import FunctionType, ModuleType
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from envpool_svc.common import unpickle
 from envpool_svc.objects.arrays import is_shared, is_tensor, merge, split
-from envpool_svc.objects.code import OUR_PACKAGES, codes_in, function_in, is_users, is_users_file, package
+from envpool_svc.objects.code import (
+    OUR_PACKAGES,
+    codes_in,
+    function_in,
+    is_a,
+    is_users,
+    is_users_file,
+    package,
+)
 from envpool_svc.objects.parts import (
     MISSING,
     SCALARS,
@@ -43,6 +52,7 @@ from envpool_svc.objects.parts import (
     with_parts,
 )
 from envpool_svc.objects.pickler import ResultOf, can_pickle
+from envpool_svc.objects.summaries import summary
 from envpool_svc.process import guards
 from envpool_svc.process.captures import CapturePickler
 from envpool_svc.process.imports import around_imports
@@ -54,10 +64,12 @@ _NEVER_CARRIED |= {"numpy", "torch", "tensordict", "torchrl", "pytest", "_pytest
 # modules that a factory names are read.
 _MAX_PACKAGE_MODULES = 200
 _TOOLS = {"functorch", "mpmath", "optree", "pygments", "rich", "setuptools", "torchgen", "tqdm"}
-_MAX_BYTES = {True: 64 << 20, False: 16 << 10}  # For one value, by whether its module is the user's own.
+_MAX_BYTES = {True: 64 << 20, False: 16 << 10}  # For one value, by whether it is known to be the user's.
 _MAX_DEPTH = 4
 _PLAIN_PACKAGES = ("numpy", "pathlib", "collections", "builtins", "_pickle")
 _SETTINGS_CLASS = re.compile("config|setting|option|param|namespace", re.IGNORECASE)
+# Libraries such as gin and OmegaConf keep what the script has told them in private dicts with these names.
+_SETTINGS_DICT = re.compile("_(config|settings|options|resolvers)", re.IGNORECASE)
 
 Path = tuple[Any, ...]
 """The attributes and dict keys that lead from a module to a value."""
@@ -71,7 +83,7 @@ class _Value(NamedTuple):
     mark: bytes | str  # This is the same in two processes unless their values differ.
     data: bytes | None  # Its pickle, if it can be pickled.
     identity: int
-    has_users_code: bool = False
+    is_setting: bool = False  # It is known to be one, as when it holds the user's own code.
 
 
 class _Module(NamedTuple):
@@ -206,7 +218,7 @@ class _Reader:
                 self._pickle((*path, "__defaults__"), defaults)
         # A function that a package has made with `exec` has neither a file nor a module.
         elif self.is_own or (function.__module__ and is_users_file(code.co_filename)):
-            self._pickle(path, value, _mark(function), has_users_code=True)
+            self._pickle(path, value, _mark(function), is_setting=True)
         elif code.co_filename == self.file and function.__globals__.get(code.co_name) is function:
             self._pickle(path, value, code.co_name)  # Another function of this module has taken its place.
 
@@ -217,7 +229,7 @@ class _Reader:
                 if not issubclass(value, enum.Enum):
                     self._read_members(path, vars(value))
             elif self.is_own or _is_users(value):
-                self._pickle(path, value, f"{value.__module__}.{value.__qualname__}", has_users_code=True)
+                self._pickle(path, value, f"{value.__module__}.{value.__qualname__}", is_setting=True)
         elif kind in (staticmethod, classmethod, property):
             self._read_function(path, value)
         elif issubclass(kind, ModuleType):
@@ -228,7 +240,7 @@ class _Reader:
             # The registries of Gymnasium and PettingZoo are large, and Gymnasium's is sent by itself.
             if kind in _CONTAINERS or issubclass(kind, (dict, enum.Enum, PurePath, np.generic)):
                 if not path[-1].endswith("registry") and (path[-1][0] != "_" or kind is dict):
-                    self._pickle(path, value)
+                    self._pickle(path, value, is_setting=bool(_SETTINGS_DICT.fullmatch(path[-1])))
             elif kind is np.ufunc or _is_users(kind):
                 self._pickle(path, value)
             elif _holds_settings(kind, self._home):
@@ -238,9 +250,9 @@ class _Reader:
         elif not self._pickle(path, value) and (isinstance(value, dict) or _holds_settings(kind, self._home)):
             self._read_members(path, value if isinstance(value, dict) else getattr(value, "__dict__", {}))
 
-    def _pickle(self, path: Path, value: Any, mark: bytes | str = "", has_users_code: bool = False) -> bool:
-        pickler = _ValuePickler(_Bounded(_MAX_BYTES[self.is_own]))
-        pickler.is_plain_only = not (self.is_own or mark)
+    def _pickle(self, path: Path, value: Any, mark: bytes | str = "", is_setting: bool = False) -> bool:
+        pickler = _ValuePickler(_Bounded(_MAX_BYTES[self.is_own or is_setting]))
+        pickler.is_plain_only = not (self.is_own or is_setting or mark)
         try:
             data = pickler.dumps(value)
         except Exception:
@@ -249,7 +261,7 @@ class _Reader:
             return False
         if type(value) in (set, frozenset) and {str}.issuperset(map(type, value)):
             mark = pickle.dumps(sorted(value))  # Each process orders a set of strings in its own way.
-        self.values[path] = _Value(mark or data, data, id(value), has_users_code or pickler.has_users_code)
+        self.values[path] = _Value(mark or data, data, id(value), is_setting or pickler.has_users_code)
         self.picklers[path] = pickler
         return True
 
@@ -293,6 +305,9 @@ class _ValuePickler(CapturePickler):
         # Only a worker can tell whether a `random.Random` has a seed.
         if is_own_generator and (kind is random.Random or not guards.is_seeded(value)):
             return np.random.default_rng if kind is np.random.Generator else kind, ()
+        if is_a(value, "gin.config", "ConfigurableReference"):
+            module = value.configurable.wrapped.__module__
+            return _GinReference, (module, value.scoped_selector, value.evaluate)
         if not self.is_plain_only:
             return super().reducer_override(value)
         named = value if isinstance(value, type | FunctionType) or value is pickle.loads else kind
@@ -302,6 +317,20 @@ class _ValuePickler(CapturePickler):
         if package(named) in _PLAIN_PACKAGES or isinstance(named, enum.EnumMeta):
             return NotImplemented
         raise pickle.PicklingError("it is not plain")
+
+
+@dataclasses.dataclass
+class _GinReference:
+    """Stands in for gin's `@name` or `%name`, which cannot be pickled. Gin resolves one by `deepcopy`."""
+
+    module: str
+    selector: str
+    evaluate: bool
+
+    def __deepcopy__(self, memo: Any) -> Any:
+        importlib.import_module(self.module)
+        reference = sys.modules["gin.config"].ConfigurableReference(self.selector, self.evaluate)
+        return reference.__deepcopy__(memo)
 
 
 class Carrier:
@@ -450,6 +479,7 @@ class _Write(NamedTuple):
 
     is_setter: bool  # It takes an argument and stores no constant, as `set_level(level)` does.
     is_lazy: bool  # It reads the name too, as a cache, a counter or a first-use test does.
+    notes_first_use: bool  # It reads the name first, and then stores a constant.
     others: set[str]  # All the names that it assigns.
 
 
@@ -477,18 +507,16 @@ class _Changes:
             is_computed = old is not MISSING and name not in code.literals
             if is_computed and (reads_variable or self._is_of_this_process(old, value)):
                 continue
-            is_lazy = any(write.is_lazy for write in writes)
             if path in lost:
-                is_setting = not is_lazy
+                is_setting = not any(write.is_lazy for write in writes)
             elif any(write.others & lost_names for write in writes):
                 is_setting = False  # The worker will run that function itself.
             elif self.is_own:
-                is_setting = not (is_lazy and value is True)
-            elif type(value) is _Value and value.has_users_code:
-                is_setting = True  # It holds the user's own code, so no package has put it there.
+                is_setting = not (value is True and any(write.notes_first_use for write in writes))
             else:
                 is_public = not any(step.startswith("_") for step in path)
                 is_setting = any(write.is_setter for write in writes) or (is_public and not writes)
+                is_setting |= type(value) is _Value and value.is_setting
             if is_setting:
                 yield path
 
@@ -508,8 +536,9 @@ class _Code:
     def __init__(self, module: ModuleType) -> None:
         loader: Any = module.__loader__
         self._source = functools.partial(loader.get_source, module.__name__)
-        self._codes = list(codes_in(loader.get_code(module.__name__)))
-        self.constants = {each for code in self._codes for each in code.co_consts if type(each) is str}
+        codes = list(codes_in(loader.get_code(module.__name__)))
+        self._functions = [code for code in codes if code.co_flags & inspect.CO_OPTIMIZED]
+        self.constants = {each for code in codes for each in code.co_consts if type(each) is str}
 
     @functools.cached_property
     def literals(self) -> set[str]:
@@ -531,19 +560,20 @@ class _Code:
     def writes(self, name: str) -> list[_Write]:
         """Return how the module's functions assign to `name`, or add to a container of that name."""
         found = []
-        for code in (code for code in self._codes if name in code.co_names and _is_function(code)):
+        for code in (code for code in self._functions if name in code.co_names):
             steps, stores = list(dis.get_instructions(code)), {}
             for at, step in enumerate(steps):
                 if step.opname == "STORE_GLOBAL":
                     stores[step.argval] = steps[at - 1]
                 elif step.opname == "STORE_ATTR" and steps[at - 1].argval != "self":
                     stores[step.argval] = steps[at - 2]
-            reads = any(step.argval == name and step.opname.startswith("LOAD") for step in steps)
+            reads = [step.opname.startswith("LOAD") for step in steps if step.argval == name]
             if name in stores:
-                is_setter = code.co_argcount > 0 and not reads and stores[name].opname != "LOAD_CONST"
-                found.append(_Write(is_setter, reads, set(stores)))
+                is_constant = stores[name].opname == "LOAD_CONST"
+                is_setter = code.co_argcount > 0 and not (any(reads) or is_constant)
+                found.append(_Write(is_setter, any(reads), reads[0] and is_constant, set(stores)))
             elif any(_adds_to(name, steps[at : at + 5]) for at in range(len(steps))):
-                found.append(_Write(False, True, set(stores)))
+                found.append(_Write(False, True, False, set(stores)))
         return found
 
 
@@ -555,10 +585,6 @@ def _adds_to(name: str, steps: list[dis.Instruction]) -> bool:
     return steps[0].argval == name and any(
         step.opname == "STORE_SUBSCR" or (step is steps[1] and step.argval in adding) for step in steps[1:]
     )
-
-
-def _is_function(code: CodeType) -> bool:
-    return bool(code.co_flags & 1)  # CO_OPTIMIZED, which the bodies of modules and classes lack.
 
 
 def _is_same(theirs: Any, ours: Any) -> bool:
@@ -585,8 +611,8 @@ def _mark(value: Any) -> bytes | str:
 
 
 def _mark_of_unpicklable(value: Any) -> str:
-    if type(value) is np.ndarray and not value.dtype.hasobject:
-        return f"{value.shape} {zlib.crc32(value.flat[:: value.size // 4096 | 1].tobytes())}"
+    if type(value) is np.ndarray:
+        return summary(value)
     return f"{type(value).__name__} {len(value) if type(value) in _CONTAINERS else ''}"
 
 

@@ -185,7 +185,15 @@ def _prefer_temporary_folder(tempfile: Any, folder: str | None) -> None:
         tempfile.tempdir = folder
 
 
+def _jax_option(name: str) -> _Setting:
+    return _Setting("jax", lambda m: m.config.values[name], lambda m, value: m.config.update(name, value))
+
+
 _SETTINGS = {
+    **{
+        name: _jax_option(name)
+        for name in ("jax_enable_x64", "jax_default_prng_impl", "jax_threefry_partitionable")
+    },
     "sys.argv": _attribute("sys", "argv"),
     "the recursion limit": _pair("sys", "getrecursionlimit", "setrecursionlimit"),
     "the limit on an int's digits": _pair("sys", "get_int_max_str_digits", "set_int_max_str_digits"),

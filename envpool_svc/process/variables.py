@@ -43,7 +43,7 @@ class Variables:
         self._common: dict[str, str | None] = {}  # What an env sees unless it has set a value itself.
         self._own: dict[str, dict[object, str | None]] = {}
         self._applied: dict[str, str | None] = {}
-        self._differ = self._has_changed = False
+        self._differ = False
         note = self._note
 
         class Noted(_Environ):  # type: ignore[misc, valid-type]
@@ -83,12 +83,10 @@ class Variables:
 
     def differ(self, envs: Collection[object]) -> bool:
         """Whether some of these envs have, or have had, other values than the rest."""
-        if self._has_changed and not self._differ:
-            self._has_changed = False
-            self._differ = any(
-                len({self._own[name].get(env, common) for env in envs}) > 1
-                for name, common in self._common.items()
-            )
+        self._differ = self._differ or any(
+            len({self._own[name].get(env, common) for env in envs}) > 1
+            for name, common in self._common.items()
+        )
         return self._differ
 
     def _note(self, name: str, before: str | None, value: str | None) -> None:
@@ -107,7 +105,7 @@ class Variables:
         if env is None or not _is_set_by_the_user():
             self._common[name] = value
         if env is not None and (env not in own or own[env] != value):
-            own[env], self._has_changed = value, True
+            own[env] = value
             self._on_change()
 
 

@@ -238,3 +238,43 @@ def test_a_captured_environ_is_the_workers_own():
 
     with AsyncEnvPool(make, 1, num_envs=2) as pool:
         assert pool.map(lambda env: os.environ["SIM_TASK"]) == ["0", "1"]
+
+
+CONSTANTS = """
+    import dataclasses, functools, typing
+    CONFIG, LEVELS = {"size": 3}, [7, 8, 9]
+    class Point(typing.NamedTuple):
+        x: int
+    @dataclasses.dataclass(frozen=True)
+    class Cell:
+        x: int
+        def is_inside(self): return self.x < CONFIG["size"]
+    @dataclasses.dataclass
+    class Rules:
+        start: object = dataclasses.field(default_factory=lambda: Cell(0))
+    class Task:
+        by_name = {}
+        def __init_subclass__(cls): Task.by_name[cls.__name__] = cls
+    class Easy(Task):
+        def level(self): return LEVELS.pop()
+    class Env(CountingEnv):
+        GOAL, REWARDS, ORIGIN, TASKS = Cell(2), {Cell(1): 5}, Point(0), {"size": lambda: CONFIG["size"]}
+        def add(self, step): return CONFIG["size"] + step
+        add_one = functools.partialmethod(add, 1)
+        def found(self):
+            equal = Cell(2) == self.GOAL, Point(0) == self.ORIGIN, Rules().start == Cell(0)
+            return all(equal), self.REWARDS.get(Cell(1)), self.TASKS["size"](), self.add_one(), self.level
+    def make(env_index):
+        CONFIG["size"] = env_index
+        count.calls += 1
+        (env := Env()).level = Task.by_name["Easy"]().level(), count()
+        return env
+    def count(): return count.calls
+    count.calls = 0
+"""
+
+
+@with_and_without_workers
+def test_the_code_and_constants_in_class_variables_are_each_envs_own(num_workers):
+    with AsyncEnvPool(script(CONSTANTS)["make"], num_workers, num_envs=2) as pool:
+        assert pool.call("found") == [(True, 5, size, size + 1, (9, 1)) for size in (0, 1)]

@@ -232,6 +232,32 @@ def test_what_the_script_has_deleted_in_a_module_is_missing_for_the_envs(folder,
         assert pool.map(find) == [[["a"]]]
 
 
+def test_what_the_script_has_set_through_a_function_reaches_the_envs(sim):
+    own = sim("""
+        HARD = FOGGY = False
+        def set_hard(value):
+            global HARD
+            HARD = value if value != HARD else HARD
+        def add_fog():
+            global FOGGY
+            FOGGY = True
+            return FOGGY
+    """)
+    library = sim(
+        """
+        _CONFIG, _started = {}, {}
+        class Reference:
+            def __init__(self, value): self.value = value
+        def bind(name, value): _CONFIG.setdefault(name, Reference(value)), _started.setdefault(name, True)
+        """,
+        "site-packages",
+    )
+    own.set_hard(True), own.add_fog(), library.bind("size", 7)
+    make = lambda: CountingEnv((own.HARD, own.FOGGY, library._CONFIG["size"].value, library._started))  # noqa: E731
+    with AsyncEnvPool(make, 1) as pool:
+        assert pool.get_attr("episode_length") == [(True, True, 7, {})]
+
+
 def test_a_default_that_comes_from_a_setting_is_as_in_the_script(sim):
     config = sim("LENGTH = 1")
     config.LENGTH = 7

@@ -15,7 +15,7 @@ from envpool_svc.envs.internal import adapt
 from envpool_svc.envs.layers import layers
 from envpool_svc.process.imports import after_import
 from envpool_svc.process.variables import Variables
-from envpool_svc.protocol.segment import FACTORY, PHASE
+from envpool_svc.protocol.segment import ENV, FACTORY, PHASE, RESET
 from envpool_svc.runner import generators
 from envpool_svc.runner.generators import Generators
 
@@ -72,6 +72,7 @@ class Turns:
         self._is_on = bool(envs) and is_in_worker
         self._swaps = self._is_on and not Generators.is_concurrent
         self.before_step: Callable[[int], None] | None = None
+        self._use_torch = self.before_step  # It is set while torch's generator is all that envs differ in.
         if self._is_on:
             generators.follow(generators.Running(status, self._own), envs)
             self._variables = Turns._shared_variables = Turns._shared_variables or Variables(
@@ -84,7 +85,9 @@ class Turns:
         if self._status[PHASE] == FACTORY and self._is_on and not self._own:
             # They are made only now, since `worker_init` may have set the seeds that they follow from.
             self._own.update((row, Generators(env)) for row, env in enumerate(self._envs))
-        if self._swaps:
+        if self._use_torch and self._status[PHASE] == RESET:
+            self._use_torch(int(self._status[ENV]))  # Short episodes make this a part of the cost of a step.
+        elif self._swaps:
             own = generators.current()
             if Generators.of_torch:
                 Generators.of_torch.use(own.torch)
@@ -99,13 +102,14 @@ class Turns:
     def _look_again(self) -> None:
         """Have the next step find out anew what must be put in place for each env."""
         if self._swaps:
-            self.before_step = self._enter_step
+            self.before_step, self._use_torch = self._enter_step, None
 
     def _enter_step(self, row: int) -> None:
         self.enter()
         if not self._variables.differ(self._own.values()):
             torch = Generators.of_torch
-            self.before_step = torch.user([own.torch for own in self._own.values()]) if torch else None
+            self._use_torch = torch.user([own.torch for own in self._own.values()]) if torch else None
+            self.before_step = self._use_torch
 
 
 def _running_env() -> object:
