@@ -179,9 +179,8 @@ class Packer:
         self._places: dict[int, tuple[int, Any]] = {}  # By id, each constant's place, and the constant.
         self._waiting: set[int] = set()  # The ids of the pickles for `after_init`.
         # A pickler asks about a class once for each of its instances.
-        self._is_constant_code = functools.cache(
-            lambda part: travels_by_value(part) and self.is_constant(part)
-        )
+        self._travels_by_value = functools.cache(travels_by_value)
+        self._is_constant_code = functools.cache(self._holds_only_constants)
 
         self.worker_init = captures.worker_init and self._pack(captures.worker_init, self._dump_init)
         self.pickles = [self._pack(each, self._dump) for each in captures.values]
@@ -230,11 +229,15 @@ class Packer:
         if kind in (int, float, tuple, list, dict):
             return False
         if issubclass(kind, FunctionType | type):
-            return self._is_constant_code(part)
+            return self._travels_by_value(part) and self.is_constant(part)
         return self._is_handle(part)
 
     def is_constant(self, root: Any) -> bool:
         """Whether one copy of a value can serve all envs. Class variables do not count: they stay shared."""
+        is_code = issubclass(type(root), FunctionType | type)
+        return self._is_constant_code(root) if is_code else self._holds_only_constants(root)
+
+    def _holds_only_constants(self, root: Any) -> bool:
         for value, _, _ in walk([("", root)], _parts_of_constant):
             if type(value) is FunctionType and travels_by_value(value):
                 own = value.__code__
@@ -361,7 +364,7 @@ class _Packing(CapturePickler):
         self.stored |= names.stored | (names.globals & {_ANY_GLOBAL})
         # All functions of one module get the same globals in a Scope, whichever pickle they come from.
         make, (own, basics, *arguments), state, _, _, fill = reduced
-        shared = ResultOf(dict.setdefault, _SCOPE, id(part.__globals__), basics)
+        shared = ResultOf(dict.setdefault, _SCOPE, ("globals", id(part.__globals__)), basics)
         return make, (own, shared, *arguments), (fill, state), None, None, _fill_function
 
     def _note_modules(self, part: Any) -> None:

@@ -217,6 +217,11 @@ _SETTINGS = {
     "NumPy's print options": _Setting(
         "numpy", lambda m: m.get_printoptions(), lambda m, v: m.set_printoptions(**v)
     ),
+    "Hydra's config": _Setting(
+        "hydra",
+        lambda m: m.utils.HydraConfig.instance().cfg,
+        lambda m, config: setattr(m.utils.HydraConfig.instance(), "cfg", config),
+    ),
     "gymnasium.logger.min_level": _attribute("gymnasium.logger", "min_level"),
     "torch's default dtype": _pair("torch", "get_default_dtype", "set_default_dtype"),
     "torch's deterministic mode": _pair(

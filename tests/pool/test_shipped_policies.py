@@ -317,6 +317,16 @@ def test_values_that_are_reached_in_unusual_ways_are_current(pool, folder, monke
         assert found == [[[level]] * 4] * len(found)
 
 
+def test_a_policy_may_use_a_named_tuple_and_a_submodule_that_the_script_has_imported(pool, folder):
+    names = program(folder, "script", """
+        import typing, xml.dom.minidom
+        class Output(typing.NamedTuple):
+            value: int
+        compute = lambda td: Output(xml.dom.minidom.Node.TEXT_NODE).value
+    """)  # fmt: skip
+    assert seen(pool, answering(names["compute"]), steps=1) == [[3]] * 4
+
+
 def test_functions_that_share_a_variable_still_share_it(pool):
     rows = None
 

@@ -52,7 +52,7 @@ class PolicyPickler(Pickler):
         is_lenient: leaves out what cannot be pickled, if the policy's code does not mention it.
 
     Attributes:
-        imports: the user's modules that the worker must import first.
+        imports: the modules that the worker must import first.
     """
 
     def __init__(self, is_lenient: bool) -> None:
@@ -64,12 +64,17 @@ class PolicyPickler(Pickler):
         self._mentioned: set[str] = set()
         self._mentioned_by_packages: set[str] = set()
         self._owners: dict[int, Any] = {}  # The classes and modules that the policy holds.
+        self._modules: list[str] = []  # The names of all modules in the pickle.
         self._sent: set[tuple[int, str]] = set()
         super().__init__(protocol=5, buffer_callback=self.buffers.append)
 
     def dump_policy(self, policy: Any) -> bytes:
         """Return the pickle of the policy, and of two lists of (owner, name, value)."""
-        return self.dumps((policy, self._globals, _Unsent()))
+        data = self.dumps((policy, self._globals, _Unsent()))
+        for name in self._modules:  # After `import a.b`, the code holds only `a`, and mentions `b`.
+            self._modules += sys.modules.keys() & {f"{name}.{each}" for each in self._mentioned}
+        self.imports.update(self._modules)
+        return data
 
     def reducer_override(self, value: Any) -> Any:
         kind: Any = type(value)
@@ -84,6 +89,7 @@ class PolicyPickler(Pickler):
             return self._reduce_unsent()
         if issubclass(kind, type | types.ModuleType):
             self._hold(value)
+            self._modules += [value.__name__] if sys.modules.get(value.__name__) is value else []
         elif issubclass(kind, torch.nn.Module):
             if issubclass(kind, torch.nn.parallel.DistributedDataParallel | torch.nn.DataParallel):
                 return _Unwrapped, (value.module,)
