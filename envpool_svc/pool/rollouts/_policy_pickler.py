@@ -89,7 +89,7 @@ class PolicyPickler(Pickler):
             return self._reduce_unsent()
         if issubclass(kind, type | types.ModuleType):
             self._hold(value)
-            self._modules += [value.__name__] if sys.modules.get(value.__name__) is value else []
+            self._modules += [name] if sys.modules.get(name := value.__name__) is value else []
         elif issubclass(kind, torch.nn.Module):
             if issubclass(kind, torch.nn.parallel.DistributedDataParallel | torch.nn.DataParallel):
                 return _Unwrapped, (value.module,)

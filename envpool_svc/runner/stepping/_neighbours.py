@@ -72,7 +72,7 @@ class Turns:
         self._is_on = bool(envs) and is_in_worker
         self._swaps = self._is_on and not Generators.is_concurrent
         self.before_step: Callable[[int], None] | None = None
-        self._use_torch = self.before_step  # It is set while torch's generator is all that envs differ in.
+        self._use_torch: Callable[[int], None] | None = None  # Set if only torch needs `before_step`.
         if self._is_on:
             generators.follow(generators.Running(status, self._own), envs)
             self._variables = Turns._shared_variables = Turns._shared_variables or Variables(
