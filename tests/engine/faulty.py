@@ -43,15 +43,23 @@ def strike(fault):
             ctypes.PyDLL(None).pthread_mutex_lock(mutex)
 
 
+def sign(roll):
+    """Note in the folder `roll` that this process has come this far."""
+    with open(os.path.join(roll, str(os.getpid())), "w"):
+        pass
+
+
 class Faulty(CountingEnv):
     """Env 1 meets `fault` at `place`; in `step`, on the episode's second step.
 
     With `once`, a file of that name marks that it has happened, so a restarted env is healthy.
     """
 
-    def __init__(self, fault, place, once=None, env_index=0):
+    def __init__(self, fault, place, once=None, env_index=0, roll=None):
         super().__init__(env_index=env_index)
         self.fault, self.place, self.once = fault, place, once
+        if roll:
+            sign(roll)
         self.visit("factory")
 
     def visit(self, place):

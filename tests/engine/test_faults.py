@@ -66,16 +66,36 @@ def drive(pool, place):
             _, td = pool.step_and_maybe_reset(pool.rand_action(td))
 
 
+def hold_the_clock(monkeypatch, until):
+    """Count no time against the timeouts before `until()`, since a start takes long on a busy machine."""
+    now, held, is_running = watchdog.JobClock.now, 0.0, False
+
+    def since_release(clock):
+        nonlocal held, is_running
+        if not is_running:
+            held, is_running = now(clock), until()
+            return 0.0
+        return now(clock) - held
+
+    monkeypatch.setattr(watchdog.JobClock, "now", since_release)
+
+
 @pytest.mark.parametrize(("fault", "place", "start_method"), with_start_methods(PLACES))
 def test_every_fault_is_named(fault, place, start_method, tmp_path, monkeypatch):
     kind, words = FAULTS[fault]
-    make = partial(Faulty, fault, place.split()[-1])
+    (arrived := tmp_path / "arrived").mkdir()
+    make = partial(Faulty, fault, place.split()[-1], roll=arrived)
     if place == "import":
-        (tmp_path / "doomed.py").write_text(f"from tests.engine.faulty import strike\nstrike({fault!r})")
+        calls = f"sign({str(arrived)!r}), strike({fault!r})"
+        (tmp_path / "doomed.py").write_text(f"from tests.engine.faulty import sign, strike\n{calls}")
         monkeypatch.syspath_prepend(tmp_path)
         make = FaultyImport("doomed")
     hangs, starts = kind is WorkerTimeoutError, place in ("import", "factory")
-    timeouts = ({"start_timeout": 3.5} if starts else {"step_timeout": 0.5}) if hangs else {}
+    timeouts = ({"start_timeout": 1.5} if starts else {"step_timeout": 0.5}) if hangs else {}
+    if hangs and starts:
+        # Only the fork server imports, or else each worker does.
+        processes = 1 if (place, start_method) == ("import", "forkserver") else 2
+        hold_the_clock(monkeypatch, lambda: len(os.listdir(arrived)) == processes)
 
     with pytest.raises(kind) as caught, AsyncEnvPool(make, 2, start_method=start_method, **timeouts) as pool:
         drive(pool, place)
