@@ -34,6 +34,7 @@ from envpool_svc.errors import (
 from envpool_svc.gymnasium import PoolVectorEnv
 from envpool_svc.protocol.messages import Reset
 from scripts.benchmark_ray import SMALL_NODE, loopback_cluster
+from tests.engine import setup_worker
 from tests.interop.samples import assert_same as assert_equal
 from tests.interop.samples import seeded
 from tests.processes import eventually, is_gone, pool_processes, start_script
@@ -48,7 +49,9 @@ NODE = r"on node \S+/[0-9a-f]{8}"
 @pytest.fixture(scope="module")
 def cluster():
     """Each node has two CPUs. The GPUs are only numbers that Ray hands out."""
-    nodes = {"num_cpus": 2, "num_gpus": 2}, {"num_cpus": 2}
+    # The node that a test adds starts its actors with Ray's own program.
+    node = {"num_cpus": 2, "setup_worker_path": setup_worker.__file__, "include_log_monitor": False}
+    nodes = node | {"num_gpus": 2}, node
     checks = {"initial_delay_ms": 0, "period_ms": 300, "failure_threshold": 4}
     settings = {f"health_check_{key}": value for key, value in checks.items()}
     # Ray lowers the priority of its actors so far that they would hardly run beside the other tests.
