@@ -1,10 +1,8 @@
 import gc
-import json
 import os
+import re
 import signal
-import subprocess
 import sys
-import textwrap
 import time
 import weakref
 
@@ -15,8 +13,8 @@ from hypothesis import settings
 from envpool_svc.common import _once
 from envpool_svc.engine import _lifecycle
 from envpool_svc.process import modules
-from tests.processes import MARK, ROOT, pool_descriptors, pool_processes
-from tests.templates import TEMPLATES
+from tests.processes import MARK, pool_descriptors, pool_processes, run_script
+from tests.templates import TEMPLATES, torch_imported
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
@@ -28,16 +26,8 @@ os.environ[MARK] = str(os.getpid())
 # A shell's background job starts with SIGINT ignored, and the tests of Ctrl-C would wait for it in vain.
 signal.signal(signal.SIGINT, signal.default_int_handler)
 
-# A pool reads the script's modules when it starts, and for the whole suite that takes half a second. Of the
-# tests and their tools, it now reads only the modules that a factory names, as it does of any large package.
-modules._TOOLS |= {"attr", "execnet", "hypothesis", "jsonschema", "pluggy", "referencing", "tests", "xdist"}
-# The same goes for what collecting the tests has imported, and no env reads its settings from.
-modules._TOOLS |= {"charset_normalizer", "filelock", "google", "idna", "imageio", "msgpack", "packaging"}
-modules._TOOLS |= {"ray", "requests", "sortedcontainers", "urllib3", "websockets", "yaml"}
-# Ray imports these when it makes its first actor.
-modules._TOOLS |= {"annotated_types", "pydantic", "pydantic_core", "typing_inspection"}
-# The example that plays one of GEM's games imports these.
-modules._TOOLS |= {"dateutil", "drawsvg", "fontTools", "matplotlib", "pyparsing", "reasoning_gym"}
+# No env reads its settings from these, even in a file that uses them. Ray imports the last four late.
+TOOLS = {"hypothesis", "ray", "tests", "annotated_types", "pydantic", "pydantic_core", "typing_inspection"}
 
 # These start first, so that no long file runs alone at the end. In a fresh environment,
 # test_external.py, test_scripts.py and test_serve.py also install their peers.
@@ -82,6 +72,14 @@ def pytest_runtest_setup(item):
     TEMPLATES.is_enabled = not is_fresh
 
 
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_teardown():
+    try:
+        return (yield)
+    finally:
+        TEMPLATES.is_enabled = False  # The next test may be from another folder.
+
+
 @pytest.hookimpl(optionalhook=True)
 def pytest_xdist_auto_num_workers(config):
     """Run the whole suite in parallel, and named files in pytest's own process."""
@@ -105,6 +103,7 @@ def pytest_collection():
     finally:
         gc.collect()
         gc.freeze()
+        gc.set_threshold(20_000)
         gc.enable()
 
 
@@ -143,19 +142,35 @@ def run_forked():
 
     A test of imports, of interpreter options or of unseeded global generators needs `run_script` itself.
     """
+    return torch_imported()(run_script)
 
-    def run(folder, source, status=0):
-        (folder / "script.py").write_text(textwrap.dedent(source))
-        print(json.dumps([str(folder), dict(os.environ)]), file=launcher.stdin, flush=True)
-        ended_with = int(launcher.stdout.readline())
-        out, err = (folder / "script.out").read_text(), (folder / "script.err").read_text()
-        assert ended_with == status, err
-        return out, err
 
-    command, pipes = [sys.executable, ROOT / "tests" / "forking.py"], subprocess.PIPE
-    variables = {**os.environ, "PYTHONPATH": os.pathsep.join([str(ROOT), *filter(None, sys.path)])}
-    with subprocess.Popen(command, stdin=pipes, stdout=pipes, text=True, env=variables) as launcher:
-        yield run
+@pytest.fixture(scope="module", autouse=True)
+def only_what_the_file_names(request):
+    """Keep from this file's pools the packages and Gymnasium ids that only other files have brought in.
+
+    A pool reads the script's modules and registrations when it starts, and for those of the whole suite that
+    takes half a second. A package counts as the file's if the file, or a helper in its folder, names it or
+    one of its ids. Of the others a pool reads only what a factory names, as it does of any large package.
+    """
+    helpers = [path for path in request.path.parent.glob("*.py") if not path.name.startswith("test_")]
+    text = " ".join(path.read_text() for path in [request.path, *helpers])
+    words = {"gymnasium", "tests", *re.findall(r"\w+", text)}
+    # This does not import Gymnasium. A test that needs it has done so.
+    registry = getattr(sys.modules.get("gymnasium"), "registry", {})
+    homes = {env_id: package_of(spec.entry_point) for env_id, spec in registry.items()}
+    words |= {home for env_id, home in homes.items() if re.match(r"\w*", env_id)[0] in words}
+    hidden = {env_id: registry.pop(env_id) for env_id, home in homes.items() if home not in words}
+    unread = {name.partition(".")[0] for name in list(sys.modules)} - words
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(modules, "_TOOLS", modules._TOOLS | unread | TOOLS)
+        yield
+    registry.update(hidden | registry)
+
+
+def package_of(entry_point):
+    module = entry_point if isinstance(entry_point, str) else str(getattr(entry_point, "__module__", ""))
+    return re.match(r"\w*", module)[0]
 
 
 @pytest.fixture

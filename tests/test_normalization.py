@@ -12,6 +12,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from envpool_svc.normalization import RunningNorm
 from tests.processes import ROOT
+from tests.templates import torch_imported
 
 
 @settings(max_examples=40)
@@ -166,6 +167,7 @@ CHECKS_ON_EACH_RANK = """
 """
 
 
+@torch_imported()
 def test_the_documented_script_keeps_two_ranks_equal_and_their_envs_apart(tmp_path):
     (script,) = re.findall(r"(?s)`torchrun .*?```python\n(.*?)```", (ROOT / "docs/gpu.md").read_text())
     end = "    if dist.is_initialized():"

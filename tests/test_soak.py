@@ -11,6 +11,7 @@ import torch
 
 from envpool_svc import AsyncEnvPool
 from tests.processes import ROOT
+from tests.templates import torch_imported
 
 SCRIPT = ROOT / "scripts" / "soak.py"
 FAULTS = {"kill", "raise", "interrupt", "pause", "stop", "server_kill"}
@@ -24,6 +25,7 @@ def soak():
         yield importlib.import_module("soak")
 
 
+@torch_imported()
 def test_a_short_soak_survives_every_kind_of_fault():
     # It runs on until each kind has struck, which this seed deals early.
     command = [sys.executable, SCRIPT, "--seconds", "1", "--seed", "14", "--json"]

@@ -11,9 +11,11 @@ from packaging.version import Version
 
 from tests.agents.peers import openenv_python, trl_python
 from tests.processes import ROOT
+from tests.templates import torch_imported
 
 
 @pytest.mark.skipif(sys.version_info >= (3, 12) and not find_spec("gem"), reason="gem-llm needs Python 3.11")
+@torch_imported()
 def test_the_guessing_game_prints_eight_returns_per_task(monkeypatch, capsys):
     monkeypatch.setattr(sys, "argv", ["guessing_game.py", "--tasks=3", "--num-workers=1"])
     runpy.run_path(str(ROOT / "scripts" / "guessing_game.py"), run_name="__main__")
@@ -23,6 +25,7 @@ def test_the_guessing_game_prints_eight_returns_per_task(monkeypatch, capsys):
     assert list(map(len, returns)) == [8, 8, 8] and min(map(min, returns)) > 0 and max(map(max, returns)) == 1
 
 
+@torch_imported()
 def test_the_benchmark_runs():
     small = ["--envs=4", "--seconds=0.2", "--tasks=2", "--rounds=1"]
     command = [sys.executable, ROOT / "scripts" / "benchmark_waiting.py", *small]

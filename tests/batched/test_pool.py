@@ -10,6 +10,7 @@ from gymnasium.wrappers import TransformObservation
 
 from envpool_svc import AsyncEnvPool, EnvError, PoolStateError, ReplayBuffer, SpecError
 from tests.batched.envs import Counter, Scripted, counters
+from tests.templates import torch_imported
 
 MODES = ["NextStep", "SameStep", "Disabled"]
 INFO = {"info_keys": ["count", "start", "episode/r"]}
@@ -233,6 +234,7 @@ def test_a_failed_automatic_reset_keeps_the_last_step(tmp_path):
 
 
 @pytest.mark.parametrize("in_workers", [False, True])
+@torch_imported()
 def test_with_restarts_that_step_is_kept_and_the_next_is_the_lost_one(tmp_path, in_workers):
     with AsyncEnvPool(
         failing_to_reset(tmp_path / "failed"), 1, num_envs=2, batched=True, max_restarts=1

@@ -27,6 +27,7 @@ from envpool_svc import (
 )
 from tests.checkpoints.envs import Cliff, Locked, Walk
 from tests.processes import run_script
+from tests.templates import torch_imported
 
 
 def crash(make=Cliff, workers=0, prepare=lambda pool: pool.reset(seed=0), steps=300, **options):
@@ -233,7 +234,7 @@ def make():
 
 
 @pytest.mark.parametrize("workers", [0, 1])
-def test_a_program_has_the_values_that_the_script_had_set_in_modules(tmp_path, workers):
+def test_a_program_has_the_values_that_the_script_had_set_in_modules(run_forked, tmp_path, workers):
     (tmp_path / "settings.py").write_text(SETTINGS)
     source = f"""
         import settings
@@ -249,7 +250,7 @@ def test_a_program_has_the_values_that_the_script_had_set_in_modules(tmp_path, w
         except EnvError as error:
             error.save("crash.py")
     """
-    run_script(tmp_path, source)
+    run_forked(tmp_path, source)
     said = run(tmp_path / "crash.py").stderr
     assert "another course" not in said and said.endswith("OverflowError: at 425\n")
 
@@ -281,7 +282,9 @@ class Env(gymnasium.Wrapper):
 """
 
 
-def test_a_program_has_no_secret_from_a_module_and_still_has_the_numbers_beside_it(tmp_path, monkeypatch):
+def test_a_program_has_no_secret_from_a_module_and_still_has_the_numbers_beside_it(
+    run_forked, tmp_path, monkeypatch
+):
     monkeypatch.setenv("SERVICE", "hunter2")
     (tmp_path / "service.py").write_text(SECRETS)
     source = """
@@ -300,7 +303,7 @@ def test_a_program_has_no_secret_from_a_module_and_still_has_the_numbers_beside_
         except EnvError as error:
             error.save("crash.py")
     """
-    run_script(tmp_path, source)
+    run_forked(tmp_path, source)
     assert b"hunter2" not in without_our_modules(tmp_path / "crash.py")
     assert run(tmp_path / "crash.py").stderr.endswith("OverflowError: at 6\n")
 
@@ -308,7 +311,8 @@ def test_a_program_has_no_secret_from_a_module_and_still_has_the_numbers_beside_
 def test_a_program_of_the_command_names_none_of_our_modules(tmp_path):
     (tmp_path / "settings.py").write_text(SETTINGS.replace("1000", "20"))
     arguments = ["settings.py:make", "--record-crashes", ".", "--num-workers", "1", "--num-envs", "1"]
-    subprocess.run([sys.executable, "-m", "envpool_svc", *arguments], cwd=tmp_path, capture_output=True)
+    with torch_imported():
+        subprocess.run([sys.executable, "-m", "envpool_svc", *arguments], cwd=tmp_path, capture_output=True)
     (program,) = tmp_path.glob("crash-*.py")
     without_our_modules(program)
     assert run(program).stderr.endswith("OverflowError: at 0\n")

@@ -20,6 +20,7 @@ from tests.checkpoints.envs import DiesAfterwards, ListedWords, Locked, Sampling
 from tests.checkpoints.test_snapshots import Calls, assert_exact
 from tests.pool.device_envs import as_arrays
 from tests.processes import eventually, is_gone, start_script
+from tests.templates import torch_imported
 
 
 def through_torch(state):
@@ -346,6 +347,7 @@ def test_another_version_that_has_the_same_attributes_loads(monkeypatch):
         assert_same(pool.rollout(5), expected)
 
 
+@torch_imported()
 def test_a_policy_that_has_drawn_in_the_workers_needs_as_many():
     def drawing(td):
         return td.set("action", torch.rand(len(td), 1))

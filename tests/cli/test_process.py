@@ -15,6 +15,7 @@ import pytest
 from envpool_svc import ReplayBuffer
 from tests.cli.conftest import HERE, arguments, finish, start
 from tests.processes import eventually
+from tests.templates import torch_imported
 
 ENDLESS = ("--steps", "1e9", "--out", "run")
 
@@ -28,6 +29,7 @@ def test_torch_is_not_imported(tmp_path, words):
     assert result.status == 0 and "argparse" in imported and "torch" not in imported
 
 
+@torch_imported()
 def test_json_is_alone_on_standard_output_and_ctrl_c_keeps_what_was_collected(tmp_path):
     (tmp_path / "loud.py").write_text(
         "import atexit, ctypes, sys\n"
@@ -48,6 +50,7 @@ def test_json_is_alone_on_standard_output_and_ctrl_c_keeps_what_was_collected(tm
     assert steps >= 18 and steps - 2 <= kept <= steps
 
 
+@torch_imported()
 def test_a_terminal_gets_a_bar_and_printed_text_stays_text_up_to_sigterm(tmp_path):
     screen, terminal = pty.openpty()
     process = start(tmp_path, ":Counting", *ENDLESS, streams=terminal, sleep=0.002, says="[/x] :smile:")

@@ -9,6 +9,7 @@ import torch
 from envpool_svc import ReplayBuffer
 from tests.cli.conftest import HERE
 from tests.pool.test_data import same
+from tests.templates import torch_imported
 
 
 def saved(path):
@@ -78,6 +79,7 @@ def test_recurrent_state_is_carried_and_saved(command, extra):
         (":Mixed", 20, HERE),
     ],
 )
+@torch_imported()
 def test_a_run_in_the_workers_saves_the_same_rows(command, env, steps, extra):
     for out, flag in (("plain", ()), ("flagged", ("--in-workers",))):
         words = (env, "--num-envs", 3, "--steps", steps, "--seed", 0, "--out", out, "--json")

@@ -155,7 +155,10 @@ def test_reset_recovers_from_ctrl_c_at_any_line(name):
 
 
 @pytest.mark.parametrize("method", ["reset", "close"])
-def test_a_handler_at_any_line_of_a_step_causes_no_hang_and_no_other_error(method):
+def test_a_handler_at_any_line_of_a_step_causes_no_hang_and_no_other_error(method, monkeypatch):
+    # Each line gets a pool of its own, which would spend a third of its time on reading these.
+    monkeypatch.setattr("gymnasium.registry", {})
+
     def handler():
         ran.append(True)
         with contextlib.suppress(PoolStateError):
