@@ -1,4 +1,5 @@
 import contextlib
+import dis
 import gc
 import itertools
 import linecache
@@ -106,7 +107,9 @@ def interrupt_at(line, call, handler=ctrl_c):
             return None
         leaves_with = frame.f_lineno in entered.get(frame, ()) and "with " in source_line(frame)
         entered.setdefault(frame, set()).add(frame.f_lineno)
-        if event == "line" and not leaves_with and next(lines) == line:
+        # Nor as it leaves an `except` block, whose exception would then be the current one for ever.
+        leaves_except = dis.opname[frame.f_code.co_code[frame.f_lasti]] == "POP_EXCEPT"
+        if event == "line" and not (leaves_with or leaves_except) and next(lines) == line:
             handler()
         return trace
 
