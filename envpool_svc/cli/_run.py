@@ -18,9 +18,7 @@ from envpool_svc.cli._opening import open_pool, refusing_arguments
 from envpool_svc.cli._outcome import Outcome, WrongCall, progress, refusing, user_code, with_flags
 from envpool_svc.cli._sources import Source
 from envpool_svc.common import counted
-from envpool_svc.engine import Codec
 from envpool_svc.pool import AsyncEnvPool
-from envpool_svc.protocol import AUTORESET
 
 if TYPE_CHECKING:
     from tensordict import TensorDict
@@ -194,28 +192,23 @@ def _transitions(
     # In lockstep, each step is kept as soon as it is taken, so that a failure loses no data.
     rounds = 0 if by_step and not how else options.steps // pool.num_envs
     length, seconds = (1, 0.0) if options.video else (_MIN_OVERLAPPING_STEPS if how else 1, _ROLLOUT_SECONDS)
-    outcomes = [field.key[1:] for field in pool._engine.layout.outcomes]
-    batches = rollouts(pool, policy, rounds, how, length, seconds)
-    last_policy = guarded(policy) if policy is not None and options.in_workers else policy
-    for batch in itertools.chain(batches, _steps(pool, last_policy, options.steps - rounds * pool.num_envs)):
+    outcomes, carried = [field.key[1:] for field in pool._engine.layout.outcomes], None
+    for batch in rollouts(pool, policy, rounds, how, length, seconds):
         if policy is not None:
-            _add_first_state(batch, batch["next"].exclude(*outcomes))
-        yield from batch.unbind(1) if by_step and batch.ndim > 1 else [batch]
-
-
-def _steps(pool: AsyncEnvPool, policy: Policy | None, count: int) -> Iterator[TensorDict]:
-    """Yield `count` transitions in single steps, of which the last may leave some envs out."""
-    from envpool_svc.pool.tensors import TensorDictCodec
-
-    class Checked(TensorDictCodec):
-        encode = Codec.encode  # The actor has read the policy's answer already.
-
-    # The actor goes on with the recurrent state of the rollouts before it.
-    actor, codec = pool._front.actor(policy, pool._front._carried), Checked(pool._engine, AUTORESET, True)
-    for left in range(count, 0, -pool.num_envs):
+            _add_first_state(batch, carried := batch["next"].exclude(*outcomes).filter_empty_())
+        yield from batch.unbind(1) if by_step else [batch]
+    batch = pool.observe() if carried is None else pool.observe().update(carried[:, -1].clone())
+    if policy is not None and options.in_workers:
+        policy = guarded(policy)
+    for left in range(options.steps - rounds * pool.num_envs, 0, -pool.num_envs):
+        batch = batch[:left] if left < pool.num_envs else batch
         with refusing_arguments():
-            work = actor.ask(np.arange(left) if left < pool.num_envs else None)
-        yield pool._engine.step(codec, work)[0]
+            batch = pool.rand_action(batch) if policy is None else _with_actions(pool, batch, policy(batch))
+        transition, following = pool.step_and_maybe_reset(batch)
+        if "next" in batch:
+            _add_first_state(transition, batch["next"])
+        yield transition
+        batch = following
 
 
 def _add_first_state(batch: TensorDict, carried: TensorDict) -> None:
@@ -225,3 +218,22 @@ def _add_first_state(batch: TensorDict, carried: TensorDict) -> None:
     for key, value in carried.items(True, True):
         if key not in batch and not is_non_tensor(value):
             batch.set(key, value.new_zeros(value.shape))
+
+
+def _with_actions(pool: AsyncEnvPool, batch: TensorDict, answer: Any) -> TensorDict:
+    """Return a policy's answer as an input batch, since bare actions do not say which envs they are for."""
+    import torch
+    from tensordict import is_tensor_collection
+
+    from envpool_svc.pool.tensors import flat_key, non_tensor, pool_inputs
+
+    if answer is None or (is_tensor_collection(answer) and "env_index" in answer):
+        return batch if answer is None else answer
+    device = torch.device(pool._engine.device)
+    read = pool._engine.part(pool_inputs).read(answer, True, np.arange(len(batch)))
+    leaves = dict(read.leaves)
+    for field, array in zip(pool._engine.layout.actions, read.actions, strict=True):
+        leaves[flat_key(field.key)] = (
+            non_tensor(array, 1, device) if array.dtype.hasobject else torch.tensor(array)
+        )
+    return batch.update(leaves)

@@ -88,6 +88,13 @@ def test_a_run_in_the_workers_saves_the_same_rows(command, env, steps, extra):
     assert same(plain, flagged) and len(flagged) == steps
 
 
+def test_keys_that_a_policy_sets_beside_bare_actions_are_saved(command, tmp_path):
+    (tmp_path / "noting.py").write_text("act = lambda td: td.set('note', td['env_index'] + 7)['env_index']")
+    command(":Counting", *HERE, "--num-envs", 2, "--steps", 3, "--policy", "noting.py:act", "--out", "run")
+    rows = saved("run")
+    assert len(rows) == 3 and (rows["note"] == rows["env_index"] + 7).all()
+
+
 def test_a_policy_that_fails_in_the_workers_is_shown(command):
     result = command(":Counting", *HERE, "--steps", 3, "--in-workers", "--policy", ":failing", status=1)
     assert "policy" in result.err and "[bold]no idea[/bold]" in result.err
