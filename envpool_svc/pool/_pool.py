@@ -274,9 +274,9 @@ class AsyncEnvPool:
 
         Args:
             steps: the number of steps of each env.
-            policy: takes an input. It returns that input with `action` set, or bare actions, or None after
-                setting `action` in place. The other keys that it sets are kept, detached. Autograd stays as
-                you have it. Without a policy, the actions are random.
+            policy: takes an input. It sets `action` and returns that input or None, and the other keys that
+                it sets are kept, detached. Or it returns bare actions, and only those are kept. Autograd
+                stays as you have it. Without a policy, the actions are random.
             groups: the policy acts for one of this many fixed groups of envs while the others step.
             min_get: envs advance at their own pace, and the policy sees at least this many at a time.
             in_workers: each worker runs a copy of the policy, as it is now, on its own envs.
