@@ -1,7 +1,8 @@
-"""A pool that starts from a template is like one that starts in a fresh interpreter."""
+"""A pool or program that starts from a template is like one that starts in a fresh interpreter."""
 
 import os
 import signal
+import subprocess
 import sys
 import warnings
 from pathlib import Path
@@ -10,7 +11,7 @@ import psutil
 import pytest
 
 from envpool_svc import AsyncEnvPool
-from tests.templates import TEMPLATES
+from tests.templates import TEMPLATES, torch_imported
 from tests.toy_envs import Hooked
 
 
@@ -47,3 +48,26 @@ def test_a_worker_finds_the_same_process_state_either_way(monkeypatch, tmp_path)
 def test_the_marker_turns_templates_off():
     with AsyncEnvPool(Hooked, 1) as pool:
         assert not is_from_template(pool)
+
+
+PROGRAM = """
+import os, sys
+print("torch" in sys.modules, __name__, globals().get("__file__"), sys.argv, sys.path, input())
+print(os.getcwd(), os.getppid(), os.getsid(0) == os.getpid(), sorted(os.environ.items()))
+sys.exit(3)
+"""
+
+
+@pytest.mark.parametrize(
+    "words", [["program.py"], ["-m", "program"], ["-c", PROGRAM]], ids=["file", "m", "c"]
+)
+def test_a_program_finds_the_same_process_state_either_way(words, tmp_path):
+    def run():
+        options = {"cwd": tmp_path, "env": os.environ | {"PYTHONPATH": "/added"}, "start_new_session": True}
+        command = [sys.executable, *words, "an argument"]
+        done = subprocess.run(command, input="a line", capture_output=True, text=True, **options)
+        assert (done.returncode, done.stderr) == (3, "")
+        return done.stdout
+
+    (tmp_path / "program.py").write_text(PROGRAM)
+    assert torch_imported()(run)() == run().replace("False", "True", 1)
