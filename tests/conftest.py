@@ -202,8 +202,8 @@ def nothing_is_left(request):
 
     deadline = time.monotonic() + 3
     while (left := leftovers()) and time.monotonic() < deadline:
-        gc.collect()
-        time.sleep(0.05)
+        if not gc.collect():
+            time.sleep(0.05)
     for pid in (item for item in left if isinstance(item, int)):
         psutil.Process(pid).kill()
     assert not left

@@ -17,6 +17,7 @@ from envpool_svc import AsyncEnvPool, EnvError, WorkerDiedError
 from envpool_svc.process import script
 from envpool_svc.runner import generators
 from tests.engine.faulty import Exclusive, Faulty, SharesEngine
+from tests.templates import pool_with_torch
 from tests.toy_envs import CountingEnv
 
 
@@ -123,8 +124,8 @@ def test_every_number_of_workers_gives_the_data_of_one_process_per_env(
         monkeypatch.setattr(
             script, "_derive_seeds", lambda: [1, 2, 3]
         )  # As a seeded script's first pool has.
-        make, imports = random_factory(seed, tmp_path, sources), ["torch"] * ("torch" in sources)
-        with AsyncEnvPool(make, num_workers, num_envs=num_envs, worker_imports=imports) as pool:
+        start = pool_with_torch if "torch" in sources else AsyncEnvPool
+        with start(random_factory(seed, tmp_path, sources), num_workers, num_envs=num_envs) as pool:
             seen = [pool.reset()["observation"], pool.rollout(4)["next", "observation"]]
             seen += [pool.reset(seed)["observation"], pool.rollout(120)["next", "observation"]]
             seen += [np.array(pool.call("read")), pool.reset(7, env_indices=[1])["observation"]]
