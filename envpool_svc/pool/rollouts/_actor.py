@@ -24,7 +24,9 @@ from envpool_svc.pool.tensors import (
     Outputs,
     RowStore,
     builder,
+    carried_leaves,
     flat_key,
+    flatten,
     to_arrays,
 )
 from envpool_svc.protocol import Layout, Rows, Table
@@ -135,12 +137,14 @@ class Actor:
                 note = _PARTIAL_BATCH.format(len(index), len(self._all_rows))
                 vars(error).setdefault("__notes__", []).append(note)  # Python 3.10 has no `add_note`.
             raise
-        if work.rows is not rows:
-            asked, index = index, self._all_rows if work.rows is None else work.rows
-            if not np.array_equal(np.sort(index), np.sort(asked)):
-                raise bad_input("env_index", "the envs that the policy was given", "other envs")
-        if work.keys.carried or carried.keys:
-            carried.put(index, {flat_key(key[1:]): work.leaves[key] for key in work.keys.carried})
+        answered = self._all_rows if work.rows is None else work.rows
+        if work.rows is not rows and not np.array_equal(np.sort(index), np.sort(answered)):
+            raise bad_input("env_index", "the envs that the policy was given", "other envs")
+        if work.keys.has_carried:
+            carried.put(answered, carried_leaves(work.leaves))
+        # A policy may set its next state in its input, and then return only the actions.
+        elif (state := {} if answer is batch else carried_leaves(flatten(batch))) or carried.keys:
+            carried.put(index, state)
         return work
 
     def _input_batch(self, rows: Rows, index: np.ndarray) -> TensorDict:

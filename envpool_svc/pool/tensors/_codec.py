@@ -144,7 +144,7 @@ class TensorDictCodec(Codec):
         if self.mode != AUTORESET:
             return transition, None
         following = dict(zip(outputs.input_keys, tensors))  # noqa: B905
-        for key, value in _carried(root).items():
+        for key, value in carried_leaves(root).items():
             following[key] = outputs.copier.own(value)
         return transition, outputs.batch(following, size)
 
@@ -158,7 +158,7 @@ class TensorDictCodec(Codec):
         return list(map(outputs.copier.own, values)) if copy else values
 
 
-def _carried(root: Leaves) -> Leaves:
+def carried_leaves(root: Leaves) -> Leaves:
     """Return the leaves of a root that lie under "next", by the keys that they have in the next input."""
     return {flat_key(key[1:]): leaf for key, leaf in root.items() if type(key) is tuple and key[0] == "next"}
 
@@ -189,7 +189,7 @@ def _compile_blank_result(
             leaves[key], names[f"key{at}"] = f"tensor{at}", key
             backings += f"(key{at}, tensor{at}, tensor{at}.data_ptr(), array{at}), "
         leaves["env_index"] = "from_numpy(index.copy())"
-        leaves |= {key: f"own({leaf})" for key, leaf in _carried(root).items()}
+        leaves |= {key: f"own({leaf})" for key, leaf in carried_leaves(root).items()}
         following = add_tensordict(lines, leaves)
     arrays = ", ".join(f"array{at}" for at in range(len(likes)))
     lines.append(f"return ({transition}, {following}), [{arrays}], [{backings}]")

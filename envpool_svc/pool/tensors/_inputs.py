@@ -38,7 +38,7 @@ class InputKeys(NamedTuple):
     root: tuple[FlatKey, ...]  # The transition's root: `env_index`, `Outputs.root_keys` and `extra`.
     given: list[FlatKey]  # The caller's values, which the transition keeps.
     extra: list[FlatKey]  # Those of `given` that lie outside the schema.
-    carried: list[tuple[str, ...]]  # Those of `extra` that lie under "next".
+    has_carried: bool  # Whether any of `extra` lies under "next".
     missing: list[int]  # The places in an input batch of the keys that the pool has to supply.
     read: Callable[..., Input | None]  # Reads another input of CPU tensors with just these keys, faster.
 
@@ -226,7 +226,7 @@ class Inputs:
             tuple(map(flat_key, (ENV_INDEX, *self._passed_back, *self._actions, *extra))),
             [flat_key(key) for key in keys if key not in (*self._actions, ENV_INDEX)],
             list(map(flat_key, extra)),
-            [key for key in extra if key[0] == "next"],
+            any(key[0] == "next" for key in extra),
             [at for at, key in enumerate(self._passed_back) if key not in keys],
             self._compile_read(list(leaves), is_batch=True),
         )
