@@ -83,7 +83,11 @@ class Units:
                 f"groups={count} is more than this pool allows: {reason}, so a group must be made of whole "
                 f"workers, and there are {len(self.shares)}. Ask for fewer groups."
             )
-        return [(self._worker_of % count == group).nonzero()[0] for group in range(count)]
+        # The largest shares come first, so giving each to the smallest group evens the groups out.
+        groups: list[list[int]] = [[] for _ in range(count)]
+        for share in self.shares:
+            min(groups, key=len).extend(share)
+        return [np.array(group, np.intp) for group in groups]
 
 
 class BatchUnits(Units):

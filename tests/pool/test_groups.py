@@ -63,6 +63,19 @@ def test_groups_of_batched_envs_are_whole_workers():
     assert found[0]["next", "done"].any() and asked[:180] == [[0, 1, 4, 5], [2, 3]] * 90
 
 
+def test_groups_of_whole_workers_are_even():
+    shares = [range(2), range(2, 3), range(3, 4)]
+    assert [group.tolist() for group in Units(shares).split(2)] == [[0, 1], [2, 3]]
+
+
+@pytest.mark.parametrize("options", [{}, {"groups": 2}, {"min_get": 1}, {"in_workers": True}])
+@pytest.mark.parametrize("answer", [lambda td: td["action"], lambda td: td.select("action")])
+def test_a_policy_that_returns_only_actions_gets_its_state_back(options, answer):
+    with AsyncEnvPool(Scenes, 0, num_envs=2) as pool:
+        batch = pool.rollout(4, lambda td: answer(recurrent(td)), **options)
+    assert batch["action"].tolist() == [[0, 1, 2, 0], [1, 2, 0, 1]] and "memory" not in batch
+
+
 def test_groups_are_even_and_each_has_a_run_of_every_workers_envs():
     chance = random.Random(0)
     for _ in range(200):
