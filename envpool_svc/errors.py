@@ -41,7 +41,7 @@ class Problem:
 
 
 class EnvPoolError(Exception):
-    """The base of this library's errors.
+    """The base of this library's errors. Its `message` says what happened, where, and what to do.
 
     Attributes:
         env_indices: the envs concerned, in order. It is empty if the error is about no particular env.

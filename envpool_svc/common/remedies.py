@@ -36,7 +36,7 @@ IS_FINISHED = "the episode has ended. Call reset(env_indices=...), or use step_a
 IS_UNSET = "not reset yet. Call reset() first."
 HAS_FAILED = "failed earlier. Call reset(env_indices=error.env_indices) first."
 WAS_CALLED = (
-    "a remote call of reset, step or close has left the pool's row behind the env. Call reset() first."
+    "a remote call has reset, stepped or closed the env, so its observation is stale. Call reset() first."
 )
 IS_LEASED = "leased. Until its `with` block ends, only the lease may reset or step it."
 WAS_INTERRUPTED = "a call was interrupted. Call reset() first."

@@ -77,11 +77,11 @@ class ExternalEnv(EnvBase):
         self.render_mode = built["render_mode"]
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> Any:
-        """Reset the real env. One of the old Gym is seeded through its `seed` method."""
+        """Reset the real env with `seed` and `options`. The old Gym is seeded through its `seed` method."""
         return self._process.ask("reset", None if seed is None else int(seed), options)
 
     def step(self, action: Any) -> Any:
-        """Step the real env. The old Gym's `done` is split by the info key `TimeLimit.truncated`."""
+        """Take `action` in the real env. The info key `TimeLimit.truncated` splits the old Gym's `done`."""
         return self._process.ask("step", action)
 
     def render(self) -> Any:
@@ -93,18 +93,18 @@ class ExternalEnv(EnvBase):
         self._process.close()
 
     def has_wrapper_attr(self, name: str) -> bool:
-        """Say whether the real env, or any wrapper round it, has the attribute."""
+        """Say whether the real env, or any wrapper round it, has the attribute `name`."""
         return self._is_own(name) or self._process.ask("has_attr", name)
 
     def get_wrapper_attr(self, name: str) -> Any:
-        """Return a copy of an attribute of the real env. A method becomes a function that calls it."""
+        """Return a copy of the real env's attribute `name`. A method becomes a function that calls it."""
         if self._is_own(name):
             return getattr(self, name)
         is_method, value = self._process.ask("get_attr", name)
         return (lambda *args, **kwargs: self._ask_watched("call", name, args, kwargs)) if is_method else value
 
     def set_wrapper_attr(self, name: str, value: Any, *, force: bool = True) -> bool:
-        """Set an attribute of the real env. Without `force`, do so only if it has one of that name."""
+        """Set the real env's attribute `name` to `value`. Without `force`, it must exist already."""
         if not (force or self.has_wrapper_attr(name)):
             return False
         self._ask_watched("set_attr", name, value)

@@ -107,7 +107,7 @@ def _in_turn(method: Callable[[Any, Any], Any]) -> Any:
 
 
 class Compose(Transform):
-    """Transforms in a row. Results pass through them first to last, and actions last to first."""
+    """Applies `transforms` in a row. Results pass through them first to last, and actions last to first."""
 
     def __init__(self, *transforms: Transform) -> None:
         self._transforms = [require_transform(transform) for transform in transforms]

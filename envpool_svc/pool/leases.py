@@ -384,7 +384,7 @@ class Lender:
         with self._mutex:
             for holder, deadline in list(self._deadlines.items()):
                 if deadline <= now and (command := self._stop_waiting(holder)):
-                    text = f"None of the {self.engine.num_envs} envs became free in {holder.timeout:g} s."
+                    text = f"No env became free in {holder.timeout:g} s. The pool has {self.engine.num_envs}."
                     self._end(command, PoolTimeoutError(text))
 
     def _take_back(self) -> None:

@@ -159,15 +159,15 @@ class Composite(Spec, MutableMapping[Any, Any]):
         return found
 
     def items(self, include_nested: bool = False, leaves_only: bool = False) -> Any:
-        """Return the pairs of key and spec, for the keys that `keys` gives."""
+        """Return the pairs of key and spec, for the keys that `keys(include_nested, leaves_only)` gives."""
         return [(key, self[key]) for key in self.keys(include_nested, leaves_only)]
 
     def values(self, include_nested: bool = False, leaves_only: bool = False) -> Any:
-        """Return the specs of the keys that `keys` gives."""
+        """Return the specs of the keys that `keys(include_nested, leaves_only)` gives."""
         return [self[key] for key in self.keys(include_nested, leaves_only)]
 
     def update(self, other: Any = (), /, **specs: Any) -> None:
-        """Set the entries of `other`, as a dict does."""
+        """Set the entries of `other` and then those of `specs`, as a dict does."""
         if isinstance(other, Composite):
             # Not by name, which would turn a key such as 0 into "0" in the env's values.
             for name, spec in other.copy()._specs.items():

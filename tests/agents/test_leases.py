@@ -327,7 +327,7 @@ def test_threads_lease_in_a_plain_with_and_wait_no_longer_than_they_ask():
     with AsyncEnvPool(Agent, 0, num_envs=2) as pool, ThreadPoolExecutor(6) as threads:
         assert list(threads.map(play_plainly, range(30))) == [(number, 99) for number in range(30)]
         with pool.lease(timeout=0) as env, pool.lease(0):
-            with pytest.raises(PoolTimeoutError, match="None of the 2 envs"), pool.lease(timeout=0):
+            with pytest.raises(PoolTimeoutError, match="No env .* has 2"), pool.lease(timeout=0):
                 pass
             with pytest.raises(PoolTimeoutError):
                 asyncio.run(wait_in_vain())

@@ -88,7 +88,10 @@ class GymnasiumFace(VectorEnv[Any, Any, Any], Generic[Pool]):
 
     @with_peer_errors
     def reset(self, *, seed: Seed = None, options: dict[str, Any] | None = None) -> tuple[Any, Infos]:
-        """Reset all envs, or those in the bool array `options["reset_mask"]`. `options` is left unchanged."""
+        """Reset all envs, or those in the bool array `options["reset_mask"]`. `options` is left unchanged.
+
+        `seed` is a list with one seed for each env, or an int, with which env `i` gets `seed + i`.
+        """
         envs = None
         if isinstance(options, Mapping) and "reset_mask" in options:
             options = dict(options)
@@ -102,7 +105,7 @@ class GymnasiumFace(VectorEnv[Any, Any, Any], Generic[Pool]):
 
     @with_peer_errors
     def step(self, actions: Any) -> Step:
-        """Step every env. The results are the caller's to keep."""
+        """Step every env with its row of `actions`. The results are the caller's to keep."""
         return self._engine.step(self._codec, actions)
 
     @with_peer_errors

@@ -126,6 +126,7 @@ class SB3Face(VecEnv, Generic[Pool]):
         return self._remotely(calls.call, indices, method_name, method_args, kwargs, method_name != "reset")
 
     def env_is_wrapped(self, wrapper_class: type, indices: Any = None) -> list[bool]:
+        """Say for each env of `indices`, or for all, whether it has a wrapper of `wrapper_class`."""
         names = wrapper_class.__module__, wrapper_class.__qualname__
         return self._remotely(calls.apply, indices, remote.is_wrapped, *names)
 

@@ -92,7 +92,8 @@ class TorchRLFace(EnvBase, Generic[Pool]):
     def set_seed(self, seed: int | None = None, static_seed: bool = False) -> int | None:
         """Seed each env with the seed that follows from the one before, and return the next.
 
-        As in TorchRL's GymEnv, the envs are reset, since that is the only way to seed most of them.
+        With `static_seed`, all envs get `seed` itself. As in TorchRL's GymEnv, the envs are reset, since that
+        is the only way to seed most of them.
         """
         if seed is None:
             return None
@@ -227,7 +228,7 @@ class TorchRLFace(EnvBase, Generic[Pool]):
             return self.pool.state_dict() | {"torchrl": dumps(inputs)}
 
     def load_state_dict(self, state_dict: Any, *args: Any, trusted: bool = False, **kwargs: Any) -> None:
-        """Go on from a state, with no reset. So does a Collector that has this env.
+        """Go on from `state_dict`, with no reset. So does a Collector that has this env.
 
         See `AsyncEnvPool.load_state_dict` for `trusted`.
         """
