@@ -60,10 +60,13 @@ from envpool_svc.process.imports import around_imports
 _CONTAINERS = frozenset({dict, list, tuple, set, frozenset, np.ndarray})
 _NEVER_CARRIED = {"__main__", "__mp_main__", *OUR_PACKAGES, "cloudpickle", "psutil"}
 _NEVER_CARRIED |= {"numpy", "torch", "tensordict", "torchrl", "pytest", "_pytest", *sys.stdlib_module_names}
-# Reading a module takes time. So of a large package, and of the tools that torch brings along, only the
-# modules that a factory names are read.
+# Reading a module takes time. So of a large package, and of the tools that trainers bring along, only
+# the modules that a factory names are read.
 _MAX_PACKAGE_MODULES = 200
-_TOOLS = {"functorch", "mpmath", "optree", "pygments", "rich", "setuptools", "torchgen", "tqdm"}
+_TOOLS = {"charset_normalizer", "cv2", "dateutil", "filelock", "fontTools", "fsspec", "functorch", "google"}
+_TOOLS |= {"idna", "jinja2", "matplotlib", "mpl_toolkits", "mpmath", "mujoco", "optree", "packaging", "ray"}
+_TOOLS |= {"pygments", "pyparsing", "rich", "scipy", "setuptools", "tensorboard", "torchgen", "tqdm"}
+_TOOLS |= {"typing_extensions", "urllib3"}
 _MAX_BYTES = {True: 64 << 20, False: 16 << 10}  # For one value, by whether it is known to be the user's.
 _MAX_DEPTH = 4
 _PLAIN_PACKAGES = ("numpy", "pathlib", "collections", "builtins", "_pickle")
