@@ -10,9 +10,11 @@ from __future__ import annotations
 import contextlib
 import contextvars
 import ctypes
+import dataclasses
 import functools
 import os
 import random
+import struct
 import sys
 import zlib
 from collections.abc import Callable, Sequence
@@ -116,6 +118,20 @@ class Generators:
         return int(np.random.SeedSequence(self._entropy[library]).generate_state(3, np.uint64)[library])
 
 
+@dataclasses.dataclass(slots=True)
+class Switch:
+    """After `native[0] = python[0] = addresses[row]`, torch uses the generator of that row."""
+
+    addresses: list[float]
+    native: Any
+    python: Any
+
+
+def _address_of(generator: Any) -> float:
+    """Return the bits of a generator's address as a float, which a memoryview stores quickest."""
+    return struct.unpack("d", struct.pack("P", generator._cdata))[0]
+
+
 class TorchDefault:
     """Makes torch's global generator stand for one `torch.Generator` after another.
 
@@ -128,35 +144,27 @@ class TorchDefault:
     def __init__(self, torch: Any) -> None:
         self._default = never_freed(torch.default_generator)
         self._copied = torch.Generator()  # Without the pointers, the global generator has this one's state.
-        self._pointers: list[memoryview] = []
+        self._pointers: list[Any] = []
         with contextlib.suppress(AttributeError, OSError):
             find_native = ctypes.CDLL(torch._C.__file__)._ZN2at6detail22getDefaultCPUGeneratorEv
             find_native.restype = ctypes.c_void_p
             places = find_native(), id(self._default) + object.__basicsize__
-            # A memoryview stores a value several times as fast as ctypes does.
-            pointers = [memoryview(ctypes.c_void_p.from_address(each)).cast("B").cast("P") for each in places]
-            if all(pointer[0] == self._default._cdata for pointer in pointers):
-                self._pointers = pointers
+            pointers = [ctypes.c_void_p.from_address(each) for each in places]
+            if all(pointer.value == self._default._cdata for pointer in pointers):
+                self._pointers = [memoryview(pointer).cast("B").cast("d") for pointer in pointers]
 
     def use(self, generator: Any) -> None:
         """Have torch's functions seed and draw from `generator`."""
-        for pointer in self._pointers:
-            pointer[0] = generator._cdata
-        if not self._pointers:
+        if self._pointers:
+            self._pointers[0][0] = self._pointers[1][0] = _address_of(generator)
+        else:
             self._copied.set_state(self._default.get_state())
             self._default.set_state(generator.get_state())
             self._copied = generator
 
-    def user(self, generators: list[Any]) -> Callable[[int], None]:
-        """Return a quick function that does `use(generators[row])`."""
-        if not self._pointers:
-            return lambda row: self.use(generators[row])
-        (native, python), addresses = self._pointers, [generator._cdata for generator in generators]
-
-        def use_row(row: int) -> None:
-            native[0] = python[0] = addresses[row]
-
-        return use_row
+    def switch_among(self, generators: list[Any]) -> Switch | None:
+        """Return what the step loop needs to `use` these generators without a call, if that can be done."""
+        return Switch([*map(_address_of, generators)], *self._pointers) if self._pointers else None
 
     def holder_of(self, generator: Any) -> Any:
         """Return the generator in which the state of `generator` is at present."""

@@ -60,6 +60,7 @@ class Turns:
 
     Attributes:
         before_step: what the step loop must call with each env's row before it steps that env, if anything.
+        switch: does what `before_step` does, while torch's generator is all that the envs differ in.
     """
 
     _shared_variables: ClassVar[Variables | None] = None  # With `concurrent=True`, every Runner has these.
@@ -72,7 +73,7 @@ class Turns:
         self._is_on = bool(envs) and is_in_worker
         self._swaps = self._is_on and not Generators.is_concurrent
         self.before_step: Callable[[int], None] | None = None
-        self._use_torch: Callable[[int], None] | None = None  # Set if only torch needs `before_step`.
+        self.switch: generators.Switch | None = None
         if self._is_on:
             generators.follow(generators.Running(status, self._own), envs)
             self._variables = Turns._shared_variables = Turns._shared_variables or Variables(
@@ -85,8 +86,8 @@ class Turns:
         if self._status[PHASE] == FACTORY and self._is_on and not self._own:
             # They are made only now, since `worker_init` may have set the seeds that they follow from.
             self._own.update((row, Generators(env)) for row, env in enumerate(self._envs))
-        if self._use_torch and self._status[PHASE] == RESET:
-            self._use_torch(int(self._status[ENV]))  # Short episodes make this a part of the cost of a step.
+        if self.switch and self._status[PHASE] == RESET:  # With short episodes, this must be quick too.
+            self.switch.native[0] = self.switch.python[0] = self.switch.addresses[int(self._status[ENV])]
         elif self._swaps:
             own = generators.current()
             if Generators.of_torch:
@@ -102,14 +103,16 @@ class Turns:
     def _look_again(self) -> None:
         """Have the next step find out anew what must be put in place for each env."""
         if self._swaps:
-            self.before_step, self._use_torch = self._enter_step, None
+            self.before_step, self.switch = self._enter_step, None
 
     def _enter_step(self, row: int) -> None:
         self.enter()
-        if not self._variables.differ(self._own.values()):
-            torch = Generators.of_torch
-            self._use_torch = torch.user([own.torch for own in self._own.values()]) if torch else None
-            self.before_step = self._use_torch
+        if self._variables.differ(self._own.values()):
+            return
+        if torch := Generators.of_torch:
+            self.switch = torch.switch_among([own.torch for own in self._own.values()])
+        else:
+            self.before_step = None
 
 
 def _running_env() -> object:

@@ -109,7 +109,10 @@ class SingleEnvs(Episodes):
             for row in rows:
                 status[ENV] = row
                 if turns.before_step:
-                    turns.before_step(row)
+                    if (switch := turns.switch) is not None:  # A call would cost a cheap env 1% more.
+                        switch.native[0] = switch.python[0] = switch.addresses[row]
+                    else:
+                        turns.before_step(row)
                 has_ended = False
                 try:
                     result = envs[row].step(actions[row])
