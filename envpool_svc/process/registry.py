@@ -154,10 +154,10 @@ def _is_plain(spec: Any) -> bool:
             return not travels_by_value(part)
         return type(part) in SCALARS or type(part) in _PLAIN_CONTAINERS
 
-    fields = spec.entry_point, spec.vector_entry_point, spec.additional_wrappers, spec.kwargs
-    found = walk(
-        enumerate(fields), lambda part: parts_of(part).items() if type(part) in _PLAIN_CONTAINERS else ()
-    )
+    arguments = spec.kwargs.values() if type(spec.kwargs) is dict else [spec.kwargs]
+    fields = spec.entry_point, spec.vector_entry_point, *spec.additional_wrappers, *arguments
+    others = [("", field) for field in fields if type(field) not in SCALARS]
+    found = walk(others, lambda part: parts_of(part).items() if type(part) in _PLAIN_CONTAINERS else ())
     is_stock = type(spec).__module__.startswith("gymnasium.")
     return is_stock and all(at < _MAX_PLAIN_PARTS and is_plain(each.value) for at, each in enumerate(found))
 
