@@ -32,6 +32,7 @@ import numpy as np
 from envpool_svc.common import unpickle
 from envpool_svc.objects.arrays import is_shared, is_tensor, merge, split
 from envpool_svc.objects.code import (
+    CACHE_WRAPPER,
     OUR_PACKAGES,
     codes_in,
     function_in,
@@ -73,6 +74,8 @@ _PLAIN_PACKAGES = ("numpy", "pathlib", "collections", "builtins", "_pickle")
 _SETTINGS_CLASS = re.compile("config|setting|option|param|namespace", re.IGNORECASE)
 # Libraries such as gin and OmegaConf keep what the script has told them in private dicts with these names.
 _SETTINGS_DICT = re.compile("_(config|settings|options|resolvers)", re.IGNORECASE)
+
+_RESULT = "()"  # In a path, this leads from a cached function to its result.
 
 Path = tuple[Any, ...]
 """The attributes and dict keys that lead from a module to a value."""
@@ -227,6 +230,8 @@ class _Reader:
 
     def _read(self, path: Path, value: Any) -> None:
         kind = type(value)
+        if self.is_own and kind is CACHE_WRAPPER and _has_cached_settings(path[-1], value):
+            self._pickle((*path, _RESULT), value())
         if issubclass(kind, type):
             if getattr(value, "__module__", "") == self._home and value.__name__ == path[-1]:
                 if not issubclass(value, enum.Enum):
@@ -625,6 +630,12 @@ def _holds_settings(kind: type, home: str) -> bool:
     return bool(_SETTINGS_CLASS.search(kind.__name__)) or dataclasses.is_dataclass(kind) or _is_users(kind)
 
 
+def _has_cached_settings(name: str, function: Any) -> bool:
+    """Whether a function such as `get_config()` has cached a result, which the script may have changed."""
+    is_getter = _SETTINGS_CLASS.search(name) and not inspect.signature(function).parameters
+    return bool(is_getter and function.cache_info().currsize and can_pickle(function(), _ValuePickler()))
+
+
 def _is_mutable(kind: type) -> bool:
     is_data = issubclass(kind, dict | list | set | deque | np.ndarray) or kind.__name__ in (
         "Tensor",
@@ -646,4 +657,8 @@ def _is_carried_as_own(module: str, file: str) -> bool:
 
 
 def _get(holder: Any, path: Path) -> Any:
-    return functools.reduce(get_part, path, holder)
+    if path[-1:] != (_RESULT,):
+        return functools.reduce(get_part, path, holder)
+    with contextlib.suppress(Exception):  # The env that calls it gets the same error.
+        return _get(holder, path[:-1])()
+    return MISSING

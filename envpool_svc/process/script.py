@@ -185,6 +185,11 @@ def _prefer_temporary_folder(tempfile: Any, folder: str | None) -> None:
         tempfile.tempdir = folder
 
 
+def _plot_style(matplotlib: Any) -> dict[str, Any]:
+    # The script's backend may need its display or its notebook, and reading it may choose one.
+    return {name: value for name, value in dict.items(matplotlib.rcParams) if name != "backend"}
+
+
 def _jax_option(name: str) -> _Setting:
     return _Setting("jax", lambda m: m.config.values[name], lambda m, value: m.config.update(name, value))
 
@@ -222,6 +227,7 @@ _SETTINGS = {
         lambda m: m.utils.HydraConfig.instance().cfg,
         lambda m, config: setattr(m.utils.HydraConfig.instance(), "cfg", config),
     ),
+    "Matplotlib's rcParams": _Setting("matplotlib", _plot_style, lambda m, style: m.rcParams.update(style)),
     "gymnasium.logger.min_level": _attribute("gymnasium.logger", "min_level"),
     "torch's default dtype": _pair("torch", "get_default_dtype", "set_default_dtype"),
     "torch's deterministic mode": _pair(

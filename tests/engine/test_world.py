@@ -619,3 +619,28 @@ def test_worker_init_may_still_give_each_worker_a_log_file(tmp_path, caplog):
     init = partial(logging.basicConfig, filename=tmp_path / "log", level=logging.INFO)
     AsyncEnvPool(lambda: logging.info("built") or CountingEnv(), 1, worker_init=init).close()
     assert ((tmp_path / "log").read_text(), caplog.messages) == ("INFO:root:built\n", ["built"])
+
+
+def test_envs_see_changes_to_cached_settings_and_to_the_plot_style(sim):
+    matplotlib = pytest.importorskip("matplotlib")
+    module = sim(
+        """
+        import dataclasses, functools, os, threading, matplotlib
+        @dataclasses.dataclass
+        class Settings:
+            length: int = 1
+        @functools.lru_cache
+        def get_settings(): return Settings()
+        @functools.cache
+        def options(): return {"lock": threading.Lock()}
+        @functools.cache
+        def connection(): return [os.getpid()]
+        def seen(env):
+            is_own = connection() == [os.getpid()] and not options()["lock"].locked()
+            return get_settings().length, is_own, matplotlib.rcParams["figure.dpi"]
+        """
+    )
+    module.get_settings().length = 7
+    module.options(), module.connection()
+    with matplotlib.rc_context({"figure.dpi": 42}), AsyncEnvPool(module.make, 1) as pool:
+        assert pool.map(module.seen) == [(7, True, 42)]
