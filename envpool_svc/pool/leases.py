@@ -38,7 +38,7 @@ _FINISHED = "the episode has ended"
 _FAILED = "its last step or reset has failed"
 _ENDED = "This lease has ended. Use its env only inside its `with`."
 _RESET_AGAIN = "Reset this env to go on. Other leases are not affected."
-_REBUILT = "This env was rebuilt, and its episode is lost. Reset it to go on."
+REBUILT = "This env was rebuilt, and its episode is lost. Reset it to go on."
 
 _Future = asyncio.Future[Any] | concurrent.futures.Future[Any]
 ResetResult = tuple[Any, dict[str, Any]]
@@ -155,7 +155,7 @@ class _Holder:
         self.loan: Loan | None = None
         self.future: _Future | None = None  # That of the latest command.
         self.why_no_step = _UNSET
-        self.is_over = self._has_reset = False
+        self.is_over = self.has_reset = False
         self._has_called = False  # Calls may set an env up, and then even a reset must report its loss.
         self._lost: EnvPoolError | None = None  # Why the env that was used is gone, until the next reset.
 
@@ -187,7 +187,7 @@ class _Holder:
             yield None
             self._note_loss(raises=self._has_called)
             # Otherwise an unseeded episode would follow from the seed of an earlier holder.
-            if not self._has_reset and (filled := engine.seeds.fill(envs, seeds)) != seeds:
+            if not self.has_reset and (filled := engine.seeds.fill(envs, seeds)) != seeds:
                 engine.seeds.keep(envs, seeds := filled, temporary=False)
             self.why_no_step = _FAILED
             yield Reset(envs, seeds, [options], None)
@@ -195,8 +195,7 @@ class _Holder:
             if not (self._was_cut_short(loan) and loan.holder) or loan.is_to_blame or self._has_called:
                 break
         observation, info = self._observe()
-        self.why_no_step, self._lost, self._has_reset = "", None, True
-        self._lender.failures[self.env] = 0
+        self.why_no_step, self._lost, self.has_reset = "", None, True
         return observation, info
 
     def step(self, action: Any) -> _Work:
@@ -215,6 +214,7 @@ class _Holder:
         self.why_no_step = _FAILED
         yield _StepRequest(actions, objects)
         observation, info = self._observe()
+        self._lender.failures[env] = 0
         reward = table[REWARD].item(env) if table[REWARD].shape[1] == 1 else table[REWARD][env].copy()
         terminated, truncated = table[TERMINATED].item(env), table[TRUNCATED].item(env)
         self.why_no_step = _FINISHED if terminated or truncated else ""
@@ -257,12 +257,12 @@ class _Holder:
     def _note_loss(self, raises: bool) -> None:
         """Find out whether the env that this holder has used is gone. With `raises`, that is an error."""
         loan = self._engine.loans[self.env]
-        if loan.lost and (self._has_reset or self._has_called):
+        if loan.lost and (self.has_reset or self._has_called):
             self._lost = loan.lost
         loan.lost = None
         if self._lost and raises:
             error, self._has_called, self.why_no_step = again(self._lost), False, _FAILED
-            raise error if isinstance(error, PoolStateError) else remedies.advised(error, _REBUILT)
+            raise error if isinstance(error, PoolStateError) else remedies.advised(error, REBUILT)
 
 
 class Lender:
@@ -282,7 +282,8 @@ class Lender:
         self._is_woken = False
         self._thread: threading.Thread | None = None
         self._free = dict.fromkeys(engine.all_envs, 0.0)  # Each env, with the time at which its pause ends.
-        self.failures = [0] * engine.num_envs  # The holders that each env has failed since a good reset.
+        # The holders in a row that each env has failed. A broken env may still reset, and fail in each step.
+        self.failures = [0] * engine.num_envs
         self._in_flight: dict[int, _Command] = {}
         self._ended: list[_Command] = []
         self._has_begun = False
@@ -392,7 +393,10 @@ class Lender:
         while self._returned:
             holder = self._returned.pop(0)
             env, failures = holder.env, self.failures
-            failures[env] += holder.why_no_step == _FAILED
+            if holder.why_no_step == _FAILED:
+                failures[env] += 1
+            elif holder.has_reset:
+                failures[env] = 0
             self._free[env] = monotonic() + _PAUSES[min(failures[env], len(_PAUSES) - 1)]
             if command := self._in_flight.pop(env, None):
                 self._end(command, PoolStateError(_ENDED, [env]))

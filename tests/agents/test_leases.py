@@ -208,19 +208,35 @@ def test_a_factory_that_keeps_failing_is_reported_and_retried_with_pauses(tmp_pa
         assert pool.stats().restarts == 5
 
 
-def test_an_env_that_keeps_failing_is_lent_last_and_ever_more_rarely(monkeypatch):
+class FirstCannotStep(Agent):
+    def step(self, action):
+        return super().step(action if self.index else "raise")
+
+
+@pytest.mark.parametrize("make", [FirstIsBroken, FirstCannotStep])
+def test_an_env_that_keeps_failing_is_lent_last_and_ever_more_rarely(make, monkeypatch):
     monkeypatch.setattr("envpool_svc.pool.leases._PAUSES", (0, 0, 1000))
 
     async def main():
         with pytest.raises(EnvError, match="the tool broke"):
-            await play(pool)
+            await play(pool, "a")
         assert [await play(pool, "a") for _ in range(6)] == [["a"]] * 6
         # Under load it gets one more holder, and then the waiters wait for the sound envs.
         results = await asyncio.gather(*(play(pool, "a") for _ in range(30)), return_exceptions=True)
         assert results.count(["a"]) == 29
 
-    with AsyncEnvPool(FirstIsBroken, 0, num_envs=3) as pool:
+    with AsyncEnvPool(make, 0, num_envs=3) as pool:
         asyncio.run(main())
+
+
+def test_an_env_that_works_between_its_failures_is_not_held_back(monkeypatch):
+    monkeypatch.setattr("envpool_svc.pool.leases._PAUSES", (0, 0, 1000))
+    with AsyncEnvPool(Agent, 0, num_envs=2) as pool, pool.lease():
+        for actions in (["raise"], ["a", "raise"], [], ["raise"], []):
+            with pool.lease(timeout=10) as env, contextlib.suppress(EnvError):
+                env.reset(options={})
+                list(map(env.step, actions))
+        assert pool.get_attr("resets", env.env_index) == [5]
 
 
 def test_every_holder_hears_of_a_death_and_the_next_ones_go_on():
