@@ -51,7 +51,7 @@ _DESCRIPTION = re.compile(r"env|spec|_cached_spec|_saved_kwargs|_?metadata|.*_sp
 
 
 class CannotCross(TypeError):
-    """A value is neither a builtin value nor an array."""
+    """A value is of a kind that no message can hold."""
 
 
 class TooLarge(ValueError):
@@ -85,6 +85,8 @@ def _to_builtins(value: Any, path: tuple[Any, ...]) -> Any:
     if isinstance(value, (np.ndarray, np.generic)):
         if isinstance(value, str):
             return str(value)
+        if hasattr(kind, "mask") or (value.dtype.names and value.dtype.hasobject):
+            raise _cannot_cross(path, "an array with a mask, or with fields that hold objects")
         if value.dtype.hasobject:
             return "objects", value.shape, _to_builtins(list(value.flat), path)
         _require_size(value.nbytes, path[0])
@@ -107,9 +109,13 @@ def _to_builtins(value: Any, path: tuple[Any, ...]) -> Any:
         return "path", str(value)
     if hasattr(kind, "__array__"):
         return _to_builtins(np.asarray(value), path)
-    raise CannotCross(
-        f"{path[0]}{''.join(f'[{key!r}]' for key in path[1:])} is a {kind.__module__}.{kind.__qualname__}, "
-        "which cannot pass between two Pythons. Only builtin values, arrays and spaces can."
+    raise _cannot_cross(path, f"a {kind.__module__}.{kind.__qualname__}")
+
+
+def _cannot_cross(path: tuple[Any, ...], found: str) -> CannotCross:
+    return CannotCross(
+        f"{path[0]}{''.join(f'[{key!r}]' for key in path[1:])} is {found}, which cannot pass between two "
+        "Pythons. Use numbers, strings, bytes, arrays or spaces, or a list, tuple, set or dict of those."
     )
 
 
@@ -120,7 +126,9 @@ def _from_builtins(value: Any) -> Any:
     if kind in _CONTAINERS:
         return _CONTAINERS[kind]([_from_builtins(item) if type(item) is tuple else item for item in content])
     if kind in ("array", "scalar"):
-        array: Any = np.ndarray(value[1], value[2], bytearray(content))
+        # `np.dtype` would make a field of the padding between two fields.
+        dtype = value[2] if type(value[2]) is str else np.lib.format.descr_to_dtype(value[2])
+        array: Any = np.ndarray(value[1], dtype, bytearray(content))
         return array if kind == "array" else array[()]
     if kind == "dict":
         return {_from_builtins(key): _from_builtins(item) for key, item in content}
@@ -147,8 +155,9 @@ def _build_space(kind: str, parts: dict[str, Any]) -> Any:
         return spaces.Dict(collections.OrderedDict(parts["spaces"]))  # The keys of a plain dict get sorted.
     first, *others = _SPACES[kind]
     options = {name.replace("characters", "charset"): parts[name] for name in others if name in parts}
-    if kind == "MultiDiscrete":
-        options["dtype"] = parts["nvec"].dtype
+    # Older releases take no dtype, so the default is left out.
+    if kind.endswith("Discrete") and getattr(parts[first], "dtype", np.int64) != np.int64:
+        options["dtype"] = parts[first].dtype
     if not np.any(options.get("start")):
         options.pop("start", None)
     return getattr(spaces, kind)(parts[first], **options)
@@ -404,7 +413,8 @@ def serve(marker: bytes, watching: Any) -> None:
                 if method == "echo":
                     reply = arguments[0]
                 else:
-                    reply = encode("result", getattr(env, method)(*arguments), f"{method}()")
+                    name = arguments[1] if method == "watched" else method
+                    reply = encode("result", getattr(env, method)(*arguments), f"{name}()")
             except (Exception, SystemExit) as error:
                 reply = encode("error", _failure(error), "An exception")
     except (EOFError, ConnectionError):

@@ -3,6 +3,7 @@
 import ast
 import collections
 import gc
+import inspect
 import json
 import pathlib
 import signal
@@ -118,8 +119,21 @@ def test_values_that_are_neither_plain_nor_numbers(arm):
     kept = [ragged, np.array(["é", "ab"]), np.zeros(2, [("x", "f4", 2)]), np.float16(2), np.True_, 1j]
     kept += [pathlib.Path("a/b"), np.arange(6).reshape(2, 3).T, {1}, {(1, np.int8(2)): ()}]
     assert repr(call(arm, "echo", kept)) == repr(kept)
+    padded = np.array([(1, 2.5)], np.dtype([("a", "u1"), ("b", "f8")], align=True))
+    assert call(arm, "echo", padded).tolist() == [(1, 2.5)]
+    for refused in (np.ma.array([1, 2], mask=[0, 1]), np.ones(1, [("a", object)])):
+        with pytest.raises(TypeError, match=r"\['depth'\] is an array with a mask, or with fields"):
+            call(arm, "echo", {"depth": refused})
     assert call(arm, "echo", collections.OrderedDict(a=np.str_("b"))) == {"a": "b"}
     assert call(arm, "echo", arm.observation_space) == arm.observation_space
+
+
+def test_a_discrete_space_keeps_its_dtype():
+    kept = [spaces.MultiDiscrete([2, 3], dtype=np.int8), spaces.MultiDiscrete([2]), spaces.Discrete(2)]
+    if "dtype" in inspect.signature(spaces.Discrete).parameters:
+        kept.append(spaces.Discrete(3, dtype=np.int32))
+    with ExternalEnv(sys.executable, ARM) as env:
+        assert [(each, each.dtype) for each in call(env, "echo", kept)] == [(s, s.dtype) for s in kept]
 
 
 def test_a_refused_value_or_an_exception_is_named_and_the_env_goes_on(arm):
@@ -131,7 +145,7 @@ def test_a_refused_value_or_an_exception_is_named_and_the_env_goes_on(arm):
         arm.step(5)
     with pytest.raises(TypeError, match=r"\['lock'\] is a _thread.lock, which cannot pass"):
         call(arm, "echo", {"lock": threading.Lock()})
-    with pytest.raises(LimitError, match="at most 1,073,741,824"):
+    with pytest.raises(LimitError, match=r"huge\(\) has .* at most 1,073,741,824"):
         call(arm, "huge")
     with pytest.raises(LimitError, match="at most 1,073,741,824"):
         call(arm, "echo", np.broadcast_to(0.0, (2**27 + 1,)))
