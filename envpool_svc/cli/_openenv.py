@@ -120,8 +120,8 @@ def observation_answer(observation: Any, reward: Any, done: bool, truncated: boo
 def _to_json(value: Any, is_info: bool) -> Any:
     if type(value) in _SCALARS:
         return value
-    if isinstance(value, np.ndarray) and value.dtype.kind in "biuf":
-        return value.tolist()
+    if isinstance(value, np.ndarray | np.generic) and value.dtype.kind in "biuf":
+        return (value.astype(float) if value.dtype == np.longdouble else value).tolist()
     if isinstance(value, Mapping):
         return {str(key): _to_json(item, is_info) for key, item in value.items()}
     if isinstance(value, list | tuple | set | frozenset):

@@ -34,6 +34,7 @@ from envpool_svc.common import plain
 from envpool_svc.common.remedies import without_remedy
 from envpool_svc.errors import EnvPoolError, PoolStateError, SpecError
 from envpool_svc.pool import AsyncEnvPool
+from envpool_svc.pool.leases import REBUILT
 
 _log = logging.getLogger("envpool_svc")
 
@@ -271,8 +272,9 @@ class Session:
             if isinstance(error, SpecError) and any(each.phase == "input" for each in error.problems):
                 raise _openenv.invalid(without_remedy(error)) from None
             # The pool has logged the faults after which it restarted something.
-            if isinstance(error, SpecError) or not isinstance(error, EnvPoolError):
-                _log.warning("A client's %s failed: %s", kind, plain(f"{type(error).__name__}: {error}"))
+            if not (isinstance(error, PoolStateError) or str(error).endswith(REBUILT)):
+                text = plain(f"{type(error).__name__}: {without_remedy(error)}")
+                _log.warning("A client's %s failed: %s", kind, text)
             advice = "" if isinstance(error, PoolStateError) else " Reset to go on."
             raise ProtocolError("EXECUTION_ERROR", f"{_summary(error).rstrip('.')}.{advice}") from None
 

@@ -169,6 +169,7 @@ def test_a_fault_reaches_only_its_own_client(server):
         assert ask(client, "reset", seed=3)["observation"] == {"observation": "seed 3"}
         assert ask(bystander, "step", action="a")["metadata"]["left"] == 99
     assert "\\x1b]0;title" in server.log and "\x1b" not in server.log
+    assert server.log.count("Traceback from env") == 1
     assert "libtorch" not in Path(f"/proc/{server.process.pid}/maps").read_text()
 
 
@@ -247,6 +248,14 @@ def test_a_broken_env_fails_one_reset_while_a_sound_one_is_free(tmp_path, can_be
             assert server.has_load(0, 0)
 
 
+def test_the_log_has_the_traceback_of_an_env_that_is_not_restarted(tmp_path):
+    with Server(tmp_path, "tests.agents.envs:Served", "--num-envs=1", "--num-workers=0") as server:
+        with server.connect() as client:
+            ask(client, "reset")
+            assert step(client, "raise") == step(client, "a") == "EXECUTION_ERROR"
+        assert server.log.count('raise ValueError("the tool broke")') == server.log.count("A client's") == 1
+
+
 def test_arrays_are_lists_and_a_wrong_action_costs_nothing(tmp_path):
     own = gymnasium.make("CartPole-v1")
     with Server(tmp_path, "CartPole-v1", "--num-envs=1", "--max-restarts=0") as server:
@@ -306,9 +315,9 @@ def test_odd_values_are_converted_or_named():
     assert _openenv.read_action(text, {"action": 42}) == "42"
     with pytest.raises(_openenv.ProtocolError, match="must be a string"):
         _openenv.read_action(text, {"action": ["a"]})
-    info = {np.int64(1): {np.float32(2)}, "kind": int}
+    info = {np.int64(1): {np.float32(2)}, 2: [np.longdouble(3), np.ones(1, np.longdouble)], "kind": int}
     data = json.loads(_openenv.observation_answer(np.int64(3), np.float32(1), True, True, info))["data"]
-    assert data["metadata"] == {"1": [2.0], "kind": "<class 'int'>", "truncated": True}
+    assert data["metadata"] == {"1": [2.0], "2": [3.0, [1.0]], "kind": "<class 'int'>", "truncated": True}
     with pytest.raises(_openenv.ProtocolError, match="holds a bytes"):
         _openenv.observation_answer({"image": b""}, 0.0, False, False, {})
 
