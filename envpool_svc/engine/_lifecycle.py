@@ -56,6 +56,8 @@ class Lifecycle:
         self._holder = ""  # The call that is inside `hold`.
         self._must_close = False
         self._is_closed = False
+        # Held while the workers end. A call in another thread may get to that first, and `close` then waits.
+        self._closing = threading.RLock()
         _lifecycles.add(self)
 
     def begin(self, beside_stream: bool = False) -> None:
@@ -150,8 +152,9 @@ class Lifecycle:
 
     def close(self, deliver_warnings: bool = True) -> None:
         """End the workers. A call that waits in another thread raises PoolStateError."""
-        if self._is_closed:
-            return
+        with self._closing:
+            if self._is_closed:
+                return
         self.unusable, self._must_close = PoolStateError("The pool is closed."), True
         # From a signal handler, this is left to the call that was interrupted.
         if not self._is_reentered():
@@ -161,16 +164,18 @@ class Lifecycle:
 
     def _disown(self) -> None:
         """Leave the workers to the parent, in a forked child."""
-        self.lock = threading.RLock()  # The thread that held the old one does not exist here.
+        # The threads that held the old locks do not exist here.
+        self.lock, self._closing = threading.RLock(), threading.RLock()
         self._is_closed = True
         self.unusable = PoolStateError("This pool belongs to the process that made it, not to a fork of it.")
 
     def _end_workers(self) -> None:
         has_lock = self.lock.acquire(timeout=1)
         try:
-            if not self._is_closed:
-                self._is_closed = True
-                self._supervisor.close()
+            with self._closing:
+                if not self._is_closed:
+                    self._is_closed = True
+                    self._supervisor.close()
         finally:
             if has_lock:
                 self.lock.release()

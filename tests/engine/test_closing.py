@@ -10,7 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 import psutil
 import pytest
 
-from envpool_svc import AsyncEnvPool, WorkerTimeoutError
+from envpool_svc import AsyncEnvPool, PoolStateError, WorkerTimeoutError
 from envpool_svc.engine import config
 from tests.processes import eventually, is_gone, start_script
 from tests.toy_envs import Hooked
@@ -132,6 +132,19 @@ def test_the_envs_of_a_caller_that_dies_are_closed(tmp_path):
     both = ["idle", "spawn", "uploading", "concurrent", "stepping", "streaming"]
     expected = {"slow0", *(f"{name}{env}" for name in both for env in (0, 1))}
     assert {path.stem for path in tmp_path.glob("*.closed")} == expected
+
+
+def test_close_waits_for_the_workers_when_another_threads_call_ends_them(tmp_path):
+    begun, closed = tmp_path / "begun", tmp_path / "closed"
+    pool = AsyncEnvPool(closing_by(lambda: (time.sleep(1.3), closed.touch())), 1)
+    (worker,) = pool.worker_pids
+    with ThreadPoolExecutor(2) as threads:
+        call = threads.submit(pool.call, "run", lambda env: (begun.touch(), time.sleep(1)))
+        assert eventually(begun.exists)
+        second = threads.submit(lambda: pool.close() or is_gone(worker))
+        pool.close()
+        assert closed.exists() and is_gone(worker) and second.result()
+        assert type(call.exception()) is PoolStateError
 
 
 def test_a_step_that_times_out_leaves_no_program_running(tmp_path):
