@@ -208,3 +208,15 @@ def test_a_reset_cancels_the_async_steps_that_episodes_have_left_behind():
         next(pool.episodes(lambda td: list(td["observation"]), tasks, min_get=2))
         pool.reset(options={})
         assert pool.stats().steps == 1 and list(pool.step(["a", "b"])["next", "observation"]) == ["a", "b"]
+
+
+def test_gymnasiums_checker_finds_no_fault_with_an_async_env(recwarn):
+    class Waiting(gymnasium.Env):
+        observation_space = action_space = spaces.Discrete(2)
+
+        async def reset(self, *, seed=None, options=None):
+            return 0, {}
+
+    with AsyncEnvPool(lambda: gymnasium.wrappers.PassiveEnvChecker(Waiting()), 0, concurrent=True) as pool:
+        pool.reset()
+    assert not recwarn

@@ -48,8 +48,8 @@ def _is_async(layer: Any) -> bool:
 class _Awaiting(gymnasium.Wrapper[Any, Any, Any, Any]):
     """Waits for whichever methods of an env return an awaitable. Remote calls pass through it."""
 
-    def reset(self, **arguments: Any) -> Any:
-        return awaited(self.env.reset(**arguments))
+    def reset(self, **kwargs: Any) -> Any:  # Gymnasium's checker warns unless this is named `kwargs`.
+        return awaited(self.env.reset(**kwargs))
 
     def step(self, action: Any) -> Any:
         return awaited(self.env.step(action))
