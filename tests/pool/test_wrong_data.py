@@ -185,7 +185,7 @@ def test_envs_need_a_reset_after_a_call_that_moves_them(call, num_workers):
         assert pool.get_attr("count") == [1, {"reset": 0, "step": 2, "close": 1}[call[0]]]
         assert pool.recv(2)[0]["next", "observation"][:, 0].tolist() == [1, 1]
         for use in (pool.observe, partial(pool.step, [0, 0])):
-            with pytest.raises(PoolStateError, match="env 1: a remote call of reset, step or close"):
+            with pytest.raises(PoolStateError, match="env 1: a remote call has reset, stepped or closed"):
                 use()
         assert pool.rollout(1)["next", "observation"][:, 0, 0].tolist() == [2, 1]
 
