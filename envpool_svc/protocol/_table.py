@@ -74,5 +74,10 @@ class Recorder:
 
 def where_set(flags: np.ndarray) -> list[Any]:
     """Return indices that together select the rows whose flag is set: a few rows, or else one array."""
-    found = flags.nonzero()[0]
-    return found.tolist() if len(found) <= _FEW_ROWS else [found]
+    # Python searches a few bytes faster than NumPy does, whose code the envs drive out of the caches.
+    data, found, row = flags.tobytes(), [], -1
+    if data.count(1) > _FEW_ROWS:
+        return [flags.nonzero()[0]]
+    while (row := data.find(1, row + 1)) >= 0:
+        found.append(row)
+    return found

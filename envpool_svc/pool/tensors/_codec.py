@@ -80,10 +80,9 @@ class TensorDictCodec(Codec):
         self._read, self._roots = engine.part(pool_inputs).read, engine.part(Roots)
         self._outputs = outputs = engine.part(pool_outputs)
         self._next_keys = [("next", *path(key)) for key in outputs.next_keys]
-        self._index, self._copy = (
-            outputs.columns[-1],
-            np.ndarray.copy if outputs.is_small else outputs.copier.copy,
-        )
+        self._index = outputs.columns[-1]
+        self._copy = np.ndarray.copy if outputs.is_small else outputs.copier.copy
+        self._copy_usual = outputs.compile_usual_root("own(copy({}))", own=from_numpy, copy=self._copy)
         self._root: list[Any] | None = None  # The copy of the latest input, if `hold` had to make it.
         self._is_stored = False  # Whether `hold` has stored the latest input by row.
         self._handed_out: list[Backing] = []  # The latest next input, which most likely comes back.
@@ -117,7 +116,13 @@ class TensorDictCodec(Codec):
     def prepare(self, work: Input) -> None:
         if self._is_stored:
             return
-        keys, root, self._root = work.keys, self._root or self._root_values(work), None
+        keys, root, self._root = work.keys, self._root, None
+        if root is None:
+            is_usual = self._handed_out and work.rows is None and not keys.extra
+            if is_usual and (root := self._copy_usual(work, self._handed_out)):
+                root.insert(0, from_numpy(self._index.copy()))
+            else:
+                root = self._root_values(work)
         self._roots.latest = latest = functools.partial(_by_key, work.rows, keys.root, root)
         if work.rows is None and self._works_ahead and not (keys.extra and np.ndarray in map(type, root)):
             self._marks.mark_step(root[0], None)

@@ -16,7 +16,7 @@ from envpool_svc.engine import Engine
 from envpool_svc.pool.tensors._device import DeviceLink, Selection, pool_link
 from envpool_svc.pool.tensors._inputs import Input
 from envpool_svc.pool.tensors._memory import LARGE_BYTES, NUMPY_DTYPES, Copier
-from envpool_svc.pool.tensors._tensordicts import FlatKey, Leaves, flat_key, grouped, nest
+from envpool_svc.pool.tensors._tensordicts import FlatKey, Leaves, compiled, flat_key, grouped, nest
 from envpool_svc.protocol import DONE, REWARD, Layout, Rows, Table, where_set
 
 Backing = tuple[FlatKey, torch.Tensor, int, np.ndarray]
@@ -67,6 +67,7 @@ class Outputs:
         self._all_size = torch.Size([len(envs)])
         self.is_plain = not link and all(field.shared for field in layout.states + layout.actions)
         self.is_small = all(column.nbytes < LARGE_BYTES for column in self.columns)
+        self._arrays_behind = self.compile_usual_root("{}")
 
     def size(self, rows: Rows) -> torch.Size:
         """Return the batch size for `rows`."""
@@ -133,21 +134,8 @@ class Outputs:
         """
         leaves, keys, rows = work.leaves, work.keys, work.rows
         extra = {key: leaves[key] for key in keys.extra} if keys.extra else {}
-        if handed_out and not keys.missing:
-            usual = []
-            for key, tensor, address, array in handed_out:
-                # A call such as `unsqueeze_` or `share_memory_` parts a tensor from its array.
-                if not (
-                    leaves[key] is tensor
-                    and tensor.data_ptr() == address
-                    and tensor.shape == array.shape
-                    and tensor.is_contiguous()
-                ):
-                    break
-                usual.append(array)
-            else:
-                usual += work.actions
-                return usual, extra
+        if handed_out and not keys.missing and (usual := self._arrays_behind(work, handed_out)):
+            return usual, extra
         supplied: Sequence[Any] = ()
         if uploaded:
             supplied = [uploaded[at] for at in keys.missing]
@@ -162,6 +150,24 @@ class Outputs:
         others = iter(supplied)
         values = [leaves[key] if key in leaves else next(others) for key in self.passed_back]
         return [], dict(zip(self.root_keys, (*values, *actions), strict=True)) | extra
+
+    def compile_usual_root(self, each: str, **names: Any) -> Callable[[Input, Sequence[Backing]], Any]:
+        """Return a function that gives the values of `root_keys`, if an input has the tensors handed out.
+
+        `each` is the code that makes a value of an array, with `{}` for that array. It may use `names`.
+        """
+        lines, arrays = ["leaves, actions = work.leaves, work.actions"], []
+        for at in range(len(self.passed_back)):
+            lines += [
+                f"key, tensor, address, array{at} = handed_out[{at}]",
+                # A call such as `unsqueeze_` or `share_memory_` parts a tensor from its array.
+                "if leaves[key] is not tensor or tensor.data_ptr() != address: return None",
+                f"if tensor.shape != array{at}.shape or not tensor.is_contiguous(): return None",
+            ]
+            arrays.append(f"array{at}")
+        arrays += [f"actions[{at}]" for at in range(len(self.action_keys))]
+        lines.append(f"return [{', '.join(map(each.format, arrays))}]")
+        return compiled("work, handed_out", lines, **names)
 
     def _device_actions(self, work: Input) -> list[Any]:
         """Return checked actions on the pool's device. Actions that came from there are not sent again."""
