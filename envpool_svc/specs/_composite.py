@@ -5,7 +5,9 @@ Gymnasium is imported only when a space is converted.
 
 from __future__ import annotations
 
+import functools
 import inspect
+import pickle
 from collections.abc import Callable, Hashable, Iterator, Mapping, MutableMapping, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -22,6 +24,7 @@ if TYPE_CHECKING:
 
 Path = tuple[str, ...]
 _MAX_DEPTH = 64  # Copying, comparing and pickling a spec all recurse. A pool's own limit is lower.
+_SMALL = 4096  # The most numbers in a Box whose spec is cached.
 
 
 def as_spec(value: Any) -> Spec:
@@ -330,9 +333,10 @@ def from_gymnasium(space: gymnasium.Space[Any]) -> Spec:
                 composite._put(key, child)
             return composite
         case spaces.Box():
-            return _from_box(space)
+            parts = space.low, space.high, space.shape, space.dtype, space.bounded_below, space.bounded_above
+            return _from_small_box(pickle.dumps(parts)) if space.low.size <= _SMALL else _from_box(*parts)
         case spaces.Discrete():
-            return Categorical(int(space.n), int(space.start), dtype=space.dtype)
+            return _categorical(int(space.n), int(space.start), dtype=space.dtype)
         case spaces.MultiDiscrete():
             return MultiCategorical(space.nvec, space.start, dtype=space.dtype)
         case spaces.MultiBinary():
@@ -346,16 +350,21 @@ def from_gymnasium(space: gymnasium.Space[Any]) -> Spec:
     raise SpecError(f"Expected a spec or a Gymnasium space, but found {space!r}.{old}")
 
 
-def _from_box(box: gymnasium.spaces.Box) -> Spec:
-    signed = box.low.dtype.kind == "i"
+def _from_box(low: np.ndarray, high: np.ndarray, shape: Shape, dtype: Any, *is_bounded: np.ndarray) -> Spec:
+    signed = low.dtype.kind == "i"
     # An integer Box stores infinity as the end of its dtype, and remembers it in these two flags.
-    below, above = (box.bounded_below, box.bounded_above) if signed else map(np.isfinite, (box.low, box.high))
+    below, above = is_bounded if signed else map(np.isfinite, (low, high))
     if not (np.any(below) or np.any(above)):
-        return Unbounded(box.shape, box.dtype)
-    spec = Bounded(box.low, box.high, box.shape, box.dtype)
+        return Unbounded(shape, dtype)
+    spec = Bounded(low, high, shape, dtype)
     if signed:
         spec._set_open_ends(~below, ~above)
     return spec
+
+
+# A worker's envs mostly have equal spaces, and to make their specs takes longer than to build a cheap env.
+_from_small_box = functools.lru_cache(64)(lambda parts: _from_box(*pickle.loads(parts)))
+_categorical = functools.lru_cache(64)(Categorical)
 
 
 def to_gymnasium(spec: Spec) -> gymnasium.Space[Any]:

@@ -26,7 +26,7 @@ from envpool_svc.envs.snapshots._attributes import Path, outline, saves_itself
 from envpool_svc.envs.snapshots._variables import Code, Name, Namespaces, Original, is_followed, is_mutable
 from envpool_svc.errors import EnvPoolError
 from envpool_svc.objects.code import codes_in, is_module_namespace, is_users
-from envpool_svc.objects.parts import SCALARS
+from envpool_svc.objects.parts import SCALARS, closure_of
 from envpool_svc.objects.summaries import crc, is_reordered
 
 _PORTS = range(1024, 65536)
@@ -258,7 +258,8 @@ def _argument_checksums(factory: Any, kwargs: dict[str, Any]) -> dict[int, bool]
             values += [each for each in code.co_consts if not _is_tuple_of_names(each)]
             values += map(factory.__globals__.get, code.co_names)
         values += factory.__defaults__ or ()
-    parts = outline([], {str(at): value for at, value in enumerate([factory, *values])})
+    values += closure_of(factory).values() if isinstance(factory, types.FunctionType) else [factory]
+    parts = outline([], {str(at): value for at, value in enumerate(values)})
     return {crc(summary): _decides_no_step(value) for _, value, summary in parts if not callable(value)}
 
 

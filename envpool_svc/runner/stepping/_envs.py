@@ -20,6 +20,7 @@ from envpool_svc.runner.factories import Factories
 from envpool_svc.runner.saving import Builder
 from envpool_svc.runner.stepping._faults import Faults
 from envpool_svc.runner.stepping._neighbours import Neighbours
+from envpool_svc.specs import Composite
 from envpool_svc.specs.internal import Description
 
 _MIN_STEPS, _MAX_STEPS = 16, 4096  # Between two reports of what wrappers have learned.
@@ -53,13 +54,16 @@ class Envs:
 
     def build(self, units: Sequence[int]) -> None:
         """Call the factories of these units, and describe each env to the parent."""
+        last, packed = None, b""
         for unit in units:
             index = self._indices[unit]
             with self._faults.attempt(unit, IMPORT):
                 make = self._factories.bind(index)
                 self._faults.show(unit, FACTORY)
                 self.descriptions[unit] = description = self._build(unit, make)
-                self._faults.outbox.emit(Described(index, _pack_description(description)))
+                if not (last and _is_same(description, last)):
+                    packed, last = _pack_description(description), description
+                self._faults.outbox.emit(Described(index, packed))
                 if unit == 0 and len(units) > 1 and _is_past_a_limit(description, len(units)):
                     return  # The parent refuses the pool on reading that description.
         self._builder.settle()
@@ -128,6 +132,17 @@ def _is_past_a_limit(description: Description, num_envs: int) -> bool:
     except (LimitError, SpecError) as error:
         return isinstance(error, LimitError)
     return False
+
+
+def _is_same(one: Description, other: Description) -> bool:
+    """Whether two descriptions are made of the very same values, so that one pickle serves both."""
+
+    def parts(each: Description) -> list[Any]:
+        specs = each.observation, each.action, each.reward
+        return [*specs, each.rooted, each.render_mode, *each.metadata, *each.metadata.values()]
+
+    is_immutable = not (one.info or other.info or any(isinstance(part, Composite) for part in parts(one)))
+    return is_immutable and list(map(id, parts(one))) == list(map(id, parts(other)))
 
 
 def _pack_description(description: Description) -> bytes:
