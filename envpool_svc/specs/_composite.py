@@ -320,8 +320,6 @@ def from_gymnasium(space: gymnasium.Space[Any]) -> Spec:
     """
     from gymnasium import spaces
 
-    from envpool_svc.specs._any_space import AnyObject
-
     match space:
         case spaces.Tuple():
             return Composite(space.spaces)
@@ -341,10 +339,10 @@ def from_gymnasium(space: gymnasium.Space[Any]) -> Spec:
             return MultiCategorical(space.nvec, space.start, dtype=space.dtype)
         case spaces.MultiBinary():
             return Binary(space.n)
-        case AnyObject():
-            return NonTensor(example=space._example)
         case spaces.Space():
-            return NonTensor(space)
+            from envpool_svc.specs._any_space import AnyObject
+
+            return NonTensor(example=space._example) if isinstance(space, AnyObject) else NonTensor(space)
     is_old = type(space).__module__.startswith("gym.")
     old = " That is the old `gym` package: use `gymnasium.spaces`." if is_old else ""
     raise SpecError(f"Expected a spec or a Gymnasium space, but found {space!r}.{old}")

@@ -30,6 +30,7 @@ from envpool_svc.objects.parts import SCALARS, closure_of
 from envpool_svc.objects.summaries import crc, is_reordered
 
 _PORTS = range(1024, 65536)
+_PATH_OR_PORT = re.compile(r"/|:\d\d")
 _RENDER_MODES = ("human", "rgb_array", "ansi")
 _SECONDS_IN_AN_HOUR, _SECONDS_IN_A_YEAR = 3600, 365 * 86_400
 # Called with no arguments, each of these gives another value in another run.
@@ -244,7 +245,7 @@ def _is_of_this_run(path: Path, value: object) -> bool:
 
 
 def _is_place(value: object) -> bool:
-    return isinstance(value, os.PathLike) or (isinstance(value, str) and bool(re.search(r"/|:\d\d", value)))
+    return isinstance(value, os.PathLike) or (isinstance(value, str) and bool(_PATH_OR_PORT.search(value)))
 
 
 def _argument_checksums(factory: Any, kwargs: dict[str, Any]) -> dict[int, bool]:
