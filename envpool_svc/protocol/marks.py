@@ -8,6 +8,7 @@ and no copy or saved file does.
 
 from __future__ import annotations
 
+import functools
 import itertools
 import secrets
 from typing import Any
@@ -58,11 +59,17 @@ class StepMarks:
 
 def mark_sequences(env_index: Any, first: Moments = 0, last: Moments = 0) -> None:
     """Mark a batch `[N, T]` or `[T]`, whose steps lead from each env's moment `first` to `last`."""
-    before = np.empty(env_index.shape, np.int64)
-    before[...] = _unique_number() + np.arange(env_index.shape[-1])
-    after = before + 1
-    before[..., 0], after[..., -1] = first, last
-    env_index.untyped_storage()._envpool_marks = env_index.storage_offset(), (before, after)
+    shape = env_index.shape
+
+    @functools.cache
+    def marks() -> tuple[np.ndarray, np.ndarray]:
+        # They are made only for a buffer that asks, since with cheap envs they take a tenth of a rollout.
+        before = np.broadcast_to(_unique_number() + np.arange(shape[-1]), shape).copy()
+        after = before + 1
+        before[..., 0], after[..., -1] = first, last
+        return before, after
+
+    env_index.untyped_storage()._envpool_marks = env_index.storage_offset(), marks
 
 
 def marks_of(env_index: Any) -> np.ndarray:
@@ -71,7 +78,7 @@ def marks_of(env_index: Any) -> np.ndarray:
     shape, marks = env_index.shape, np.empty((*env_index.shape, 2), np.int64)
     offset = marks.itemsize * (env_index.storage_offset() - start)
     strides = [marks.itemsize * stride for stride in env_index.stride()]
-    for at, side in enumerate(sides):
+    for at, side in enumerate(sides() if callable(sides) else sides):
         marks[..., at] = side if isinstance(side, int) else np.ndarray(shape, np.int64, side, offset, strides)
     return marks.reshape(-1, 2)
 

@@ -109,7 +109,7 @@ class Rollout(Codec):
                 self._step = step
                 engine.step(self, ask(None))
         roots.latest, leaves = None, self._leaves()
-        mark_sequences(leaves["env_index"], first, engine.marks.after)
+        mark_sequences(leaves["env_index"], first, engine.marks.latest()[1])
         return self._outputs.batch(leaves, torch.Size(self._shape))
 
     def hold(self, work: Input, waits: bool) -> None:
