@@ -136,8 +136,8 @@ class Front:
         """Take in what `save` returned."""
         for rows, leaves in zip(self._units(), saved.get("carried", ()), strict=False):
             self._carried.put(rows, placed(leaves, self._outputs.device))
-        marks = self._engine.marks
-        marks.before, marks.after = saved["marks"].T.copy() if "marks" in saved else marks.latest()
+        if "marks" in saved:
+            self._engine.marks.before, self._engine.marks.after = saved["marks"].T.copy()
         self._loaded.update(placed(saved.get("batch", {}), self._outputs.device))
         self._rolled_to = self._engine.sends
 

@@ -29,5 +29,5 @@ from envpool_svc.protocol._layout import (
 from envpool_svc.protocol._table import Recorder, Rows, Table, where_set
 from envpool_svc.protocol._tickets import Tickets
 from envpool_svc.protocol.blocks import Address
-from envpool_svc.protocol.signals import patience
+from envpool_svc.protocol.signals import has_spare_cpu, patience
 from envpool_svc.protocol.wire import AUTORESET, DEFERRED_AUTORESET, NO_AUTORESET, ROLLOUT, STEP_PAST_END

@@ -51,10 +51,10 @@ class StepMarks:
 
     def mark_step(self, env_index: Any, rows: Rows) -> None:
         """Mark a batch `[n]` as the latest step of `rows`."""
-        marks: Any = self.before, self.after
-        if type(self.before) is not int:
-            marks = self.latest() if rows is None else self.latest().take(rows, 1)
-        env_index.untyped_storage()._envpool_marks = env_index.storage_offset(), marks
+        marks = self.before, self.after
+        if type(self.before) is not int:  # Otherwise both are, and there is nothing to copy.
+            marks = _copy_of(self.before, rows), _copy_of(self.after, rows)
+        _attach(env_index, marks)
 
 
 def mark_sequences(env_index: Any, first: Moments = 0, last: Moments = 0) -> None:
@@ -69,7 +69,7 @@ def mark_sequences(env_index: Any, first: Moments = 0, last: Moments = 0) -> Non
         before[..., 0], after[..., -1] = first, last
         return before, after
 
-    env_index.untyped_storage()._envpool_marks = env_index.storage_offset(), marks
+    _attach(env_index, marks)
 
 
 def marks_of(env_index: Any) -> np.ndarray:
@@ -81,6 +81,17 @@ def marks_of(env_index: Any) -> np.ndarray:
     for at, side in enumerate(sides() if callable(sides) else sides):
         marks[..., at] = side if isinstance(side, int) else np.ndarray(shape, np.int64, side, offset, strides)
     return marks.reshape(-1, 2)
+
+
+def _attach(env_index: Any, marks: Any) -> None:
+    """`marks` is the moments before and after the rows, or a function that returns those."""
+    env_index.untyped_storage()._envpool_marks = env_index.storage_offset(), marks
+
+
+def _copy_of(moments: Moments, rows: Rows) -> Moments:
+    if isinstance(moments, int):
+        return moments
+    return moments.copy() if rows is None else moments.take(rows)
 
 
 def _unique_number() -> int:

@@ -46,6 +46,11 @@ def patience(workers: int) -> float:
     return _POLL_SECONDS if workers <= usable_cpus() else 0.0
 
 
+def has_spare_cpu(workers: int) -> bool:
+    """Whether the workers leave a CPU for the parent."""
+    return workers < usable_cpus()
+
+
 def wake_file() -> io.FileIO:
     """Return the file that wakes the workers. Nobody reads it: each write is a new edge for epoll."""
     return io.FileIO(os.eventfd(0), "r+") if sys.platform == "linux" else io.FileIO(os.devnull)

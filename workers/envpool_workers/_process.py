@@ -12,7 +12,7 @@ from envpool_svc.process import signals
 from envpool_svc.process.captures import read_recipe
 from envpool_svc.process.launch import Inherited
 from envpool_svc.process.script import World
-from envpool_svc.protocol import patience, wire
+from envpool_svc.protocol import has_spare_cpu, patience, wire
 from envpool_svc.protocol.messages import Recipe
 from envpool_svc.runner import generators
 from envpool_workers._warnings import WarningRelay
@@ -26,7 +26,7 @@ class Process:
         self.sender = sender
         self.has_spoken = False
         # These read files, so forks inherit the answers.
-        self.patience, self.has_spare_cpu = patience(inherited.slots), bool(patience(inherited.slots + 1))
+        self.patience, self.has_spare_cpu = patience(inherited.slots), has_spare_cpu(inherited.slots)
         for fd in inherited.descriptors:
             os.set_inheritable(fd, False)
         for stream in (sys.stdout, sys.stderr):

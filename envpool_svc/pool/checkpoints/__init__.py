@@ -218,9 +218,12 @@ def _refused(engine: Engine, rows: Rows, answers: list[Any]) -> tuple[str, list[
     if not reasons:
         return None
     first = next(iter(reasons.values()))
-    alike = [env for env, reason in reasons.items() if reason == first]
-    alike, every = (list(engine.listed(engine.units.whole(np.array(envs)))) for envs in (alike, [*reasons]))
-    return plain(f"{numbered('env', alike)}: {first}"), every
+    alike = _whole(engine, [env for env, reason in reasons.items() if reason == first])
+    return plain(f"{numbered('env', alike)}: {first}"), _whole(engine, list(reasons))
+
+
+def _whole(engine: Engine, owners: list[int]) -> list[int]:
+    return list(engine.listed(engine.units.whole(np.array(owners))))
 
 
 def _rows_of(engine: Engine, owner: int) -> int | slice:

@@ -127,8 +127,9 @@ class Actor:
             return self._inputs.of_actions(rows, self._random.draw(rows))
         batch, answer = self._input_batch(rows, index), None
         try:
-            answer = self._policy(batch)
-            work = self._inputs.read(batch if answer is None else answer, True, rows)
+            if (answer := self._policy(batch)) is None:
+                answer = batch
+            work = self._inputs.read(answer, True, rows)
         except Exception as error:
             if inspect.iscoroutine(answer):
                 answer.close()

@@ -60,7 +60,7 @@ class Turns:
 
     Attributes:
         before_step: what the step loop must call with each env's row before it steps that env, if anything.
-        switch: does what `before_step` does, while torch's generator is all that the envs differ in.
+        switch: does that without a call, if torch's generator is all that the envs differ in.
     """
 
     _shared_variables: ClassVar[Variables | None] = None  # With `concurrent=True`, every Runner has these.
@@ -110,7 +110,8 @@ class Turns:
         if self._variables.differ(self._own.values()):
             return
         if torch := Generators.of_torch:
-            self.switch = torch.switch_among([own.torch for own in self._own.values()])
+            by_row = [own.torch for own in self._own.values()]
+            self.before_step, self.switch = lambda row: torch.use(by_row[row]), torch.switch_among(by_row)
         else:
             self.before_step = None
 

@@ -12,7 +12,7 @@ from time import perf_counter
 from typing import Any
 
 from envpool_svc.process.system import pipe
-from envpool_svc.protocol import Tickets, patience, wire
+from envpool_svc.protocol import Tickets, has_spare_cpu, patience, wire
 from envpool_svc.protocol.signals import Signals, fence
 
 _LOOKS_PER_POLL = 8
@@ -31,7 +31,7 @@ class Inbox:
         self, replies: int, signals: Signals, tickets: Tickets, workers: int, others: Sequence[int]
     ) -> None:
         self._replies, self._signals, self._tickets, self._others = replies, signals, tickets, others
-        self._patience, self._has_own_cpu = patience(workers), bool(patience(workers + 1))
+        self._patience, self._has_own_cpu = patience(workers), has_spare_cpu(workers)
         self._waited, self._was_pipe = 0.0, True
         self.backlogged: dict[CommandPipe, int] = {}
         self._poll = self.poller(*others)
