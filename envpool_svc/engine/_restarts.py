@@ -105,11 +105,10 @@ class Restarts:
         seeds = [None if env in lent else self._seeds.for_restart(env) for env in owners]
         return Revive(rows, rebuild, seeds, attributes, shared, [self.learned.get(env, {}) for env in owners])
 
-    def note_rebuild(self, worker: int, env: int) -> None:
-        """Note that a worker has rebuilt one env in its present process."""
-        share = self._shares[worker]
+    def note_rebuild(self, worker: int, env: int, meters: np.ndarray) -> None:
+        """Note that a worker has rebuilt one env in its present process, when its envs had `meters`."""
         self._rebuilt[worker].pop(env, None)
-        self._rebuilt[worker][env] = self._table[METERS][share.start : share.stop].copy()
+        self._rebuilt[worker][env] = meters
 
     def note_new_process(self, worker: int) -> None:
         """Forget the rebuilds of a worker's earlier process."""

@@ -32,7 +32,15 @@ _log = logging.getLogger("envpool_svc")
 
 _MAX_INFO_KEYS = 1024
 _SET_UP = (Build, Attach, Settings, Revive)
-_ANSWERS = (type(None), Raised, Refused, messages.Answer, messages.Collected, messages.Stepped)
+_ANSWERS = (
+    type(None),
+    Raised,
+    Refused,
+    messages.Answer,
+    messages.Collected,
+    messages.Stepped,
+    messages.Rebuilt,
+)
 _FACTORY_RUNS_AGAIN = (
     "The factory runs again for each lost env, so a file that it opens for writing, as SB3's Monitor does, "
     "starts afresh."
@@ -177,8 +185,13 @@ class Supervisor:
             case messages.Objects():
                 self._on_objects(worker, event)
             case None:
-                if type(request := self.transport.pending[worker].popleft()) is Revive:
-                    self._on_revived(worker, request)
+                if type(self.transport.pending[worker].popleft()) is Revive:
+                    self._reviving.discard(worker)
+                    self.restarts.attempts[worker] = 0
+            # A concurrent or lent env can fail at any time, so a failure soon after a rebuild does not show
+            # that the rebuild caused it. A batch has no neighbours.
+            case messages.Rebuilt() if not (self._is_concurrent or self.loans or self._is_batched):
+                self.restarts.note_rebuild(worker, *event)
             case messages.Answer(in_step=True):
                 self.loans[event.env].answer = event.value
             case messages.Answer():
@@ -210,14 +223,6 @@ class Supervisor:
 
     def _unit(self, worker: int, env: int) -> range:
         return self.shares[worker] if self._is_batched else range(env, env + 1)
-
-    def _on_revived(self, worker: int, revive: Revive) -> None:
-        self._reviving.discard(worker)
-        self.restarts.attempts[worker] = 0
-        # A concurrent or lent env can fail at any time, so a failure soon after a rebuild does not show
-        # that the rebuild caused it. A batch has no neighbours.
-        if revive.rebuild and not (self._is_concurrent or self.loans or self._is_batched):
-            self.restarts.note_rebuild(worker, revive.envs[0])
 
     def _on_death(self, worker: int, death: Death) -> None:
         if self._is_batched:

@@ -211,6 +211,13 @@ class InfoKeys(NamedTuple):
     names: list[str]
 
 
+class Rebuilt(NamedTuple):
+    """An env has been rebuilt. The worker copies its envs' meters itself, since it may step on at once."""
+
+    env: int
+    meters: Any
+
+
 class Learned(NamedTuple):
     """The state of an env's wrappers that gather statistics, which the env's replacement is to start from."""
 

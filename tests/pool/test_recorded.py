@@ -2,6 +2,7 @@
 
 import os
 import signal
+import time
 import warnings
 from functools import partial
 
@@ -12,6 +13,7 @@ import torch
 from gymnasium.wrappers import ClipReward, RecordEpisodeStatistics, TimeLimit
 
 from envpool_svc import AsyncEnvPool, EnvError, EnvPoolError, PoolStateError, SpecError
+from envpool_svc.engine._restarts import Restarts
 from tests.pool.game_envs import Game, Level, OwnRecorder, Quitter, ZeroSum, atari_like
 
 
@@ -217,3 +219,13 @@ def test_an_array_that_tensordict_does_not_know_is_named():
         assert pool.rollout(1, lambda td: Foreign()).shape == (2, 1)
         with pytest.raises(SpecError, match="Foreign"):
             pool.rollout(1, lambda td: td.set("action", Foreign()))
+
+
+def test_a_slow_parent_does_not_blame_a_rebuild_for_a_later_fault(tmp_path, monkeypatch):
+    def note_late(*arguments):
+        time.sleep(0.05)
+        note(*arguments)
+
+    note = Restarts.note_rebuild
+    monkeypatch.setattr(Restarts, "note_rebuild", note_late)
+    test_a_restart_replays_the_lost_episode_with_its_seed_and_task(True, tmp_path)

@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 from time import perf_counter
 from typing import Any
 
-from envpool_svc.protocol import ROLLOUT, Layout, Table, messages
+from envpool_svc.protocol import METERS, ROLLOUT, Layout, Table, messages
 from envpool_svc.protocol.messages import pack
 from envpool_svc.protocol.segment import CALL, ENV, IDLE, IMPORT, PHASE, RESET
 from envpool_svc.runner import remote
@@ -209,6 +209,8 @@ class Runner:
                 with self._faults.attempt(unit, RESET):
                     self._faults.turns.seed(unit, seed)
                     envs.objects[unit].reset(seed=seed)
+        if revive.rebuild:
+            self._emit(messages.Rebuilt(revive.envs[0], self._table[METERS].copy()))
 
     def _on_close(self, close: messages.Close) -> None:
         self._envs.close(self._envs.units if self.envs else ())
